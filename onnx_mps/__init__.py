@@ -1,0 +1,1 @@
+"""Load an ONNX file as a real PyTorch module."""
