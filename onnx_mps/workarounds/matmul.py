@@ -1,0 +1,82 @@
+"""Matrix products that are right on every device."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# On M1 and M2 a product that sums this many terms is silently wrong: https://github.com/pytorch/pytorch/issues/195163
+LONG_SUM = 32767
+# torch itself reroutes 2-D products that sum more terms than this.
+_GUARDED_ABOVE = 32768
+_PIECE = 16384
+_LIMB_BITS = 16
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`torch.matmul`, also for long sums and empty operands on mps, and for integers on cuda."""
+    if a.is_mps:
+        if a.numel() == 0 or b.numel() == 0 or max(*a.shape[-2:], *b.shape[-2:]) >= LONG_SUM:
+            return _product_of_extreme_sizes(a, b)
+    elif a.is_cuda and not (a.is_floating_point() or a.is_complex()):
+        return _integer_product(a, b)
+    return torch.matmul(a, b)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, for the same cases as `matmul`."""
+    if x.is_floating_point():
+        if not x.is_mps:
+            return F.linear(x, weight, bias)
+        if x.dim() > 2:
+            # Wrong on some Macs unless flattened: https://github.com/pytorch/pytorch/issues/192934, 189495 and 180776
+            return linear(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
+        sizes = (x.shape[0], *weight.shape)
+        if min(sizes) > 0 and sizes[-1] < LONG_SUM and not any(_gradient_is_wrong(n, x, weight) for n in sizes):
+            return F.linear(x, weight, bias)
+    product = matmul(x, weight.t())
+    return product if bias is None else product + bias.to(product.dtype)
+
+
+def _gradient_is_wrong(length: int, a: Tensor, b: Tensor) -> bool:
+    """The backward pass sums over the rows of `a` and the columns of `b`; `length` counts either."""
+    unguarded = length >= LONG_SUM and (length <= _GUARDED_ABOVE or a.dim() > 2 or b.dim() > 2)
+    return unguarded and torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+
+
+def _product_of_extreme_sizes(a: Tensor, b: Tensor) -> Tensor:
+    if a.dim() == 1:
+        return matmul(a[None], b).squeeze(-1 if b.dim() == 1 else -2)
+    if b.dim() == 1:
+        return matmul(a, b[:, None]).squeeze(-1)
+    if a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
+    if a.numel() == 0 or b.numel() == 0:
+        # MPSGraph refuses empty tensors: https://github.com/pytorch/pytorch/issues/188808
+        return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2, dtype=a.dtype)
+    if a.shape[-1] >= LONG_SUM:
+        parts = torch.stack([matmul(*pair) for pair in zip(a.split(_PIECE, -1), b.split(_PIECE, -2))])
+        return parts.sum(0, dtype=parts.dtype)
+    if _gradient_is_wrong(a.shape[-2], a, b):
+        return torch.cat([matmul(rows, b) for rows in a.split(_PIECE, -2)], -2)
+    if _gradient_is_wrong(b.shape[-1], a, b):
+        return torch.cat([matmul(a, columns) for columns in b.split(_PIECE, -1)], -1)
+    return torch.matmul(a, b)
+
+
+def _integer_product(a: Tensor, b: Tensor) -> Tensor:
+    """cuBLAS has no integer products. In float64, those of 16-bit limbs are exact for sums of up to 2**21 terms."""
+    longest = 2 ** (53 - 2 * _LIMB_BITS)
+    if a.shape[-1] > longest:
+        pieces = zip(a.split(longest, -1), b.split(longest, max(b.dim() - 2, 0)))
+        return torch.stack([_integer_product(*pair) for pair in pieces]).sum(0, dtype=a.dtype)
+    shifts = range(0, 8 * a.element_size(), _LIMB_BITS)
+    left, right = ([((x.long() >> shift) & (2**_LIMB_BITS - 1)).double() for shift in shifts] for x in (a, b))
+    terms = [
+        torch.matmul(x, y).long() << (i + j)
+        for i, x in zip(shifts, left)
+        for j, y in zip(shifts, right)
+        if i + j in shifts
+    ]
+    return torch.stack(terms).sum(0).to(a.dtype)
