@@ -1,0 +1,148 @@
+"""A Metal shader as a torch operator that is checked before it is trusted."""
+
+from __future__ import annotations
+
+import platform
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnx_mps.metal.gradients import as_tuple, save_arguments, twin_gradients
+from onnx_mps.metal.library import METAL_TYPES, DryLibrary, Library, read_source, specialise
+
+Arguments = tuple[Any, ...]
+Probe = Callable[[torch.dtype, torch.Generator], Iterable[Arguments]]
+
+# Relative, and absolute for values under 1: a few roundings of each type.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+class ShaderFallbackWarning(RuntimeWarning):
+    """A shader did not compile or failed its probe, and plain torch operators took its place."""
+
+
+class MetalKernel:
+    """A function of tensors that runs a Metal shader on mps, and its plain-torch twin on other devices.
+
+    name: the operator becomes `torch.ops.onnx_mps.<name>`.
+    source: Metal source, or the `Path` of a file. It is compiled at the first use of each dtype, with `T` standing
+        for that of the first floating-point argument. A dtype outside `dtypes` runs the twin.
+    launcher: `launcher(library, *arguments)` allocates the results, launches functions of the `Library` and returns
+        the results. Tensors reach it contiguous. Metal ignores dtypes, so it must convert those that may differ.
+    twin: `twin(*arguments)` gives the same results in torch operators, and the gradients. Its annotations are the
+        operator's schema (see `torch.library.custom_op`). The first argument is a tensor; all are passed by position.
+    probe: `probe(dtype, generator)` gives tuples of small arguments on the CPU that reach every path of the shader.
+        If the shader does not compile or disagrees with the twin on them, the twin takes over, with one warning.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        source: str | Path,
+        launcher: Callable[..., Any],
+        twin: Callable[..., Any],
+        probe: Probe,
+        dtypes: Sequence[torch.dtype] = tuple(METAL_TYPES),
+    ) -> None:
+        if unknown := set(dtypes) - set(METAL_TYPES):
+            raise ValueError(f"kernel {name!r}: a shader takes float32, float16 or bfloat16, not {unknown.pop()}")
+        self.name, self.launcher, self.twin, self.probe, self.dtypes = name, launcher, twin, probe, tuple(dtypes)
+        self._source = read_source(source) if isinstance(source, Path) else source
+        self._libraries: dict[torch.dtype, Library | None] = {}
+        self._lock = threading.Lock()
+
+        schema = torch.library.infer_schema(twin, mutates_args=())
+        definition = torch.library.custom_op(f"onnx_mps::{name}", self._compute, mutates_args=(), schema=schema)
+        definition.register_fake(lambda *arguments: self.launch(DryLibrary(), *arguments))
+        definition.register_autograd(partial(twin_gradients, twin), setup_context=save_arguments)
+        self._operator = getattr(torch.ops.onnx_mps, name).default
+
+    def __repr__(self) -> str:
+        return f"MetalKernel({self.name!r})"
+
+    def __call__(self, *arguments: Any) -> Any:
+        if not arguments[0].is_mps:
+            return self.twin(*arguments)
+        # The dispatcher costs more than a launch, so only calls that something records go through it.
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or wants_gradient(*arguments):
+            return self._operator(*arguments)
+        return self._compute(*arguments)
+
+    def source_for(self, dtype: torch.dtype) -> str:
+        """The text that the compiler gets."""
+        return specialise(self._source, dtype)
+
+    def cases(self, dtype: torch.dtype, seed: int = 0) -> list[Arguments]:
+        """The probe's arguments."""
+        with torch.device("cpu"):
+            return list(self.probe(dtype, torch.Generator().manual_seed(seed)))
+
+    def launch(self, library: Library, *arguments: Any) -> Any:
+        """Run the launcher against any library compiled from `source_for`, unchecked and without gradients."""
+        return self.launcher(library, *[a.contiguous() if isinstance(a, Tensor) else a for a in arguments])
+
+    def check(self, library: Library, cases: Iterable[Arguments], device: torch.device | str = "mps") -> None:
+        """Raise AssertionError unless the library on `device` agrees with the twin on the CPU."""
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for case in cases:
+                ours = self.launch(library, *(a.to(device) if isinstance(a, Tensor) else a for a in case))
+                with torch.device("cpu"):
+                    theirs = self.twin(*case)
+                for got, expected in zip(as_tuple(ours), as_tuple(theirs), strict=True):
+                    limit = TOLERANCES.get(expected.dtype, 0.0)
+                    torch.testing.assert_close(got.cpu(), expected, rtol=limit, atol=limit, equal_nan=True)
+
+    def compile(self, dtype: torch.dtype) -> Library:
+        """The shader compiled for mps and probed. Raises whatever went wrong."""
+        library = Library(torch.mps.compile_shader(self.source_for(dtype)))
+        with torch.autocast("mps", enabled=False):
+            self.check(library, self.cases(dtype))
+        return library
+
+    def _compute(self, *arguments: Any) -> Any:
+        library = self._library(_float_type(arguments)) if arguments[0].is_mps else None
+        if library is not None:
+            return self.launch(library, *arguments)
+        # Like a shader's results, which the compiler was promised: fresh and contiguous.
+        results = self.twin(*arguments)
+        copies = tuple(result.clone(memory_format=torch.contiguous_format) for result in as_tuple(results))
+        return copies[0] if isinstance(results, Tensor) else copies
+
+    def _library(self, dtype: torch.dtype) -> Library | None:
+        if dtype not in self._libraries:
+            with self._lock:
+                if dtype not in self._libraries:
+                    self._libraries[dtype] = self._compile_or_warn(dtype) if dtype in self.dtypes else None
+        return self._libraries[dtype]
+
+    def _compile_or_warn(self, dtype: torch.dtype) -> Library | None:
+        try:
+            return self.compile(dtype)
+        except Exception as error:
+            warnings.warn(
+                f"The Metal kernel {self.name!r} cannot be used for {dtype}; plain torch operators take its place, "
+                "with the same results at a lower speed. Please report this message to the kernel's authors, with "
+                f"the file that `onnx-mps selftest --json` writes (torch {torch.__version__}, {platform.platform()})."
+                f"\n{type(error).__name__}: {error}",
+                ShaderFallbackWarning,
+                stacklevel=2,
+            )
+            return None
+
+
+def wants_gradient(*arguments: Any) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(a, Tensor) and a.requires_grad for a in arguments)
+
+
+def _float_type(arguments: Arguments) -> torch.dtype:
+    for argument in arguments:
+        if isinstance(argument, Tensor) and argument.dtype.is_floating_point:
+            return argument.dtype
+    return torch.float32

@@ -1,0 +1,57 @@
+"""Shader source on its way to a compiler, and the compiled functions as a launcher sees them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+METAL_TYPES = {torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat"}
+
+_INCLUDE = re.compile(r'^#include "([\w.]+)"$', re.MULTILINE)
+
+
+def read_source(path: Path) -> str:
+    """The file's text with its neighbours' headers pasted in, since Metal compiles a string."""
+    return _INCLUDE.sub(lambda found: read_source(path.with_name(found[1])), path.read_text(encoding="utf-8"))
+
+
+def specialise(source: str, dtype: torch.dtype) -> str:
+    return f"#include <metal_stdlib>\nusing namespace metal;\ntypedef {METAL_TYPES[dtype]} T;\n#line 1\n{source}"
+
+
+class Library:
+    """The functions of a compiled shader: `library.name(*arguments, threads=..., group_size=...)`.
+
+    Arguments bind as in `torch.mps.compile_shader`. A launch of no threads is skipped, since Metal would abort.
+    """
+
+    def __init__(self, compiled: Any) -> None:
+        self._compiled = compiled
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        function = getattr(self._compiled, name)
+
+        def launch(*arguments: Any, threads: int | Sequence[int], **options: Any) -> None:
+            if threads if isinstance(threads, int) else math.prod(threads):
+                function(*arguments, threads=threads, **options)
+
+        # Each look-up on torch's library builds a pipeline.
+        setattr(self, name, launch)
+        return launch
+
+
+class DryLibrary(Library):
+    """Launches nothing, so that a launcher given fake tensors only describes its results."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *arguments, **options: None
