@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from onnx_mps.metal.kernel import Arguments, MetalKernel
+from onnx_mps.metal.library import Library
+from onnx_mps.metal.tensors import divided, normals, widened
+
+# As in the shader: the planes that one thread serves, and how many of an Axis's fields are integers and floats.
+_PLANES, _WHOLE, _REAL = 4, 6, 5
 
 
 class Axis(NamedTuple):
@@ -44,9 +53,7 @@ class Filter(NamedTuple):
 def _nearest(axis: Axis, outputs: Tensor, lower: Tensor, remainder: Tensor) -> Tensor:
     if not axis.scale:
         return lower + (2 * remainder > axis.round_above)
-    shifted = outputs.float() + axis.shift
-    # Dividing by a number would multiply by its reciprocal on some devices.
-    position = shifted / torch.full_like(shifted, axis.scale) + axis.offset
+    position = divided(outputs.float() + axis.shift, axis.scale) + axis.offset
     floor = position.floor()
     return floor.long() + (position - floor > axis.threshold)
 
@@ -92,11 +99,57 @@ def _resample_axis(x: Tensor, axis: Axis, shape: Filter) -> Tensor:
     return y if outside is None else y.masked_fill(outside[:, None], shape.fill)
 
 
-def resample(x: Tensor, rows: Axis | None, columns: Axis, shape: Filter) -> Tensor:
-    """From `[outer, height, width, inner]` to `[outer, rows.size, columns.size, inner]`; None keeps the height."""
+def _twin(
+    x: Tensor,
+    whole: list[int],
+    real: list[float],
+    cubic: bool,
+    exclude_outside: bool,
+    extrapolate: bool,
+    cubic_a: float,
+    fill: float,
+) -> Tensor:
+    shape = Filter(cubic, exclude_outside, extrapolate, cubic_a, fill)
+    columns = Axis._make([*whole[-_WHOLE:], *real[-_REAL:]])
     outer, height, width, inner = x.shape
-    y = x.to(torch.promote_types(x.dtype, torch.float32)) if columns.radius else x
-    y = _resample_axis(y.reshape(outer * height, width, inner), columns, shape)
-    if rows is not None:
+    y = _resample_axis((widened(x) if columns.radius else x).reshape(outer * height, width, inner), columns, shape)
+    if len(whole) > _WHOLE:
+        rows = Axis._make([*whole[:_WHOLE], *real[:_REAL]])
         y, height = _resample_axis(y.reshape(outer, height, columns.size * inner), rows, shape), rows.size
     return y.reshape(outer, height, columns.size, inner).to(x.dtype)
+
+
+def _flattened(axes: Sequence[Axis]) -> tuple[list[Any], list[float]]:
+    return [n for axis in axes for n in axis[:_WHOLE]], [float(n) for axis in axes for n in axis[_WHOLE:]]
+
+
+def _launch(library: Library, x: Tensor, whole: list[int], real: list[float], *shape: Any) -> Tensor:
+    outer, height, _, inner = x.shape
+    if len(whole) == _WHOLE:
+        kept_whole, kept_real = _flattened([Axis(height)])
+        whole, real = [*kept_whole, *whole], [*kept_real, *real]
+    y = x.new_empty(outer, whole[0], whole[_WHOLE], inner)
+    threads = (whole[0] * whole[_WHOLE] * inner, (outer + _PLANES - 1) // _PLANES)
+    library.resize(y, x, list(x.shape), whole, real, *shape, threads=threads, group_size=(256, 1))
+    return y
+
+
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+    wide = 2**33
+    rounded = Axis(11, scale=1.7, shift=0.5, offset=-0.5, threshold=0.5)
+    for axes, shape in (
+        ([Axis(9, 2, -1, 4, round_above=4), rounded], Filter()),
+        ([Axis(8, 3 * wide, -2 * wide, 2 * wide, round_above=0)], Filter(extrapolate=True, fill=2.5)),
+        ([Axis(7, 5, 0, 7, 1), Axis(9, 3, -2, 3, 1)], Filter(extrapolate=True, fill=-1.0)),
+        ([Axis(2, 10, 3, 4, 3, stretch=0.4)], Filter()),
+        ([Axis(8, 10, -3, 16, 2), Axis(3, 14, 4, 6, 5, stretch=3 / 7)], Filter(True, True, cubic_a=-0.5)),
+    ):
+        yield *normals(dtype, generator, (5, 5, 7, 2)), *_flattened(axes), *shape
+
+
+resize = MetalKernel("resize", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe)
+
+
+def resample(x: Tensor, axes: Sequence[Axis], shape: Filter) -> Tensor:
+    """Resample `[outer, height, width, inner]` by an axis for the height and one for the width, or the latter alone."""
+    return (resize if x.is_floating_point() else _twin)(x, *_flattened(axes), *shape)

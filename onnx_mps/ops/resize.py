@@ -184,11 +184,10 @@ def _resample(x: Tensor, axes: dict[int, Axis], shape: Filter) -> Tensor:
     for dim in sorted(axes, reverse=True):
         if dim not in pending:
             continue
-        columns, rows = pending.pop(dim), pending.pop(dim - 1, None)
-        before, after = y.shape[: dim if rows is None else dim - 1], y.shape[dim + 1 :]
-        planes = y.reshape(math.prod(before), -1, y.shape[dim], math.prod(after))
-        resized = [axis.size for axis in (rows, columns) if axis is not None]
-        y = resample(planes, rows, columns, shape).reshape(*before, *resized, *after)
+        pair = [pending.pop(neighbour) for neighbour in (dim - 1, dim) if neighbour in pending]
+        before, after = y.shape[: dim + 1 - len(pair)], y.shape[dim + 1 :]
+        planes = y.reshape(math.prod(before), y.shape[dim - 1] if len(pair) == 2 else 1, y.shape[dim], math.prod(after))
+        y = resample(planes, pair, shape).reshape(*before, *(axis.size for axis in pair), *after)
     if y.dtype == x.dtype:
         return y
     limits = torch.iinfo(x.dtype)
