@@ -1,0 +1,96 @@
+"""Scaled dot-product attention that is safe on mps.
+
+- Permuted operands give wrong results: https://github.com/pytorch/pytorch/issues/181133
+- So does `is_causal` beside a mask or in half precision: https://github.com/pytorch/pytorch/issues/181856,
+  https://github.com/pytorch/pytorch/issues/195910
+- So do long sequences, which the products contract over: https://github.com/pytorch/pytorch/issues/195163,
+  https://github.com/pytorch/pytorch/issues/174861
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from onnx_mps.workarounds.hollow import hollow
+from onnx_mps.workarounds.matmul import matmul
+
+_LONG = 32767
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, scale: float | None = None, is_causal: bool = False
+) -> Tensor:
+    """Attention on [batch, heads, sequence, size]; `k` and `v` may have fewer heads, each shared by a group.
+
+    `mask` broadcasts to the scores: booleans keep what is true, floats are added. `is_causal` lets query i see the keys
+    up to i, and may be combined with a mask. A row that sees no key (all false, all -inf, or no keys) gives zeros on
+    every device, and zero gradients. Large finite penalties mask nothing in that sense: they are just added.
+    """
+    if q.numel() == 0 or v.numel() == 0:
+        shape = (*q.shape[:-1], v.shape[-1])
+        return hollow(shape, q, k, v) if 0 in shape else q.new_zeros(shape)
+    written_out = q.is_mps and max(*q.shape[2:], *v.shape[2:]) >= _LONG
+    if is_causal and (mask is not None or written_out or (q.is_mps and q.dtype != torch.float32)):
+        causal = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
+        mask, is_causal = restrict(mask, causal), False
+    if written_out:
+        return weigh_values(masked_softmax(apply_mask(scores(q, k, scale), mask)), v)
+
+    if mask is not None:
+        if mask.dtype != torch.bool:
+            mask = mask.to(q.dtype)
+        elif q.is_cuda:
+            # cuDNN turns false into a finite penalty, under which a row that sees no key is not zero.
+            mask = apply_mask(q.new_zeros(()), mask)
+        if mask.dim() < 4:
+            mask = mask[(None,) * (4 - mask.dim())]
+    grouped = bool(q.shape[1] != k.shape[1])
+    if q.is_mps:
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    elif grouped and q.is_cuda and (mask is not None or q.dtype == torch.float32):
+        # The CUDA kernel that serves these cases takes no groups, and the fallback builds the whole score matrix.
+        k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
+        grouped = False
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped)
+
+
+def restrict(mask: Tensor | None, allowed: Tensor) -> Tensor:
+    """A mask that also hides where the boolean `allowed` is false."""
+    if mask is None:
+        return allowed
+    return mask & allowed if mask.dtype == torch.bool else apply_mask(mask, allowed)
+
+
+def apply_mask(logits: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return logits
+    return torch.where(mask, logits, -torch.inf) if mask.dtype == torch.bool else logits + mask
+
+
+def scores(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
+    """The scaled products of queries and keys, [batch, heads, queries, keys], in float32 or wider."""
+    wide = torch.promote_types(q.dtype, torch.float32)
+    scaled = q.to(wide) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    return _grouped_product(scaled, k.to(wide).transpose(2, 3))
+
+
+def masked_softmax(logits: Tensor) -> Tensor:
+    """Softmax over the last axis that gives zeros for a row of -inf."""
+    if logits.numel() == 0:
+        return logits
+    blind = logits.amax(-1, keepdim=True) == -torch.inf
+    return logits.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+
+
+def weigh_values(weights: Tensor, v: Tensor) -> Tensor:
+    """[batch, heads, queries, keys] times the values, in the type of the values."""
+    return _grouped_product(weights, v.to(weights.dtype)).to(v.dtype)
+
+
+def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` where consecutive heads of `a` share one head of `b`, without repeating `b`."""
+    batch, heads, rows, inner = a.shape
+    stacked = a.reshape(batch, b.shape[1], heads // b.shape[1] * rows, inner)
+    return matmul(stacked, b).reshape(batch, heads, rows, b.shape[3])

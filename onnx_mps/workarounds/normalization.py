@@ -1,0 +1,38 @@
+"""Batch normalisation that is safe on mps.
+
+- Permuted inputs get wrong gradients: https://github.com/pytorch/pytorch/issues/175189
+- MPSGraph can abort on a reduction outside the last four axes: https://github.com/pytorch/pytorch/issues/187105
+- MPSGraph computes in the type of its operands, so half precision is widened first.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def batch_norm(
+    x: Tensor,
+    mean: Tensor | None,
+    var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """`F.batch_norm` at any rank from 2: in training it updates `mean` and `var` in place."""
+    if not x.is_mps:
+        return F.batch_norm(x, mean, var, weight, bias, training, momentum, eps)
+    if x.numel() == 0:
+        return x
+    folded = x.flatten(2) if x.dim() > 4 else x
+    wide_mean, wide_var, weight, bias = (None if t is None else t.float() for t in (mean, var, weight, bias))
+    y = F.batch_norm(folded.float().contiguous(), wide_mean, wide_var, weight, bias, training, momentum, eps)
+    if training:
+        with torch.no_grad():
+            for running, wide in ((mean, wide_mean), (var, wide_var)):
+                if running is not None and wide is not None and running is not wide:
+                    running.copy_(wide)
+    return y.to(x.dtype).reshape(x.shape)
