@@ -21,6 +21,8 @@ Probe = Callable[[torch.dtype, torch.Generator], Iterable[Arguments]]
 
 # Relative, and absolute for values under 1: a few roundings of each type.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# Metal numbers threads in 32 bits.
+_TOO_MANY_ELEMENTS = 2**31
 
 
 class ShaderFallbackWarning(RuntimeWarning):
@@ -107,7 +109,9 @@ class MetalKernel:
         return library
 
     def _compute(self, *arguments: Any) -> Any:
-        library = self._library(_float_type(arguments)) if arguments[0].is_mps else None
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        on_gpu = tensors[0].is_mps and max(map(Tensor.numel, tensors)) < _TOO_MANY_ELEMENTS
+        library = self._library(_float_type(tensors)) if on_gpu else None
         if library is not None:
             return self.launch(library, *arguments)
         # Like a shader's results, which the compiler was promised: fresh and contiguous.
@@ -141,8 +145,8 @@ def wants_gradient(*arguments: Any) -> bool:
     return torch.is_grad_enabled() and any(isinstance(a, Tensor) and a.requires_grad for a in arguments)
 
 
-def _float_type(arguments: Arguments) -> torch.dtype:
-    for argument in arguments:
-        if isinstance(argument, Tensor) and argument.dtype.is_floating_point:
-            return argument.dtype
+def _float_type(tensors: list[Tensor]) -> torch.dtype:
+    for tensor in tensors:
+        if tensor.is_floating_point():
+            return tensor.dtype
     return torch.float32

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 METAL_TYPES = {torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat"}
 
@@ -22,6 +23,11 @@ def read_source(path: Path) -> str:
 
 def specialise(source: str, dtype: torch.dtype) -> str:
     return f"#include <metal_stdlib>\nusing namespace metal;\ntypedef {METAL_TYPES[dtype]} T;\n#line 1\n{source}"
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if it is a view that starts where a shader cannot load vectors."""
+    return tensor.clone() if tensor.storage_offset() * tensor.element_size() % 16 else tensor
 
 
 class Library:

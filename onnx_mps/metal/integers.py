@@ -1,0 +1,54 @@
+"""Quantised integers as the shaders read them (integers.h), and the same reading in torch operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+RUN = 8
+# Apple's GPUs take up to 1024 threads a group, but fewer for a shader that needs many registers.
+GROUP = 256
+
+
+def runs(elements: int) -> int:
+    return (elements + RUN - 1) // RUN
+
+
+def describe(integers: Tensor | None, bits: int, signed: bool) -> tuple[int, int]:
+    """An `IntegerType`. `bits` is 2 or 4 for bytes that hold several elements; 0 leaves the width to the dtype."""
+    if integers is None:
+        return 0, 0
+    bits = bits or 8 * integers.element_size()
+    return bits, 1 << (bits - 1) if signed and bits < 32 else 0
+
+
+def unpack(packed: Tensor, bits: int, signed: bool) -> Tensor:
+    """One element a byte, from bytes that hold several along the last axis, the first in the lowest bits."""
+    if bits == 8:
+        return packed.view(torch.int8) if signed else packed
+    if not signed:
+        shifts = torch.arange(0, 8, bits, device=packed.device, dtype=torch.uint8)
+        return ((packed.unsqueeze(-1) >> shifts) & (2**bits - 1)).flatten(-2)
+    fields = [(packed.view(torch.int8) << shift) >> (8 - bits) for shift in range(8 - bits, -1, -bits)]
+    return torch.stack(fields, -1).flatten(-2)
+
+
+def unpack_like(integers: Tensor, shape: Sequence[int], bits: int, signed: bool) -> Tensor:
+    """A tensor of `shape`, from flat bytes of packed elements, or from plain integers if `bits` is 0."""
+    return (unpack(integers, bits, signed)[: math.prod(shape)] if bits else integers).reshape(shape)
+
+
+def random_integers(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    limits = torch.iinfo(dtype)
+    return torch.randint(max(limits.min, -(2**20)), min(limits.max, 2**20) + 1, shape, generator=generator).to(dtype)
+
+
+def random_packed(elements: int, bits: int, generator: torch.Generator) -> Tensor:
+    return random_integers(((elements * bits + 7) // 8,), torch.uint8, generator)
+
+
+def random_scales(shape: tuple[int, ...], size: float, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    return ((torch.rand(shape, generator=generator) + 0.5) * size).to(dtype)

@@ -1,0 +1,127 @@
+// out[row, feature] = sum over k of x[row, k] * (code[feature, k] - zero) * scale, from the packed codes.
+//
+// A SIMD group computes FEATURES results of one row. Its lanes take turns along k, a chunk each, so that they read
+// adjacent codes and every value of x that is loaded serves several features. A chunk lies within one block.
+
+constant constexpr uint LANES = 32;
+constant constexpr uint FEATURES = 4;
+constant constexpr uint CHUNK = 16;
+
+constant constexpr uint PACKED_ZEROS = 1;
+constant constexpr uint FLOAT_ZEROS = 2;
+
+struct Matrix {
+  uint features;
+  uint chunks;  // that a row of x fills
+  uint blocks;
+  uint chunks_per_block_log2;
+  uint zero_kind;
+};
+
+// The codes of one chunk, aligned so that one load fetches them.
+template <uint BITS>
+struct alignas(BITS * 2) Chunk {
+  uint words[BITS / 2];
+};
+
+template <uint BITS>
+inline float zero_point(device const void* zeros, uint feature, uint block, Matrix m) {
+  if (m.zero_kind == FLOAT_ZEROS) return float(((device const T*)zeros)[feature * m.blocks + block]);
+  if (m.zero_kind != PACKED_ZEROS) return float(1u << (BITS - 1));
+  const uint bit = block * BITS;
+  const uint stored = ((device const uchar*)zeros)[feature * ((m.blocks * BITS + 7u) >> 3) + (bit >> 3)];
+  return float((stored >> (bit & 7u)) & ((1u << BITS) - 1u));
+}
+
+template <uint BITS>
+inline void accumulate(
+    thread float* sums,
+    device const vec<T, 4>* x,
+    device const void* codes,
+    device const T* scales,
+    device const void* zeros,
+    uint first_feature,
+    uint lane,
+    Matrix m) {
+  const uint mask = (1u << BITS) - 1u;
+  for (uint chunk = lane; chunk < m.chunks; chunk += LANES) {
+    const uint block = chunk >> m.chunks_per_block_log2;
+    uint words[FEATURES][BITS / 2];
+    float scale[FEATURES];
+    float zero[FEATURES];
+    for (uint f = 0; f < FEATURES; ++f) {
+      const uint feature = min(first_feature + f, m.features - 1u);
+      device const Chunk<BITS>* packed =
+          (device const Chunk<BITS>*)codes + ((feature * m.blocks) << m.chunks_per_block_log2) + chunk;
+      for (uint w = 0; w < BITS / 2; ++w) words[f][w] = packed->words[w];
+      scale[f] = float(scales[feature * m.blocks + block]);
+      zero[f] = zero_point<BITS>(zeros, feature, block, m);
+    }
+
+    float values[CHUNK];
+    for (uint j = 0; j < CHUNK; j += 4) {
+      const vec<T, 4> quad = x[chunk * (CHUNK / 4) + j / 4];
+      values[j] = float(quad.x);
+      values[j + 1] = float(quad.y);
+      values[j + 2] = float(quad.z);
+      values[j + 3] = float(quad.w);
+    }
+    // A code is masked where it lies in its half word. Dividing x once by that place's value saves a shift per code.
+    float total = 0.0f;
+    for (uint j = 0; j < CHUNK; ++j) {
+      total += values[j];
+      values[j] *= 1.0f / float(1u << ((j * BITS) & 15u));
+    }
+
+    for (uint f = 0; f < FEATURES; ++f) {
+      float product = -zero[f] * total;
+      for (uint j = 0; j < CHUNK; ++j) {
+        const uint bit = j * BITS;
+        const uint half_word = words[f][bit >> 5] >> (bit & 16u);
+        product = fma(values[j], float(half_word & (mask << (bit & 15u))), product);
+      }
+      sums[f] = fma(product, scale[f], sums[f]);
+    }
+  }
+}
+
+// The grid is (LANES for every FEATURES features, rounded up to whole threadgroups; rows).
+kernel void matmul_nbits(
+    device T* out [[buffer(0)]],
+    device const T* x [[buffer(1)]],
+    device const void* codes [[buffer(2)]],
+    device const T* scales [[buffer(3)]],
+    device const void* zeros [[buffer(4)]],
+    device const T* bias [[buffer(5)]],
+    constant long* sizes [[buffer(6)]],
+    constant long& bits [[buffer(7)]],
+    constant long& has_bias [[buffer(8)]],
+    uint2 position [[thread_position_in_grid]],
+    uint lane [[thread_index_in_simdgroup]]) {
+  Matrix m;
+  m.features = uint(sizes[0]);
+  m.chunks = uint(sizes[1]);
+  m.blocks = uint(sizes[2]);
+  m.chunks_per_block_log2 = uint(sizes[3]);
+  m.zero_kind = uint(sizes[4]);
+  const uint first_feature = position.x / LANES * FEATURES;
+  device const vec<T, 4>* row = (device const vec<T, 4>*)(x + position.y * m.chunks * CHUNK);
+
+  float sums[FEATURES];
+  for (uint f = 0; f < FEATURES; ++f) sums[f] = 0.0f;
+  if (bits == 4) {
+    accumulate<4>(sums, row, codes, scales, zeros, first_feature, lane, m);
+  } else if (bits == 8) {
+    accumulate<8>(sums, row, codes, scales, zeros, first_feature, lane, m);
+  } else {
+    accumulate<2>(sums, row, codes, scales, zeros, first_feature, lane, m);
+  }
+
+  for (uint f = 0; f < FEATURES; ++f) {
+    const float sum = simd_sum(sums[f]);
+    const uint feature = first_feature + f;
+    if (lane == 0 && feature < m.features) {
+      out[position.y * m.features + feature] = T(has_bias != 0 ? sum + float(bias[feature]) : sum);
+    }
+  }
+}
