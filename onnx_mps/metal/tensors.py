@@ -18,3 +18,8 @@ def divided(x: Tensor, divisor: float) -> Tensor:
 
 def normals(dtype: torch.dtype, generator: torch.Generator, *shapes: tuple[int, ...]) -> list[Tensor]:
     return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+
+
+def pixel_rows(images: Tensor) -> Tensor:
+    """From `[batch, channels, height, width]`, a row of channels for each pixel."""
+    return images.permute(0, 2, 3, 1).reshape(-1, images.shape[1]).contiguous()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from onnx_mps.metal.gates import ACTIVATIONS, gate, gru_gates, gru_reset, lstm_gates
 from onnx_mps.ops.registry import Attributes, op
+from onnx_mps.workarounds.hollow import hollow
 from onnx_mps.workarounds.matmul import linear, matmul
 
 Direction = Literal["forward", "reverse", "bidirectional"]
@@ -243,7 +244,8 @@ def _recur(
         return [torch.cat([fused(rows, layer.direction(d))[0] for d, rows in enumerate(inputs)], 1)]
 
     if x.shape[0] == 0 or x.shape[1] == 0:
-        y, *finals = x.new_zeros(x.shape[0], *layer.states[0].shape), *map(torch.zeros_like, layer.states)
+        y = hollow((x.shape[0], *layer.states[0].shape), x, layer.w, layer.r, layer.b)
+        finals = [y.sum(0)] * len(layer.states)
     elif fused is not None and lengths is None and direction != "reverse":
         y, *finals = fused(x, layer)
     else:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from onnx_mps.metal.resize import Axis, Filter, resample
 from onnx_mps.ops.registry import Floats, Ints, op
+from onnx_mps.workarounds.hollow import hollow
 
 Mode = Literal["nearest", "linear", "cubic"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
@@ -218,7 +219,7 @@ def resize(
     if axes:
         extents = [extents[dims.index(dim)] if dim in dims else _Extent(n, n, 1, 1, 1) for dim, n in enumerate(lengths)]
     if any(extent.size == 0 for extent in extents):
-        return x.flatten()[:0].reshape([extent.size for extent in extents])
+        return hollow([extent.size for extent in extents], x)
     if x.numel() == 0:
         raise ValueError(f"an empty input of shape {lengths} cannot be resized to {[e.size for e in extents]}")
 
