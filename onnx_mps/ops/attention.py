@@ -82,13 +82,13 @@ def attention(
         y = fused.weigh_values(weights, v).to(q.dtype)
         if with_scores:
             qk = (raw, capped, masked, weights)[qk_matmul_output_mode].to(q.dtype)
-    elif v.dtype == q.dtype:
-        y = fused.attention(q, k, v, mask, scale=scale, is_causal=bool(is_causal))
     else:
-        wide = torch.promote_types(q.dtype, v.dtype)
-        y = fused.attention(q.to(wide), k.to(wide), v.to(wide), mask, scale=scale, is_causal=bool(is_causal)).to(
-            q.dtype
-        )
+        dtype = torch.promote_types(q.dtype, v.dtype)
+        if q.is_cpu:
+            # The CPU's kernel rounds the attention weights to half precision.
+            dtype = torch.promote_types(dtype, torch.float32)
+        y = fused.attention(q.to(dtype), k.to(dtype), v.to(dtype), mask, scale=scale, is_causal=bool(is_causal))
+        y = y.to(q.dtype)
     return merge_heads(y) if packed else y, k, v, qk
 
 

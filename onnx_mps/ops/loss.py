@@ -43,9 +43,15 @@ def softmax_cross_entropy_loss(
     ignore_index: int | None = None,
     reduction: Reduction = "mean",
 ) -> tuple[Tensor, Tensor]:
-    log_prob = widen(scores)
-    if scores.numel() > 0:
-        # The class axis stays among the last four, where MPSGraph can reduce.
-        log_prob = log_prob.reshape(*scores.shape[:2], -1).log_softmax(1).reshape(scores.shape)
+    log_prob = _log_probabilities(widen(scores))
     loss = negative_log_likelihood_loss(log_prob, labels, weights, ignore_index=ignore_index, reduction=reduction)
     return loss.to(scores.dtype), log_prob.to(scores.dtype)
+
+
+def _log_probabilities(scores: Tensor) -> Tensor:
+    """`log_softmax` over the classes. torch's own rounds the tiny loss of a confident prediction to zero."""
+    if scores.numel() == 0:
+        return scores
+    peak, best = scores.max(1, keepdim=True)
+    shifted = scores - peak
+    return shifted - shifted.exp().scatter(1, best, 0).sum(1, keepdim=True).log1p()

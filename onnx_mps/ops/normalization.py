@@ -126,7 +126,9 @@ def batch_normalization(
     training_mode: int = 0,
 ) -> tuple[Tensor, ...]:
     if training_mode:
-        return _batch_normalization_in_training(x, scale, b, input_mean, input_var, epsilon, momentum)[:3]
+        return _batch_normalization_in_training(x, scale, b, input_mean, input_var, epsilon=epsilon, momentum=momentum)[
+            :3
+        ]
     if x.dim() < 2 or input_mean.requires_grad or input_var.requires_grad:
         # torch's kernel has no gradient for the statistics.
         return (_normalize_channels(x, scale, b, input_mean, input_var, epsilon),)
@@ -154,14 +156,14 @@ def batch_normalization_7(
     flat = x if spatial else x.flatten(1)
     operands = [t.flatten() for t in (scale, b, mean, var)]
     if len(wanted) > 1:
-        y, *statistics = _batch_normalization_in_training(flat, *operands, epsilon, momentum)  # type: ignore[call-arg]
+        y, *statistics = _batch_normalization_in_training(flat, *operands, epsilon=epsilon, momentum=momentum)
     else:
         y, *statistics = batch_normalization(flat, *operands, epsilon=epsilon)
     return y.reshape(x.shape), *(statistic.reshape(mean.shape) for statistic in statistics)
 
 
 def _batch_normalization_in_training(
-    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, epsilon: float, momentum: float
+    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, *, epsilon: float, momentum: float
 ) -> tuple[Tensor, ...]:
     """The result, the running mean and variance, and the batch's. Unlike torch, ONNX tracks the biased variance."""
     batch = [moment.flatten() for moment in _moments(widen(x), [0, *range(2, x.dim())])]

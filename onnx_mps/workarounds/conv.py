@@ -45,7 +45,7 @@ def convolve(
     if max(*shape, *x.shape) > MAX_AXIS:
         if max(shape[:2]) > MAX_AXIS:
             parts, axis = _halves(x, weight, bias, groups, weight_axis=0)
-            return torch.cat([convolve(*operands, stride, padding, dilation, g) for *operands, g in parts], axis)
+            return torch.cat([convolve(h, w, b, stride, padding, dilation, g) for h, w, b, g in parts], axis)
         for i, (extent, step) in enumerate(zip(extents, stride)):
             per_chunk = max((MAX_AXIS - extent) // step + 1, 1)
             if max(x.shape[i + 2], sizes[i]) > MAX_AXIS and sizes[i] > per_chunk:
@@ -79,9 +79,7 @@ def convolve_transposed(
         return _bias_alone(shape, x, weight, bias)
     if max(shape[:2]) > MAX_AXIS:
         parts, axis = _halves(x, weight, bias, groups, weight_axis=1)
-        halves = [
-            convolve_transposed(*operands, stride, padding, output_padding, g, dilation) for *operands, g in parts
-        ]
+        halves = [convolve_transposed(h, w, b, stride, padding, output_padding, g, dilation) for h, w, b, g in parts]
         return torch.cat(halves, axis)
     if max(*sizes, *x.shape[2:]) > MAX_AXIS and (full := _overlap_add(x, weight, stride, groups, dilation)) is not None:
         y = pad_constant(full, [-p for p in padding], [extra - p for p, extra in zip(padding, output_padding)])
@@ -130,9 +128,8 @@ def _halves(
     def by_group(tensor: Tensor, axis: int) -> Sequence[Tensor]:
         return tensor.split([tensor.shape[axis] // groups * count for count in counts], axis)
 
-    return list(
-        zip(by_group(x, 1), by_group(weight, 0), (None, None) if bias is None else by_group(bias, 0), counts)
-    ), 1
+    group_biases = (None, None) if bias is None else by_group(bias, 0)
+    return list(zip(by_group(x, 1), by_group(weight, 0), group_biases, counts)), 1
 
 
 def _overlap_add(
