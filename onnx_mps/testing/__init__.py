@@ -1,0 +1,19 @@
+"""Test code for the Apple GPU on a machine that has none. See docs/testing.md."""
+
+from onnx_mps.testing.counts import Counts
+from onnx_mps.testing.device.install import install_virtual_mps
+from onnx_mps.testing.device.rules import MpsRuleError
+from onnx_mps.testing.shaders.library import compile_shader
+from onnx_mps.testing.shaders.signatures import Parameter, Signature, parse_kernels
+from onnx_mps.testing.shaders.source import preprocess
+
+__all__ = [
+    "Counts",
+    "MpsRuleError",
+    "Parameter",
+    "Signature",
+    "compile_shader",
+    "install_virtual_mps",
+    "parse_kernels",
+    "preprocess",
+]

@@ -1,0 +1,80 @@
+"""Registers the virtual device with torch."""
+
+import platform
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._C._dynamo import eval_frame
+
+from onnx_mps.testing.counts import COUNTS, Counts
+from onnx_mps.testing.device import composites, kernel
+from onnx_mps.testing.device.dispatch_table import overloads_with_mps_kernel
+from onnx_mps.testing.shaders.library import Kernel, compile_shader
+from onnx_mps.testing.toolchain import build
+
+# Allocation and views, which device.cpp or torch itself provides.
+NATIVE = {"empty.memory_format", "empty_strided", "as_strided", "view", "_reshape_alias", "unfold", "permute",
+          "view_as_real", "view_as_complex", "set_.source_Storage", "set_.source_Tensor",
+          "set_.source_Storage_storage_offset"}  # fmt: skip
+# A Mac reaches its own kernels for these through code that other builds leave out.
+APPLE_ONLY_ROUTE = {"convolution", "convolution_backward", "copy_", "native_group_norm", "embedding_renorm_"}
+
+_libraries: list[torch.library.Library] = []  # a library's kernels go when it is collected
+
+
+@cache
+def install_virtual_mps() -> Counts:
+    """Make `.to("mps")` and `torch.mps.compile_shader` work for the rest of this process.
+
+    Returns the device's running counts. Call it before the first backward pass, when autograd lists the devices.
+    """
+    if torch.backends.mps.is_built():
+        raise RuntimeError("this torch has the real MPS backend, which the virtual device cannot replace")
+    if platform.system() != "Linux":
+        raise RuntimeError("the virtual mps device runs on Linux only")
+    torch.ops.load_library(str(_build_device()))
+    _register_kernels()
+    _complete_python_api()
+    return COUNTS
+
+
+def _build_device() -> Path:
+    root = Path(torch.__file__).parent
+    flags = ["-O1", "-shared", "-fPIC", f"-I{root}/include", f"-L{root}/lib", "-lc10", "-ltorch_cpu"]
+    return build("device.so", Path(__file__).with_name("device.cpp").read_text(), flags, [str(torch.__version__)])
+
+
+def _register_kernels() -> None:
+    aten, rest = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    for overload in (overloads_with_mps_kernel() | APPLE_ONLY_ROUTE) - NATIVE:
+        aten.impl(overload, partial(kernel.run, overload), "MPS")
+    for key in ("AutogradMPS", "MPS"):
+        aten.impl("linear", composites.linear, key)
+        aten.impl("scaled_dot_product_attention", composites.attention, key)
+    rest.fallback(_refuse, "MPS")
+    _libraries.extend((aten, rest))
+
+    # On a Mac these are C++, so torch.compile must not trace into them after a graph break.
+    skip = eval_frame._FrameAction.SKIP
+    for function in (kernel.run, composites.linear, composites.attention, Kernel.__call__):
+        eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def _refuse(op: Any, *args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError(f"virtual mps: {op} has no MPS kernel in torch {torch.__version__}")
+
+
+def _complete_python_api() -> None:
+    """Add what only Apple builds of torch define."""
+    additions = [
+        (torch._C, "_has_mps", True),
+        (torch.mps, "compile_shader", compile_shader),
+        (torch._C, "_mps_get_name", lambda: "virtual mps"),
+        (torch._C, "_mps_get_core_count", lambda: 8),
+        (torch.UntypedStorage, "mps", lambda self: torch.ByteTensor().set_(self).to("mps").untyped_storage()),
+    ]
+    for owner, name, value in additions:
+        setattr(owner, name, value)
+    torch.backends.mps.is_available.cache_clear()

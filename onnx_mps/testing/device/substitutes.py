@@ -1,0 +1,64 @@
+"""CPU versions of the MPS kernels that torch's own CPU kernels do not cover."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+aten = torch.ops.aten
+SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+def attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    result = F.scaled_dot_product_attention(*args[:6], **kwargs).contiguous()
+    return result, result.new_empty(0)
+
+
+def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    """The CPU kernel would draw from the CPU's generator."""
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p, generator=torch.ops.virtual_mps.host_generator(None))
+    return x * keep * (1 / (1 - p) if p < 1 else 0), keep
+
+
+def group_norm(x: Tensor, *args: Any) -> Any:
+    return aten.native_group_norm(x.contiguous(), *args)
+
+
+def group_norm_backward(gradient: Tensor, x: Tensor, *args: Any) -> Any:
+    return aten.native_group_norm_backward(gradient.contiguous(), x.contiguous(), *args)
+
+
+def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    if x.dtype in SIGNED:
+        return x.view(SIGNED[x.dtype]).index_select(dim, index).view(x.dtype)
+    return x.index_select(dim, index)
+
+
+def pack_int4(weight: Tensor, inner_tiles: int) -> Tensor:
+    """The packed layout is private to the backend, so here the bytes keep their order."""
+    rows, columns = weight.shape[0], 2 * weight.shape[1]
+    return weight.contiguous().view(torch.int32).view(rows // 8, columns // (16 * inner_tiles), 32, inner_tiles // 2)
+
+
+def int4_product(x: Tensor, packed: Tensor, group: int, scales_and_zeros: Tensor) -> Tensor:
+    if group not in (32, 64, 128, 256) or x.dim() != 2 or not x.is_contiguous():
+        raise RuntimeError("virtual mps: _weight_int4pack_mm takes a contiguous matrix and groups of 32 to 256")
+    pairs = packed.view(torch.uint8).view(8 * packed.shape[0], -1)
+    codes = torch.stack([pairs >> 4, pairs & 15], dim=-1).view(len(pairs), -1, group)
+    scales, zeros = scales_and_zeros.float().permute(2, 1, 0).unsqueeze(-1)
+    return F.linear(x.float(), ((codes - 8.0) * scales + zeros).flatten(1)).to(x.dtype)
+
+
+SUBSTITUTES: dict[str, Callable[..., Any]] = {
+    "_scaled_dot_product_attention_math_for_mps": attention,
+    "native_dropout": dropout,
+    "native_group_norm": group_norm,
+    "native_group_norm_backward": group_norm_backward,
+    "index_select": index_select,
+    "_convert_weight_to_int4pack": pack_int4,
+    "_weight_int4pack_mm": int4_product,
+}

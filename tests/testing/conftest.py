@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def virtual_device_only(counts):
+    """These tests are about the stand-ins, so they skip where the accelerator is real."""

@@ -1,0 +1,188 @@
+"""The stand-in compiler runs Metal's language and execution model."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from onnx_mps.testing import compile_shader, parse_kernels, preprocess
+
+SOURCE = """
+#include <metal_stdlib>
+using namespace metal;
+
+constant constexpr int offsets[2] = {10, 20};
+
+template <typename T>
+kernel void scale(device T* out, constant T* in, constant float& by, uint i [[thread_position_in_grid]]) {
+  out[i] = T(float(in[i]) * by);
+}
+#define SCALE(T) template [[host_name("scale_" #T)]] kernel void scale<T>(device T*, constant T*, constant float&, uint)
+SCALE(float);
+SCALE(half);
+template [[host_name("scale_bfloat")]] [[kernel]] decltype(scale<bfloat>) scale<bfloat>;
+
+kernel void positions(device int* out, uint2 at [[thread_position_in_grid]], uint2 grid [[threads_per_grid]],
+                      ushort2 local [[thread_position_in_threadgroup]], uint2 size [[threads_per_threadgroup]],
+                      uint2 group [[threadgroup_position_in_grid]], uint index [[thread_index_in_threadgroup]]) {
+  device int* row = out + 7 * (at.y * grid.x + at.x);
+  row[0] = local.x, row[1] = local.y, row[2] = size.x, row[3] = size.y, row[4] = group.x, row[5] = group.y;
+  row[6] = index;
+}
+
+kernel void reverse(device float* data, constant bool& synchronise, uint i [[thread_position_in_grid]],
+                    uint local [[thread_position_in_threadgroup]], uint size [[threads_per_threadgroup]]) {
+  threadgroup float tile[64], unused;
+  tile[local] = data[i];
+  if (synchronise) threadgroup_barrier(mem_flags::mem_threadgroup);
+  data[i] = tile[size - 1 - local];
+}
+
+kernel void lanes(device float* out [[buffer(1)]], device const float* in [[buffer(0)]],
+                  uint i [[thread_position_in_grid]], uint lane [[thread_index_in_simdgroup]]) {
+  float x = in[i], branch = 0;
+  if (lane < 4) branch = simd_sum(x);
+  out[5 * i] = simd_sum(x);
+  out[5 * i + 1] = simd_max(x);
+  out[5 * i + 2] = simd_prefix_inclusive_sum(x);
+  out[5 * i + 3] = simd_shuffle_down(x, 1);
+  out[5 * i + 4] = branch;
+}
+
+kernel void histogram(device atomic_int* bins, device atomic<float>* total, constant long* values,
+                      uint i [[thread_position_in_grid]]) {
+  atomic_fetch_add_explicit(bins + values[i], 1, memory_order_relaxed);
+  atomic_fetch_add_explicit(total, float(values[i]), memory_order_relaxed);
+}
+
+kernel void vectors(device float4* out, constant half4* in) {
+  float4 v = float4(in[0] * 0.5h);
+  out[0] = clamp(v * 4 - 1, 2.0f, 6.0f);
+  out[1] = float4(v.wz, dot(v.xy, v.zw), offsets[1]);
+  v.yx = v.zw;
+  out[2] = select(v, -v, v > 1.75f);
+  out[3] = float4(as_type<uchar4>(0x04030201u));
+}
+"""
+
+
+@pytest.fixture
+def library():
+    return torch.mps.compile_shader(SOURCE)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("float", torch.float32), ("half", torch.half), ("bfloat", torch.bfloat16)]
+)
+def test_instantiations_round_as_torch_does(library, counts, name, dtype):
+    x = torch.linspace(-300, 300, 2500).to("mps", dtype)
+    out = torch.empty_like(x)
+    counts.clear()
+    getattr(library, f"scale_{name}")(out, x, 0.3)
+    assert counts.launches == {f"scale_{name}": 1} and not counts.uploads and not counts.waits
+    assert torch.equal(out, (x.float() * 0.3).to(dtype))
+
+
+def test_last_threadgroups_are_partial(library):
+    out = torch.empty(3, 5, 7, dtype=torch.int32, device="mps")
+    library.positions(out, threads=(5, 3), group_size=(4, 2))
+
+    def expected(x, y):
+        width, height = (4 if x < 4 else 1), (2 if y < 2 else 1)
+        return [x % 4, y % 2, width, height, x // 4, y // 2, y % 2 * width + x % 4]
+
+    assert out.tolist() == [[expected(x, y) for x in range(5)] for y in range(3)]
+
+
+def test_barrier_orders_threadgroup_memory(library):
+    data = torch.arange(150.0, device="mps")
+    expected = torch.cat([part.flip(0) for part in data.split(64)])
+    library.reverse(data, torch.tensor(True), group_size=64)
+    assert torch.equal(data, expected)
+
+
+def test_missing_barrier_shows(library):
+    data = torch.arange(128.0, device="mps")
+    library.reverse(data, torch.tensor(False), group_size=64)
+    assert data.view(2, 64).isnan().any(1).all()
+
+
+def test_simd_groups_are_32_wide_and_may_diverge(library):
+    x = torch.randn(72, generator=torch.Generator().manual_seed(0))
+    out = torch.empty(72, 5, device="mps")
+    library.lanes(x.to("mps"), out)
+    for lanes, result in zip(x.split(32), out.cpu().split(32)):
+        last = lanes[-1:] if len(lanes) == 32 else torch.tensor([torch.nan])
+        branch = lanes[:4].sum() * (torch.arange(len(lanes)) < 4)
+        columns = [lanes.sum(), lanes.max(), lanes.cumsum(0), torch.cat([lanes[1:], last]), branch]
+        assert_close(result, torch.stack(torch.broadcast_tensors(*columns), 1), equal_nan=True)
+
+
+def test_atomics(library):
+    bins, total = torch.zeros(3, dtype=torch.int32, device="mps"), torch.zeros(1, device="mps")
+    library.histogram(bins, total, [0, 2, 2, 1, 2], threads=5)
+    assert bins.tolist() == [1, 1, 3] and total.item() == 7
+
+
+def test_vectors(library):
+    out = torch.empty(4, 4, device="mps")
+    library.vectors(out, torch.tensor([1, 2, 3, 4]).to("mps", torch.half), threads=1)
+    assert out.tolist() == [[2, 3, 5, 6], [2, 1.5, 2.75, 20], [-2, 1.5, 1.5, -2], [1, 2, 3, 4]]
+
+
+def test_signatures():
+    kernels = {kernel.name: kernel for kernel in parse_kernels(preprocess(SOURCE))}
+    assert kernels["scale_half"].function == "scale<half>"
+    assert [(p.name, p.type, p.address_space, p.buffer, p.builtin) for p in kernels["scale_bfloat"].parameters] == [
+        ("out", "bfloat*", "device", 0, None),
+        ("in", "bfloat*", "constant", 1, None),
+        ("by", "float&", "constant", 2, None),
+        ("i", "uint", None, None, "thread_position_in_grid"),
+    ]
+    assert [parameter.buffer for parameter in kernels["lanes"].parameters] == [1, 0, None, None]
+
+
+def test_shaders_with_the_same_names_stay_apart():
+    out = torch.empty(1, device="mps")
+    for value in (1, 2):
+        source = f"template <int N> constant float table[N] = {{{value}}}; kernel void f(device float* x) {{ *x = table<9>[int(*x == 7)]; }}"
+        compile_shader(source).f(out)
+        assert out.item() == value
+
+
+@pytest.mark.parametrize(
+    ("body", "complaint"),
+    [
+        ("x[0] = erf(x[0]);", "erf"),
+        ("x[0] = log1p(x[0]);", "log1p"),
+        ("double y = 1;", "double"),
+        ("long long y = 1;", "long long"),
+        ("x[0] = std::abs(x[0]);", "std"),
+        ("x[0] = max(x[0], 0);", "ambiguous"),
+        ("bfloat y = x[0];", "bfloat"),
+        ("x[0] = simd_sum(long(1));", "64-bit"),
+        ("atomic<half> y;", "atomics"),
+        ("float y[int(x[0])];", "variable length"),
+        ("float half = 1; half y;", "error"),
+        ("c[0] = 1;", "read-only"),
+        ("\n\nundefined();", "program_source:5"),
+    ],
+)
+def test_what_metal_lacks_is_a_syntax_error(body, complaint):
+    head = "#include <metal_stdlib>\nusing namespace metal;\nkernel void f(device float* x, constant float* c)"
+    with pytest.raises(SyntaxError, match=complaint):
+        compile_shader(f"{head} {{ {body} }}")
+
+
+@pytest.mark.parametrize(
+    ("parameters", "complaint"),
+    [
+        ("float* x", "device or constant"),
+        ("threadgroup float* x", "inside the kernel"),
+        ("device float* x [[buffer(0)]], device float* y [[buffer(0)]]", "buffer of its own"),
+        ("uint2 a [[thread_position_in_grid]], uint b [[threads_per_grid]]", "one width"),
+        ("int i [[thread_position_in_grid]]", "uint or ushort"),
+    ],
+)
+def test_bad_signature_is_a_syntax_error(parameters, complaint):
+    with pytest.raises(SyntaxError, match=complaint):
+        compile_shader(f"kernel void f({parameters}) {{}}")
