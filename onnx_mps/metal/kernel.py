@@ -90,11 +90,11 @@ class MetalKernel:
         """Run the launcher against any library compiled from `source_for`, unchecked and without gradients."""
         return self.launcher(library, *[a.contiguous() if isinstance(a, Tensor) else a for a in arguments])
 
-    def check(self, library: Library, cases: Iterable[Arguments], device: torch.device | str = "mps") -> None:
-        """Raise AssertionError unless the library on `device` agrees with the twin on the CPU."""
+    def check(self, run: Callable[..., Any], cases: Iterable[Arguments], device: torch.device | str = "mps") -> None:
+        """Raise AssertionError unless `run` on `device` agrees with the twin on the CPU."""
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for case in cases:
-                ours = self.launch(library, *(a.to(device) if isinstance(a, Tensor) else a for a in case))
+                ours = run(*moved(case, device))
                 with torch.device("cpu"):
                     theirs = self.twin(*case)
                 for got, expected in zip(as_tuple(ours), as_tuple(theirs), strict=True):
@@ -105,7 +105,7 @@ class MetalKernel:
         """The shader compiled for mps and probed. Raises whatever went wrong."""
         library = Library(torch.mps.compile_shader(self.source_for(dtype)))
         with torch.autocast("mps", enabled=False):
-            self.check(library, self.cases(dtype))
+            self.check(partial(self.launch, library), self.cases(dtype))
         return library
 
     def _compute(self, *arguments: Any) -> Any:
@@ -139,6 +139,10 @@ class MetalKernel:
                 stacklevel=2,
             )
             return None
+
+
+def moved(arguments: Arguments, device: torch.device | str) -> Arguments:
+    return tuple(a.to(device) if isinstance(a, Tensor) else a for a in arguments)
 
 
 def wants_gradient(*arguments: Any) -> bool:
