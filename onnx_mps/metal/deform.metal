@@ -4,8 +4,8 @@
 
 #include "common.h"
 
-constant uint CHANNELS = 8;
-constant uint LENGTH = 0, OUTPUTS = 1, TAPS = 2, STRIDE = 3, PAD = 4, DILATION = 5, FIELDS = 6;
+constant constexpr uint CHANNELS = 8;
+constant constexpr uint LENGTH = 0, OUTPUTS = 1, TAPS = 2, STRIDE = 3, PAD = 4, DILATION = 5, FIELDS = 6;
 
 // `sizes` holds the rank, the channels of a group, and the numbers of inputs, taps and outputs of one channel.
 kernel void deform_sample(

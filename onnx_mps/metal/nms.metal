@@ -2,8 +2,8 @@
 // a block at a time. In parallel, each is tested against the boxes kept so far and against those before it in the
 // block; one thread then settles the block from those bit masks.
 
-constant uint BLOCK = 256;
-constant uint WORDS = BLOCK / 32;
+constant constexpr uint BLOCK = 256;
+constant constexpr uint WORDS = BLOCK / 32;
 
 struct Box {
   float low_x;

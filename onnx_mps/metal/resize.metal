@@ -1,7 +1,7 @@
 // Resamples the middle axes of [outer, height, width, inner]. `whole` and `real` hold the fields of resize.py's Axis,
 // for the rows and then for the columns. A thread serves one output position in PLANES planes, which share its taps.
 
-constant uint PLANES = 4;
+constant constexpr uint PLANES = 4;
 
 struct Position {
   long lower;

@@ -152,4 +152,4 @@ resize = MetalKernel("resize", source=Path(__file__).with_suffix(".metal"), laun
 
 def resample(x: Tensor, axes: Sequence[Axis], shape: Filter) -> Tensor:
     """Resample `[outer, height, width, inner]` by an axis for the height and one for the width, or the latter alone."""
-    return (resize if x.is_floating_point() else _twin)(x, *_flattened(axes), *shape)
+    return (resize if x.is_floating_point() else resize.twin)(x, *_flattened(axes), *shape)

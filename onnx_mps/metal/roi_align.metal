@@ -1,6 +1,6 @@
 // The grid is (bin of a region, block of CHANNELS channels): a block's channels share the sampling positions.
 
-constant uint CHANNELS = 8;
+constant constexpr uint CHANNELS = 8;
 
 // Along one axis, sample i of `count` lies at start + (i + 0.5) * bin / count. Only first <= i < end can hit the image.
 struct Samples {

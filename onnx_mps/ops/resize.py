@@ -48,6 +48,9 @@ _SHIFT_AND_OFFSET = {
 _THRESHOLDS = {"floor": 1.0, "ceil": 0.0, "round_prefer_floor": 0.5 + 1e-6, "round_prefer_ceil": 0.5 - 1e-6}
 # Below this, float32 has bits to spare for a position's fraction.
 _FLOAT32_POSITIONS = 2**22
+# A scale with a larger denominator, such as 0.7, was rounded when it was stored. Exact arithmetic would let that error
+# move sizes and ties by a whole element, so these are computed in float32, the scale's own type.
+_ROUNDED_ABOVE = 1024
 
 
 class _Extent(NamedTuple):
@@ -60,6 +63,16 @@ class _Extent(NamedTuple):
     scale: float | None = None
 
 
+def _scaled(length: int, scale: float) -> _Extent:
+    up, down = scale.as_integer_ratio()
+    size = length * up // down
+    if down > _ROUNDED_ABOVE and size < _FLOAT32_POSITIONS:
+        # The product in float32, as in onnxruntime: add half of its last bit, so that 10 * 0.7 is 7.
+        power = next(2**bits for bits in range(24) if size < 2**bits)
+        size = (length * up * 2**25 + power * down) // (down * 2**25)
+    return _Extent(length, size, up, down, scale)
+
+
 def _extents(lengths: list[int], scales: Floats | None, sizes: Ints | None, policy: Policy) -> list[_Extent]:
     given = scales or sizes or ()
     if (scales and sizes) or len(given) != len(lengths):
@@ -67,9 +80,10 @@ def _extents(lengths: list[int], scales: Floats | None, sizes: Ints | None, poli
     if scales:
         if not all(0 < scale < math.inf for scale in scales):
             raise ValueError(f"scales must be positive and finite, but are {list(scales)}")
-        ratios = [float(scale).as_integer_ratio() for scale in scales]
-        return [_Extent(n, n * up // down, up, down, s) for n, s, (up, down) in zip(lengths, scales, ratios)]
+        return [_scaled(length, float(scale)) for length, scale in zip(lengths, scales)]
     assert sizes
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"sizes must not be negative, but are {list(sizes)}")
     if policy == "stretch":
         return [_Extent(length, size, size, length) for length, size in zip(lengths, sizes)]
     choose = min if policy == "not_larger" else max
@@ -89,7 +103,7 @@ def _is_kept(extent: _Extent) -> bool:
 def _torch_nearest_matches(extent: _Extent, transform: Transform, rounding: Rounding) -> bool:
     """torch takes element `floor(i * float32(length / size))`, which can fall just short of a whole number."""
     compiling = torch.compiler.is_compiling()
-    if compiling and extent.scale is None:
+    if compiling and (extent.scale is None or extent.down != 1):
         return False
     up, down = extent.up, extent.down
     if transform == "asymmetric":
@@ -132,12 +146,14 @@ def _interpolate(
         return F.interpolate(x, sizes, mode=torch_mode, align_corners=True)
     if transform != "half_pixel" and (transform != "pytorch_half_pixel" or any(size == 1 for size in sizes)):
         return None
-    if all(e.size * e.down == e.length * e.up for e in spatial if e.scale is None or e.down != 1):
-        return F.interpolate(x, sizes, mode=torch_mode)
-    # torch copies an axis whose size stays, whatever the scale.
-    if all(e.scale is not None and (e.scale == 1 or e.size != e.length) for e in spatial):
-        return F.interpolate(x, scale_factor=[extent.scale for extent in spatial], mode=torch_mode)
-    return None
+    scales = [extent.scale for extent in spatial if extent.scale is not None]
+    if len(scales) < len(spatial):
+        whole = all(e.size * e.down == e.length * e.up for e in spatial)
+        return F.interpolate(x, sizes, mode=torch_mode) if whole else None
+    # torch multiplies by the scale in float64, and copies an axis whose size stays.
+    if any(e.size != e.length * e.up // e.down or (1 < s < 2 and e.size == e.length) for e, s in zip(spatial, scales)):
+        return None
+    return F.interpolate(x, scale_factor=scales, mode=torch_mode)
 
 
 def _positions(extent: _Extent, transform: Transform, region: tuple[float, float]) -> tuple[int, int, int]:
@@ -169,9 +185,7 @@ def _axis(
         if antialias and extent.up < extent.down:
             return axis._replace(radius=-(-support * extent.down // extent.up), stretch=extent.up / extent.down)
         return axis._replace(radius=support)
-    # A scale such as 0.6 is stored slightly off. Exact arithmetic would move every tie by a whole element, where
-    # float32, the scale's own type, rounds that error away.
-    if extent.scale is not None and extent.down > 1024 and step != 0 and transform in _SHIFT_AND_OFFSET:
+    if extent.scale is not None and extent.down > _ROUNDED_ABOVE and step != 0 and transform in _SHIFT_AND_OFFSET:
         shift, offset = _SHIFT_AND_OFFSET[transform]
         return axis._replace(scale=extent.scale, shift=shift, offset=offset, threshold=_THRESHOLDS[rounding])
     limits = {"floor": 2 * denominator, "ceil": 0, "round_prefer_floor": denominator}
@@ -217,7 +231,7 @@ def resize(
     dims = [range(x.ndim)[axis] for axis in axes] if axes else list(range(x.ndim))
     extents = _extents([lengths[dim] for dim in dims], scales, sizes, keep_aspect_ratio_policy)
     if axes:
-        extents = [extents[dims.index(dim)] if dim in dims else _Extent(n, n, 1, 1, 1) for dim, n in enumerate(lengths)]
+        extents = [extents[dims.index(dim)] if dim in dims else _scaled(n, 1.0) for dim, n in enumerate(lengths)]
     if any(extent.size == 0 for extent in extents):
         return hollow([extent.size for extent in extents], x)
     if x.numel() == 0:
