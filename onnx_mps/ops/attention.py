@@ -85,7 +85,7 @@ def attention(
     else:
         dtype = torch.promote_types(q.dtype, v.dtype)
         if q.is_cpu:
-            # The CPU's kernel rounds the attention weights to half precision.
+            # The CPU's kernel would round the attention weights to half precision.
             dtype = torch.promote_types(dtype, torch.float32)
         y = fused.attention(q.to(dtype), k.to(dtype), v.to(dtype), mask, scale=scale, is_causal=bool(is_causal))
         y = y.to(q.dtype)

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnx_mps.ops.normalization import widen
 from onnx_mps.ops.registry import Ints, op
+from onnx_mps.ops.widening import widen
 from onnx_mps.ops.windows import AutoPad, PerAxis, conv_pads, extents, symmetric, transposed_conv_pads
 from onnx_mps.workarounds.conv import add_bias, convolve, convolve_transposed
 from onnx_mps.workarounds.hollow import hollow

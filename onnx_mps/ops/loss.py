@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from onnx_mps.ops.normalization import widen
 from onnx_mps.ops.registry import op
+from onnx_mps.ops.widening import widen
 
 Reduction = Literal["none", "sum", "mean"]
 

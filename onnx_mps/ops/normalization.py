@@ -11,17 +11,13 @@ from torch import Tensor
 
 from onnx_mps.dtypes import TORCH_TYPES
 from onnx_mps.ops.registry import op
+from onnx_mps.ops.widening import widen
 from onnx_mps.workarounds.normalization import batch_norm
 from onnx_mps.workarounds.pad import pad_constant
 
 # The schemas' defaults are float32 numbers, which shows in float64 models.
 EPSILON = 9.999999747378752e-06
 MOMENTUM = 0.8999999761581421
-
-
-def widen(x: Tensor) -> Tensor:
-    """Half precision as float32; anything else as it is."""
-    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
 def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:

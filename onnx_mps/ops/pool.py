@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from onnx_mps.ops.normalization import widen
 from onnx_mps.ops.registry import Ints, op
+from onnx_mps.ops.widening import widen
 from onnx_mps.ops.windows import AutoPad, PerAxis, conv_pads, extents, symmetric
 from onnx_mps.workarounds import pool
 from onnx_mps.workarounds.hollow import hollow

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnx_mps.ops.normalization import widen
 from onnx_mps.ops.registry import Ints, op
+from onnx_mps.ops.widening import widen
 from onnx_mps.workarounds.hollow import hollow
 
 # Opset 16 spells the modes as torch does; opset 20 renamed them.

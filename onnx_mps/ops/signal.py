@@ -9,8 +9,8 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from onnx_mps.ops.normalization import widen
 from onnx_mps.ops.registry import Float, Int, op
+from onnx_mps.ops.widening import widen
 from onnx_mps.workarounds.hollow import hollow
 from onnx_mps.workarounds.pad import pad_constant
 

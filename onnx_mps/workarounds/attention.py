@@ -5,6 +5,8 @@
   https://github.com/pytorch/pytorch/issues/195910
 - So do long sequences, which the products contract over: https://github.com/pytorch/pytorch/issues/195163,
   https://github.com/pytorch/pytorch/issues/174861
+
+Rows that see no key are zeroed by torch itself, on mps since https://github.com/pytorch/pytorch/pull/157727
 """
 
 from __future__ import annotations
@@ -14,9 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnx_mps.workarounds.hollow import hollow
-from onnx_mps.workarounds.matmul import matmul
-
-_LONG = 32767
+from onnx_mps.workarounds.matmul import LONG_SUM, matmul
 
 
 def attention(
@@ -31,7 +31,7 @@ def attention(
     if q.numel() == 0 or v.numel() == 0:
         shape = (*q.shape[:-1], v.shape[-1])
         return hollow(shape, q, k, v) if 0 in shape else q.new_zeros(shape)
-    written_out = q.is_mps and max(*q.shape[2:], *v.shape[2:]) >= _LONG
+    written_out = q.is_mps and max(*q.shape[2:], *v.shape[2:]) >= LONG_SUM
     if is_causal and (mask is not None or written_out or (q.is_mps and q.dtype != torch.float32)):
         causal = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
         mask, is_causal = restrict(mask, causal), False
@@ -39,13 +39,7 @@ def attention(
         return weigh_values(masked_softmax(apply_mask(scores(q, k, scale), mask)), v)
 
     if mask is not None:
-        if mask.dtype != torch.bool:
-            mask = mask.to(q.dtype)
-        elif q.is_cuda:
-            # cuDNN turns false into a finite penalty, under which a row that sees no key is not zero.
-            mask = apply_mask(q.new_zeros(()), mask)
-        if mask.dim() < 4:
-            mask = mask[(None,) * (4 - mask.dim())]
+        mask = _kernel_mask(mask, q, k.shape[2])
     grouped = bool(q.shape[1] != k.shape[1])
     if q.is_mps:
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
@@ -54,6 +48,18 @@ def attention(
         k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
         grouped = False
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped)
+
+
+def _kernel_mask(mask: Tensor, q: Tensor, keys: int) -> Tensor:
+    """The mask in the form that all fused kernels take: of rank 4, with an entry for each key."""
+    if mask.dtype != torch.bool:
+        mask = mask.to(q.dtype)
+    elif q.is_cuda and q.dtype != torch.float32:
+        # cuDNN turns false into a finite penalty, under which a row that sees no key is not zero.
+        mask = apply_mask(q.new_zeros(()), mask)
+    if mask.dim() < 4:
+        mask = mask[(None,) * (4 - mask.dim())]
+    return mask if mask.shape[3] == keys else mask.expand(-1, -1, -1, keys).contiguous()
 
 
 def restrict(mask: Tensor | None, allowed: Tensor) -> Tensor:
@@ -66,7 +72,7 @@ def restrict(mask: Tensor | None, allowed: Tensor) -> Tensor:
 def apply_mask(logits: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return logits
-    return torch.where(mask, logits, -torch.inf) if mask.dtype == torch.bool else logits + mask
+    return logits.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else logits + mask
 
 
 def scores(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
