@@ -55,6 +55,9 @@ CONTEXT = {
     "training": "bool: whether the module is in training mode",
 }
 
+# Starts the domain of an operator that a user registered, so that no pass takes it for the built-in one.
+CUSTOM = "custom:"
+
 Attributes = Mapping[str, Any]
 # From one fact per input (None if absent or unknown) and the attributes, the same fact per output.
 Rule = Callable[[Sequence[int | None], Attributes], Sequence[int | None]]
@@ -67,6 +70,7 @@ class Parameter:
     form: Form
     default: Any
     choices: tuple[Any, ...]
+    optional: bool
 
     @property
     def required(self) -> bool:
@@ -132,7 +136,7 @@ def _read_signature(function: Callable[..., Any]) -> Signature:
         parts = list(_parts(hints.get(name)))
         form = next((part for part in parts if isinstance(part, Form)), Form.TENSOR)
         choices = tuple(choice for part in parts if get_origin(part) is Literal for choice in get_args(part))
-        parameter = Parameter(name, form, formal.default, choices)
+        parameter = Parameter(name, form, formal.default, choices, type(None) in parts or name not in hints)
         if formal.kind is formal.VAR_POSITIONAL:
             variadic = parameter
         elif formal.kind is formal.VAR_KEYWORD:
@@ -168,4 +172,6 @@ def find(domain: str, name: str, version: int) -> Operator | None:
 
 
 def operators() -> list[Operator]:
-    return [meanings[since] for _, meanings in sorted(_TABLE.items()) for since in sorted(meanings)]
+    """The built-in ones."""
+    built_in = [meanings for (domain, _), meanings in sorted(_TABLE.items()) if not domain.startswith(CUSTOM)]
+    return [meanings[since] for meanings in built_in for since in sorted(meanings)]

@@ -1,0 +1,115 @@
+"""The modules of the tree. Pickled modules refer to these names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from onnx_mps.errors import OnnxMpsError
+from onnx_mps.ops.internal import channel_prelu
+from onnx_mps.ops.normalization import group_normalization
+from onnx_mps.workarounds.conv import convolve, convolve_transposed
+from onnx_mps.workarounds.matmul import linear
+from onnx_mps.workarounds.normalization import batch_norm
+
+
+class Scope(nn.Module):
+    """A module of the original model that the file keeps only as a name. It groups layers and is never called."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise OnnxMpsError(
+            "This module only groups layers by name and is never called. Use one of the layers inside it, "
+            "or get any value of the graph with onnx_mps.load(path, outputs=[...])."
+        )
+
+    # A hook here would never fire.
+    forward = register_forward_hook = register_forward_pre_hook = register_full_backward_hook = _refuse
+
+
+class ScopeList(Scope):
+    """A scope whose children are numbered. The numbers of children without weights are missing."""
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice) or index < 0:
+            return list(self)[index] if isinstance(index, int) else nn.ModuleList(list(self)[index])
+        if str(index) not in self._modules:
+            raise IndexError(f"There is no child {index}; the children are {', '.join(self._modules)}.")
+        return self._modules[str(index)]
+
+    def __setitem__(self, index: int, module: nn.Module) -> None:
+        self.add_module(sorted(self._modules, key=int)[index] if index < 0 else str(index), module)
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return (self.get_submodule(name) for name in sorted(self._modules, key=int))
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+
+def guarded(layer: nn.Module) -> nn.Module:
+    """The same stock layer, computing through the mps workarounds.
+
+    The method is set on the instance because peft, quantisers and users test for the exact stock class.
+    """
+    if forward := next((forward for kinds, forward in _FORWARDS if isinstance(layer, kinds)), None):
+        layer.forward = partial(forward, layer)
+    return layer
+
+
+def linear_forward(layer: nn.Linear, input: Tensor) -> Tensor:
+    return linear(input, layer.weight, layer.bias)
+
+
+def conv_forward(layer: Any, input: Tensor) -> Tensor:
+    if layer.padding_mode != "zeros" or isinstance(layer.padding, str):
+        return type(layer).forward(layer, input)
+    return convolve(input, layer.weight, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups)
+
+
+def conv_transpose_forward(layer: Any, input: Tensor) -> Tensor:
+    geometry = layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation
+    return convolve_transposed(input, layer.weight, layer.bias, *geometry)
+
+
+def embedding_forward(layer: nn.Embedding, input: Tensor) -> Tensor:
+    """ONNX counts negative indices from the end. Indexing does so in one launch, but its backward pass is slow."""
+    weight = layer.weight
+    if layer.max_norm is None and not (weight.requires_grad and torch.is_grad_enabled()):
+        return weight[input] if input.dim() else weight[input[None]][0]
+    return nn.Embedding.forward(layer, input.add(input < 0, alpha=weight.shape[0]))
+
+
+def batch_norm_forward(layer: Any, input: Tensor) -> Tensor:
+    mean, momentum = layer.running_mean, layer.momentum
+    if layer.training and not layer.track_running_stats:
+        return batch_norm(input, None, None, layer.weight, layer.bias, True, 0.0, layer.eps)
+    if layer.training:
+        layer.num_batches_tracked.add_(1)
+        momentum = 1 / float(layer.num_batches_tracked) if momentum is None else momentum
+    training = layer.training or mean is None
+    return batch_norm(input, mean, layer.running_var, layer.weight, layer.bias, training, momentum or 0.0, layer.eps)
+
+
+def group_norm_forward(layer: Any, input: Tensor) -> Tensor:
+    """Unlike torch's, ONNX's instance and group norms accept a single value per group."""
+    groups = layer.num_groups if isinstance(layer, nn.GroupNorm) else layer.num_features
+    return group_normalization(input, layer.weight, layer.bias, num_groups=groups, epsilon=layer.eps)
+
+
+def prelu_forward(layer: nn.PReLU, input: Tensor) -> Tensor:
+    return channel_prelu(input, layer.weight)
+
+
+_FORWARDS: list[tuple[Any, Callable[..., Tensor]]] = [
+    (nn.Linear, linear_forward),
+    (nn.Conv1d | nn.Conv2d | nn.Conv3d, conv_forward),
+    (nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d, conv_transpose_forward),
+    (nn.Embedding, embedding_forward),
+    (nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d, batch_norm_forward),
+    (nn.GroupNorm | nn.InstanceNorm1d | nn.InstanceNorm2d | nn.InstanceNorm3d, group_norm_forward),
+    (nn.PReLU, prelu_forward),
+]

@@ -1,0 +1,1 @@
+"""Graph to graph, one pass a file. `pipeline` gives their order."""

@@ -1,0 +1,144 @@
+"""Brings the ways in which files spell a layer to one form each, the one that its stock `nn` class computes."""
+
+from __future__ import annotations
+
+import math
+
+from onnx_mps.graph import Editor, Graph, Node, Value, rewrite
+from onnx_mps.graph.editing import set_inputs
+from onnx_mps.ops.windows import conv_pads, transposed_conv_pads
+from onnx_mps.passes.weights import learned_shape, lies_along, reshaped
+
+_GEOMETRY = ("auto_pad", "pads", "strides", "dilations")
+
+
+def recognize_layers(graph: Graph) -> None:
+    def visit(node: Node, editor: Editor) -> None:
+        if rule := _RULES.get(node.kind):
+            rule(node, editor)
+
+    rewrite(graph, visit)
+
+
+def _matmul(node: Node, editor: Editor) -> None:
+    x, weight = node.present_inputs
+    if len(learned_shape(weight) or ()) == 2 and x.dtype in (None, weight.dtype):
+        editor.become("onnx_mps.Linear", x, editor.add("Transpose", weight))
+
+
+def _gemm(node: Node, editor: Editor) -> None:
+    x, weight, *bias = node.present_inputs
+    shape, get = learned_shape(weight), node.attributes.get
+    if shape is None or len(shape) != 2 or get("alpha", 1) != 1 or (bias and get("beta", 1) != 1):
+        return
+    features = shape[0 if get("transB") else 1]
+    if get("transA"):
+        x = editor.add("Transpose", x, perm=(1, 0))
+    if not get("transB"):
+        weight = editor.add("Transpose", weight)
+    if bias and not lies_along(learned_shape(bias[0]) or (0,), features, 1):
+        # A constant zero is how exporters spell "no bias".
+        if bias[0].constant is None or bias[0].constant.any():
+            editor.become("Add", editor.add("onnx_mps.Linear", x, weight), bias[0])
+            return
+        bias = []
+    editor.become("onnx_mps.Linear", x, weight, *(reshaped(editor, value, (features,)) for value in bias))
+
+
+def _bias(node: Node, editor: Editor) -> None:
+    for product, bias in (node.present_inputs, node.present_inputs[::-1]):
+        layer, shape = product.producer, learned_shape(bias)
+        if layer is None or shape is None or product.only_user is not node or len(layer.inputs) != 2:
+            continue
+        weight = learned_shape(layer.inputs[1])
+        if weight is None or layer.kind not in ("onnx_mps.Linear", "Conv", "ConvTranspose"):
+            continue
+        features = weight[1] * layer.attributes.get("group", 1) if layer.op == "ConvTranspose" else weight[0]
+        rank = (product.rank or 1) if layer.op == "Linear" else len(weight)
+        if len(shape) <= rank and lies_along(shape, features, len(weight) - 1):
+            node.scope = layer.scope or node.scope
+            editor.become(layer.kind, *layer.inputs, reshaped(editor, bias, (features,)), **layer.attributes)
+            return
+
+
+def _conv(node: Node, editor: Editor) -> None:
+    weight = learned_shape(node.input(1))
+    if weight is None:
+        return
+    kernel, geometry = weight[2:], {name: node.attributes[name] for name in _GEOMETRY if name in node.attributes}
+    auto_pad, strides = geometry.get("auto_pad", "NOTSET"), geometry.get("strides")
+    # SAME padding depends on the input's size, but only under a stride.
+    fixed = not auto_pad.startswith("SAME") or set(strides or ()) <= {1}
+    begins, ends = conv_pads(kernel, kernel, strides, geometry.get("dilations"), auto_pad, geometry.get("pads"))
+    node.attributes.pop("auto_pad", None)
+    if fixed and begins == ends and min(begins) >= 0:
+        node.attributes["pads"] = (*begins, *ends)
+    else:
+        node.attributes.pop("pads", None)
+        set_inputs(
+            node, [editor.add("onnx_mps.PadForConv", node.inputs[0], kernel_shape=kernel, **geometry), *node.inputs[1:]]
+        )
+
+
+def _conv_transpose(node: Node, editor: Editor) -> None:
+    weight, get = learned_shape(node.input(1)), node.attributes.get
+    if weight is None or get("output_shape"):
+        return
+    kernel = weight[2:]
+    begins, ends = transposed_conv_pads(
+        kernel,
+        kernel,
+        get("strides"),
+        get("dilations"),
+        get("auto_pad", "NOTSET"),
+        get("pads"),
+        get("output_padding"),
+        None,
+    )
+    if min(*begins, *ends) < 0:
+        return
+    even = tuple(map(min, begins, ends))
+    node.attributes.pop("auto_pad", None)
+    node.attributes["pads"] = even * 2
+    if begins != ends:
+        uneven = {name: tuple(n - m for n, m in zip(side, even)) for name, side in (("begins", begins), ("ends", ends))}
+        editor.become("onnx_mps.Crop", editor.add("ConvTranspose", *node.inputs, **node.attributes), **uneven)
+
+
+def _prelu(node: Node, editor: Editor) -> None:
+    x, slope = node.present_inputs
+    shape = learned_shape(slope)
+    if shape is not None and len(shape) <= (x.rank or 0):
+        size = math.prod(shape)
+        if size == 1 or ((x.rank or 0) > 1 and lies_along(shape, size, (x.rank or 0) - 1)):
+            editor.become("onnx_mps.ChannelPRelu", x, reshaped(editor, slope, (size,)))
+
+
+def _trailing_norm(node: Node, editor: Editor) -> None:
+    """Drops the leading ones of weights shaped like [1, 1, C]."""
+    x, *weights = node.inputs
+    axis = node.attributes.get("axis", -1)
+    if x is None or (axis >= 0 and x.rank is None):
+        return
+    count = -axis if axis < 0 else (x.rank or 0) - axis
+    node.attributes["axis"] = -count
+
+    def trimmed(value: Value | None) -> Value | None:
+        shape = learned_shape(value)
+        fits = value and shape and set(shape[:-count]) == {1} and len(shape) <= (x.rank or 0)
+        return reshaped(editor, value, shape[-count:]) if fits and value and shape else value
+
+    set_inputs(node, [x, *map(trimmed, weights)])
+
+
+_RULES = {
+    "MatMul": _matmul,
+    "Gemm": _gemm,
+    "Add": _bias,
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "PRelu": _prelu,
+    "LayerNormalization": _trailing_norm,
+    "RMSNormalization": _trailing_norm,
+    "SimplifiedLayerNormalization": _trailing_norm,
+}

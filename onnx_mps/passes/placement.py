@@ -1,0 +1,133 @@
+"""Decides what runs on the host. Reading a device value stalls the GPU's queue, so shape arithmetic stays off it."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+
+from onnx import TensorProto
+
+from onnx_mps.dtypes import HOST_ONLY
+from onnx_mps.graph import Graph, Node, Value
+from onnx_mps.graph.running import READ_ON_HOST, input_forms
+from onnx_mps.graph.symbols import SMALL
+from onnx_mps.passes.kinds import GROWING, SIZE_KEEPING
+from onnx_mps.passes.support import needs_reference
+
+# They read only what the host knows of a value wherever it lives.
+METADATA = frozenset({"Shape", "Size", "SequenceLength", "OptionalHasElement"})
+
+
+class Home(enum.IntEnum):
+    HOST = 0  # small, and made of shapes and constants alone
+    EITHER = 1  # made of those too, but perhaps large: computed where it is wanted
+    DEVICE = 2
+
+
+class Placement:
+    """`settings` are graph inputs, such as a sample rate, that a caller tends to pass from the host."""
+
+    def __init__(self, graph: Graph, settings: Iterable[Value]) -> None:
+        self._homes: dict[Value, Home] = dict.fromkeys(graph.inputs, Home.DEVICE) | dict.fromkeys(settings, Home.EITHER)
+        self._wanted_on_host: set[Node] = set()
+        nodes = list(graph.walk())
+        # Homes only rise, so a loop's carried values settle.
+        has_loops = any("body" in node.subgraphs for node in nodes)
+        self._settle(graph)
+        while has_loops and self._settle(graph):
+            pass
+        for node in reversed(nodes):
+            self._pass_on_demand(node)
+
+    def home(self, value: Value) -> Home:
+        if value.data is None:
+            return self._homes.get(value, Home.HOST)
+        if not value.is_constant:
+            return Home.DEVICE
+        return Home.HOST if value.data.size <= SMALL else Home.EITHER
+
+    def lives_on_host(self, value: Value) -> bool:
+        """Which side a value is on as it enters or leaves a subgraph."""
+        return self.home(value) is Home.HOST or value.dtype in HOST_ONLY
+
+    def on_device(self, node: Node) -> bool:
+        return host_only_reason(node) is None and self.home(node.output) is not Home.HOST
+
+    def on_host(self, node: Node) -> bool:
+        return node in self._wanted_on_host or not self.on_device(node)
+
+    def _raise(self, values: Iterable[Value], home: Home) -> bool:
+        risen = [value for value in values if self.home(value) < home]
+        self._homes.update(dict.fromkeys(risen, home))
+        return bool(risen)
+
+    def _settle(self, graph: Graph) -> bool:
+        changed = False
+        for node in graph.nodes:
+            changed |= self._settle_control(node) if node.subgraphs else self._raise(node.outputs, self._home_of(node))
+        return changed
+
+    def _home_of(self, node: Node) -> Home:
+        operator = node.operator
+        if node.kind in METADATA:
+            return Home.HOST
+        if operator is None or operator.random or node.output.facts.containers:
+            return Home.DEVICE
+        operands = [v for v, form in zip(node.inputs, input_forms(node, operator)) if v and form not in READ_ON_HOST]
+        own = (
+            Home.HOST if node.kind in SIZE_KEEPING else Home.EITHER if node.kind in GROWING or operands else Home.DEVICE
+        )
+        return max([own, *map(self.home, operands)])
+
+    def _settle_control(self, node: Node) -> bool:
+        """Values that stand for each other across a subgraph's boundary are on the host only if all can be."""
+        changed = False
+        groups: Iterable[Iterable[Value | None]]
+        if node.kind == "If":
+            groups = zip(node.outputs, *(branch.outputs for branch in node.subgraphs.values()))
+        else:
+            body = node.subgraphs["body"]
+            carried = len(body.inputs) - 2 if node.kind == "Loop" else 0
+            changed |= self._raise(
+                body.inputs[2 * (node.kind == "Loop") + carried :] + node.outputs[carried:], Home.DEVICE
+            )
+            groups = list(zip(body.inputs[2:], node.outputs, node.inputs[2:], body.outputs[1:]))[:carried]
+        for subgraph in node.subgraphs.values():
+            changed |= self._settle(subgraph)
+        for group in groups:
+            values = [value for value in group if value is not None]
+            # A carried float is data that the body works on, however it starts.
+            is_data = node.kind == "Loop" and values[0].dtype not in (
+                TensorProto.INT64,
+                TensorProto.INT32,
+                TensorProto.BOOL,
+            )
+            if is_data or any(self.home(value) is not Home.HOST for value in values):
+                changed |= self._raise(values[: 1 if node.kind == "If" else 2], Home.DEVICE)
+        return changed
+
+    def _pass_on_demand(self, node: Node) -> None:
+        operator = node.operator
+        wanted: list[Value | None]
+        if node.subgraphs:
+            wanted = node.inputs[: {"If": 1, "Loop": 2}.get(node.kind, 0)]
+        elif node.kind in METADATA:
+            wanted = []
+        elif operator is None or self.on_host(node):
+            wanted = node.inputs
+        else:
+            wanted = [value for value, form in zip(node.inputs, input_forms(node, operator)) if form in READ_ON_HOST]
+        for value in wanted:
+            if value and value.producer and self.home(value) is Home.EITHER:
+                self._wanted_on_host.add(value.producer)
+
+
+def host_only_reason(node: Node) -> str | None:
+    if needs_reference(node):
+        return "it has no tensor meaning, so onnx.reference runs it"
+    operator = node.operator
+    forms = input_forms(node, operator) if operator else []
+    operands = [value for value, form in zip(node.inputs, forms) if value and form not in READ_ON_HOST]
+    if any(value.dtype in HOST_ONLY for value in operands + node.outputs):
+        return "Metal has no float64 and no strings"
+    return None

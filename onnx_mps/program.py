@@ -1,0 +1,63 @@
+"""The translated code of a model, apart from its weights."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import Any
+
+import torch
+from onnx import TensorProto
+from torch import Tensor, fx
+
+from onnx_mps.dtypes import CONVERTIBLE_FLOATS, TORCH_TYPES
+
+# One buffer per float type, from which the code reads the module's device and what `.half()` made of that type.
+ANCHORS = {code: f"_onnx_{TensorProto.DataType.Name(code).lower()}" for code in CONVERTIBLE_FLOATS}
+CONSTANT_PREFIX = "_onnx_constant_"
+HOST_CONSTANTS = "_onnx_host"
+
+# Keys of an fx node's `meta`.
+ORIGINS = "onnx_origins"  # the file's nodes that it works for, as `Origin`s
+VALUE = "onnx_value"  # the name of the file's value that it gives
+OPERATOR = "onnx_operator"  # (domain, name, since) of the registered operator that it calls
+PLACE = "onnx_place"  # "device", "host", "read" (device to host) or "write" (host to device)
+REASON = "onnx_reason"  # why it is on the host, or crosses
+
+
+def anchors() -> dict[str, Tensor]:
+    return {name: torch.zeros(1, dtype=TORCH_TYPES[code]) for code, name in ANCHORS.items()}
+
+
+class HostConstants:
+    """Not a module, so that `.to()` and `.half()` leave them alone."""
+
+
+@dataclass
+class Program:
+    """`bodies` are the subgraphs. They reach layers and constants through the root module, like the main graph."""
+
+    graph: fx.Graph
+    bodies: list[fx.Graph] = field(default_factory=list)
+    host: HostConstants = field(default_factory=HostConstants)
+
+
+class Code:
+    """A graph as a Python function of the module and the graph's inputs."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        code = graph.python_code("self")
+        namespace = dict(code.globals)
+        exec(compile(code.src, "<onnx_mps graph>", "exec"), namespace)
+        self.graph, self.python, self.source = graph, code, code.src
+        self.function: Callable[..., Any] = namespace["forward"]
+
+    def failed_node(self, traceback: TracebackType) -> tuple[fx.Node, dict[str, Any]] | None:
+        """If the frame is ours: the node that it was running, and its live values."""
+        if traceback.tb_frame.f_code is not self.function.__code__:
+            return None
+        assigned = re.match(r"\s*(\w+)", self.source.split("\n")[traceback.tb_lineno - 1])
+        node = next((node for node in self.graph.nodes if assigned and node.name == assigned[1]), None)
+        return node and (node, traceback.tb_frame.f_locals)

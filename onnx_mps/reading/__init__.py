@@ -1,0 +1,1 @@
+"""From a path, bytes or a ModelProto to a graph. Weights stay in the file until their layers are built."""

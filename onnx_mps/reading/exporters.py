@@ -1,0 +1,85 @@
+"""What exporters record about the original model: its modules, and which tensors were its parameters."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+
+from onnx import ModelProto, NodeProto, StringStringEntryProto, TensorProto
+
+from onnx_mps.graph.data import Provenance
+
+_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
+_SCOPES = "pkg.torch.onnx.name_scopes"
+_FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+# Steps that TensorFlow adds to the path of a layer or its variable.
+_TENSORFLOW_NOISE = re.compile(r"(Stateful)?PartitionedCall(_\d+)?|ReadVariableOp(_\d+)?|resource|read")
+_LITERAL = re.compile(r"Constant(OfShape)?(_\d+)?_output_0$")
+_GENERATED = re.compile(r"^onnx::|^_?v?(al)?_?\d+$|_output_\d+$|(?i:const)(ant)?(?![a-z])|\.tmp_\d|^input\.\d+$|^$")
+
+
+def is_generated(name: str) -> bool:
+    """Whether an exporter made the name up."""
+    return bool(_GENERATED.search(name))
+
+
+def _quoted(properties: Iterable[StringStringEntryProto], key: str) -> list[str] | None:
+    text = next((entry.value for entry in properties if entry.key == key), None)
+    return None if text is None else re.findall(r"'([^']*)'", text)
+
+
+def scope_of(node: NodeProto) -> str:
+    """The dotted path of the module that ran the node, or nothing."""
+    scopes = _quoted(node.metadata_props, _SCOPES)
+    if scopes is not None:
+        return scopes[-2] if len(scopes) > 2 and not scopes[0] else ""
+    return dotted_path(node.name.rpartition("/")[0])
+
+
+@lru_cache(maxsize=1024)
+def dotted_path(slashed: str) -> str:
+    """`/layer1/layer1.0/conv1` is `layer1.0.conv1`: the TorchScript exporter repeats a container's name."""
+    steps: list[str] = []
+    for step in slashed.split("/"):
+        if steps and step.startswith(steps[-1] + "."):
+            steps.pop()
+        if step and not _TENSORFLOW_NOISE.fullmatch(step):
+            steps.append(step)
+    return ".".join(steps)
+
+
+class ExportRecord:
+    """`is_parameter` is the dynamo exporter's list of parameters and buffers, and empty for other files."""
+
+    def __init__(self, model: ModelProto) -> None:
+        signature = next((entry.value for entry in model.graph.metadata_props if entry.key == _SIGNATURE), "")
+        self.is_parameter = {
+            name: kind == "PARAMETER" for kind, name in re.findall(r": (\w+) target='([^']*)'", signature)
+        }
+        self._folded_from = {
+            value.name: sources
+            for value in (model.graph.value_info if signature else ())
+            if (sources := _quoted(value.metadata_props, _FOLDED_FROM))
+        }
+
+        self._from_pytorch = model.producer_name == "pytorch"
+        self._initializers = {tensor.name for tensor in model.graph.initializer}
+
+    def describe(self, name: str, tensor: TensorProto) -> tuple[str, Provenance]:
+        """The tensor's original name, and where it came from."""
+        if name in self.is_parameter:
+            return name, Provenance.PARAMETER if self.is_parameter[name] else Provenance.NO_PARAMETER
+        if self.is_parameter:
+            sources = self._folded_from.get(name) or _quoted(tensor.metadata_props, _FOLDED_FROM) or []
+            parameters = [source for source in sources if self.is_parameter.get(source)]
+            if parameters:
+                return parameters[0] if len(parameters) == 1 else name, Provenance.PARAMETER
+            return name, Provenance.NO_PARAMETER if sources else Provenance.UNKNOWN
+        if _LITERAL.search(name):
+            return name, Provenance.LITERAL
+        if not self._from_pytorch:
+            return name, Provenance.UNKNOWN
+        if name in self._initializers:
+            return name, Provenance.MODULE_STATE
+        return name, Provenance.LITERAL if is_generated(name) else Provenance.UNKNOWN

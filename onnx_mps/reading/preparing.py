@@ -1,0 +1,120 @@
+"""Edits to our copy of the proto. They come before the graph is built, so a saved file has them too."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from difflib import get_close_matches
+
+import numpy as np
+from onnx import AttributeProto, GraphProto, SparseTensorProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from onnx_mps.dtypes import CONVERTIBLE_FLOATS
+from onnx_mps.errors import InputError, ModelFileError
+from onnx_mps.reading.exporters import ExportRecord, scope_of
+from onnx_mps.reading.files import ModelFile
+from onnx_mps.reading.protos import all_nodes, in_execution_order, names_read
+from onnx_mps.reading.tensors import tensor_data
+
+MOST_SPARSE_ELEMENTS = 1 << 28
+
+
+def store_densely(file: ModelFile) -> None:
+    """Give every possible weight a TensorProto of its own, so that it can be written back."""
+    budget = MOST_SPARSE_ELEMENTS
+
+    def dense(sparse: SparseTensorProto) -> TensorProto:
+        nonlocal budget
+        name, size = sparse.values.name, math.prod(sparse.dims)
+        budget -= abs(size)
+        if budget < 0:
+            raise ModelFileError(
+                f"The sparse tensor {name!r} is too large to hold densely: it has {size:,} elements, and the limit "
+                f"for a model is {MOST_SPARSE_ELEMENTS:,}."
+            )
+        values, indices = (tensor_data(part, file).array for part in (sparse.values, sparse.indices))
+        try:
+            array = np.zeros(tuple(sparse.dims), values.dtype)
+            array.put(indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape), values)
+        except (IndexError, ValueError) as error:
+            raise ModelFileError(
+                f"The sparse tensor {name!r} has indices outside its shape. Export it again."
+            ) from error
+        return numpy_helper.from_array(array, name)
+
+    graphs = [file.proto.graph]
+    for node in all_nodes(file.proto):
+        for attribute in node.attribute:
+            if attribute.type == AttributeProto.GRAPH:
+                graphs.append(attribute.g)
+            elif node.op_type != "Constant" or attribute.ref_attr_name:
+                continue
+            elif attribute.name == "sparse_value":
+                attribute.CopyFrom(helper.make_attribute("value", dense(attribute.sparse_tensor)))
+            elif attribute.name == "value_floats":
+                attribute.CopyFrom(
+                    helper.make_attribute("value", numpy_helper.from_array(np.float32(attribute.floats)))
+                )  # type: ignore[arg-type]
+    for graph in graphs:
+        graph.initializer.extend(dense(sparse) for sparse in graph.sparse_initializer)
+        graph.ClearField("sparse_initializer")
+
+
+def untie_equal_weights(file: ModelFile) -> None:
+    """PyTorch's exporters store equal parameters once, such as all fresh biases. They must train apart."""
+    graph = file.proto.graph
+    if file.proto.producer_name != "pytorch":
+        return
+    weights = {tensor.name: tensor for tensor in graph.initializer if tensor.data_type in CONVERTIBLE_FLOATS}
+
+    def copy(source: str, name: str) -> None:
+        graph.initializer.append(weights[source])
+        weights[name] = graph.initializer[-1]
+        weights[name].name = name
+
+    # TorchScript keeps the second name on an Identity node.
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "Identity" and re.fullmatch(r"Identity_\d+", node.name) and node.input[0] in weights:
+            copy(node.input[0], node.output[0])
+            del graph.node[index]
+
+    # Dynamo leaves only the reader's scope, and the lost name in its list of parameters.
+    record = ExportRecord(file.proto)
+    for node in graph.node if record.is_parameter else ():
+        for index, name in enumerate(node.input):
+            if name not in weights or math.prod(weights[name].dims) != max(weights[name].dims, default=1):
+                continue
+            original = record.describe(name, weights[name])[0]
+            lost = f"{scope_of(node)}.{original.rpartition('.')[2]}"
+            if original != lost and record.is_parameter.get(original) and record.is_parameter.get(lost):
+                if lost not in weights and len(np.unique(tensor_data(weights[name], file).array)) == 1:
+                    copy(name, lost)
+                node.input[index] = lost if lost in weights else name
+
+
+def cut(graph: GraphProto, outputs: Sequence[str]) -> None:
+    """Keep what the named values need."""
+    known = [value.name for value in graph.input] + [tensor.name for tensor in graph.initializer]
+    known += [name for node in graph.node for name in node.output if name]
+    if not outputs:
+        raise InputError("`outputs` is empty; name at least one value of the graph.")
+    for name in set(outputs).difference(known):
+        by_node = [output for node in graph.node if node.name == name for output in node.output]
+        similar = by_node or get_close_matches(str(name), known)
+        raise InputError(
+            f"The graph has no value named {name!r}." + (f" Did you mean one of {similar}?" if similar else "")
+        )
+    kept = in_execution_order(graph.node, outputs)
+    needed = {*outputs, *(name for node in kept for name in names_read(node))}
+    declared = {value.name: value for value in graph.output}
+    edited = GraphProto(
+        node=kept,
+        input=[value for value in graph.input if value.name in needed],
+        output=[declared.get(name, ValueInfoProto(name=name)) for name in outputs],
+        initializer=[tensor for tensor in graph.initializer if tensor.name in needed],
+        value_info=[value for value in graph.value_info if value.name in needed and value.name not in outputs],
+    )
+    for field in ("node", "input", "output", "initializer", "value_info"):
+        graph.ClearField(field)
+    graph.MergeFrom(edited)

@@ -1,0 +1,83 @@
+"""Cuts the big tensors out of a serialised model before protobuf parses it.
+
+Parsing them would hold every weight three times: in the file's bytes, in the proto and in torch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+BIG = 4096  # bytes
+
+# For each message that can hold tensors: field number to the message in that field.
+_CHILDREN = {
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node"},
+    "graph": {1: "node", 5: "tensor"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph"},
+    "tensor": {},
+}
+_PAYLOADS = (4, 9)  # packed float_data and raw_data, which are the same little-endian bytes
+_FIXED_WIDTHS = {1: 8, 5: 4}
+_DEEPEST = 100  # protobuf's own limit
+
+
+class TruncatedError(DecodeError):
+    pass
+
+
+def without_payloads(buffer: Any, stand_in: Callable[[int, int], bytes]) -> bytes:
+    """`stand_in(offset, length)` gives the serialised tensor fields that take a payload's place."""
+
+    def copy(message: str, start: int, end: int, depth: int) -> bytes:
+        if depth > _DEEPEST:
+            raise RecursionError
+        parts, copied_to, at = [], start, start
+        while at < end:
+            field_start = at
+            tag, at = _read_varint(buffer, at, end)
+            number, wire_type = tag >> 3, tag & 7
+            if wire_type == 0:
+                _, at = _read_varint(buffer, at, end)
+                continue
+            if wire_type != 2 and wire_type not in _FIXED_WIDTHS:
+                raise DecodeError
+            length, body = _read_varint(buffer, at, end) if wire_type == 2 else (_FIXED_WIDTHS[wire_type], at)
+            at = body + length
+            if at > end:
+                raise TruncatedError
+            if length < BIG:
+                continue
+            if message == "tensor" and number in _PAYLOADS:
+                replacement = stand_in(body, length)
+            elif child := _CHILDREN[message].get(number):
+                inner = copy(child, body, at, depth + 1)
+                replacement = _varint(tag) + _varint(len(inner)) + inner
+            else:
+                continue
+            parts += [buffer[copied_to:field_start], replacement]
+            copied_to = at
+        return b"".join([*parts, buffer[copied_to:end]])
+
+    return copy("model", 0, len(buffer), 0)
+
+
+def _read_varint(buffer: Any, at: int, end: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        if at >= end:
+            raise TruncatedError
+        byte = buffer[at]
+        at += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, at
+    raise DecodeError
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)

@@ -1,0 +1,154 @@
+"""Translates one node: as a layer, as Python ints, or as a call of its operator's function."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import torch
+from onnx import TensorProto
+
+from onnx_mps import program, runtime
+from onnx_mps.dtypes import CONVERTIBLE_FLOATS
+from onnx_mps.graph import INTERNAL, Node, Value, symbols
+from onnx_mps.graph.facts import Symbol
+from onnx_mps.graph.protos import find_schema, node_proto
+from onnx_mps.graph.running import bind, input_forms
+from onnx_mps.ops.registry import Form, Operator, find
+from onnx_mps.passes.placement import METADATA, Home, host_only_reason
+from onnx_mps.passes.support import needs_reference
+from onnx_mps.translate.forms import DEVICE, HOST, Forms
+
+_NUMBER_TYPES = {*CONVERTIBLE_FLOATS, TensorProto.DOUBLE, TensorProto.INT64, TensorProto.INT32}
+_SCALAR_METADATA = {
+    "Size": runtime.element_count,
+    "SequenceLength": runtime.length,
+    "OptionalHasElement": runtime.is_present,
+}
+_SHAPE_WORK = {program.PLACE: HOST, program.REASON: "shape arithmetic"}
+
+
+def translate_node(forms: Forms, node: Node) -> None:
+    placement = forms.shared.placement
+    if node.kind in METADATA:
+        _metadata(forms, node)
+    elif results := symbols.evaluate(node, forms.contents):
+        for value, contents in zip(node.outputs, results):
+            forms.shared.contents[value] = contents
+            # Made now, so that a long chain needs no deep recursion later. Sizes are made when read.
+            for item in contents.flat:
+                if isinstance(item, Symbol) and item.operation is not operator.getitem:
+                    forms.item(item)
+    elif needs_reference(node):
+        _reference(forms, node)
+    elif node in forms.shared.tree.calls:
+        path, operand = forms.shared.tree.calls[node]
+        side = HOST if host_only_reason(node) else DEVICE
+        argument = forms.tensor(node.present_inputs[operand], side)
+        forms.hold(node.output, side, forms.emit("call_module", path, [argument], **_place(node, side)))
+    elif found := node.operator:
+        for side, runs_there in ((HOST, placement.on_host), (DEVICE, placement.on_device)):
+            if runs_there(node):
+                arguments, keywords = _bind(forms, node, found, side)
+                _call(forms, node, found, arguments, keywords, side)
+
+
+def _place(node: Node, side: str) -> dict[str, str]:
+    if side == DEVICE:
+        return {program.PLACE: DEVICE}
+    return {program.PLACE: HOST, program.REASON: host_only_reason(node) or "shape arithmetic"}
+
+
+def _bind(forms: Forms, node: Node, found: Operator, side: str) -> tuple[list[Any], dict[str, Any]]:
+    inputs = _arguments(forms, node, input_forms(node, found), side)
+    return bind(node, found, inputs, lambda name: forms.context(name, side), lambda data: forms.constant(data, HOST))
+
+
+def _call(forms: Forms, node: Node, found: Operator, arguments: list[Any], keywords: dict[str, Any], side: str) -> None:
+    meta = {**_place(node, side), program.OPERATOR: (found.domain, found.name, found.since)}
+    result = forms.emit("call_function", found.function, arguments, keywords, **meta)
+    for index, value in enumerate(node.outputs):
+        if value.users:
+            forms.hold(value, side, result if found.outputs == 1 else forms.part(result, index))
+
+
+def _metadata(forms: Forms, node: Node) -> None:
+    source, contents = node.input(0), forms.shared.contents
+    subject = source and forms.anywhere(source)
+    start, end = node.attributes.get("start"), node.attributes.get("end")
+    if node.op != "Shape":
+        contents[node.output] = symbols.objects(
+            Symbol(None, forms.call(_SCALAR_METADATA[node.op], subject, **_SHAPE_WORK))
+        )
+    elif source is None or source.rank is None:
+        forms.hold(node.output, HOST, forms.call(runtime.shape_tensor, subject, start, end, **_SHAPE_WORK))
+    else:
+        shape = forms.once((subject, "shape"), lambda: forms.call(getattr, subject, "shape", **_SHAPE_WORK))
+        sizes = forms.once(
+            (subject, "sizes"), lambda: [Symbol(operator.getitem, shape, i) for i in range(source.rank or 0)]
+        )
+        contents[node.output] = symbols.objects(sizes[start:end])
+
+
+def _reference(forms: Forms, node: Node) -> None:
+    schema, found = find_schema(node.domain, node.op, node.opset), find(INTERNAL, "Reference", 1)
+    assert schema and found
+    keywords = {
+        "node": forms.constant(node_proto(node, schema).SerializeToString(), HOST),
+        "version": node.opset,
+        "input_types": [value and value.dtype for value in node.inputs],
+        "output_types": [value.dtype for value in node.outputs],
+    }
+    _call(forms, node, found, [value and forms.tensor(value, HOST) for value in node.inputs], keywords, HOST)
+
+
+def _arguments(forms: Forms, node: Node, wanted: list[Form], side: str) -> list[Any]:
+    as_numbers = _numbers(forms, node, wanted)
+    arguments: list[Any] = []
+    for index, (value, form) in enumerate(zip(node.inputs, wanted)):
+        if value is None:
+            arguments.append(None)
+        elif form is Form.LIST:
+            arguments.append(forms.items(value))
+        elif form is Form.NUMBER or (index in as_numbers and (value.is_constant or value in forms.shared.contents)):
+            arguments.append(forms.number(value))
+        elif index in as_numbers and side == DEVICE:
+            place = forms.device(), forms.dtype(value.dtype, DEVICE)
+            arguments.append(forms.call(runtime.host_operand, forms.tensor(value, HOST), *place))
+        elif form is Form.PACKED and side == DEVICE and value.data and value.data.read_packed and not value.is_constant:
+            arguments.append(forms.packed(value))
+        else:
+            arguments.append(forms.tensor(value, HOST if form is Form.HOST_TENSOR else side))
+    return arguments
+
+
+def _numbers(forms: Forms, node: Node, wanted: list[Form]) -> set[int]:
+    """The positions of the scalars that can enter as Python numbers, which saves a launch or a buffer."""
+    operands = [index for index, form in enumerate(wanted) if form is Form.OPERAND and node.inputs[index]]
+    optional = [index for index, form in enumerate(wanted) if form is Form.TENSOR_OR_NUMBER and node.inputs[index]]
+    scalars = {index for index in operands + optional if _is_host_scalar(forms, node.inputs[index])}
+    if operands and scalars.issuperset(operands):
+        scalars.remove(operands[0])
+    # A scalar of rank 1 or more adds to the result's rank, unless broadcasting hides that.
+    others = [value.rank or 0 for index, value in enumerate(node.inputs) if value and index not in scalars]
+    broadcast_rank = 0 if node.op.startswith("Gather") else max(others, default=0)
+    return {index for index in scalars if (value := node.inputs[index]) and (value.rank or 0) <= broadcast_rank}
+
+
+def _is_host_scalar(forms: Forms, value: Value | None) -> bool:
+    if value is None or value.dtype not in _NUMBER_TYPES:
+        return False
+    if value.data is not None:
+        # A mask constant stays a buffer, where `.half()` can keep it finite.
+        if not value.is_constant or value.data.size != 1:
+            return False
+        number = abs(value.data.array.item())
+        return (
+            value.dtype not in CONVERTIBLE_FLOATS
+            or number <= torch.finfo(torch.float16).max
+            or not math.isfinite(number)
+        )
+    if value in forms.shared.contents:
+        return forms.shared.contents[value].size == 1
+    return forms.shared.placement.home(value) is Home.HOST and value.shape is not None and set(value.shape) <= {1}
