@@ -3,6 +3,8 @@
 // A SIMD group computes FEATURES results of one row. Its lanes take turns along k, a chunk each, so that they read
 // adjacent codes and every value of x that is loaded serves several features. A chunk lies within one block.
 
+#include "quads.h"
+
 constant constexpr uint LANES = 32;
 constant constexpr uint FEATURES = 4;
 constant constexpr uint CHUNK = 16;
@@ -25,12 +27,20 @@ struct alignas(BITS * 2) Chunk {
 };
 
 template <uint BITS>
-inline float zero_point(device const void* zeros, uint feature, uint block, Matrix m) {
-  if (m.zero_kind == FLOAT_ZEROS) return float(((device const T*)zeros)[feature * m.blocks + block]);
-  if (m.zero_kind != PACKED_ZEROS) return float(1u << (BITS - 1));
-  const uint bit = block * BITS;
-  const uint stored = ((device const uchar*)zeros)[feature * ((m.blocks * BITS + 7u) >> 3) + (bit >> 3)];
-  return float((stored >> (bit & 7u)) & ((1u << BITS) - 1u));
+inline void load_zeros(
+    thread float* zero, device const void* zeros, thread const uint* features, uint block, Matrix m) {
+  if (m.zero_kind == FLOAT_ZEROS) {
+    for (uint f = 0; f < FEATURES; ++f) zero[f] = float(((device const T*)zeros)[features[f] * m.blocks + block]);
+  } else if (m.zero_kind == PACKED_ZEROS) {
+    const uint bit = block * BITS;
+    const uint bytes_per_feature = (m.blocks * BITS + 7u) >> 3;
+    for (uint f = 0; f < FEATURES; ++f) {
+      const uint stored = ((device const uchar*)zeros)[features[f] * bytes_per_feature + (bit >> 3)];
+      zero[f] = float((stored >> (bit & 7u)) & ((1u << BITS) - 1u));
+    }
+  } else {
+    for (uint f = 0; f < FEATURES; ++f) zero[f] = float(1u << (BITS - 1));
+  }
 }
 
 template <uint BITS>
@@ -44,28 +54,27 @@ inline void accumulate(
     uint lane,
     Matrix m) {
   const uint mask = (1u << BITS) - 1u;
+  uint features[FEATURES];
+  for (uint f = 0; f < FEATURES; ++f) features[f] = min(first_feature + f, m.features - 1u);
+
   for (uint chunk = lane; chunk < m.chunks; chunk += LANES) {
+    // All loads are issued before the first is used or a branch is taken, so that their latencies overlap.
     const uint block = chunk >> m.chunks_per_block_log2;
     uint words[FEATURES][BITS / 2];
-    float scale[FEATURES];
-    float zero[FEATURES];
+    T scale[FEATURES];
     for (uint f = 0; f < FEATURES; ++f) {
-      const uint feature = min(first_feature + f, m.features - 1u);
-      device const Chunk<BITS>* packed =
-          (device const Chunk<BITS>*)codes + ((feature * m.blocks) << m.chunks_per_block_log2) + chunk;
-      for (uint w = 0; w < BITS / 2; ++w) words[f][w] = packed->words[w];
-      scale[f] = float(scales[feature * m.blocks + block]);
-      zero[f] = zero_point<BITS>(zeros, feature, block, m);
+      const uint first_block = features[f] * m.blocks;
+      const uint at = (first_block << m.chunks_per_block_log2) + chunk;
+      for (uint w = 0; w < BITS / 2; ++w) words[f][w] = ((device const Chunk<BITS>*)codes)[at].words[w];
+      scale[f] = scales[first_block + block];
     }
+    vec<T, 4> quads[CHUNK / 4];
+    for (uint q = 0; q < CHUNK / 4; ++q) quads[q] = x[chunk * (CHUNK / 4) + q];
+    float zero[FEATURES];
+    load_zeros<BITS>(zero, zeros, features, block, m);
 
     float values[CHUNK];
-    for (uint j = 0; j < CHUNK; j += 4) {
-      const vec<T, 4> quad = x[chunk * (CHUNK / 4) + j / 4];
-      values[j] = float(quad.x);
-      values[j + 1] = float(quad.y);
-      values[j + 2] = float(quad.z);
-      values[j + 3] = float(quad.w);
-    }
+    for (uint q = 0; q < CHUNK / 4; ++q) widen(values + 4 * q, quads[q]);
     // A code is masked where it lies in its half word. Dividing x once by that place's value saves a shift per code.
     float total = 0.0f;
     for (uint j = 0; j < CHUNK; ++j) {
@@ -80,7 +89,7 @@ inline void accumulate(
         const uint half_word = words[f][bit >> 5] >> (bit & 16u);
         product = fma(values[j], float(half_word & (mask << (bit & 15u))), product);
       }
-      sums[f] = fma(product, scale[f], sums[f]);
+      sums[f] = fma(product, float(scale[f]), sums[f]);
     }
   }
 }

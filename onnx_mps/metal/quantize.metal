@@ -1,4 +1,5 @@
 #include "granularity.h"
+#include "quads.h"
 
 // One thread per run of elements. The result takes two bytes an element if its range needs them, else one.
 kernel void quantize(
@@ -17,13 +18,7 @@ kernel void quantize(
   const uint count = min(uint(elements) - first, uint(RUN));
   float value[RUN];
   if (count == RUN) {
-    for (uint j = 0; j < RUN; j += 4) {
-      const vec<T, 4> quad = *(device const vec<T, 4>*)(x + first + j);
-      value[j] = float(quad.x);
-      value[j + 1] = float(quad.y);
-      value[j + 2] = float(quad.z);
-      value[j + 3] = float(quad.w);
-    }
+    for (uint j = 0; j < RUN; j += 4) widen(value + j, *(device const vec<T, 4>*)(x + first + j));
   } else {
     for (uint j = 0; j < RUN; ++j) value[j] = float(x[first + min(j, count - 1u)]);
   }
