@@ -12,7 +12,7 @@ from torch import Tensor
 from onnx_mps.ops.binary import add, mul, sub, where
 from onnx_mps.ops.registry import Operand, TensorOrNumber, op
 from onnx_mps.ops.scalars import as_tensors, fit, tensor_among
-from onnx_mps.ops.widening import at_least_float32
+from onnx_mps.ops.widening import widen, widest_float
 from onnx_mps.workarounds.empty import is_empty_on_mps, unless_empty
 from onnx_mps.workarounds.integers import integer_power
 from onnx_mps.workarounds.unsigned import SIGNED, divide_unsigned, from_ordered, to_ordered
@@ -58,7 +58,7 @@ def power(x: Tensor, y: TensorOrNumber) -> Tensor:
         return torch.pow(x.to(common), y.to(common)).to(x.dtype)
     if not y.is_floating_point():
         return integer_power(x, y.long())
-    widest = torch.float32 if x.is_mps else torch.float64
+    widest = widest_float(x)
     return torch.where(y == y.long(), integer_power(x, y.long()), torch.pow(x.to(widest), y.to(widest)).to(x.dtype))
 
 
@@ -101,4 +101,4 @@ def total(*data: Tensor) -> Tensor:
 
 @op("Mean")
 def mean(*data: Tensor) -> Tensor:
-    return (total(*map(at_least_float32, data)) / len(data)).to(data[0].dtype)
+    return (total(*map(widen, data)) / len(data)).to(data[0].dtype)

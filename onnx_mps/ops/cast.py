@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import torch
+from onnx import TensorProto
 from torch import Tensor
 
 from onnx_mps.dtypes import CODED_FLOATS, SUB_BYTE_BITS, TORCH_TYPES
@@ -13,6 +15,7 @@ from onnx_mps.ops.registry import op
 from onnx_mps.workarounds.empty import unless_empty
 
 _NARROW = CODED_FLOATS | frozenset(SUB_BYTE_BITS)
+_FNUZ = (TensorProto.FLOAT8E4M3FNUZ, TensorProto.FLOAT8E5M2FNUZ)
 
 
 def _low_bits(x: Tensor, onnx_type: int) -> Tensor:
@@ -30,12 +33,16 @@ def cast(
     round_mode: RoundMode = "up",
     input_types: tuple[int | None, ...],
     torch_types: Mapping[int, torch.dtype],
+    opset: int,
 ) -> Tensor:
     if to in _NARROW and to == input_types[0]:
         return x
     x = decode_if_coded(x, input_types[0])
     if to not in _NARROW:
         return x.to(torch_types[to])
+    if to in _FNUZ and opset < 24 and x.is_floating_point():
+        # Until then an infinity did not saturate in these types.
+        x = x.masked_fill(x.abs() == math.inf, math.nan)
     if to in CODED_FLOATS:
         return encode(x, to, bool(saturate), round_mode)
     whole = unless_empty(torch.round, x) if x.is_floating_point() else x
@@ -50,10 +57,13 @@ def cast_like(
     saturate: int = 1,
     round_mode: RoundMode = "up",
     input_types: tuple[int | None, ...],
+    opset: int,
 ) -> Tensor:
     to = input_types[1] or 0
     types = {to: target_type.dtype}
-    return cast(x, to=to, saturate=saturate, round_mode=round_mode, input_types=input_types, torch_types=types)
+    return cast(
+        x, to=to, saturate=saturate, round_mode=round_mode, input_types=input_types, torch_types=types, opset=opset
+    )
 
 
 @op("BitCast")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from onnx import TensorProto
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from onnx_mps.dtypes import CONVERTIBLE_FLOATS, TORCH_TYPES
 from onnx_mps.ops.binary import where
+from onnx_mps.ops.gather import from_the_front
 from onnx_mps.ops.registry import Ints, Number, op
 
 _FLOAT_TYPE_OF = {TORCH_TYPES[code]: code for code in (*CONVERTIBLE_FLOATS, TensorProto.DOUBLE)}
@@ -32,8 +34,9 @@ def range_(
     untyped = TensorProto.FLOAT if isinstance(delta, float) else TensorProto.INT64
     dtype = torch_types[next((code for code in input_types if code), untyped)]
     if not dtype.is_floating_point:
-        limit = torch.sym_max(limit, start) if delta > 0 else torch.sym_min(limit, start)
-        return torch.arange(start, limit, delta, dtype=dtype, device=device)
+        # torch refuses a limit on the wrong side of the start.
+        end: Any = torch.sym_max(limit, start) if delta > 0 else torch.sym_min(limit, start)
+        return torch.arange(start, end, delta, dtype=dtype, device=device)
     count = torch.sym_max(math.ceil((limit - start) / delta), 0)
     steps = torch.arange(count, dtype=torch.promote_types(dtype, torch.float32), device=device)
     return (steps * delta + start).to(dtype)
@@ -60,9 +63,11 @@ def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0, torch_types: Ma
 
 
 @op("OneHot")
-def one_hot(indices: Tensor, depth: Number, values: Tensor, *, axis: int = -1) -> Tensor:
+def one_hot(indices: Tensor, depth: Number, values: Tensor, *, axis: int = -1, opset: int) -> Tensor:
     depth = int(depth) if isinstance(depth, float) else depth
     indices = indices.long().unsqueeze(axis)
     classes = torch.arange(depth, device=indices.device)
     classes = classes[(..., *[None] * (indices.dim() - 1 - axis % indices.dim()))]
-    return where(classes == indices.add(indices < 0, alpha=depth), values[1], values[0])
+    # Negative indices count from the back only since opset 11.
+    hits = classes == (from_the_front(indices, depth) if opset >= 11 else indices)
+    return where(hits, values[1], values[0])

@@ -10,7 +10,7 @@ from torch import Tensor
 from onnx_mps.ops.movement import filled_like, flip
 from onnx_mps.ops.registry import Int, op
 from onnx_mps.ops.rows import row
-from onnx_mps.ops.widening import at_least_float32
+from onnx_mps.ops.widening import widen
 from onnx_mps.workarounds.reductions import along_axis
 from onnx_mps.workarounds.unsigned import on_bits
 
@@ -21,7 +21,7 @@ def _running(name: str, function: Callable[[Tensor, int], Tensor], neutral: int)
         terms = flip(x, axis) if reverse else x
         if exclusive:
             terms = torch.cat([filled_like(x, axis, 1, neutral), terms], axis).narrow(axis, 0, x.shape[axis])
-        result = along_axis(function, at_least_float32(terms) if x.is_floating_point() else terms, axis).to(x.dtype)
+        result = along_axis(function, widen(terms), axis).to(x.dtype)
         return flip(result, axis) if reverse else result
 
     return row(name, apply)
@@ -33,4 +33,4 @@ cum_prod = _running("CumProd", torch.cumprod, neutral=1)
 
 @op("LogCumSumExp")
 def log_cum_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
-    return along_axis(torch.logcumsumexp, at_least_float32(x), axis).to(x.dtype)
+    return along_axis(torch.logcumsumexp, widen(x), axis).to(x.dtype)

@@ -20,7 +20,7 @@ def from_the_front(indices: Tensor, length: int) -> Tensor:
 @on_bits
 def gather(data: Tensor, indices: TensorOrNumber, *, axis: int = 0) -> Tensor:
     if not isinstance(indices, Tensor):
-        return data.select(axis, indices)  # type: ignore[call-overload]
+        return data.select(axis, indices)  # type: ignore[arg-type]
     if indices.dim() == 0:
         # As a subscript, a 0-dim tensor would be read on the host.
         return gather(data, indices[None], axis=axis).squeeze(axis)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from onnx_mps.ops.registry import op
-from onnx_mps.ops.widening import at_least_float32
+from onnx_mps.ops.widening import widen, widest_float
 from onnx_mps.workarounds.einsum import einsum
+from onnx_mps.workarounds.hollow import hollow
 from onnx_mps.workarounds.matmul import linear, matmul
 from onnx_mps.workarounds.unsigned import on_bits
 
@@ -45,7 +46,7 @@ def _scaled_integer_sum(product: Tensor, alpha: float, c: Tensor | None, beta: f
     if all(scale == int(scale) for _, scale in terms):
         scaled = [x.long() * int(scale) for x, scale in terms]
     else:
-        scaled = [x.to(torch.float32 if x.is_mps else torch.float64) * scale for x, scale in terms]
+        scaled = [x.to(widest_float(x)) * scale for x, scale in terms]
     return sum(scaled[1:], scaled[0]).to(product.dtype)
 
 
@@ -58,7 +59,7 @@ def einstein_sum(*inputs: Tensor, equation: str) -> Tensor:
 def det(x: Tensor) -> Tensor:
     if x.numel() == 0:
         return x.new_ones(x.shape[:-2])
-    matrices = at_least_float32(x).reshape(-1, *x.shape[-2:])
+    matrices = widen(x).reshape(-1, *x.shape[-2:])
     return torch.linalg.det(matrices).reshape(x.shape[:-2]).to(x.dtype)
 
 
@@ -70,7 +71,7 @@ def grouped_mat_mul(
     shape = (*group_indices.shape, weights.shape[-1])
     groups = group_indices.flatten().long()
     if len(groups) == 0:
-        return x.new_zeros(shape)
+        return hollow(shape, x, weights)
     slots, block_count, block_size = _slots_in_blocks(groups, len(weights))
     rows = x[:, None].expand(-1, shape[1], -1).flatten(0, 1)
     blocks = x.new_zeros(block_count * block_size, x.shape[1]).index_put((slots,), rows)

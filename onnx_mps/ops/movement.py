@@ -10,11 +10,14 @@ from torch import Tensor
 
 from onnx_mps.ops.registry import Int, Ints, op
 from onnx_mps.workarounds.empty import unless_empty
+from onnx_mps.workarounds.hollow import hollow
 from onnx_mps.workarounds.unsigned import on_bits
 
 BlockOrder = Literal["DCR", "CRD"]
 
 _WHOLE = slice(None)
+# Beyond every length. Exporters write the limits of int64 for "all the way", and those overflow in torch.
+_FAR = 2**40
 
 
 @op("Concat")
@@ -41,8 +44,9 @@ def slice_(data: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, ste
         if step < 0:
             data = _backwards(data, axis, start, end)
             start, end, step = 0, data.shape[axis], -step
-        # torch's length formula overflows on a step near the int64 limit.
-        index[axis] = slice(start, end, min(step, 2**62))
+        if step > _FAR:
+            step = data.shape[axis] + 1
+        index[axis] = slice(max(start, -_FAR), max(end, -_FAR), step)
     return data[tuple(index)]
 
 
@@ -64,7 +68,7 @@ def tile(x: Tensor, repeats: Ints) -> Tensor:
     if len(repeats) != x.dim():
         raise ValueError(f"{len(repeats)} repeats were given for {x.dim()} axes")
     if x.is_mps and (x.numel() == 0 or 0 in repeats):
-        return x.flatten()[:0].reshape([size * count for size, count in zip(x.shape, repeats)])
+        return hollow([size * count for size, count in zip(x.shape, repeats)], x)
     return x.repeat(repeats)
 
 

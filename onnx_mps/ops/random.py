@@ -1,4 +1,4 @@
-"""Random operators. With a seed a node gives the same numbers at every call; without, it follows `torch.manual_seed`."""
+"""Random operators. A node with a seed gives the same numbers at every call; others follow `torch.manual_seed`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from onnx_mps.dtypes import CODED_FLOATS
 from onnx_mps.ops.narrow_floats import decode_if_coded, encode
 from onnx_mps.ops.registry import Int, TensorOrNumber, op
-from onnx_mps.ops.widening import at_least_float32
+from onnx_mps.ops.widening import widen
 
 Types = Mapping[int, torch.dtype]
 
@@ -89,7 +89,7 @@ def multinomial(
     if x.shape[0] == 0:
         return x.new_zeros(0, sample_size, dtype=torch_types[dtype])
     # torch.multinomial reads its input on the host to validate it.
-    bounds = at_least_float32(x.detach()).softmax(1).cumsum(1).contiguous()
+    bounds = widen(x.detach()).softmax(1).cumsum(1).contiguous()
     draws = (1 - _uniform((x.shape[0], sample_size), seed, x.device)) * bounds[:, -1:]
     return torch.searchsorted(bounds, draws).to(torch_types[dtype])
 

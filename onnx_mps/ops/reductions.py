@@ -13,7 +13,7 @@ from onnx_mps.ops.binary import mul
 from onnx_mps.ops.registry import Ints
 from onnx_mps.ops.rows import row
 from onnx_mps.ops.shape import sorted_axes
-from onnx_mps.ops.widening import at_least_float32
+from onnx_mps.ops.widening import widen, widest_float
 from onnx_mps.workarounds.empty import is_empty_on_mps
 from onnx_mps.workarounds.integers import absolute, integer_square_root
 from onnx_mps.workarounds.reductions import as_rows, reduced_shape, row_products
@@ -75,8 +75,7 @@ def _min(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
 
 @on_bits
 def _product(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
-    wide = at_least_float32(x) if x.is_floating_point() else x
-    return row_products(as_rows(wide, axes)).to(x.dtype).reshape(reduced_shape(x, axes, keepdims))
+    return row_products(as_rows(widen(x), axes)).to(x.dtype).reshape(reduced_shape(x, axes, keepdims))
 
 
 def _l1(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
@@ -84,7 +83,7 @@ def _l1(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
 
 
 def _sum_of_squares(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
-    wide = at_least_float32(x) if x.is_floating_point() else x
+    wide = widen(x)
     return _sum(mul(wide, wide), axes, keepdims).to(x.dtype)
 
 
@@ -96,14 +95,18 @@ def _l2(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
     return torch.linalg.vector_norm(x, 2, axes, keepdims)
 
 
+def _as_float(x: Tensor) -> Tensor:
+    return widen(x) if x.is_floating_point() else x.to(widest_float(x))
+
+
 def _log_sum(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
-    return at_least_float32(x).sum(axes, keepdims).log().to(x.dtype)
+    return _as_float(x).sum(axes, keepdims).log().to(x.dtype)
 
 
 def _log_sum_exp(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
     if x.numel() == 0:
         return _log_sum(x, axes, keepdims)
-    return at_least_float32(x).logsumexp(axes, keepdims).to(x.dtype)
+    return _as_float(x).logsumexp(axes, keepdims).to(x.dtype)
 
 
 reduce_l1 = _reduction("ReduceL1", _l1)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from onnx_mps.ops.gather import from_the_front
 from onnx_mps.ops.registry import op
-from onnx_mps.ops.widening import at_least_float32
+from onnx_mps.ops.widening import widen
 from onnx_mps.workarounds.scatter import scatter_reduce
 from onnx_mps.workarounds.unsigned import from_bits, from_ordered, on_bits, to_bits, to_ordered
 
@@ -70,7 +70,7 @@ def _scatter(data: Tensor, axis: int, indices: Tensor, updates: Tensor, reductio
         as_logic: Reduction = "max" if reduction in ("add", "max") else "min"
         return _scatter(data.int(), axis, indices, updates.int(), as_logic).bool()
     if data.is_floating_point():
-        wide = at_least_float32(data)
+        wide = widen(data)
         name = _TORCH_NAMES.get(reduction, reduction)
         return wide.scatter_reduce(axis, indices, updates.to(wide.dtype), name).to(data.dtype)
     if reduction in ("add", "mul"):

@@ -6,5 +6,11 @@ import torch
 from torch import Tensor
 
 
-def at_least_float32(x: Tensor) -> Tensor:
-    return x if x.dtype == torch.float64 else x.float()
+def widen(x: Tensor) -> Tensor:
+    """Half precision as float32; anything else as it is."""
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+def widest_float(x: Tensor) -> torch.dtype:
+    """The type in which integers on the device of `x` meet a fraction or a logarithm."""
+    return torch.float32 if x.is_mps else torch.float64
