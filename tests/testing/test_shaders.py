@@ -141,11 +141,19 @@ def test_signatures():
     assert [parameter.buffer for parameter in kernels["lanes"].parameters] == [1, 0, None, None]
 
 
+def test_overloads_by_address_space():
+    overloads = "".join(f"float first({space} float* p) {{ return *p; }}\n" for space in ("device const", "constant"))
+    kernel = "kernel void f(device float* x, constant float* y) { *x = first(x) + first(y); }"
+    out = torch.ones(1, device="mps")
+    compile_shader(overloads + kernel).f(out, 2.0)
+    assert out.item() == 3
+
+
 def test_shaders_with_the_same_names_stay_apart():
     out = torch.empty(1, device="mps")
     for value in (1, 2):
-        source = f"template <int N> constant float table[N] = {{{value}}}; kernel void f(device float* x) {{ *x = table<9>[int(*x == 7)]; }}"
-        compile_shader(source).f(out)
+        table = f"template <int N> constant float table[N] = {{{value}}};"
+        compile_shader(table + "kernel void f(device float* x) { *x = table<9>[*x == 7]; }").f(out)
         assert out.item() == value
 
 

@@ -28,6 +28,8 @@ def attention(*args: Any, **kwargs: Any) -> Tensor:
     tensors = [value for value in args if isinstance(value, Tensor)]
     call = Call(aten.scaled_dot_product_attention.default, args, kwargs, tensors)
     enforce("scaled_dot_product_attention", call)
+    if not call.query.dtype == call.key.dtype == call.value.dtype:
+        raise RuntimeError("virtual mps: query, key and value must have the same dtype")
     if not (call.dropout_p or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))):
         return aten._scaled_dot_product_attention_math_for_mps(*args, **kwargs)[0]
     mask = call.attn_mask

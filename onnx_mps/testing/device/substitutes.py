@@ -12,7 +12,9 @@ SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: to
 
 
 def attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    result = F.scaled_dot_product_attention(*args[:6], **kwargs).contiguous()
+    """In float32, so that results do not carry the CPU kernel's rounding of the weights to half precision."""
+    wide: list[Any] = [a.float() if isinstance(a, Tensor) and a.is_floating_point() else a for a in args]
+    result = F.scaled_dot_product_attention(*wide, **kwargs).to(args[0].dtype).contiguous()
     return result, result.new_empty(0)
 
 

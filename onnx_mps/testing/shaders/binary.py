@@ -18,11 +18,11 @@ HEADERS = sorted(path for path in INCLUDE.rglob("*") if path.is_file())
 COMMON_FLAGS = [f"-I{INCLUDE}", "-fPIC", "-fno-exceptions", "-fcf-protection=none"]
 METAL_FLAGS = [
     *["-fsingle-precision-constant", "-fsigned-char", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off"],
-    *["-Werror=vla", "-Werror=return-type", "-Werror=narrowing", "-fmax-errors=5", "-fno-diagnostics-show-caret"],
+    *["-Werror=vla", "-Werror=return-type", "-Werror=narrowing", "-fmax-errors=5", "-Wno-volatile"],
     *["-fsanitize=alignment,integer-divide-by-zero", "-fno-sanitize-recover"],  # answered in runtime.cpp
     *["-shared", "-nostdinc", "-nodefaultlibs", "-lm", "-lgcc", "-fno-math-errno", "-fno-semantic-interposition"],
     *["-fno-gnu-unique", "-Wl,-Bsymbolic"],  # two shaders may use one name for different things
-    *(["-mf16c"] if platform.machine() == "x86_64" else []),
+    *(["-mf16c", "-mfma"] if platform.machine() == "x86_64" else []),
 ]
 Sizes = ctypes.c_uint * 3
 
@@ -30,7 +30,7 @@ Sizes = ctypes.c_uint * 3
 class Binary:
     def __init__(self, cpp: str) -> None:
         self._cpp = cpp
-        self._library = ctypes.CDLL(str(self._build("-O2")))
+        self._library = ctypes.CDLL(str(self._build("-O2", "-fpeel-loops")))
 
     def layouts(self, kernel: int, count: int) -> list[Layout]:
         return list((Layout * count).in_dll(self._library, f"layouts_{kernel}"))

@@ -3,7 +3,7 @@
 import itertools
 import re
 
-from onnx_mps.testing.shaders.signatures import ATTRIBUTE, Parameter, Signature
+from onnx_mps.testing.shaders.signatures import ADDRESS_SPACE, ATTRIBUTE, Parameter, Signature
 from onnx_mps.testing.shaders.source import closing, code_only, error_at, split_list
 
 MAX_BUFFERS = 31
@@ -26,6 +26,7 @@ def translate(text: str, kernels: list[Signature]) -> str:
     if word := NOT_IN_METAL.search(code):
         raise error_at(text, word.start(), f"'{word[0]}' cannot be used in Metal")
     edits = [*threadgroup_variables(code), *_keywords(code), *swizzles(code), *half_literals(code)]
+    edits += _repeated_overloads(text, code)
     for number, kernel in enumerate(kernels):
         if fault := _signature_fault(kernel, kernels[:number]):
             raise error_at(text, kernel.span[0], f"kernel {kernel.name}: {fault}")
@@ -51,6 +52,26 @@ def _keywords(code: str) -> list[Edit]:
     edits += [(*attribute.span(), "") for attribute in ATTRIBUTE.finditer(code)]
     for word in re.finditer(r"(\bconst\s+)?\bconstant\b(?=([\w\s:]*\bconst\b)?)", code):
         edits.append((*word.span(), "" if word[2] else "const"))
+    return edits
+
+
+def _repeated_overloads(text: str, code: str) -> list[Edit]:
+    """Overloads that differ only in address spaces are one function in C++, so only the first stays."""
+    edits, seen, scopes, start = [], set(), [0], 0
+    for mark in re.finditer(r"[;{}]", code):
+        head = code[start : mark.start()]
+        if mark[0] == "{":
+            if ADDRESS_SPACE.search(head) and not re.search(r"\b(?:for|if|while|switch)\b", head):
+                end = closing(code, mark.start()) + 1
+                plain = re.sub(r"(?m)^#.*", "", text[start:end])
+                words = tuple(re.findall(r"\w+|\S", ADDRESS_SPACE.sub("", re.sub(r"\bconstant\b", "const", plain))))
+                if (scopes[-1], words) in seen:
+                    edits.append((start + len(head) - len(head.lstrip()), end, ""))
+                seen.add((scopes[-1], words))
+            scopes.append(mark.end())
+        elif mark[0] == "}" and len(scopes) > 1:
+            scopes.pop()
+        start = mark.end()
     return edits
 
 
