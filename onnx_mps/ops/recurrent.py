@@ -2,121 +2,39 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from onnx_mps.metal.gates import ACTIVATIONS, gate, gru_gates, gru_reset, lstm_gates
-from onnx_mps.ops.registry import Attributes, op
-from onnx_mps.workarounds.hollow import hollow
-from onnx_mps.workarounds.matmul import linear, matmul
+from onnx_mps.metal.gates import gate, gru_gates, gru_reset, lstm_gates
+from onnx_mps.ops.recurrence import (
+    Activations,
+    Direction,
+    Layer,
+    Step,
+    are_plain,
+    checked_layer,
+    read_activations,
+    recur,
+    refuse_activations,
+    run_fused,
+)
+from onnx_mps.ops.registry import op
+from onnx_mps.workarounds.matmul import matmul
 
-Direction = Literal["forward", "reverse", "bidirectional"]
-
-_KINDS = {activation.name: kind for kind, activation in enumerate(ACTIVATIONS)}
-_LSTM_ACTIVATIONS = ("sigmoid", "tanh", "tanh")
+LSTM_ACTIVATIONS = ("sigmoid", "tanh", "tanh")
 _GRU_ACTIVATIONS = ("sigmoid", "tanh")
 
 
-class _Layer(NamedTuple):
-    """Each tensor's first axis is the direction. `b` is `[directions, 2, gates * hidden]`."""
-
-    w: Tensor
-    r: Tensor
-    b: Tensor
-    states: list[Tensor]
-    peepholes: Tensor | None
-
-    def direction(self, index: int) -> _Layer:
-        one = slice(index, index + 1)
-        peepholes = None if self.peepholes is None else self.peepholes[one]
-        return _Layer(self.w[one], self.r[one], self.b[one], [state[one] for state in self.states], peepholes)
-
-
-class _Activations(NamedTuple):
-    """One direction's activations and clip, as the gate kernels take them."""
-
-    kinds: list[int]
-    reals: list[float]
-
-
-# From the input's share of the gates and the states, the next states.
-Step = Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]
-# The bias that joins the input's share, and the step.
-Cell = Callable[[_Layer, _Activations], tuple[Tensor, Step]]
-# All hidden states as `[time, directions, batch, hidden]`, then the final states.
-Fused = Callable[[Tensor, _Layer], list[Tensor]]
-
-
-def _refuse(attributes: Attributes, input_types: Sequence[int | None]) -> str | None:
-    unknown = [name for name in attributes.get("activations") or () if name.lower() not in _KINDS]
-    return f"{unknown[0]!r} is not an activation of recurrent layers" if unknown else None
-
-
-def _activations(
-    defaults: Sequence[str],
-    direction: Direction,
-    names: Sequence[str],
-    alphas: Sequence[float],
-    betas: Sequence[float],
-    clip: float | None,
-) -> list[_Activations]:
-    """Alphas and betas are used up in order, by the activations that take them."""
-    count, directions = len(defaults), 2 if direction == "bidirectional" else 1
-    names = names or [*defaults] * directions
-    if len(names) < count * directions:
-        raise ValueError(f"{count * directions} activations are needed, but {len(names)} are given")
-    supplies = list(alphas), list(betas)
-    found = [_Activations([], [math.inf if clip is None else clip]) for _ in range(directions)]
-    for i, name in enumerate(names[: count * directions]):
-        kind = _KINDS[name.lower()]
-        values = [supply.pop(0) if supply else default for supply, default in zip(supplies, ACTIVATIONS[kind].defaults)]
-        found[i // count].kinds.append(kind)
-        found[i // count].reals.extend([*values, 0.0, 0.0][:2])
-    return found
-
-
-def _are_plain(activations: list[_Activations], defaults: Sequence[str]) -> bool:
-    return all(kinds == [_KINDS[name] for name in defaults] and reals[0] == math.inf for kinds, reals in activations)
-
-
-def _layer(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    b: Tensor | None,
-    p: Tensor | None,
-    initial: list[Tensor | None],
-    gates: int,
-    layout: int,
-) -> _Layer:
-    """Checks every shape, since the shaders check none."""
-    directions, width, batch = r.shape[0], r.shape[-1], x.shape[1 - layout]
-    state_shape = (batch, directions, width) if layout else (directions, batch, width)
-    for name, tensor, shape in (
-        ("W", w, (directions, gates * width, x.shape[2])),
-        ("R", r, (directions, gates * width, width)),
-        ("B", b, (directions, 2 * gates * width)),
-        ("P", p, (directions, 3 * width)),
-        *(("the initial state", state, state_shape) for state in initial),
-    ):
-        if tensor is not None and tensor.shape != shape:
-            raise ValueError(f"{name} must have shape {list(shape)}, but has {list(tensor.shape)}")
-    states = [r.new_zeros(state_shape) if state is None else state.to(r.dtype) for state in initial]
-    bias = r.new_zeros(directions, 2, gates * width) if b is None else b.unflatten(1, (2, -1))
-    return _Layer(w, r, bias, [state.transpose(0, 1) for state in states] if layout else states, p)
-
-
-def _rnn_cell(layer: _Layer, activations: _Activations) -> tuple[Tensor, Step]:
+def _rnn_cell(layer: Layer, activations: Activations) -> tuple[Tensor, Step]:
     r = layer.r.mT
     return layer.b.sum(1), lambda x, states: [gate(x + matmul(states[0], r), 0, *activations)]
 
 
-def _lstm_cell(layer: _Layer, activations: _Activations, input_forget: bool) -> tuple[Tensor, Step]:
+def lstm_cell(layer: Layer, activations: Activations, input_forget: bool) -> tuple[Tensor, Step]:
     r = layer.r.mT
 
     def step(x: Tensor, states: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -126,7 +44,7 @@ def _lstm_cell(layer: _Layer, activations: _Activations, input_forget: bool) -> 
     return layer.b.sum(1), step
 
 
-def _gru_cell(layer: _Layer, activations: _Activations) -> tuple[Tensor, Step]:
+def _gru_cell(layer: Layer, activations: Activations) -> tuple[Tensor, Step]:
     r_gates, r_candidate = (part.contiguous().mT for part in layer.r.split(2 * layer.r.shape[-1], 1))
 
     def step(x: Tensor, states: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -137,7 +55,7 @@ def _gru_cell(layer: _Layer, activations: _Activations) -> tuple[Tensor, Step]:
     return layer.b.sum(1), step
 
 
-def _linear_before_reset_cell(layer: _Layer, activations: _Activations) -> tuple[Tensor, Step]:
+def _linear_before_reset_cell(layer: Layer, activations: Activations) -> tuple[Tensor, Step]:
     r, (b_gates, b_candidate) = layer.r.mT, layer.b.split(2 * layer.r.shape[-1], 2)
     scaled_by_reset = b_candidate[:, 1].contiguous()
 
@@ -147,113 +65,7 @@ def _linear_before_reset_cell(layer: _Layer, activations: _Activations) -> tuple
     return torch.cat([b_gates.sum(1), b_candidate[:, 0]], 1), step
 
 
-def _fused(function: Callable[..., Sequence[Tensor]], order: Sequence[int], x: Tensor, layer: _Layer) -> list[Tensor]:
-    """`order` lists ONNX's gates in torch's order."""
-
-    def reordered(tensor: Tensor, dim: int) -> Sequence[Tensor]:
-        gates = tensor.chunk(len(order), dim)
-        return torch.cat([gates[i] for i in order], dim).unbind()
-
-    directions = zip(reordered(layer.w, 1), reordered(layer.r, 1), reordered(layer.b, 2))
-    weights = [tensor for w, r, b in directions for tensor in (w, r, *b.unbind())]
-    # A strided input gets a wrong gradient on mps: https://github.com/pytorch/pytorch/issues/175189
-    x, *states = (tensor.contiguous() for tensor in (x, *layer.states))
-    y, *finals = function(
-        x,
-        states if len(states) > 1 else states[0],
-        weights,
-        has_biases=True,
-        num_layers=1,
-        dropout=0.0,
-        train=torch.is_grad_enabled(),
-        bidirectional=len(layer.w) == 2,
-        batch_first=False,
-    )
-    return [y.unflatten(2, (len(layer.w), -1)).transpose(1, 2), *finals]
-
-
-def _loop(cell: Cell, inputs: list[Tensor], layer: _Layer, activations: list[_Activations], kept: int) -> list[Tensor]:
-    """The first `kept` states at every step, each as `[time, directions, batch, hidden]`."""
-    if activations[0] != activations[-1]:
-        halves = [_loop(cell, [x], layer.direction(d), [activations[d]], kept) for d, x in enumerate(inputs)]
-        return [torch.cat(pair, 1) for pair in zip(*halves)]
-    bias, step = cell(layer, activations[0])
-    projected = torch.stack([linear(x, w, b) for x, w, b in zip(inputs, layer.w, bias)], 1)
-    states: Sequence[Tensor] = layer.states
-    history = []
-    for share in projected.unbind():
-        states = step(share, states)
-        history.append(states[:kept])
-    return [torch.stack(steps) for steps in zip(*history)]
-
-
-def _at_times(sequence: Tensor, times: Tensor) -> Tensor:
-    """From `[time, ..., batch, features]`, the steps that `times[:, row]` names for each row of the batch."""
-    index = times[:, None, :, None] if sequence.ndim == 4 else times[:, :, None]
-    return sequence.gather(0, index.expand(-1, *sequence.shape[1:]))
-
-
-def _each_direction(
-    x: Tensor, lengths: Tensor | None, direction: Direction, run: Callable[[list[Tensor]], list[Tensor]]
-) -> list[Tensor]:
-    """Y and the final states, from a `run` that only goes forward and knows no lengths.
-
-    Rows are reversed within their own length, so padding always comes last and cannot reach what is kept.
-    """
-    reverse: Callable[[Tensor], Tensor] = partial(torch.flip, dims=(0,))
-    if lengths is not None:
-        if lengths.shape != x.shape[1:2]:
-            raise ValueError(f"sequence_lens must have shape [{x.shape[1]}], but has {list(lengths.shape)}")
-        last = lengths.long().clamp(max=x.shape[0])[None] - 1
-        mirrored = last - torch.arange(x.shape[0], device=x.device)[:, None]
-        padding = mirrored < 0
-        reverse = partial(_at_times, times=mirrored.clamp(min=0))
-        x = x.masked_fill(padding[:, :, None], 0)
-    backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
-    histories = run([reverse(x) if flag else x for flag in backward])
-    y = histories[0]
-    if direction != "forward":
-        y = torch.stack([reverse(half) if flag else half for half, flag in zip(y.unbind(1), backward)], 1)
-    if lengths is None:
-        return [y, *(history[-1] for history in histories)]
-    # Like onnxruntime, give zeros for a row of no steps.
-    finals = [_at_times(history, last.clamp(min=0))[0].masked_fill(padding[0, :, None], 0) for history in histories]
-    return [y.masked_fill(padding[:, None, :, None], 0), *finals]
-
-
-def _recur(
-    x: Tensor,
-    lengths: Tensor | None,
-    layer: _Layer,
-    activations: list[_Activations],
-    cell: Cell,
-    fused: Fused | None,
-    direction: Direction,
-    layout: int,
-    kept: int = 1,
-) -> list[Tensor]:
-    """Y, then at least the first `kept` final states."""
-    if len(layer.w) != len(activations):
-        raise ValueError(f"the direction is {direction}, but the weights are for {len(layer.w)}")
-    x = (x.transpose(0, 1) if layout else x).to(layer.r.dtype)
-
-    def run(inputs: list[Tensor]) -> list[Tensor]:
-        # The fused layers report the cell state of the last step only.
-        if fused is None or kept > 1:
-            return _loop(cell, inputs, layer, activations, kept)
-        return [torch.cat([fused(rows, layer.direction(d))[0] for d, rows in enumerate(inputs)], 1)]
-
-    if x.shape[0] == 0 or x.shape[1] == 0:
-        y = hollow((x.shape[0], *layer.states[0].shape), x, layer.w, layer.r, layer.b)
-        finals = [y.sum(0)] * len(layer.states)
-    elif fused is not None and lengths is None and direction != "reverse":
-        y, *finals = fused(x, layer)
-    else:
-        y, *finals = _each_direction(x, lengths, direction, run)
-    return [y.permute(2, 0, 1, 3), *(final.transpose(0, 1) for final in finals)] if layout else [y, *finals]
-
-
-@op("RNN", since=7, outputs=2, weights=("w", "r", "b"), refuse=_refuse)
+@op("RNN", since=7, outputs=2, weights=("w", "r", "b"), refuse=refuse_activations)
 def rnn(
     x: Tensor,
     w: Tensor,
@@ -270,12 +82,12 @@ def rnn(
     hidden_size: int | None = None,
     layout: Literal[0, 1] = 0,
 ) -> list[Tensor]:
-    functions = _activations(["tanh"], direction, activations, activation_alpha, activation_beta, clip)
-    layer = _layer(x, w, r, b, None, [initial_h], 1, layout)
-    return _recur(x, sequence_lens, layer, functions, _rnn_cell, None, direction, layout)
+    functions = read_activations(["tanh"], direction, activations, activation_alpha, activation_beta, clip)
+    layer = checked_layer(x, w, r, b, None, [initial_h], 1, layout)
+    return recur(x, sequence_lens, layer, functions, _rnn_cell, None, direction, layout)
 
 
-@op("GRU", since=7, outputs=2, weights=("w", "r", "b"), refuse=_refuse, shader="gru_gates")
+@op("GRU", since=7, outputs=2, weights=("w", "r", "b"), refuse=refuse_activations, shader="gru_gates")
 def gru(
     x: Tensor,
     w: Tensor,
@@ -293,16 +105,16 @@ def gru(
     layout: Literal[0, 1] = 0,
     linear_before_reset: int = 0,
 ) -> list[Tensor]:
-    functions = _activations(_GRU_ACTIVATIONS, direction, activations, activation_alpha, activation_beta, clip)
-    layer = _layer(x, w, r, b, None, [initial_h], 3, layout)
+    functions = read_activations(_GRU_ACTIVATIONS, direction, activations, activation_alpha, activation_beta, clip)
+    layer = checked_layer(x, w, r, b, None, [initial_h], 3, layout)
     # On mps, torch's GRU is itself a loop, of more launches than ours.
-    fusable = linear_before_reset and not x.is_mps and _are_plain(functions, _GRU_ACTIVATIONS)
-    fused = partial(_fused, torch.gru, (1, 0, 2)) if fusable else None
+    fusable = linear_before_reset and not x.is_mps and are_plain(functions, _GRU_ACTIVATIONS)
+    fused = partial(run_fused, torch.gru, (1, 0, 2)) if fusable else None
     cell = _linear_before_reset_cell if linear_before_reset else _gru_cell
-    return _recur(x, sequence_lens, layer, functions, cell, fused, direction, layout)
+    return recur(x, sequence_lens, layer, functions, cell, fused, direction, layout)
 
 
-@op("LSTM", since=7, outputs=3, weights=("w", "r", "b", "p"), refuse=_refuse, shader="lstm_gates")
+@op("LSTM", since=7, outputs=3, weights=("w", "r", "b", "p"), refuse=refuse_activations, shader="lstm_gates")
 def lstm(
     x: Tensor,
     w: Tensor,
@@ -323,9 +135,9 @@ def lstm(
     layout: Literal[0, 1] = 0,
     wanted: tuple[bool, ...] = (True, True, True),
 ) -> list[Tensor]:
-    functions = _activations(_LSTM_ACTIVATIONS, direction, activations, activation_alpha, activation_beta, clip)
-    layer = _layer(x, w, r, b, p, [initial_h, initial_c], 4, layout)
-    fusable = p is None and not input_forget and _are_plain(functions, _LSTM_ACTIVATIONS)
-    fused = partial(_fused, torch.lstm, (0, 2, 3, 1)) if fusable else None
-    cell = partial(_lstm_cell, input_forget=bool(input_forget))
-    return _recur(x, sequence_lens, layer, functions, cell, fused, direction, layout, kept=1 + any(wanted[2:]))
+    functions = read_activations(LSTM_ACTIVATIONS, direction, activations, activation_alpha, activation_beta, clip)
+    layer = checked_layer(x, w, r, b, p, [initial_h, initial_c], 4, layout)
+    fusable = p is None and not input_forget and are_plain(functions, LSTM_ACTIVATIONS)
+    fused = partial(run_fused, torch.lstm, (0, 2, 3, 1)) if fusable else None
+    cell = partial(lstm_cell, input_forget=bool(input_forget))
+    return recur(x, sequence_lens, layer, functions, cell, fused, direction, layout, kept=1 + any(wanted[2:]))
