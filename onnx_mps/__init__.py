@@ -6,18 +6,22 @@ from typing import TYPE_CHECKING, Any
 from onnx_mps.errors import ExecutionError, InputError, ModelFileError, OnnxMpsError, SaveError, UnsupportedError
 
 if TYPE_CHECKING:
+    from onnx_mps.compat import convert
     from onnx_mps.custom import register_op
     from onnx_mps.loading import load
     from onnx_mps.metal import MetalKernel, ShaderFallbackWarning
     from onnx_mps.module import OnnxModule
+    from onnx_mps.writeback import save_onnx
 
 # Imported at first use, so that `onnx-mps --help` does not wait for torch.
 _HOMES = {
     "MetalKernel": "metal",
     "OnnxModule": "module",
     "ShaderFallbackWarning": "metal",
+    "convert": "compat",
     "load": "loading",
     "register_op": "custom",
+    "save_onnx": "writeback",
 }
 _SUBMODULES = ("backend", "testing")
 
@@ -31,8 +35,10 @@ __all__ = [
     "SaveError",
     "ShaderFallbackWarning",
     "UnsupportedError",
+    "convert",
     "load",
     "register_op",
+    "save_onnx",
 ]
 
 

@@ -60,6 +60,12 @@ def guarded(layer: nn.Module) -> nn.Module:
     return layer
 
 
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether something other than `guarded` has replaced the instance's `forward`."""
+    forward = vars(module).get("forward")
+    return forward is not None and not (isinstance(forward, partial) and forward.func in dict(_FORWARDS).values())
+
+
 def linear_forward(layer: nn.Linear, input: Tensor) -> Tensor:
     return linear(input, layer.weight, layer.bias)
 

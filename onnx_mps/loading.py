@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
 from onnx import GraphProto
 
-from onnx_mps.errors import InputError
+from onnx_mps.errors import InputError, ModelFileError
 from onnx_mps.graph import Graph
 from onnx_mps.graph.protos import type_proto
 from onnx_mps.interface import Port
 from onnx_mps.module import OnnxModule, is_reserved
+from onnx_mps.passes.converters import apply_converters
 from onnx_mps.passes.pipeline import run_passes
 from onnx_mps.passes.placement import Placement
 from onnx_mps.passes.support import require_support
@@ -22,6 +24,7 @@ from onnx_mps.reading.files import ModelFile, ModelSource, open_model
 from onnx_mps.reading.importer import import_graph
 from onnx_mps.reading.preparing import cut, store_densely, untie_equal_weights
 from onnx_mps.source import keep_source
+from onnx_mps.text import printable
 from onnx_mps.translate.graphs import translate
 from onnx_mps.translate.tree import Tree
 
@@ -47,11 +50,24 @@ def load(
     if float64 not in ("exact", "narrow"):
         raise InputError(f'float64 must be "exact" or "narrow", not {float64!r}.')
     # A surrounding context must not decide where or how the weights are made.
-    with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), malformed_as_file_error():
         file, graph = read_graph(source, outputs, narrow_float64=float64 == "narrow")
+        apply_converters(graph)
         require_support(graph)
         run_passes(graph, optimize=optimize, trainable=trainable)
         return _build(file, graph, trainable)
+
+
+@contextmanager
+def malformed_as_file_error() -> Iterator[None]:
+    """A graph can break ONNX's rules in more ways than are worth a check each."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ModelFileError(
+            f"The graph is malformed ({type(error).__name__}: {printable(str(error))}). Run onnx.checker.check_model "
+            "on it; if that passes, please report this as a fault of onnx-mps."
+        ) from error
 
 
 def read_graph(
@@ -96,10 +112,10 @@ def _build(file: ModelFile, graph: Graph, trainable: bool) -> OnnxModule:
     for name, buffer in (anchors() | constants).items():
         module.register_buffer(name, buffer, persistent=False)
     module.onnx_inputs = inputs
-    module.onnx_source = keep_source(file, tree.ledger)
     module._onnx_host_weights = tree.host_weights
     module.install(program)
     module.eval()
     for path in tree.in_training:
         module.get_submodule(path).train()
+    module.onnx_source = keep_source(file, tree.ledger, module)
     return module

@@ -51,10 +51,16 @@ class OnnxModule(fx.GraphModule):
     def onnx_program(self) -> Program:
         return Program(self.graph, [body.graph for body in self._onnx_bodies], self._onnx_host)
 
-    def install(self, program: Program) -> None:
+    @property
+    def onnx_graph_edited(self) -> bool:
+        """Whether the fx graph is no longer the one that the file was translated to."""
+        return self.graph.python_code("self").src != self._onnx_translation
+
+    def install(self, program: Program, edited: bool = False) -> None:
         self._onnx_host = program.host
         self._onnx_bodies = [Code(body) for body in program.bodies]
         self.graph = program.graph
+        self._onnx_translation = None if edited else self._onnx_code.source
 
     def recompile(self) -> Any:
         """Unlike `GraphModule`'s, keeps no copy of the source for ever, and checks the arguments before the code."""

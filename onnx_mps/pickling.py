@@ -25,6 +25,7 @@ _DERIVED = {
     "_onnx_code",
     "_onnx_bodies",
     "_onnx_host",
+    "_onnx_translation",
     "_graph",
     "_code",
     "_lineno_map",
@@ -46,6 +47,7 @@ def state_of(module: OnnxModule) -> dict[str, Any]:
         "format": FORMAT,
         "attributes": {name: value for name, value in vars(module).items() if name not in _DERIVED},
         "graphs": [_table(graph) for graph in (code.graph, *code.bodies)],
+        "edited": module.onnx_graph_edited,
         # As arrays, so that torch.load's map_location leaves them on the host.
         "host": {
             name: to_numpy(value) if isinstance(value, Tensor) else value for name, value in vars(code.host).items()
@@ -62,7 +64,7 @@ def restore(module: OnnxModule, state: dict[str, Any]) -> None:
     graph, *bodies = map(_graph, state["graphs"])
     code = program.Program(graph, bodies)
     vars(code.host).update({name: from_numpy(value) for name, value in state["host"].items()})
-    module.install(code)
+    module.install(code, state["edited"])
 
 
 def _table(graph: fx.Graph) -> list[tuple[Any, ...]]:

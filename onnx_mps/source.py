@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto
+from torch import nn
 
 from onnx_mps.graph import Slot
+from onnx_mps.layers import Scope
 from onnx_mps.reading.files import ModelFile
 from onnx_mps.reading.protos import stored_tensors
 from onnx_mps.reading.tensors import tensor_bytes
@@ -23,6 +26,19 @@ _PAYLOAD_FIELDS = (
     "external_data",
     "data_location",
 )
+# The attributes of stock layers that decide their results and that the file's nodes fix.
+_SETTINGS = (
+    "kernel_size", "stride", "padding", "padding_mode", "output_padding", "dilation", "groups",
+    "eps", "num_groups", "max_norm", "p",
+)  # fmt: skip
+
+
+class Layer(NamedTuple):
+    """A layer as it was loaded. `kind` names its class in `torch.nn`."""
+
+    kind: str
+    settings: dict[str, Any]
+    training: bool
 
 
 @dataclass(frozen=True)
@@ -32,17 +48,24 @@ class Source:
     skeleton: the serialised model, without the bytes of the tensors in `ledger` and `kept`.
     ledger: each weight's path in the module, and its place in the file. A shared weight has several paths.
     kept: by site, the raw bytes of the big tensors that are not weights of the module.
+    shapes, layers: by path, what the module was loaded with, to tell what has changed since.
     """
 
     skeleton: bytes
     ledger: tuple[tuple[str, Slot], ...]
     kept: dict[int, np.ndarray]
+    shapes: dict[str, tuple[int, ...]]
+    layers: dict[str, Layer]
 
     def __deepcopy__(self, memo: object) -> Source:
         return self
 
 
-def keep_source(file: ModelFile, ledger: Sequence[tuple[str, Slot]]) -> Source:
+def settings_of(layer: nn.Module) -> dict[str, Any]:
+    return {name: vars(layer)[name] for name in _SETTINGS if name in vars(layer)}
+
+
+def keep_source(file: ModelFile, ledger: Sequence[tuple[str, Slot]], module: nn.Module) -> Source:
     """Empties the tensors of `file.proto`."""
     weights, kept = {slot.site for _, slot in ledger}, {}
     for site, tensor in enumerate(stored_tensors(file.proto)):
@@ -52,4 +75,11 @@ def keep_source(file: ModelFile, ledger: Sequence[tuple[str, Slot]]) -> Source:
             kept[site] = tensor_bytes(tensor, file).numpy()
         for field in _PAYLOAD_FIELDS:
             tensor.ClearField(field)
-    return Source(file.proto.SerializeToString(), tuple(ledger), kept)
+    state = module.state_dict(keep_vars=True)
+    layers = {
+        path: Layer(type(layer).__name__, settings_of(layer), layer.training)
+        for path, layer in module.named_modules()
+        if path and not isinstance(layer, Scope)
+    }
+    shapes = {path: tuple(state[path].shape) for path, _ in ledger}
+    return Source(file.proto.SerializeToString(), tuple(ledger), kept, shapes, layers)
