@@ -31,6 +31,12 @@ class Editor:
         """Insert a node of one output before the current one."""
         return self.add_many(kind, inputs, 1, **attributes)[0]
 
+    def add_like(self, model: Value, kind: str, *inputs: Value | None, **attributes: Any) -> Value:
+        """As `add`, for a result known to have the type and shape of `model`."""
+        value = self.add(kind, *inputs, **attributes)
+        value.facts = model.facts._replace(contents=None)
+        return value
+
     def add_many(self, kind: str, inputs: Sequence[Value | None], outputs: int, **attributes: Any) -> list[Value]:
         domain, _, op = kind.rpartition(".")
         values = [Value("") for _ in range(outputs)]
@@ -48,6 +54,11 @@ class Editor:
         node.attributes = attributes
         del node.outputs[1:]
         set_inputs(node, inputs)
+
+    def become_as(self, value: Value) -> None:
+        """Take over the work of the node just added for `value`."""
+        assert value.producer
+        self.become(value.producer.kind, *value.producer.inputs, **value.producer.attributes)
 
     def forward(self, *values: Value) -> None:
         """Drop the current node: its readers get `values` in place of its outputs."""

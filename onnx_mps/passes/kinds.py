@@ -1,5 +1,9 @@
-"""Groups of standard operators that several passes treat alike."""
+"""Groups of types and standard operators that several passes treat alike."""
 
+from onnx import TensorProto
+
+HALVES = frozenset({TensorProto.FLOAT16, TensorProto.BFLOAT16})
+FLOATS = HALVES | {TensorProto.FLOAT, TensorProto.DOUBLE}
 ELEMENTWISE = frozenset(
     """Abs Add And BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil Clip Cos Div Equal Exp Floor Greater
     GreaterOrEqual IsInf IsNaN Less LessOrEqual Log Max Min Mod Mul Neg Not Or Pow Reciprocal Relu Round Sign Sin Sqrt

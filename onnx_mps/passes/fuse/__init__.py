@@ -1,0 +1,1 @@
+"""Puts together what exporters take apart, one family of patterns a file."""

@@ -1,0 +1,173 @@
+"""Patterns written as formulas, such as `x * op("Sigmoid", x)`, and the rules that rewrite what they match.
+
+A name stands for one thing throughout a pattern. All else is matched by structure, so a subexpression that is written
+twice matches one node or two equal ones.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from onnx_mps.dtypes import TORCH_TYPES
+from onnx_mps.graph import Editor, Graph, Node, Value, rewrite
+from onnx_mps.passes.kinds import ELEMENTWISE, FLOATS
+
+_COMMUTATIVE = frozenset({"Add", "Mul", "Max", "Min"})
+
+
+class Match(NamedTuple):
+    """What the names stand for, and the nodes that the pattern covers."""
+
+    names: dict[str, Any]
+    nodes: tuple[Node, ...] = ()
+
+    def bind(self, name: str, meaning: Any) -> Iterator[Match]:
+        if name not in self.names:
+            yield Match({**self.names, name: meaning}, self.nodes)
+        elif self.names[name] == meaning:
+            yield self
+
+    def keeps_rank(self, x: Value) -> bool:
+        """Whether no constant adds axes to `x` by broadcasting."""
+        operands = [value for node in self.nodes if node.op in ELEMENTWISE for value in node.present_inputs]
+        return all((value.rank or 0) <= (x.rank or 0) for value in operands if value.is_constant)
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """matches: every way to extend a match to a value. kinds: the operators that can give such a value."""
+
+    matches: Callable[[Value, Match], Iterable[Match]]
+    kinds: frozenset[str] = frozenset()
+
+    def __or__(self, other: Pattern) -> Pattern:
+        def matches(value: Value, match: Match) -> Iterator[Match]:
+            yield from self.matches(value, match)
+            yield from other.matches(value, match)
+
+        return Pattern(matches, self.kinds | other.kinds)
+
+    def __add__(self, other: Pattern | float) -> Pattern:
+        return op("Add", self, other)
+
+    def __sub__(self, other: Pattern | float) -> Pattern:
+        return op("Sub", self, other)
+
+    def __mul__(self, other: Pattern | float) -> Pattern:
+        return op("Mul", self, other)
+
+    def __truediv__(self, other: Pattern | float) -> Pattern:
+        return op("Div", self, other)
+
+    def where(self, holds: Callable[[Value], object]) -> Pattern:
+        return Pattern(lambda value, match: self.matches(value, match) if holds(value) else (), self.kinds)
+
+    def binding(self, name: str, read: Callable[[Node], Any]) -> Pattern:
+        """Also gives a name to what `read` finds in the matched node; None is no match."""
+
+        def matches(value: Value, match: Match) -> Iterator[Match]:
+            for found in self.matches(value, match):
+                if value.producer and (meaning := read(value.producer)) is not None:
+                    yield from found.bind(name, meaning)
+
+        return Pattern(matches, self.kinds)
+
+    def first(self, value: Value) -> Match | None:
+        return next(iter(self.matches(value, Match({}))), None)
+
+
+def anything(name: str) -> Pattern:
+    return Pattern(lambda value, match: match.bind(name, value))
+
+
+def scalar(name: str) -> Pattern:
+    """A constant of one element; the name stands for the number."""
+    return Pattern(lambda value, match: () if (found := number_in(value)) is None else match.bind(name, found))
+
+
+def number(expected: float) -> Pattern:
+    return Pattern(lambda value, match: (match,) if is_number(value, expected) else ())
+
+
+def op(kind: str, *operands: Pattern | float) -> Pattern:
+    """The first output of a node whose first inputs match `operands`."""
+    patterns = [operand if isinstance(operand, Pattern) else number(operand) for operand in operands]
+
+    def matches(value: Value, match: Match) -> Iterator[Match]:
+        node = value.producer
+        if node is None or node.kind != kind or value is not node.output or len(node.inputs) < len(patterns):
+            return
+        match = Match(match.names, (*match.nodes, node))
+        if kind not in _COMMUTATIVE:
+            yield from _match_all(patterns, node.inputs, match)
+        elif len(node.inputs) == 2:
+            yield from _match_all(patterns, node.inputs, match)
+            yield from _match_all(patterns, node.inputs[::-1], match)
+
+    return Pattern(matches, frozenset({kind}))
+
+
+def _match_all(patterns: Sequence[Pattern], values: Sequence[Value | None], match: Match) -> Iterator[Match]:
+    if not patterns:
+        yield match
+    elif values[0] is not None:
+        for found in patterns[0].matches(values[0], match):
+            yield from _match_all(patterns[1:], values[1:], found)
+
+
+def product(a: Pattern, b: Pattern, c: Pattern) -> Pattern:
+    return (a * b) * c | (a * c) * b | (b * c) * a
+
+
+def scaled(pattern: Pattern, factor: float) -> Pattern:
+    return pattern * factor | pattern / (1 / factor)
+
+
+def number_in(value: Value | None) -> Any:
+    return value.data.array.item() if value and value.data and value.is_constant and value.data.size == 1 else None
+
+
+def is_number(value: Value | None, expected: float) -> bool:
+    """A number that no float holds exactly, such as a root, may be off by a rounding step."""
+    found = number_in(value)
+    if value is None or found is None or value.dtype not in FLOATS or math.isinf(expected) or expected % 0.5 == 0:
+        return bool(found == expected)
+    return math.isclose(found, expected, rel_tol=torch.finfo(TORCH_TYPES[value.dtype]).eps)
+
+
+def is_float(value: Value) -> bool:
+    return value.dtype in FLOATS
+
+
+class Rule(NamedTuple):
+    """`apply` edits the node that gives the matched value, or declines by leaving it alone and returning False."""
+
+    pattern: Pattern
+    apply: Callable[[Match, Editor], bool]
+
+
+def rule(pattern: Pattern) -> Callable[[Callable[[Match, Editor], bool]], Rule]:
+    return lambda apply: Rule(pattern, apply)
+
+
+def apply_rules(graph: Graph, rules: Iterable[Rule]) -> None:
+    """At each node in order, applies the first rule that accepts."""
+    by_kind: dict[str, list[Rule]] = defaultdict(list)
+    for each in rules:
+        for kind in each.pattern.kinds:
+            by_kind[kind].append(each)
+
+    def visit(node: Node, editor: Editor) -> bool:
+        return any(
+            apply(match, editor)
+            for pattern, apply in by_kind.get(node.kind, ())
+            for match in pattern.matches(node.output, Match({}))
+        )
+
+    rewrite(graph, visit)
