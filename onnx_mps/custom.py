@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -23,8 +22,7 @@ def register_op(name: str, domain: str = "", **details: Any) -> Callable[[Functi
             results = function(*inputs, **attributes)
             return tuple(results) if isinstance(results, tuple | list) and details.get("outputs") != 1 else (results,)
 
-        custom_operator.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-        functools.update_wrapper(custom_operator, function, assigned=("__annotations__", "__doc__"), updated=())
+        custom_operator.__signature__ = inspect.signature(function, eval_str=True)  # type: ignore[attr-defined]
         # Nothing shows that it is pure, so unless told, two calls are never merged.
         settings = {"random": True, **details, "outputs": None}
         op(name, domain=CUSTOM + domain.removesuffix("ai.onnx"), **settings)(custom_operator)

@@ -1,5 +1,7 @@
 """One suite for every device present. torch allows one accelerator a process, so that is cpu and one other."""
 
+import os
+
 import pytest
 import torch
 
@@ -8,6 +10,9 @@ from onnx_mps.testing import install_virtual_mps
 ACCELERATOR = "cuda" if torch.cuda.is_available() else "mps"
 COUNTS = None if ACCELERATOR == "cuda" or torch.backends.mps.is_available() else install_virtual_mps()
 
+# Parallel workers that each start a thread per core mostly wait for each other.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
 
 

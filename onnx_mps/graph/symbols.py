@@ -21,7 +21,10 @@ SMALL = 64  # the most elements that count as shape arithmetic
 SYMBOLIC_TYPES = frozenset({TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL})
 Lookup = Callable[[Value], np.ndarray | None]
 
-_MOVES = {"Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}  # fmt: skip
+_MOVES = {
+    "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose",
+    "Unsqueeze",
+}  # fmt: skip
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,

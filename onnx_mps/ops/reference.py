@@ -34,7 +34,7 @@ def reference(
 def _as_declared(result: Any, onnx_type: int | None) -> Any:
     if onnx_type in (None, TensorProto.STRING) or not isinstance(result, np.ndarray):
         return result
-    return result.astype(helper.tensor_dtype_to_np_dtype(onnx_type))  # type: ignore[arg-type]
+    return result.astype(helper.tensor_dtype_to_np_dtype(onnx_type))
 
 
 @op("ZipMap", domain="ai.onnx.ml")

@@ -13,7 +13,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from torch import Tensor
 
@@ -130,13 +130,14 @@ def _parts(hint: Any) -> Iterator[Any]:
 
 
 def _read_signature(function: Callable[..., Any]) -> Signature:
-    hints = get_type_hints(function, include_extras=True)
     inputs, variadic, attributes, context, any_attribute = [], None, {}, [], False
-    for name, formal in inspect.signature(function).parameters.items():
-        parts = list(_parts(hints.get(name)))
+    for name, formal in inspect.signature(function, eval_str=True).parameters.items():
+        parts = list(_parts(formal.annotation))
         form = next((part for part in parts if isinstance(part, Form)), Form.TENSOR)
         choices = tuple(choice for part in parts if get_origin(part) is Literal for choice in get_args(part))
-        parameter = Parameter(name, form, formal.default, choices, type(None) in parts or name not in hints)
+        parameter = Parameter(
+            name, form, formal.default, choices, type(None) in parts or formal.annotation is formal.empty
+        )
         if formal.kind is formal.VAR_POSITIONAL:
             variadic = parameter
         elif formal.kind is formal.VAR_KEYWORD:

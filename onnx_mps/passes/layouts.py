@@ -9,7 +9,10 @@ from onnx_mps.graph.editing import prune, replace_uses
 from onnx_mps.graph.facts import Facts
 from onnx_mps.passes.weights import is_view, weight_view
 
-_LAYERS = {"Linear", "ChannelPRelu", "Conv", "ConvTranspose", "BatchNormalization", "InstanceNormalization", "GroupNormalization", "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"}  # fmt: skip
+_LAYERS = {
+    "Linear", "ChannelPRelu", "Conv", "ConvTranspose", "BatchNormalization", "InstanceNormalization",
+    "GroupNormalization", "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization",
+}  # fmt: skip
 
 
 def lay_out_weights(graph: Graph) -> None:

@@ -113,8 +113,10 @@ class Placement:
             wanted = node.inputs[: {"If": 1, "Loop": 2}.get(node.kind, 0)]
         elif node.kind in METADATA:
             wanted = []
-        elif operator is None or self.on_host(node):
+        elif self.on_host(node):
             wanted = node.inputs
+        elif operator is None:
+            wanted = []
         else:
             wanted = [value for value, form in zip(node.inputs, input_forms(node, operator)) if form in READ_ON_HOST]
         for value in wanted:

@@ -13,12 +13,16 @@ from onnx_mps.graph import INTERNAL, Graph, Node
 from onnx_mps.graph.protos import find_schema, node_proto
 from onnx_mps.ops.reference import evaluator
 from onnx_mps.ops.registry import CUSTOM, Operator
+from onnx_mps.passes.converters import converted_module
 from onnx_mps.text import printable
 
 OLDEST_OPSET, REVIEWED_OPSET = 7, 29
 CONTROL_FLOW = {"If": {"then_branch", "else_branch"}, "Loop": {"body"}, "Scan": {"body"}}
 # They never look at a tensor's elements, so strings pass through them.
-_ANY_ELEMENTS = {"Shape", "Size", "Identity", "Optional", "OptionalGetElement", "OptionalHasElement", "SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength"}  # fmt: skip
+_ANY_ELEMENTS = {
+    "Shape", "Size", "Identity", "Optional", "OptionalGetElement", "OptionalHasElement", "SequenceAt",
+    "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength",
+}  # fmt: skip
 _SCHEMA_DEFINED = {"ImageDecoder", "TfIdfVectorizer"}
 _NAMES_SHOWN = 3
 
@@ -55,6 +59,8 @@ def _causes(node: Node) -> Iterator[str]:
         node.operator,
         printable(node.kind.removeprefix(CUSTOM).removeprefix(".")),
     )
+    if converted_module(node) is not None:
+        return
     if schema and not node.domain and node.opset < OLDEST_OPSET:
         current = find_schema("", node.op, OLDEST_OPSET)
         if current is None or current.since_version != schema.since_version:
@@ -93,14 +99,14 @@ def _misfits(node: Node, operator: Operator) -> Iterator[str]:
             and parameter.choices
             and not set(value if isinstance(value, tuple) else [value]) <= set(parameter.choices)
         ):
-            yield f"has the unsupported value {value!r} for {name!r} (supported: {', '.join(map(repr, parameter.choices))})"
+            yield f"has the unsupported value {value!r} for {name!r} (supported: {list(parameter.choices)})"
     for name, parameter in signature.attributes.items():
         if parameter.required and name not in node.attributes:
             yield f"lacks the attribute {name!r}"
     for index, parameter in enumerate(signature.inputs):
-        if parameter.required and node.input(index) is None and parameter.name not in node.attributes:
-            if index >= len(node.inputs) or not parameter.optional:
-                yield f"lacks its input {parameter.name!r}"
+        absent = node.input(index) is None and parameter.name not in node.attributes
+        if absent and parameter.required and (index >= len(node.inputs) or not parameter.optional):
+            yield f"lacks its input {parameter.name!r}"
     if node.inputs and signature.input_at(len(node.inputs) - 1) is None:
         yield f"has {len(node.inputs)} inputs, and only {len(signature.inputs)} are supported"
     if operator.outputs is not None and any(value.users for value in node.outputs[operator.outputs :]):

@@ -14,7 +14,7 @@ _FORMATS = [
     (rb"version https://git-lfs", "is a Git LFS pointer, not the file itself. Run `git lfs pull` to fetch it."),
     (
         rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml|!--)",
-        "is an HTML page, not the file itself. Download it through the raw link (on Hugging Face /resolve/, not /blob/).",
+        "is an HTML page, not the file itself. Download the raw link (on Hugging Face /resolve/, not /blob/).",
     ),
     (rb"(?s).{4}ORTM", "is in onnxruntime's own .ort format. Use the .onnx file that it was made from."),
     (rb"(?s).{4}TFL3", "is a TensorFlow Lite model. Convert it to ONNX first, for example with tf2onnx."),

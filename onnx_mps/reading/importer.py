@@ -110,7 +110,7 @@ class _Importer:
         value = scope.values.get(name)
         if value is None:
             raise ModelFileError(
-                f"{reader} {name!r}, which is undefined: no input, initializer or node gives it. Export the model again."
+                f"{reader} {name!r}, which is undefined: no input, initializer or node gives it. Export it again."
             )
         return value
 

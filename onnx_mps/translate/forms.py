@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from onnx import TensorProto
-from torch import fx
+from torch import fx, nn
 
 from onnx_mps import program, runtime
 from onnx_mps.dtypes import CONVERTIBLE_FLOATS, HOST_ONLY, TORCH_TYPES
@@ -34,6 +34,7 @@ class Shared:
     # By attribute path. They are read only if the finished code still refers to them.
     constants: dict[str, Any] = field(default_factory=dict)
     constant_paths: dict[tuple[Any, str], str] = field(default_factory=dict)
+    converted: nn.ModuleList = field(default_factory=nn.ModuleList)
     origins: tuple[Origin, ...] = ()
 
 

@@ -12,6 +12,7 @@ from onnx_mps.arrays import from_numpy
 from onnx_mps.dtypes import FLOAT8_VIEWS, HOST_ONLY
 from onnx_mps.graph import Data, Graph, Node, Value, symbols
 from onnx_mps.graph.facts import Symbol
+from onnx_mps.passes.converters import CONVERTED
 from onnx_mps.passes.kinds import VIEWS
 from onnx_mps.passes.placement import Placement
 from onnx_mps.translate.forms import AS_GIVEN, DEVICE, HOST, Forms, Shared
@@ -30,6 +31,8 @@ def translate(graph: Graph, tree: Tree, placement: Placement) -> tuple[program.P
     results = [_result(forms, value) for value in graph.outputs]
     forms.finish(results[0] if len(results) == 1 else tuple(results))
 
+    if shared.converted:
+        tree.root.add_module(CONVERTED, shared.converted)
     code, buffers = program.Program(forms.graph, shared.bodies), {}
     read = {node.target for each in (code.graph, *code.bodies) for node in each.nodes if node.op == "get_attr"}
     for path, contents in shared.constants.items():
@@ -110,7 +113,9 @@ def _control(forms: Forms, node: Node) -> None:
         sides = [_side(forms, value) for value in formals[:count]]
         sides += [HOST if value.dtype in HOST_ONLY else DEVICE for value in stacked]
         body = _body(forms, node, "body", sides)
-        empty = [_empty_step(forms, graph, value, side) for value, side in zip(stacked, sides[count:])]
+        empty = [
+            _empty_step(forms, *step) for step in zip(stacked, graph.declared_shapes[is_loop + count :], sides[count:])
+        ]
         carried, scanned = given[:count], given[count:]
         if is_loop:
             limit, condition = (value and forms.number(value) for value in (node.input(0), node.input(1)))
@@ -132,9 +137,7 @@ def _control(forms: Forms, node: Node) -> None:
         forms.hold(value, side, forms.part(results, index))
 
 
-def _empty_step(forms: Forms, body: Graph, value: Value, side: str) -> tuple[Any, ...]:
+def _empty_step(forms: Forms, value: Value, declared: list[int], side: str) -> tuple[Any, ...]:
     """With no step to look at, the sizes of a stacked result can only come from the file."""
-    shape = [
-        n if isinstance(n, int) else 0 for n in body.declared_shapes[body.outputs.index(value)] or value.shape or ()
-    ]
+    shape = [n if isinstance(n, int) else 0 for n in declared or value.shape or ()]
     return shape, forms.context("device", side), forms.dtype(value.dtype, side)

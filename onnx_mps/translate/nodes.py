@@ -16,6 +16,7 @@ from onnx_mps.graph.facts import Symbol
 from onnx_mps.graph.protos import find_schema, node_proto
 from onnx_mps.graph.running import bind, input_forms
 from onnx_mps.ops.registry import Form, Operator, find
+from onnx_mps.passes.converters import CONVERTED, converted_module
 from onnx_mps.passes.placement import METADATA, Home, host_only_reason
 from onnx_mps.passes.support import needs_reference
 from onnx_mps.translate.forms import DEVICE, HOST, Forms
@@ -47,6 +48,8 @@ def translate_node(forms: Forms, node: Node) -> None:
         side = HOST if host_only_reason(node) else DEVICE
         argument = forms.tensor(node.present_inputs[operand], side)
         forms.hold(node.output, side, forms.emit("call_module", path, [argument], **_place(node, side)))
+    elif (module := converted_module(node)) is not None:
+        _converted(forms, node, module)
     elif found := node.operator:
         for side, runs_there in ((HOST, placement.on_host), (DEVICE, placement.on_device)):
             if runs_there(node):
@@ -89,6 +92,16 @@ def _metadata(forms: Forms, node: Node) -> None:
             (subject, "sizes"), lambda: [Symbol(operator.getitem, shape, i) for i in range(source.rank or 0)]
         )
         contents[node.output] = symbols.objects(sizes[start:end])
+
+
+def _converted(forms: Forms, node: Node, module: torch.nn.Module) -> None:
+    side = HOST if host_only_reason(node) else DEVICE
+    path = f"{CONVERTED}.{len(forms.shared.converted)}"
+    forms.shared.converted.append(module)
+    arguments = [value and forms.tensor(value, side) for value in node.inputs]
+    result = forms.emit("call_module", path, arguments, **_place(node, side))
+    for index, value in enumerate(node.outputs):
+        forms.hold(value, side, result if len(node.outputs) == 1 else forms.part(result, index))
 
 
 def _reference(forms: Forms, node: Node) -> None:

@@ -1,0 +1,121 @@
+"""Time and memory of `load`, each measured in a fresh process.
+
+    python -m benchmarks.loading
+
+Memory is the resident set as Linux reports it, above its level after the imports and a tiny first load.
+"""
+
+import gc
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from onnx import helper
+
+import onnx_mps
+from tests import zoo
+from tests.graphs import make_model
+
+REPEATS = 5
+
+
+def seconds(work) -> float:
+    gc.collect()
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def resident(field: str = "VmRSS") -> int:
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    return int(line.split()[1]) * 1024
+
+
+def chain(nodes: int) -> bytes:
+    """Blocks of a linear layer, an activation and a reshape by a computed shape."""
+    steps, weights, rng = [], {}, np.random.default_rng(0)
+    for i in range(nodes // 5):
+        weights |= {f"l{i}.weight": rng.standard_normal((8, 8), "f"), f"l{i}.bias": rng.standard_normal(8, "f")}
+        steps += [
+            helper.make_node("MatMul", [f"x{i}", f"l{i}.weight"], [f"m{i}"]),
+            helper.make_node("Add", [f"m{i}", f"l{i}.bias"], [f"a{i}"]),
+            helper.make_node("Tanh", [f"a{i}"], [f"t{i}"]),
+            helper.make_node("Shape", [f"x{i}"], [f"s{i}"]),
+            helper.make_node("Reshape", [f"t{i}", f"s{i}"], [f"x{i + 1}"]),
+        ]
+    return make_model(steps, {"x0": np.zeros((1, 8), "f")}, [f"x{nodes // 5}"], weights).SerializeToString()
+
+
+def load_time(name: str) -> str:
+    path = zoo.build(name)
+    pairs = [
+        (seconds(lambda: onnx_mps.load(path)), seconds(lambda: onnxruntime.InferenceSession(path)))
+        for _ in range(REPEATS)
+    ]
+    ours, theirs = map(statistics.median, zip(*pairs))
+    return f"{ours:.2f} s (first: {pairs[0][0]:.2f} s), onnxruntime {theirs:.2f} s: {ours / theirs:.1f}x"
+
+
+def scaling(_: str) -> str:
+    small, large = (
+        statistics.median(seconds(lambda model=model: onnx_mps.load(model)) for _ in range(3))
+        for model in (chain(5_000), chain(50_000))
+    )
+    return f"{large:.1f} s against {small:.2f} s: {large / small:.1f}x"
+
+
+def load_memory(path: str) -> str:
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = resident()
+    module = onnx_mps.load(path)
+    gc.collect()
+    weights = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+    return f"peak {(resident('VmHWM') - before) / weights:.2f}x, loaded {(resident() - before) / weights:.2f}x"
+
+
+def growth(name: str) -> str:
+    """From the fifth load to the 55th, and from the 100th pass to the 1,100th."""
+    path, rng = zoo.build(name), np.random.default_rng(0)
+
+    def grown(work, warm_up: int, count: int) -> float:
+        levels = []
+        for repeats in (warm_up, count):
+            for _ in range(repeats):
+                work()
+            gc.collect()
+            levels.append(resident())
+        return (levels[1] - levels[0]) / 1e6
+
+    loads = grown(lambda: onnx_mps.load(path), 5, 50)
+    module = onnx_mps.load(path)
+    with torch.no_grad():
+        passes = grown(lambda: module(*[np.ones(tuple(rng.integers(1, (4, 48))), np.int64)] * 3), 100, 1000)
+    return f"50 loads {loads:+.1f} MB, 1,000 passes at varying shapes {passes:+.1f} MB"
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = [(load_time, name, name) for name in ("minilm", "piper", "distilgpt2_ts")]
+        jobs += [(scaling, "", "50,000 nodes against 5,000"), (growth, "minilm", "minilm")]
+        for name in ("minilm", "distilgpt2_ts"):
+            external = Path(folder, f"{name}.onnx")
+            onnx.save(onnx.load(zoo.build(name)), external, save_as_external_data=True, location=f"{name}.data")
+            jobs += [(load_memory, zoo.build(name), f"{name}, embedded"), (load_memory, external, f"{name}, external")]
+        for job, argument, label in jobs:
+            print(f"{job.__name__:12}{label:28}", end="", flush=True)
+            subprocess.run([sys.executable, "-m", __spec__.name, job.__name__, argument], check=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        onnx_mps.load(chain(5))
+        print(globals()[sys.argv[1]](sys.argv[2]))
+    else:
+        main()

@@ -1,0 +1,51 @@
+"""A small U-Net, exported on the spot, so that the demo and the docs need no download."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def _block(channels_in: int, channels_out: int, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(nn.Conv2d(channels_in, channels_out, 3, stride, 1), nn.GroupNorm(4, channels_out), nn.GELU())
+
+
+class UNet(nn.Module):
+    """Takes images [N, 3, H, W] and noise levels [N], and gives images."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.time = nn.Sequential(nn.Linear(16, 32), nn.SiLU(), nn.Linear(32, 16))
+        self.down, self.mid, self.up = _block(3, 16), _block(16, 32, stride=2), _block(48, 16)
+        self.out = nn.Sequential(nn.LeakyReLU(0.2), nn.Conv2d(16, 3, 1))
+
+    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+        angle = t[:, None] * torch.exp(-torch.arange(8.0, device=t.device))
+        skip = self.down(x) + self.time(torch.cat([angle.sin(), angle.cos()], 1))[:, :, None, None]
+        up = F.interpolate(self.mid(skip), size=skip.shape[2:], mode="bilinear")
+        return self.out(self.up(torch.cat([up, skip], 1)))
+
+
+def export_unet(path: str | os.PathLike[str]) -> None:
+    """The same seeded weights every time; batch, height and width are dynamic."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = UNet().eval()
+    example = torch.zeros(2, 3, 32, 24), torch.zeros(2)
+    axes = {"x": {0: "batch", 2: "height", 3: "width"}, "t": {0: "batch"}}
+    # The exporter remarks on packages and internals that this model does not involve.
+    exporter_log = logging.getLogger("torch.onnx")
+    level = exporter_log.level
+    exporter_log.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(
+                model, example, path, output_names=["y"], dynamic_shapes=axes, external_data=False, verbose=False
+            )
+    finally:
+        exporter_log.setLevel(level)
