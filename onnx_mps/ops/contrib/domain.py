@@ -1,0 +1,14 @@
+"""Registration in the com.microsoft domain."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from onnx_mps.ops.registry import Function, op
+from onnx_mps.ops.rules import like
+
+
+def contrib_op(name: str, **details: Any) -> Callable[[Function], Function]:
+    """Unless told otherwise, the first output has the type and rank of the first input."""
+    return op(name, **{"domain": "com.microsoft", "ranks": like(0), **details})

@@ -1,0 +1,160 @@
+"""Matrix products and convolutions fused with a transpose, a sum or an activation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from onnx_mps.ops import activations
+from onnx_mps.ops.contrib.activations import fast_gelu, parametric_softplus, scaled_tanh
+from onnx_mps.ops.contrib.domain import contrib_op
+from onnx_mps.ops.conv import conv
+from onnx_mps.ops.matmul import gemm
+from onnx_mps.ops.registry import Attributes
+from onnx_mps.ops.rules import Facts, always, like, product_rank
+from onnx_mps.ops.windows import AutoPad, PerAxis
+from onnx_mps.workarounds.matmul import linear, matmul
+
+# Each with the names of its parameters, in the order of `activation_params`.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
+    "Clip": (torch.clamp, ("min", "max")),
+    "Elu": (activations.elu, ("alpha",)),
+    "HardSigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
+    "HardSwish": (activations.hard_swish, ()),
+    "LeakyRelu": (activations.leaky_relu, ("alpha",)),
+    "ParametricSoftplus": (parametric_softplus, ("alpha", "beta")),
+    "Relu": (torch.relu, ()),
+    "ScaledTanh": (scaled_tanh, ("alpha", "beta")),
+    "Selu": (activations.selu, ("alpha", "gamma")),
+    "Sigmoid": (torch.sigmoid, ()),
+    "Softplus": (activations.softplus, ()),
+    "Softsign": (activations.softsign, ()),
+    "Tanh": (torch.tanh, ()),
+    "ThresholdedRelu": (activations.thresholded_relu, ("alpha",)),
+}
+
+
+def _refuse_activation(attributes: Attributes, input_types: Facts) -> str | None:
+    name = attributes.get("activation")
+    return f"{name!r} is not an activation that can be fused" if name and name not in _ACTIVATIONS else None
+
+
+def _transposed(x: Tensor, matrix: int, batch: int) -> Tensor:
+    if batch:
+        x = x.movedim(0, -2)
+    return x.mT if matrix and x.dim() > 1 else x
+
+
+@contrib_op("FusedMatMul", weights=("a", "b"), ranks=product_rank)
+@contrib_op("TransposeMatMul", weights=("a", "b"), ranks=product_rank)
+def fused_matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Tensor:
+    a, b = _transposed(a, transA, transBatchA), _transposed(b, transB, transBatchB)
+    if alpha == 1:
+        return matmul(a, b)
+    # The kernels scale their float32 sums, which half precision might not hold.
+    return matmul(a.float() if a.itemsize < 4 else a, b.float() if b.itemsize < 4 else b).mul(alpha).to(a.dtype)
+
+
+@contrib_op("FusedGemm", weights=("a", "b", "c"), refuse=_refuse_activation, ranks=always(2))
+def fused_gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    if not activation:
+        return y
+    function, names = _ACTIVATIONS[activation]
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    return function(y, **{name: given[name] for name in names if given.get(name) is not None})
+
+
+@contrib_op("GemmFastGelu", weights=("w", "bias"))
+def gemm_fast_gelu(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    return fast_gelu(linear(x, w.t(), bias))
+
+
+@contrib_op("FusedConv", weights=("w", "b"), refuse=_refuse_activation, ranks=like(1))
+def fused_conv(
+    x: Tensor,
+    w: Tensor,
+    b: Tensor | None = None,
+    z: Tensor | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    auto_pad: AutoPad = "NOTSET",
+    dilations: PerAxis = None,
+    group: int = 1,
+    kernel_shape: PerAxis = None,
+    pads: PerAxis = None,
+    strides: PerAxis = None,
+) -> Tensor:
+    y = conv(
+        x,
+        w,
+        b,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    if z is not None:
+        y = y + z
+    if not activation:
+        return y
+    function, names = _ACTIVATIONS[activation]
+    # An open end of a Clip is written as float32's limit.
+    limit = torch.finfo(y.dtype).max
+    return function(y, **{name: max(-limit, min(value, limit)) for name, value in zip(names, activation_params)})
+
+
+@contrib_op("NhwcConv", weights=("w", "b"), ranks=like(1))
+def nhwc_conv(
+    x: Tensor,
+    w: Tensor,
+    b: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: PerAxis = None,
+    group: int = 1,
+    kernel_shape: PerAxis = None,
+    pads: PerAxis = None,
+    strides: PerAxis = None,
+) -> Tensor:
+    """The weight has its channels last too: so the optimiser writes it, although the schema's text says otherwise."""
+    x, w = x.movedim(-1, 1), w.movedim(-1, 1)
+    y = conv(
+        x,
+        w,
+        b,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    return y.movedim(1, -1)

@@ -1,0 +1,201 @@
+"""Normalisations fused with the sum or the embeddings before them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from onnx import TensorProto
+from torch import Tensor
+
+from onnx_mps.ops.contrib.domain import contrib_op
+from onnx_mps.ops.integer_codes import real_values
+from onnx_mps.ops.normalization import EPSILON, group_normalization, layer_normalization, rms_normalization, widen
+from onnx_mps.ops.registry import Attributes
+from onnx_mps.ops.rules import Facts, always, like
+
+_BERT_EPSILON = 9.999999960041972e-13
+
+
+def _inverse_rms(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+    return (widen(x).square().mean(tuple(axes), keepdim=True) + epsilon).rsqrt()
+
+
+@contrib_op(
+    "SimplifiedLayerNormalization",
+    domain="",
+    outputs=2,
+    weights=("scale",),
+    types=lambda types, attributes: [types[1], TensorProto.FLOAT],
+    ranks=like(0, 0),
+)
+def simplified_layer_normalization(
+    x: Tensor,
+    scale: Tensor,
+    *,
+    axis: int = -1,
+    epsilon: float = EPSILON,
+    stash_type: int = 1,
+    wanted: tuple[bool, ...] = (True,),
+) -> tuple[Tensor, ...]:
+    """onnxruntime's own operator, although files put it in the standard domain."""
+    y = rms_normalization(x, scale, axis=axis, epsilon=epsilon)
+    return (y, _inverse_rms(x, range(axis % x.dim(), x.dim()), epsilon).float()) if True in wanted[1:] else (y,)
+
+
+def _skip_sum(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
+    return x + skip if bias is None else x + skip + bias
+
+
+def _skip_types(types: Facts, attributes: Attributes) -> Facts:
+    return [types[0], TensorProto.FLOAT, TensorProto.FLOAT, types[0]]
+
+
+@contrib_op(
+    "SkipLayerNormalization", outputs=4, weights=("gamma", "beta", "bias"), types=_skip_types, ranks=like(0, 0, 0, 0)
+)
+def skip_layer_normalization(
+    input: Tensor,
+    skip: Tensor,
+    gamma: Tensor,
+    beta: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    epsilon: float = _BERT_EPSILON,
+    wanted: tuple[bool, ...] = (True,),
+) -> tuple[Tensor | None, ...]:
+    total = _skip_sum(input, skip, bias)
+    y, *statistics = layer_normalization(total, gamma, beta, epsilon=epsilon, wanted=wanted[:3])
+    return y, *(statistics or (None, None)), total
+
+
+@contrib_op(
+    "SkipSimplifiedLayerNormalization", outputs=4, weights=("gamma", "bias"), types=_skip_types, ranks=like(0, 0, 0, 0)
+)
+def skip_simplified_layer_normalization(
+    input: Tensor,
+    skip: Tensor,
+    gamma: Tensor,
+    bias: Tensor | None = None,
+    *,
+    epsilon: float = _BERT_EPSILON,
+    wanted: tuple[bool, ...] = (True,),
+) -> tuple[Tensor | None, ...]:
+    total = _skip_sum(input, skip, bias)
+    y = rms_normalization(total, gamma, epsilon=epsilon)
+    if True not in wanted[1:3]:
+        return y, None, None, total
+    inverse = _inverse_rms(total, [-1], epsilon).float()
+    return y, torch.zeros_like(inverse), inverse, total
+
+
+def _token_counts(input_ids: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return input_ids.new_zeros(input_ids.shape[0], dtype=torch.int32)
+    return (mask == 1).sum(1, dtype=torch.int32)
+
+
+@contrib_op(
+    "EmbedLayerNormalization",
+    outputs=3,
+    weights=("word_embedding", "position_embedding", "segment_embedding", "gamma", "beta"),
+    types=lambda types, attributes: [types[2], TensorProto.INT32, types[2]],
+    ranks=always(3, 1, 3),
+)
+def embed_layer_normalization(
+    input_ids: Tensor,
+    segment_ids: Tensor | None,
+    word_embedding: Tensor,
+    position_embedding: Tensor,
+    segment_embedding: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    *,
+    epsilon: float = _BERT_EPSILON,
+    mask_index_type: int = 1,
+    wanted: tuple[bool, ...] = (True, True),
+) -> tuple[Tensor | None, ...]:
+    if position_ids is None:
+        position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
+    total = F.embedding(input_ids, word_embedding) + F.embedding(position_ids, position_embedding)
+    if segment_ids is not None and segment_embedding is not None:
+        total = total + F.embedding(segment_ids, segment_embedding)
+    counts = _token_counts(input_ids, mask) if True in wanted[1:2] else None
+    return layer_normalization(total, gamma, beta, epsilon=epsilon)[0], counts, total
+
+
+@contrib_op(
+    "QEmbedLayerNormalization", outputs=2, types=always(TensorProto.FLOAT, TensorProto.INT32), ranks=always(3, 1)
+)
+def quantized_embed_layer_normalization(
+    input_ids: Tensor,
+    segment_ids: Tensor | None,
+    words: Tensor,
+    positions: Tensor,
+    segments: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor | None,
+    word_scale: Tensor,
+    position_scale: Tensor,
+    segment_scale: Tensor | None,
+    gamma_scale: Tensor,
+    beta_scale: Tensor,
+    word_zero_point: Tensor,
+    position_zero_point: Tensor,
+    segment_zero_point: Tensor | None,
+    gamma_zero_point: Tensor,
+    beta_zero_point: Tensor,
+    *,
+    epsilon: float = _BERT_EPSILON,
+) -> tuple[Tensor, Tensor]:
+    total = real_values(F.embedding(input_ids, words), word_scale, word_zero_point)
+    total = total + real_values(positions.narrow(0, 0, input_ids.shape[1]), position_scale, position_zero_point)
+    if segment_ids is not None and segments is not None and segment_scale is not None:
+        total = total + real_values(F.embedding(segment_ids, segments), segment_scale, segment_zero_point)
+    gamma, beta = real_values(gamma, gamma_scale, gamma_zero_point), real_values(beta, beta_scale, beta_zero_point)
+    y = layer_normalization(total, gamma, beta, epsilon=epsilon)[0]
+    return y.to(word_scale.dtype), _token_counts(input_ids, mask)
+
+
+@contrib_op("GroupNorm", weights=("gamma", "beta"))
+def group_norm(
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    *,
+    activation: Literal[0, 1],
+    groups: int,
+    channels_last: int = 1,
+    epsilon: float = EPSILON,
+) -> Tensor:
+    y = group_normalization(x.movedim(-1, 1) if channels_last else x, gamma, beta, num_groups=groups, epsilon=epsilon)
+    if activation:
+        y = F.silu(y)
+    return y.movedim(1, -1) if channels_last else y
+
+
+@contrib_op("SkipGroupNorm", outputs=2, weights=("gamma", "beta", "bias"), ranks=like(0, 0))
+def skip_group_norm(
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    skip: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: Literal[0, 1],
+    groups: int,
+    channels_last: int = 1,
+    epsilon: float = EPSILON,
+) -> tuple[Tensor, Tensor]:
+    if skip.dim() == 2:
+        skip = skip[:, None, None, :] if channels_last else skip[:, :, None, None]
+    total = _skip_sum(x, skip, bias if bias is None or channels_last else bias[:, None, None])
+    y = group_norm(
+        total, gamma, beta, activation=activation, groups=groups, channels_last=channels_last, epsilon=epsilon
+    )
+    return y, total

@@ -1,0 +1,81 @@
+"""DynamicQuantizeLSTM: an LSTM with 8-bit weights that rounds whatever it multiplies by them to 8 bits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from onnx_mps.ops.contrib.domain import contrib_op
+from onnx_mps.ops.integer import dynamic_range
+from onnx_mps.ops.integer_codes import real_values, records_gradient, straight_through
+from onnx_mps.ops.recurrence import (
+    Activations,
+    Direction,
+    Layer,
+    Step,
+    checked_layer,
+    read_activations,
+    recur,
+    refuse_activations,
+)
+from onnx_mps.ops.recurrent import LSTM_ACTIVATIONS, lstm_cell
+from onnx_mps.ops.rules import always
+
+
+def _rounded(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """DynamicQuantizeLinear and back, with one range for all that lies along `axes`."""
+    if x.numel() == 0:
+        return x
+    plain = x.detach()
+    scale, zero_point = dynamic_range(plain.amin(axes, keepdim=True), plain.amax(axes, keepdim=True))
+    rounded = (plain / scale).round().clamp(max=255 - zero_point) * scale
+    return straight_through(rounded, x) if records_gradient(x) else rounded
+
+
+def _weights(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    """From [directions, inputs, gates] to the standard LSTM's [directions, gates, inputs]."""
+    shape = (codes.shape[0], 1, -1)
+    return real_values(codes, scale.reshape(shape), zero_point.reshape(shape)).mT
+
+
+@contrib_op(
+    "DynamicQuantizeLSTM",
+    outputs=3,
+    weights=("b", "p"),
+    refuse=refuse_activations,
+    shader="lstm_gates",
+    ranks=always(4, 3, 3),
+)
+def dynamic_quantize_lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None,
+    sequence_lens: Tensor | None,
+    initial_h: Tensor | None,
+    initial_c: Tensor | None,
+    p: Tensor | None,
+    w_scale: Tensor,
+    w_zero_point: Tensor,
+    r_scale: Tensor,
+    r_zero_point: Tensor,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+) -> list[Tensor]:
+    def cell(layer: Layer, functions: Activations) -> tuple[Tensor, Step]:
+        bias, step = lstm_cell(layer, functions, bool(input_forget))
+        return bias, lambda share, states: step(share, [_rounded(states[0].float(), (1, 2)), states[1]])
+
+    functions = read_activations(LSTM_ACTIVATIONS, direction, activations, activation_alpha, activation_beta, clip)
+    w, r = _weights(w, w_scale, w_zero_point), _weights(r, r_scale, r_zero_point)
+    b, p = (None if tensor is None else tensor.float() for tensor in (b, p))
+    layer = checked_layer(x, w, r, b, p, [initial_h, initial_c], 4, 0)
+    results = recur(_rounded(x.float(), (0, 1, 2)), sequence_lens, layer, functions, cell, None, direction, 0, kept=2)
+    return [result.to(x.dtype) for result in results]
