@@ -110,8 +110,7 @@ def col2im(
     canvas = [n + begin + end for n, begin, end in zip(image_shape, begins, ends)]
     batch, channels = input.shape[0], input.shape[1] // math.prod(block_shape)
     if input.numel() == 0:
-        shape = (batch, channels, *image_shape)
-        return hollow(shape, input) if 0 in shape else input.new_zeros(shape)
+        return hollow((batch, channels, *image_shape), input)
     blocks = widen(input) if input.is_floating_point() or input.is_complex() else input.long()
     if rank == 2 and blocks.is_floating_point():
         image = F.fold(blocks.contiguous(), tuple(canvas), tuple(block_shape), tuple(dilations), 0, tuple(strides))

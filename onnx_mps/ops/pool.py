@@ -91,7 +91,7 @@ def max_pool(
     if x.is_floating_point() and not with_indices and w.torch_can_pad():
         return (pool.max_pool(x, w.kernel, w.strides, w.begins, w.dilations, w.ceil_mode),)
 
-    # float32 holds the 8-bit integers exactly, and they lose to no padding.
+    # mps pools only floats, and float32 holds the 8-bit integers exactly.
     padded = pad_constant(x if x.is_floating_point() else x.float(), w.begins, w.reaches, -math.inf)
     y, places = _max_of_padded(padded, w)
     if not x.is_floating_point():

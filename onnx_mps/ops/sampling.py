@@ -33,7 +33,7 @@ def grid_sample(
         raise ValueError(f"the grid must have the input's rank and batch size, and {rank} coordinates per point")
     shape = (*x.shape[:2], *grid.shape[1:-1])
     if x.numel() == 0 or grid.numel() == 0:
-        return hollow(shape, x, grid) if 0 in shape else x.new_zeros(shape)
+        return hollow(shape, x, grid)
 
     # Half precision cannot tell the pixels of a large image apart.
     grid = widen(grid)

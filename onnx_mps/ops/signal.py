@@ -61,7 +61,7 @@ def _transform(x: Tensor, length: int, inverse: int, onesided: int) -> Tensor:
     bins = length // 2 + 1 if onesided and not inverse else length
     shape = (*x.shape[:-2], bins, 1 if to_real else 2)
     if x.numel() == 0 or length == 0:
-        return hollow(shape, x) if 0 in shape else x.new_zeros(shape)
+        return hollow(shape, x)
     # One batch axis, with the samples last and already of their final length, is what every backend takes.
     rows = x.reshape(-1, *x.shape[-2:])
     rows = pad_constant(rows, [0, 0], [(length // 2 + 1 if to_real else length) - x.shape[-2], 0])

@@ -29,8 +29,7 @@ def attention(
     every device, and zero gradients. Large finite penalties mask nothing in that sense: they are just added.
     """
     if q.numel() == 0 or v.numel() == 0:
-        shape = (*q.shape[:-1], v.shape[-1])
-        return hollow(shape, q, k, v) if 0 in shape else q.new_zeros(shape)
+        return hollow((*q.shape[:-1], v.shape[-1]), q, k, v)
     written_out = q.is_mps and max(*q.shape[2:], *v.shape[2:]) >= LONG_SUM
     if is_causal and (mask is not None or written_out or (q.is_mps and q.dtype != torch.float32)):
         causal = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()

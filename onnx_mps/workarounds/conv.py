@@ -106,8 +106,7 @@ def _extents(x: Tensor, weight: Tensor, dilation: Sequence[int]) -> list[int]:
 
 def _bias_alone(shape: Sequence[int], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The result for an input without elements, which padding can still give some."""
-    shape = [max(n, 0) for n in shape]
-    return hollow(shape, x, weight) if 0 in shape else add_bias(x.new_zeros(shape), bias)
+    return add_bias(hollow([max(n, 0) for n in shape], x, weight), bias)
 
 
 def _slice(x: Tensor, axis: int, start: int, length: int) -> Tensor:

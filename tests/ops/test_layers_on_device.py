@@ -129,4 +129,15 @@ def test_an_empty_batch(device, function, shapes):
     batch = shapes[0][0]
     expected = function(*random_tensors(*shapes)).shape
     empty = [(0, *shape[1:]) if shape[:1] == (batch,) and len(shape) > 2 else shape for shape in shapes]
-    assert function(*(t.to(device) for t in random_tensors(*empty))).shape[1:] == expected[1:]
+    result = function(*(t.to(device).requires_grad_() for t in random_tensors(*empty)))
+    assert result.shape[1:] == expected[1:]
+    result.sum().backward()
+
+
+@every_case
+def test_autocast_mixes_half_activations_with_float32_weights(device, function, shapes):
+    x, *others = (t.to(device) for t in random_tensors(*shapes))
+    with torch.autocast(device, dtype=torch.bfloat16):
+        result = function(x.bfloat16(), *others)
+    expected = function(x.bfloat16().float(), *others)
+    assert (result.float() - expected).norm() <= 2 * torch.finfo(torch.bfloat16).eps * expected.norm()
