@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 import platform
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -61,7 +63,12 @@ class MetalKernel:
         self._lock = threading.Lock()
 
         schema = torch.library.infer_schema(twin, mutates_args=())
-        definition = torch.library.custom_op(f"onnx_mps::{name}", self._compute, mutates_args=(), schema=schema)
+        definition = torch.library.custom_op(
+            f"onnx_mps::{name}",
+            lambda *arguments: self._compute(arguments, _tensors(arguments)),
+            mutates_args=(),
+            schema=schema,
+        )
         definition.register_fake(lambda *arguments: self.launch(DryLibrary(), *arguments))
         definition.register_autograd(partial(twin_gradients, twin), setup_context=save_arguments)
         self._operator = getattr(torch.ops.onnx_mps, name).default
@@ -72,10 +79,15 @@ class MetalKernel:
     def __call__(self, *arguments: Any) -> Any:
         if not arguments[0].is_mps:
             return self.twin(*arguments)
-        # The dispatcher costs more than a launch, so only calls that something records go through it.
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or wants_gradient(*arguments):
+        if torch.compiler.is_compiling():
             return self._operator(*arguments)
-        return self._compute(*arguments)
+        tensors = _tensors(arguments)
+        if _are_transformed(tensors):
+            return self.twin(*arguments)
+        # The dispatcher costs more than a launch, so only calls that something records go through it.
+        if wants_gradient(*tensors) or torch.jit.is_tracing() or torch.overrides.has_torch_function(tensors):
+            return self._operator(*arguments)
+        return self._compute(arguments, tensors)
 
     def source_for(self, dtype: torch.dtype) -> str:
         """The text that the compiler gets."""
@@ -83,8 +95,7 @@ class MetalKernel:
 
     def cases(self, dtype: torch.dtype, seed: int = 0) -> list[Arguments]:
         """The probe's arguments."""
-        with torch.device("cpu"):
-            return list(self.probe(dtype, torch.Generator().manual_seed(seed)))
+        return list(self.probe(dtype, torch.Generator().manual_seed(seed)))
 
     def launch(self, library: Library, *arguments: Any) -> Any:
         """Run the launcher against any library compiled from `source_for`, unchecked and without gradients."""
@@ -92,11 +103,10 @@ class MetalKernel:
 
     def check(self, run: Callable[..., Any], cases: Iterable[Arguments], device: torch.device | str = "mps") -> None:
         """Raise AssertionError unless `run` on `device` agrees with the twin on the CPU."""
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.no_grad():
             for case in cases:
                 ours = run(*moved(case, device))
-                with torch.device("cpu"):
-                    theirs = self.twin(*case)
+                theirs = self.twin(*case)
                 for got, expected in zip(as_tuple(ours), as_tuple(theirs), strict=True):
                     limit = TOLERANCES.get(expected.dtype, 0.0)
                     torch.testing.assert_close(got.cpu(), expected, rtol=limit, atol=limit, equal_nan=True)
@@ -104,12 +114,10 @@ class MetalKernel:
     def compile(self, dtype: torch.dtype) -> Library:
         """The shader compiled for mps and probed. Raises whatever went wrong."""
         library = Library(torch.mps.compile_shader(self.source_for(dtype)))
-        with torch.autocast("mps", enabled=False):
-            self.check(partial(self.launch, library), self.cases(dtype))
+        self.check(partial(self.launch, library), self.cases(dtype))
         return library
 
-    def _compute(self, *arguments: Any) -> Any:
-        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+    def _compute(self, arguments: Arguments, tensors: list[Tensor]) -> Any:
         on_gpu = tensors[0].is_mps and max(map(Tensor.numel, tensors)) < _TOO_MANY_ELEMENTS
         library = self._library(_float_type(tensors)) if on_gpu else None
         if library is not None:
@@ -128,7 +136,9 @@ class MetalKernel:
 
     def _compile_or_warn(self, dtype: torch.dtype) -> Library | None:
         try:
-            return self.compile(dtype)
+            # A new thread is free of the caller's autocast, default device, tracers and transforms.
+            with ThreadPoolExecutor(1) as clean:
+                return clean.submit(self.compile, dtype).result()
         except Exception as error:
             warnings.warn(
                 f"The Metal kernel {self.name!r} cannot be used for {dtype}; plain torch operators take its place, "
@@ -145,8 +155,17 @@ def moved(arguments: Arguments, device: torch.device | str) -> Arguments:
     return tuple(a.to(device) if isinstance(a, Tensor) else a for a in arguments)
 
 
-def wants_gradient(*arguments: Any) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(a, Tensor) and a.requires_grad for a in arguments)
+def wants_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def _tensors(arguments: Arguments) -> list[Tensor]:
+    return [argument for argument in arguments if isinstance(argument, Tensor)]
+
+
+def _are_transformed(tensors: list[Tensor]) -> bool:
+    """Inside `torch.vmap`, `torch.func.grad` and their kin, which only torch's own operators can serve."""
+    return any(map(operator.is_not, map(torch.func.debug_unwrap, tensors), tensors))
 
 
 def _float_type(tensors: list[Tensor]) -> torch.dtype:

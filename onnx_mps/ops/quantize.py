@@ -159,11 +159,12 @@ def dequantize_linear(
     input_types: Types = (),
     torch_types: Mapping[int, torch.dtype] = TORCH_TYPES,
 ) -> Tensor:
-    source = stored_type(x, input_types, 0)
-    scale = _real_scale(x_scale, stored_type(x_scale, input_types, 1))
+    source, scale_type = stored_type(x, input_types, 0), stored_type(x_scale, input_types, 1)
+    scale = _real_scale(x_scale, scale_type)
     axis = _checked_axis(x.shape, scale, axis, block_size)
     zero = _one_for_each_scale(x_zero_point, scale)
-    dtype = torch_types[output_dtype] if output_dtype else scale.dtype
+    result_type = output_dtype or scale_type
+    dtype = torch_types[result_type] if result_type in CONVERTIBLE_FLOATS else scale.dtype
     if dtype != scale.dtype:
         scale = scale.to(torch.promote_types(dtype, scale.dtype))
 

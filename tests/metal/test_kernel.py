@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from onnx_mps import MetalKernel, ShaderFallbackWarning
 
@@ -127,6 +128,17 @@ def test_gradients_come_from_the_twin(x):
     slope = torch.where(x.cpu() < 0, 0.25, 1.0)
     torch.testing.assert_close(first.cpu(), 2 * slope**2 * x.cpu())
     torch.testing.assert_close(second.cpu(), 2 * slope**2)
+
+
+def test_function_transforms_run_the_twin(x):
+    kernel = make_kernel()
+    slopes = torch.vmap(torch.func.grad(lambda row: kernel(row, 0.25).sum()))(x)
+    torch.testing.assert_close(slopes.cpu(), torch.where(x.cpu() < 0, 0.25, 1.0))
+
+
+def test_a_trace_records_the_call(x):
+    kernel = make_kernel()
+    assert_leaky(make_fx(lambda x: kernel(x, 0.25))(x)(-x), -x)
 
 
 def test_compile_keeps_the_shader_and_its_gradient(x):

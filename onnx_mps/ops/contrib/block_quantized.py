@@ -64,6 +64,8 @@ def _product(
 class _FrozenProduct(torch.autograd.Function):
     """Dequantises again in the backward pass, where autograd would keep every layer's float weights alive."""
 
+    generate_vmap_rule = True
+
     @staticmethod
     def forward(
         x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None, block: int, bits: int

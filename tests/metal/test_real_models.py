@@ -1,0 +1,42 @@
+"""Real models run through the shaders, and not through their twins."""
+
+import numpy as np
+import onnx
+import pytest
+
+import onnx_mps
+from tests import zoo
+from tests.graphs import run_onnxruntime
+
+pytestmark = pytest.mark.download
+
+# The relative error allowed, and the launches for the second feeds: one a node, but none for a node without regions.
+MODELS = {
+    "minilm_q4": (1e-3, {"dequantize_rows": 36}),
+    "smollm2_q4_cache": (1e-3, {"matmul_nbits": 151, "dequantize_rows": 1}),
+    "resnet18_qdq": (5e-2, {"quantize": 33, "dequantize": 75}),
+    "fasterrcnn_ts": (1e-3, {"nms": 2, "roi_align": 1}),
+}
+
+
+def at_full_precision(model):
+    """At accuracy level 4, onnxruntime rounds a product's activations to int8."""
+    for node in model.graph.node:
+        for attribute in node.attribute:
+            if attribute.name == "accuracy_level":
+                attribute.i = 1
+    return model
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_model_agrees_with_onnxruntime_through_the_shaders(name, counts):
+    limit, shaders = MODELS[name]
+    path = zoo.build(name)
+    module, model = onnx_mps.load(path).to("mps"), at_full_precision(onnx.load(path))
+    for variant in 0, 1:
+        feeds = zoo.feeds(name, variant)
+        counts.clear()
+        for ours, theirs in zip(module.run_numpy(feeds), run_onnxruntime(model, feeds), strict=True):
+            assert ours.shape == theirs.shape
+            assert np.linalg.norm(ours - theirs) <= limit * np.linalg.norm(theirs)
+    assert all(counts.launches[shader] >= launches for shader, launches in shaders.items()), counts.launches
