@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from onnx_mps.ops.activations import log_softmax
 from onnx_mps.ops.registry import op
 from onnx_mps.ops.widening import widen
 
@@ -43,15 +44,6 @@ def softmax_cross_entropy_loss(
     ignore_index: int | None = None,
     reduction: Reduction = "mean",
 ) -> tuple[Tensor, Tensor]:
-    log_prob = _log_probabilities(widen(scores))
+    log_prob = log_softmax(widen(scores), axis=1)
     loss = negative_log_likelihood_loss(log_prob, labels, weights, ignore_index=ignore_index, reduction=reduction)
     return loss.to(scores.dtype), log_prob.to(scores.dtype)
-
-
-def _log_probabilities(scores: Tensor) -> Tensor:
-    """`log_softmax` over the classes. torch's own rounds the tiny loss of a confident prediction to zero."""
-    if scores.numel() == 0:
-        return scores
-    peak, best = scores.max(1, keepdim=True)
-    shifted = scores - peak
-    return shifted - shifted.exp().scatter(1, best, 0).sum(1, keepdim=True).log1p()
