@@ -8,17 +8,24 @@ from onnx_mps.errors import ExecutionError, InputError, ModelFileError, OnnxMpsE
 if TYPE_CHECKING:
     from onnx_mps.compat import convert
     from onnx_mps.custom import register_op
+    from onnx_mps.inspection import inspect
     from onnx_mps.loading import load
     from onnx_mps.metal import MetalKernel, ShaderFallbackWarning
     from onnx_mps.module import OnnxModule
+    from onnx_mps.parity import check_parity
+    from onnx_mps.session import InferenceSession, get_available_providers
     from onnx_mps.writeback import save_onnx
 
 # Imported at first use, so that `onnx-mps --help` does not wait for torch.
 _HOMES = {
+    "InferenceSession": "session",
     "MetalKernel": "metal",
     "OnnxModule": "module",
     "ShaderFallbackWarning": "metal",
+    "check_parity": "parity",
     "convert": "compat",
+    "get_available_providers": "session",
+    "inspect": "inspection",
     "load": "loading",
     "register_op": "custom",
     "save_onnx": "writeback",
@@ -27,6 +34,7 @@ _SUBMODULES = ("backend", "testing")
 
 __all__ = [
     "ExecutionError",
+    "InferenceSession",
     "InputError",
     "MetalKernel",
     "ModelFileError",
@@ -35,7 +43,10 @@ __all__ = [
     "SaveError",
     "ShaderFallbackWarning",
     "UnsupportedError",
+    "check_parity",
     "convert",
+    "get_available_providers",
+    "inspect",
     "load",
     "register_op",
     "save_onnx",

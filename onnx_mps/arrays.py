@@ -32,7 +32,7 @@ def to_tensor(array: np.ndarray) -> Tensor:
 
 def to_array(tensor: Tensor, onnx_type: int | None = None) -> np.ndarray:
     """`onnx_type` tells what the bytes of a narrow type mean; other tensors keep their own dtype."""
-    tensor = tensor.detach().cpu()
+    tensor = tensor.detach().cpu().contiguous()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16))
     if onnx_type in CODED_FLOATS:

@@ -24,7 +24,7 @@ SUB_BYTE_BITS: dict[int, int] = {
 }
 CODED_FLOATS = frozenset(code for code, name in _NAMES.items() if name.startswith(("FLOAT8", "FLOAT6", "FLOAT4")))
 # The types that `.half()`, `.bfloat16()` and `.float()` convert.
-CONVERTIBLE_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+CONVERTIBLE_FLOATS: tuple[int, ...] = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 # Metal cannot hold these, so their nodes run on the host.
 HOST_ONLY = frozenset({TensorProto.DOUBLE, TensorProto.COMPLEX128, TensorProto.STRING})
 

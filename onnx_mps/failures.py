@@ -31,7 +31,7 @@ def explain(error: Exception, codes: Sequence[Code]) -> ExecutionError | None:
     if origins[1:]:
         where += f", fused with {', '.join(origins[1:])},"
     arguments = fx.node.map_arg(node.args, lambda argument: values.get(argument.name))
-    inputs = ", ".join(_describe(argument) for argument in arguments if not callable(argument))  # type: ignore[union-attr]
+    inputs = ", ".join(_describe(argument) for argument in arguments if not callable(argument))
     message = f"Running {where} failed on inputs ({inputs})"
     if isinstance(error, torch.OutOfMemoryError) or not isinstance(error, _ORDINARY) or torch.compiler.is_compiling():
         error.add_note(message)

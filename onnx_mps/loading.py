@@ -22,7 +22,8 @@ from onnx_mps.passes.support import require_support
 from onnx_mps.program import anchors
 from onnx_mps.reading.files import ModelFile, ModelSource, open_model
 from onnx_mps.reading.importer import import_graph
-from onnx_mps.reading.preparing import cut, store_densely, untie_equal_weights
+from onnx_mps.reading.preparing import cut, store_densely
+from onnx_mps.reading.ties import restore_ties
 from onnx_mps.source import keep_source
 from onnx_mps.text import printable
 from onnx_mps.translate.graphs import translate
@@ -54,8 +55,7 @@ def load(
         file, graph = read_graph(source, outputs, narrow_float64=float64 == "narrow")
         apply_converters(graph)
         require_support(graph)
-        run_passes(graph, optimize=optimize, trainable=trainable)
-        return _build(file, graph, trainable)
+        return build_module(file, graph, trainable=trainable, optimize=optimize)
 
 
 @contextmanager
@@ -75,7 +75,7 @@ def read_graph(
 ) -> tuple[ModelFile, Graph]:
     file = open_model(source)
     store_densely(file)
-    untie_equal_weights(file)
+    restore_ties(file)
     if outputs is not None:
         cut(file.proto.graph, [outputs] if isinstance(outputs, str) else list(outputs))
     graph = import_graph(file, narrow_float64)
@@ -97,7 +97,8 @@ def _is_setting(port: Port) -> bool:
     return port.shape is not None and len(sizes) <= 1 and math.prod(sizes) <= _LARGEST_SETTING and not port.containers
 
 
-def _build(file: ModelFile, graph: Graph, trainable: bool) -> OnnxModule:
+def build_module(file: ModelFile, graph: Graph, *, trainable: bool, optimize: bool) -> OnnxModule:
+    run_passes(graph, optimize=optimize, trainable=trainable)
     module = OnnxModule()
     inputs, module.onnx_outputs = ports_of(file.proto.graph, graph)
     tree = Tree(graph, trainable, is_reserved)

@@ -131,6 +131,10 @@ class Node:
     def present_inputs(self) -> list[Value]:
         return [value for value in self.inputs if value is not None]
 
+    @property
+    def input_types(self) -> list[int | None]:
+        return [value.dtype if value else None for value in self.inputs]
+
     def input(self, index: int) -> Value | None:
         return self.inputs[index] if index < len(self.inputs) else None
 

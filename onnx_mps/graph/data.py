@@ -29,6 +29,10 @@ class Provenance(enum.Enum):
     MODULE_STATE = enum.auto()  # a parameter or a buffer, or folded from one
     LITERAL = enum.auto()  # written in the model's code
 
+    @property
+    def is_module_state(self) -> bool:
+        return self in (Provenance.PARAMETER, Provenance.MODULE_STATE)
+
 
 class Slot(NamedTuple):
     """Where a weight belongs in the file: stored tensor number `site` is `weight[rows]`, transposed, reshaped."""

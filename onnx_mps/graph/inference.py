@@ -40,6 +40,8 @@ def infer(node: Node) -> None:
         value.facts = facts
     if node.kind in ("Reshape", "Expand", "ConstantOfShape"):
         node.output.facts = node.output.facts._replace(shape=_requested_shape(node))
+    elif node.kind in _SIZES_FROM_CONTENTS and (shape := _SIZES_FROM_CONTENTS[node.kind](node)):
+        node.output.facts = node.output.facts._replace(shape=shape)
     for value, contents in zip(node.outputs, _contents(node) or ()):
         value.facts = Facts(value.dtype, contents.shape, contents=contents)
 
@@ -59,11 +61,15 @@ def _from_subgraphs(node: Node) -> list[Facts]:
 
 def _from_rules(node: Node) -> list[Facts]:
     operator, count = node.operator, len(node.outputs)
-    types = [value and value.dtype for value in node.inputs]
+    types = node.input_types
     # A user's operator may give any type, but what it makes of float64 must stay on the host.
     usual = [code for code in types if code in HOST_ONLY] if node.domain.startswith(CUSTOM) else types
     dtypes = operator.types(types, node.attributes) if operator and operator.types else usual[:1] * count
-    ranks = operator.ranks([v and v.rank for v in node.inputs], node.attributes) if operator and operator.ranks else []
+    ranks = (
+        operator.ranks([v.rank if v else None for v in node.inputs], node.attributes)
+        if operator and operator.ranks
+        else []
+    )
     return [Facts(dtype, unknown_sizes(rank)) for dtype, rank in zip_longest(dtypes, ranks)]
 
 
@@ -89,9 +95,9 @@ class _Question:
         )
 
     def _named(self, shape: Shape | None) -> tuple[int | str, ...] | None:
-        return shape and tuple(
-            self.names.setdefault(n, f"s{len(self.names)}") if isinstance(n, Symbol) else n for n in shape
-        )
+        if shape is None:
+            return None
+        return tuple(self.names.setdefault(n, f"s{len(self.names)}") if isinstance(n, Symbol) else n for n in shape)
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -109,12 +115,12 @@ def _hashable(attribute: Any) -> Any:
 def _from_schema(node: Node, schema: onnx.defs.OpSchema) -> list[Facts]:
     question = _Question(node, schema)
     known = {name: symbol for symbol, name in question.names.items()}
+
+    def size(answer: int | str | None) -> int | Symbol:
+        return answer if isinstance(answer, int) else known.get(answer or "") or Symbol()
+
     return [
-        Facts(
-            dtype,
-            sizes and tuple(n if isinstance(n, int) else known.get(n or "") or Symbol() for n in sizes),
-            containers,
-        )
+        Facts(dtype, None if sizes is None else tuple(map(size, sizes)), containers)
         for dtype, sizes, containers in _ask_onnx(question)
     ]
 
@@ -199,3 +205,32 @@ def _reshaped(source: Shape | None, sizes: list[Any], allow_zero: int) -> Shape:
         if not given - have and part and total % part == 0:
             rest = total // part if not left else left[0] if len(left) == 1 and total == part else rest
     return tuple(rest if isinstance(n, int) and n < 0 else n for n in sizes)
+
+
+def _range_shape(node: Node) -> Shape | None:
+    """Counting up to a size gives that size."""
+    start, limit, step = (
+        None if (contents := value and contents_of(value)) is None or contents.size != 1 else contents.item()
+        for value in map(node.input, range(3))
+    )
+    return (limit,) if start == 0 and step == 1 and symbols.is_size(limit) else None
+
+
+def _slice_shape(node: Node) -> Shape | None:
+    """Where a bound is not constant, onnx also forgets the axes that are left whole."""
+    source, bounds = node.present_inputs[0].shape, [contents_of(value) for value in node.present_inputs[1:3]]
+    axes, steps = node.argument("axes", 3), node.argument("steps", 4)
+    if not source or not isinstance(axes, list) or all(value.is_constant for value in node.present_inputs[1:]):
+        return None
+    sizes = list(source)
+    for index, axis in enumerate(axes):
+        if not isinstance(axis, int) or not -len(source) <= axis < len(source):
+            return None
+        size = source[axis]
+        known = [each.flat[index] for each in bounds if each is not None and each.size == len(axes)]
+        is_plain = len(known) == 2 and steps in (None, [1] * len(axes)) and all(isinstance(n, int) for n in known)
+        sizes[axis] = len(range(size)[known[0] : known[1]]) if is_plain and isinstance(size, int) else Symbol()
+    return tuple(sizes)
+
+
+_SIZES_FROM_CONTENTS = {"Range": _range_shape, "Slice": _slice_shape}

@@ -27,7 +27,7 @@ def node_proto(node: Node, schema: onnx.defs.OpSchema) -> NodeProto:
         # An empty list does not show its type.
         kind = int(declared[name].type) if value == () and name in declared else None
         value = numpy_helper.from_array(value.array) if isinstance(value, Data) else value
-        proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))  # type: ignore[arg-type]
+        proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))
     return proto
 
 

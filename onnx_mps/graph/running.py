@@ -46,7 +46,7 @@ def bind(
         if name == "wanted":
             keywords[name] = tuple(bool(value.users) for value in node.outputs)
         elif name == "input_types":
-            keywords[name] = tuple(value and value.dtype for value in node.inputs)
+            keywords[name] = tuple(node.input_types)
         else:
             keywords[name] = node.opset if name == "opset" else context(name)
     return arguments, keywords

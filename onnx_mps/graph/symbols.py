@@ -82,7 +82,7 @@ def _move(node: Node, inputs: list[Any]) -> list[np.ndarray] | None:
         return None
     items = np.concatenate([array.ravel() for array in inputs[:moved]])
     starts = np.cumsum([0] + [array.size for array in inputs[:moved]])
-    arguments = [
+    arguments: list[np.ndarray | None] = [
         np.arange(start, start + array.size).reshape(array.shape) for start, array in zip(starts, inputs[:moved])
     ]
     arguments += [None if setting is None else setting.astype(np.int64) for setting in settings]
@@ -126,7 +126,7 @@ def _apply(operation: Callable[..., Any], *items: Any) -> Any:
     if operation is runtime.choose and not isinstance(items[0], Symbol):
         return items[1] if items[0] else items[2]
     if operation is operator.eq and any(
-        _is_size(a) and not isinstance(b, Symbol) and b < 0 for a, b in (items, items[::-1])
+        is_size(a) and not isinstance(b, Symbol) and b < 0 for a, b in (items, items[::-1])
     ):
         return False
     if operation in (operator.mul, runtime.divide_toward_zero) and items[1] == 1:
@@ -136,5 +136,5 @@ def _apply(operation: Callable[..., Any], *items: Any) -> Any:
     return Symbol(operation, *items)
 
 
-def _is_size(item: Any) -> bool:
+def is_size(item: Any) -> bool:
     return isinstance(item, Symbol) and item.operation in (None, operator.getitem)

@@ -99,6 +99,7 @@ class Operator:
     random: the result differs between calls, so it is never folded or shared.
     waits: why the function waits for the device, if it does.
     shader: the Metal kernel that it can launch.
+    torch_suffices: from the call's arguments and keywords, whether it normally does without that kernel.
     refuse: from the attributes and input types, the cause why a node cannot be computed exactly, or None.
     types, ranks: inference for operators that have no ONNX schema. By default all outputs have the type of the
         first input and an unknown rank.
@@ -113,6 +114,7 @@ class Operator:
     random: bool = False
     waits: str | None = None
     shader: str | None = None
+    torch_suffices: Callable[[Sequence[Any], Attributes], bool] | None = None
     refuse: Callable[[Attributes, Sequence[int | None]], str | None] | None = None
     types: Rule | None = None
     ranks: Rule | None = None

@@ -63,7 +63,7 @@ class _Folder:
         if any(size is None or size > min(MOST_ELEMENTS, self.budget) for size in sizes):
             return None
         try:
-            results = run_on_host(node, [value and value.data and value.data.read() for value in node.inputs])
+            results = run_on_host(node, [v.data.read() if v and v.data else None for v in node.inputs])
         except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
             return None  # it may sit in a branch that never runs; if it does run, it fails under its own name
         self.budget -= sum(filter(None, sizes))

@@ -111,7 +111,5 @@ def _misfits(node: Node, operator: Operator) -> Iterator[str]:
         yield f"has {len(node.inputs)} inputs, and only {len(signature.inputs)} are supported"
     if operator.outputs is not None and any(value.users for value in node.outputs[operator.outputs :]):
         yield f"has {len(node.outputs)} outputs, and only {operator.outputs} are supported"
-    if operator.refuse and (
-        cause := operator.refuse(node.attributes, [value and value.dtype for value in node.inputs])
-    ):
+    if operator.refuse and (cause := operator.refuse(node.attributes, node.input_types)):
         yield f"cannot be computed exactly ({printable(cause)})"

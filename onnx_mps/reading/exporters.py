@@ -12,6 +12,7 @@ from onnx_mps.graph.data import Provenance
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _SCOPES = "pkg.torch.onnx.name_scopes"
+_TRACED_CALL = "pkg.torch.onnx.fx_node"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 # Steps that TensorFlow adds to the path of a layer or its variable.
 _TENSORFLOW_NOISE = re.compile(r"(Stateful)?PartitionedCall(_\d+)?|ReadVariableOp(_\d+)?|resource|read")
@@ -49,6 +50,12 @@ def dotted_path(slashed: str) -> str:
     return ".".join(steps)
 
 
+def mark_as_constant(tensor: TensorProto) -> None:
+    """In the dynamo exporter's terms: folded from something that is no parameter."""
+    tensor.ClearField("metadata_props")
+    tensor.metadata_props.add(key=_FOLDED_FROM, value="['constant']")
+
+
 class ExportRecord:
     """`is_parameter` is the dynamo exporter's list of parameters and buffers, and empty for other files."""
 
@@ -57,6 +64,7 @@ class ExportRecord:
         self.is_parameter = {
             name: kind == "PARAMETER" for kind, name in re.findall(r": (\w+) target='([^']*)'", signature)
         }
+        self._targets = dict(re.findall(r"(\w+): \w+ target='([^']*)'", signature))
         self._folded_from = {
             value.name: sources
             for value in (model.graph.value_info if signature else ())
@@ -65,6 +73,13 @@ class ExportRecord:
 
         self._from_pytorch = model.producer_name == "pytorch"
         self._initializers = {tensor.name for tensor in model.graph.initializer}
+
+    def state_read_by(self, node: NodeProto) -> list[str]:
+        """The parameters and buffers among the arguments of the call that the node was made from."""
+        call = next((entry.value for entry in node.metadata_props if entry.key == _TRACED_CALL), "")
+        if node.op_type == "InstanceNormalization" and "group_norm" in call:  # it only standardises
+            return []
+        return [self._targets[name] for name in re.findall(r"%(\w+)", call) if name in self._targets]
 
     def describe(self, name: str, tensor: TensorProto) -> tuple[str, Provenance]:
         """The tensor's original name, and where it came from."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto
 
@@ -56,23 +57,23 @@ def standard_body(
     domain: str, node: NodeProto, opset: int, attributes: Mapping[str, AttributeProto], inputs: Sequence[Value | None]
 ) -> FunctionProto | None:
     """The definition of a standard operator that has no function of ours."""
-    schema = None if find(domain, node.op_type, opset) else find_schema(domain, node.op_type, opset)
+    schema: Any = None if find(domain, node.op_type, opset) else find_schema(domain, node.op_type, opset)
     if schema is None or not set(attributes) <= set(schema.attributes):
         return None
     body = FunctionProto()
     if schema.has_function:
-        versions = schema.function_opset_versions  # type: ignore[attr-defined]
-        body.ParseFromString(schema.get_function_with_opset_version(_nearest(versions, opset)))  # type: ignore[attr-defined]
-    elif schema.has_context_dependent_function:  # type: ignore[attr-defined]
+        versions = schema.function_opset_versions
+        body.ParseFromString(schema.get_function_with_opset_version(_nearest(versions, opset)))
+    elif schema.has_context_dependent_function:
         resolved = NodeProto(op_type=node.op_type, domain=domain, input=node.input, output=node.output)
         for name, attribute in attributes.items():
             resolved.attribute.append(attribute)
             resolved.attribute[-1].name = name
         given = [*inputs, *[None] * (len(node.input) - len(inputs))]
         types = [type_proto(value.facts if value else UNKNOWN).SerializeToString() for value in given]
-        version = _nearest(schema.context_dependent_function_opset_versions, opset)  # type: ignore[attr-defined]
+        version = _nearest(schema.context_dependent_function_opset_versions, opset)
         body.ParseFromString(
-            schema.get_context_dependent_function_with_opset_version(version, resolved.SerializeToString(), types)  # type: ignore[attr-defined]
+            schema.get_context_dependent_function_with_opset_version(version, resolved.SerializeToString(), types)
         )
     body.attribute_proto.extend(
         formal.default_value for formal in schema.attributes.values() if formal.default_value.name

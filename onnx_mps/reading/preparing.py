@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
 from difflib import get_close_matches
 
 import numpy as np
 from onnx import AttributeProto, GraphProto, SparseTensorProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from onnx_mps.dtypes import CONVERTIBLE_FLOATS
 from onnx_mps.errors import InputError, ModelFileError
-from onnx_mps.reading.exporters import ExportRecord, scope_of
 from onnx_mps.reading.files import ModelFile
 from onnx_mps.reading.protos import all_nodes, in_execution_order, names_read
 from onnx_mps.reading.tensors import tensor_data
@@ -54,43 +51,11 @@ def store_densely(file: ModelFile) -> None:
                 attribute.CopyFrom(helper.make_attribute("value", dense(attribute.sparse_tensor)))
             elif attribute.name == "value_floats":
                 attribute.CopyFrom(
-                    helper.make_attribute("value", numpy_helper.from_array(np.float32(attribute.floats)))
-                )  # type: ignore[arg-type]
+                    helper.make_attribute("value", numpy_helper.from_array(np.array(attribute.floats, np.float32)))
+                )
     for graph in graphs:
         graph.initializer.extend(dense(sparse) for sparse in graph.sparse_initializer)
         graph.ClearField("sparse_initializer")
-
-
-def untie_equal_weights(file: ModelFile) -> None:
-    """PyTorch's exporters store equal parameters once, such as all fresh biases. They must train apart."""
-    graph = file.proto.graph
-    if file.proto.producer_name != "pytorch":
-        return
-    weights = {tensor.name: tensor for tensor in graph.initializer if tensor.data_type in CONVERTIBLE_FLOATS}
-
-    def copy(source: str, name: str) -> None:
-        graph.initializer.append(weights[source])
-        weights[name] = graph.initializer[-1]
-        weights[name].name = name
-
-    # TorchScript keeps the second name on an Identity node.
-    for index, node in reversed(list(enumerate(graph.node))):
-        if node.op_type == "Identity" and re.fullmatch(r"Identity_\d+", node.name) and node.input[0] in weights:
-            copy(node.input[0], node.output[0])
-            del graph.node[index]
-
-    # Dynamo leaves only the reader's scope, and the lost name in its list of parameters.
-    record = ExportRecord(file.proto)
-    for node in graph.node if record.is_parameter else ():
-        for index, name in enumerate(node.input):
-            if name not in weights or math.prod(weights[name].dims) != max(weights[name].dims, default=1):
-                continue
-            original = record.describe(name, weights[name])[0]
-            lost = f"{scope_of(node)}.{original.rpartition('.')[2]}"
-            if original != lost and record.is_parameter.get(original) and record.is_parameter.get(lost):
-                if lost not in weights and len(np.unique(tensor_data(weights[name], file).array)) == 1:
-                    copy(name, lost)
-                node.input[index] = lost if lost in weights else name
 
 
 def cut(graph: GraphProto, outputs: Sequence[str]) -> None:

@@ -23,7 +23,7 @@ def walk(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
     for holder in (model.graph, *model.functions):
-        yield from walk(holder.node)  # type: ignore[attr-defined]
+        yield from walk(holder.node)
 
 
 def stored_tensors(model: ModelProto) -> list[TensorProto]:

@@ -110,7 +110,7 @@ def _reference(forms: Forms, node: Node) -> None:
     keywords = {
         "node": forms.constant(node_proto(node, schema).SerializeToString(), HOST),
         "version": node.opset,
-        "input_types": [value and value.dtype for value in node.inputs],
+        "input_types": node.input_types,
         "output_types": [value.dtype for value in node.outputs],
     }
     _call(forms, node, found, [value and forms.tensor(value, HOST) for value in node.inputs], keywords, HOST)

@@ -71,7 +71,8 @@ def test_shape_work_neither_waits_nor_uploads(name, counts):
 def test_a_setting_passed_from_the_host_costs_no_wait(counts):
     module = onnx_mps.load(
         parse("""g (float[?,?,?] x, int64 rate) => (float[?,?,?] y) <int64 k = {8}> { c = Equal(rate, k)
-        y = If(c) <then_branch = a () => (float[] o) { o = Neg(x) }, else_branch = b () => (float[] o) { o = Abs(x) }> }""")
+        y = If(c) <then_branch = a () => (float[] o) { o = Neg(x) },
+                   else_branch = b () => (float[] o) { o = Abs(x) }> }""")
     ).to("mps")
     x = torch.from_numpy(X).to("mps")
     counts.clear()
@@ -123,7 +124,8 @@ def test_a_constant_condition_leaves_only_its_branch(device):
 
 def test_a_function_runs_under_its_own_opset_with_its_defaults(device):
     model = parse("""g (float[?,?,?] x) => (float[?,?,?] y) { a = local.Soft(x)  y = local.Soft<along=2>(a) }
-        <domain: "local", opset_import: ["" : 11]> Soft <along: int = 1> (v) => (w) { w = Softmax<axis: int = @along>(v) }""")
+        <domain: "local", opset_import: ["" : 11]>
+        Soft <along: int = 1> (v) => (w) { w = Softmax<axis: int = @along>(v) }""")
     expected = torch.from_numpy(X).flatten(1).softmax(1).reshape(X.shape).softmax(2)
     torch.testing.assert_close(onnx_mps.load(model).to(device)(X).cpu(), expected)
 

@@ -1,0 +1,3 @@
+from onnx_mps.cli import main
+
+main()

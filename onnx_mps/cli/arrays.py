@@ -1,0 +1,68 @@
+"""Arrays on the command line: .npz and .npy files in, an .npz file out."""
+
+from __future__ import annotations
+
+import re
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from onnx_mps.errors import InputError, SaveError
+
+
+def read_inputs(arguments: Sequence[str]) -> dict[str, np.ndarray] | list[np.ndarray] | None:
+    """Each argument is FILE.npz, NAME=FILE.npy, or FILE.npy for the next input in the graph's order."""
+    named: dict[str, np.ndarray] = {}
+    listed: list[np.ndarray] = []
+    for argument in arguments:
+        name, _, path = ("", "", argument) if Path(argument).exists() else argument.rpartition("=")
+        try:
+            contents = np.load(Path(path).expanduser(), allow_pickle=False)
+            if isinstance(contents, np.ndarray):
+                contents = {name: contents} if name else {"arr_0": contents}
+            for key, array in contents.items():
+                # np.savez calls arrays that have no name arr_0, arr_1, ...
+                if re.fullmatch(r"arr_\d+", key):
+                    listed.append(array)
+                else:
+                    named[key] = array
+        except OSError as error:
+            raise InputError(f"Cannot read the inputs {path!r}: {error.strerror}.") from error
+        except (EOFError, ValueError, zipfile.BadZipFile) as error:
+            raise InputError(
+                f"{path!r} is not a whole .npy or .npz file of plain arrays. Write it with numpy.savez."
+            ) from error
+    if named and listed:
+        raise InputError("Give every input a name (NAME=FILE.npy), or none of them.")
+    return named or listed or None
+
+
+def read_dims(arguments: Sequence[str]) -> dict[str, int]:
+    pairs = [argument.rpartition("=") for argument in arguments]
+    for argument, (name, _, size) in zip(arguments, pairs):
+        if not (name and size.isdecimal()):
+            raise InputError(f"--dim takes NAME=SIZE, such as batch=2, not {argument!r}.")
+    return {name: int(size) for name, _, size in pairs}
+
+
+def write_outputs(path: Path, arrays: Mapping[str, np.ndarray], overwrite: bool) -> None:
+    # numpy.savez takes names as keywords, where an output called "file" would clash.
+    try:
+        with zipfile.ZipFile(path, "w" if overwrite else "x") as archive:
+            for name, array in arrays.items():
+                # The format has no type for Python strings or for bfloat16 and its kin.
+                plain = (
+                    array.astype(str)
+                    if array.dtype == object
+                    else array
+                    if array.dtype.isbuiltin == 1
+                    else array.astype("f")
+                )
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, plain, allow_pickle=False)
+    except FileExistsError as error:
+        raise SaveError(f"{str(path)!r} already exists. Pass --overwrite to replace it.") from error
+    except OSError as error:
+        raise SaveError(f"Cannot write {str(path)!r}: {error.strerror}.") from error

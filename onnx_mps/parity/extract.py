@@ -1,0 +1,70 @@
+"""One step of a model as a test case, in the layout of ONNX's own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
+
+from onnx_mps.arrays import onnx_type_of
+from onnx_mps.errors import SaveError
+from onnx_mps.reading.protos import in_execution_order, names_read, stored_tensors
+from onnx_mps.writeback import Draft
+from onnx_mps.writeback.draft import embed
+
+
+class Case(NamedTuple):
+    model: ModelProto
+    inputs: list[Any]
+    output: Any
+
+    def write(self, folder: Path) -> None:
+        try:
+            if folder.exists() and any(folder.iterdir()):
+                raise SaveError(f"{str(folder)!r} is not empty. Name a new folder for the test case.")
+            (data := folder / "test_data_set_0").mkdir(parents=True)
+            (folder / "model.onnx").write_bytes(self.model.SerializeToString())
+            for index, (port, value) in enumerate(zip(self.model.graph.input, self.inputs)):
+                (data / f"input_{index}.pb").write_bytes(_serialized(value, port.name))
+            (data / "output_0.pb").write_bytes(_serialized(self.output, self.model.graph.output[0].name))
+        except OSError as error:
+            raise SaveError(f"Cannot write the test case into {str(folder)!r}: {error.strerror}.") from error
+
+
+def extract_case(draft: Draft, value: str, known: Mapping[str, Any]) -> Case:
+    """The nodes that lead to `value` from the other `known` values."""
+    graph = draft.hollow.graph
+    between = [node for node in graph.node if value in node.output or known.keys().isdisjoint(node.output)]
+    nodes = in_execution_order(between, [value])
+    read = dict.fromkeys(name for node in nodes for name in names_read(node))
+    inputs = [name for name in read if name in known and not any(name in node.output for node in nodes)]
+    weights = [tensor for tensor in graph.initializer if tensor.name in read]
+
+    # Copying loses a tensor's site, so only what is needed is filled, in place, and then emptied again.
+    holder = ModelProto(opset_import=draft.hollow.opset_import, ir_version=max(draft.hollow.ir_version, 4))
+    everything = stored_tensors(draft.hollow)
+    skipped = {id(tensor) for tensor in graph.initializer if tensor.name not in read}
+    filled = [everything[site] for site in draft.payloads if id(everything[site]) not in skipped]
+    for site, payload in draft.payloads.items():
+        if id(everything[site]) not in skipped:
+            embed(everything[site], payload())
+    ports = {"input": [_port(name, known[name]) for name in inputs], "output": [_port(value, known[value])]}
+    holder.graph.CopyFrom(GraphProto(name="divergence", node=nodes, initializer=weights, **ports))  # type: ignore[arg-type]
+    holder.functions.extend(draft.hollow.functions)
+    for tensor in filled:
+        tensor.ClearField("raw_data")
+    return Case(holder, [known[name] for name in inputs], known[value])
+
+
+def _port(name: str, value: Any) -> ValueInfoProto:
+    if isinstance(value, list):
+        return helper.make_tensor_sequence_value_info(name, onnx_type_of(value[0] if value else np.zeros(0, "f")), None)
+    return helper.make_tensor_value_info(name, onnx_type_of(value), value.shape)
+
+
+def _serialized(value: Any, name: str) -> bytes:
+    proto = numpy_helper.from_list(value, name) if isinstance(value, list) else numpy_helper.from_array(value, name)
+    return proto.SerializeToString()
