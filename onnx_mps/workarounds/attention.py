@@ -11,6 +11,8 @@ Rows that see no key are zeroed by torch itself, on mps since https://github.com
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -41,12 +43,21 @@ def attention(
         mask = _kernel_mask(mask, q, k.shape[2])
     grouped = bool(q.shape[1] != k.shape[1])
     if q.is_mps:
-        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+        q, k, v = _contiguous(q, k, v)
     elif grouped and q.is_cuda and (mask is not None or q.dtype == torch.float32):
         # The CUDA kernel that serves these cases takes no groups, and the fallback builds the whole score matrix.
         k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
         grouped = False
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped)
+
+
+def _contiguous(q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
+    """Operands of one shape are copied in one launch."""
+    if k.is_contiguous() or v.is_contiguous() or k.shape != v.shape or not q.dtype == k.dtype == v.dtype:
+        return q.contiguous(), k.contiguous(), v.contiguous()
+    if q.is_contiguous() or q.shape != k.shape:
+        return q.contiguous(), *torch.stack([k, v]).contiguous().unbind()
+    return torch.stack([q, k, v]).contiguous().unbind()
 
 
 def _kernel_mask(mask: Tensor, q: Tensor, keys: int) -> Tensor:

@@ -18,7 +18,7 @@ from onnx_mps.dtypes import TORCH_TYPES
 from onnx_mps.graph import Editor, Graph, Node, Value, rewrite
 from onnx_mps.passes.kinds import ELEMENTWISE, FLOATS
 
-_COMMUTATIVE = frozenset({"Add", "Mul", "Max", "Min"})
+_COMMUTATIVE = frozenset({"Add", "Mul", "Max", "And", "Or"})
 
 
 class Match(NamedTuple):
@@ -32,6 +32,10 @@ class Match(NamedTuple):
             yield Match({**self.names, name: meaning}, self.nodes)
         elif self.names[name] == meaning:
             yield self
+
+    def is_private(self) -> bool:
+        """Whether nothing else reads the values inside the pattern, so that a rewrite saves their work."""
+        return all(user in self.nodes for node in self.nodes[1:] for user in node.output.users)
 
     def keeps_rank(self, x: Value) -> bool:
         """Whether no constant adds axes to `x` by broadcasting."""
@@ -127,6 +131,27 @@ def product(a: Pattern, b: Pattern, c: Pattern) -> Pattern:
 
 def scaled(pattern: Pattern, factor: float) -> Pattern:
     return pattern * factor | pattern / (1 / factor)
+
+
+def maybe_cast(pattern: Pattern) -> Pattern:
+    return pattern | op("Cast", pattern)
+
+
+def reduction(kind: str, of: Pattern) -> Pattern:
+    """One that keeps its axes. All those of a pattern have the same, under the name "axes"."""
+    return op(kind, of).binding("axes", _reduced_axes)
+
+
+def _reduced_axes(node: Node) -> tuple[int, ...] | None:
+    """Counted from the end."""
+    rank, axes = node.present_inputs[0].rank, node.argument("axes", 1)
+    if node.op == "GlobalAveragePool":
+        axes = tuple(range(2, rank or 0))
+    if not isinstance(axes, list | tuple) or not axes or not node.attributes.get("keepdims", 1):
+        return None
+    if rank is None:
+        return (-1,) if list(axes) == [-1] else None
+    return tuple(sorted({axis % rank - rank for axis in axes})) if all(-rank <= a < rank for a in axes) else None
 
 
 def number_in(value: Value | None) -> Any:

@@ -4,44 +4,28 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from onnx_mps.graph import Editor, Node, Value
+from onnx_mps.graph import Editor, Value
 from onnx_mps.passes.fuse.affine import absorb_bias, absorb_scale
-from onnx_mps.passes.fuse.matching import Match, Pattern, anything, is_float, op, rule, scalar
+from onnx_mps.passes.fuse.matching import Match, Pattern, anything, is_float, maybe_cast, op, reduction, rule, scalar
 from onnx_mps.passes.kinds import HALVES
 
 
-def _reduced_axes(node: Node) -> tuple[int, ...] | None:
-    """Counted from the end."""
-    rank, axes = node.present_inputs[0].rank, node.argument("axes", 1)
-    if node.op == "GlobalAveragePool":
-        axes = tuple(range(2, rank or 0))
-    if not isinstance(axes, list | tuple) or not axes or not node.attributes.get("keepdims", 1):
-        return None
-    if rank is None:
-        return (-1,) if list(axes) == [-1] else None
-    return tuple(sorted({axis % rank - rank for axis in axes})) if all(-rank <= a < rank for a in axes) else None
-
-
 def _mean(of: Pattern) -> Pattern:
-    return (op("ReduceMean", of) | op("GlobalAveragePool", of)).binding("axes", _reduced_axes)
+    return reduction("ReduceMean", of) | reduction("GlobalAveragePool", of)
 
 
 def _square(of: Pattern) -> Pattern:
     return op("Pow", of, 2) | of * of
 
 
-def _maybe_cast(pattern: Pattern) -> Pattern:
-    return pattern | op("Cast", pattern)
-
-
 def _deviation(variance: Pattern) -> Pattern:
     padded = variance + scalar("epsilon")
-    return _maybe_cast(op("Sqrt", padded) | op("Pow", padded, 0.5))
+    return maybe_cast(op("Sqrt", padded) | op("Pow", padded, 0.5))
 
 
 def _inverse_deviation(variance: Pattern) -> Pattern:
     deviation = _deviation(variance)
-    return _maybe_cast(
+    return maybe_cast(
         op("Reciprocal", deviation) | op("Div", 1, deviation) | op("Pow", variance + scalar("epsilon"), -0.5)
     )
 
@@ -50,10 +34,10 @@ def _divided(values: Pattern, variance: Pattern) -> Pattern:
     return values / _deviation(variance) | values * _inverse_deviation(variance)
 
 
-_X = _maybe_cast(anything("x"))
+_X = maybe_cast(anything("x"))
 _SCALE, _BIAS = anything("scale"), anything("bias")
-_MEAN = _maybe_cast(_mean(_X))
-_CENTERED = _maybe_cast(_X - _MEAN)
+_MEAN = maybe_cast(_mean(_X))
+_CENTERED = maybe_cast(_X - _MEAN)
 _MOMENTS_APART = _mean(_square(_X)) - _square(_MEAN)
 _VARIANCE = _mean(_square(_CENTERED)) | _MOMENTS_APART | op("Max", _MOMENTS_APART, 0)
 _INVERSE = _inverse_deviation(_VARIANCE)

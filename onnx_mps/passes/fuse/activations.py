@@ -1,0 +1,58 @@
+"""Activation functions written out as arithmetic."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from onnx_mps.graph import Editor, Node, Value
+from onnx_mps.passes.fuse.matching import Match, Pattern, Rule, anything, is_float, op, product, scaled
+
+_SIXTH = float(np.float32(1 / 6))
+_TANH_SLOPE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+def _becomes(pattern: Pattern, kind: str, **attributes: Any) -> Rule:
+    def apply(match: Match, editor: Editor) -> bool:
+        if fits := match.keeps_rank(match.names["x"]):
+            editor.become(kind, match.names["x"], **attributes)
+        return fits
+
+    return Rule(pattern, apply)
+
+
+def _times_x(gate: Pattern, factor: float) -> Pattern:
+    return scaled(_X * gate, factor) | scaled(_X, factor) * gate | _X * scaled(gate, factor)
+
+
+def _setting(node: Node | None, name: str, index: int) -> Any:
+    found = node and node.argument(name, index)
+    return found[0] if isinstance(found, list) and len(found) == 1 else found
+
+
+def _clips_to_six(value: Value) -> bool:
+    return (_setting(value.producer, "min", 1), _setting(value.producer, "max", 2)) == (0, 6)
+
+
+def _has_slope_of_a_sixth(value: Value) -> bool:
+    get = value.producer.attributes.get if value.producer else {}.get
+    return math.isclose(get("alpha", 0.2), _SIXTH, rel_tol=3e-7) and get("beta", 0.5) == 0.5
+
+
+_X = anything("x").where(is_float)
+_CUBIC = op("Pow", _X, 3) * _TANH_CUBIC | product(_X, _X, _X) * _TANH_CUBIC | _X * _TANH_CUBIC * _X * _X
+_QUADRATIC = (op("Pow", _X, 2) | _X * _X) * _TANH_CUBIC | _X * _TANH_CUBIC * _X
+_TANH_ARGUMENT = (_X + _CUBIC) * _TANH_SLOPE | (_X * _TANH_SLOPE) * (_QUADRATIC + 1)
+_RELU6 = op("Clip", _X + 3).where(_clips_to_six)
+
+RULES = (
+    _becomes(_times_x(op("Erf", scaled(_X, math.sqrt(0.5))) + 1, 0.5), "Gelu"),
+    _becomes(_X * (op("Erf", scaled(_X, math.sqrt(0.5))) * 0.5 + 0.5), "Gelu"),
+    _becomes(_times_x(op("Tanh", _TANH_ARGUMENT) + 1, 0.5), "Gelu", approximate="tanh"),
+    _becomes(_X * op("Sigmoid", _X), "Swish"),
+    _becomes(_X * op("Tanh", op("Softplus", _X)), "Mish"),
+    _becomes(_times_x(_RELU6, 1 / 6) | _X * op("HardSigmoid", _X).where(_has_slope_of_a_sixth), "HardSwish"),
+    _becomes(scaled(_RELU6, 1 / 6), "HardSigmoid", alpha=_SIXTH),
+)

@@ -1,0 +1,123 @@
+"""Attention: two matrix products around a Softmax become one fused kernel."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from onnx_mps.graph import Editor, Node, Value
+from onnx_mps.passes.fuse.matching import Match, Pattern, anything, maybe_cast, number, op, rule
+from onnx_mps.passes.fuse.scores import Scores, read_scores
+from onnx_mps.passes.kinds import HALVES
+
+# A row of a constant mask whose peak is above this keeps its scores.
+_MILD_PENALTY = -100
+
+
+def _is_over_last_axis(value: Value) -> bool:
+    node = value.producer
+    axis = node and node.attributes.get("axis", -1 if node.opset >= 13 else 1)
+    return axis == -1 or (value.rank is not None and axis == value.rank - 1)
+
+
+_SOFTMAX = maybe_cast(op("Softmax", maybe_cast(anything("logits"))).where(_is_over_last_axis))
+# Exporters guard scaled_dot_product_attention so, since it gives zeros for a row that sees no key.
+_GUARDED = maybe_cast(op("Where", op("IsNaN", _SOFTMAX), 0, _SOFTMAX))
+
+
+@rule(op("MatMul", _SOFTMAX | _GUARDED, anything("v")))
+def attention(match: Match, editor: Editor) -> bool:
+    logits, v = match.names["logits"], match.names["v"]
+    precisions = {v.dtype, TensorProto.FLOAT, TensorProto.BOOL} if v.dtype in HALVES else {v.dtype, TensorProto.BOOL}
+    if v.dtype is None or logits.dtype != v.dtype or any(node.output.dtype not in precisions for node in match.nodes):
+        return False
+    if (v.rank or 0) < 2 or not match.is_private() or not match.keeps_rank(logits):
+        return False
+    scores = read_scores(logits, editor)
+    if scores is None or scores.power not in (0, -0.5) or not 0 < scores.scale < math.inf:
+        return False
+    settings: dict[str, Any] = {"scale": scores.scale}
+    if scores.power:
+        settings["over_root_of_size"] = 1
+    (k, groups), (ungrouped_v, value_groups) = _ungrouped(scores.k), _ungrouped(v)
+    if groups == value_groups > 1:
+        scores.k, v, settings["groups"] = k, ungrouped_v, groups
+    masks = []
+    if _is_causal(scores):
+        settings["is_causal"] = 1
+    elif scores.mask is not None:
+        masks = _levelled(scores.mask, any(node.op == "IsNaN" for node in match.nodes), editor)
+    editor.become("onnx_mps.FusedAttention", scores.q, scores.k, v, *masks, **settings)
+    return True
+
+
+_REPEATED = op("Reshape", op("Expand", op("Unsqueeze", anything("x"))))
+
+
+def _ungrouped(value: Value) -> tuple[Value, int]:
+    """The keys or values before each head was repeated, and how often it was."""
+    match = _REPEATED.first(value)
+    if match is None or match.names["x"].rank != 4:
+        return value, 1
+    _, expand, unsqueeze = match.nodes
+    batch, heads, length, size = match.names["x"].shape
+    groups = expand.output.shape[2] if expand.output.rank == 5 and expand.output.shape else None
+    if not (isinstance(groups, int) and isinstance(heads, int) and unsqueeze.argument("axes", 1) in ([2], (2,), [-3])):
+        return value, 1
+    repeats = expand.output.shape == (batch, heads, groups, length, size)
+    return (
+        (match.names["x"], groups) if repeats and value.shape == (batch, heads * groups, length, size) else (value, 1)
+    )
+
+
+def _filled(fill: float) -> Pattern:
+    def is_filled(value: Value) -> bool:
+        contents = value.producer and value.producer.attributes.get("value")
+        return contents is not None and contents.array.item() == fill
+
+    return op("Expand", fill) | op("ConstantOfShape").where(is_filled)
+
+
+def _triangle(of: Pattern, upper: int) -> Pattern:
+    """The upper one lacks the diagonal."""
+
+    def has_form(node: Node) -> bool | None:
+        return (node.attributes.get("upper", 1) == upper and node.argument("k", 1, 0) in (upper, [upper])) or None
+
+    return op("Trilu", of).binding("triangle", has_form)
+
+
+_NOTHING = number(0) | _filled(0) | op("ConstantOfShape").where(lambda v: v.producer and not v.producer.attributes)
+_SEEN = maybe_cast(_triangle(_filled(1), upper=0))
+_HIDDEN = op("Equal", _SEEN, 0) | op("Not", _SEEN) | maybe_cast(_triangle(_filled(1), upper=1))
+_CAUSAL = (
+    op("Where", _SEEN, _NOTHING, -math.inf)
+    | op("Where", _HIDDEN, -math.inf, _NOTHING)
+    | _triangle(_filled(-math.inf), upper=1)
+)
+
+
+def _is_causal(scores: Scores) -> bool:
+    if scores.mask is None or not (scores.q.shape and scores.k.shape) or not (match := _CAUSAL.first(scores.mask)):
+        return False
+    shape = scores.q.shape[-2], scores.k.shape[-2]
+    return scores.mask.shape == shape and all(node.output.shape == shape for node in match.nodes if node.op == "Trilu")
+
+
+_ALL_OR_NOTHING = op("Where", anything("seen"), 0, -math.inf) | op("Where", anything("hidden"), -math.inf, 0)
+
+
+def _levelled(mask: Value, guarded: bool, editor: Editor) -> list[Value]:
+    """The operator's mask inputs. The kernels take a mask as it is only if they agree on its fully masked rows."""
+    table = mask.constant
+    if table is not None and table.size and (np.atleast_1d(table).max(-1) > _MILD_PENALTY).all():
+        return [mask]
+    if guarded and _ALL_OR_NOTHING.first(mask):
+        return [mask]
+    return editor.add_many("onnx_mps.LevelMask", [mask], 2, blind_rows_are_zero=int(guarded))
+
+
+RULES = (attention,)

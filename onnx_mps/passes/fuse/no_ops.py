@@ -1,0 +1,97 @@
+"""Drops nodes that change nothing, and joins chains of views."""
+
+from __future__ import annotations
+
+from onnx import TensorProto
+
+from onnx_mps.graph import Editor, Node, Value
+from onnx_mps.passes.fuse.matching import Match, anything, op, rule
+from onnx_mps.passes.kinds import FLOATS, HALVES
+
+_X = anything("x")
+_INTEGER = _X.where(lambda value: value.dtype and value.dtype not in FLOATS)  # for floats, -0 + 0 is not -0
+
+
+@rule(_X * 1 | _X / 1 | op("Pow", _X, 1) | _INTEGER + 0 | _INTEGER - 0 | op("And", _X, True) | op("Or", _X, False))
+def neutral(match: Match, editor: Editor) -> bool:
+    if unchanged := match.keeps_rank(match.names["x"]):
+        editor.forward(match.names["x"])
+    return unchanged
+
+
+@rule(op("Cast", op("Cast", _X)))
+def there_and_back(match: Match, editor: Editor) -> bool:
+    x, (back, there) = match.names["x"], match.nodes
+    lossless = x.dtype == TensorProto.BOOL or x.dtype in HALVES
+    wide = (TensorProto.FLOAT, TensorProto.DOUBLE) if x.dtype in HALVES else (TensorProto.INT32, TensorProto.INT64)
+    if unchanged := lossless and there.output.dtype in wide and back.output.dtype == x.dtype:
+        editor.forward(x)
+    return unchanged
+
+
+@rule(op("Reshape", _X) | op("Expand", _X))
+def same_shape(match: Match, editor: Editor) -> bool:
+    x, result = match.names["x"], editor.current.output
+    # At the model's end the sizes are those of its head, which users replace.
+    is_inner = all(isinstance(user, Node) for user in result.users)
+    if unchanged := is_inner and x.shape is not None and x.shape == result.shape:
+        editor.forward(x)
+    return unchanged
+
+
+def permutation(node: Node) -> tuple[int, ...] | None:
+    """None if it is unknown, or faulty."""
+    order = node.attributes.get("perm") or tuple(reversed(range(node.present_inputs[0].rank or 0)))
+    return order if order and sorted(order) == list(range(len(order))) else None
+
+
+def transposed(x: Value, order: tuple[int, ...], editor: Editor) -> Value:
+    """A view of `x`, straight from its source if it is a Transpose itself."""
+    inner = x.producer
+    if inner and inner.kind == "Transpose" and len(first := permutation(inner) or ()) == len(order):
+        x, order = inner.present_inputs[0], tuple(first[axis] for axis in order)
+    return x if order == tuple(range(len(order))) else editor.add("Transpose", x, perm=order)
+
+
+def swap_last_axes(x: Value, editor: Editor) -> Value:
+    *leading, rows, columns = range(x.rank or 0)
+    return transposed(x, (*leading, columns, rows), editor)
+
+
+def _replace(value: Value, editor: Editor) -> bool:
+    if not value.users:  # just added
+        editor.become_as(value)
+    else:
+        editor.forward(value)
+    return True
+
+
+@rule(op("Transpose", _X).binding("order", permutation))
+def transposes(match: Match, editor: Editor) -> bool:
+    x, order = match.names["x"], match.names["order"]
+    shorter = order == tuple(sorted(order)) or (x.producer and x.producer.kind == "Transpose")
+    return bool(shorter) and _replace(transposed(x, order, editor), editor)
+
+
+@rule(op("Reshape", op("Transpose", op("Reshape", _X)).binding("order", permutation)))
+def transpose_of_flattened(match: Match, editor: Editor) -> bool:
+    """The dynamo exporter swaps the last two axes at rank 3, which makes a copy."""
+    x, (restored, _, flattened) = match.names["x"], match.nodes
+    if match.names["order"] != (0, 2, 1) or (x.rank or 0) < 3:
+        return False
+    *leading, rows, columns = x.shape
+    if (flattened.output.shape or ())[1:] != (rows, columns) or restored.output.shape != (*leading, columns, rows):
+        return False
+    return _replace(swap_last_axes(x, editor), editor)
+
+
+@rule(op("Reshape", op("Reshape", _X) | op("Flatten", _X) | op("Unsqueeze", _X), anything("shape")))
+def reshapes(match: Match, editor: Editor) -> bool:
+    shape, attributes = match.names["shape"], editor.current.attributes
+    # Otherwise a zero copies a size of the value in between.
+    if literal := bool(attributes.get("allowzero") or (shape.constant is not None and shape.constant.all())):
+        editor.become("Reshape", match.names["x"], shape, **attributes)
+    return literal
+
+
+RULES = (neutral, there_and_back, same_shape, transposes, transpose_of_flattened, reshapes)
