@@ -40,6 +40,8 @@ def check_probes() -> None:
 
 def sanitize(tool: str) -> None:
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", f"kns={ENTRY_PREFIX}"]
+    # At import, cuda.bindings asks for entry points that an older driver lacks. Our own calls check their status.
+    command += ["--report-api-errors", "no"]
     # With torch's allocator, an overrun would stay inside a cached block.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     subprocess.run([*command, sys.executable, "-m", __package__, "probe"], env=environment, check=True)

@@ -49,8 +49,9 @@ def _twin(
         steps, *parameters = align(steps, parameters, 1, block)
     else:
         parameters = [parameter.index_select(1, block_of_column) for parameter in parameters]
-    steps = steps - (default_zero if zeros is None else parameters[1])
-    return (steps * parameters[0]).to(scales.dtype).reshape(scales.shape[0], columns)
+    # `steps` is a fresh copy, and each further one would be as large as the float weights.
+    steps.sub_(default_zero if zeros is None else parameters[1]).mul_(parameters[0])
+    return steps.to(scales.dtype).reshape(scales.shape[0], columns)
 
 
 def _launch(

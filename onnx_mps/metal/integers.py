@@ -29,11 +29,14 @@ def unpack(packed: Tensor, bits: int, signed: bool) -> Tensor:
     """One element a byte, from bytes that hold several along the last axis, the first in the lowest bits."""
     if bits == 8:
         return packed.view(torch.int8) if signed else packed
-    if not signed:
-        shifts = torch.arange(0, 8, bits, device=packed.device, dtype=torch.uint8)
-        return ((packed.unsqueeze(-1) >> shifts) & (2**bits - 1)).flatten(-2)
-    fields = [(packed.view(torch.int8) << shift) >> (8 - bits) for shift in range(8 - bits, -1, -bits)]
-    return torch.stack(fields, -1).flatten(-2)
+    # Each byte is widened to a word and shifted until every element has a byte of its own: no strided pass.
+    word, shifts, mask = (torch.int16, (4,), 0x0F0F) if bits == 4 else (torch.int32, (12, 6), 0x03030303)
+    spread = packed.to(word, memory_format=torch.contiguous_format)
+    for shift in shifts:
+        spread = spread | (spread << shift)
+    elements = (spread & mask).view(torch.int8 if signed else torch.uint8)
+    sign = 1 << (bits - 1)
+    return (elements ^ sign) - sign if signed else elements
 
 
 def unpack_like(integers: Tensor, shape: Sequence[int], bits: int, signed: bool) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 
 import onnx_mps
 from onnx_mps.errors import ExecutionError, UnsupportedError
-from onnx_mps.ops.contrib.block_quantized import FEW_ROWS
+from onnx_mps.ops.contrib.block_quantized import FEW_ROWS, matmul_n_bits
 from tests.graphs import assert_matches_onnxruntime, assert_same, node_model, run_onnxruntime
 
 
@@ -111,6 +111,26 @@ def test_gradients_need_no_dequantised_copy(rows, device):
     torch.testing.assert_close(x.grad.cpu(), upstream @ weight.T)
     torch.testing.assert_close(bias.grad.cpu(), upstream.sum(0))
     assert sum(tensor.nbytes for tensor in saved) < weight.nbytes / 4
+
+
+def test_gradients_reach_scales_and_float_zero_points(device):
+    inputs, sizes = small_product((2,), zeros="float")
+    x, codes, scales, zeros = (torch.from_numpy(array).to(device) for array in inputs[:4])
+    matmul_n_bits(x, codes, scales.requires_grad_(), zeros.requires_grad_(), **sizes).sum().backward()
+    steps = np.stack([inputs[1] & 15, inputs[1] >> 4], -1).reshape(6, 3, 16) - inputs[3][..., None]
+    column_sums = inputs[0].sum(0).reshape(3, 16)
+    expected = [(steps * column_sums).sum(-1), -inputs[2] * column_sums.sum(-1)]
+    assert_same([scales.grad.cpu().numpy(), zeros.grad.cpu().numpy()], expected)
+
+
+@pytest.mark.parametrize("rows", [2, 20])
+def test_a_product_compiles_whole_with_its_gradient(rows, device):
+    inputs, sizes = small_product((rows,))
+    module = onnx_mps.load(product_model(inputs, **sizes)[0]).to(device)
+    x = torch.from_numpy(inputs[0]).to(device).requires_grad_()
+    ours, eager = (f(x) for f in (torch.compile(module, backend="aot_eager", fullgraph=True), module))
+    torch.testing.assert_close(ours.cpu(), eager.cpu())
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x)[0].cpu() for y in (ours, eager)))
 
 
 @pytest.mark.parametrize(("rows", "launches"), [(1, 1), (FEW_ROWS, 1), (FEW_ROWS + 1, 2)])

@@ -144,6 +144,14 @@ def test_a_scale_can_be_learned(device):
     assert scale.grad.tolist() == codes.sum(1).tolist()
 
 
+def test_a_round_trip_exports_with_a_dynamic_batch(device):
+    x = np.random.default_rng(5).standard_normal((4, 3, 5)).astype(np.float32)
+    module = onnx_mps.load(round_trip_model(x, np.float32([0.1, 0.2, 0.3]), np.int8([1, 2, 3]))[0]).to(device)
+    x = torch.from_numpy(x).to(device)
+    program = torch.export.export(module, (x,), dynamic_shapes=[{0: torch.export.Dim("batch", min=2)}])
+    assert torch.equal(program.module()(x.repeat(3, 1, 1)).cpu(), module(x).cpu().repeat(3, 1, 1))
+
+
 def test_one_launch_each(counts):
     x, scale = torch.randn(4, 32).to("mps"), torch.rand(4, 2).to("mps")
     weight = Packed(torch.arange(64, dtype=torch.uint8).to("mps"), (4, 32), TensorProto.INT4)
