@@ -1,9 +1,12 @@
 """ONNX's node test cases, through the backend and judged by ONNX's own comparison."""
 
+import re
 import tomllib
 import warnings
 from pathlib import Path
 
+import ml_dtypes
+import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
@@ -18,11 +21,18 @@ with warnings.catch_warnings():
     CASES = {case.name: case for case in load_model_tests(kind="node")}
 
 KNOWN = tomllib.loads(Path(__file__).with_name("conformance_failures.toml").read_text())
-REASONS = {name: group["reason"] for group in KNOWN["failures"] for name in group["cases"]}
+FAILURES = {name: group for group in KNOWN["failures"] for name in group["cases"]}
+with np.errstate(invalid="ignore"):
+    FLOATS_WRAP_IN_4_BITS = np.float32([17]).astype(ml_dtypes.uint4)[0] == 1
 
 
 def marks(name):
-    return [pytest.mark.xfail(reason=REASONS[name], raises=AssertionError, strict=True)] if name in REASONS else []
+    if FLOATS_WRAP_IN_4_BITS and re.search(r"FLOAT(16)?_to_U?INT[24]", name):
+        return [pytest.mark.skip(reason="this ml_dtypes generates other values where the cast is undefined")]
+    if name not in FAILURES:
+        return []
+    strict = not FAILURES[name].get("depends_on_hardware")
+    return [pytest.mark.xfail(reason=FAILURES[name]["reason"], raises=(AssertionError, TypeError), strict=strict)]
 
 
 def as_arrays(values):
@@ -40,4 +50,4 @@ def test_node_case(name, device):
 def test_every_listed_failure_is_a_case():
     if not onnx.__version__.startswith(KNOWN["onnx"]):
         pytest.skip("other onnx releases have other cases")
-    assert set(REASONS) <= set(CASES)
+    assert set(FAILURES) <= set(CASES)

@@ -14,6 +14,7 @@ from onnx_mps.ops.binary import where
 from onnx_mps.ops.registry import op
 from onnx_mps.ops.rows import row
 from onnx_mps.ops.shape import flatten
+from onnx_mps.ops.widening import widen
 from onnx_mps.workarounds.empty import is_empty_on_mps, unless_empty
 from onnx_mps.workarounds.reductions import along_axis
 
@@ -76,7 +77,10 @@ def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @op("GeGLU")
 def geglu(a: Tensor, b: Tensor, *, approximate: Approximation = "none") -> Tensor:
-    return F.gelu(a, approximate=approximate) * b
+    gate = widen(a)
+    # erfc keeps the negative tail, which cancels in 1 + erf.
+    gate = gate * torch.erfc(gate * -(0.5**0.5)) * 0.5 if approximate == "none" else gelu(gate, approximate="tanh")
+    return (gate * b).to(a.dtype)
 
 
 @op("SwiGLU")
@@ -124,6 +128,16 @@ def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
     return where((approximate < -lambd) | (approximate > lambd), shifted - towards_zero, 0).to(x.dtype)
 
 
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """torch's own rounds the tiny log-probability of a confident prediction to zero."""
+    if x.numel() == 0:
+        return x
+    wide = widen(x)
+    peak, best = wide.max(axis, keepdim=True)
+    shifted = wide - peak
+    return (shifted - shifted.exp().scatter(axis, best, 0).sum(axis, keepdim=True).log1p()).to(x.dtype)
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     return x if x.numel() == 0 else torch.zeros_like(x).scatter(axis, x.argmax(axis, keepdim=True), 1)
 
@@ -145,8 +159,8 @@ def _over_trailing_axes(name: str, function: Callable[[Tensor, int], Tensor]) ->
 
 
 softmax = _over_one_axis("Softmax", torch.softmax)
-log_softmax = _over_one_axis("LogSoftmax", torch.log_softmax)
+log_softmax = _over_one_axis("LogSoftmax", _log_softmax)
 hardmax = _over_one_axis("Hardmax", _hardmax)
 flat_softmax = _over_trailing_axes("Softmax", torch.softmax)
-flat_log_softmax = _over_trailing_axes("LogSoftmax", torch.log_softmax)
+flat_log_softmax = _over_trailing_axes("LogSoftmax", _log_softmax)
 flat_hardmax = _over_trailing_axes("Hardmax", _hardmax)

@@ -18,13 +18,21 @@ from onnx_mps.workarounds.integers import integer_power
 from onnx_mps.workarounds.unsigned import SIGNED, divide_unsigned, from_ordered, to_ordered
 
 
+def _can_trap(x: Tensor) -> bool:
+    """On x86, dividing the lowest integer by -1 kills the process."""
+    return x.is_cpu and x.dtype in (torch.int32, torch.int64)
+
+
 @op("Div")
 def div(a: Operand, b: Operand) -> Tensor:
     like = tensor_among(a, b)
     if like.dtype in SIGNED:
         return divide_unsigned(*as_tensors(a, b))
     if not like.is_floating_point():
-        return torch.div(a, b, rounding_mode="trunc")
+        if not _can_trap(like):
+            return torch.div(a, b, rounding_mode="trunc")
+        a, b = as_tensors(a, b)
+        return torch.where(b == -1, -a, torch.div(a, b.masked_fill(b == -1, 1), rounding_mode="trunc"))
     if like.is_cuda and like.element_size() > 2:
         # cuda multiplies by the reciprocal of a number, and a Floor of 41 / 41 would then give 0.
         a, b = as_tensors(a, b)
@@ -36,6 +44,8 @@ def mod(a: Operand, b: Operand, *, fmod: Literal[0, 1] = 0) -> Tensor:
     a, b = as_tensors(a, b)
     if a.dtype in SIGNED:
         return sub(a, mul(divide_unsigned(a, b), b))
+    if _can_trap(a):
+        b = b.masked_fill(b == -1, 1)
     if fmod:
         return torch.fmod(a, b)
     if not a.is_floating_point():
@@ -88,10 +98,16 @@ def minimum(*data: Operand) -> Tensor:
 
 @op("Clip")
 def clip(x: Tensor, min: TensorOrNumber | None = None, max: TensorOrNumber | None = None) -> Tensor:
-    if isinstance(min, float) and isinstance(max, float):
-        return x.clamp(fit(min, x.dtype), fit(max, x.dtype))
-    x = x if min is None else maximum(x, min)
-    return x if max is None else minimum(x, max)
+    if x.is_floating_point():
+        # An omitted bound is the largest finite number, so it still clips an infinity.
+        largest = torch.finfo(x.dtype).max
+        min, max = -largest if min is None else min, largest if max is None else max
+        if isinstance(min, float) and isinstance(max, float):
+            return x.clamp(fit(min, x.dtype), fit(max, x.dtype))
+    for limit, bound in ((maximum, min), (minimum, max)):
+        if bound is not None:
+            x = limit(x, bound.reshape(()) if isinstance(bound, Tensor) else bound)
+    return x
 
 
 @op("Sum")

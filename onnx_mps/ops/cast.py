@@ -45,8 +45,13 @@ def cast(
         x = x.masked_fill(x.abs() == math.inf, math.nan)
     if to in CODED_FLOATS:
         return encode(x, to, bool(saturate), round_mode)
-    whole = unless_empty(torch.round, x) if x.is_floating_point() else x
-    return _low_bits(whole.long().to(torch.uint8), to)
+    if not x.is_floating_point():
+        return _low_bits(x.to(torch.uint8), to)
+    count = 2 ** SUB_BYTE_BITS[to]
+    lowest = -count // 2 if TORCH_TYPES[to].is_signed else 0
+    rounded = unless_empty(torch.round, x).clamp(lowest, lowest + count - 1)
+    # Floats out of range are undefined in the specification. They give 0 in onnx.reference, and so here.
+    return rounded.masked_fill(~((x > lowest - 1) & (x < lowest + count)), 0).to(TORCH_TYPES[to])
 
 
 @op("CastLike")

@@ -22,7 +22,11 @@ _FAR = 2**40
 
 @op("Concat")
 def concat(*inputs: Tensor, axis: int) -> Tensor:
-    return torch.cat(inputs, axis)
+    try:
+        return torch.cat(inputs, axis)
+    except RuntimeError:
+        # Models rely on onnxruntime ignoring the other sizes of an input that adds nothing, such as a first cache.
+        return torch.cat([x for x in inputs if x.shape[axis] != 0] or inputs[:1], axis)
 
 
 @op("Split", outputs=None)

@@ -32,7 +32,7 @@ def scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, *, reduction: Red
     depth = indices.shape[-1]
     coordinates = indices[None].long().unbind(-1)
     if reduction == "none" and depth:
-        return from_bits(to_bits(data).index_put(coordinates, to_bits(updates)[None]), data.dtype)
+        return from_bits(to_bits(data).index_put(coordinates, to_bits(updates.to(data.dtype))[None]), data.dtype)
     slices, width, count = (math.prod(sizes) for sizes in (data.shape[:depth], data.shape[depth:], indices.shape[:-1]))
     # Looking up the slices' numbers, rather than computing them, checks the bounds of every coordinate.
     targets = torch.arange(slices, device=data.device).reshape(data.shape[:depth])[coordinates]

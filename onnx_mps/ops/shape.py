@@ -24,7 +24,14 @@ def size_of(data: Tensor) -> Tensor:
 def reshape(data: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
     if not allowzero and 0 in shape:
         shape = [data.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
-    return data.reshape(shape)
+    try:
+        return data.reshape(shape)
+    except RuntimeError:
+        if data.numel() != 0:
+            raise
+    # torch finds a -1 beside a 0 ambiguous. The sizes that are not zero settle it, as they do in onnxruntime.
+    inferred = math.prod(filter(None, data.shape)) // math.prod(size for size in shape if size > 0)
+    return data.reshape([inferred if size == -1 else size for size in shape])
 
 
 @op("Flatten")

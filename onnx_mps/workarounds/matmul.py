@@ -17,6 +17,9 @@ _LIMB_BITS = 16
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`torch.matmul`, also for long sums and empty operands on mps, and for integers on cuda."""
     if a.is_mps:
+        if b.requires_grad and b.dim() == 2 < a.dim():
+            # The gradient of `b` sums over all leading axes of `a` at once.
+            return matmul(a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
         if a.numel() == 0 or b.numel() == 0 or max(*a.shape[-2:], *b.shape[-2:]) >= LONG_SUM:
             return _product_of_extreme_sizes(a, b)
     elif a.is_cuda and not (a.is_floating_point() or a.is_complex()):

@@ -75,9 +75,11 @@ def test_integers_wrap_or_round(source, device):
         assert_same(ours(device, "Cast", [x], to=to), [x.astype(target)], rtol=0, atol=0)
 
 
-def test_four_bit_integers_round_to_even_and_wrap(device):
-    (y,) = ours(device, "Cast", [np.float32([0.5, 1.5, -2.6, 8, -9])], to=TensorProto.INT4)
-    assert y.astype(np.int8).tolist() == [0, 2, -3, -8, 7]
+def test_four_bit_integers_round_floats_and_wrap_integers(device):
+    (y,) = ours(device, "Cast", [np.float32([0.5, 1.5, -2.6, 7.9, -8])], to=TensorProto.INT4)
+    assert y.astype(np.int8).tolist() == [0, 2, -3, 7, -8]
+    (y,) = ours(device, "Cast", [int64([3, 8, -9])], to=TensorProto.INT4)
+    assert y.astype(np.int8).tolist() == [3, -8, 7]
 
 
 def test_bit_cast_between_four_bit_types(device):

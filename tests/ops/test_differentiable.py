@@ -88,3 +88,22 @@ def test_gradients_equal_the_cpu(name, inputs, details, accelerator):
 @pytest.mark.parametrize(("name", "inputs", "details"), CASES)
 def test_no_wait_and_no_upload(name, inputs, details, counts):
     assert_stays_on_device(*as_function(name, inputs, details, "mps"), counts)
+
+
+@pytest.mark.parametrize(("name", "inputs", "details"), CASES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_rounds_about_once(name, inputs, details, dtype, accelerator):
+    model, feeds = node_model(name, inputs, **details)
+    module = onnx_mps.load(model, outputs="y0").to(accelerator)
+    tensors = [torch.from_numpy(array.copy()) for array in feeds.values()]
+    rounded = [x.to(dtype) if x.is_floating_point() else x for x in tensors]
+    expected = module(*(x.float() if x.is_floating_point() else x for x in rounded)).cpu()
+    result, step = module.to(dtype)(*rounded).cpu(), torch.finfo(dtype).eps
+    torch.testing.assert_close(result, expected.to(dtype), rtol=2 * step, atol=2 * step)
+
+
+@pytest.mark.parametrize(("name", "inputs", "details"), CASES)
+def test_compiles_as_one_graph(name, inputs, details):
+    function, tensors = as_function(name, inputs, details, "cpu")
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(function, fullgraph=True, backend="eager")(*tensors), function(*tensors))

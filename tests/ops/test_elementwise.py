@@ -149,3 +149,15 @@ def test_softmax_family(seed, device):
 def test_softplus_is_exact_in_float64(device):
     x = np.linspace(-50, 50, 41)
     assert_same(ours(device, "Softplus", [x]), [np.logaddexp(x, 0)], rtol=1e-14, atol=0)
+
+
+@pytest.mark.parametrize("stored", [[], [1]])
+def test_an_omitted_bound_clips_infinity(stored, device):
+    check(device, "Clip", [np.float32([-np.inf, np.inf, np.nan]), np.float32(0)], stored=stored)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_lowest_integer_divided_by_minus_one_wraps(dtype):
+    inputs = [np.array([np.iinfo(dtype).min, 7], dtype), dtype(-1)]
+    assert_same(ours("cpu", "Div", inputs), [-inputs[0]])
+    assert_same(ours("cpu", "Mod", inputs, fmod=1), [np.zeros(2, dtype)])

@@ -78,3 +78,19 @@ def test_pack_and_unpack(output_type, spelling, device):
     (packed,) = reference("Pack", [codes], opset=29, axis=0, output_type=output_type, **spelling)
     assert_same(ours(device, "Pack", [codes], opset=29, axis=0, output_type=output_type, **spelling), [packed])
     assert_same(ours(device, "Unpack", [packed, int64(41)], opset=29, axis=0, **spelling), [codes])
+
+
+def test_concat_ignores_the_other_sizes_of_an_empty_input(device):
+    check(device, "Concat", [np.ones((1, 0, 3), np.float32), np.ones((2, 4, 3), np.float32)], axis=1)
+    with pytest.raises(ExecutionError, match="Concat"):
+        ours(device, "Concat", [np.ones((1, 1, 3), np.float32), np.ones((2, 4, 3), np.float32)], axis=1)
+
+
+def test_reshape_infers_a_size_beside_an_empty_axis(device):
+    check(device, "Reshape", [np.ones((0, 4, 3), np.float32), int64([0, -1, 2])], allowzero=1)
+
+
+def test_squeeze_of_no_axes_changes_nothing(device):
+    """ONNX's shape inference and reference say so; onnxruntime takes an empty list for an omitted one."""
+    x = np.zeros((1, 3), np.float32)
+    assert_same(ours(device, "Squeeze", [x, int64([])]), [x])
