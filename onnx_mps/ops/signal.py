@@ -50,7 +50,10 @@ def stft(
     frames = widen(signal).unfold(1, frame_length, frame_step).transpose(2, 3)
     if window is not None:
         frames = frames * window[:, None]
-    return _transform(frames, frame_length, 0, onesided).to(signal.dtype)
+    # PyTorch exports a phase as Atan(imag / real), minus pi if real < 0 and imag <= 0. Exact zeros, which onnxruntime's
+    # rounding does not leave, would make it NaN, or -pi for pi. This lifts them, and is far below any other rounding.
+    lift = frames.detach().abs().amax((2, 3), keepdim=True) * torch.finfo(frames.dtype).eps ** 2
+    return (_transform(frames, frame_length, 0, onesided) + lift).to(signal.dtype)
 
 
 def _transform(x: Tensor, length: int, inverse: int, onesided: int) -> Tensor:

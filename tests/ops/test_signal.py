@@ -59,3 +59,11 @@ def test_windows_match_onnxruntime(device, op_type, periodic, output_datatype):
 @pytest.mark.parametrize(("bands", "length", "rate", "top"), [(8, 16, 8192, 4096), (80, 400, 16000, 7600)])
 def test_mel_weight_matrix_matches_onnxruntime(device, bands, length, rate, top):
     check(device, "MelWeightMatrix", [*np.int64([bands, length, rate]), *np.float32([20, top])])
+
+
+def test_an_exported_phase_of_constant_frames_is_finite_and_on_the_side_of_plus_pi(device):
+    """PyTorch exports `angle` as Atan(imag / real), and adds pi only where imag > 0."""
+    signal = np.full((1, 32, 1), -0.5, np.float32)
+    (spectrum,) = ours(device, "STFT", [signal, np.int64(4), None, np.int64(8)], stored=(1, 3))
+    assert np.isfinite(spectrum[..., 1] / spectrum[..., 0]).all()
+    assert (spectrum[:, :, 0, 1] > 0).all()
