@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from onnx_mps.ops.recurrence import (
     refuse_activations,
     run_fused,
 )
-from onnx_mps.ops.registry import op
+from onnx_mps.ops.registry import Attributes, op
 from onnx_mps.workarounds.matmul import matmul
 
 LSTM_ACTIVATIONS = ("sigmoid", "tanh", "tanh")
@@ -114,7 +114,24 @@ def gru(
     return recur(x, sequence_lens, layer, functions, cell, fused, direction, layout)
 
 
-@op("LSTM", since=7, outputs=3, weights=("w", "r", "b", "p"), refuse=refuse_activations, shader="lstm_gates")
+def _lstm_is_fused(arguments: Sequence[Any], attributes: Attributes) -> bool:
+    lengths, *_, peepholes = [*arguments, *[None] * 8][4:8]
+    names = tuple(name.lower() for name in attributes.get("activations", ()))
+    plain = names == LSTM_ACTIVATIONS * (len(names) // 3) and "clip" not in attributes
+    reordered = lengths is not None or attributes.get("direction") == "reverse"
+    cell_wanted = any(attributes.get("wanted", ())[2:])
+    return plain and peepholes is None and not attributes.get("input_forget") and not (reordered and cell_wanted)
+
+
+@op(
+    "LSTM",
+    since=7,
+    outputs=3,
+    weights=("w", "r", "b", "p"),
+    refuse=refuse_activations,
+    shader="lstm_gates",
+    torch_suffices=_lstm_is_fused,
+)
 def lstm(
     x: Tensor,
     w: Tensor,

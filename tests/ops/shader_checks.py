@@ -1,19 +1,10 @@
 """Checks for operators that launch a shader, made on the operator's function."""
 
-import numpy as np
 import pytest
 import torch
 
 STRICT_SHADERS = pytest.mark.filterwarnings("error::onnx_mps.metal.ShaderFallbackWarning")
 HALF_TOLERANCES = [(torch.float16, 1e-2), (torch.bfloat16, 6e-2)]
-
-
-def pick(rng, *options):
-    return options[rng.integers(len(options))]
-
-
-def normal(rng, *shape, scale=1.0):
-    return (scale * rng.standard_normal(shape)).astype(np.float32)
 
 
 def _results(function, arrays, device, prepare=lambda tensor: tensor):

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from onnx_mps.ops.deform_conv import deform_conv
 from tests.graphs import assert_matches_onnxruntime, node_model
 from tests.ops import shader_checks
-from tests.ops.shader_checks import normal, pick, work_of
+from tests.ops.layer_checks import normal, pick
+from tests.ops.shader_checks import work_of
 
 pytestmark = shader_checks.STRICT_SHADERS
 
@@ -22,8 +23,8 @@ def random_case(rng, rank, batch=2):
     taps = offset_group * math.prod(kernel)
     inputs = [
         normal(rng, batch, channels, *lengths),
-        normal(rng, 4, channels // group, *kernel, scale=0.2),
-        normal(rng, batch, taps * rank, *sizes, scale=2),
+        0.2 * normal(rng, 4, channels // group, *kernel),
+        2 * normal(rng, batch, taps * rank, *sizes),
         normal(rng, 4),
         normal(rng, batch, taps, *sizes),
     ]

@@ -7,7 +7,8 @@ import torch
 from onnx_mps.ops.detection import align_regions, max_roi_pool, non_max_suppression
 from tests.graphs import assert_matches_onnxruntime, node_model
 from tests.ops import shader_checks
-from tests.ops.shader_checks import normal, pick, work_of
+from tests.ops.layer_checks import normal, pick
+from tests.ops.shader_checks import work_of
 
 pytestmark = shader_checks.STRICT_SHADERS
 

@@ -10,7 +10,8 @@ from onnx_mps.errors import UnsupportedError
 from onnx_mps.ops.recurrent import gru, lstm, rnn
 from tests.graphs import assert_same, node_model, run_onnxruntime
 from tests.ops import shader_checks
-from tests.ops.shader_checks import normal, pick, work_of
+from tests.ops.layer_checks import normal, pick
+from tests.ops.shader_checks import work_of
 
 pytestmark = shader_checks.STRICT_SHADERS
 
@@ -28,11 +29,11 @@ STEPS = 5
 def layer_inputs(rng, name, directions, steps=STEPS, batch=3, features=4, width=6):
     """Every input of the operator, the optional ones too."""
     rows = GATES[name] * width
-    weights = [normal(rng, directions, *shape, scale=0.3) for shape in ((rows, features), (rows, width), (2 * rows,))]
+    weights = [0.3 * normal(rng, directions, *shape) for shape in ((rows, features), (rows, width), (2 * rows,))]
     lengths = rng.integers(0, steps + 1, batch).astype(np.int32)
     inputs = [normal(rng, steps, batch, features), *weights, lengths, normal(rng, directions, batch, width)]
     if name == "LSTM":
-        inputs += [normal(rng, directions, batch, width), normal(rng, directions, 3 * width, scale=0.3)]
+        inputs += [normal(rng, directions, batch, width), 0.3 * normal(rng, directions, 3 * width)]
     return inputs
 
 

@@ -11,7 +11,8 @@ import onnx_mps
 from onnx_mps.ops.resize import resize
 from tests.graphs import assert_matches_onnxruntime, assert_same, node_model, run_onnxruntime
 from tests.ops import shader_checks
-from tests.ops.shader_checks import normal, pick, work_of
+from tests.ops.layer_checks import normal, pick
+from tests.ops.shader_checks import work_of
 
 pytestmark = shader_checks.STRICT_SHADERS
 
