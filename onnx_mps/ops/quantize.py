@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from onnx import TensorProto
@@ -86,11 +87,16 @@ def _refuse_quantizing(attributes: Attributes, input_types: Types) -> str | None
     return _refuse_block_size(attributes, input_types)
 
 
+def _has_narrow_floats(arguments: Sequence[Any], keywords: Attributes) -> bool:
+    data, _, *zero = keywords["input_types"]
+    return not CODED_FLOATS.isdisjoint([data, *zero, keywords.get("output_dtype")])
+
+
 def _quantized_type(input_types: Types, attributes: Attributes) -> Types:
     return [stored_type(None, input_types, 2) or TensorProto.UINT8]
 
 
-@op("QuantizeLinear", since=10, shader="quantize", refuse=_refuse_quantizing)
+@op("QuantizeLinear", since=10, shader="quantize", torch_suffices=_has_narrow_floats, refuse=_refuse_quantizing)
 @op(
     "QuantizeLinear",
     domain="com.microsoft",
@@ -139,7 +145,7 @@ def quantize_linear(
     return quantize(x, scale, zero_data, axis, block_size, held, bits, zero_bits, in_half)
 
 
-@op("DequantizeLinear", since=10, shader="dequantize", refuse=_refuse_block_size)
+@op("DequantizeLinear", since=10, shader="dequantize", torch_suffices=_has_narrow_floats, refuse=_refuse_block_size)
 @op(
     "DequantizeLinear",
     domain="com.microsoft",
