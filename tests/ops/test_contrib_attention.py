@@ -115,3 +115,25 @@ def test_rotary_embedding(seed, device):
     positions = pick(rng, np.array([4]), rng.integers(0, 9, (BATCH, 3)))
     caches = [floats(rng, 9, width // 2) for _ in range(2)]
     check(device, "RotaryEmbedding", [x, positions, *caches], **attributes)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_multimodal_rotary_embedding(seed, device):
+    rng = np.random.default_rng(seed)
+    attributes = {"interleaved": pick(rng, 0, 1), "mrope_layout": seed % 2, "scale": pick(rng, 1.0, 0.5)}
+    attributes |= {"num_heads": HEADS, "rotary_embedding_dim": pick(rng, 0, 16), "mrope_section": [4, 3, 1]}
+    size = 20 if attributes["rotary_embedding_dim"] else 16
+    x = floats(rng, *pick(rng, (BATCH, 3, HEADS * size), (BATCH, HEADS, 3, size)))
+    inputs = [x, rng.integers(0, 9, (3, BATCH, 3)), floats(rng, 9, 8), floats(rng, 9, 8)]
+    check(device, "MRotaryEmbedding", inputs, **attributes)
+
+
+@pytest.mark.parametrize("rule", ["linear", "gated_delta"])
+@pytest.mark.parametrize(("query_heads", "key_heads", "heads"), [(2, 2, 2), (4, 2, 2), (2, 4, 4), (2, 2, 4)])
+def test_linear_attention(query_heads, key_heads, heads, rule, device):
+    rng = np.random.default_rng(0)
+    inputs = [floats(rng, BATCH, 5, width) / 2 for width in (query_heads * 4, key_heads * 4, heads * 3)]
+    inputs.append(floats(rng, BATCH, heads, 4, 3))
+    if rule == "gated_delta":
+        inputs += [sign * rng.random((BATCH, 5, heads), np.float32) for sign in (-1, 1)]
+    check(device, "LinearAttention", inputs, outputs=2, q_num_heads=query_heads, kv_num_heads=heads, update_rule=rule)

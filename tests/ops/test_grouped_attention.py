@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from onnx.helper import make_node
 
 import onnx_mps
-from tests.graphs import assert_same
-from tests.ops.contrib_checks import both, check, contrib_model, floats, maybe, pick, run, tensors_of
+from tests.graphs import assert_matches_onnxruntime, assert_same, make_model
+from tests.ops.contrib_checks import DOMAIN, both, check, contrib_model, floats, maybe, pick, run, tensors_of
 
 NAME = "GroupQueryAttention"
 HEADS, KV_HEADS, SIZE = 4, 2, 32
@@ -106,13 +107,35 @@ def test_heads_are_normalised_before_they_are_rotated(device):
     assert_same(ours, both(device, NAME, inputs, outputs=3, do_rotary=1, **SHAPE)[1])
 
 
+def decoder(capacities, length=1):
+    """One layer for each capacity, all with the same lengths."""
+    rng, nodes, feeds, outputs = np.random.default_rng(0), [], {}, []
+    for i, capacity in enumerate(capacities):
+        qkv, _, _, key, value, last, total, cos, sin = step(
+            rng, length, [7] * 2 if length == 1 else [7], capacity, packed=True
+        )
+        feeds |= {f"qkv{i}": qkv, f"key{i}": key, f"value{i}": value, "last": last}
+        inputs = [f"qkv{i}", "", "", f"key{i}", f"value{i}", "last", "total", "cos", "sin"]
+        outputs += [f"y{i}", f"next_key{i}", f"next_value{i}"]
+        nodes.append(make_node(NAME, inputs, outputs[-3:], domain=DOMAIN, do_rotary=1, **SHAPE))
+    return make_model(nodes, feeds, outputs, {"total": total, "cos": cos, "sin": sin}), feeds
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_layers_whose_caches_differ_in_size(length, device):
+    assert_matches_onnxruntime(*decoder([7 - length, 12, 7 - length], length), device)
+
+
 def test_decoding_step_stays_on_the_device(counts):
-    inputs = step(np.random.default_rng(0), 1, [4, 7], 6, packed=True)
-    model, feeds = contrib_model(NAME, inputs, stored=(6, 7, 8), outputs=3, do_rotary=1, **SHAPE)
-    module, tensors = onnx_mps.load(model).to("mps"), tensors_of(feeds, "mps")
-    with torch.no_grad():
-        module(*tensors)
-        counts.clear()
-        module(*tensors)
-    assert not counts.waits and not counts.uploads
-    assert counts.launches.total() <= 22
+    launches = []
+    for layers in (1, 2):
+        model, feeds = decoder([6] * layers)
+        module, tensors = onnx_mps.load(model).to("mps"), tensors_of(feeds, "mps")
+        with torch.no_grad():
+            module(*tensors)
+            counts.clear()
+            module(*tensors)
+        assert not counts.waits and not counts.uploads
+        launches.append(counts.launches.total())
+    assert launches[0] <= 22
+    assert launches[1] - launches[0] <= 12

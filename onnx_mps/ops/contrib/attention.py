@@ -1,4 +1,4 @@
-"""Attention, QAttention, MultiHeadAttention and RotaryEmbedding."""
+"""Attention, QAttention and MultiHeadAttention."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from onnx_mps.ops.attention import merge_heads, rotary_embedding, rotate, split_heads
+from onnx_mps.ops.attention import merge_heads, rotate, split_heads
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.contrib.quantized_linear import matmul_integer_to_float
 from onnx_mps.ops.registry import Int
@@ -50,13 +49,13 @@ def _attend(
     lowest = torch.finfo(q.dtype).min
     penalty = None
     if mask is not None:
-        penalty = torch.where(_hidden_keys(mask, batch, queries, keys), max(filter_value, lowest), 0.0)
+        penalty = _hidden_keys(mask, batch, queries, keys) * max(filter_value, lowest)
     causal = bool(unidirectional and queries > 1)
     if causal and (keys != queries or penalty is not None or with_scores):
         # The last query sees every key, also where there are more keys than tokens.
         rows = torch.arange(past, past + queries, device=q.device)[:, None]
         future = (torch.arange(keys, device=q.device) > rows) & (rows < past + queries - 1)
-        penalty, causal = torch.where(future, lowest, 0.0 if penalty is None else penalty), False
+        penalty, causal = future * lowest if penalty is None else penalty.masked_fill(future, lowest), False
     if bias is not None:
         penalty = bias if penalty is None else penalty + bias
     y = fused.attention(q, k.to(q.dtype), v.to(q.dtype), penalty, scale=scale or None, is_causal=causal)
@@ -88,28 +87,44 @@ def _rotate_from(start: int, width: int, *tensors: Tensor) -> list[Tensor]:
     return [rotate(x, cos, sin, width=width) for x in tensors]
 
 
-def _self_attention(
+def _split_packed(qkv: Tensor, sizes: Sequence[int], heads: int) -> Sequence[Tensor]:
+    if len(set(sizes)) > 1:
+        return [split_heads(part, heads) for part in qkv.split(list(sizes), 2)]
+    stacked = qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    # On mps attention copies permuted operands; this makes it one copy for all three.
+    return (stacked.contiguous() if qkv.is_mps else stacked).unbind()
+
+
+@contrib_op("PackedAttention", domain="onnx_mps", outputs=2, ranks=always(3, 5))
+def packed_attention(
     qkv: Tensor,
-    sizes: Sequence[int],
-    mask: Tensor | None,
-    past: Tensor | None,
-    bias: Tensor | None,
-    filled: int | None,
-    heads: int,
-    rotary_width: int | None,
-    filter_value: float,
-    scale: float,
-    unidirectional: int,
-    with_present: bool,
+    mask_index: Tensor | None = None,
+    past: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    past_sequence_length: Int | None = None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = _FILTER,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Sequence[int] = (),
+    rotary_embedding_dim: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+    wanted: tuple[bool, ...] = (True,),
 ) -> tuple[Tensor, Tensor | None]:
-    q, k, v = (split_heads(part, heads) for part in qkv.split(list(sizes) or qkv.shape[2] // 3, 2))
+    """Attention after its projection."""
+    filled = past_sequence_length if past_present_share_buffer else None
+    if past_present_share_buffer and past is not None and filled is None:
+        raise ValueError("past_present_share_buffer needs past_sequence_length")
+    q, k, v = _split_packed(qkv, qkv_hidden_sizes, num_heads)
     before = 0 if past is None else past.shape[3] if filled is None else filled
-    if rotary_width is not None:
-        q, k = _rotate_from(before, rotary_width or q.shape[3], q, k)
+    if do_rotary:
+        q, k = _rotate_from(before, rotary_embedding_dim or q.shape[3], q, k)
     present = None
-    if past is not None or with_present:
+    if past is not None or True in wanted[1:]:
         (k, v), present = _extend(past, torch.stack([k, v]), filled)
-    return _attend(q, k, v, before, mask, bias, filter_value, scale, unidirectional)[0], present
+    return _attend(q, k, v, before, mask_index, attention_bias, mask_filter_value, scale, unidirectional)[0], present
 
 
 @contrib_op("Attention", outputs=2, weights=("weights", "bias"), ranks=always(3, 5))
@@ -132,21 +147,21 @@ def attention(
     unidirectional: int = 0,
     wanted: tuple[bool, ...] = (True,),
 ) -> tuple[Tensor, Tensor | None]:
-    if past_present_share_buffer and past is not None and past_sequence_length is None:
-        raise ValueError("past_present_share_buffer needs past_sequence_length")
-    return _self_attention(
+    return packed_attention(
         linear(input, weights.t(), bias),
-        qkv_hidden_sizes,
         mask_index,
         past,
         attention_bias,
-        past_sequence_length if past_present_share_buffer else None,
-        num_heads,
-        rotary_embedding_dim if do_rotary else None,
-        mask_filter_value,
-        scale,
-        unidirectional,
-        True in wanted[1:],
+        past_sequence_length,
+        num_heads=num_heads,
+        do_rotary=do_rotary,
+        mask_filter_value=mask_filter_value,
+        past_present_share_buffer=past_present_share_buffer,
+        qkv_hidden_sizes=qkv_hidden_sizes,
+        rotary_embedding_dim=rotary_embedding_dim,
+        scale=scale,
+        unidirectional=unidirectional,
+        wanted=wanted,
     )
 
 
@@ -170,19 +185,16 @@ def quantized_attention(
     unidirectional: int = 0,
     wanted: tuple[bool, ...] = (True,),
 ) -> tuple[Tensor, Tensor | None]:
-    return _self_attention(
+    return packed_attention(
         matmul_integer_to_float(input, weight, input_scale, weight_scale, input_zero_point, weight_zero_point, bias),
-        (),
         mask_index,
         past,
-        None,
-        None,
-        num_heads,
-        0 if do_rotary else None,
-        mask_filter_value,
-        scale,
-        unidirectional,
-        True in wanted[1:],
+        num_heads=num_heads,
+        do_rotary=do_rotary,
+        mask_filter_value=mask_filter_value,
+        scale=scale,
+        unidirectional=unidirectional,
+        wanted=wanted,
     )
 
 
@@ -243,25 +255,3 @@ def multi_head_attention(
         q, k, v, past, key_padding_mask, attention_bias, mask_filter_value, scale, unidirectional, True in wanted[3:]
     )
     return y, present_key, present_value, scores
-
-
-@contrib_op("RotaryEmbedding")
-def rotary_embedding_by_position(
-    input: Tensor,
-    position_ids: Tensor,
-    cos_cache: Tensor,
-    sin_cache: Tensor,
-    *,
-    interleaved: int = 0,
-    is_packed_batching: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
-) -> Tensor:
-    """A lone position is that of the first token. No onnxruntime kernel applies `scale`: it is in the caches."""
-    if position_ids.dim() < 2:
-        position_ids = position_ids + torch.arange(input.shape[-2], device=input.device)[None]
-    width = rotary_embedding_dim or 2 * cos_cache.shape[1]
-    cos, sin = (F.embedding(position_ids, cache)[..., : width // 2] for cache in (cos_cache, sin_cache))
-    heads = num_heads or input.shape[-1] // width
-    return rotary_embedding(input, cos, sin, interleaved=interleaved, num_heads=heads, rotary_embedding_dim=width)

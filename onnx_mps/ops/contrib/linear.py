@@ -41,6 +41,28 @@ def _refuse_activation(attributes: Attributes, input_types: Facts) -> str | None
     return f"{name!r} is not an activation that can be fused" if name and name not in _ACTIVATIONS else None
 
 
+@contrib_op("FusedActivation", domain="onnx_mps")
+def fused_activation(
+    y: Tensor,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    activation_params: Sequence[float] = (),
+) -> Tensor:
+    if not activation:
+        return y
+    function, names = _ACTIVATIONS[activation]
+    if not names:
+        return function(y)
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    # An open end of a Clip is written as float32's limit.
+    limit = torch.finfo(y.dtype).max
+    given.update({name: max(-limit, min(value, limit)) for name, value in zip(names, activation_params)})
+    return function(y, **{name: given[name] for name in names if given.get(name) is not None})
+
+
 def _transposed(x: Tensor, matrix: int, batch: int) -> Tensor:
     if batch:
         x = x.movedim(0, -2)
@@ -82,11 +104,13 @@ def fused_gemm(
     transB: int = 0,
 ) -> Tensor:
     y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    if not activation:
-        return y
-    function, names = _ACTIVATIONS[activation]
-    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
-    return function(y, **{name: given[name] for name in names if given.get(name) is not None})
+    return fused_activation(
+        y,
+        activation=activation,
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
+        activation_gamma=activation_gamma,
+    )
 
 
 @contrib_op("GemmFastGelu", weights=("w", "bias"))
@@ -121,14 +145,7 @@ def fused_conv(
         pads=pads,
         strides=strides,
     )
-    if z is not None:
-        y = y + z
-    if not activation:
-        return y
-    function, names = _ACTIVATIONS[activation]
-    # An open end of a Clip is written as float32's limit.
-    limit = torch.finfo(y.dtype).max
-    return function(y, **{name: max(-limit, min(value, limit)) for name, value in zip(names, activation_params)})
+    return fused_activation(y if z is None else y + z, activation=activation, activation_params=activation_params)
 
 
 @contrib_op("NhwcConv", weights=("w", "b"), ranks=like(1))

@@ -16,7 +16,7 @@ from onnx_mps.ops.normalization import EPSILON, group_normalization, layer_norma
 from onnx_mps.ops.registry import Attributes
 from onnx_mps.ops.rules import Facts, always, like
 
-_BERT_EPSILON = 9.999999960041972e-13
+BERT_EPSILON = 9.999999960041972e-13
 
 
 def _inverse_rms(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
@@ -63,7 +63,7 @@ def skip_layer_normalization(
     beta: Tensor | None = None,
     bias: Tensor | None = None,
     *,
-    epsilon: float = _BERT_EPSILON,
+    epsilon: float = BERT_EPSILON,
     wanted: tuple[bool, ...] = (True,),
 ) -> tuple[Tensor | None, ...]:
     total = _skip_sum(input, skip, bias)
@@ -80,7 +80,7 @@ def skip_simplified_layer_normalization(
     gamma: Tensor,
     bias: Tensor | None = None,
     *,
-    epsilon: float = _BERT_EPSILON,
+    epsilon: float = BERT_EPSILON,
     wanted: tuple[bool, ...] = (True,),
 ) -> tuple[Tensor | None, ...]:
     total = _skip_sum(input, skip, bias)
@@ -91,7 +91,8 @@ def skip_simplified_layer_normalization(
     return y, torch.zeros_like(inverse), inverse, total
 
 
-def _token_counts(input_ids: Tensor, mask: Tensor | None) -> Tensor:
+@contrib_op("TokenCounts", domain="onnx_mps", types=always(TensorProto.INT32), ranks=always(1))
+def token_counts(input_ids: Tensor, mask: Tensor | None = None) -> Tensor:
     if mask is None:
         return input_ids.new_zeros(input_ids.shape[0], dtype=torch.int32)
     return (mask == 1).sum(1, dtype=torch.int32)
@@ -115,7 +116,7 @@ def embed_layer_normalization(
     mask: Tensor | None = None,
     position_ids: Tensor | None = None,
     *,
-    epsilon: float = _BERT_EPSILON,
+    epsilon: float = BERT_EPSILON,
     mask_index_type: int = 1,
     wanted: tuple[bool, ...] = (True, True),
 ) -> tuple[Tensor | None, ...]:
@@ -124,7 +125,7 @@ def embed_layer_normalization(
     total = F.embedding(input_ids, word_embedding) + F.embedding(position_ids, position_embedding)
     if segment_ids is not None and segment_embedding is not None:
         total = total + F.embedding(segment_ids, segment_embedding)
-    counts = _token_counts(input_ids, mask) if True in wanted[1:2] else None
+    counts = token_counts(input_ids, mask) if True in wanted[1:2] else None
     return layer_normalization(total, gamma, beta, epsilon=epsilon)[0], counts, total
 
 
@@ -151,7 +152,7 @@ def quantized_embed_layer_normalization(
     gamma_zero_point: Tensor,
     beta_zero_point: Tensor,
     *,
-    epsilon: float = _BERT_EPSILON,
+    epsilon: float = BERT_EPSILON,
 ) -> tuple[Tensor, Tensor]:
     total = real_values(F.embedding(input_ids, words), word_scale, word_zero_point)
     total = total + real_values(positions.narrow(0, 0, input_ids.shape[1]), position_scale, position_zero_point)
@@ -159,7 +160,7 @@ def quantized_embed_layer_normalization(
         total = total + real_values(F.embedding(segment_ids, segments), segment_scale, segment_zero_point)
     gamma, beta = real_values(gamma, gamma_scale, gamma_zero_point), real_values(beta, beta_scale, beta_zero_point)
     y = layer_normalization(total, gamma, beta, epsilon=epsilon)[0]
-    return y.to(word_scale.dtype), _token_counts(input_ids, mask)
+    return y.to(word_scale.dtype), token_counts(input_ids, mask)
 
 
 @contrib_op("GroupNorm", weights=("gamma", "beta"))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from onnx import TensorProto
-from onnx.helper import make_node
+from onnx.helper import make_node, tensor_dtype_to_np_dtype
 
 import onnx_mps
 from tests.graphs import assert_same, make_model, run_onnxruntime
@@ -113,6 +113,19 @@ def test_chain(name, optimize, device):
     expected = gradient(float_function, torch.from_numpy(X))[1]
     assert cosine(ours, expected) > 0.97
     assert ours.norm() / expected.norm() == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize("to", [TensorProto.INT4, TensorProto.UINT16, TensorProto.FLOAT8E4M3FN])
+@pytest.mark.parametrize("block_size", [0, 4])
+def test_pairs_of_other_types(to, block_size, device):
+    shape, layout = (2, 4, 6, 2) if block_size else (6,), {"axis": -1, "block_size": block_size}
+    weights = {"s": np.full(shape, 0.75, np.float32)}
+    weights["z"] = np.full(shape, 9 if to == TensorProto.UINT16 else 0, tensor_dtype_to_np_dtype(to))
+    nodes = [node("QuantizeLinear", "x s z", "q", **layout), node("DequantizeLinear", "q s z", "y", **layout)]
+    module = onnx_mps.load(make_model(nodes, {"x": X}, ["y"], weights)).to(device)
+    y, ours = gradient(module, torch.from_numpy(X).to(device))
+    np.testing.assert_array_equal(y, module.run_numpy({"x": X})[0])
+    torch.testing.assert_close(ours, direction_of(y))
 
 
 def test_saturated_values_pass_no_gradient(device):

@@ -1,0 +1,32 @@
+"""Has the GroupQueryAttention layers of a decoder work out their positions, mask and rotation once, not once each."""
+
+from __future__ import annotations
+
+from onnx_mps.graph import INTERNAL, Graph, Value
+from onnx_mps.graph.editing import set_inputs
+from onnx_mps.graph.facts import Facts
+
+_INPUTS, _OUTPUTS = 17, 4
+# seqlens_k, total_sequence_length, cos_cache, sin_cache, position_ids and query_seqlens
+_DECIDING_INPUTS = (5, 6, 7, 8, 9, 16)
+_DECIDING_ATTRIBUTES = ("causal", "do_rotary", "local_window_size", "sliding_window_cache")
+
+
+def share_cache_layouts(graph: Graph) -> None:
+    """The first such layer returns its layout, and the others take it as a last input."""
+    layouts: dict[tuple[object, ...], Value] = {}
+    for node in graph.nodes:
+        for subgraph in node.subgraphs.values():
+            share_cache_layouts(subgraph)
+        if node.kind != "com.microsoft.GroupQueryAttention":
+            continue
+        node.domain = INTERNAL
+        key = (*map(node.input, _DECIDING_INPUTS), *map(node.attributes.get, _DECIDING_ATTRIBUTES))
+        if key in layouts:
+            set_inputs(node, [*map(node.input, range(_INPUTS)), layouts[key]])
+            continue
+        layouts[key] = Value("", Facts(containers=("sequence",)))
+        node.outputs += [Value("") for _ in range(_OUTPUTS - len(node.outputs))]
+        node.outputs[_OUTPUTS:] = [layouts[key]]
+        for value in node.outputs:
+            value.producer = node

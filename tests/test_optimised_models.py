@@ -1,0 +1,132 @@
+"""Real models as onnxruntime's optimisers, quantisers and model builder write them."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from onnx import numpy_helper
+from onnxruntime import quantization
+
+import onnx_mps
+from tests import zoo
+from tests.graphs import make_model, run_onnxruntime
+from tests.ops.contrib_checks import DOMAIN, cosine, floats
+
+pytestmark = pytest.mark.download
+
+
+def error(ours, theirs):
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    return np.linalg.norm(ours.astype(float) - theirs) / max(np.linalg.norm(theirs.astype(float)), 1e-30)
+
+
+def optimise(source, target, name=None):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(target)
+    onnxruntime.InferenceSession(str(source), options, providers=["CPUExecutionProvider"])
+
+
+def quantise_dynamically(source, target, name):
+    extra = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    quantization.quantize_dynamic(source, target, per_channel=True, reduce_range=True, extra_options=extra)
+
+
+def quantise_statically(source, target, name):
+    batches = iter([zoo.feeds(name, 0), zoo.feeds(name, 1)])
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self):
+            return next(batches, None)
+
+    form, unsigned = quantization.QuantFormat.QOperator, quantization.QuantType.QUInt8
+    quantization.quantize_static(
+        source, target, Reader(), form, activation_type=unsigned, per_channel=True, reduce_range=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "tool", "written", "limit"),
+    [
+        ("resnet18_ts", optimise, "FusedConv", 1e-3),
+        ("minilm", optimise, "BiasGelu", 1e-3),
+        ("minilm_int8", optimise, "DynamicQuantizeMatMul", 5e-2),
+        ("resnet18_qdq", optimise, "QGemm", 5e-2),
+        ("minilm_fused", quantise_dynamically, "QAttention", 5e-2),
+        ("resnet18_ts", quantise_statically, "QGemm", 5e-2),
+    ],
+)
+def test_what_the_tools_write(name, tool, written, limit, accelerator, tmp_path):
+    path = tmp_path / "model.onnx"
+    tool(zoo.build(name), path, name)
+    assert written in {node.op_type for node in onnx.load(path).graph.node}
+    module, feeds = onnx_mps.load(path), zoo.feeds(name)
+    expected = run_onnxruntime(path, feeds)
+    for device in ("cpu", accelerator):
+        assert max(map(error, module.to(device).run_numpy(feeds), expected)) <= limit
+
+
+def test_decoder_generates_onnxruntimes_tokens(counts):
+    path, feeds = zoo.build("smollm2_q4_cache"), zoo.feeds("smollm2_q4_cache")
+    model = onnx.load(path)
+    for attribute in (a for node in model.graph.node for a in node.attribute if a.name == "accuracy_level"):
+        attribute.i = 1  # at level 4 onnxruntime rounds activations to int8
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    pasts = [output.name.replace("present", "past_key_values") for output in model.graph.output[1:]]
+
+    def generate(step, inputs, ones):
+        for length in range(inputs["input_ids"].shape[1], inputs["input_ids"].shape[1] + 32):
+            logits, *cache = step(inputs | {"attention_mask": ones[:, :length]})
+            inputs = {"input_ids": logits[:, -1:].argmax(-1), **dict(zip(pasts, cache))}
+            yield inputs["input_ids"]
+
+    ones = np.ones((1, 64), np.int64)
+    expected = np.concatenate(list(generate(lambda inputs: session.run(None, inputs), feeds, ones)), 1)
+    module = onnx_mps.load(path).to("mps")
+    tensors = {name: torch.from_numpy(array).to("mps") for name, array in feeds.items()}
+    with torch.no_grad():
+        steps = generate(lambda inputs: module(**inputs), tensors, torch.from_numpy(ones).to("mps"))
+        tokens = [next(steps), next(steps)]  # the shaders check themselves at first use
+        counts.clear()
+        tokens += steps
+    assert not counts.waits and not counts.uploads
+    np.testing.assert_array_equal(torch.cat(tokens, 1).cpu(), expected)
+
+
+def test_kokoro_int8_node_by_node(accelerator):
+    """Its rounding is chaotic from end to end, so each node gets onnxruntime's inputs."""
+    model = onnx.load(zoo.build("kokoro_int8"))
+    weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    kinds = ("DynamicQuantizeLinear", "MatMulInteger", "ConvInteger")
+    nodes = [node for node in model.graph.node if node.domain == DOMAIN]
+    nodes += [node for kind in kinds for node in [node for node in model.graph.node if node.op_type == kind][::8]]
+    names = sorted({name for node in nodes for name in (*node.input, *node.output) if name and name not in weights})
+    del model.graph.output[:]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    values = dict(zip(names, run_onnxruntime(model, zoo.feeds("kokoro_int8"))))
+    for node in nodes:
+        feeds, stored = ({name: known[name] for name in node.input if name in known} for known in (values, weights))
+        outputs = list(filter(None, node.output))
+        results = onnx_mps.load(make_model([node], feeds, outputs, stored)).to(accelerator).run_numpy(feeds)
+        limit = 0 if node.op_type in kinds else 5e-2 if node.op_type == "DynamicQuantizeLSTM" else 1e-5
+        assert all(error(ours, values[name]) <= limit for ours, name in zip(results, outputs)), node.name
+
+
+def gradient(name, feeds, accelerator, of):
+    module = onnx_mps.load(zoo.build(name)).to(accelerator)
+    inputs = {key: torch.from_numpy(x).to(accelerator).requires_grad_(x.dtype.kind == "f") for key, x in feeds.items()}
+    y = module(**inputs)
+    direction = torch.from_numpy(floats(np.random.default_rng(0), *y.shape)).to(accelerator)
+    return torch.autograd.grad(y, (inputs | dict(module.named_parameters()))[of], direction)[0]
+
+
+@pytest.mark.parametrize(
+    ("quantised", "original", "of", "agreement"),
+    [("minilm_int8", "minilm", "embeddings.LayerNorm.weight", 0.8), ("resnet18_qdq", "resnet18_ts", "x", 0.2)],
+)
+def test_gradients_point_like_the_float_models(quantised, original, of, agreement, accelerator):
+    """Chance gives 0.05 or less. The ResNet's 7-bit weights alone, with float activations, bring it down to 0.35."""
+    ours, expected = (gradient(name, zoo.feeds(quantised), accelerator, of) for name in (quantised, original))
+    assert cosine(ours, expected) > agreement
+    assert 0.5 < ours.norm() / expected.norm() < 2
