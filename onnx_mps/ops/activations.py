@@ -92,7 +92,7 @@ def swiglu(a: Tensor, b: Tensor, *, alpha: float = 1.0) -> Tensor:
 def hard_sigmoid(x: Tensor, *, alpha: float = _FIFTH, beta: float = 0.5) -> Tensor:
     if alpha == _SIXTH and beta == 0.5 and x.dtype != torch.float64:
         return F.hardsigmoid(x)
-    return (x * alpha + beta).clamp(0, 1)
+    return unless_empty(torch.clamp, x * alpha + beta, 0, 1)
 
 
 @op("HardSwish")

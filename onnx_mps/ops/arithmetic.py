@@ -74,7 +74,9 @@ def power(x: Tensor, y: TensorOrNumber) -> Tensor:
 
 def _bound(x: Tensor, bounds: Sequence[Operand], clamp: Callable[..., Tensor], pick: Callable[..., Tensor]) -> Tensor:
     for bound in bounds:
-        if x.dtype in SIGNED:
+        if is_empty_on_mps(x) or is_empty_on_mps(tensor_among(bound, x)):
+            x = torch.broadcast_tensors(*as_tensors(x, bound))[0]
+        elif x.dtype in SIGNED:
             x = from_ordered(pick(*map(to_ordered, as_tensors(x, bound))), x.dtype)
         else:
             x = pick(x, bound) if isinstance(bound, Tensor) else clamp(x, fit(bound, x.dtype))
@@ -103,7 +105,7 @@ def clip(x: Tensor, min: TensorOrNumber | None = None, max: TensorOrNumber | Non
         largest = torch.finfo(x.dtype).max
         min, max = -largest if min is None else min, largest if max is None else max
         if isinstance(min, float) and isinstance(max, float):
-            return x.clamp(fit(min, x.dtype), fit(max, x.dtype))
+            return unless_empty(torch.clamp, x, fit(min, x.dtype), fit(max, x.dtype))
     for limit, bound in ((maximum, min), (minimum, max)):
         if bound is not None:
             x = limit(x, bound.reshape(()) if isinstance(bound, Tensor) else bound)

@@ -14,7 +14,7 @@ from onnx_mps.ops.registry import Ints, op
 from onnx_mps.ops.widening import widen
 from onnx_mps.ops.windows import AutoPad, PerAxis, conv_pads, extents, symmetric, transposed_conv_pads
 from onnx_mps.workarounds.conv import add_bias, convolve, convolve_transposed
-from onnx_mps.workarounds.hollow import hollow
+from onnx_mps.workarounds.empty import hollow
 from onnx_mps.workarounds.pad import pad_constant
 
 # torch has kernels up to this many spatial axes.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from onnx_mps.metal.deform import MAX_RANK, deform_sample
 from onnx_mps.ops.registry import op
-from onnx_mps.workarounds.hollow import hollow
+from onnx_mps.workarounds.empty import hollow
 from onnx_mps.workarounds.matmul import matmul
 
 

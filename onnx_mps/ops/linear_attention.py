@@ -13,7 +13,7 @@ from torch import Tensor
 
 from onnx_mps.ops.attention import merge_heads, split_heads
 from onnx_mps.ops.registry import op
-from onnx_mps.workarounds.hollow import hollow
+from onnx_mps.workarounds.empty import hollow
 from onnx_mps.workarounds.matmul import matmul
 
 # A chunk holds tokens x tokens decay factors, and that many for each key element if they decay separately.

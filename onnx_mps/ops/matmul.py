@@ -8,7 +8,7 @@ from torch import Tensor
 from onnx_mps.ops.registry import op
 from onnx_mps.ops.widening import widen, widest_float
 from onnx_mps.workarounds.einsum import einsum
-from onnx_mps.workarounds.hollow import hollow
+from onnx_mps.workarounds.empty import hollow
 from onnx_mps.workarounds.matmul import linear, matmul
 from onnx_mps.workarounds.unsigned import on_bits
 

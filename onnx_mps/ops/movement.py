@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from onnx_mps.ops.registry import Int, Ints, op
-from onnx_mps.workarounds.empty import unless_empty
-from onnx_mps.workarounds.hollow import hollow
+from onnx_mps.workarounds.empty import hollow, unless_empty
 from onnx_mps.workarounds.unsigned import on_bits
 
 BlockOrder = Literal["DCR", "CRD"]

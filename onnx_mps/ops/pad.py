@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from onnx_mps.ops.registry import Ints, TensorOrNumber, op
-from onnx_mps.workarounds.hollow import hollow
+from onnx_mps.workarounds.empty import hollow
 from onnx_mps.workarounds.pad import crop, pad_constant, pad_plane
 
 _TORCH_MODES = {"reflect": "reflect", "edge": "replicate"}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from onnx_mps.metal.gates import ACTIVATIONS
 from onnx_mps.ops.registry import Attributes
-from onnx_mps.workarounds.hollow import hollow
+from onnx_mps.workarounds.empty import hollow
 from onnx_mps.workarounds.matmul import linear
 
 Direction = Literal["forward", "reverse", "bidirectional"]

@@ -25,7 +25,7 @@ from onnx_mps.ops.resize_geometry import (
     read_extents,
     scaled,
 )
-from onnx_mps.workarounds.hollow import hollow
+from onnx_mps.workarounds.empty import hollow
 
 _TORCH_MODES = {
     ("nearest", 3): "nearest",

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from onnx_mps.ops.registry import Ints, op
 from onnx_mps.ops.widening import widen
-from onnx_mps.workarounds.hollow import hollow
+from onnx_mps.workarounds.empty import hollow
 
 # Opset 16 spells the modes as torch does; opset 20 renamed them.
 _TORCH_MODES = {"linear": "bilinear", "cubic": "bicubic"}

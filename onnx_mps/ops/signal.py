@@ -11,7 +11,7 @@ from torch import Tensor
 
 from onnx_mps.ops.registry import Float, Int, op
 from onnx_mps.ops.widening import widen
-from onnx_mps.workarounds.hollow import hollow
+from onnx_mps.workarounds.empty import hollow
 from onnx_mps.workarounds.pad import pad_constant
 
 TorchTypes = Mapping[int, torch.dtype]

@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnx_mps.workarounds.hollow import hollow
+from onnx_mps.workarounds.empty import hollow
 from onnx_mps.workarounds.matmul import LONG_SUM, matmul
 
 

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnx_mps.workarounds.hollow import hollow
+from onnx_mps.workarounds.empty import hollow
 from onnx_mps.workarounds.pad import pad_constant
 
 MAX_AXIS = 65536

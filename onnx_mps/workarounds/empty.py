@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -15,3 +16,9 @@ def is_empty_on_mps(x: Tensor) -> bool:
 def unless_empty(function: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tensor:
     """Call a function whose result has the shape and dtype of `x`."""
     return x if x.is_mps and x.numel() == 0 else function(x, *arguments)
+
+
+def hollow(shape: Sequence[int], first: Tensor, *others: Tensor) -> Tensor:
+    """Zeros of `shape`, typed like `first`. Backward through them works, and gives the sources zeros."""
+    nothing = [source.flatten()[:0].to(first.dtype) for source in (first, *others)]
+    return torch.cat([*nothing, first.new_zeros(math.prod(shape))]).reshape(shape)

@@ -85,6 +85,15 @@ def test_gradients_equal_the_cpu(name, inputs, details, accelerator):
     assert_trains_like_cpu(function, tensors, accelerator, on_cpu=as_function(name, inputs, details, "cpu")[0])
 
 
+@pytest.mark.parametrize("name", [*ON_ANY.split(), *ON_PAIRS.split(), "Clip"])
+def test_an_empty_batch_goes_forward_and_backward(name, accelerator):
+    inputs = [X[:0]] * (2 if name in ON_PAIRS.split() else 1)
+    function, tensors = as_function(name, inputs, {"opset": 29}, accelerator)
+    leaves = [x.to(accelerator).requires_grad_() for x in tensors]
+    function(*leaves).sum().backward()
+    assert leaves[0].grad.shape == inputs[0].shape
+
+
 @pytest.mark.parametrize(("name", "inputs", "details"), CASES)
 def test_no_wait_and_no_upload(name, inputs, details, counts):
     assert_stays_on_device(*as_function(name, inputs, details, "mps"), counts)
