@@ -24,9 +24,11 @@ def unet(tmp_path_factory):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples_run(page, unet, accelerator, tmp_path, monkeypatch):
+def test_examples_run(page, unet, accelerator, tmp_path, monkeypatch, request):
     if accelerator != "mps":
         pytest.skip("the examples are written for mps")
+    if "install_virtual_mps" in "".join(examples(page)):
+        request.getfixturevalue("counts")  # skips on a real Mac
     shutil.copy(unet, tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(registry, "_TABLE", {key: dict(meanings) for key, meanings in registry._TABLE.items()})

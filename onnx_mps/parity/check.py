@@ -21,19 +21,17 @@ from onnx_mps.loading import load
 from onnx_mps.module import OnnxModule
 from onnx_mps.parity import tolerances
 from onnx_mps.parity.comparison import Difference, compare, is_float
+from onnx_mps.parity.excuses import excuse
 from onnx_mps.parity.extract import extract_case
 from onnx_mps.parity.inputs import as_feeds, ask_for_inputs, made_up_inputs
-from onnx_mps.parity.locating import Step, named_values, run_with_draws, trace
-from onnx_mps.parity.reference import Reference, ReferenceFailure, Session, draft_of_file
+from onnx_mps.parity.locating import run_with_draws, trace, value_sizes
+from onnx_mps.parity.reference import Intermediates, Reference, ReferenceFailure, Session, draft_of_file
 from onnx_mps.parity.report import Divergence, OutputCheck, ParityReport
 from onnx_mps.program import ANCHORS
 from onnx_mps.reading.files import ModelSource
 from onnx_mps.stepping import origins_of
 from onnx_mps.wrappers import unwrap
 from onnx_mps.writeback import current_model
-
-# A mismatch with no faulty node is excused if onnxruntime differs from itself by at least this share of it.
-_CHAOS_SHARE = 0.25
 
 
 def check_parity(
@@ -168,59 +166,31 @@ class _Check:
     def _locate(self, outputs: Mapping[str, Any]) -> None:
         report, reference = self.report, self.reference
         self.progress("comparing node by node")
-        watched = [name for name in named_values(self.module) if name in reference.values]
+        sizes = value_sizes(self.module, report.inputs)
+        theirs = Intermediates(
+            reference, report.inputs, {name: n for name, n in sizes.items() if name in reference.values}
+        )
+        random = {*reference.drawn, *reference.inherit_chance}
+        steps_on = partial(trace, feeds=report.inputs, theirs=theirs, random=random, tolerance=self.given_tolerance)
         try:
-            theirs = reference.session([*watched, *self.module.output_names]).run(report.inputs)
+            report.steps = steps_on(self.module)
         except ReferenceFailure as failure:
             report.notes.append(f"The nodes could not be compared: {failure}")
             return
-        random = {*reference.drawn, *reference.inherit_chance}
-        steps_on = partial(trace, feeds=report.inputs, theirs=theirs, random=random, tolerance=self.given_tolerance)
-        report.steps = steps_on(self.module)
         step = next((step for step in report.steps if step.at_fault), None)
         on_cpu: bool | None = None
         if step is not None:
             self.progress("repeating on the CPU")
             cpu_steps = report.steps if report.device == "cpu" else steps_on(copy.deepcopy(self.module).cpu())
             on_cpu = any(other.at_fault for other in cpu_steps if other.value == step.value)
-        elif self._excuse(outputs):
+        elif self.given_tolerance is None and (note := excuse(self.module, reference, report, outputs)):
+            report.notes.append(f"Every node agrees. {note}")
+            report.outputs = [output._replace(ok=True) for output in report.outputs]
             return
         else:
-            step = self._first_to_drift()
-        if step is not None:
-            report.first_divergence = Divergence.of(step, on_cpu, report.device)
-            report.make_case = partial(extract_case, reference.draft, step.value, report.inputs | theirs)
-
-    def _first_to_drift(self) -> Step | None:
-        drifting = next((step for step in self.report.steps if not step.inherited.within(self.tolerance)), None)
-        if drifting is None:
-            self.report.notes.append(
-                "Every node agrees, so the difference comes from outside the graph, such as a hook."
-            )
-        return drifting
-
-    def _excuse(self, theirs: Mapping[str, Any]) -> bool:
-        """With every node right, pass outputs that are rounding noise around zero, or that no runtime reproduces."""
-        report = self.report
-        failed = [output for output in report.outputs if not output.ok]
-        if self.given_tolerance is not None or any(output.flaw for output in failed):
-            return False
-        if all(output.largest <= tolerances.NOISE for output in failed):
-            report.notes.append("Every node agrees, and the outputs differ only by rounding around zero.")
+            step = next((step for step in report.steps if not step.inherited.within(self.tolerance)), None)
+        if step is None:
+            report.notes.append("Every node agrees, so the difference comes from outside the graph, such as a hook.")
         else:
-            self.progress("comparing onnxruntime with itself")
-            try:
-                again = self.reference.session(self.module.output_names, optimized=True).run(report.inputs)
-            except ReferenceFailure:
-                return False
-            spreads = [compare(again[output.name], theirs[output.name]).error for output in failed]
-            if self.reference.drawn or any(
-                spread < _CHAOS_SHARE * output.error for spread, output in zip(spreads, failed)
-            ):
-                return False
-            report.notes.append(
-                "Every node agrees. The model amplifies rounding: between optimisation levels, onnxruntime differs "
-                f"from itself by {max(spreads):.1e}."
-            )
-        report.outputs = [output._replace(ok=True) for output in report.outputs]
-        return True
+            report.first_divergence = Divergence.of(step, on_cpu, report.device)
+            report.make_case = partial(extract_case, reference, report.inputs, step.value, list(theirs))

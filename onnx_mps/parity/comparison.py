@@ -65,25 +65,32 @@ def compare(ours: Any, theirs: Any, *, rounded: bool = False, values: bool = Tru
 
 
 def _compare_numbers(ours: np.ndarray, theirs: np.ndarray) -> Difference:
-    mask_from = _HALF_MASK if ours.dtype == np.float16 else _MASK
-    wide = np.complex128 if theirs.dtype.kind == "c" else np.float64
-    ours, theirs = ours.astype(wide).ravel(), theirs.astype(wide).ravel()
+    is_half = ours.dtype == np.float16
+    wide = theirs.dtype if theirs.dtype.kind == "c" or theirs.dtype == np.float64 else np.dtype(np.float32)
+    ours, theirs = ours.astype(wide, copy=False).ravel(), theirs.astype(wide, copy=False).ravel()
+    if abs(ours).max() < _MASK and abs(theirs).max() < _MASK:
+        return _compare_finite(ours, theirs)
     if (np.isnan(ours) != np.isnan(theirs)).any():
         return _flawed(f"{np.isnan(ours).sum():,} NaN where the reference has {np.isnan(theirs).sum():,}")
     with np.errstate(invalid="ignore", over="ignore"):
-        masked = (abs(theirs) >= _MASK) & (abs(ours) >= mask_from) & (np.sign(ours) == np.sign(theirs))
-        if mask_from == _MASK:
-            masked &= np.isclose(ours, theirs, rtol=1e-2)
-    kept = ~(masked | np.isnan(theirs))
-    ours, theirs = ours[kept], theirs[kept]
-    if not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
-        overflow = ", a float16 overflow" if mask_from == _HALF_MASK and np.isinf(ours).any() else ""
-        return _flawed(
-            f"{np.isinf(ours).sum():,} infinite values where the reference has {np.isinf(theirs).sum():,}{overflow}"
+        alike = (
+            (abs(ours) >= _HALF_MASK) & (np.sign(ours) == np.sign(theirs))
+            if is_half
+            else np.isclose(ours, theirs, 1e-2)
         )
-    gap = abs(ours - theirs)
-    largest, scale = float(gap.max(initial=0)), float(abs(theirs).max(initial=0))
+    kept = ~(alike & (abs(theirs) >= _MASK) | np.isnan(theirs))
+    ours, theirs = ours[kept], theirs[kept]
+    if np.isinf(ours).any() or np.isinf(theirs).any():
+        counts = f"{np.isinf(ours).sum():,} infinite values where the reference has {np.isinf(theirs).sum():,}"
+        return _flawed(counts + ", a float16 overflow" * bool(is_half and np.isinf(ours).any()))
+    return _compare_finite(ours, theirs)
+
+
+def _compare_finite(ours: np.ndarray, theirs: np.ndarray) -> Difference:
+    gap, size = abs(ours - theirs), abs(theirs)
+    largest, scale = float(gap.max(initial=0)), float(size.max(initial=0))
     if not largest or not scale:
         return Difference(math.inf if largest else 0, largest)
-    error = np.linalg.norm(gap / scale) / np.linalg.norm(theirs / scale)
-    return Difference(max(float(error), largest / scale / _OUTLIER), largest)
+    # Each is scaled to at most 1, so that its squares neither overflow nor vanish.
+    spread = float(np.linalg.norm(gap / largest) / np.linalg.norm(size / scale))
+    return Difference(largest / scale * max(spread, 1 / _OUTLIER), largest)

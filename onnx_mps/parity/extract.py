@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +11,8 @@ from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
 
 from onnx_mps.arrays import onnx_type_of
 from onnx_mps.errors import SaveError
+from onnx_mps.parity.reference import Reference
 from onnx_mps.reading.protos import in_execution_order, names_read, stored_tensors
-from onnx_mps.writeback import Draft
 from onnx_mps.writeback.draft import embed
 
 
@@ -34,13 +34,14 @@ class Case(NamedTuple):
             raise SaveError(f"Cannot write the test case into {str(folder)!r}: {error.strerror}.") from error
 
 
-def extract_case(draft: Draft, value: str, known: Mapping[str, Any]) -> Case:
-    """The nodes that lead to `value` from the other `known` values."""
-    graph = draft.hollow.graph
-    between = [node for node in graph.node if value in node.output or known.keys().isdisjoint(node.output)]
+def extract_case(reference: Reference, feeds: Mapping[str, Any], value: str, boundaries: Iterable[str]) -> Case:
+    """The nodes that lead to `value` from the graph's inputs and the other `boundaries`."""
+    draft, graph, ends = reference.draft, reference.graph, {*boundaries, *feeds}
+    between = [node for node in graph.node if value in node.output or ends.isdisjoint(node.output)]
     nodes = in_execution_order(between, [value])
     read = dict.fromkeys(name for node in nodes for name in names_read(node))
-    inputs = [name for name in read if name in known and not any(name in node.output for node in nodes)]
+    inputs = [name for name in read if name in ends and not any(name in node.output for node in nodes)]
+    known = {**feeds, **reference.session([value, *(name for name in inputs if name not in feeds)]).run(feeds)}
     weights = [tensor for tensor in graph.initializer if tensor.name in read]
 
     # Copying loses a tensor's site, so only what is needed is filled, in place, and then emptied again.

@@ -16,8 +16,9 @@ from onnx_mps.errors import InputError
 from onnx_mps.interface import Port, bind_inputs
 from onnx_mps.reading.protos import walk
 
-# For open sizes, tried in turn: of a sequence or signal, and of an image's side.
-_SIZES = [(16, 64), (512, 224), (3000, 640), (1, 32)]
+# For open sizes, tried in turn: of a sequence or signal, of an image's side, and of an attention head.
+_SIZES = [(16, 64, 64), (16, 224, 128), (512, 224, 96), (16, 640, 256), (3000, 32, 80), (1, 32, 32)]
+_NAMES_SHOWN = 6
 # Operator: the position of each index input, and of the table that it indexes.
 _LOOKUPS = {"Gather": {1: 0}, "GatherBlockQuantized": {1: 0}, "EmbedLayerNormalization": {0: 2, 1: 4, 8: 3}}
 _KEEP_VALUES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Expand"}
@@ -71,15 +72,18 @@ def ask_for_inputs(ports: Sequence[Port]) -> str:
     unsure = [
         p.name for p in ports if p.onnx_type != TensorProto.FLOAT or not all(isinstance(n, int) for n in p.shape or ())
     ]
-    needed = ", ".join(map(repr, unsure or [port.name for port in ports]))
+    names = unsure or [port.name for port in ports]
+    needed = ", ".join(map(repr, names[:_NAMES_SHOWN])) + ", ..." * (len(names) > _NAMES_SHOWN)
     return f"Made-up inputs do not fit this model; pass real values for {needed}."
 
 
-def _shape(port: Port, chosen: dict[str, int], length: int, side: int) -> tuple[int, ...]:
+def _shape(port: Port, chosen: dict[str, int], length: int, side: int, head: int) -> tuple[int, ...]:
     declared = port.shape if port.shape is not None else (None,)
     rank = len(declared)
 
     def open_size(name: str, axis: int) -> int:
+        if re.search(r"(?i)head_?(size|dim)|cache_dim", name):
+            return head
         if re.search(r"(?i)past|cache", name) and not re.search(r"(?i)total|\+", name):
             return 0
         if re.search(r"(?i)seq|len|time|frame|token|sample", name):
@@ -125,7 +129,7 @@ def _numbers(
         return "cache" not in name and rng.integers(0, 2, shape)
     if dtype.kind not in "iu":
         # Scalars tend to be speeds, scales and temperatures.
-        return rng.uniform(0.5, 1, shape) if len(shape) <= 1 else rng.normal(0, 0.25, shape)
+        return rng.uniform(0.9, 1, shape) if len(shape) <= 1 else rng.normal(0, 0.25, shape)
     if "position" in name and shape:
         return np.arange(shape[-1]) % (table or shape[-1] or 1)
     if table:

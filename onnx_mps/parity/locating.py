@@ -34,8 +34,18 @@ class Step(NamedTuple):
         return not (self.own.within(self.tolerance) or is_noise)
 
 
-def named_values(module: OnnxModule) -> list[str]:
-    return [node.meta[VALUE] for node in module.graph.nodes if VALUE in node.meta]
+def value_sizes(module: OnnxModule, feeds: Mapping[str, Any]) -> dict[str, int]:
+    """The bytes of each of the file's values that the module computes, in execution order."""
+    sizes = {node.meta[VALUE]: 0 for node in module.graph.nodes if VALUE in node.meta}
+
+    def watch(node: fx.Node, run: Callable[[], Any]) -> Any:
+        result = run()
+        if VALUE in node.meta:
+            sizes[node.meta[VALUE]] = getattr(result, "nbytes", 0)
+        return result
+
+    run_stepwise(module, feeds, watch)
+    return sizes
 
 
 def substitute(ours: Any, theirs: Any) -> Any:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.ops.registry import find
@@ -17,6 +18,8 @@ from onnx_mps.reading.files import ModelFile, ModelSource, open_model
 from onnx_mps.reading.protos import all_nodes, in_execution_order, names_read, stored_tensors, walk
 from onnx_mps.reading.tensors import tensor_bytes, tensor_data
 from onnx_mps.writeback import Draft, write_model
+
+WINDOW_BYTES = 1 << 30
 
 
 class ReferenceFailure(OnnxMpsError):
@@ -80,6 +83,10 @@ class Reference:
 
         for node in in_execution_order(self.graph.node):
             if draws(node):
+                if all(attribute.name != "seed" for attribute in node.attribute):  # so that every session draws alike
+                    node.attribute.append(
+                        helper.make_attribute("seed", (int if node.op_type == "Dropout" else float)(len(self.drawn)))
+                    )
                 self.drawn += filter(None, node.output)
             elif draws_inside(node) or not self.inherit_chance.isdisjoint(names_read(node)):
                 self.inherit_chance.update(filter(None, node.output))
@@ -122,3 +129,31 @@ class Session:
             )
         except Exception as error:
             raise ReferenceFailure(f"onnxruntime cannot run the model: {error}") from error
+
+
+class Intermediates(Mapping[str, Any]):
+    """The reference's inner values, computed a window at a time: together they can be many times the memory.
+
+    sizes: the bytes of each, in the order in which they are read.
+    """
+
+    def __init__(self, reference: Reference, feeds: Mapping[str, Any], sizes: Mapping[str, int]) -> None:
+        self._reference, self._feeds = reference, feeds
+        self._windows = {name: total // WINDOW_BYTES for name, total in zip(sizes, accumulate(sizes.values()))}
+        self._held: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._held:
+            names = [other for other, window in self._windows.items() if window == self._windows[name]]
+            self._held = {}
+            self._held = self._reference.session(names).run(self._feeds)
+        return self._held[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._windows
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._windows)
+
+    def __len__(self) -> int:
+        return len(self._windows)

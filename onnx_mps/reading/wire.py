@@ -36,7 +36,7 @@ def without_payloads(buffer: Any, stand_in: Callable[[int, int], bytes]) -> byte
     def copy(message: str, start: int, end: int, depth: int) -> bytes:
         if depth > _DEEPEST:
             raise RecursionError
-        parts, copied_to, at = [], start, start
+        parts, copied_to, at, last = [], start, start, b""
         while at < end:
             field_start = at
             tag, at = _read_varint(buffer, at, end)
@@ -53,7 +53,8 @@ def without_payloads(buffer: Any, stand_in: Callable[[int, int], bytes]) -> byte
             if length < BIG:
                 continue
             if message == "tensor" and number in _PAYLOADS:
-                replacement = stand_in(body, length)
+                # At the end, where it overrides a `data_location` that the tensor spells out.
+                replacement, last = b"", stand_in(body, length)
             elif child := _CHILDREN[message].get(number):
                 inner = copy(child, body, at, depth + 1)
                 replacement = _varint(tag) + _varint(len(inner)) + inner
@@ -61,7 +62,7 @@ def without_payloads(buffer: Any, stand_in: Callable[[int, int], bytes]) -> byte
                 continue
             parts += [buffer[copied_to:field_start], replacement]
             copied_to = at
-        return b"".join([*parts, buffer[copied_to:end]])
+        return b"".join([*parts, buffer[copied_to:end], last])
 
     return copy("model", 0, len(buffer), 0)
 

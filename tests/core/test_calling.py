@@ -124,7 +124,9 @@ def test_names_stay_text(name, device):
 @pytest.mark.parametrize("form", [str, lambda path: path, lambda path: path.read_bytes(), onnx.load])
 def test_every_kind_of_source_loads(form, tmp_path):
     weight = np.random.default_rng(0).standard_normal((3, 2000), np.float32)
-    onnx.save(node_model("MatMul", [X, weight], stored=[1])[0], tmp_path / "m.onnx")
+    model, _ = node_model("MatMul", [X, weight], stored=[1])
+    model.graph.initializer[0].data_location = TensorProto.DEFAULT  # as after loading external data
+    onnx.save(model, tmp_path / "m.onnx")
     source = form(tmp_path / "m.onnx")
     module = onnx_mps.load(source)
     assert not isinstance(source, onnx.ModelProto) or source == onnx.load(tmp_path / "m.onnx")

@@ -108,6 +108,21 @@ def test_errors_hide_neither_among_many_nor_behind_a_mask():
     assert not compare(np.float32([2e-9]), np.float32([1e-9])).within(1e-3)
 
 
+def test_rounding_that_the_model_amplifies_raises_no_false_alarm():
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 13]> g (float[?,?] x) => (float[?,?] y) {
+        m = ReduceMean<axes=[0]>(x)  s = Mul(x, x)  q = ReduceMean<axes=[0]>(s)  p = Mul(m, m)  y = Sub(q, p) }""")
+    report = onnx_mps.check_parity(model, np.random.default_rng(0).normal(200, 1, (4000, 8)), device="cpu")
+    assert report.outputs[0].error > report.tolerance
+    assert report.ok
+    assert "amplifies rounding" in report.notes[0]
+
+
+def test_inner_values_are_compared_a_window_at_a_time(monkeypatch):
+    monkeypatch.setattr("onnx_mps.parity.reference.WINDOW_BYTES", 2 * X.nbytes)
+    report = onnx_mps.check_parity(stack(), X, reference=stack("Sigmoid"))
+    assert [step.at_fault for step in report.steps] == [False, False, False, True, False, False]
+
+
 def test_nan_on_both_sides_is_no_agreement():
     assert onnx_mps.check_parity(*node_model("Sqrt", [-abs(X)])).status == "unchecked"
 
