@@ -29,25 +29,43 @@ class Scope(nn.Module):
     # A hook here would never fire.
     forward = register_forward_hook = register_forward_pre_hook = register_full_backward_hook = _refuse
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        check_replacement(self, name, value)
+        super().__setattr__(name, value)
+
 
 class ScopeList(Scope):
     """A scope whose children are numbered. The numbers of children without weights are missing."""
 
     def __getitem__(self, index: int | slice) -> Any:
-        if isinstance(index, slice) or index < 0:
-            return list(self)[index] if isinstance(index, int) else nn.ModuleList(list(self)[index])
-        if str(index) not in self._modules:
-            raise IndexError(f"There is no child {index}; the children are {', '.join(self._modules)}.")
-        return self._modules[str(index)]
+        return nn.ModuleList(list(self)[index]) if isinstance(index, slice) else self._modules[self._name_at(index)]
 
     def __setitem__(self, index: int, module: nn.Module) -> None:
-        self.add_module(sorted(self._modules, key=int)[index] if index < 0 else str(index), module)
+        setattr(self, self._name_at(index), module)
 
     def __iter__(self) -> Iterator[nn.Module]:
         return (self.get_submodule(name) for name in sorted(self._modules, key=int))
 
     def __len__(self) -> int:
         return len(self._modules)
+
+    def _name_at(self, index: int) -> str:
+        name = sorted(self._modules, key=int)[index] if index < 0 else str(index)
+        if name not in self._modules:
+            raise IndexError(f"There is no child {index}; the children are {', '.join(self._modules)}.")
+        return name
+
+
+def check_replacement(parent: nn.Module, name: str, new: object) -> None:
+    """The graph calls the layers in a scope directly, so a module in the scope's place would not run."""
+    old = vars(parent).get("_modules", {}).get(name)
+    # peft's wrapper for `modules_to_save` hands out the layers of its copy.
+    if isinstance(old, Scope) and not isinstance(new, Scope) and getattr(new, "original_module", None) is not old:
+        inside = [f"{name}.{path}" for path, layer in old.named_modules() if not isinstance(layer, Scope)]
+        raise OnnxMpsError(
+            f"{name!r} only groups layers by name, so a module in its place would never be called. "
+            f"Replace the layers inside it one by one{f', such as {inside[-1]!r}' if inside else ''}."
+        )
 
 
 def guarded(layer: nn.Module) -> nn.Module:

@@ -118,5 +118,6 @@ def build_module(file: ModelFile, graph: Graph, *, trainable: bool, optimize: bo
     module.eval()
     for path in tree.in_training:
         module.get_submodule(path).train()
-    module.onnx_source = keep_source(file, tree.ledger, module)
+    overwrites = {site: array for value in tree.paths if value.data for site, array in value.data.overwrites.items()}
+    module.onnx_source = keep_source(file, tree.ledger, module, overwrites)
     return module

@@ -11,10 +11,11 @@ import torch
 from onnx import TensorProto
 from torch import Tensor, fx, nn
 
-from onnx_mps import pickling
+from onnx_mps import display, pickling
 from onnx_mps.arrays import to_numpy
 from onnx_mps.failures import explain
 from onnx_mps.interface import Port, bind_inputs
+from onnx_mps.layers import check_replacement
 from onnx_mps.program import ANCHORS, CONSTANT_PREFIX, Code, HostConstants, Program
 from onnx_mps.source import Source
 from onnx_mps.text import attribute_name, unique
@@ -34,6 +35,10 @@ class OnnxModule(fx.GraphModule):
     def __init__(self) -> None:
         """An empty module, for `load` and unpickling to fill."""
         super().__init__(nn.Module(), fx.Graph(), "OnnxModule")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        check_replacement(self, name, value)
+        super().__setattr__(name, value)
 
     @property
     def input_names(self) -> list[str]:
@@ -69,7 +74,7 @@ class OnnxModule(fx.GraphModule):
         self._onnx_code = Code(self.graph)
         self._code, self._lineno_map, self._prologue_start = self._onnx_code.source, None, 0
         # Every GraphModule has a class of its own.
-        type(self).forward = _make_forward(self.input_names)  # type: ignore[method-assign]
+        type(self).forward = _make_forward(self.input_names)
         if "self" in self.input_names:
             type(self).__call__ = _call_with_input_named_self  # type: ignore[method-assign]
         return self._onnx_code.python
@@ -143,8 +148,13 @@ class OnnxModule(fx.GraphModule):
         duplicate.__setstate__(state | {"attributes": attributes})
         return duplicate
 
-    def __str__(self) -> str:
-        return repr(self)
+    def __repr__(self) -> str:
+        return display.as_text(self)
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self)
 
 
 def empty_module() -> OnnxModule:

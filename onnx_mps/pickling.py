@@ -1,7 +1,8 @@
 """A module's state for pickle and copy. torch.fx would trace the generated code again, which branches on shapes.
 
-Stored modules must open in every later release. They name operators by their registry key, and all else by its
-Python path: `runtime`, `layers`, `module.empty_module`, and the classes in the state.
+Stored modules must open in every later release, so the state is made of built-in types, tensors and layers. It names
+operators by their registry key. These Python paths are all that it needs, and must stay: `module.empty_module`,
+`pickling.Step`, and the names in `layers` and `runtime`.
 """
 
 from __future__ import annotations
@@ -13,15 +14,21 @@ from torch import Tensor, fx, nn
 from onnx_mps import program
 from onnx_mps.arrays import from_numpy, to_numpy
 from onnx_mps.errors import OnnxMpsError, UnsupportedError
+from onnx_mps.graph import Origin
+from onnx_mps.interface import Port
 from onnx_mps.ops.registry import find
+from onnx_mps.source import Source
 
 if TYPE_CHECKING:
     from onnx_mps.module import OnnxModule
 
 FORMAT = 1
 
-# Rebuilt from the node tables.
+# Rebuilt from the rest of the state.
 _DERIVED = {
+    "onnx_inputs",
+    "onnx_outputs",
+    "onnx_source",
     "_onnx_code",
     "_onnx_bodies",
     "_onnx_host",
@@ -46,6 +53,9 @@ def state_of(module: OnnxModule) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "attributes": {name: value for name, value in vars(module).items() if name not in _DERIVED},
+        "inputs": [tuple(port) for port in module.onnx_inputs],
+        "outputs": [tuple(port) for port in module.onnx_outputs],
+        "source": module.onnx_source.to_plain(),
         "graphs": [_table(graph) for graph in (code.graph, *code.bodies)],
         "edited": module.onnx_graph_edited,
         # As arrays, so that torch.load's map_location leaves them on the host.
@@ -61,6 +71,9 @@ def restore(module: OnnxModule, state: dict[str, Any]) -> None:
             f"This module was saved in format {state['format']} by a newer onnx-mps. Upgrade to open it."
         )
     nn.Module.__setstate__(module, state["attributes"])
+    module.onnx_inputs = tuple(Port(*port) for port in state["inputs"])
+    module.onnx_outputs = tuple(Port(*port) for port in state["outputs"])
+    module.onnx_source = Source.from_plain(state["source"])
     graph, *bodies = map(_graph, state["graphs"])
     code = program.Program(graph, bodies)
     vars(code.host).update({name: from_numpy(value) for name, value in state["host"].items()})
@@ -80,6 +93,7 @@ def _table(graph: fx.Graph) -> list[tuple[Any, ...]]:
     table = []
     for node in graph.nodes:
         meta = {key: node.meta[key] for key in _STORED_META if key in node.meta}
+        meta[program.ORIGINS] = [tuple(origin) for origin in meta.get(program.ORIGINS, ())]
         operator = find(*meta[program.OPERATOR]) if program.OPERATOR in meta else None
         target = None if operator and operator.function is node.target else node.target
         table.append((node.op, node.name, target, plain(node.args), plain(node.kwargs), meta))
@@ -104,5 +118,5 @@ def _graph(table: list[tuple[Any, ...]]) -> fx.Graph:
                 raise UnsupportedError([f"operator {op!r} of domain {domain!r}; register it before unpickling"])
             target = operator.function
         nodes.append(graph.create_node(kind, target, linked(arguments), linked(keywords), name))
-        nodes[-1].meta.update(meta)
+        nodes[-1].meta = meta | {program.ORIGINS: tuple(Origin(*origin) for origin in meta[program.ORIGINS])}
     return graph

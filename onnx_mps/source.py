@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """Never changed, so copies of a module share it.
+    """Never changed, so copies of a module share its bytes.
 
     skeleton: the serialised model, without the bytes of the tensors in `ledger` and `kept`.
     ledger: each weight's path in the module, and its place in the file. A shared weight has several paths.
@@ -57,17 +57,30 @@ class Source:
     shapes: dict[str, tuple[int, ...]]
     layers: dict[str, Layer]
 
-    def __deepcopy__(self, memo: object) -> Source:
-        return self
+    def to_plain(self) -> dict[str, Any]:
+        """In built-in types, for pickles."""
+        return vars(self) | {
+            "ledger": [(path, tuple(slot)) for path, slot in self.ledger],
+            "layers": {path: tuple(layer) for path, layer in self.layers.items()},
+        }
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Source:
+        ledger = tuple((path, Slot(*slot)) for path, slot in plain["ledger"])
+        layers = {path: Layer(*layer) for path, layer in plain["layers"].items()}
+        return cls(plain["skeleton"], ledger, plain["kept"], plain["shapes"], layers)
 
 
 def settings_of(layer: nn.Module) -> dict[str, Any]:
     return {name: vars(layer)[name] for name in _SETTINGS if name in vars(layer)}
 
 
-def keep_source(file: ModelFile, ledger: Sequence[tuple[str, Slot]], module: nn.Module) -> Source:
-    """Empties the tensors of `file.proto`."""
-    weights, kept = {slot.site for _, slot in ledger}, {}
+def keep_source(
+    file: ModelFile, ledger: Sequence[tuple[str, Slot]], module: nn.Module, overwrites: Mapping[int, np.ndarray]
+) -> Source:
+    """Empties the tensors of `file.proto`. `overwrites` take the place of stored tensors, by site."""
+    kept = {site: array.reshape(-1).view(np.uint8) for site, array in overwrites.items()}
+    weights = {slot.site for _, slot in ledger} | set(kept)
     for site, tensor in enumerate(stored_tensors(file.proto)):
         if site not in weights and tensor.data_location != TensorProto.EXTERNAL:
             continue

@@ -50,6 +50,7 @@ class Data:
     name: the best name that the exporter left.
     read, read_transposed: give a new CPU tensor on each call.
     read_packed: the file's bytes, for a type that has several elements to a byte.
+    overwrites: by site, what a saved file holds in place of the tensors that were folded into this one.
     """
 
     onnx_type: int
@@ -61,6 +62,7 @@ class Data:
     read_transposed: Callable[[], Tensor] | None = None
     read_packed: Callable[[], Tensor] | None = None
     provenance: Provenance = Provenance.UNKNOWN
+    overwrites: dict[int, np.ndarray] = field(default_factory=dict)
     known_array: np.ndarray | None = field(default=None, repr=False)
 
     @classmethod

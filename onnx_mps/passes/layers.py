@@ -8,6 +8,7 @@ from onnx_mps.graph import Editor, Graph, Node, Value, rewrite
 from onnx_mps.graph.editing import set_inputs
 from onnx_mps.ops.windows import conv_pads, transposed_conv_pads
 from onnx_mps.passes.weights import learned_shape, lies_along, reshaped
+from onnx_mps.reading.exporters import is_generated
 
 _GEOMETRY = ("auto_pad", "pads", "strides", "dilations")
 
@@ -22,8 +23,16 @@ def recognize_layers(graph: Graph) -> None:
 
 def _matmul(node: Node, editor: Editor) -> None:
     x, weight = node.present_inputs
-    if len(learned_shape(weight) or ()) == 2 and x.dtype in (None, weight.dtype):
+    if len(learned_shape(weight) or ()) == 2 and x.dtype in (None, weight.dtype) and not _is_bare_parameter(weight):
         editor.become("onnx_mps.Linear", x, editor.add("Transpose", weight))
+
+
+def _is_bare_parameter(weight: Value) -> bool:
+    """As in `x @ self.projection`, which keeps its name and its layout."""
+    data = weight.data
+    if data is None or not data.provenance.is_module_state or data.name != weight.name:
+        return False
+    return not is_generated(data.name) and not data.name.endswith("weight")
 
 
 def _gemm(node: Node, editor: Editor) -> None:

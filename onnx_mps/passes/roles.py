@@ -22,11 +22,15 @@ from onnx_mps.reading.exporters import dotted_path, is_generated
 
 _FLOATS = (*CONVERTIBLE_FLOATS, TensorProto.DOUBLE)
 _BYTES = (TensorProto.INT8, TensorProto.UINT8, *SUB_BYTE_BITS)
-_PASS_ON = {"Cast", "Concat", "Expand", "Flatten", "Identity", "Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "QuantizeLinear", "DequantizeLinear"}  # fmt: skip
+_PASS_ON = {
+    "Cast", "Concat", "Expand", "Flatten", "Identity", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile",
+    "Transpose", "Unsqueeze", "QuantizeLinear", "DequantizeLinear",
+}  # fmt: skip
 _ARITHMETIC = {"Add", "Mul", "Sub", "Div", "Sum"}
 _PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"}
 _NEVER_LEARNED = {"Clip", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Dropout", "Shape", "Size"}
 _QUANTIZED = re.compile(r"(?i)quant|qlinear|nbits|integer|qgemm|qattention")
+_INTEGER_SOURCES = {"DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"}
 _WEIGHT_WORD = re.compile(
     r"(?i)(?<![a-z])(weights?|bias(es)?|gamma|beta|kernel|token|embed(dings?)?|[wb]_\d+)(_\w{1,8})?$"
 )
@@ -47,6 +51,14 @@ class _Read(NamedTuple):
         operator = self.node.operator
         parameter = operator and operator.signature.input_at(self.position)
         return bool(operator and parameter and parameter.name in operator.weights)
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the tensor is codes, a scale or a zero point. Dynamic quantisation applies its scales by Mul."""
+        if self.node.kind == "Mul":
+            operands = [_behind(value, "Cast") for value in self.node.present_inputs]
+            return any(node and node.op in _INTEGER_SOURCES for node in operands)
+        return bool(_QUANTIZED.search(self.node.op)) and not self.is_weight
 
     @property
     def is_setting(self) -> bool:
@@ -73,7 +85,7 @@ def _reads(value: Value, depth: int = 0) -> Iterator[_Read]:
             passes_on = node.kind in _PASS_ON and (position == 0 or node.op == "Concat")
             if not passes_on or value.dtype not in _FLOATS or not any(output.users for output in node.outputs):
                 yield _Read(node, position, depth == 0)
-            elif depth < 6:
+            elif depth < 8:
                 for output in node.outputs:
                     yield from _reads(output, depth + 1)
 
@@ -81,12 +93,12 @@ def _reads(value: Value, depth: int = 0) -> Iterator[_Read]:
 def _role(data: Data, reads: list[_Read]) -> Role:
     if not reads:
         return Role.CONSTANT
-    quantized = any(_QUANTIZED.search(read.node.op) and not read.is_weight for read in reads)
+    quantized = any(read.is_quantized for read in reads)
     if (quantized and data.size > 1) or (data.onnx_type in _BYTES and data.size > SMALL):
         return Role.FROZEN
     if quantized or data.onnx_type not in _FLOATS:
         return Role.CONSTANT
-    if any(read.node.kind == "BatchNormalization" and read.position > 2 for read in reads):
+    if any((read.node.kind == "BatchNormalization" and read.position > 2) or _is_bins(data, read) for read in reads):
         return Role.FROZEN
     return Role.LEARNED if _is_learned(data, reads) else Role.CONSTANT
 
@@ -110,6 +122,8 @@ def _is_learned(data: Data, reads: list[_Read]) -> bool:
             bool(as_weight) and data.size > SMALL and len(np.unique(data.array)) > data.size / 2 and not _is_table(data)
         )
     if _is_table(data):
+        return generated and _is_position_embedding(data, reads)
+    if not named_as_weight and all(_normalises_image(data, read) for read in reads):
         return False
     return named or (not _is_frequencies(data, reads) and any(_is_affine(data, read) for read in reads))
 
@@ -155,6 +169,32 @@ def _is_table(data: Data) -> bool:
     return bool((array % 0.5 == 0).all() or any(np.allclose(rows[:2, 0], steps, atol=1e-3) for steps in first_steps))
 
 
+def _is_position_embedding(data: Data, reads: list[_Read]) -> bool:
+    """All sines and then all cosines: Whisper, Marian and their kin hold that table in an `nn.Embedding`."""
+    if data.provenance is not Provenance.MODULE_STATE or len(data.shape) < 2 or reads[0].node.op != "Add":
+        return False
+    first, second = np.array_split(data.array.reshape(-1, data.shape[-1])[0], 2)
+    return bool((first == 0).all() and (second == 1).all() and np.isclose(data.array, math.sin(1), atol=1e-3).any())
+
+
+def _is_bins(data: Data, read: _Read) -> bool:
+    """The 0, 1, 2 ... with which detectors take the mean of a distribution, stored like a learned kernel."""
+    if read.node.op != "Conv" or data.shape[:2] != (1, data.size):
+        return False
+    source = _behind(read.node.present_inputs[0], "Transpose")
+    return bool(source and source.op == "Softmax" and (data.array.ravel() == np.arange(data.size)).all())
+
+
+def _behind(value: Value, skipped: str) -> Node | None:
+    node = value.producer
+    return node.present_inputs[0].producer if node and node.op == skipped else node
+
+
+def _normalises_image(data: Data, read: _Read) -> bool:
+    others = [value for index, value in enumerate(read.node.inputs) if value and index != read.position]
+    return 1 < data.size <= 4 and read.node.kind in _ARITHMETIC and any(_is_raw_input(value) for value in others)
+
+
 def _is_affine(data: Data, read: _Read) -> bool:
     """Whether a tensor without a telling name is a scale, a bias or a position embedding."""
     if read.node.kind not in _ARITHMETIC:
@@ -168,8 +208,8 @@ def _is_affine(data: Data, read: _Read) -> bool:
         return data.size > 1 or any(value.shape and value.shape[-1] == 1 for value in others)
     if data.size == 1 or not (read.direct or not _is_uniform(data)):
         return False
-    # A few values applied to the image itself, or subtracted or divided by, are its normalisation.
-    if data.size <= 4 and (read.node.op in ("Sub", "Div") or any(_is_raw_input(value) for value in others)):
+    # A few values that are subtracted or divided by are a normalisation.
+    if data.size <= 4 and read.node.op in ("Sub", "Div"):
         return False
     return _is_uniform(data) or bool((data.array.astype(np.float32) % 0.5).any())
 

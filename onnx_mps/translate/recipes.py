@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 from onnx import TensorProto
 from torch import nn
 
@@ -46,6 +47,12 @@ def _recipe(kind: type[nn.Module], weights: dict[str, Value | None], **arguments
 
 def _shape(value: Value | None) -> tuple[int, ...]:
     return value.data.shape if value is not None and value.data is not None else ()
+
+
+def _epsilon(node: Node) -> float:
+    """The shortest number that gives the file's float32, so that 1e-05 prints as such."""
+    epsilon = node.attributes.get("epsilon", EPSILON)
+    return epsilon if node.present_inputs[-1].dtype == TensorProto.DOUBLE else float(str(np.float32(epsilon)))
 
 
 def _affine(node: Node) -> dict[str, Value | None]:
@@ -126,7 +133,7 @@ def _trailing_norm(node: Node) -> Recipe | None:
         _shape(v) != shape for v in node.present_inputs[1:]
     ):
         return None
-    settings = {"normalized_shape": shape, "eps": node.attributes.get("epsilon", EPSILON)}
+    settings = {"normalized_shape": shape, "eps": _epsilon(node)}
     if node.op == "LayerNormalization":
         return _recipe(nn.LayerNorm, _affine(node), bias=node.input(2) is not None, **settings)
     return _recipe(nn.RMSNorm, _affine(node), **settings)
@@ -138,7 +145,7 @@ def _group_norm(node: Node) -> Recipe | None:
     per_channel = node.opset >= 21 or channels != groups or (x.shape or ())[1:2] == (channels,)
     if not channels or groups < 1 or channels % groups or not per_channel or len(node.present_inputs) < 3:
         return None
-    eps = node.attributes.get("epsilon", EPSILON)
+    eps = _epsilon(node)
     return _recipe(nn.GroupNorm, _affine(node), num_groups=groups, num_channels=channels, eps=eps)
 
 
@@ -147,7 +154,7 @@ def _for_rank(name: str, node: Node) -> type[nn.Module]:
 
 
 def _instance_norm(node: Node) -> Recipe | None:
-    channels, eps = _channels(node), node.attributes.get("epsilon", EPSILON)
+    channels, eps = _channels(node), _epsilon(node)
     return (
         _recipe(_for_rank("InstanceNorm", node), _affine(node), num_features=channels, eps=eps, affine=True)
         if channels
@@ -161,7 +168,7 @@ def _batch_norm(node: Node) -> Recipe | None:
         return None
     weights = _affine(node) | {"running_mean": node.input(3), "running_var": node.input(4)}
     # ONNX's momentum weighs the old statistics, torch's the new ones.
-    settings = {"eps": get("epsilon", EPSILON), "momentum": round(1 - get("momentum", MOMENTUM), 7)}
+    settings = {"eps": _epsilon(node), "momentum": round(1 - get("momentum", MOMENTUM), 7)}
     recipe = _recipe(_for_rank("BatchNorm", node), weights, num_features=channels, **settings)
     return recipe and recipe._replace(training=bool(get("training_mode", node.opset < 14 and len(node.outputs) > 1)))
 

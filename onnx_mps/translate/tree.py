@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from onnx_mps.graph import Graph, Node, Role, Slot, Value
 from onnx_mps.layers import Scope, ScopeList, guarded
 from onnx_mps.text import attribute_name
-from onnx_mps.translate.names import default_stem, layer_path, loose_weight_path
+from onnx_mps.translate.names import DEEPEST_PATH, default_stem, layer_paths, loose_weight_path
 from onnx_mps.translate.recipes import Recipe, recipe_for
 
-_DEEPEST_PATH = 32
+
+def _weights_read(nodes: list[Node]) -> list[tuple[Value, Node]]:
+    return [(value, node) for node in nodes for value in node.present_inputs if value.data and not value.is_constant]
 
 
 class Tree:
@@ -36,10 +38,9 @@ class Tree:
         self._counts: Counter[str] = Counter()
         nodes = list(graph.walk())
         self._add_layers(nodes)
-        for node in nodes:
-            for value in node.present_inputs:
-                if value.data and not value.is_constant and value not in self.paths:
-                    self._add_loose_weight(value, loose_weight_path(value, node))
+        for value, node in _weights_read(nodes):
+            if value not in self.paths:
+                self._add_loose_weight(value, loose_weight_path(value, node))
         for value in graph.leaves():
             if not value.is_constant and value not in self.paths:
                 self._add_loose_weight(value, value.name)
@@ -53,19 +54,17 @@ class Tree:
 
     def _add_layers(self, nodes: list[Node]) -> None:
         recipes = {node: recipe for node in nodes if (recipe := recipe_for(node))}
-        kinds: dict[Value, set[type]] = defaultdict(set)
-        for recipe in recipes.values():
-            for _, value in recipe.weights:
-                kinds[value].add(recipe.kind)
+        held = {value for recipe in recipes.values() for _, value in recipe.weights}
+        loose = [loose_weight_path(value, node) for value, node in _weights_read(nodes) if value not in held]
         built: dict[Recipe, str] = {}
-        for node, recipe in recipes.items():
+        for node, wanted in layer_paths(recipes, loose).items():
+            recipe = recipes[node]
             if recipe not in built or not recipe.weights:
-                shared = any(len(kinds[value]) > 1 for _, value in recipe.weights)
-                built[recipe] = self._add_layer(recipe, layer_path(node, recipe, shared))
+                built[recipe] = self._add_layer(recipe, wanted)
             self.calls[node] = built[recipe], recipe.operand
 
-    def _add_layer(self, recipe: Recipe, wanted: str | None) -> str:
-        if wanted is None:
+    def _add_layer(self, recipe: Recipe, wanted: str) -> str:
+        if not wanted:
             stem = default_stem(recipe.kind.__name__)
             wanted = f"{stem}_{self._counts[stem]}"
             self._counts[stem] += 1
@@ -106,7 +105,7 @@ class Tree:
 
     def _claim(self, wanted: str) -> tuple[nn.Module, str, str]:
         """A free place as near as possible to the path: its parent, its name there, and its whole path."""
-        *steps, last = [attribute_name(step) for step in wanted.split(".", _DEEPEST_PATH) if step] or ["weight"]
+        *steps, last = [attribute_name(step) for step in wanted.split(".", DEEPEST_PATH) if step] or ["weight"]
         parent: nn.Module = self.root
         path = []
         for step in steps:

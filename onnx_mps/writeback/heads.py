@@ -16,7 +16,8 @@ from onnx_mps.text import unique
 from onnx_mps.writeback.refusal import refusal
 from onnx_mps.writeback.snapshot import Snapshot
 
-_WITH_BIAS_INPUT = ("Conv", "ConvTranspose", "Gemm")
+_WITH_BIAS_INPUT = ("Conv", "ConvTranspose", "Gemm", "FusedConv", "FusedGemm", "NhwcConv")
+_BARE_PRODUCTS = ("MatMul", "Gemm")
 
 
 def takes_bias(layer: Layer) -> bool:
@@ -55,11 +56,13 @@ class HeadEditor:
         layer = self.snapshot.source.layers[path]
         for graph, node, result in self._calls(path):
             # A Gemm whose result is the layer's has at most a bias of zeros.
-            in_place = node.op_type in _WITH_BIAS_INPUT and (not any(node.input[2:]) or result == node.output[0])
+            in_place = node.op_type in _WITH_BIAS_INPUT and (not any(node.input[2:3]) or result == node.output[0])
+            if not in_place and node.op_type not in _BARE_PRODUCTS:
+                raise refusal(f"{path!r} has a bias, for which {origin_of(node)} has no place")
             dims = (size,) if in_place else self._along_channels(layer, size)
             bias = self._store(TensorProto(name=f"{path}.bias", data_type=onnx_type, dims=dims))
             if in_place:
-                node.input[2:] = [bias.name]
+                node.input[2:3] = [bias.name]
                 _remove_attribute(node, "beta")
             else:
                 output, node.output[0] = node.output[0], self._fresh(f"{node.output[0]}_product")
@@ -95,7 +98,7 @@ class HeadEditor:
     @cached_property
     def _names(self) -> set[str]:
         names = {name for node in walk(self.model.graph.node) for name in (node.name, *node.output)}
-        return names | {value.name for graph in self._graphs for value in (*graph.input, *graph.initializer)}  # type: ignore[attr-defined]
+        return names | {value.name for graph in self._graphs for value in (*graph.input, *graph.initializer)}
 
     def _fresh(self, wanted: str) -> str:
         name = unique(wanted, self._names.__contains__)
