@@ -88,6 +88,11 @@ def integer_sum(terms: Iterator[Tensor]) -> Tensor:
     return reduce(torch.add, (term.int() for term in terms))
 
 
+def unpacking_again(function: Callable[..., Tensor], *arguments: object) -> Tensor:
+    """Call `function` so that its backward pass unpacks the weights anew, and no float copy outlives the call."""
+    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
+
+
 def float_sum(
     terms: Terms,
     a: Tensor,
@@ -98,9 +103,7 @@ def float_sum(
 ) -> Tensor:
     """The int32 product plus an int32 bias, rounded once to float32, with a gradient for codes that have one."""
     if records_gradient(a, b):
-        # The backward pass unpacks the weights again, so that no float copy of them outlives this call.
-        operands = (a, b, a_zero_point, b_zero_point)
-        return checkpoint(_tracked_sum, terms, bias, *operands, use_reentrant=False, preserve_rng_state=False)
+        return unpacking_again(_tracked_sum, terms, bias, a, b, a_zero_point, b_zero_point)
     total = integer_sum(terms(a, b, a_zero_point, b_zero_point))
     return (total if bias is None else total + bias).float()
 

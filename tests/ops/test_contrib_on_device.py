@@ -35,6 +35,7 @@ CASES = [
     ("GroupQueryAttention", DECODER, GROUPED),
     ("GroupQueryAttention", [*DECODER, None, (N, 2, 1, 4), (2,)], GROUPED | {"softcap": 3.0}),
     ("GroupQueryAttention", DECODER, GROUPED | {"sliding_window_cache": 1, "local_window_size": 2}),
+    ("MatMulBnb4", [X, codes(RNG, np.uint8, 40), (5,)], {"K": 16, "N": 5, "block_size": 16, "quant_type": 1}),
     ("MultiHeadAttention", [X, X, X, (48,), IDS % 2, (N, 2, 4, 4)], HEADS | {"outputs": 4}),
     ("NhwcConv", [IMAGE, (5, 2, 2, 6), (5,)], {}),
     ("QuickGelu", [X], {}),

@@ -55,6 +55,18 @@ def test_qgemm(seed, device):
         check(device, "QGemm", inputs, **flags)
 
 
+@pytest.mark.parametrize("quant_type", [0, 1])
+def test_matmul_bnb4(quant_type, device):
+    rng = np.random.default_rng(0)
+    stored, details = [codes(rng, np.uint8, 53), scales(rng, 1, 7)], {"K": 21, "N": 5, "block_size": 16}
+    details |= {"quant_type": quant_type, "stored": (1, 2)}
+    ours, (transposed,) = both(device, "MatMulBnb4", [np.eye(21, dtype=np.float32), *stored], **details)
+    assert_same(ours, [transposed])
+    # With transB=0 onnxruntime's CPU kernel returns garbage, so its documentation decides.
+    x = floats(rng, 2, 3, 5)
+    assert_same(run(device, "MatMulBnb4", [x, *stored], transB=0, **details), [x @ transposed.T])
+
+
 @seeded
 def test_qattention(seed, device):
     rng = np.random.default_rng(seed)
@@ -103,6 +115,15 @@ def test_qlinear_arithmetic(name, seed, device):
     check_codes(device, name, inputs)
     zeros, absent = ([x if i not in (2, 5, 7) else zero for i, x in enumerate(inputs)] for zero in (dtype(0), None))
     assert_same(run(device, name, absent), run(device, name, zeros))
+
+
+@pytest.mark.parametrize("zero_point", [2, 3])
+@pytest.mark.parametrize("name", ["QLinearAdd", "QLinearMul"])
+def test_ties_with_a_constant_fall_like_onnxruntimes(name, zero_point, device):
+    step = np.float32(2 / 255)
+    a = [np.arange(256, dtype=np.uint8), step, np.uint8(128 if name == "QLinearAdd" else 0)]
+    b = [np.array([255], np.uint8), step / 2] if name == "QLinearAdd" else [np.array([1], np.uint8), np.float32(0.5)]
+    check(device, name, [*a, *b, np.uint8(0), step, np.uint8(zero_point)])
 
 
 @seeded

@@ -5,7 +5,7 @@ from onnx.helper import make_node
 
 import onnx_mps
 from tests.graphs import assert_matches_onnxruntime, assert_same, make_model
-from tests.ops.contrib_checks import DOMAIN, both, check, contrib_model, floats, maybe, pick, run, tensors_of
+from tests.ops.contrib_checks import DOMAIN, both, check, codes, floats, maybe, pick, run, scales, tensors_of
 
 NAME = "GroupQueryAttention"
 HEADS, KV_HEADS, SIZE = 4, 2, 32
@@ -55,6 +55,23 @@ def test_against_onnxruntime(kind, seed, device):
         bias = floats(rng, pick(rng, 1, len(totals)), pick(rng, 1, HEADS), length, total)
         inputs += [maybe(rng, x) for x in (rng.integers(0, 9, (len(totals), length)), bias, floats(rng, HEADS))]
     check(device, NAME, inputs, outputs=4 if attributes.get("qk_output") else 3, **SHAPE, **attributes)
+
+
+@pytest.mark.parametrize("kind", ["padded prompt", "ragged tokens", "chunk in a buffer"])
+@pytest.mark.parametrize(("mode", "shape"), [("PER_TENSOR", (1,)), ("PER_CHANNEL", (1, KV_HEADS, 1, SIZE))])
+def test_int8_cache(mode, shape, kind, device):
+    rng = np.random.default_rng(0)
+    inputs = [*step(rng, *STEPS[kind]), None, None, None, scales(rng, 0.02, *shape), scales(rng, 0.02, *shape)]
+    inputs[3:5] = [codes(rng, np.int8, *past.shape) for past in inputs[3:5]]
+    attributes = {"k_quant_type": mode, "v_quant_type": mode, "kv_cache_bit_width": 8, "do_rotary": 1}
+    check(device, NAME, inputs, outputs=3, **SHAPE, **attributes)
+
+
+def test_4_bit_cache_is_refused():
+    inputs = step(np.random.default_rng(0), *STEPS["token"])
+    inputs[3:5] = [past.astype(np.uint8) for past in inputs[3:5]]
+    with pytest.raises(onnx_mps.UnsupportedError, match="int8"):
+        run("cpu", NAME, inputs, outputs=3, k_quant_type="PER_TENSOR", v_quant_type="PER_TENSOR", **SHAPE)
 
 
 def test_unused_rows_of_a_buffer_are_not_read(device):

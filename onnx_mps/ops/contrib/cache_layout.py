@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from onnx_mps.ops.binary import where
+from onnx_mps.ops.integer_codes import round_to_codes
 
 
 class Sizes(NamedTuple):
@@ -111,3 +112,14 @@ def update_cache(
     if layout.attended_rows is not None:
         return read(layout.attended_rows), present
     return [cache[:, :, : layout.sizes.total] for cache in present], present
+
+
+def update_quantized_cache(
+    layout: Layout, k: Tensor, v: Tensor, past_key: Tensor | None, past_value: Tensor | None, *scales: Tensor
+) -> tuple[list[Tensor], list[Tensor]]:
+    """`update_cache` for int8. The scales of keys and of values are each one number, or one for every channel."""
+    sizes = [scale.detach().float().reshape(k.shape[1] if scale.numel() > 1 else 1, 1, -1) for scale in scales]
+    zero = k.new_zeros((), dtype=torch.int8)
+    key_codes, value_codes = (round_to_codes(new / size, zero) for new, size in zip((k, v), sizes))
+    attended, present = update_cache(layout, key_codes, value_codes, past_key, past_value)
+    return [(codes * size).to(k.dtype) for codes, size in zip(attended, sizes)], [c.to(torch.int8) for c in present]

@@ -6,16 +6,19 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
+from onnx import TensorProto
 from torch import Tensor
 
 from onnx_mps.ops.activations import softmax
 from onnx_mps.ops.attention import merge_heads, rotate, split_heads
-from onnx_mps.ops.contrib.cache_layout import Layout, Sizes, lay_out, update_cache
+from onnx_mps.ops.contrib.cache_layout import Layout, Sizes, lay_out, update_cache, update_quantized_cache
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.normalization import rms_normalization
 from onnx_mps.ops.registry import Attributes, Int
 from onnx_mps.ops.rules import Facts, always
 from onnx_mps.workarounds import attention as fused
+
+_Quantization = Literal["NONE", "PER_TENSOR", "PER_CHANNEL"]
 
 
 def _rotation(
@@ -42,7 +45,16 @@ def _bias_of_keys(bias: Tensor, layout: Layout) -> Tensor:
 
 
 def _refuse(attributes: Attributes, input_types: Facts) -> str | None:
-    return f"it has {len(input_types)} inputs, and only 17 are known" if len(input_types) > 17 else None
+    if len(input_types) > 17:
+        return f"it has {len(input_types)} inputs, and only 17 are known"
+    quantized = {attributes.get(name, "NONE") != "NONE" for name in ("k_quant_type", "v_quant_type")}
+    if True in quantized and (False in quantized or {input_types[3], input_types[4]} - {TensorProto.INT8}):
+        return "a quantised cache must hold both its keys and its values as int8"
+    return None
+
+
+def _types(types: Facts, attributes: Attributes) -> Facts:
+    return [types[0], types[3] or types[0], types[4] or types[0], types[0]]
 
 
 def _attend_step_by_step(
@@ -64,9 +76,10 @@ def _attend_step_by_step(
     outputs=4,
     weights=("head_sink", "q_norm_weight", "k_norm_weight"),
     refuse=_refuse,
+    types=_types,
     ranks=always(3, 4, 4, 4),
 )
-@contrib_op("GroupQueryAttention", domain="onnx_mps", outputs=5, ranks=always(3, 4, 4, 4))
+@contrib_op("GroupQueryAttention", domain="onnx_mps", outputs=5, types=_types, ranks=always(3, 4, 4, 4))
 def group_query_attention(
     query: Tensor,
     key: Tensor | None,
@@ -92,8 +105,8 @@ def group_query_attention(
     causal: int = 1,
     do_rotary: int = 0,
     k_norm_epsilon: float | None = None,
-    k_quant_type: Literal["NONE"] = "NONE",
-    kv_cache_bit_width: int = 0,
+    k_quant_type: _Quantization = "NONE",
+    kv_cache_bit_width: Literal[0, 8] = 0,
     local_window_size: int = -1,
     q_norm_epsilon: float | None = None,
     qk_norm_epsilon: float = 9.999999974752427e-07,
@@ -103,7 +116,7 @@ def group_query_attention(
     sliding_window_cache: int = 0,
     smooth_softmax: int = -1,
     softcap: float = 0.0,
-    v_quant_type: Literal["NONE"] = "NONE",
+    v_quant_type: _Quantization = "NONE",
 ) -> tuple[Tensor | Layout | None, ...]:
     """`layout` is no input of the schema: it is the last result of an earlier layer with the same lengths."""
     if key is None or value is None:
@@ -127,7 +140,12 @@ def group_query_attention(
             q, k = rotate(qk, *turn).split([num_heads, kv_num_heads], 1)
         else:
             q, k = rotate(q, *turn), rotate(k, *turn) if sizes.new_keys else k
-    (k, v), present = update_cache(layout, k, v, past_key, past_value)
+    if k_quant_type == v_quant_type == "NONE":
+        (k, v), present = update_cache(layout, k, v, past_key, past_value)
+    elif k_scale is None or v_scale is None:
+        raise ValueError("a quantised cache needs k_scale and v_scale")
+    else:
+        (k, v), present = update_quantized_cache(layout, k, v, past_key, past_value, k_scale, v_scale)
 
     bias = None if attention_bias is None else _bias_of_keys(attention_bias, layout)
     if head_sink is None and smooth_softmax == 1:

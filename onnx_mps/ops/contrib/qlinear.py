@@ -24,6 +24,13 @@ def _codes(steps: Tensor, zero_point: Tensor | None, x: Tensor) -> Tensor:
     return round_to_codes(steps, x.new_zeros(()) if zero_point is None else per_column(zero_point))
 
 
+def _codes_of_arithmetic(steps: Tensor, zero_point: Tensor | None, x: Tensor) -> Tensor:
+    """With a constant operand, half of all results can be exact ties. onnxruntime shifts them before it rounds."""
+    if zero_point is None:
+        return _codes(steps, None, x)
+    return _codes(steps + per_column(zero_point), None, zero_point)
+
+
 def _quantized(values: Tensor, scale: Tensor, zero_point: Tensor | None, x: Tensor) -> Tensor:
     return _codes(values / per_column(scale).detach().float(), zero_point, x)
 
@@ -39,8 +46,9 @@ def qlinear_add(
     c_scale: Tensor,
     c_zero_point: Tensor | None = None,
 ) -> Tensor:
-    total = real_values(a, a_scale, a_zero_point) + real_values(b, b_scale, b_zero_point)
-    return _quantized(total, c_scale, c_zero_point, a)
+    a_ratio, b_ratio = (per_column(scale.float() / c_scale.float()).detach() for scale in (a_scale, b_scale))
+    steps = torch.addcmul(centered(b, b_zero_point) * b_ratio, centered(a, a_zero_point), a_ratio)
+    return _codes_of_arithmetic(steps, c_zero_point, a)
 
 
 @contrib_op("QLinearMul", ranks=broadcast_rank(0, 3))
@@ -55,7 +63,7 @@ def qlinear_mul(
     c_zero_point: Tensor | None = None,
 ) -> Tensor:
     product = centered(a, a_zero_point) * centered(b, b_zero_point)
-    return _codes(product * per_column(multiplier(a_scale, b_scale, c_scale)), c_zero_point, a)
+    return _codes_of_arithmetic(product * per_column(multiplier(a_scale, b_scale, c_scale)), c_zero_point, a)
 
 
 @contrib_op("QLinearSigmoid")
