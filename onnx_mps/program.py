@@ -28,7 +28,7 @@ REASON = "onnx_reason"  # why it is on the host, or crosses
 
 
 def anchors() -> dict[str, Tensor]:
-    return {name: torch.zeros(1, dtype=TORCH_TYPES[code]) for code, name in ANCHORS.items()}
+    return {name: torch.zeros(1, dtype=TORCH_TYPES[code], device="cpu") for code, name in ANCHORS.items()}
 
 
 class HostConstants:

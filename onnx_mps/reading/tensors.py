@@ -96,14 +96,14 @@ def _fill(stream: BinaryIO, tensor: Tensor) -> Tensor:
 def _read(region: Region, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     with region.open() as stream:
         stream.seek(region.offset)
-        return _fill(stream, torch.empty(shape, dtype=dtype))
+        return _fill(stream, torch.empty(shape, dtype=dtype, device="cpu"))
 
 
 def _read_transposed(region: Region, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     """In strips, so that the largest matrix is never in memory twice."""
     rows, columns = shape
-    result = torch.empty(columns, rows, dtype=dtype)
-    strip = torch.empty(min(rows, max(16, _CHUNK // (columns * dtype.itemsize))), columns, dtype=dtype)
+    result = torch.empty(columns, rows, dtype=dtype, device="cpu")
+    strip = result.new_empty(min(rows, max(16, _CHUNK // (columns * dtype.itemsize))), columns)
     with region.open() as stream:
         stream.seek(region.offset)
         for target in result.split(len(strip), dim=1):

@@ -134,6 +134,14 @@ def test_every_kind_of_source_loads(form, tmp_path):
     np.testing.assert_allclose(module.run_numpy({"x0": X})[0], X @ weight, atol=1e-5)
 
 
+def test_a_default_device_does_not_reach_into_load(accelerator):
+    model, feeds = node_model("MatMul", [X, np.ones((3, 2000), np.float32)], stored=[1])
+    with torch.device(accelerator):
+        module = onnx_mps.load(model)
+    assert {tensor.device.type for tensor in (*module.parameters(), *module.buffers())} == {"cpu"}
+    assert module(**feeds).shape == (2, 2000)
+
+
 def test_loading_under_inference_mode_gives_trainable_weights():
     with torch.inference_mode():
         module = onnx_mps.load(node_model("MatMul", [X, X.T], stored=[1])[0])

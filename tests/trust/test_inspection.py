@@ -14,10 +14,12 @@ def placements(report):
 def test_every_node_has_a_placement_and_every_wait_a_reason(counts):
     model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 18]>
         g (float[?,2] x) => (float[?,?] y, int64[?,?] z, uint8[?,?] q)
-        <float[2,2] w = {1.1, 2.2, 3.3, 4.4}, float[2] b = {0.1, 0.2}, float k = {2}, int64[1] i = {0}, int64[1] m = {-1}> {
+        <float[2,2] w = {1.1, 2.2, 3.3, 4.4}, float[2] b = {0.1, 0.2}, float k = {2},
+         int64[1] i = {0}, int64[1] m = {-1}> {
         [product] p = MatMul(x, w)  [bias] a = Add(p, b)  [root] r = Sqrt(k)  [scale] s = Mul(a, r)
-        [shape] h = Shape(s)  [rows] n = Gather(h, i)  [join] t = Concat<axis=0>(n, m)  [view] v = Reshape(s, t)
-        [wide] d = Cast<to=11>(v)  [narrow] y = Cast<to=1>(d)  [where] z = NonZero(x)  [round] q = QuantizeLinear(x, k) }""")
+        [shape] h = Shape(s)  [rows] n = Gather(h, i)  [join] t = Concat<axis=0>(m, n)  [view] v = Reshape(s, t)
+        [wide] d = Cast<to=11>(v)  [narrow] y = Cast<to=1>(d)
+        [where] z = NonZero(x)  [round] q = QuantizeLinear(x, k) }""")
     report = onnx_mps.inspect(model)
     assert placements(report) == {
         **dict.fromkeys(["product", "bias"], "fused"),
