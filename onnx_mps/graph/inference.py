@@ -209,11 +209,9 @@ def _reshaped(source: Shape | None, sizes: list[Any], allow_zero: int) -> Shape:
 
 def _range_shape(node: Node) -> Shape | None:
     """Counting up to a size gives that size."""
-    start, limit, step = (
-        None if (contents := value and contents_of(value)) is None or contents.size != 1 else contents.item()
-        for value in map(node.input, range(3))
-    )
-    return (limit,) if start == 0 and step == 1 and symbols.is_size(limit) else None
+    known = [contents_of(value) for value in node.present_inputs]
+    numbers = [contents.item() for contents in known if contents is not None and contents.size == 1]
+    return (numbers[1],) if numbers[::2] == [0, 1] and symbols.is_size(numbers[1]) else None
 
 
 def _slice_shape(node: Node) -> Shape | None:

@@ -3,22 +3,55 @@
 from __future__ import annotations
 
 from onnx_mps.graph import Graph
+from onnx_mps.passes.cache_layouts import share_cache_layouts
 from onnx_mps.passes.fold import fold_constants
-from onnx_mps.passes.fuse import affine, group_norm, norms
+from onnx_mps.passes.frozen.batch_norm import fold_batch_norms
+from onnx_mps.passes.frozen.hoisting import hoist_weight_arithmetic
+from onnx_mps.passes.frozen.packing import pack_projections
+from onnx_mps.passes.fuse import (
+    activations,
+    affine,
+    attention,
+    biases,
+    einsum,
+    group_norm,
+    log_softmax,
+    no_ops,
+    norms,
+    padding,
+    rotary,
+)
 from onnx_mps.passes.fuse.matching import apply_rules
 from onnx_mps.passes.layers import recognize_layers
 from onnx_mps.passes.layouts import lay_out_weights
 from onnx_mps.passes.quantized_gradients import connect_quantized_gradients
 from onnx_mps.passes.roles import assign_roles
 from onnx_mps.passes.share import share_repeated_work
+from onnx_mps.passes.unfuse import unfuse_layers
+
+# These recover layers and precision, so they apply without `optimize` too.
+_LAYER_RULES = [rule for family in (norms, group_norm, affine, log_softmax) for rule in family.RULES]
+_SIMPLIFYING_RULES = [*no_ops.RULES, *einsum.RULES]
+_FUSING_RULES = [rule for family in (activations, attention, rotary, padding, biases) for rule in family.RULES]
 
 
 def run_passes(graph: Graph, *, optimize: bool, trainable: bool) -> None:
     assign_roles(graph)
+    unfuse_layers(graph)
     fold_constants(graph)
     connect_quantized_gradients(graph)
     if optimize:
         share_repeated_work(graph)
-    apply_rules(graph, norms.RULES + group_norm.RULES + affine.RULES)
+    apply_rules(graph, _LAYER_RULES)
+    if optimize:
+        apply_rules(graph, _SIMPLIFYING_RULES)
+        apply_rules(graph, _FUSING_RULES)
+        share_repeated_work(graph)
     recognize_layers(graph)
     lay_out_weights(graph)
+    if optimize and not trainable:
+        fold_batch_norms(graph)
+        pack_projections(graph)
+        hoist_weight_arithmetic(graph)
+    if optimize:
+        share_cache_layouts(graph)

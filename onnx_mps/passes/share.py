@@ -10,6 +10,7 @@ from onnx import TensorProto
 
 from onnx_mps.graph import Data, Graph, Node
 from onnx_mps.graph.editing import prune, replace_uses
+from onnx_mps.graph.symbols import is_size
 
 _LARGEST_COMPARED = 1 << 22
 
@@ -34,13 +35,23 @@ def _share_nodes(graph: Graph, seen: ChainMap[Hashable, Node]) -> None:
         operator = node.operator
         if operator is None or operator.random:
             continue
-        attributes = tuple((name, _key(value)) for name, value in sorted(node.attributes.items()))
-        earlier = seen.setdefault(
-            (operator.function, node.kind, len(node.outputs), tuple(node.inputs), attributes), node
-        )
+        earlier = seen.setdefault(_sizes(node) or (operator.function, *_call(node)), node)
         if earlier is not node:
             for repeated, kept in zip(node.outputs, earlier.outputs):
                 replace_uses(repeated, kept)
+
+
+def _call(node: Node) -> tuple[Hashable, ...]:
+    attributes = tuple((name, _key(value)) for name, value in sorted(node.attributes.items()))
+    return node.kind, len(node.outputs), tuple(node.inputs), attributes
+
+
+def _sizes(node: Node) -> Hashable:
+    """Each layer reads the batch size and the length anew, and makes its mask from those."""
+    contents = node.output.facts.contents
+    if len(node.outputs) > 1 or contents is None or not contents.size or not all(map(is_size, contents.flat)):
+        return None
+    return node.output.dtype, contents.shape, *contents.flat
 
 
 def _key(value: Any) -> Hashable:

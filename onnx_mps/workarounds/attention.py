@@ -41,7 +41,7 @@ def attention(
 
     if mask is not None:
         mask = _kernel_mask(mask, q, k.shape[2])
-    grouped = bool(q.shape[1] != k.shape[1])
+    grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210  (torch.compile keeps `bool(...)` symbolic)
     if q.is_mps:
         q, k, v = _contiguous(q, k, v)
     elif grouped and q.is_cuda and (mask is not None or q.dtype == torch.float32):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx_mps.graph import Editor, Node, Value
+from onnx_mps.graph import Editor, Node
 from onnx_mps.passes.fuse.matching import Match, Pattern, Rule, anything, is_float, op, product, scaled
 
 _SIXTH = float(np.float32(1 / 6))
@@ -27,17 +27,12 @@ def _times_x(gate: Pattern, factor: float) -> Pattern:
     return scaled(_X * gate, factor) | scaled(_X, factor) * gate | _X * scaled(gate, factor)
 
 
-def _setting(node: Node | None, name: str, index: int) -> Any:
-    found = node and node.argument(name, index)
-    return found[0] if isinstance(found, list) and len(found) == 1 else found
+def _clips_to_six(node: Node) -> bool:
+    return node.argument("min", 1) in (0, [0]) and node.argument("max", 2) in (6, [6])
 
 
-def _clips_to_six(value: Value) -> bool:
-    return (_setting(value.producer, "min", 1), _setting(value.producer, "max", 2)) == (0, 6)
-
-
-def _has_slope_of_a_sixth(value: Value) -> bool:
-    get = value.producer.attributes.get if value.producer else {}.get
+def _has_slope_of_a_sixth(node: Node) -> bool:
+    get = node.attributes.get
     return math.isclose(get("alpha", 0.2), _SIXTH, rel_tol=3e-7) and get("beta", 0.5) == 0.5
 
 
@@ -45,7 +40,7 @@ _X = anything("x").where(is_float)
 _CUBIC = op("Pow", _X, 3) * _TANH_CUBIC | product(_X, _X, _X) * _TANH_CUBIC | _X * _TANH_CUBIC * _X * _X
 _QUADRATIC = (op("Pow", _X, 2) | _X * _X) * _TANH_CUBIC | _X * _TANH_CUBIC * _X
 _TANH_ARGUMENT = (_X + _CUBIC) * _TANH_SLOPE | (_X * _TANH_SLOPE) * (_QUADRATIC + 1)
-_RELU6 = op("Clip", _X + 3).where(_clips_to_six)
+_RELU6 = op("Clip", _X + 3).whose_node(_clips_to_six)
 
 RULES = (
     _becomes(_times_x(op("Erf", scaled(_X, math.sqrt(0.5))) + 1, 0.5), "Gelu"),
@@ -53,6 +48,6 @@ RULES = (
     _becomes(_times_x(op("Tanh", _TANH_ARGUMENT) + 1, 0.5), "Gelu", approximate="tanh"),
     _becomes(_X * op("Sigmoid", _X), "Swish"),
     _becomes(_X * op("Tanh", op("Softplus", _X)), "Mish"),
-    _becomes(_times_x(_RELU6, 1 / 6) | _X * op("HardSigmoid", _X).where(_has_slope_of_a_sixth), "HardSwish"),
+    _becomes(_times_x(_RELU6, 1 / 6) | _X * op("HardSigmoid", _X).whose_node(_has_slope_of_a_sixth), "HardSwish"),
     _becomes(scaled(_RELU6, 1 / 6), "HardSigmoid", alpha=_SIXTH),
 )

@@ -29,7 +29,8 @@ def _norm_behind(value: Value) -> tuple[Node, tuple[int, ...] | None] | None:
     """The norm that gives the value and nothing else, and the permutation between them."""
     node, order = value.producer, None
     if node and node.kind == "Transpose" and node.present_inputs[0].only_user is node and "perm" in node.attributes:
-        node, order = node.present_inputs[0].producer, node.attributes["perm"]
+        order = node.attributes["perm"]
+        node = node.present_inputs[0].producer
     if node is None or node.kind not in _NORMS or any(output.users for output in node.outputs[1:]):
         return None
     return None if node.op == "GroupNormalization" and node.opset < 21 else (node, order)

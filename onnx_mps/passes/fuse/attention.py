@@ -17,13 +17,12 @@ from onnx_mps.passes.kinds import HALVES
 _MILD_PENALTY = -100
 
 
-def _is_over_last_axis(value: Value) -> bool:
-    node = value.producer
-    axis = node and node.attributes.get("axis", -1 if node.opset >= 13 else 1)
-    return axis == -1 or (value.rank is not None and axis == value.rank - 1)
+def _is_over_last_axis(node: Node) -> bool:
+    axis = node.attributes.get("axis", -1 if node.opset >= 13 else 1)
+    return axis == -1 or axis + 1 == node.output.rank
 
 
-_SOFTMAX = maybe_cast(op("Softmax", maybe_cast(anything("logits"))).where(_is_over_last_axis))
+_SOFTMAX = maybe_cast(op("Softmax", maybe_cast(anything("logits"))).whose_node(_is_over_last_axis))
 # Exporters guard scaled_dot_product_attention so, since it gives zeros for a row that sees no key.
 _GUARDED = maybe_cast(op("Where", op("IsNaN", _SOFTMAX), 0, _SOFTMAX))
 
@@ -74,23 +73,22 @@ def _ungrouped(value: Value) -> tuple[Value, int]:
 
 
 def _filled(fill: float) -> Pattern:
-    def is_filled(value: Value) -> bool:
-        contents = value.producer and value.producer.attributes.get("value")
-        return contents is not None and contents.array.item() == fill
+    def has_fill(node: Node) -> bool:
+        return bool((node.attributes["value"].array.item() if node.attributes else 0) == fill)
 
-    return op("Expand", fill) | op("ConstantOfShape").where(is_filled)
+    return op("Expand", fill) | op("ConstantOfShape").whose_node(has_fill)
 
 
 def _triangle(of: Pattern, upper: int) -> Pattern:
     """The upper one lacks the diagonal."""
 
-    def has_form(node: Node) -> bool | None:
-        return (node.attributes.get("upper", 1) == upper and node.argument("k", 1, 0) in (upper, [upper])) or None
+    def has_form(node: Node) -> bool:
+        return node.attributes.get("upper", 1) == upper and node.argument("k", 1, 0) in (upper, [upper])
 
-    return op("Trilu", of).binding("triangle", has_form)
+    return op("Trilu", of).whose_node(has_form)
 
 
-_NOTHING = number(0) | _filled(0) | op("ConstantOfShape").where(lambda v: v.producer and not v.producer.attributes)
+_NOTHING = number(0) | _filled(0)
 _SEEN = maybe_cast(_triangle(_filled(1), upper=0))
 _HIDDEN = op("Equal", _SEEN, 0) | op("Not", _SEEN) | maybe_cast(_triangle(_filled(1), upper=1))
 _CAUSAL = (

@@ -72,6 +72,9 @@ class Pattern:
     def where(self, holds: Callable[[Value], object]) -> Pattern:
         return Pattern(lambda value, match: self.matches(value, match) if holds(value) else (), self.kinds)
 
+    def whose_node(self, holds: Callable[[Node], object]) -> Pattern:
+        return self.where(lambda value: value.producer and holds(value.producer))
+
     def binding(self, name: str, read: Callable[[Node], Any]) -> Pattern:
         """Also gives a name to what `read` finds in the matched node; None is no match."""
 

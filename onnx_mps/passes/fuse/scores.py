@@ -64,7 +64,7 @@ def read_scores(value: Value, editor: Editor, steps: int = _MOST_STEPS) -> Score
     if node is None or value.only_user is None or not steps:
         return None
     if node.kind == "MatMul":
-        return _product(*node.present_inputs, editor)
+        return _product(node.present_inputs[0], node.present_inputs[1], editor)
     if node.kind not in ("Mul", "Div", "Add", "Sub", "Where", "Max") or len(node.inputs) != 2 + (node.op == "Where"):
         return None
     operands = node.present_inputs[-2:]
@@ -119,7 +119,7 @@ def _extend(scores: Scores, node: Node, inner: Value, other: Value, editor: Edit
         is_last = node.output.only_user is not None and node.output.only_user.op in ("Softmax", "Cast")
         if not (node.op == "Where" and fill <= DROWNING and scores.mask is None and is_last):
             return False
-        other = constant(np.full(other.constant.shape, lowest), dtype)  # type: ignore[union-attr]
+        other = constant(np.full([1] * (other.rank or 0), lowest), dtype)
     kept = scores.mask or constant(0, dtype)
     scores.mask = editor.add(node.op, *node.inputs[:-2], *(kept if x is inner else other for x in node.inputs[-2:]))
     return True

@@ -1,0 +1,1 @@
+"""Rewrites that change the weights themselves, and so need `trainable=False`."""

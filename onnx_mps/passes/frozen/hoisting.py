@@ -1,0 +1,28 @@
+"""Computes at load what depends only on small weights, such as Gemma's `1 + weight` or a learned temperature."""
+
+from __future__ import annotations
+
+from onnx_mps.graph import Graph, Node, Role, Value
+from onnx_mps.passes.fold import fold_constants
+from onnx_mps.passes.kinds import ELEMENTWISE
+
+# A hoisted weight is held twice, as its result and for saving, so only small ones are.
+_LARGEST = 1 << 14
+
+
+def hoist_weight_arithmetic(graph: Graph) -> None:
+    """Makes constants of the weights that only enter arithmetic with others of their kind, and folds."""
+    hoisted = {leaf for leaf in graph.leaves() if leaf.data and leaf.is_learned and leaf.data.size <= _LARGEST}
+    while needed := {leaf for leaf in hoisted if not all(_is_foldable(user, hoisted) for user in leaf.users)}:
+        hoisted -= needed
+    for leaf in hoisted:
+        assert leaf.data
+        leaf.data.role = Role.CONSTANT
+    if hoisted:
+        fold_constants(graph)
+
+
+def _is_foldable(user: Node | Graph, hoisted: set[Value]) -> bool:
+    if not isinstance(user, Node) or user.kind not in ELEMENTWISE or user.op == "Cast":
+        return False
+    return all(value.is_constant or value in hoisted for value in user.present_inputs)
