@@ -16,7 +16,7 @@ def from_the_front(indices: Tensor, length: int) -> Tensor:
     return indices.long().add(indices < 0, alpha=length)
 
 
-@op("Gather")
+@op("Gather", weights=("data",))
 @on_bits
 def gather(data: Tensor, indices: TensorOrNumber, *, axis: int = 0) -> Tensor:
     if not isinstance(indices, Tensor):
