@@ -53,7 +53,6 @@ def quantise_statically(source, target, name):
         ("minilm", optimise, "BiasGelu", 1e-3),
         ("minilm_int8", optimise, "DynamicQuantizeMatMul", 5e-2),
         ("resnet18_qdq", optimise, "QGemm", 5e-2),
-        ("minilm_fused", quantise_dynamically, "QAttention", 5e-2),
         ("resnet18_ts", quantise_statically, "QGemm", 5e-2),
     ],
 )
@@ -94,23 +93,56 @@ def test_decoder_generates_onnxruntimes_tokens(counts):
     np.testing.assert_array_equal(torch.cat(tokens, 1).cpu(), expected)
 
 
-def test_kokoro_int8_node_by_node(accelerator):
-    """Its rounding is chaotic from end to end, so each node gets onnxruntime's inputs."""
-    model = onnx.load(zoo.build("kokoro_int8"))
+def values_in_onnxruntime(model, feeds, names):
+    """The model's own outputs come back too."""
+    probe = onnx.ModelProto()
+    probe.CopyFrom(model)
+    missing = set(names) - set(feeds) - {output.name for output in model.graph.output}
+    probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(missing))
+    return feeds | dict(zip((output.name for output in probe.graph.output), run_onnxruntime(probe, feeds)))
+
+
+def assert_agrees_node_by_node(model, model_feeds, device):
+    """For models in which one flipped rounding spreads to 10%: each node gets onnxruntime's inputs."""
     weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     kinds = ("DynamicQuantizeLinear", "MatMulInteger", "ConvInteger")
     nodes = [node for node in model.graph.node if node.domain == DOMAIN]
     nodes += [node for kind in kinds for node in [node for node in model.graph.node if node.op_type == kind][::8]]
-    names = sorted({name for node in nodes for name in (*node.input, *node.output) if name and name not in weights})
-    del model.graph.output[:]
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    values = dict(zip(names, run_onnxruntime(model, zoo.feeds("kokoro_int8"))))
+    names = {name for node in nodes for name in (*node.input, *node.output) if name and name not in weights}
+    values = values_in_onnxruntime(model, model_feeds, names)
     for node in nodes:
         feeds, stored = ({name: known[name] for name in node.input if name in known} for known in (values, weights))
         outputs = list(filter(None, node.output))
-        results = onnx_mps.load(make_model([node], feeds, outputs, stored)).to(accelerator).run_numpy(feeds)
+        results = onnx_mps.load(make_model([node], feeds, outputs, stored)).to(device).run_numpy(feeds)
         limit = 0 if node.op_type in kinds else 5e-2 if node.op_type == "DynamicQuantizeLSTM" else 1e-5
         assert all(error(ours, values[name]) <= limit for ours, name in zip(results, outputs)), node.name
+
+
+def test_fused_then_quantised_model_node_by_node(accelerator, tmp_path):
+    quantise_dynamically(zoo.build("minilm_fused"), tmp_path / "model.onnx", "minilm_fused")
+    model = onnx.load(tmp_path / "model.onnx")
+    assert {"QAttention", "QEmbedLayerNormalization"} <= {node.op_type for node in model.graph.node}
+    assert_agrees_node_by_node(model, zoo.feeds("minilm_fused"), accelerator)
+
+
+def test_kokoro_int8_node_by_node(accelerator):
+    assert_agrees_node_by_node(onnx.load(zoo.build("kokoro_int8")), zoo.feeds("kokoro_int8"), accelerator)
+
+
+@pytest.mark.parametrize("variant", [0, 1])
+def test_kokoro_int8_sounds_alike_after_the_same_text_encoding(variant, accelerator):
+    """Its BERT is the chaotic part: onnxruntime's own audio changes length when a weight there moves by one bit."""
+    model = onnx.load(zoo.build("kokoro_int8"))
+    last_layer = [node for node in model.graph.node if node.op_type == "SkipLayerNormalization"][-1]
+    encoding = last_layer.output[0]
+    values = values_in_onnxruntime(model, zoo.feeds("kokoro_int8", variant), [encoding])
+    model.graph.node.remove(last_layer)
+    model.graph.initializer.append(numpy_helper.from_array(values[encoding], encoding))
+    (ours,) = onnx_mps.load(model).to(accelerator).run_numpy(zoo.feeds("kokoro_int8", variant))
+    theirs = values[model.graph.output[0].name]
+    assert ours.shape == theirs.shape
+    loudness = [wave.reshape(-1, 600).std(1) for wave in (ours, theirs)]
+    assert np.corrcoef(*loudness)[0, 1] > 0.9
 
 
 def gradient(name, feeds, accelerator, of):
