@@ -69,7 +69,7 @@ def read_extents(lengths: list[int], scales: Floats | None, sizes: Ints | None, 
         if not all(map(is_scale, scales)):
             raise ValueError(f"scales must be positive and finite, but are {list(scales)}")
         return [scaled(length, float(scale)) for length, scale in zip(lengths, scales)]
-    assert sizes
+    assert sizes is not None
     if any(size < 0 for size in sizes):
         raise ValueError(f"sizes must not be negative, but are {list(sizes)}")
     if policy == "stretch":

@@ -32,7 +32,7 @@ def attention(
     """
     if q.numel() == 0 or v.numel() == 0:
         return hollow((*q.shape[:-1], v.shape[-1]), q, k, v)
-    written_out = q.is_mps and max(*q.shape[2:], *v.shape[2:]) >= LONG_SUM
+    written_out = q.is_mps and any(size >= LONG_SUM for size in (*q.shape[2:], *v.shape[2:]))
     if is_causal and (mask is not None or written_out or (q.is_mps and q.dtype != torch.float32)):
         causal = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
         mask, is_causal = restrict(mask, causal), False

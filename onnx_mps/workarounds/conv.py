@@ -42,13 +42,13 @@ def convolve(
     shape = (x.shape[0], weight.shape[0], *sizes)
     if x.numel() == 0:
         return _bias_alone(shape, x, weight, bias)
-    if max(*shape, *x.shape) > MAX_AXIS:
-        if max(shape[:2]) > MAX_AXIS:
+    if _too_long(*shape, *x.shape):
+        if _too_long(*shape[:2]):
             parts, axis = _halves(x, weight, bias, groups, weight_axis=0)
             return torch.cat([convolve(h, w, b, stride, padding, dilation, g) for h, w, b, g in parts], axis)
         for i, (extent, step) in enumerate(zip(extents, stride)):
             per_chunk = max((MAX_AXIS - extent) // step + 1, 1)
-            if max(x.shape[i + 2], sizes[i]) > MAX_AXIS and sizes[i] > per_chunk:
+            if _too_long(x.shape[i + 2], sizes[i]) and sizes[i] > per_chunk:
                 x, unpadded = pad_constant(x, padding, padding), [0] * len(sizes)
                 span = (per_chunk - 1) * step + extent
                 chunks = (_slice(x, i + 2, first * step, span) for first in range(0, sizes[i], per_chunk))
@@ -77,11 +77,11 @@ def convolve_transposed(
     shape = (x.shape[0], weight.shape[1] * groups, *sizes)
     if x.numel() == 0:
         return _bias_alone(shape, x, weight, bias)
-    if max(shape[:2]) > MAX_AXIS:
+    if _too_long(*shape[:2]):
         parts, axis = _halves(x, weight, bias, groups, weight_axis=1)
         halves = [convolve_transposed(h, w, b, stride, padding, output_padding, g, dilation) for h, w, b, g in parts]
         return torch.cat(halves, axis)
-    if max(*sizes, *x.shape[2:]) > MAX_AXIS and (full := _overlap_add(x, weight, stride, groups, dilation)) is not None:
+    if _too_long(*sizes, *x.shape[2:]) and (full := _overlap_add(x, weight, stride, groups, dilation)) is not None:
         y = pad_constant(full, [-p for p in padding], [extra - p for p, extra in zip(padding, output_padding)])
         return add_bias(y, bias)
 
@@ -96,6 +96,11 @@ def convolve_transposed(
 def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     """Add one value per channel."""
     return y if bias is None else y + bias.to(y.dtype).reshape(-1, *[1] * (y.dim() - 2))
+
+
+def _too_long(*sizes: int) -> bool:
+    """Not by `max`, whose comparisons a tracer would keep as conditions on the order of the sizes."""
+    return any(size > MAX_AXIS for size in sizes)
 
 
 def _extents(x: Tensor, weight: Tensor, dilation: Sequence[int]) -> list[int]:

@@ -20,7 +20,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         if b.requires_grad and b.dim() == 2 < a.dim():
             # The gradient of `b` sums over all leading axes of `a` at once.
             return matmul(a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
-        if a.numel() == 0 or b.numel() == 0 or max(*a.shape[-2:], *b.shape[-2:]) >= LONG_SUM:
+        if a.numel() == 0 or b.numel() == 0 or any(size >= LONG_SUM for size in (*a.shape[-2:], *b.shape[-2:])):
             return _product_of_extreme_sizes(a, b)
     elif a.is_cuda and not (a.is_floating_point() or a.is_complex()):
         return _integer_product(a, b)
@@ -36,7 +36,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             # Wrong on some Macs unless flattened: https://github.com/pytorch/pytorch/issues/192934, 189495 and 180776
             return linear(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
         sizes = (x.shape[0], *weight.shape)
-        if min(sizes) > 0 and sizes[-1] < LONG_SUM and not any(_gradient_is_wrong(n, x, weight) for n in sizes):
+        if 0 not in sizes and sizes[-1] < LONG_SUM and not any(_gradient_is_wrong(n, x, weight) for n in sizes):
             return F.linear(x, weight, bias)
     product = matmul(x, weight.t())
     return product if bias is None else product + bias.to(product.dtype)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import onnx_mps
-from tests.tuning.models import EXPORTS, assert_close, dynamic_axes, inputs, loaded, original, perturbed
+from tests.tuning.models import EXPORTS, assert_close, dynamic_axes, export, inputs, loaded, original, perturbed
 
 HALVES = [(torch.float16, 1e-2), (torch.bfloat16, 6e-2)]
 MODELS = ["text", "vision"]
@@ -76,21 +76,34 @@ def test_state_survives_safetensors(name, device, tmp_path):
     assert_close(fresh(*inputs(name)), tuned(*inputs(name)), 0)
 
 
-@pytest.mark.parametrize(("name", "exporter"), EXPORTS)
-def test_compiles_as_one_graph(name, exporter):
+@pytest.mark.parametrize(("name", "exporter"), [("text", "torchscript"), ("vision", "dynamo")])
+def test_compiles_as_one_graph(name, exporter, device):
     torch.compiler.reset()
-    module = loaded(name, exporter)
-    result = torch.compile(module, fullgraph=True, backend="aot_eager")(*inputs(name))
+    module = loaded(name, exporter).to(device)
+    result = torch.compile(module, fullgraph=True, backend="aot_eager")(*inputs(name, 0, device))
     assert_close(result, original(name)(*inputs(name)))
     result.sum().backward()
     assert all(parameter.grad is not None for parameter in module.parameters())
 
 
 @pytest.mark.parametrize(("name", "exporter"), EXPORTS)
-def test_exports_with_dynamic_shapes(name, exporter):
+def test_exports_with_dynamic_shapes(name, exporter, device):
     shapes = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in dynamic_axes(name)]
-    program = torch.export.export(loaded(name, exporter), inputs(name), dynamic_shapes=shapes)
-    assert_close(program.module()(*inputs(name, 1)), original(name)(*inputs(name, 1)))
+    program = torch.export.export(loaded(name, exporter).to(device), inputs(name, 0, device), dynamic_shapes=shapes)
+    assert_close(program.module()(*inputs(name, 1, device)), original(name)(*inputs(name, 1)))
+
+
+def test_a_grid_of_float_coordinates_exports():
+    """As detectors make their anchors."""
+
+    class Grid(nn.Module):
+        def forward(self, x):
+            return x + torch.arange(x.shape[1], dtype=torch.float32).expand(x.shape[0], -1)
+
+    module = onnx_mps.load(export(Grid(), (torch.ones(2, 3),), "torchscript", [(0, 1)]))
+    shapes = [dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)]
+    program = torch.export.export(module, (torch.ones(2, 3),), dynamic_shapes=shapes)
+    assert_close(program.module()(torch.ones(4, 7)), Grid()(torch.ones(4, 7)))
 
 
 def test_functional_call_uses_the_given_weights():

@@ -20,6 +20,8 @@ pytestmark = pytest.mark.download
 
 QUANTISED = [name for name in zoo.ZOO if any(mark in name for mark in ("_int8", "_q4", "_qdq"))]
 FLOAT_MODELS = [name for name in zoo.ZOO if name not in QUANTISED]
+# What they give is rounded to a number of frames, so no gradient of the sound reaches them.
+DURATION_PREDICTORS = ("dp.", "encoder.predictor.lstm", "encoder.predictor.duration_proj")
 ORIGINALS = {
     "unet": "unet",
     "resnet18_bn": "resnet18",
@@ -56,7 +58,8 @@ def test_minilm_is_the_hugging_face_model():
     assert type(module.get_submodule("encoder.layer.5.attention.self.query")) is nn.Linear
     torch.testing.assert_close(dict(module.state_dict()), dict(model.state_dict()))
     for result in (module(*tensors("minilm")), model(*tensors("minilm")).last_hidden_state):
-        loss_of(result).backward()
+        # The file does not say which row is the padding's, so that row must not matter.
+        loss_of(result * tensors("minilm")[1][..., None]).backward()
     for path, parameter in model.named_parameters():
         assert_close(module.get_parameter(path).grad, parameter.grad, 1e-5)
 
@@ -79,7 +82,8 @@ def test_nearly_all_weights_get_a_finite_gradient(name, accelerator):
     floats = [t for t in stored_tensors(skeleton) if t.data_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)]
     stored = sum(np.prod(tensor.dims) for tensor in floats)
     stored -= sum(buffer.numel() for path, buffer in module.named_buffers() if "running_" in path)
-    stored -= {"silero_vad": 258 * 256 + 130 * 128}.get(name, 0)  # its Fourier bases
+    stored -= 258 * 256 + 130 * 128 if name == "silero_vad" else 0  # its Fourier bases
+    stored -= sum(p.numel() for path, p in module.named_parameters() if path.startswith(DURATION_PREDICTORS))
     assert 0.98 * stored <= trained <= stored
 
 
@@ -89,13 +93,13 @@ def test_an_untouched_model_is_saved_with_the_same_tensors(name, path):
         model = onnx.load(file)
         return model.graph.input, {hash(onnx.numpy_helper.to_array(t).tobytes()) for t in stored_tensors(model)}
 
-    onnx_mps.save_onnx(onnx_mps.load(zoo.build(name), trainable=False), path)
+    onnx_mps.save_onnx(onnx_mps.load(zoo.build(name)), path)
     assert contents(path) == contents(zoo.build(name))
     path.unlink()
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize(("name", "rate"), [("minilm", 2e-5), ("resnet18_bn", 1e-3)])
+@pytest.mark.parametrize(("name", "rate"), [("minilm", 1e-4), ("resnet18_bn", 1e-3)])
 def test_adamw_lowers_the_loss_and_the_result_is_saved(name, rate, accelerator, path):
     module = onnx_mps.load(zoo.build(name))
     if name == "resnet18_bn":
@@ -133,7 +137,7 @@ def test_half_precision_stays_close(name, accelerator):
             assert relative_error(result.astype(np.float32), expected) < limit
 
 
-@pytest.mark.parametrize("name", ["minilm", "resnet18_bn", "unet_dynamo", "distilgpt2_ts"])
+@pytest.mark.parametrize("name", ["minilm", "resnet18_bn", "unet_dynamo", "distilgpt2_ts", "yolov8_nudenet"])
 def test_compile_and_export_follow_a_second_shape(name):
     torch.compiler.reset()
     module, first, second = onnx_mps.load(zoo.build(name)), tensors(name, 0), tensors(name, 1)

@@ -129,6 +129,11 @@ def test_settings_masks_and_tables_are_not_parameters():
     assert list(module.state_dict()) == list(dict(module.named_parameters())) == ["f"]
 
 
+def test_a_nameless_table_that_is_looked_up_is_an_embedding():
+    model = make_model([node("Gather", ["12", "ids"], ["y"])], {"ids": np.array([1])}, ["y"], {"12": values(9, 4)})
+    assert type(onnx_mps.load(model).embedding_0) is nn.Embedding
+
+
 def test_a_detectors_bins_are_kept_but_not_learned():
     nodes = [node("Softmax", ["x"], ["p"], axis=1), node("Conv", ["p", "dfl.weight"], ["y"])]
     bins = {"dfl.weight": np.arange(16, dtype=np.float32).reshape(1, 16, 1, 1)}
