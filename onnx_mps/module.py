@@ -99,20 +99,25 @@ class OnnxModule(fx.GraphModule):
         return [to_numpy(result, port.onnx_type) for result, port in zip(results, self.onnx_outputs)]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`.to()` and its kin: float64 weights stay on the host, shared ones stay shared, masks stay finite."""
+        """`.to()` and its kin: float64 stays on the host, shared weights shared, masks finite and scales exact."""
         tensors = dict(self.named_parameters(remove_duplicate=False)) | dict(self.named_buffers(remove_duplicate=False))
         pinned = [tensors[path] for path in self._onnx_host_weights if path in tensors]
         unmoved = {id(tensor) for weight in pinned for tensor in (weight, weight.grad)}
         constants = {id(tensor) for path, tensor in tensors.items() if path.startswith(CONSTANT_PREFIX)}
+        scales = [tensors.get(path) for path in self.onnx_program.quantization_scales()]
+        never_narrowed = {id(scale) for scale in scales if not isinstance(scale, nn.Parameter)}
         paths = defaultdict(list)
         for path, tensor in tensors.items():
             paths[id(tensor)].append(path)
-        del tensors  # or each old buffer would outlive its conversion
+        del tensors, scales  # or each old buffer would outlive its conversion
 
         def convert(tensor: Tensor) -> Tensor:
             if id(tensor) in unmoved:
                 return tensor
-            return _saturated(tensor, fn(tensor)) if id(tensor) in constants else fn(tensor)
+            converted = fn(tensor)
+            if id(tensor) in never_narrowed and converted.element_size() < tensor.element_size():
+                return tensor.to(converted.device)
+            return _saturated(tensor, converted) if id(tensor) in constants else converted
 
         super()._apply(convert, recurse)
         for first, *others in paths.values():

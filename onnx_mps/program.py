@@ -26,6 +26,8 @@ OPERATOR = "onnx_operator"  # (domain, name, since) of the registered operator t
 PLACE = "onnx_place"  # "device", "host", "read" (device to host) or "write" (host to device)
 REASON = "onnx_reason"  # why it is on the host, or crosses
 
+_QUANTIZING = re.compile(r"[Qq]uantize(?!d|LSTM)|QLinear|QGemm|Integer")
+
 
 def anchors() -> dict[str, Tensor]:
     return {name: torch.zeros(1, dtype=TORCH_TYPES[code], device="cpu") for code, name in ANCHORS.items()}
@@ -42,6 +44,14 @@ class Program:
     graph: fx.Graph
     bodies: list[fx.Graph] = field(default_factory=list)
     host: HostConstants = field(default_factory=HostConstants)
+
+    def quantization_scales(self) -> set[str]:
+        """The paths of what quantising operators read beside their data. Scales are often far below float16's range."""
+        calls = (node for graph in (self.graph, *self.bodies) for node in graph.nodes if OPERATOR in node.meta)
+        read = (argument for node in calls if _QUANTIZING.search(node.meta[OPERATOR][1]) for argument in node.args[1:])
+        return {
+            str(argument.target) for argument in read if isinstance(argument, fx.Node) and argument.op == "get_attr"
+        }
 
 
 class Code:

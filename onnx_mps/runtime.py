@@ -86,7 +86,9 @@ def is_present(optional: Any) -> bool:
 
 
 def divide_toward_zero(a: int, b: int) -> int:
-    return a // b if (a >= 0) == (b > 0) else -(-a // b)
+    if b < 0:
+        a, b = -a, -b
+    return a // b if a >= 0 else -(-a // b)
 
 
 def choose(condition: bool, if_true: int, if_false: int) -> int:

@@ -16,6 +16,11 @@ pytestmark = pytest.mark.download
 QUICK = {"minilm", "minilm_int8", "resnet18_bn", "unet_dynamo", "ppocr_cls", "silero_vad"}
 # Their shapes depend on their data, or they branch on an input.
 MUST_WAIT = {"kokoro", "kokoro_int8", "piper", "silero_vad", "fasterrcnn_ts"}
+# onnxruntime often misses the limits against itself when one input or weight moves by its last bit.
+CHAOTIC = {
+    "kokoro": "it feeds on the phases of STFT bins whose imaginary part is only rounding noise",
+    "kokoro_int8": "besides, one flipped rounding in its quantised text encoder changes the durations",
+}
 
 
 def models(names):
@@ -48,7 +53,9 @@ def assert_sounds_alike(ours, theirs, slack):
 
 
 @pytest.mark.parametrize("name", models(zoo.ZOO))
-def test_agrees_with_onnxruntime(name, accelerator):
+def test_agrees_with_onnxruntime(name, accelerator, request):
+    if name in CHAOTIC:
+        request.applymarker(pytest.mark.xfail(reason=CHAOTIC[name], raises=AssertionError, strict=False))
     module = onnx_mps.load(zoo.build(name))
     for device in ("cpu", accelerator):
         for variant in (0, 1):
@@ -73,3 +80,17 @@ def test_a_warm_pass_neither_waits_nor_uploads(name, counts):
     assert counts.launches
     assert not counts.waits
     assert not counts.uploads
+
+
+@pytest.mark.parametrize("variant", [0, 1])
+@pytest.mark.parametrize("name", CHAOTIC)
+def test_a_chaotic_model_has_no_faulty_node(name, variant, accelerator):
+    report = onnx_mps.check_parity(zoo.build(name), zoo.feeds(name, variant), device=accelerator)
+    assert len(report.steps) > 1000
+    assert [step.text for step in report.steps if step.at_fault] == []
+
+
+@pytest.mark.parametrize("name", ["resnet18_qdq", "minilm_int8", "minilm_q4"])
+def test_a_quantised_model_survives_half_precision(name, accelerator):
+    module = onnx_mps.load(zoo.build(name)).to(accelerator).half()
+    assert onnx_mps.check_parity(module, zoo.feeds(name), reference=zoo.build(name)).ok

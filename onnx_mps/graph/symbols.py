@@ -94,7 +94,8 @@ def _compute(node: Node, inputs: list[Any]) -> list[np.ndarray] | None:
     if node.op == "Cast":
         from_bool, to_bool = (value.dtype == TensorProto.BOOL for value in (node.present_inputs[0], node.output))
         if from_bool == to_bool:
-            return inputs
+            wraps = any(not isinstance(item, Symbol) and abs(item) >= 2**31 for item in inputs[0].flat)
+            return None if wraps else inputs
         return [
             _map(runtime.choose, [inputs[0], objects(1), objects(0)])
             if from_bool

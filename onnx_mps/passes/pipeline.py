@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onnx_mps.graph import Graph
+from onnx_mps.passes import ranges
 from onnx_mps.passes.cache_layouts import share_cache_layouts
 from onnx_mps.passes.fold import fold_constants
 from onnx_mps.passes.frozen.batch_norm import fold_batch_norms
@@ -31,7 +32,7 @@ from onnx_mps.passes.unfuse import unfuse_layers
 
 # These recover layers and precision, so they apply without `optimize` too.
 _LAYER_RULES = [rule for family in (norms, group_norm, affine, log_softmax) for rule in family.RULES]
-_SIMPLIFYING_RULES = [*no_ops.RULES, *einsum.RULES]
+_SIMPLIFYING_RULES = [*no_ops.RULES, *einsum.RULES, *ranges.RULES]
 _FUSING_RULES = [rule for family in (activations, attention, rotary, padding, biases) for rule in family.RULES]
 
 

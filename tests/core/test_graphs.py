@@ -28,6 +28,8 @@ SHAPE_WORK = {
         int64[1] c = {2}> { s = Shape(x)  f = Cast<to=1>(s)  p = Slice(x, a, b, c)  y = Mul(p, f) }""",
     "range": """g (float[?,?,?] x) => (float[?,?,?] y) <int64 a = {0}, int64 b = {1}, int64 c = {2}> {
         s = Shape(x)  n = Gather(s, c)  r = Range(a, n, b)  f = Cast<to=1>(r)  y = Add(x, f) }""",
+    "range as old exporters spell it": """g (float[?,?,?] x) => (float[?,?,?] y) { s = Shape<start=-1>(x)
+        o = ConstantOfShape<value = int64[1] {1}>(s)  r = NonZero(o)  f = Cast<to=1>(r)  y = Add(x, f) }""",
     "range wanted on the host": """g (float[?,?,?] x) => (float[?,?] y) <int64 a = {0}, int64 b = {1},
         int64[1] m = {-1}> { s = Shape(x)  n = Size(s)  k = Sub(n, b)  j = Sub(k, b)  r = Range(a, j, b)
         h = Gather(s, r)  t = Concat<axis=0>(h, m)  y = Reshape(x, t) }""",
@@ -174,3 +176,13 @@ def test_a_scikit_learn_classifier(device):
     label, scores = onnx_mps.load(make_model(nodes, {"x": x}, ["label", "scores"])).to(device)(x)
     assert label.tolist() == ["a", "b"]
     assert scores[0] == pytest.approx({"a": 0.81757, "b": 0.18243}, abs=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_leaves_quantisation_scales_exact(dtype, device):
+    model = parse("""g (float[?] x) => (float[?] y) <int32[2] b = {1000000000, -500000000}, float[2] s = {1e-9, 1e-9},
+        float step = {0.01001}> { bias = DequantizeLinear<axis=0>(b, s)  q = QuantizeLinear(x, step)
+        back = DequantizeLinear(q, step)  y = Add(back, bias) }""")
+    y = onnx_mps.load(model).to(device, dtype)(np.float32([1, 2]))
+    assert y.dtype == dtype
+    assert y.tolist() == pytest.approx([2, 1.5], abs=0.01)

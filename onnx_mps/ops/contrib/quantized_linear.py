@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
+import torch
 from onnx import TensorProto
 from torch import Tensor
 
+from onnx_mps.dtypes import TORCH_TYPES
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.integer import dynamic_quantize_linear, multiplier
 from onnx_mps.ops.integer_codes import codes_with_gradient, per_column, round_to_codes
@@ -22,10 +26,12 @@ def matmul_integer_to_float(
     a_zero_point: Tensor | None = None,
     b_zero_point: Tensor | None = None,
     bias: Tensor | None = None,
+    *,
+    torch_types: Mapping[int, torch.dtype] = TORCH_TYPES,
 ) -> Tensor:
     # The optimiser cannot tell which scale is whose, so either may be the one per column.
     y = float_sum(matmul_terms, a, b, a_zero_point, b_zero_point) * multiplier(per_column(a_scale), per_column(b_scale))
-    dtype = min(a_scale.dtype, b_scale.dtype, key=lambda dtype: dtype.itemsize)
+    dtype = min(a_scale.dtype, b_scale.dtype, torch_types[TensorProto.FLOAT], key=lambda dtype: dtype.itemsize)
     return (y if bias is None else y + bias).to(dtype)
 
 
@@ -57,9 +63,10 @@ def quantized_gemm(
     alpha: float = 1.0,
     transA: int = 0,
     transB: int = 0,
+    torch_types: Mapping[int, torch.dtype] = TORCH_TYPES,
 ) -> Tensor:
     if (y_scale is None) != (y_zero_point is None):
         raise ValueError("y_scale and y_zero_point must come together")
     product = float_sum(matmul_terms, a.mT if transA else a, b.mT if transB else b, a_zero_point, b_zero_point, c)
     y = product * multiplier(a_scale if alpha == 1 else a_scale.float() * alpha, b_scale, y_scale)
-    return y.to(a_scale.dtype) if y_zero_point is None else round_to_codes(y, y_zero_point)
+    return y.to(torch_types[TensorProto.FLOAT]) if y_zero_point is None else round_to_codes(y, y_zero_point)
