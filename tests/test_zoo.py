@@ -13,7 +13,7 @@ from tests.graphs import run_onnxruntime
 
 pytestmark = pytest.mark.download
 
-QUICK = {"minilm", "minilm_int8", "resnet18_bn", "unet_dynamo", "ppocr_cls", "silero_vad"}
+QUICK = {"minilm", "minilm_q4", "resnet18_bn", "unet_dynamo", "ppocr_cls", "silero_vad"}
 # Their shapes depend on their data, or they branch on an input.
 MUST_WAIT = {"kokoro", "kokoro_int8", "piper", "silero_vad", "fasterrcnn_ts"}
 # onnxruntime often misses the limits against itself when one input or weight moves by its last bit.

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Mapping
 from typing import Any
+
+import torch
+from onnx import TensorProto
 
 from onnx_mps.errors import ExecutionError
 from onnx_mps.module import OnnxModule
@@ -12,12 +16,13 @@ from onnx_mps.parity import tolerances
 from onnx_mps.parity.comparison import compare
 from onnx_mps.parity.reference import Reference, ReferenceFailure
 from onnx_mps.parity.report import ParityReport
+from onnx_mps.program import ANCHORS
 
-# onnxruntime must differ from itself by at least this share of our difference.
+# A runtime must differ from itself by at least this share of our difference.
 _CHAOS_SHARE = 0.25
 # onnxruntime's distance from float64 must explain at least this share of it.
 _ROUNDING_SHARE = 0.75
-# What a long float32 sum may be off by. Beyond it a node may hold a small fault, which float64 would share.
+# What a long float32 sum may be off by. Beyond it a node may hold a small fault, which our own variants would share.
 _PURE_ROUNDING = 2e-5
 
 
@@ -30,18 +35,31 @@ def excuse(module: OnnxModule, reference: Reference, report: ParityReport, their
     if reference.drawn:
         return None
 
-    def explained(others: Mapping[str, Any], share: float) -> float:
-        """How far `others` are from the reference, or 0 if that is too little."""
-        spreads = {name: compare(others[name], theirs[name]).error for name in failed}
+    def explained(first: Mapping[str, Any], second: Mapping[str, Any], share: float) -> float:
+        """How far two runs are apart, or 0 if that is too little."""
+        spreads = {name: compare(first[name], second[name]).error for name in failed}
         return max(spreads.values()) * all(spreads[name] >= share * output.error for name, output in failed.items())
 
-    try:
-        if spread := explained(reference.session(failed, optimized=True).run(report.inputs), _CHAOS_SHARE):
+    def run(variant: OnnxModule) -> dict[str, Any]:
+        return dict(zip(module.output_names, variant.run_numpy(report.inputs)))
+
+    last_bit = torch.finfo(module.get_buffer(ANCHORS[TensorProto.FLOAT]).dtype).eps
+    floats = [step for step in report.steps if step.tolerance < tolerances.QUANTIZED]
+    with contextlib.suppress(ExecutionError, ReferenceFailure):
+        if spread := explained(reference.session(failed, optimized=True).run(report.inputs), theirs, _CHAOS_SHARE):
             return f"The model amplifies rounding: onnxruntime differs from itself, optimised, by {spread:.1e}."
-        if any(step.own.error > _PURE_ROUNDING for step in report.steps):
+        if any(step.own.error > max(_PURE_ROUNDING, 2 * last_bit) for step in floats):
             return None
-        exact = dict(zip(module.output_names, copy.deepcopy(module).cpu().double().run_numpy(report.inputs)))
-    except (ExecutionError, ReferenceFailure):
-        return None
-    spread = explained(exact, _ROUNDING_SHARE)
-    return f"The model amplifies rounding: onnxruntime is {spread:.1e} from the result in float64." if spread else None
+        if spread := explained(run(_nudged(module, last_bit)), run(module), _CHAOS_SHARE):
+            return f"The model amplifies rounding: the last bit of its weights moves its outputs by {spread:.1e}."
+        if spread := explained(run(copy.deepcopy(module).cpu().double()), theirs, _ROUNDING_SHARE):
+            return f"The model amplifies rounding: onnxruntime is {spread:.1e} from the result in float64."
+    return None
+
+
+def _nudged(module: OnnxModule, amount: float) -> OnnxModule:
+    nudged, generator = copy.deepcopy(module), torch.Generator().manual_seed(0)
+    for weight in nudged.parameters():
+        steps = torch.randint(-1, 2, weight.shape, generator=generator, device="cpu")
+        weight.data *= (1 + amount * steps).to(weight)
+    return nudged
