@@ -56,24 +56,20 @@ class _Entry(NamedTuple):
 
 
 def as_text(module: OnnxModule) -> str:
-    ports = [
-        f"{title}: {', '.join(_ports(ports))}"
-        for title, ports in (("inputs", module.onnx_inputs), ("outputs", module.onnx_outputs))
-    ]
+    ports = [f"{title}: {', '.join(lines)}" for title, lines in _interface(module).items()]
     return _block("OnnxModule", [*ports, *map(_text, _children(module))])
 
 
 def as_html(module: OnnxModule) -> str:
-    parameters = list(module.parameters())
+    parameters = _sized_parameters(module)
     total, trainable = _count(module), sum(p.numel() for p in parameters if p.requires_grad)
     dtypes = sorted({str(p.dtype).removeprefix("torch.") for p in parameters})
     facts = [f"{total:,} parameters", f"{trainable:,} trainable", *dtypes, str(module.device)]
     facts.append("training" if module.training else "eval")
     sections = {
-        "inputs": "".join(f"<div>{_escape(port)}</div>" for port in _ports(module.onnx_inputs)),
-        "outputs": "".join(f"<div>{_escape(port)}</div>" for port in _ports(module.onnx_outputs)),
-        "layers": _rows(_children(module)),
+        title: "".join(f"<div>{_escape(line)}</div>" for line in lines) for title, lines in _interface(module).items()
     }
+    sections["layers"] = _rows(_children(module))
     body = "".join(
         f'<section><span class="dim">{title}</span><div>{contents or "none"}</div></section>'
         for title, contents in sections.items()
@@ -81,13 +77,28 @@ def as_html(module: OnnxModule) -> str:
     return f'{_STYLE}<div class="onnx-mps"><b>OnnxModule</b> <span class="dim">{" · ".join(facts)}</span>{body}</div>'
 
 
+def _interface(module: OnnxModule) -> dict[str, list[str]]:
+    loaded = module.onnx_source.shapes
+    resized = any(
+        not nn.parameter.is_lazy(weight) and weight.shape != loaded.get(path, weight.shape)
+        for path, weight in module.named_parameters()
+    )
+    caveat = ["(before layers changed size)"] * resized
+    return {"inputs": _ports(module.onnx_inputs), "outputs": _ports(module.onnx_outputs) + caveat}
+
+
 def _ports(ports: Sequence[Port]) -> list[str]:
     shown = [f"{printable(port.name)} {port.description}" for port in ports[:_MOST_PORTS]]
     return shown + [f"and {len(ports) - _MOST_PORTS} more"] * (len(ports) > _MOST_PORTS)
 
 
+def _sized_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """Those of a lazy layer have no size before its first call."""
+    return [parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)]
+
+
 def _count(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
+    return sum(parameter.numel() for parameter in _sized_parameters(module))
 
 
 def _children(module: nn.Module, with_weights: bool = True) -> tuple[_Entry, ...]:

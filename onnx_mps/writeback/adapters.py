@@ -31,7 +31,8 @@ def without_peft(wrapper: Any, path: str) -> nn.Module | None:
     if isinstance(wrapper, BaseTuner):
         return wrapper.model
     if isinstance(wrapper, BaseTunerLayer):
-        return _merged(wrapper, path)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+            return _merged(wrapper, path)
     if not isinstance(wrapper, ModulesToSaveWrapper | TrainableTokensWrapper):
         return None
     if wrapper.disable_adapters or not wrapper.active_adapters:
@@ -41,8 +42,6 @@ def without_peft(wrapper: Any, path: str) -> nn.Module | None:
     return dict(wrapper.modules_to_save).get(wrapper.active_adapters[0], wrapper.original_module)
 
 
-@torch.no_grad()
-@torch.autocast("cpu", enabled=False)
 def _merged(adapted: Any, path: str) -> nn.Module:
     """Merges a copy, and checks it: peft's merge is not exact for every method and mix of adapters."""
     if adapted.merged and not adapted.disable_adapters:

@@ -91,13 +91,13 @@ def _is_equal(a: Tensor, b: Tensor) -> bool:
 
 def _encode(path: str, weight: Tensor, slot: Slot, onnx_type: int) -> np.ndarray:
     packed = SUB_BYTE_BITS.get(onnx_type) in (2, 4)
-    part = weight if slot.rows is None else weight[slot.rows[0] : slot.rows[1]]
+    part = weight.detach() if slot.rows is None else weight.detach()[slot.rows[0] : slot.rows[1]]
     part = _converted(path, part.cpu(), torch.uint8 if packed else TORCH_TYPES[onnx_type], onnx_type)
     if onnx_type in SUB_BYTE_BITS and not packed:
         return np.frombuffer(numpy_helper.from_array(to_array(part, onnx_type)).raw_data, np.uint8)
     if slot.transposed:
         part = part.reshape(slot.shape[::-1]).T
-    return part.flatten().contiguous().view(torch.uint8).numpy()
+    return to_array(part.contiguous()).ravel().view(np.uint8)
 
 
 def _converted(path: str, weight: Tensor, dtype: torch.dtype, onnx_type: int) -> Tensor:

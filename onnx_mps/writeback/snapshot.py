@@ -45,7 +45,7 @@ class Snapshot:
     def _add(self, module: nn.Module, path: str) -> None:
         prefix = f"{path}." if path else ""
         self.modules[path] = module
-        self.weights.update((prefix + name, weight.detach()) for name, weight in _own_weights(module).items())
+        self.weights.update((prefix + name, weight) for name, weight in _own_weights(module).items())
         for name, child in module._modules.items():
             if child is not None and not (name == "parametrizations" and parametrize.is_parametrized(module)):
                 self._add(self._unwrap(child, prefix + name), prefix + name)

@@ -65,7 +65,8 @@ def test_an_adapter_of_the_original_model_fits(tmp_path):
 def test_unmerged_adapters_are_saved_and_left_unmerged(name, config, device, path):
     module = adapted(name, config, device).train()
     before, random_state = {key: value.clone() for key, value in module.state_dict().items()}, torch.get_rng_state()
-    onnx_mps.save_onnx(module, path)
+    with torch.device(device), torch.inference_mode():
+        onnx_mps.save_onnx(module, path)
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
     assert all(layer.training for layer in module.modules() if hasattr(layer, "base_layer"))
     assert torch.equal(torch.get_rng_state(), random_state)

@@ -8,7 +8,7 @@ from torch import nn
 
 import onnx_mps
 from tests.graphs import make_model
-from tests.tuning.models import loaded
+from tests.tuning.models import inputs, loaded
 
 
 class Page(HTMLParser):
@@ -44,6 +44,14 @@ def test_the_summary_has_ports_counts_and_device(device):
     assert "details" in page.tags
     for fact in (f"{total:,} parameters", f"{total - 65:,} trainable", device, "x0 float32[axis0, 3, axis2, axis3]"):
         assert fact in page.text
+
+
+def test_declared_outputs_are_marked_once_a_head_is_resized():
+    module = loaded("vision")
+    module.fc = nn.LazyLinear(3)
+    assert "changed size" not in str(module) + Page(module).text
+    module(*inputs("vision"))
+    assert "changed size" in str(module)
 
 
 def test_names_stay_text():

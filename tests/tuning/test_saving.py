@@ -165,6 +165,7 @@ class Scaled(nn.Linear):
     [
         (lambda m: setattr(m, "fc", nn.Sequential(nn.Linear(12, 3))), "'fc' is a .*Sequential"),
         (lambda m: setattr(m, "fc", Scaled(12, 5)), "'fc' is a .*Scaled"),
+        (lambda m: setattr(m, "fc", nn.LazyLinear(5)), "'fc' is a .*LazyLinear"),
         (lambda m: setattr(m, "fc", nn.Identity()), "'fc'.*outputs="),
         (lambda m: setattr(m, "fc", nn.Linear(13, 5)), r"'fc\.weight' does not fit"),
         (lambda m: setattr(m, "fc", nn.Linear(12, 5, device="meta")), r"'fc\.weight' has no values"),
