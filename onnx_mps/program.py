@@ -54,13 +54,30 @@ class Program:
         }
 
 
+def _find_layer(module: Any, path: tuple[str, ...]) -> Any:
+    """`Module.__getattr__` is slow: six steps cost about a launch. Wrappers, such as peft's, still need it."""
+    for step in path:
+        children = module._modules
+        module = children[step] if step in children else getattr(module, step)
+    return module
+
+
+def _with_quick_lookups(source: str, graph: fx.Graph) -> str:
+    paths = {node.name: tuple(node.target.split(".")) for node in graph.nodes if node.op == "call_module"}
+
+    def quick(call: re.Match[str]) -> str:
+        return f"    {call[1]} = onnx_mps_find_layer(self, {paths[call[1]]!r})" if call[1] in paths else call[0]
+
+    return re.sub(r"(?m)^    (\w+) = (?:self|getattr)\b[^;\n]*?(?=\(\w+\)(?:;|$))", quick, source)
+
+
 class Code:
     """A graph as a Python function of the module and the graph's inputs."""
 
     def __init__(self, graph: fx.Graph) -> None:
         code = graph.python_code("self")
-        namespace = dict(code.globals)
-        exec(compile(code.src, "<onnx_mps graph>", "exec"), namespace)
+        namespace = {**code.globals, "onnx_mps_find_layer": _find_layer}
+        exec(compile(_with_quick_lookups(code.src, graph), "<onnx_mps graph>", "exec"), namespace)
         self.graph, self.python, self.source = graph, code, code.src
         self.function: Callable[..., Any] = namespace["forward"]
 

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 
 import onnx_mps
@@ -10,6 +11,8 @@ import onnx_mps
 
 def make_model(nodes, feeds, outputs, weights=None, opset=21, domains=None):
     """Inputs take their types and ranks from `feeds`; every axis is dynamic."""
+    if opset > onnx.defs.onnx_opset_version():
+        pytest.skip(f"this onnx lacks opset {opset}")
     inputs = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), [None] * array.ndim)
         for name, array in feeds.items()

@@ -14,11 +14,17 @@ import onnx_mps
 OURS, FROZEN, ORIGINAL = "onnx-mps", "onnx-mps frozen", "original"
 PEERS = ("onnx2torch", "onnx2pytorch", "onnx2fx")
 
+
+def _onnx2fx(path: Path) -> nn.Module:
+    onnx2fx = import_module("onnx2fx")
+    return onnx2fx.make_trainable(onnx2fx.convert(onnx.load(path)))
+
+
 CONVERTERS: dict[str, Callable[[Path], nn.Module]] = {
     OURS: onnx_mps.load,
     FROZEN: lambda path: onnx_mps.load(path, trainable=False),
     "onnx2torch": lambda path: import_module("onnx2torch").convert(onnx.load(path)),
     # Without `experimental` it refuses batches.
     "onnx2pytorch": lambda path: import_module("onnx2pytorch").ConvertModel(onnx.load(path), experimental=True),
-    "onnx2fx": lambda path: import_module("onnx2fx").convert(onnx.load(path)),
+    "onnx2fx": _onnx2fx,
 }

@@ -21,7 +21,7 @@ from benchmarks.models.workloads import Workload
 Row = dict[str, Any]
 Step = Callable[[], object]
 PARITY_LIMIT = 1e-3
-_WARM_UP, _FEWEST_ROUNDS = 3, 9
+_CALLS, _FEWEST_CALLS = 4, 12  # timed in a row, and in all
 
 
 class Bench:
@@ -87,15 +87,19 @@ class Bench:
     def _rounds(self, steps: dict[str, Step], seconds: float) -> dict[str, list[float]]:
         times: dict[str, list[float]] = {name: [] for name in steps}
         order, generator, end = list(steps), np.random.default_rng(0), time.perf_counter() + seconds
-        while time.perf_counter() < end or len(times[order[0]]) < _WARM_UP + _FEWEST_ROUNDS:
+        while time.perf_counter() < end or len(times[order[0]]) < _FEWEST_CALLS:
             generator.shuffle(order)
             for name in order:
-                start = time.perf_counter()
-                steps[name]()
-                if self.device.type != "cpu":
-                    torch.accelerator.synchronize()
-                times[name].append(time.perf_counter() - start)
-        return {name: samples[_WARM_UP:] for name, samples in times.items()}
+                # The first call refills the caches that the previous contender emptied.
+                times[name] += [self._time(steps[name]) for _ in range(1 + _CALLS)][1:]
+        return times
+
+    def _time(self, step: Step) -> float:
+        start = time.perf_counter()
+        step()
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+        return time.perf_counter() - start
 
     def _peak(self, step: Step) -> Row:
         if self.device.type != "cuda":
@@ -160,4 +164,4 @@ def _trained(module: nn.Module, inputs: list[Tensor]) -> int:
 
 def _summary(times: list[float]) -> Row:
     low, median, high = (1e3 * seconds for seconds in statistics.quantiles(times))
-    return {"ms": median, "quartiles": [low, high], "rounds": len(times)}
+    return {"ms": median, "quartiles": [low, high], "calls": len(times)}

@@ -22,7 +22,7 @@ def _cases(rows: Iterable[Row], task: str) -> dict[tuple[str, int], dict[str, Ro
 
 
 def _trained_share(case: dict[str, Row], name: str) -> float:
-    return case[name].get("trained", 1) / case[OURS].get("trained", 1)
+    return case[name].get("trained", 1) / case[ORIGINAL].get("trained", 1) if ORIGINAL in case else 1
 
 
 def _time(case: dict[str, Row], name: str) -> str:

@@ -53,7 +53,8 @@ def distilgpt2() -> nn.Module:
 
 def whisper() -> nn.Module:
     config = transformers.WhisperConfig(d_model=384, encoder_layers=4, encoder_attention_heads=6, encoder_ffn_dim=1536)
-    return FirstOutput(WhisperEncoder._from_config(config, attn_implementation="sdpa"), "input_features")
+    encoder = WhisperEncoder._from_config(config, attn_implementation="sdpa")
+    return FirstOutput(encoder.requires_grad_(), "input_features")  # its positions too, as in the file
 
 
 def text(batch: int) -> list[np.ndarray]:
@@ -69,7 +70,7 @@ def noise(*shape: int) -> np.ndarray:
 
 WORKLOADS = {
     "MiniLM": Workload("minilm", minilm, text, (1, 64)),
-    "DistilGPT2": Workload("distilgpt2_ts", distilgpt2, lambda n: text(n)[:2], (1, 16)),
+    "DistilGPT2": Workload("distilgpt2_dynamo", distilgpt2, lambda n: text(n)[:2], (1, 16)),
     "Whisper encoder": Workload("whisper_enc_ts", whisper, lambda n: [noise(n, 80, 3000)], (1, 16)),
     "ResNet-18": Workload("resnet18_bn", torchvision.models.resnet18, lambda n: [noise(n, 3, 224, 224)], (1, 64), True),
     "U-Net": Workload("unet_ts", lambda: zoo.torch_model("unet"), lambda n: [noise(n, 3, 128, 128), noise(n)], (1, 64)),

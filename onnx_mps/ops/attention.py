@@ -87,7 +87,9 @@ def attention(
         if q.is_cpu:
             # The CPU's kernel would round the attention weights to half precision.
             dtype = torch.promote_types(dtype, torch.float32)
-        y = fused.attention(q.to(dtype), k.to(dtype), v.to(dtype), mask, scale=scale, is_causal=bool(is_causal))
+        y = fused.attention_under_any_mask(
+            q.to(dtype), k.to(dtype), v.to(dtype), mask, scale=scale, is_causal=bool(is_causal)
+        )
         y = y.to(q.dtype)
     return merge_heads(y) if packed else y, k, v, qk
 

@@ -9,29 +9,9 @@ from onnx import TensorProto
 from torch import Tensor
 
 from onnx_mps.ops.registry import op
-from onnx_mps.workarounds.attention import attention
+from onnx_mps.workarounds.attention import attention, level_mask
 
-# Adding a penalty this large to a score leaves nothing of the score.
-DROWNING = -1e9
-
-
-@op("LevelMask", domain="onnx_mps", outputs=2, types=lambda types, _: (types[0], TensorProto.BOOL))
-def level_mask(mask: Tensor, *, blind_rows_are_zero: int = 0) -> tuple[Tensor, Tensor | None]:
-    """An additive mask under which fused attention treats a fully masked row as Softmax does.
-
-    Softmax gives NaN for a row of -inf, where the kernels give zeros. For a row of huge finite penalties it gives equal
-    weights, where the kernels overflow, and their backward pass loses the row's sum.
-    The second result marks the rows whose queries must be zeroed, if the mask no longer drowns their scores.
-    """
-    if mask.numel() == 0:
-        return mask, None
-    lowest = torch.finfo(mask.dtype).min
-    peak = mask.detach().amax(-1, keepdim=True)
-    if blind_rows_are_zero:
-        peak = peak.clamp_min(lowest)
-    if torch.is_grad_enabled() or mask.dtype == torch.float16 or torch.is_autocast_enabled(mask.device.type):
-        return mask - peak, peak <= max(DROWNING, lowest / 2)
-    return mask.sub(peak.hardshrink(-lowest / 2), alpha=0.5), None
+op("LevelMask", domain="onnx_mps", outputs=2, types=lambda types, _: (types[0], TensorProto.BOOL))(level_mask)
 
 
 @op("FusedAttention", domain="onnx_mps")
@@ -40,7 +20,7 @@ def fused_attention(
     k: Tensor,
     v: Tensor,
     mask: Tensor | None = None,
-    drowned: Tensor | None = None,
+    live_rows: Tensor | None = None,
     *,
     scale: float = 1.0,
     over_root_of_size: int = 0,
@@ -53,8 +33,8 @@ def fused_attention(
     """
     if over_root_of_size:
         scale /= math.sqrt(q.shape[-1] or 1)
-    if drowned is not None:
-        q = q.masked_fill(drowned, 0)
+    if live_rows is not None:
+        q = q * live_rows
     if q.dim() == k.dim() == v.dim() == 4:
         batch, heads, queries, _ = q.shape
         keys = k.shape[:3]

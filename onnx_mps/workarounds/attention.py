@@ -20,6 +20,9 @@ from torch import Tensor
 from onnx_mps.workarounds.empty import hollow
 from onnx_mps.workarounds.matmul import LONG_SUM, matmul
 
+# Adding a penalty this large to a score leaves nothing of the score.
+DROWNING = -1e9
+
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, scale: float | None = None, is_causal: bool = False
@@ -28,14 +31,13 @@ def attention(
 
     `mask` broadcasts to the scores: booleans keep what is true, floats are added. `is_causal` lets query i see the keys
     up to i, and may be combined with a mask. A row that sees no key (all false, all -inf, or no keys) gives zeros on
-    every device, and zero gradients. Large finite penalties mask nothing in that sense: they are just added.
+    every device, and zero gradients. A float mask that may drown a whole row must first go through `level_mask`.
     """
     if q.numel() == 0 or v.numel() == 0:
         return hollow((*q.shape[:-1], v.shape[-1]), q, k, v)
     written_out = q.is_mps and any(size >= LONG_SUM for size in (*q.shape[2:], *v.shape[2:]))
     if is_causal and (mask is not None or written_out or (q.is_mps and q.dtype != torch.float32)):
-        causal = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
-        mask, is_causal = restrict(mask, causal), False
+        mask, is_causal = restrict(mask, _causal(q, k)), False
     if written_out:
         return weigh_values(masked_softmax(apply_mask(scores(q, k, scale), mask)), v)
 
@@ -49,6 +51,40 @@ def attention(
         k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
         grouped = False
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped)
+
+
+def level_mask(mask: Tensor, *, blind_rows_are_zero: int = 0) -> tuple[Tensor, Tensor | None]:
+    """An additive mask under which fused attention treats a fully masked row as Softmax does.
+
+    Softmax gives NaN for a row of -inf, where the kernels give zeros. For a row of huge finite penalties it gives equal
+    weights, where the kernels overflow, and their backward pass loses the row's sum.
+    Where the new mask no longer drowns the scores of such rows, a second result tells the other rows from them.
+    """
+    if mask.numel() == 0:
+        return mask, None
+    lowest = torch.finfo(mask.dtype).min
+    peak = mask.detach().amax(-1, keepdim=True)
+    if blind_rows_are_zero:
+        peak = peak.clamp_min(lowest)
+    if torch.is_grad_enabled() or mask.dtype == torch.float16 or torch.is_autocast_enabled(mask.device.type):
+        return mask - peak, peak > max(DROWNING, lowest / 2)
+    return mask.sub(peak.hardshrink(-lowest / 2), alpha=0.5), None
+
+
+def attention_under_any_mask(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *, scale: float | None, is_causal: bool
+) -> Tensor:
+    """`attention`, where a row of huge finite penalties weighs all its keys equally."""
+    if mask is not None and mask.is_floating_point():
+        if is_causal:
+            mask, is_causal = restrict(mask, _causal(q, k)), False
+        mask, live_rows = level_mask(mask, blind_rows_are_zero=1)
+        q = q if live_rows is None else q * live_rows
+    return attention(q, k, v, mask, scale=scale, is_causal=is_causal)
+
+
+def _causal(q: Tensor, k: Tensor) -> Tensor:
+    return torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
 
 
 def _contiguous(q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:

@@ -34,7 +34,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             return F.linear(x, weight, bias)
         if x.dim() > 2:
             # Wrong on some Macs unless flattened: https://github.com/pytorch/pytorch/issues/192934, 189495 and 180776
-            return linear(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
+            return torch.unflatten(linear(x.flatten(0, -2), weight, bias), 0, x.shape[:-1])
         sizes = (x.shape[0], *weight.shape)
         if 0 not in sizes and sizes[-1] < LONG_SUM and not any(_gradient_is_wrong(n, x, weight) for n in sizes):
             return F.linear(x, weight, bias)

@@ -1,6 +1,7 @@
 """Helpers for the tests of quantised and com.microsoft operators."""
 
 import numpy as np
+import onnxruntime
 import torch
 from onnx import TensorProto, helper
 
@@ -8,6 +9,7 @@ import onnx_mps
 from tests.graphs import assert_same, node_model, run_onnxruntime
 
 DOMAIN = "com.microsoft"
+OLD_RUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32)
 
 
 def floats(rng, *shape):

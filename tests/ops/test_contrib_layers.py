@@ -5,7 +5,7 @@ import pytest
 
 import onnx_mps
 from tests.graphs import assert_same, node_model, run_onnxruntime
-from tests.ops.contrib_checks import check, codes, contrib_model, floats, maybe, pick, run
+from tests.ops.contrib_checks import OLD_RUNTIME, check, codes, contrib_model, floats, maybe, pick, run
 
 erf = np.vectorize(math.erf, otypes=[np.float32])
 
@@ -62,6 +62,8 @@ def draws(*shapes):
     ],
 )
 def test_against_onnxruntime(name, inputs, details, device):
+    if OLD_RUNTIME and name == "GatedRMSNorm" and "activation" in details:
+        pytest.skip("this onnxruntime lacks the attribute")
     check(device, name, draws(*inputs), **details)
 
 

@@ -1,6 +1,7 @@
 """Every differentiable tensor operator, as a loaded model: the CPU's gradients, and no traffic with the host."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -15,10 +16,15 @@ CENTRED = X - 0.5
 INDICES = RNG.integers(-4, 4, X.shape)
 
 
+def newest(name):
+    """An operator that this onnx lacks came with opset 29."""
+    return onnx.defs.onnx_opset_version() if onnx.defs.has(name) else 29
+
+
 def case(name, *inputs, **attributes):
     """Floats and `INDICES` are fed; the other inputs are stored."""
     stored = [i for i, x in enumerate(inputs) if x.dtype != np.float32 and x is not INDICES]
-    return pytest.param(name, inputs, {"stored": stored, "opset": 29} | attributes, id=name)
+    return pytest.param(name, inputs, {"stored": stored, "opset": newest(name)} | attributes, id=name)
 
 
 ON_POSITIVES = "Acos Asin Atanh Log Log1p Reciprocal Sqrt Det"
@@ -88,7 +94,7 @@ def test_gradients_equal_the_cpu(name, inputs, details, accelerator):
 @pytest.mark.parametrize("name", [*ON_ANY.split(), *ON_PAIRS.split(), "Clip"])
 def test_an_empty_batch_goes_forward_and_backward(name, accelerator):
     inputs = [X[:0]] * (2 if name in ON_PAIRS.split() else 1)
-    function, tensors = as_function(name, inputs, {"opset": 29}, accelerator)
+    function, tensors = as_function(name, inputs, {"opset": newest(name)}, accelerator)
     leaves = [x.to(accelerator).requires_grad_() for x in tensors]
     function(*leaves).sum().backward()
     assert leaves[0].grad.shape == inputs[0].shape

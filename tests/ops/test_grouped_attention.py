@@ -5,7 +5,19 @@ from onnx.helper import make_node
 
 import onnx_mps
 from tests.graphs import assert_matches_onnxruntime, assert_same, make_model
-from tests.ops.contrib_checks import DOMAIN, both, check, codes, floats, maybe, pick, run, scales, tensors_of
+from tests.ops.contrib_checks import (
+    DOMAIN,
+    OLD_RUNTIME,
+    both,
+    check,
+    codes,
+    floats,
+    maybe,
+    pick,
+    run,
+    scales,
+    tensors_of,
+)
 
 NAME = "GroupQueryAttention"
 HEADS, KV_HEADS, SIZE = 4, 2, 32
@@ -54,6 +66,8 @@ def test_against_onnxruntime(kind, seed, device):
         attributes |= pick(rng, {}, {"local_window_size": 2}, {"local_window_size": 4}, {"causal": 0})
         bias = floats(rng, pick(rng, 1, len(totals)), pick(rng, 1, HEADS), length, total)
         inputs += [maybe(rng, x) for x in (rng.integers(0, 9, (len(totals), length)), bias, floats(rng, HEADS))]
+        if OLD_RUNTIME:  # it leaves the masked scores unwritten
+            attributes["qk_output"] = 0
     check(device, NAME, inputs, outputs=4 if attributes.get("qk_output") else 3, **SHAPE, **attributes)
 
 

@@ -69,6 +69,29 @@ def test_near_misses_stay(text):
     assert_equivalent(model, feeds, "cpu", atol=2e-3)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "y = MatMul(Cast<to=10>(Softmax(Cast<to=1>(Add(s, bias)))), v)",
+        "y = MatMul(Softmax(Add(Cast<to=1>(Mul(s, 0.5)), Cast<to=1>(bias))), Cast<to=1>(v))",
+    ],
+)
+def test_float32_steps_in_a_half_precision_file(text, device):
+    feeds = {name: x.astype(np.float16) for name, x in (QKV | {"bias": random(4, 5, 6)}).items()}
+    model = model_of(f"{PRODUCT}; {text}", feeds)
+    assert is_fused(model)
+    assert_equivalent(model, feeds, device, rtol=0, atol=1e-2)
+
+
+def test_a_mask_of_unknown_rank(device):
+    feeds = QKV | {"bias": random(1, 5, 6)}
+    model = model_of(
+        f"{PRODUCT}; z = Add(s, Squeeze(bias)); {GUARDED.replace(', 0,', ', zero,')}", feeds, {"zero": np.float32([0])}
+    )
+    assert is_fused(model)
+    assert_equivalent(model, feeds, device)
+
+
 def test_returned_probabilities_stay():
     model = model_of(f"{PRODUCT}; p = Softmax(s); y = MatMul(p, v)", QKV, outputs=("y", "p"))
     assert not is_fused(model)
@@ -97,6 +120,12 @@ def test_a_fully_masked_row(masking, penalty, ending, device):
     model = model_of(f"{PRODUCT}; z = {masking.format(penalty)}; {ending}", feeds)
     assert is_fused(model)
     assert_equivalent(model, feeds, device)
+
+
+def test_the_attention_operator_under_a_fully_masked_row(device):
+    feeds = QKV | {"mask": np.where(BLIND, 0, LOWEST).astype(np.float32)}
+    (y,) = onnx_mps.load(model_of("y = Attention(q, k, v, mask)", feeds, opset=23)).to(device).run_numpy(feeds)
+    np.testing.assert_allclose(y[:, :, 1], QKV["v"].mean(2), atol=1e-5)
 
 
 def test_gradients_through_a_fully_masked_row(device):

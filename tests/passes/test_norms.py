@@ -82,6 +82,11 @@ def test_near_misses_are_no_layer_norm(text):
     assert "LayerNormalization" not in operators(model)
 
 
+def test_computed_axes():
+    feeds = X | {"axes": np.array([3])}
+    assert_equivalent(model_of(f"{MOMENTS.replace('[-1]', 'axes')}; y = Div(d, Sqrt(v))", feeds), feeds, "cpu")
+
+
 def test_weights_along_another_axis_stay_outside(device):
     model = norm_model(f"{MOMENTS}; n = Div(d, Sqrt(v)); {AFFINE}", shape=(6, 1, 1))
     assert_equivalent(model, X, device)

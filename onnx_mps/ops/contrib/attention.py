@@ -58,7 +58,8 @@ def _attend(
         penalty, causal = future * lowest if penalty is None else penalty.masked_fill(future, lowest), False
     if bias is not None:
         penalty = bias if penalty is None else penalty + bias
-    y = fused.attention(q, k.to(q.dtype), v.to(q.dtype), penalty, scale=scale or None, is_causal=causal)
+    attend = fused.attention if bias is None and filter_value > fused.DROWNING else fused.attention_under_any_mask
+    y = attend(q, k.to(q.dtype), v.to(q.dtype), penalty, scale=scale or None, is_causal=causal)
     scores = fused.apply_mask(fused.scores(q, k, scale or None), penalty).to(q.dtype) if with_scores else None
     return merge_heads(y), scores
 

@@ -33,10 +33,12 @@ def attention(match: Match, editor: Editor) -> bool:
     precisions = {v.dtype, TensorProto.FLOAT, TensorProto.BOOL} if v.dtype in HALVES else {v.dtype, TensorProto.BOOL}
     if v.dtype is None or logits.dtype != v.dtype or any(node.output.dtype not in precisions for node in match.nodes):
         return False
-    if (v.rank or 0) < 2 or not match.is_private() or not match.keeps_rank(logits):
+    if (v.rank or 0) < 2 or not match.is_private():
         return False
     scores = read_scores(logits, editor)
-    if scores is None or scores.power not in (0, -0.5) or not 0 < scores.scale < math.inf:
+    if scores is None or not match.keeps_rank(scores.q):
+        return False
+    if scores.power not in (0, -0.5) or not 0 < scores.scale < math.inf:
         return False
     settings: dict[str, Any] = {"scale": scores.scale}
     if scores.power:

@@ -16,6 +16,7 @@ import torch
 
 from onnx_mps.dtypes import TORCH_TYPES
 from onnx_mps.graph import Editor, Graph, Node, Value, rewrite
+from onnx_mps.graph.facts import UNKNOWN
 from onnx_mps.passes.kinds import ELEMENTWISE, FLOATS
 
 _COMMUTATIVE = frozenset({"Add", "Mul", "Max", "And", "Or"})
@@ -150,7 +151,8 @@ def _reduced_axes(node: Node) -> tuple[int, ...] | None:
     rank, axes = node.present_inputs[0].rank, node.argument("axes", 1)
     if node.op == "GlobalAveragePool":
         axes = tuple(range(2, rank or 0))
-    if not isinstance(axes, list | tuple) or not axes or not node.attributes.get("keepdims", 1):
+    axes = [axes] if isinstance(axes, int) else axes
+    if axes is UNKNOWN or not axes or not node.attributes.get("keepdims", 1):
         return None
     if rank is None:
         return (-1,) if list(axes) == [-1] else None

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from onnx import helper
+from onnx import TensorProto, helper
 
 from onnx_mps.dtypes import TORCH_TYPES
 from onnx_mps.graph import Editor, Node, Value, constant
 from onnx_mps.graph.inference import contents_of
-from onnx_mps.ops.fused import DROWNING
 from onnx_mps.passes.fuse.matching import anything, is_number, number_in, op
 from onnx_mps.passes.fuse.no_ops import swap_last_axes, transposed
+from onnx_mps.passes.kinds import HALVES
+from onnx_mps.workarounds.attention import DROWNING
 
 _MOST_STEPS = 8
 # Such a penalty also drowns the usual finite masks that it is combined with.
@@ -50,6 +51,10 @@ class Scores:
                 return x
         return None
 
+    def widen(self, editor: Editor) -> None:
+        self.q, self.k = (editor.add("Cast", x, to=TensorProto.FLOAT) for x in (self.q, self.k))
+        self.mask = self.mask and editor.add("Cast", self.mask, to=TensorProto.FLOAT)
+
     def _power_of_size(self, factor: Value) -> float | None:
         for pattern, power in _POWERS_OF_SIZE:
             sizes = (match := pattern.first(factor)) and contents_of(match.names["size"])
@@ -65,6 +70,10 @@ def read_scores(value: Value, editor: Editor, steps: int = _MOST_STEPS) -> Score
         return None
     if node.kind == "MatMul":
         return _product(node.present_inputs[0], node.present_inputs[1], editor)
+    if node.kind == "Cast" and node.present_inputs[0].dtype in HALVES and value.dtype == TensorProto.FLOAT:
+        if scores := read_scores(node.present_inputs[0], editor, steps - 1):
+            scores.widen(editor)
+        return scores
     if node.kind not in ("Mul", "Div", "Add", "Sub", "Where", "Max") or len(node.inputs) != 2 + (node.op == "Where"):
         return None
     operands = node.present_inputs[-2:]
