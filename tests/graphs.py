@@ -7,11 +7,12 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnx_mps
+from onnx_mps.passes.support import REVIEWED_OPSET
 
 
 def make_model(nodes, feeds, outputs, weights=None, opset=21, domains=None):
     """Inputs take their types and ranks from `feeds`; every axis is dynamic."""
-    if opset > onnx.defs.onnx_opset_version():
+    if onnx.defs.onnx_opset_version() < opset <= REVIEWED_OPSET:
         pytest.skip(f"this onnx lacks opset {opset}")
     inputs = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), [None] * array.ndim)
