@@ -20,7 +20,7 @@ from torch import Tensor
 from onnx_mps.workarounds.empty import hollow
 from onnx_mps.workarounds.matmul import LONG_SUM, matmul
 
-# Adding a penalty this large to a score leaves nothing of the score.
+# Adding a penalty this large to a float32 score leaves nothing of the score.
 DROWNING = -1e9
 
 
@@ -67,7 +67,8 @@ def level_mask(mask: Tensor, *, blind_rows_are_zero: int = 0) -> tuple[Tensor, T
     if blind_rows_are_zero:
         peak = peak.clamp_min(lowest)
     if torch.is_grad_enabled() or mask.dtype == torch.float16 or torch.is_autocast_enabled(mask.device.type):
-        return mask - peak, peak > max(DROWNING, lowest / 2)
+        drowning = -(DROWNING**2) if mask.dtype == torch.float64 else max(DROWNING, lowest / 2)
+        return mask - peak, peak > drowning
     return mask.sub(peak.hardshrink(-lowest / 2), alpha=0.5), None
 
 

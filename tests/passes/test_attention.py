@@ -122,6 +122,12 @@ def test_a_fully_masked_row(masking, penalty, ending, device):
     assert_equivalent(model, feeds, device)
 
 
+@pytest.mark.parametrize("penalty", [-1e9, -1e30])
+def test_a_fully_masked_row_in_float64(penalty, device):
+    feeds = {name: x.astype(np.float64) for name, x in (QKV | {"mask": np.where(BLIND, 0, penalty)}).items()}
+    assert_equivalent(model_of(f"{PRODUCT}; z = Add(s, mask); {WEIGH}", feeds), feeds, device)
+
+
 def test_the_attention_operator_under_a_fully_masked_row(device):
     feeds = QKV | {"mask": np.where(BLIND, 0, LOWEST).astype(np.float32)}
     (y,) = onnx_mps.load(model_of("y = Attention(q, k, v, mask)", feeds, opset=23)).to(device).run_numpy(feeds)
