@@ -140,7 +140,8 @@ def test_half_precision_stays_close(name, accelerator):
 @pytest.mark.parametrize("name", ["minilm", "resnet18_bn", "unet_dynamo", "distilgpt2_ts", "yolov8_nudenet"])
 def test_compile_and_export_follow_a_second_shape(name):
     torch.compiler.reset()
-    module, first, second = onnx_mps.load(zoo.build(name)), tensors(name, 0), tensors(name, 1)
+    # Variant 1 is traced, because torch fixes a batch of one.
+    module, first, second = onnx_mps.load(zoo.build(name)), tensors(name, 1), tensors(name, 0)
     shapes = [
         {axis: torch.export.Dim.AUTO for axis in range(a.ndim) if a.shape[axis] != b.shape[axis]}
         for a, b in zip(first, second)
