@@ -91,6 +91,15 @@ def divide_toward_zero(a: int, b: int) -> int:
     return a // b if a >= 0 else -(-a // b)
 
 
+def smaller(a: int, b: int) -> int:
+    """torch.export replaces `min` and `max` while it traces, which reaches only code that looks them up by name."""
+    return min(a, b)
+
+
+def larger(a: int, b: int) -> int:
+    return max(a, b)
+
+
 def choose(condition: bool, if_true: int, if_false: int) -> int:
     return if_true if condition else if_false
 

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
@@ -41,6 +42,7 @@ def as_arrays(values):
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in CASES])
 def test_node_case(name, device):
+    torch.manual_seed(0)
     case = CASES[name]
     prepared = backend.prepare(case.model, device.upper())
     for inputs, expected in case.data_sets:

@@ -35,9 +35,9 @@ def range_(
     dtype = torch_types[next((code for code in input_types if code), untyped)]
     if not dtype.is_floating_point:
         # torch refuses a limit on the wrong side of the start.
-        end: Any = torch.sym_max(limit, start) if delta > 0 else torch.sym_min(limit, start)
+        end: Any = max(limit, start) if delta > 0 else min(limit, start)
         return torch.arange(start, end, delta, dtype=dtype, device=device)
-    count = torch.sym_max(math.ceil((limit - start) / delta), 0)
+    count = max(math.ceil((limit - start) / delta), 0)
     steps = torch.arange(count, dtype=torch.promote_types(dtype, torch.float32), device=device)
     return (steps * delta + start).to(dtype)
 

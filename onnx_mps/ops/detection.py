@@ -37,7 +37,7 @@ def non_max_suppression(
     if max_output_boxes_per_class <= 0 or scores.numel() == 0:
         return boxes.new_empty(0, 3, dtype=torch.int64)
     ranked = scores.detach().float().sort(descending=True, stable=True)
-    limit = torch.sym_min(max_output_boxes_per_class, scores.shape[2])
+    limit = min(max_output_boxes_per_class, scores.shape[2])
     settings = limit, bool(center_point_box), float(iou_threshold), score_threshold
     selected = _traceable(nms)(boxes.detach().float(), *ranked, *settings)
     batch, category, slot = (selected >= 0).nonzero().unbind(1)

@@ -11,6 +11,7 @@ from torch import Tensor
 from onnx_mps.ops.registry import Ints, TensorOrNumber, op
 from onnx_mps.workarounds.empty import hollow
 from onnx_mps.workarounds.pad import crop, pad_constant, pad_plane
+from onnx_mps.workarounds.unsigned import from_bits, to_bits
 
 _TORCH_MODES = {"reflect": "reflect", "edge": "replicate"}
 
@@ -64,7 +65,7 @@ def _extend(x: Tensor, begins: Sequence[int], ends: Sequence[int], mode: str) ->
         return pad_plane(x, begins[first:], ends[first:], _TORCH_MODES[mode])
     for axis in axes:
         positions = torch.arange(-begins[axis], x.shape[axis] + ends[axis], device=x.device)
-        x = x.index_select(axis, _source(positions, x.shape[axis], mode))
+        x = from_bits(to_bits(x).index_select(axis, _source(positions, x.shape[axis], mode)), x.dtype)
     return x
 
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, cast
-
-import torch
+from typing import Literal
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""]
 # One value per spatial axis; None or empty stands for the default.
@@ -27,7 +25,7 @@ def conv_pads(
         return _explicit(len(kernel), auto_pad, pads)
     axes = zip(sizes, extents(kernel, dilations), strides or [1] * len(kernel), strict=True)
     # The last window starts (n - 1) % s elements before the last element.
-    totals = [extent - 1 if s == 1 else _at_least_zero(extent - 1 - (n - 1) % s) for n, extent, s in axes]
+    totals = [extent - 1 if s == 1 else max(extent - 1 - (n - 1) % s, 0) for n, extent, s in axes]
     return _halve(totals, auto_pad)
 
 
@@ -51,7 +49,7 @@ def transposed_conv_pads(
     if output_shape:
         # Some exporters list the batch and channel axes too.
         totals = [total + n * s - target for total, n, s, target in zip(totals, sizes, strides, output_shape[-rank:])]
-    begins, _ = _halve([_at_least_zero(total) for total in totals], auto_pad)
+    begins, _ = _halve([max(total, 0) for total in totals], auto_pad)
     return begins, [total - begin for total, begin in zip(totals, begins)]
 
 
@@ -66,10 +64,6 @@ def _explicit(rank: int, auto_pad: str, pads: PerAxis) -> tuple[list[int], list[
     if len(pads) != 2 * rank:
         raise ValueError(f"pads has {len(pads)} entries for {rank} spatial axes")
     return list(pads[:rank]), list(pads[rank:])
-
-
-def _at_least_zero(amount: int) -> int:
-    return cast(int, torch.sym_max(amount, 0))
 
 
 def _halve(totals: Sequence[int], auto_pad: str) -> tuple[list[int], list[int]]:

@@ -23,6 +23,8 @@ def batch_norm(
     eps: float,
 ) -> Tensor:
     """`F.batch_norm` at any rank from 2: in training it updates `mean` and `var` in place."""
+    if x.dim() > 5:  # beyond cuDNN too
+        return batch_norm(x.flatten(2), mean, var, weight, bias, training, momentum, eps).reshape(x.shape)
     if not x.is_mps:
         return F.batch_norm(x, mean, var, weight, bias, training, momentum, eps)
     if x.numel() == 0:

@@ -73,7 +73,7 @@ def lay_out(
         keys = start + slots
         present_rows, attended_rows = rows(next_start + slots[: sizes.capacity], start), rows(keys, start)
     else:
-        slots = torch.arange(torch.sym_max(sizes.capacity, sizes.total), device=device)[None]
+        slots = torch.arange(max(sizes.capacity, sizes.total), device=device)[None]
         keys, present_rows, attended_rows = slots[:, : sizes.total], rows(slots), None
     return Layout(sizes, present_rows, attended_rows, keys, positions, _visible(keys, newest, window))
 
