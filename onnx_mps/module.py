@@ -106,6 +106,7 @@ class OnnxModule(fx.GraphModule):
         constants = {id(tensor) for path, tensor in tensors.items() if path.startswith(CONSTANT_PREFIX)}
         scales = [tensors.get(path) for path in self.onnx_program.quantization_scales()]
         never_narrowed = {id(scale) for scale in scales if not isinstance(scale, nn.Parameter)}
+        variances = {id(tensor) for path, tensor in tensors.items() if path.endswith(".running_var")}
         paths = defaultdict(list)
         for path, tensor in tensors.items():
             paths[id(tensor)].append(path)
@@ -115,7 +116,8 @@ class OnnxModule(fx.GraphModule):
             if id(tensor) in unmoved:
                 return tensor
             converted = fn(tensor)
-            if id(tensor) in never_narrowed and converted.element_size() < tensor.element_size():
+            narrows = converted.element_size() < tensor.element_size()
+            if narrows and (id(tensor) in never_narrowed or (id(tensor) in variances and _overflows(converted))):
                 return tensor.to(converted.device)
             return _saturated(tensor, converted) if id(tensor) in constants else converted
 
@@ -172,6 +174,11 @@ def is_reserved(name: str) -> bool:
 
 
 _GRAPH_MODULE_ATTRIBUTES = {*vars(OnnxModule()), "_code", "_lineno_map", "_prologue_start"}
+
+
+def _overflows(variance: Tensor) -> bool:
+    """A variance is a square, so it leaves float16's range long before the values do."""
+    return not variance.is_meta and bool(variance.isinf().any())
 
 
 def _saturated(old: Tensor, new: Tensor) -> Tensor:

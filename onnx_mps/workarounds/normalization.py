@@ -25,7 +25,9 @@ def batch_norm(
     """`F.batch_norm` at any rank from 2: in training it updates `mean` and `var` in place."""
     if x.dim() > 5:  # beyond cuDNN too
         return batch_norm(x.flatten(2), mean, var, weight, bias, training, momentum, eps).reshape(x.shape)
-    if not x.is_mps:
+    # After `.half()`, a variance too large for float16 is still float32.
+    mixed = var is not None and mean is not None and var.dtype != mean.dtype
+    if not (x.is_mps or mixed):
         return F.batch_norm(x, mean, var, weight, bias, training, momentum, eps)
     if x.numel() == 0:
         return x

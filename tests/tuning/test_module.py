@@ -40,6 +40,14 @@ def test_a_wholly_masked_row_stays_finite(dtype, autocast, device):
         assert loaded("text").to(device, None if autocast else dtype)(ids, mask * 0).isfinite().all()
 
 
+def test_a_variance_beyond_float16_survives_half(device):
+    module = loaded("vision")
+    module.stem[0].weight.data *= 3000
+    module.stem[2].running_var.fill_(1e7)
+    expected = module(*inputs("vision"))
+    assert_close(module.to(device).half()(*inputs("vision")), expected, 1e-2)
+
+
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(("dtype", "tolerance"), HALVES)
 def test_autocast(name, dtype, tolerance, device):
