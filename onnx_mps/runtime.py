@@ -28,6 +28,8 @@ def move(value: Any, device: torch.device | str, dtype: torch.dtype | None) -> A
         return [move(item, device, dtype) for item in value]
     if not isinstance(value, Tensor):
         return value
+    if value.dtype == dtype and value.device == device:
+        return value
     # Two steps, so that float64 is never asked of a device that lacks it.
     if value.dtype == torch.float64:
         return value.to(dtype=dtype).to(device)

@@ -11,6 +11,8 @@ from torch import Tensor
 from onnx_mps.ops.registry import op
 from onnx_mps.workarounds.attention import attention, level_mask
 
+Shape = tuple[int, ...]
+
 op("LevelMask", domain="onnx_mps", outputs=2, types=lambda types, _: (types[0], TensorProto.BOOL))(level_mask)
 
 
@@ -35,21 +37,21 @@ def fused_attention(
         scale /= math.sqrt(q.shape[-1] or 1)
     if live_rows is not None:
         q = q * live_rows
-    if q.dim() == k.dim() == v.dim() == 4:
-        batch, heads, queries, _ = q.shape
-        keys = k.shape[:3]
-        alike = keys[0] == batch and keys[1] * groups == heads and v.shape[:3] == keys
-        if alike and (mask is None or _fits(mask, (batch, heads, queries, keys[2]))):
-            return attention(q, k, v, mask, scale=scale, is_causal=bool(is_causal))
+    if _is_plain(q.shape, k.shape, v.shape, () if mask is None else mask.shape, groups):
+        return attention(q, k, v, mask, scale=scale, is_causal=bool(is_causal))
     if groups > 1:
         k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
     return _broadcast_attention(q, k, v, mask, scale, bool(is_causal))
 
 
-def _fits(mask: Tensor, scores: tuple[int, ...]) -> bool:
-    if mask.dim() > len(scores):
+def _is_plain(q: Shape, k: Shape, v: Shape, mask: Shape, groups: int) -> bool:
+    """Whether the kernels take operands of these shapes as they are."""
+    if not len(q) == len(k) == len(v) == 4 >= len(mask):
         return False
-    return all([have == need or have == 1 for have, need in zip(mask.shape[::-1], scores[::-1])])
+    if not (q[0] == k[0] == v[0] and q[1] == k[1] * groups and k[1] == v[1] and k[2] == v[2]):
+        return False
+    batch, heads, queries, keys = (1, 1, 1, 1, *mask)[-4:]
+    return batch in (q[0], 1) and heads in (1, q[1]) and queries in (q[2], 1) and keys in (k[2], 1)
 
 
 def _broadcast_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, is_causal: bool) -> Tensor:
@@ -66,7 +68,7 @@ def _broadcast_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, s
     return attention(q, k, v, mask, scale=scale, is_causal=is_causal).reshape(*leading, queries, v.shape[-1])
 
 
-def _common_shape(shapes: list[tuple[int, ...]]) -> list[int]:
+def _common_shape(shapes: list[Shape]) -> list[int]:
     """`torch.broadcast_shapes` costs more than a launch. Sizes that disagree fail when they are expanded."""
     common = [1] * max([len(shape) for shape in shapes])
     for shape in shapes:

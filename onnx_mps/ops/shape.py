@@ -25,7 +25,7 @@ def reshape(data: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
     if not allowzero and 0 in shape:
         shape = [data.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
     try:
-        return data.reshape(shape)
+        return torch.reshape(data, shape)  # the method is slower to parse a list
     except RuntimeError:
         if data.numel() != 0:
             raise
@@ -60,7 +60,7 @@ def unsqueeze(data: Tensor, axes: Ints) -> Tensor:
 
 @op("Transpose")
 def transpose(data: Tensor, *, perm: list[int] | None = None) -> Tensor:
-    return data.permute(perm or list(reversed(range(data.dim()))))
+    return torch.permute(data, perm or list(reversed(range(data.dim()))))
 
 
 @op("Expand")

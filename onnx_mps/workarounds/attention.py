@@ -100,7 +100,7 @@ def _contiguous(q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
 def _kernel_mask(mask: Tensor, q: Tensor, keys: int) -> Tensor:
     """The mask in the form that all fused kernels take: of rank 4, with an entry for each key."""
     if mask.dtype != torch.bool:
-        mask = mask.to(q.dtype)
+        mask = mask if mask.dtype == q.dtype else mask.to(q.dtype)
     elif q.is_cuda and q.dtype != torch.float32:
         # cuDNN turns false into a finite penalty, under which a row that sees no key is not zero.
         mask = apply_mask(q.new_zeros(()), mask)

@@ -36,6 +36,9 @@ def convolve(
     kernel = _FORWARD[weight.dim()]
     if not (x.is_mps or x.numel() == 0):
         return kernel(x, weight, bias, stride, padding, dilation, groups)
+    room = MAX_AXIS - 2 * max(padding)
+    if x.dim() == weight.dim() and weight.shape[0] <= MAX_AXIS and all(0 < size <= room for size in x.shape):
+        return kernel(x.contiguous(), weight.contiguous(), bias, stride, padding, dilation, groups)
 
     extents = _extents(x, weight, dilation)
     sizes = [(n + 2 * p - extent) // s + 1 for n, p, extent, s in zip(x.shape[2:], padding, extents, stride)]

@@ -31,6 +31,8 @@ def batch_norm(
         return F.batch_norm(x, mean, var, weight, bias, training, momentum, eps)
     if x.numel() == 0:
         return x
+    if x.dim() <= 4 and all(t is None or t.dtype == torch.float32 for t in (x, mean, var, weight, bias)):
+        return F.batch_norm(x.contiguous(), mean, var, weight, bias, training, momentum, eps)
     folded = x.flatten(2) if x.dim() > 4 else x
     wide_mean, wide_var, weight, bias = (None if t is None else t.float() for t in (mean, var, weight, bias))
     y = F.batch_norm(folded.float().contiguous(), wide_mean, wide_var, weight, bias, training, momentum, eps)
