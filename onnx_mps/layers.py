@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -68,20 +68,33 @@ def check_replacement(parent: nn.Module, name: str, new: object) -> None:
         )
 
 
+class BoundForward:
+    """Holds its layer weakly. In a cycle, a dropped model's weights would stay until the next full collection."""
+
+    def __init__(self, function: Callable[..., Tensor], layer: nn.Module) -> None:
+        self.function, self.layer = function, weakref.ref(layer)
+
+    def __call__(self, input: Tensor) -> Tensor:
+        return self.function(self.layer(), input)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BoundForward, (self.function, self.layer())
+
+
 def guarded(layer: nn.Module) -> nn.Module:
     """The same stock layer, computing through the mps workarounds.
 
     The method is set on the instance because peft, quantisers and users test for the exact stock class.
     """
     if forward := next((forward for kinds, forward in _FORWARDS if isinstance(layer, kinds)), None):
-        layer.forward = partial(forward, layer)
+        layer.forward = BoundForward(forward, layer)
     return layer
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
     """Whether something other than `guarded` has replaced the instance's `forward`."""
     forward = vars(module).get("forward")
-    return forward is not None and not (isinstance(forward, partial) and forward.func in dict(_FORWARDS).values())
+    return forward is not None and not isinstance(forward, BoundForward)
 
 
 def _tensors(layer: nn.Module, stored: dict[str, Any], first: str, second: str) -> tuple[Any, Any]:

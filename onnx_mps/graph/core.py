@@ -13,6 +13,7 @@ from onnx_mps.ops.registry import Operator, find
 from onnx_mps.text import printable
 
 INTERNAL = "onnx_mps"  # the domain of the operators that passes introduce
+COMPUTED = object()  # an argument that is known only at run time
 
 
 class Origin(NamedTuple):
@@ -139,11 +140,11 @@ class Node:
         return self.inputs[index] if index < len(self.inputs) else None
 
     def argument(self, name: str, index: int, default: Any = None) -> Any:
-        """What is an attribute in old opsets and input `index` in new ones; `UNKNOWN` unless it is constant."""
+        """What is an attribute in old opsets and input `index` in new ones; `COMPUTED` unless it is constant."""
         value = self.input(index)
         if value is None:
             return self.attributes.get(name, default)
-        return UNKNOWN if value.constant is None else value.constant.tolist()
+        return COMPUTED if value.constant is None else value.constant.tolist()
 
 
 class Graph:

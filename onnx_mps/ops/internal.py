@@ -1,4 +1,4 @@
-"""Operators that passes introduce to recover layers. No file contains them."""
+"""Operators that passes introduce, most of them to recover layers. No file contains them."""
 
 from __future__ import annotations
 
@@ -37,3 +37,8 @@ def pad_for_conv(
 @op("Crop", domain="onnx_mps", ranks=lambda ranks, _: ranks[:1])
 def crop(x: Tensor, *, begins: Sequence[int], ends: Sequence[int]) -> Tensor:
     return pad_constant(x, [-n for n in begins], [-n for n in ends])
+
+
+@op("SwapAxes", domain="onnx_mps", ranks=lambda ranks, _: ranks[:1])
+def swap_axes(x: Tensor, *, first: int, second: int) -> Tensor:
+    return x.transpose(first, second)

@@ -10,7 +10,20 @@ ELEMENTWISE = frozenset(
     Sub Sum Where Xor""".split()  # noqa: SIM905
 )
 # Their result can share its first input's memory.
-VIEWS = frozenset({"Expand", "Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"})
+VIEWS = frozenset(
+    {
+        "Expand",
+        "Flatten",
+        "Identity",
+        "Reshape",
+        "Slice",
+        "Split",
+        "Squeeze",
+        "Transpose",
+        "Unsqueeze",
+        "onnx_mps.SwapAxes",
+    }
+)
 REDUCTIONS = frozenset(
     {"ArgMax", "ArgMin", "CumSum", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"}
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx_mps.graph import Graph
-from onnx_mps.passes import ranges
+from onnx_mps.passes import ranges, swaps
 from onnx_mps.passes.cache_layouts import share_cache_layouts
 from onnx_mps.passes.fold import fold_constants
 from onnx_mps.passes.frozen.batch_norm import fold_batch_norms
@@ -56,3 +56,4 @@ def run_passes(graph: Graph, *, optimize: bool, trainable: bool) -> None:
         hoist_weight_arithmetic(graph)
     if optimize:
         share_cache_layouts(graph)
+        apply_rules(graph, swaps.RULES)

@@ -1,4 +1,6 @@
+import gc
 import inspect
+import weakref
 
 import numpy as np
 import onnx
@@ -132,6 +134,20 @@ def test_every_kind_of_source_loads(form, tmp_path):
     assert not isinstance(source, onnx.ModelProto) or source == onnx.load(tmp_path / "m.onnx")
     (tmp_path / "m.onnx").unlink()
     np.testing.assert_allclose(module.run_numpy({"x0": X})[0], X @ weight, atol=1e-5)
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+def test_dropping_a_module_frees_its_weights_at_once(trainable):
+    model, feeds = node_model("MatMul", [X, X.T], stored=[1])
+    gc.disable()
+    try:
+        module = onnx_mps.load(model, trainable=trainable)
+        module(**feeds)
+        weight = weakref.ref(next(module.parameters()))
+        del module
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
 def test_a_default_device_does_not_reach_into_load(accelerator):

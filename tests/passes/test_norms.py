@@ -60,7 +60,7 @@ def test_channels_first(device):
 def test_without_weights(axes, device):
     model = model_of(f"{MOMENTS.replace('[-1]', axes)}; y = Div(d, Sqrt(v))", X)
     assert_equivalent(model, X, device)
-    assert set(operators(model)) - {"Transpose"} == {"LayerNormalization"}
+    assert set(operators(model)) - {"Transpose", "SwapAxes"} == {"LayerNormalization"}
 
 
 @pytest.mark.parametrize(

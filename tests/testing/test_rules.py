@@ -141,4 +141,4 @@ def test_mixed_devices_are_refused():
 
 def test_operator_without_mps_kernel_is_refused():
     with pytest.raises(NotImplementedError, match="no MPS kernel"):
-        ones(2).take(index(0))
+        ones(2).mode()

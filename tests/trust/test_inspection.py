@@ -1,5 +1,6 @@
 import numpy as np
 import onnx
+import torch
 from onnx import helper
 
 import onnx_mps
@@ -32,7 +33,8 @@ def test_every_node_has_a_placement_and_every_wait_a_reason(counts):
     assert [port.name for port in (*report.inputs, *report.outputs)] == ["x", "y", "z", "q"]
 
     module = onnx_mps.load(model).to("mps")
-    x = module(X[:, :2])[0].detach()
+    x = torch.from_numpy(X[:, :2]).to("mps")
+    module(x)
     counts.clear()
     module(x)
     assert len(report.waits) == (counts.waits + counts.uploads).total() == 3

@@ -16,7 +16,7 @@ import torch
 
 from onnx_mps.dtypes import TORCH_TYPES
 from onnx_mps.graph import Editor, Graph, Node, Value, rewrite
-from onnx_mps.graph.facts import UNKNOWN
+from onnx_mps.graph.core import COMPUTED
 from onnx_mps.passes.kinds import ELEMENTWISE, FLOATS
 
 _COMMUTATIVE = frozenset({"Add", "Mul", "Max", "And", "Or"})
@@ -152,7 +152,7 @@ def _reduced_axes(node: Node) -> tuple[int, ...] | None:
     if node.op == "GlobalAveragePool":
         axes = tuple(range(2, rank or 0))
     axes = [axes] if isinstance(axes, int) else axes
-    if axes is UNKNOWN or not axes or not node.attributes.get("keepdims", 1):
+    if axes is COMPUTED or not axes or not node.attributes.get("keepdims", 1):
         return None
     if rank is None:
         return (-1,) if list(axes) == [-1] else None

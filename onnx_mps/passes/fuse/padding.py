@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from onnx_mps.graph import Editor, Node
+from onnx_mps.graph.core import COMPUTED
 from onnx_mps.graph.editing import set_inputs
-from onnx_mps.graph.facts import UNKNOWN
 from onnx_mps.passes.fuse.matching import Match, anything, op, rule
 
 
@@ -13,7 +13,7 @@ def _spatial_zeros(pad: Node) -> list[int] | None:
     pads, fill = pad.argument("pads", 1), pad.argument("value", 2, 0)
     if pad.attributes.get("mode", "constant") != "constant" or fill not in (0, [0], []) or pad.input(3):
         return None
-    if pads is UNKNOWN or len(pads) < 6 or len(pads) % 2 or min(pads) < 0:
+    if pads is COMPUTED or len(pads) < 6 or len(pads) % 2 or min(pads) < 0:
         return None
     begins, ends = pads[: len(pads) // 2], pads[len(pads) // 2 :]
     return None if any([*begins[:2], *ends[:2]]) else [*begins[2:], *ends[2:]]
