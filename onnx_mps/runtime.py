@@ -71,8 +71,12 @@ def to_number(tensor: Tensor) -> Any:
     return tensor.item()
 
 
-def shape_tensor(value: Any, start: int | None, end: int | None) -> Tensor:
-    return torch.tensor(value.shape[start:end], dtype=torch.int64, device="cpu")
+def sizes(value: Any, start: int | None, end: int | None) -> list[int]:
+    return list(value.shape[start:end])
+
+
+def size_tensor(sizes: Sequence[int]) -> Tensor:
+    return torch.tensor(sizes, dtype=torch.int64, device="cpu")
 
 
 def element_count(value: Any) -> int:

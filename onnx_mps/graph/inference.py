@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections import Counter
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
@@ -19,14 +17,12 @@ from onnx_mps.graph.data import Data
 from onnx_mps.graph.facts import UNKNOWN, Facts, Shape, Symbol, either, unknown_sizes, unwrap
 from onnx_mps.graph.protos import find_schema, node_proto, type_proto
 from onnx_mps.graph.running import READ_ON_HOST, input_forms
+from onnx_mps.graph.sizes import refined_shape
+from onnx_mps.graph.symbols import contents_of
 from onnx_mps.ops.registry import CUSTOM
 
 # dtype, sizes (ints, names of input symbols, None for unknown) and containers
 Inferred = tuple[int | None, tuple[int | str | None, ...] | None, tuple[str, ...]]
-
-
-def contents_of(value: Value) -> np.ndarray | None:
-    return symbols.constant_contents(value) if value.data else value.facts.contents
 
 
 def infer(node: Node) -> None:
@@ -38,10 +34,7 @@ def infer(node: Node) -> None:
         found = _from_rules(node)
     for value, facts in zip(node.outputs, found + [UNKNOWN] * len(node.outputs)):
         value.facts = facts
-    if node.kind in ("Reshape", "Expand", "ConstantOfShape"):
-        node.output.facts = node.output.facts._replace(shape=_requested_shape(node))
-    elif node.kind in _SIZES_FROM_CONTENTS and (shape := _SIZES_FROM_CONTENTS[node.kind](node)):
-        node.output.facts = node.output.facts._replace(shape=shape)
+    node.output.facts = node.output.facts._replace(shape=refined_shape(node))
     for value, contents in zip(node.outputs, _contents(node) or ()):
         value.facts = Facts(value.dtype, contents.shape, contents=contents)
 
@@ -56,7 +49,41 @@ def _from_subgraphs(node: Node) -> list[Facts]:
     results = [[value.facts._replace(contents=None) for value in graph.outputs] for graph in node.subgraphs.values()]
     if node.kind == "If" and len(results) == 2:
         return [either(*pair) for pair in zip(*results)]
-    return [facts._replace(shape=None) for facts in results[0][node.kind == "Loop" :]]
+    carried = carried_values(node)
+    stacked = [facts._replace(shape=None) for facts in results[0][(node.kind == "Loop") + len(carried) :]]
+    if node.kind == "Loop":
+        for index, facts in enumerate(results[0][1 + len(carried) :]):
+            # With no step to stack, the result's rank comes from the file.
+            declared = node.subgraphs["body"].declared_shapes[1 + len(carried) + index]
+            if facts.shape is not None and len(declared) in (0, len(facts.shape)):
+                stacked[index] = facts._replace(shape=unknown_sizes(len(facts.shape) + 1))
+    finals = [either(formal.facts, result.facts) for formal, result in carried]
+    return [
+        facts._replace(shape=None) if node.opset < 9 and node.kind == "Scan" else facts for facts in finals
+    ] + stacked
+
+
+def carried_values(node: Node) -> list[tuple[Value, Value]]:
+    """Of a Loop or Scan: each value that the body is given, and what it hands to the next step for it."""
+    body = node.subgraphs.get("body")
+    if body is None:
+        return []
+    if node.kind == "Loop":
+        return list(zip(body.inputs[2:], body.outputs[1:]))
+    return list(zip(body.inputs[: len(body.inputs) - node.attributes.get("num_scan_inputs", 0)], body.outputs))
+
+
+def settle_carried_ranks(node: Node) -> None:
+    """The body was read as if its carried values keep their ranks. If one does not, forget all that followed."""
+    if all(formal.rank in (None, result.rank) for formal, result in carried_values(node)):
+        return
+    inside = list(node.subgraphs["body"].walk())
+    for holder in (node, *inside):
+        for subgraph in holder.subgraphs.values():
+            for formal in subgraph.inputs[2 * (holder.kind == "Loop") :]:
+                formal.facts = formal.facts._replace(shape=None)
+    for inner in inside:
+        infer(inner)
 
 
 def _from_rules(node: Node) -> list[Facts]:
@@ -113,6 +140,8 @@ def _hashable(attribute: Any) -> Any:
 
 
 def _from_schema(node: Node, schema: onnx.defs.OpSchema) -> list[Facts]:
+    if not schema.has_type_and_shape_inference_function:  # as GreaterOrEqual before opset 16
+        schema = onnx.defs.get_schema(schema.name, schema.domain)
     question = _Question(node, schema)
     known = {name: symbol for symbol, name in question.names.items()}
 
@@ -169,66 +198,3 @@ def _constrained_type(node: Node, schema: onnx.defs.OpSchema, index: int) -> int
         value.dtype for value, peer in zip(node.inputs, schema.inputs) if value and peer.type_str == formal.type_str
     )
     return next(filter(None, peers), None)
-
-
-def _requested_shape(node: Node) -> Shape | None:
-    """onnx gives up on a shape input that is only partly constant."""
-    request = node.input(node.op != "ConstantOfShape")
-    if request is None or request.shape is None or len(request.shape) != 1:
-        return None
-    contents, length = contents_of(request), request.shape[0]
-    if isinstance(length, Symbol) or length > symbols.SMALL:
-        return None
-    sizes = [Symbol() for _ in range(length)] if contents is None else list(contents)
-    source = node.present_inputs[0].shape
-    if node.op == "Reshape":
-        return _reshaped(source, sizes, node.attributes.get("allowzero", 0))
-    if node.op == "Expand":
-        if source is None:
-            return None
-        pairs = list(zip_longest(source[::-1], sizes[::-1], fillvalue=1))[::-1]
-        sizes = [
-            b if a == 1 or a == b else a if b == 1 or isinstance(a, int) else b if isinstance(b, int) else Symbol()
-            for a, b in pairs
-        ]
-    return tuple(Symbol() if isinstance(n, int) and n < 0 else n for n in sizes)
-
-
-def _reshaped(source: Shape | None, sizes: list[Any], allow_zero: int) -> Shape:
-    if not allow_zero:
-        sizes = [n if n != 0 else source[i] if source and i < len(source) else Symbol() for i, n in enumerate(sizes)]
-    rest: int | Symbol = Symbol()
-    if source is not None and sizes.count(-1) == 1:
-        have, given = (Counter(n for n in shape if isinstance(n, Symbol)) for shape in (source, sizes))
-        total, part = (math.prod(n for n in shape if isinstance(n, int) and n >= 0) for shape in (source, sizes))
-        left = list((have - given).elements())
-        if not given - have and part and total % part == 0:
-            rest = total // part if not left else left[0] if len(left) == 1 and total == part else rest
-    return tuple(rest if isinstance(n, int) and n < 0 else n for n in sizes)
-
-
-def _range_shape(node: Node) -> Shape | None:
-    """Counting up to a size gives that size."""
-    known = [contents_of(value) for value in node.present_inputs]
-    numbers = [contents.item() for contents in known if contents is not None and contents.size == 1]
-    return (numbers[1],) if numbers[::2] == [0, 1] and symbols.is_size(numbers[1]) else None
-
-
-def _slice_shape(node: Node) -> Shape | None:
-    """Where a bound is not constant, onnx also forgets the axes that are left whole."""
-    source, bounds = node.present_inputs[0].shape, [contents_of(value) for value in node.present_inputs[1:3]]
-    axes, steps = node.argument("axes", 3), node.argument("steps", 4)
-    if not source or not isinstance(axes, list) or all(value.is_constant for value in node.present_inputs[1:]):
-        return None
-    sizes = list(source)
-    for index, axis in enumerate(axes):
-        if not isinstance(axis, int) or not -len(source) <= axis < len(source):
-            return None
-        size = source[axis]
-        known = [each.flat[index] for each in bounds if each is not None and each.size == len(axes)]
-        is_plain = len(known) == 2 and steps in (None, [1] * len(axes)) and all(isinstance(n, int) for n in known)
-        sizes[axis] = len(range(size)[known[0] : known[1]]) if is_plain and isinstance(size, int) else Symbol()
-    return tuple(sizes)
-
-
-_SIZES_FROM_CONTENTS = {"Range": _range_shape, "Slice": _slice_shape}

@@ -58,11 +58,15 @@ def constant_contents(value: Value) -> np.ndarray | None:
     return None
 
 
-def evaluate(node: Node, contents_of: Lookup) -> list[np.ndarray] | None:
+def contents_of(value: Value) -> np.ndarray | None:
+    return constant_contents(value) if value.data else value.facts.contents
+
+
+def evaluate(node: Node, lookup: Lookup) -> list[np.ndarray] | None:
     """The contents of the node's outputs, or None if it is not shape arithmetic."""
     if node.domain or not node.inputs or any(value.dtype not in SYMBOLIC_TYPES for value in node.outputs):
         return None
-    inputs = [None if value is None else contents_of(value) for value in node.inputs]
+    inputs = [None if value is None else lookup(value) for value in node.inputs]
     if inputs[0] is None or any(contents is None and value for contents, value in zip(inputs, node.inputs)):
         return None
     try:

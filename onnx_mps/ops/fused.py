@@ -13,7 +13,13 @@ from onnx_mps.workarounds.attention import attention, level_mask
 
 Shape = tuple[int, ...]
 
-op("LevelMask", domain="onnx_mps", outputs=2, types=lambda types, _: (types[0], TensorProto.BOOL))(level_mask)
+op(
+    "LevelMask",
+    domain="onnx_mps",
+    outputs=2,
+    types=lambda types, _: (types[0], TensorProto.BOOL),
+    ranks=lambda ranks, _: [ranks[0]] * 2,
+)(level_mask)
 
 
 @op("FusedAttention", domain="onnx_mps")

@@ -9,8 +9,9 @@ from onnx import TensorProto
 
 from onnx_mps.arrays import to_array
 from onnx_mps.graph import Data, Editor, Graph, Node, Value, constant, rewrite
-from onnx_mps.graph.inference import contents_of, infer
+from onnx_mps.graph.inference import infer
 from onnx_mps.graph.running import run_on_host
+from onnx_mps.graph.symbols import contents_of
 from onnx_mps.passes.kinds import GROWING, SIZE_KEEPING
 
 # A tiny file can ask for a huge constant. Past these limits it is computed when the model runs, or never.

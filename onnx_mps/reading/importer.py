@@ -8,14 +8,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, TensorProto, helper
 
 from onnx_mps.errors import ModelFileError
 from onnx_mps.graph import Data, Graph, Node, Origin, Slot, Value
 from onnx_mps.graph.editing import prune
 from onnx_mps.graph.facts import UNKNOWN, Facts, declared_facts, unknown_sizes
-from onnx_mps.graph.inference import infer
+from onnx_mps.graph.inference import infer, settle_carried_ranks
 from onnx_mps.ops.registry import CUSTOM, find
 from onnx_mps.reading.exporters import ExportRecord, scope_of
 from onnx_mps.reading.files import ModelFile
@@ -165,6 +164,7 @@ class _Importer:
         for name, attribute in attributes.items():
             if attribute.type == AttributeProto.GRAPH:
                 node.subgraphs[name] = self.graph(attribute.g, scope, _body_inputs(node))
+        settle_carried_ranks(node)
         if outputs:
             infer(node)
         scope.nodes.append(node)
@@ -205,15 +205,19 @@ def _text(value: Any) -> Any:
 
 
 def _body_inputs(node: Node) -> list[Facts]:
-    """What the node passes to its subgraph. A Loop's carried values may change rank, so that is left unknown."""
+    """What the node passes to its subgraph at the first step. Sizes may change at later ones."""
     passed = [value.facts if value else UNKNOWN for value in node.inputs]
-    unranked = [Facts(facts.dtype, None, facts.containers) for facts in passed]
+
+    def less_axes(facts: Facts, count: int) -> Facts:
+        rank = None if facts.shape is None or len(facts.shape) < count else len(facts.shape) - count
+        return Facts(facts.dtype, unknown_sizes(rank), facts.containers)
+
     if node.kind == "Loop":
-        return [Facts(onnx.TensorProto.INT64, ()), Facts(onnx.TensorProto.BOOL, ()), *unranked[2:]]
-    if node.kind != "Scan" or node.opset < 9:
-        return unranked[node.kind == "Scan" :]
+        return [
+            Facts(TensorProto.INT64, ()),
+            Facts(TensorProto.BOOL, ()),
+            *(less_axes(facts, 0) for facts in passed[2:]),
+        ]
+    batched = int(node.opset < 9)  # Scan then starts with the rows' lengths, and all else has a batch axis
     states = len(passed) - node.attributes.get("num_scan_inputs", 0)
-    slices = [
-        Facts(facts.dtype, unknown_sizes(len(facts.shape) - 1) if facts.shape else None) for facts in passed[states:]
-    ]
-    return unranked[:states] + slices
+    return [less_axes(facts, batched + (index >= states)) for index, facts in enumerate(passed) if index >= batched]

@@ -31,6 +31,7 @@ class Shared:
     placement: Placement
     bodies: list[fx.Graph] = field(default_factory=list)
     contents: dict[Value, np.ndarray] = field(default_factory=dict)
+    whole_shapes: dict[Value, fx.Node] = field(default_factory=dict)  # lists of ints, of unknown length
     # By attribute path. They are read only if the finished code still refers to them.
     constants: dict[str, Any] = field(default_factory=dict)
     constant_paths: dict[tuple[Any, str], str] = field(default_factory=dict)
@@ -146,6 +147,8 @@ class Forms:
         contents = value.constant if value.is_constant else self.contents(value)
         if contents is not None:
             return [self.item(item) for item in contents.ravel().tolist()]
+        if value in self.shared.whole_shapes:
+            return self.shared.whole_shapes[value]
         return self.once((value, "items"), lambda: self.call(runtime.to_list, self.tensor(value, HOST)))
 
     def number(self, value: Value) -> Any:

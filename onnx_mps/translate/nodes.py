@@ -6,6 +6,7 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
 import torch
 from onnx import TensorProto
 
@@ -34,7 +35,7 @@ def translate_node(forms: Forms, node: Node) -> None:
     placement = forms.shared.placement
     if node.kind in METADATA:
         _metadata(forms, node)
-    elif results := symbols.evaluate(node, forms.contents):
+    elif results := symbols.evaluate(node, forms.contents) or _sizes_at_unknown_rank(forms, node):
         for value, contents in zip(node.outputs, results):
             forms.shared.contents[value] = contents
             # Made now, so that a long chain needs no deep recursion later. Sizes are made when read.
@@ -85,13 +86,24 @@ def _metadata(forms: Forms, node: Node) -> None:
             Symbol(None, forms.call(_SCALAR_METADATA[node.op], subject, **_SHAPE_WORK))
         )
     elif source is None or source.rank is None:
-        forms.hold(node.output, HOST, forms.call(runtime.shape_tensor, subject, start, end, **_SHAPE_WORK))
+        whole = forms.shared.whole_shapes[node.output] = forms.call(runtime.sizes, subject, start, end, **_SHAPE_WORK)
+        forms.hold(node.output, HOST, forms.call(runtime.size_tensor, whole, **_SHAPE_WORK))
     else:
         shape = forms.once((subject, "shape"), lambda: forms.call(getattr, subject, "shape", **_SHAPE_WORK))
         sizes = forms.once(
             (subject, "sizes"), lambda: [Symbol(operator.getitem, shape, i) for i in range(source.rank or 0)]
         )
         contents[node.output] = symbols.objects(sizes[start:end])
+
+
+def _sizes_at_unknown_rank(forms: Forms, node: Node) -> list[np.ndarray] | None:
+    """Single sizes can be Python ints even where the length of the whole shape is unknown."""
+    if node.kind != "Gather" or (sizes := forms.shared.whole_shapes.get(node.present_inputs[0])) is None:
+        return None
+    axes = symbols.constant_contents(node.present_inputs[1])
+    if axes is None:
+        return None
+    return [symbols.objects([Symbol(operator.getitem, sizes, axis) for axis in axes.flat], axes.shape)]
 
 
 def _converted(forms: Forms, node: Node, module: torch.nn.Module) -> None:

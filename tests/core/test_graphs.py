@@ -46,6 +46,12 @@ SHAPE_WORK = {
         k, y, all = Loop(n, go, zero, first) <body = b (int64 i, bool c, int64 at, float[?,?] sum) =>
             (bool d, int64 next, float[?,?] total, float[?,?] row) {
             row = Gather(x, at)  total = Add(sum, row)  next = Add(at, one)  d = Less(next, n) }> }""",
+    "loop that changes a rank": """g (float[?,?,?] x) => (float[?,?,?,?,?,?] y, int64[?] ranks)
+        <int64 n = {3}, bool go = {1}, int64[1] z = {0}> {
+        y, ranks = Loop(n, go, x) <body = b (int64 i, bool c, float[] v) =>
+            (bool d, float[] w, int64 r) { w = Unsqueeze(v, z)  s = Shape(v)  r = Size(s)  d = Identity(c) }> }""",
+    "unknown rank": """g (float[?,?,?] x) => (float[?,?] y, float[] z) <int64[1] last = {-1}> { q = Squeeze(x)
+        s = Shape(q)  n = Gather(s, last)  t = Concat<axis=0>(last, n)  y = Reshape(q, t)  z = Reshape(y, s) }""",
     "scan": """g (float[?,?,?] x) => (float[?,?] y, float[?,?,?] z) <int64 zero = {0}> { h = Gather<axis=1>(x, zero)
         y, z = Scan(h, x) <num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1], scan_output_axes=[-1],
             scan_output_directions=[1], body = b (float[?,?] s, float[?,?] e) => (float[?,?] t, float[?,?] o) {
@@ -186,3 +192,16 @@ def test_half_precision_leaves_quantisation_scales_exact(dtype, device):
     y = onnx_mps.load(model).to(device, dtype)(np.float32([1, 2]))
     assert y.dtype == dtype
     assert y.tolist() == pytest.approx([2, 1.5], abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["reshape", "float scale", "range", "pads as torch spells them", "unknown rank"])
+def test_shape_work_survives_export(name):
+    module, (example, other) = onnx_mps.load(parse(SHAPE_WORK[name])), map(torch.from_numpy, SHAPES)
+    axes = ({0: torch.export.Dim.DYNAMIC, 2: torch.export.Dim.DYNAMIC},)
+    exported = torch.export.export(module, (example.contiguous(),), dynamic_shapes=axes).module()
+    torch.testing.assert_close(exported(other.contiguous()), module(other))
+
+
+def test_old_comparisons_keep_their_rank():
+    model = parse("g (float[?,?,?] x) => (int64[3] s) { c = GreaterOrEqual(x, x)  s = Shape(c) }", opset=13)
+    assert "runtime_sizes" not in onnx_mps.load(model).code

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from onnx_mps.graph import Editor, Node, Value, constant
-from onnx_mps.graph.inference import contents_of
+from onnx_mps.graph.symbols import contents_of
 from onnx_mps.ops.normalization import EPSILON
 from onnx_mps.passes.fuse.matching import Match, Pattern, anything, op, rule
 from onnx_mps.passes.weights import learned_shape, lies_along

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 
 from onnx_mps.dtypes import TORCH_TYPES
 from onnx_mps.graph import Editor, Node, Value, constant
-from onnx_mps.graph.inference import contents_of
+from onnx_mps.graph.symbols import contents_of
 from onnx_mps.passes.fuse.matching import anything, is_number, number_in, op
 from onnx_mps.passes.fuse.no_ops import swap_last_axes, transposed
 from onnx_mps.passes.kinds import HALVES
