@@ -33,7 +33,7 @@ class Port(NamedTuple):
     @classmethod
     def read(cls, info: ValueInfoProto, inferred: Facts) -> Port:
         containers, tensor = unwrap(info.type)
-        shape: tuple[int | str | None, ...] | None = inferred.shape and (None,) * len(inferred.shape)
+        shape: tuple[int | str | None, ...] | None = None if inferred.shape is None else (None,) * len(inferred.shape)
         if tensor is not None and tensor.HasField("shape"):
             shape = tuple(
                 d.dim_param or (d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None)

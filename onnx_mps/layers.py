@@ -97,30 +97,26 @@ def has_foreign_forward(module: nn.Module) -> bool:
     return forward is not None and not isinstance(forward, BoundForward)
 
 
-def _tensors(layer: nn.Module, stored: dict[str, Any], first: str, second: str) -> tuple[Any, Any]:
+def _pair(layer: nn.Module, stored: dict[str, Any], first: str = "weight", second: str = "bias") -> tuple[Any, Any]:
     """Avoids the slow `Module.__getattr__`, unless pruning or a parametrisation computes one of them."""
     if first in stored and second in stored:
         return stored[first], stored[second]
     return getattr(layer, first), getattr(layer, second)
 
 
-def _affine(layer: nn.Module) -> tuple[Any, Any]:
-    return _tensors(layer, layer._parameters, "weight", "bias")
-
-
 def linear_forward(layer: nn.Linear, input: Tensor) -> Tensor:
-    return linear(input, *_affine(layer))
+    return linear(input, *_pair(layer, layer._parameters))
 
 
 def conv_forward(layer: Any, input: Tensor) -> Tensor:
     if layer.padding_mode != "zeros" or isinstance(layer.padding, str):
         return type(layer).forward(layer, input)
-    return convolve(input, *_affine(layer), layer.stride, layer.padding, layer.dilation, layer.groups)
+    return convolve(input, *_pair(layer, layer._parameters), layer.stride, layer.padding, layer.dilation, layer.groups)
 
 
 def conv_transpose_forward(layer: Any, input: Tensor) -> Tensor:
     geometry = layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation
-    return convolve_transposed(input, *_affine(layer), *geometry)
+    return convolve_transposed(input, *_pair(layer, layer._parameters), *geometry)
 
 
 def embedding_forward(layer: nn.Embedding, input: Tensor) -> Tensor:
@@ -132,25 +128,25 @@ def embedding_forward(layer: nn.Embedding, input: Tensor) -> Tensor:
 
 
 def batch_norm_forward(layer: Any, input: Tensor) -> Tensor:
-    mean, variance = _tensors(layer, layer._buffers, "running_mean", "running_var")
+    mean, variance = _pair(layer, layer._buffers, "running_mean", "running_var")
     momentum = layer.momentum
     if layer.training and not layer.track_running_stats:
-        return batch_norm(input, None, None, *_affine(layer), True, 0.0, layer.eps)
+        return batch_norm(input, None, None, *_pair(layer, layer._parameters), True, 0.0, layer.eps)
     if layer.training:
         layer.num_batches_tracked.add_(1)
         momentum = 1 / float(layer.num_batches_tracked) if momentum is None else momentum
     training = layer.training or mean is None
-    return batch_norm(input, mean, variance, *_affine(layer), training, momentum or 0.0, layer.eps)
+    return batch_norm(input, mean, variance, *_pair(layer, layer._parameters), training, momentum or 0.0, layer.eps)
 
 
 def layer_norm_forward(layer: nn.LayerNorm, input: Tensor) -> Tensor:
-    return torch.layer_norm(input, layer.normalized_shape, *_affine(layer), layer.eps)
+    return torch.layer_norm(input, layer.normalized_shape, *_pair(layer, layer._parameters), layer.eps)
 
 
 def group_norm_forward(layer: Any, input: Tensor) -> Tensor:
     """Unlike torch's, ONNX's instance and group norms accept a single value per group."""
     groups = layer.num_groups if isinstance(layer, nn.GroupNorm) else layer.num_features
-    return group_normalization(input, *_affine(layer), num_groups=groups, epsilon=layer.eps)
+    return group_normalization(input, *_pair(layer, layer._parameters), num_groups=groups, epsilon=layer.eps)
 
 
 def prelu_forward(layer: nn.PReLU, input: Tensor) -> Tensor:

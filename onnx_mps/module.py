@@ -6,7 +6,7 @@ import copy
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from onnx import TensorProto
@@ -71,7 +71,7 @@ class OnnxModule(fx.GraphModule):
     def recompile(self) -> Any:
         """Unlike `GraphModule`'s, keeps no copy of the source for ever, and checks the arguments before the code."""
         # Without this cycle, dropping the module frees its weights at once.
-        self.graph.owning_module = weakref.proxy(self)
+        self.graph.owning_module = cast(fx.GraphModule, weakref.proxy(self))
         if "onnx_inputs" not in self.__dict__:
             return None
         self._onnx_code = Code(self.graph)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import onnx
 from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper
@@ -22,7 +23,7 @@ def node_proto(node: Node, schema: onnx.defs.OpSchema) -> NodeProto:
     """Its inputs are named x0, x1, ... and its outputs y0, y1, ..."""
     inputs = ["" if value is None else f"x{index}" for index, value in enumerate(node.inputs)]
     proto = helper.make_node(node.op, inputs, [f"y{index}" for index in range(len(node.outputs))], domain=schema.domain)
-    declared = schema.attributes
+    declared: Any = schema.attributes
     for name, value in node.attributes.items():
         # An empty list does not show its type.
         kind = int(declared[name].type) if value == () and name in declared else None

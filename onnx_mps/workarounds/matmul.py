@@ -35,8 +35,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if x.dim() > 2:
             # Wrong on some Macs unless flattened: https://github.com/pytorch/pytorch/issues/192934, 189495 and 180776
             return torch.unflatten(linear(x.flatten(0, -2), weight, bias), 0, x.shape[:-1])
-        sizes = (x.shape[0], *weight.shape)
-        if 0 not in sizes and sizes[-1] < LONG_SUM and not any(_gradient_is_wrong(n, x, weight) for n in sizes):
+        rows, (columns, terms) = x.shape[0], weight.shape
+        if (
+            rows != 0
+            and columns != 0
+            and 0 < terms < LONG_SUM
+            and not (_gradient_is_wrong(rows, x, weight) or _gradient_is_wrong(columns, x, weight))
+        ):
             return F.linear(x, weight, bias)
     product = matmul(x, weight.t())
     return product if bias is None else product + bias.to(product.dtype)
