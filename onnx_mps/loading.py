@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -51,11 +52,28 @@ def load(
     if float64 not in ("exact", "narrow"):
         raise InputError(f'float64 must be "exact" or "narrow", not {float64!r}.')
     # A surrounding context must not decide where or how the weights are made.
-    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), malformed_as_file_error():
+    with (
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        malformed_as_file_error(),
+        _collector_paused(),
+    ):
         file, graph = read_graph(source, outputs, narrow_float64=float64 == "narrow")
         apply_converters(graph)
         require_support(graph)
         return build_module(file, graph, trainable=trainable, optimize=optimize)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A graph's many objects would set off collections, each of which walks them all and frees nothing."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from onnx_mps.reading.diagnosis import DAMAGED
 from onnx_mps.reading.files import ModelFile, Region
 from onnx_mps.reading.wire import BIG
 
-_CHUNK = 1 << 20  # bytes transposed at a time
+_CHUNK = 1 << 18  # bytes transposed at a time
 
 
 def byte_count(tensor: TensorProto) -> int:
@@ -103,7 +103,9 @@ def _read_transposed(region: Region, dtype: torch.dtype, shape: tuple[int, ...])
     """In strips, so that the largest matrix is never in memory twice."""
     rows, columns = shape
     result = torch.empty(columns, rows, dtype=dtype, device="cpu")
-    strip = result.new_empty(min(rows, max(16, _CHUNK // (columns * dtype.itemsize))), columns)
+    # From NumPy: the holes that torch's aligned allocations leave between the weights are not reused.
+    height = min(rows, max(16, _CHUNK // (columns * dtype.itemsize)))
+    strip = torch.from_numpy(np.empty((height, columns * dtype.itemsize), np.uint8)).view(dtype)
     with region.open() as stream:
         stream.seek(region.offset)
         for target in result.split(len(strip), dim=1):
