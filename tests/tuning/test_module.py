@@ -36,8 +36,9 @@ def test_half_precision(name, exporter, dtype, tolerance, device):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_wholly_masked_row_stays_finite(dtype, autocast, device):
     ids, mask = inputs("text")
+    module = loaded("text").to(device, None if autocast else dtype)
     with torch.autocast(device, dtype, enabled=autocast):
-        assert loaded("text").to(device, None if autocast else dtype)(ids, mask * 0).isfinite().all()
+        assert module(ids, mask * 0).isfinite().all()
 
 
 def test_a_variance_beyond_float16_survives_half(device):
