@@ -52,9 +52,13 @@ class Port(NamedTuple):
 
 
 def bind_inputs(
-    ports: Sequence[Port], given: Sequence[Any], extra: Sequence[Any], named: Mapping[str, Any]
+    ports: Sequence[Port],
+    given: Sequence[Any],
+    extra: Sequence[Any],
+    named: Mapping[str, Any],
+    unread: Sequence[int] = (),
 ) -> list[Any]:
-    """`given` has one entry per port, None where the caller passed nothing."""
+    """`given` has one entry per port, None where the caller passed nothing. Those in `unread` may be left out."""
     if extra:
         raise InputError(f"Got {len(given) + len(extra)} inputs, but {_expected(ports)}.")
     if named:
@@ -65,7 +69,10 @@ def bind_inputs(
             if given[names.index(name)] is not None:
                 raise InputError(f"Input {name!r} was given twice.")
             given[names.index(name)] = value
-    return [_accept(ports, port, value, port.containers) for port, value in zip(ports, given)]
+    return [
+        None if value is None and index in unread else _accept(ports, port, value, port.containers)
+        for index, (port, value) in enumerate(zip(ports, given))
+    ]
 
 
 def _expected(ports: Sequence[Port]) -> str:

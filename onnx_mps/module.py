@@ -83,7 +83,7 @@ class OnnxModule(fx.GraphModule):
         return self._onnx_code.python
 
     def _onnx_run(self, given: Sequence[Any], extra: Sequence[Any], named: Mapping[str, Any]) -> Any:
-        inputs = bind_inputs(self.onnx_inputs, given, extra, named)
+        inputs = bind_inputs(self.onnx_inputs, given, extra, named, self._onnx_code.unread_inputs)
         try:
             return self._onnx_code.function(self, *inputs)
         except Exception as error:

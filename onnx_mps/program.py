@@ -79,6 +79,7 @@ class Code:
         namespace = {**code.globals, "onnx_mps_find_layer": _find_layer}
         exec(compile(_with_quick_lookups(code.src, graph), "<onnx_mps graph>", "exec"), namespace)
         self.graph, self.python, self.source = graph, code, code.src
+        self.unread_inputs = tuple(i for i, node in enumerate(graph.find_nodes(op="placeholder")) if not node.users)
         self.function: Callable[..., Any] = namespace["forward"]
 
     def failed_node(self, traceback: TracebackType) -> tuple[fx.Node, dict[str, Any]] | None:

@@ -44,7 +44,7 @@ def made_up_inputs(
     ports: Sequence[Port], graph: GraphProto, dims: Mapping[str, int], seed: int
 ) -> Iterator[dict[str, Any]]:
     """Candidates at different sizes, the likeliest first."""
-    named = {size for port in ports for size in port.shape or () if isinstance(size, str)}
+    named = {size for port in ports for size in port.shape or () if isinstance(size, str)} - {"?"}
     for name, size in dims.items():
         if name not in named or size < 0:
             raise InputError(f"Cannot set {name!r} to {size}. The model's named dimensions are: {sorted(named)}.")

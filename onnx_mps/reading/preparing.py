@@ -59,7 +59,7 @@ def store_densely(file: ModelFile) -> None:
 
 
 def cut(graph: GraphProto, outputs: Sequence[str]) -> None:
-    """Keep what the named values need."""
+    """Keep what the named values need, and every input, so that the model is called as before."""
     known = [value.name for value in graph.input] + [tensor.name for tensor in graph.initializer]
     known += [name for node in graph.node for name in node.output if name]
     if not outputs:
@@ -73,9 +73,10 @@ def cut(graph: GraphProto, outputs: Sequence[str]) -> None:
     kept = in_execution_order(graph.node, outputs)
     needed = {*outputs, *(name for node in kept for name in names_read(node))}
     declared = {value.name: value for value in graph.output}
+    dropped = {tensor.name for tensor in graph.initializer} - needed
     edited = GraphProto(
         node=kept,
-        input=[value for value in graph.input if value.name in needed],
+        input=[value for value in graph.input if value.name not in dropped],
         output=[declared.get(name, ValueInfoProto(name=name)) for name in outputs],
         initializer=[tensor for tensor in graph.initializer if tensor.name in needed],
         value_info=[value for value in graph.value_info if value.name in needed and value.name not in outputs],

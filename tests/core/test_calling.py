@@ -75,6 +75,13 @@ def test_a_wrong_call_names_the_input(lookup, inputs, named, message):
         lookup(*inputs, **named)
 
 
+def test_a_cut_model_takes_all_the_inputs_or_only_those_it_reads():
+    nodes = [helper.make_node("Neg", ["x"], ["negated"]), helper.make_node("Gather", ["negated", "ids"], ["y"], axis=1)]
+    module = onnx_mps.load(make_model(nodes, {"ids": IDS, "x": X}, ["y"]), outputs=["negated"])
+    assert module(IDS, X).tolist() == module(x=X).tolist() == (-X).tolist()
+    assert onnx_mps.check_parity(module).ok
+
+
 def test_integers_that_do_not_fit_the_declared_type_are_refused():
     module = onnx_mps.load(node_model("Identity", [np.zeros(1, np.uint8)])[0])
     assert module(np.array([255])).dtype == torch.uint8
