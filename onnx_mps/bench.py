@@ -23,9 +23,9 @@ from onnx_mps.dtypes import HOST_ONLY
 from onnx_mps.loading import load
 from onnx_mps.module import OnnxModule
 from onnx_mps.parity import ParityReport, check_parity
-from onnx_mps.program import PLACE
+from onnx_mps.program import PLACE, origins_of
 from onnx_mps.reports import Grid, Line, Markup, Report
-from onnx_mps.stepping import origins_of, run_stepwise
+from onnx_mps.stepping import run_stepwise
 
 _PROVIDERS = {"CPUExecutionProvider": "onnxruntime CPU", "CoreMLExecutionProvider": "onnxruntime CoreML"}
 _SLOWEST_SHOWN = 8

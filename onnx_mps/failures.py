@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from onnx_mps.errors import ExecutionError, OnnxMpsError
-from onnx_mps.graph import Origin
-from onnx_mps.program import ORIGINS, Code
+from onnx_mps.program import Code, origins_of
 from onnx_mps.text import printable
 
 _ORDINARY = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
@@ -26,7 +25,7 @@ def explain(error: Exception, codes: Sequence[Code]) -> ExecutionError | None:
     if found is None or isinstance(error, OnnxMpsError):
         return None
     node, values = found
-    origins = [str(Origin(*origin)) for origin in node.meta.get(ORIGINS, ())]
+    origins = [str(origin) for origin in origins_of(node)]
     where = origins[0] if origins else f"step {node.name}"
     if origins[1:]:
         where += f", fused with {', '.join(origins[1:])},"

@@ -19,11 +19,10 @@ from onnx_mps.module import OnnxModule
 from onnx_mps.ops.registry import CUSTOM, Operator, find
 from onnx_mps.passes.converters import apply_converters
 from onnx_mps.passes.support import unsupported
-from onnx_mps.program import OPERATOR, PLACE, REASON
+from onnx_mps.program import OPERATOR, PLACE, REASON, origins_of
 from onnx_mps.reading.files import ModelSource, open_model
 from onnx_mps.reading.protos import origin_of, walk
 from onnx_mps.reports import Grid, Line, Markup, Report
-from onnx_mps.stepping import origins_of
 from onnx_mps.wrappers import unwrap
 
 TORCH, SHADER, FUSED, FOLDED, HOST, UNSUPPORTED, UNKNOWN_PLACE = (
@@ -136,8 +135,7 @@ def _placed(origin: Origin, placement: str, reason: str) -> NodePlacement:
 
 
 def _of_module(module: OnnxModule, causes: dict[Origin, str]) -> Inspection:
-    program = module.onnx_program
-    steps = [node for graph in (program.graph, *program.bodies) for node in graph.nodes if PLACE in node.meta]
+    steps = [node for node in module.onnx_program.nodes() if PLACE in node.meta]
     waits = [Wait(str(next(iter(origins_of(step)), "an output")), reason) for step in steps if (reason := _wait(step))]
     found: dict[tuple[str, str], tuple[str, str]] = {}
     # Later entries win: a node that also works on the device is not just shape arithmetic.

@@ -93,7 +93,7 @@ def _table(graph: fx.Graph) -> list[tuple[Any, ...]]:
     table = []
     for node in graph.nodes:
         meta = {key: node.meta[key] for key in _STORED_META if key in node.meta}
-        meta[program.ORIGINS] = [tuple(origin) for origin in meta.get(program.ORIGINS, ())]
+        meta[program.ORIGINS] = [tuple(origin) for origin in program.origins_of(node)]
         operator = find(*meta[program.OPERATOR]) if program.OPERATOR in meta else None
         target = None if operator and operator.function is node.target else node.target
         table.append((node.op, node.name, target, plain(node.args), plain(node.kwargs), meta))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any
@@ -13,6 +13,7 @@ from onnx import TensorProto
 from torch import Tensor, fx
 
 from onnx_mps.dtypes import CONVERTIBLE_FLOATS, TORCH_TYPES
+from onnx_mps.graph import Origin
 
 # One buffer per float type, from which the code reads the module's device and what `.half()` made of that type.
 ANCHORS = {code: f"_onnx_{TensorProto.DataType.Name(code).lower()}" for code in CONVERTIBLE_FLOATS}
@@ -33,6 +34,10 @@ def anchors() -> dict[str, Tensor]:
     return {name: torch.zeros(1, dtype=TORCH_TYPES[code], device="cpu") for code, name in ANCHORS.items()}
 
 
+def origins_of(node: fx.Node) -> tuple[Origin, ...]:
+    return node.meta.get(ORIGINS, ())
+
+
 class HostConstants:
     """Not a module, so that `.to()` and `.half()` leave them alone."""
 
@@ -45,9 +50,13 @@ class Program:
     bodies: list[fx.Graph] = field(default_factory=list)
     host: HostConstants = field(default_factory=HostConstants)
 
+    def nodes(self) -> Iterator[fx.Node]:
+        """Those of the main graph, then those of the bodies."""
+        return (node for graph in (self.graph, *self.bodies) for node in graph.nodes)
+
     def quantization_scales(self) -> set[str]:
         """The paths of what quantising operators read beside their data. Scales are often far below float16's range."""
-        calls = (node for graph in (self.graph, *self.bodies) for node in graph.nodes if OPERATOR in node.meta)
+        calls = (node for node in self.nodes() if OPERATOR in node.meta)
         read = (argument for node in calls if _QUANTIZING.search(node.meta[OPERATOR][1]) for argument in node.args[1:])
         return {
             str(argument.target) for argument in read if isinstance(argument, fx.Node) and argument.op == "get_attr"

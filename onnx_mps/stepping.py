@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from onnx_mps.graph import Origin
 from onnx_mps.interface import bind_inputs
 from onnx_mps.module import OnnxModule
-from onnx_mps.program import ORIGINS
+from onnx_mps.program import origins_of
 
 # Gets the node and a function that runs it; returns the value to go on with.
 Watcher = Callable[[fx.Node, Callable[[], Any]], Any]
@@ -31,10 +30,6 @@ def run_stepwise(module: OnnxModule, feeds: Mapping[str, Any], watch: Watcher) -
     with torch.no_grad():
         results = _Stepper(module, watch).run(*inputs)
     return [results] if len(module.onnx_outputs) == 1 else list(results)
-
-
-def origins_of(node: fx.Node) -> list[Origin]:
-    return [Origin(*origin) for origin in node.meta.get(ORIGINS, ())]
 
 
 def describe(node: fx.Node) -> str:

@@ -14,6 +14,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
+from onnx_mps.ops.narrow_floats import power_of_two
 from onnx_mps.ops.registry import Attributes, op
 
 
@@ -151,22 +152,18 @@ def _tq1_0(b: Tensor) -> Tensor:
     return _half(b, 52) * ((((shifted & 255) * 3) >> 8) - 1)
 
 
-def _power_of_two(exponent: Tensor) -> Tensor:
-    return ((exponent + 127) << 23).view(torch.float32)
-
-
 @_format("mxfp4", 32, 17)
 def _mxfp4(b: Tensor) -> Tensor:
     # The levels are doubled, so the scale is 2 ** (exponent - 128): in two factors, as it can be subnormal.
     exponent = b[:, :1]
-    scale = _power_of_two((exponent >> 1) - 64) * _power_of_two(((exponent + 1) >> 1) - 64)
+    scale = power_of_two((exponent >> 1) - 64) * power_of_two(((exponent + 1) >> 1) - 64)
     return scale * _look_up("fp4", _nibbles(b[:, 1:]))
 
 
 @_format("nvfp4", 64, 36)
 def _nvfp4(b: Tensor) -> Tensor:
     exponent, fraction = (b[:, :4] >> 3) & 15, b[:, :4] & 7
-    scales = (fraction + 8 * exponent.clamp(max=1)) * _power_of_two(exponent.clamp(min=1) - 11)
+    scales = (fraction + 8 * exponent.clamp(max=1)) * power_of_two(exponent.clamp(min=1) - 11)
     return _scaled(scales.masked_fill(b[:, :4] == 127, 0), _look_up("fp4", _nibbles(b[:, 4:], 8)))
 
 

@@ -20,7 +20,7 @@ from onnx_mps.ops.integer_sums import (
     per_channel,
     per_row,
 )
-from onnx_mps.ops.narrow_floats import decode, encode
+from onnx_mps.ops.narrow_floats import decode, decode_if_coded, encode
 from onnx_mps.ops.quantize import quantize_linear
 from onnx_mps.ops.registry import op
 from onnx_mps.ops.rules import Facts, always, like
@@ -95,7 +95,7 @@ def qlinear_matmul(
 
 
 def _as_float(codes: Tensor, onnx_type: int | None) -> Tensor:
-    return decode(codes, onnx_type) if onnx_type in CODED_FLOATS else codes.float()
+    return decode_if_coded(codes, onnx_type).float()
 
 
 def multiplier(a_scale: Tensor, b_scale: Tensor, y_scale: Tensor | None = None) -> Tensor:

@@ -68,7 +68,7 @@ def encode(x: Tensor, onnx_type: int, saturate: bool = True, round_mode: RoundMo
     return _codes(x, _FORMAT_OF[onnx_type], saturate).to(torch.uint8)
 
 
-def _power_of_two(exponent: Tensor) -> Tensor:
+def power_of_two(exponent: Tensor) -> Tensor:
     return ((exponent + _FLOAT32_BIAS) << _FLOAT32_MANTISSA_BITS).view(torch.float32)
 
 
@@ -76,7 +76,7 @@ def _values(codes: Tensor, form: _Format) -> Tensor:
     magnitude = codes & (form.sign_bit - 1)
     exponent = (magnitude >> form.mantissa_bits).clamp(min=1)
     significand = magnitude - ((exponent - 1) << form.mantissa_bits)
-    values = significand * _power_of_two(exponent - (form.bias + form.mantissa_bits))
+    values = significand * power_of_two(exponent - (form.bias + form.mantissa_bits))
     values = values.masked_fill(codes == _FNUZ_NAN if form.nan == _FNUZ_NAN else magnitude > form.largest, math.nan)
     if form.infinity is not None:
         values = values.masked_fill(magnitude == form.infinity, math.inf)
@@ -89,7 +89,7 @@ def _codes(x: Tensor, form: _Format, saturate: bool) -> Tensor:
     exponent = (magnitude.float().view(torch.int32) >> _FLOAT32_MANTISSA_BITS) - _FLOAT32_BIAS
     exponent = exponent.clamp(min=1 - form.bias)
     # A significand that rounds up to the next power of two carries into the exponent by itself.
-    significand = torch.round(magnitude * _power_of_two(form.mantissa_bits - exponent)).int()
+    significand = torch.round(magnitude * power_of_two(form.mantissa_bits - exponent)).int()
     codes = ((exponent + (form.bias - 1)) << form.mantissa_bits) + significand
     if form.nan is None:
         # Without a NaN of their own these formats turn it into zero.

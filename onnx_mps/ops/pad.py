@@ -11,7 +11,7 @@ from torch import Tensor
 from onnx_mps.ops.registry import Ints, TensorOrNumber, op
 from onnx_mps.workarounds.empty import hollow
 from onnx_mps.workarounds.pad import crop, pad_constant, pad_plane
-from onnx_mps.workarounds.unsigned import from_bits, to_bits
+from onnx_mps.workarounds.unsigned import on_bits
 
 _TORCH_MODES = {"reflect": "reflect", "edge": "replicate"}
 
@@ -49,6 +49,7 @@ def _per_axis(rank: int, pads: Sequence[int], axes: Sequence[int] | None) -> tup
     return begins, ends
 
 
+@on_bits
 def _extend(x: Tensor, begins: Sequence[int], ends: Sequence[int], mode: str) -> Tensor:
     """Pad with the tensor's own elements."""
     axes = [axis for axis in range(x.dim()) if begins[axis] or ends[axis]]
@@ -65,7 +66,7 @@ def _extend(x: Tensor, begins: Sequence[int], ends: Sequence[int], mode: str) ->
         return pad_plane(x, begins[first:], ends[first:], _TORCH_MODES[mode])
     for axis in axes:
         positions = torch.arange(-begins[axis], x.shape[axis] + ends[axis], device=x.device)
-        x = from_bits(to_bits(x).index_select(axis, _source(positions, x.shape[axis], mode)), x.dtype)
+        x = x.index_select(axis, _source(positions, x.shape[axis], mode))
     return x
 
 

@@ -27,9 +27,8 @@ from onnx_mps.parity.inputs import as_feeds, ask_for_inputs, made_up_inputs
 from onnx_mps.parity.locating import run_with_draws, trace, value_sizes
 from onnx_mps.parity.reference import Intermediates, Reference, ReferenceFailure, Session, draft_of_file
 from onnx_mps.parity.report import Divergence, OutputCheck, ParityReport
-from onnx_mps.program import ANCHORS
+from onnx_mps.program import ANCHORS, origins_of
 from onnx_mps.reading.files import ModelSource
-from onnx_mps.stepping import origins_of
 from onnx_mps.wrappers import unwrap
 from onnx_mps.writeback import current_model
 
@@ -79,7 +78,7 @@ def _as_in_the_file(module: OnnxModule, reference: Reference) -> Iterator[None]:
     on_batch = {
         node.output[0] for node in reference.graph.node if node.op_type == "BatchNormalization" and len(node.output) > 1
     }
-    calls = [node for node in module.graph.find_nodes(op="call_module") if origins_of(node)[:1]]
+    calls = [node for node in module.graph.find_nodes(op="call_module") if origins_of(node)]
     layers = [module.get_submodule(node.target) for node in calls if origins_of(node)[0].output in on_batch]
     statistics = [(buffer, buffer.clone()) for layer in layers for buffer in layer.buffers()]
     module.eval()

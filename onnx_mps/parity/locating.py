@@ -13,8 +13,8 @@ from onnx_mps.arrays import from_numpy, to_numpy
 from onnx_mps.module import OnnxModule
 from onnx_mps.parity import tolerances
 from onnx_mps.parity.comparison import Difference, compare
-from onnx_mps.program import VALUE
-from onnx_mps.stepping import describe, origins_of, run_stepwise
+from onnx_mps.program import VALUE, origins_of
+from onnx_mps.stepping import describe, run_stepwise
 
 
 class Step(NamedTuple):

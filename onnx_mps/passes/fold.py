@@ -13,6 +13,7 @@ from onnx_mps.graph.inference import infer
 from onnx_mps.graph.running import run_on_host
 from onnx_mps.graph.symbols import contents_of
 from onnx_mps.passes.kinds import GROWING, SIZE_KEEPING
+from onnx_mps.passes.weights import static_shape
 
 # A tiny file can ask for a huge constant. Past these limits it is computed when the model runs, or never.
 MOST_ELEMENTS = 1 << 22
@@ -68,10 +69,9 @@ class _Folder:
         except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
             return None  # it may sit in a branch that never runs; if it does run, it fails under its own name
         self.budget -= sum(filter(None, sizes))
-        arrays = [to_array(result.contiguous(), value.dtype) for result, value in zip(results, node.outputs)]
+        arrays = [to_array(result, value.dtype) for result, value in zip(results, node.outputs)]
         return [Value("", data=Data.of(array)) for array in arrays]
 
 
 def _static_size(value: Value) -> int | None:
-    sizes = [n for n in value.shape or () if isinstance(n, int)]
-    return math.prod(sizes) if value.shape is not None and len(sizes) == len(value.shape) else None
+    return None if (shape := static_shape(value)) is None else math.prod(shape)

@@ -5,12 +5,10 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable
 
-from onnx import TensorProto
-
 from onnx_mps.dtypes import HOST_ONLY
 from onnx_mps.graph import Graph, Node, Value
 from onnx_mps.graph.running import READ_ON_HOST, input_forms
-from onnx_mps.graph.symbols import SMALL
+from onnx_mps.graph.symbols import SMALL, SYMBOLIC_TYPES
 from onnx_mps.passes.kinds import GROWING, SIZE_KEEPING
 from onnx_mps.passes.support import needs_reference
 
@@ -73,7 +71,7 @@ class Placement:
             return Home.HOST
         if operator is None or operator.random or node.output.facts.containers:
             return Home.DEVICE
-        operands = [v for v, form in zip(node.inputs, input_forms(node, operator)) if v and form not in READ_ON_HOST]
+        operands = _operands(node)
         own = (
             Home.HOST if node.kind in SIZE_KEEPING else Home.EITHER if node.kind in GROWING or operands else Home.DEVICE
         )
@@ -97,11 +95,7 @@ class Placement:
         for group in groups:
             values = [value for value in group if value is not None]
             # A carried float is data that the body works on, however it starts.
-            is_data = node.kind == "Loop" and values[0].dtype not in (
-                TensorProto.INT64,
-                TensorProto.INT32,
-                TensorProto.BOOL,
-            )
+            is_data = node.kind == "Loop" and values[0].dtype not in SYMBOLIC_TYPES
             if is_data or any(self.home(value) is not Home.HOST for value in values):
                 changed |= self._raise(values[: 1 if node.kind == "If" else 2], Home.DEVICE)
         return changed
@@ -127,9 +121,13 @@ class Placement:
 def host_only_reason(node: Node) -> str | None:
     if needs_reference(node):
         return "it has no tensor meaning, so onnx.reference runs it"
-    operator = node.operator
-    forms = input_forms(node, operator) if operator else []
-    operands = [value for value, form in zip(node.inputs, forms) if value and form not in READ_ON_HOST]
-    if any(value.dtype in HOST_ONLY for value in operands + node.outputs):
+    if any(value.dtype in HOST_ONLY for value in _operands(node) + node.outputs):
         return "Metal has no float64 and no strings"
     return None
+
+
+def _operands(node: Node) -> list[Value]:
+    """The inputs that the node's operator takes as tensors."""
+    operator = node.operator
+    forms = input_forms(node, operator) if operator else []
+    return [value for value, form in zip(node.inputs, forms) if value and form not in READ_ON_HOST]

@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from onnx_mps.dtypes import CONVERTIBLE_FLOATS, SUB_BYTE_BITS
+from onnx_mps.dtypes import SUB_BYTE_BITS
 from onnx_mps.graph import Data, Graph, Node, Role, Value
 from onnx_mps.graph.data import Provenance
 from onnx_mps.graph.running import READ_ON_HOST
 from onnx_mps.graph.symbols import SMALL
+from onnx_mps.passes.kinds import FLOATS
 from onnx_mps.reading.exporters import dotted_path, is_generated
 
-_FLOATS = (*CONVERTIBLE_FLOATS, TensorProto.DOUBLE)
 _BYTES = (TensorProto.INT8, TensorProto.UINT8, *SUB_BYTE_BITS)
 _PASS_ON = {
     "Cast", "Concat", "Expand", "Flatten", "Identity", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile",
@@ -83,7 +83,7 @@ def _reads(value: Value, depth: int = 0) -> Iterator[_Read]:
             continue
         for position in (index for index, read in enumerate(node.inputs) if read is value):
             passes_on = node.kind in _PASS_ON and (position == 0 or node.op == "Concat")
-            if not passes_on or value.dtype not in _FLOATS or not any(output.users for output in node.outputs):
+            if not passes_on or value.dtype not in FLOATS or not any(output.users for output in node.outputs):
                 yield _Read(node, position, depth == 0)
             elif depth < 8:
                 for output in node.outputs:
@@ -96,7 +96,7 @@ def _role(data: Data, reads: list[_Read]) -> Role:
     quantized = any(read.is_quantized for read in reads)
     if (quantized and data.size > 1) or (data.onnx_type in _BYTES and data.size > SMALL):
         return Role.FROZEN
-    if quantized or data.onnx_type not in _FLOATS:
+    if quantized or data.onnx_type not in FLOATS:
         return Role.CONSTANT
     if any((read.node.kind == "BatchNormalization" and read.position > 2) or _is_bins(data, read) for read in reads):
         return Role.FROZEN

@@ -21,6 +21,7 @@ from onnx_mps.passes.placement import Home, Placement
 from onnx_mps.translate.tree import Tree
 
 DEVICE, HOST, AS_GIVEN = "device", "host", "as given"
+SHAPE_WORK = {program.PLACE: HOST, program.REASON: "shape arithmetic"}
 
 
 @dataclass
@@ -120,8 +121,7 @@ class Forms:
             return forms._once[item]
         if item.operation is None:
             return item.operands[0]
-        meta = {program.PLACE: HOST, program.REASON: "shape arithmetic"}
-        return self.once(item, lambda: self.call(item.operation, *map(self.item, item.operands), **meta))
+        return self.once(item, lambda: self.call(item.operation, *map(self.item, item.operands), **SHAPE_WORK))
 
     def anywhere(self, value: Value) -> Any:
         """The value on whichever side it costs nothing."""

@@ -34,7 +34,7 @@ def translate(graph: Graph, tree: Tree, placement: Placement) -> tuple[program.P
     if shared.converted:
         tree.root.add_module(CONVERTED, shared.converted)
     code, buffers = program.Program(forms.graph, shared.bodies), {}
-    read = {node.target for each in (code.graph, *code.bodies) for node in each.nodes if node.op == "get_attr"}
+    read = {node.target for node in code.nodes() if node.op == "get_attr"}
     for path, contents in shared.constants.items():
         if path not in read:
             continue

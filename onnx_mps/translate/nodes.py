@@ -20,7 +20,7 @@ from onnx_mps.ops.registry import Form, Operator, find
 from onnx_mps.passes.converters import CONVERTED, converted_module
 from onnx_mps.passes.placement import METADATA, Home, host_only_reason
 from onnx_mps.passes.support import needs_reference
-from onnx_mps.translate.forms import DEVICE, HOST, Forms
+from onnx_mps.translate.forms import DEVICE, HOST, SHAPE_WORK, Forms
 
 _NUMBER_TYPES = {*CONVERTIBLE_FLOATS, TensorProto.DOUBLE, TensorProto.INT64, TensorProto.INT32}
 _SCALAR_METADATA = {
@@ -28,7 +28,6 @@ _SCALAR_METADATA = {
     "SequenceLength": runtime.length,
     "OptionalHasElement": runtime.is_present,
 }
-_SHAPE_WORK = {program.PLACE: HOST, program.REASON: "shape arithmetic"}
 
 
 def translate_node(forms: Forms, node: Node) -> None:
@@ -83,13 +82,13 @@ def _metadata(forms: Forms, node: Node) -> None:
     start, end = node.attributes.get("start"), node.attributes.get("end")
     if node.op != "Shape":
         contents[node.output] = symbols.objects(
-            Symbol(None, forms.call(_SCALAR_METADATA[node.op], subject, **_SHAPE_WORK))
+            Symbol(None, forms.call(_SCALAR_METADATA[node.op], subject, **SHAPE_WORK))
         )
     elif source is None or source.rank is None:
-        whole = forms.shared.whole_shapes[node.output] = forms.call(runtime.sizes, subject, start, end, **_SHAPE_WORK)
-        forms.hold(node.output, HOST, forms.call(runtime.size_tensor, whole, **_SHAPE_WORK))
+        whole = forms.shared.whole_shapes[node.output] = forms.call(runtime.sizes, subject, start, end, **SHAPE_WORK)
+        forms.hold(node.output, HOST, forms.call(runtime.size_tensor, whole, **SHAPE_WORK))
     else:
-        shape = forms.once((subject, "shape"), lambda: forms.call(getattr, subject, "shape", **_SHAPE_WORK))
+        shape = forms.once((subject, "shape"), lambda: forms.call(getattr, subject, "shape", **SHAPE_WORK))
         sizes = forms.once(
             (subject, "sizes"), lambda: [Symbol(operator.getitem, shape, i) for i in range(source.rank or 0)]
         )

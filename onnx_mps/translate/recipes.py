@@ -9,6 +9,7 @@ import numpy as np
 from onnx import TensorProto
 from torch import nn
 
+from onnx_mps.dtypes import CONVERTIBLE_FLOATS
 from onnx_mps.graph import Node, Role, Value
 from onnx_mps.ops.normalization import EPSILON, MOMENTUM
 
@@ -182,11 +183,7 @@ def _dropout(node: Node) -> Recipe | None:
     ratio, training = node.argument("ratio", 1, 0.5), node.argument("training_mode", 2, False)
     if not (isinstance(ratio, float) and isinstance(training, bool) and 0 <= ratio < 1):
         return None
-    if (training and "seed" in node.attributes) or node.output.dtype not in (
-        TensorProto.FLOAT,
-        TensorProto.FLOAT16,
-        TensorProto.BFLOAT16,
-    ):
+    if (training and "seed" in node.attributes) or node.output.dtype not in CONVERTIBLE_FLOATS:
         return None
     return Recipe(nn.Dropout, (("p", round(ratio, 7)),), (), training=training)
 

@@ -89,8 +89,7 @@ def _additions(snapshot: Snapshot) -> Iterator[str]:
 def _bypassed_adapters(snapshot: Snapshot) -> Iterator[str]:
     """Where the graph reads a layer's weight directly as well, that reader does not see the adapter."""
     program, wrapped = snapshot.root.onnx_program, dict(snapshot.wrappers)
-    graphs = program.graph, *program.bodies
-    for path in {str(node.target) for graph in graphs for node in graph.find_nodes(op="get_attr")}:
+    for path in {str(node.target) for node in program.nodes() if node.op == "get_attr"}:
         if path in snapshot.weights and path.rpartition(".")[0] in wrapped.keys() & snapshot.source.layers.keys():
             weight = snapshot.weights[path].cpu()
             if not torch.equal(attrgetter(path)(snapshot.root).cpu().to(weight.dtype), weight):

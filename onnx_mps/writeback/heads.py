@@ -81,8 +81,7 @@ class HeadEditor:
 
     def _calls(self, path: str) -> Iterator[tuple[GraphProto, NodeProto, str | None]]:
         """The nodes that give the layer's results, each with its graph, and the name of the result."""
-        code = self.snapshot.root.onnx_program
-        for call in (node for graph in (code.graph, *code.bodies) for node in graph.nodes):
+        for call in self.snapshot.root.onnx_program.nodes():
             if call.op != "call_module" or call.target != path:
                 continue
             origin = call.meta[program.ORIGINS][0]

@@ -97,7 +97,7 @@ def _encode(path: str, weight: Tensor, slot: Slot, onnx_type: int) -> np.ndarray
         return np.frombuffer(numpy_helper.from_array(to_array(part, onnx_type)).raw_data, np.uint8)
     if slot.transposed:
         part = part.reshape(slot.shape[::-1]).T
-    return to_array(part.contiguous()).ravel().view(np.uint8)
+    return to_array(part).ravel().view(np.uint8)
 
 
 def _converted(path: str, weight: Tensor, dtype: torch.dtype, onnx_type: int) -> Tensor:

@@ -16,15 +16,13 @@ from torch import Tensor
 
 from onnx_mps.graph import Data, Editor, Graph, Node, Value, rewrite
 from onnx_mps.ops.normalization import EPSILON
-from onnx_mps.passes.frozen.ownership import Ownership
+from onnx_mps.passes.frozen.ownership import own_weights
 
 
 def fold_batch_norms(graph: Graph) -> None:
-    ownership = Ownership(graph)
-
     def visit(norm: Node, editor: Editor) -> None:
         layer = _layer_before(norm)
-        if layer and (weights := ownership.weights(layer)) and (statistics := ownership.weights(norm)):
+        if layer and (weights := own_weights(layer)) and (statistics := own_weights(norm)):
             _fold(layer, weights, statistics, editor)
 
     rewrite(graph, visit)

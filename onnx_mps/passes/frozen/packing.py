@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from onnx_mps.graph import Data, Editor, Graph, Node, Value, constant, rewrite
-from onnx_mps.passes.frozen.ownership import Ownership
+from onnx_mps.passes.frozen.ownership import own_weights
 from onnx_mps.passes.kinds import VIEWS
 
 _ATTENTION = {"onnx_mps.FusedAttention", "Attention", "com.microsoft.MultiHeadAttention"}
@@ -18,14 +18,13 @@ _LONGEST_WAY = 8
 
 
 def pack_projections(graph: Graph) -> None:
-    ownership = Ownership(graph)
     # Nodes of other graphs may run at other times, or never.
     position = {node: index for index, node in enumerate(graph.nodes)}
     packed: dict[Node, Value] = {}
 
     def is_projection(node: Node) -> bool:
         is_linear = node.kind == "onnx_mps.Linear" and node in position
-        return is_linear and bool(ownership.weights(node)) and _feeds_attention(node.output)
+        return is_linear and bool(own_weights(node)) and _feeds_attention(node.output)
 
     def visit(node: Node, editor: Editor) -> None:
         if node not in packed and is_projection(node):
