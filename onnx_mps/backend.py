@@ -21,15 +21,12 @@ class BackendRep(base.BackendRep):
 
     def __init__(self, model: onnx.ModelProto, device: torch.device, **options: Any) -> None:
         self.module = load(model, **options).to(device)
-        stored = {tensor.name for tensor in model.graph.initializer}
-        stored |= {tensor.values.name for tensor in model.graph.sparse_initializer}
-        self._input_names = [value.name for value in model.graph.input if value.name not in stored]
-        self._outputs = base.namedtupledict("Outputs", [value.name for value in model.graph.output])
+        self._outputs = base.namedtupledict("Outputs", self.module.output_names)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Take arrays by name, in the graph's order, or one alone. The outputs are indexed by position or name."""
         if not isinstance(inputs, Mapping):
-            inputs = _by_name(self._input_names, inputs)
+            inputs = _by_name(self.module.input_names, inputs)
         return self._outputs(*self.module.run_numpy(dict(inputs)))
 
 

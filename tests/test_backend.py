@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import helper, parser
 
 from onnx_mps import InputError, OnnxMpsError, backend
 from tests.graphs import assert_same, node_model
@@ -38,6 +38,15 @@ def test_options_reach_load():
     model, _ = node_model("Neg", [X.astype(np.float64)])
     (y,) = backend.run_model(model, [np.full((1, 1), 1 + 1e-12)], float64="narrow", rtol=1e-3)
     assert y == -1
+
+
+def test_outputs_of_a_cut_graph_have_their_own_names():
+    model = parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 18]> g (float[1, 3] x) => (float[1, 3] y) { h = Neg(x) y = Relu(h) }'
+    )
+    assert backend.run_model(model, [X], outputs=["h"])._fields == ("h",)
+    outputs = backend.run_model(model, [X], outputs=["h", "y"])
+    assert_same([outputs["h"], outputs["y"]], [-X, np.maximum(-X, 0)])
 
 
 def test_devices(accelerator):
