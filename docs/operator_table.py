@@ -8,9 +8,9 @@ from pathlib import Path
 import onnx
 from onnx.defs import OpSchema
 
-from onnx_mps.graph import INTERNAL, Node
-from onnx_mps.ops.registry import Operator, find, operators
-from onnx_mps.passes.support import CONTROL_FLOW, OLDEST_OPSET, REVIEWED_OPSET, needs_reference
+from onnx_mps.analysis.support import CONTROL_FLOW, OLDEST_OPSET, REVIEWED_OPSET, needs_reference
+from onnx_mps.ir import INTERNAL, Node
+from onnx_mps.ir.operators import Operator, find, operators
 
 PAGE = Path(__file__).with_name("operators.md")
 MARK = "<!-- The rest of this page is written by operator_table.py. -->\n"

@@ -1,36 +1,40 @@
 """Load an ONNX file as a real PyTorch module: `onnx_mps.load(path).to("mps")`."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from onnx_mps.errors import ExecutionError, InputError, ModelFileError, OnnxMpsError, SaveError, UnsupportedError
 
 if TYPE_CHECKING:
-    from onnx_mps.compat import convert
-    from onnx_mps.custom import register_op
-    from onnx_mps.inspection import inspect
-    from onnx_mps.loading import load
-    from onnx_mps.metal import MetalKernel, ShaderFallbackWarning
-    from onnx_mps.module import OnnxModule
-    from onnx_mps.parity import check_parity
-    from onnx_mps.session import InferenceSession, get_available_providers
-    from onnx_mps.writeback import save_onnx
+    from onnx_mps.api import load
+    from onnx_mps.export import save_onnx
+    from onnx_mps.integrations.onnx2torch import convert
+    from onnx_mps.integrations.onnxruntime.session import InferenceSession, get_available_providers
+    from onnx_mps.mps.kernels import MetalKernel, ShaderFallbackWarning
+    from onnx_mps.nn.module import OnnxModule
+    from onnx_mps.ops.custom import register_op
+    from onnx_mps.tools.inspection import inspect
+    from onnx_mps.tools.parity import check_parity
+
+# Pickles of format 1 name their classes by paths such as `onnx_mps.module`, which this folder provides.
+__path__.append(os.path.join(__path__[0], "nn", "storage", "format1_paths"))
 
 # Imported at first use, so that `onnx-mps --help` does not wait for torch.
-_HOMES = {
-    "InferenceSession": "session",
-    "MetalKernel": "metal",
-    "OnnxModule": "module",
-    "ShaderFallbackWarning": "metal",
-    "check_parity": "parity",
-    "convert": "compat",
-    "get_available_providers": "session",
-    "inspect": "inspection",
-    "load": "loading",
-    "register_op": "custom",
-    "save_onnx": "writeback",
+_MODULES = {
+    "InferenceSession": "integrations.onnxruntime.session",
+    "MetalKernel": "mps.kernels",
+    "OnnxModule": "nn.module",
+    "ShaderFallbackWarning": "mps.kernels",
+    "check_parity": "tools.parity",
+    "convert": "integrations.onnx2torch",
+    "get_available_providers": "integrations.onnxruntime.session",
+    "inspect": "tools.inspection",
+    "load": "api",
+    "register_op": "ops.custom",
+    "save_onnx": "export",
 }
-_SUBMODULES = ("backend", "testing")
+_SUBMODULES = ("backend", "selftest", "testing")
 
 __all__ = [
     "ExecutionError",
@@ -56,9 +60,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,3 +1,3 @@
-from onnx_mps.cli import main
+from onnx_mps.tools.cli import main
 
 main()

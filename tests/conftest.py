@@ -33,3 +33,9 @@ def counts():
         pytest.skip("only the virtual mps device counts its work")
     COUNTS.clear()
     return COUNTS
+
+
+@pytest.fixture
+def path(tmp_path):
+    """Where a test saves its model."""
+    return tmp_path / "tuned.onnx"

@@ -7,7 +7,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnx_mps
-from onnx_mps.passes.support import REVIEWED_OPSET
+from onnx_mps.analysis.support import REVIEWED_OPSET
 
 
 def make_model(nodes, feeds, outputs, weights=None, opset=21, domains=None):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from onnx_mps.demo_model import export_unet
-from onnx_mps.ops import registry
+from onnx_mps.ir import operators
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,7 +31,7 @@ def test_examples_run(page, unet, accelerator, tmp_path, monkeypatch, request):
         request.getfixturevalue("counts")  # skips on a real Mac
     shutil.copy(unet, tmp_path)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(registry, "_TABLE", {key: dict(meanings) for key, meanings in registry._TABLE.items()})
+    monkeypatch.setattr(operators, "_TABLE", {key: dict(meanings) for key, meanings in operators._TABLE.items()})
     namespace = {"__name__": "example"}
     for example in examples(page):
         exec(compile(example, page.name, "exec"), namespace)

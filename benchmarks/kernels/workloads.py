@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from onnx_mps.metal.dequantize_rows import random_matrix
-from onnx_mps.metal.integers import random_integers, random_scales
-from onnx_mps.metal.kernel import Arguments
+from onnx_mps.mps.kernels.dequantize_rows import random_matrix
+from onnx_mps.mps.kernels.integers import random_integers, random_scales
+from onnx_mps.mps.kernels.kernel import Arguments
 
 
 class Workload(NamedTuple):

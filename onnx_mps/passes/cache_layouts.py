@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from onnx_mps.graph import INTERNAL, Graph, Value
-from onnx_mps.graph.editing import set_inputs
-from onnx_mps.graph.facts import Facts
+from onnx_mps.ir import INTERNAL, Graph, Value
+from onnx_mps.ir.editing import set_inputs
+from onnx_mps.ir.facts import Facts
 
 _INPUTS, _OUTPUTS = 17, 4
 # seqlens_k, total_sequence_length, cos_cache, sin_cache, position_ids and query_seqlens

@@ -7,12 +7,13 @@ import math
 import numpy as np
 from onnx import TensorProto
 
-from onnx_mps.arrays import to_array
-from onnx_mps.graph import Data, Editor, Graph, Node, Value, constant, rewrite
-from onnx_mps.graph.inference import infer
-from onnx_mps.graph.running import run_on_host
-from onnx_mps.graph.symbols import contents_of
-from onnx_mps.passes.kinds import GROWING, SIZE_KEEPING
+from onnx_mps.analysis.binding import run_on_host
+from onnx_mps.analysis.inference import infer
+from onnx_mps.analysis.kinds import GROWING, SIZE_KEEPING
+from onnx_mps.analysis.symbols import contents_of
+from onnx_mps.ir import Data, Graph, Node, Value, constant
+from onnx_mps.ir.arrays import to_array
+from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.weights import static_shape
 
 # A tiny file can ask for a huge constant. Past these limits it is computed when the model runs, or never.

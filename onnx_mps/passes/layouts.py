@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from onnx_mps.graph import Graph, Node, Value
-from onnx_mps.graph.editing import prune, replace_uses
-from onnx_mps.graph.facts import Facts
+from onnx_mps.ir import Graph, Node, Value
+from onnx_mps.ir.editing import prune, replace_uses
+from onnx_mps.ir.facts import Facts
 from onnx_mps.passes.weights import is_view, weight_view
 
 _LAYERS = {

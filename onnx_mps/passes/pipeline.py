@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from onnx_mps.graph import Graph
+from onnx_mps.analysis.roles import assign_roles
+from onnx_mps.ir import Graph
 from onnx_mps.passes import ranges, swaps
 from onnx_mps.passes.cache_layouts import share_cache_layouts
+from onnx_mps.passes.cse import eliminate_common_subexpressions
 from onnx_mps.passes.fold import fold_constants
 from onnx_mps.passes.frozen.batch_norm import fold_batch_norms
 from onnx_mps.passes.frozen.hoisting import hoist_weight_arithmetic
@@ -26,8 +28,6 @@ from onnx_mps.passes.fuse.matching import apply_rules
 from onnx_mps.passes.layers import recognize_layers
 from onnx_mps.passes.layouts import lay_out_weights
 from onnx_mps.passes.quantized_gradients import connect_quantized_gradients
-from onnx_mps.passes.roles import assign_roles
-from onnx_mps.passes.share import share_repeated_work
 from onnx_mps.passes.unfuse import unfuse_layers
 
 # These recover layers and precision, so they apply without `optimize` too.
@@ -42,12 +42,12 @@ def run_passes(graph: Graph, *, optimize: bool, trainable: bool) -> None:
     fold_constants(graph)
     connect_quantized_gradients(graph)
     if optimize:
-        share_repeated_work(graph)
+        eliminate_common_subexpressions(graph)
     apply_rules(graph, _LAYER_RULES)
     if optimize:
         apply_rules(graph, _SIMPLIFYING_RULES)
         apply_rules(graph, _FUSING_RULES)
-        share_repeated_work(graph)
+        eliminate_common_subexpressions(graph)
     recognize_layers(graph)
     lay_out_weights(graph)
     if optimize and not trainable:

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 import torch
 from onnx import TensorProto
 
-from onnx_mps.dtypes import CODED_FLOATS, SUB_BYTE_BITS, TORCH_TYPES
-from onnx_mps.graph import INTERNAL, Editor, Graph, Node, Value, constant, rewrite
-from onnx_mps.graph.editing import set_inputs
-from onnx_mps.graph.inference import infer
+from onnx_mps.analysis.inference import infer
+from onnx_mps.ir import INTERNAL, Graph, Node, Value, constant
+from onnx_mps.ir.dtypes import CODED_FLOATS, SUB_BYTE_BITS, TORCH_TYPES
+from onnx_mps.ir.editing import set_inputs
+from onnx_mps.passes.editor import Editor, rewrite
 
 _PLAIN, _TRACKED, _VALUES, _PRODUCT = (
     f"{INTERNAL}.{name}" for name in ("PlainCodes", "CodesWithGradient", "ValuesWithGradient", "ScaledIntegerProduct")

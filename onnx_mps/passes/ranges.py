@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto
 
-from onnx_mps.graph import Editor, constant
-from onnx_mps.graph.symbols import contents_of
+from onnx_mps.analysis.symbols import contents_of
+from onnx_mps.ir import constant
+from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, anything, op, rule
 
 _SIZE = anything("size").where(lambda value: value.dtype == TensorProto.INT64 and contents_of(value) is not None)

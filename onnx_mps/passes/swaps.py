@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx_mps.graph import Editor
+from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, anything, is_float, op, rule
 from onnx_mps.passes.fuse.no_ops import permutation
 

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from onnx_mps.graph import INTERNAL, Editor, Graph, Node, Value, constant, rewrite
+from onnx_mps.ir import INTERNAL, Graph, Node, Value, constant
 from onnx_mps.ops.contrib.normalization import BERT_EPSILON
-from onnx_mps.ops.normalization import EPSILON
+from onnx_mps.ops.standard.normalization import EPSILON
+from onnx_mps.passes.editor import Editor, rewrite
 
 _ACTIVATION = ("activation", "activation_params", "activation_alpha", "activation_beta", "activation_gamma")
 

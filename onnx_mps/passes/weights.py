@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_mps.graph import Editor, Node, Role, Value, constant
+from onnx_mps.ir import Node, Role, Value, constant
+from onnx_mps.passes.editor import Editor
 
 
 class WeightView(NamedTuple):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-STRICT_SHADERS = pytest.mark.filterwarnings("error::onnx_mps.metal.ShaderFallbackWarning")
+STRICT_SHADERS = pytest.mark.filterwarnings("error::onnx_mps.ShaderFallbackWarning")
 HALF_TOLERANCES = [(torch.float16, 1e-2), (torch.bfloat16, 6e-2)]
 
 

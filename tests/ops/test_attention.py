@@ -3,8 +3,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from onnx_mps.ops.linear_attention import linear_attention
-from onnx_mps.workarounds.attention import attention
+from onnx_mps.mps.workarounds.attention import attention
+from onnx_mps.ops.standard.linear_attention import linear_attention
 from tests.graphs import assert_same
 from tests.ops.layer_checks import (
     assert_trains_like_cpu,

@@ -5,8 +5,8 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 import onnx_mps
-from onnx_mps.dtypes import CODED_FLOATS, type_name
-from onnx_mps.ops.narrow_floats import decode, encode
+from onnx_mps.ir.dtypes import CODED_FLOATS, type_name
+from onnx_mps.ops.helpers.narrow_floats import decode, encode
 from tests.graphs import assert_same, make_model
 from tests.ops.layer_checks import ours
 from tests.ops.samples import FLOATS, INTEGERS, int64, random_array

@@ -6,7 +6,7 @@ import torch
 from onnx.helper import np_dtype_to_tensor_dtype
 
 import onnx_mps
-from onnx_mps.ops.registry import find
+from onnx_mps.ir.operators import find
 from tests.ops.contrib_checks import DOMAIN, codes, contrib_model, floats, tensors_of
 
 RNG = np.random.default_rng(0)

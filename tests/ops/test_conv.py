@@ -3,8 +3,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from onnx_mps.ops.conv import causal_conv_with_state, col2im, conv, conv_transpose
-from onnx_mps.workarounds.conv import convolve, convolve_transposed
+from onnx_mps.mps.workarounds.conv import convolve, convolve_transposed
+from onnx_mps.ops.standard.conv import causal_conv_with_state, col2im, conv, conv_transpose
 from tests.graphs import assert_same
 from tests.ops.layer_checks import (
     assert_trains_like_cpu,

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from onnx_mps.ops.deform_conv import deform_conv
+from onnx_mps.ops.standard.deform_conv import deform_conv
 from tests.graphs import assert_matches_onnxruntime, node_model
 from tests.ops import shader_checks
 from tests.ops.layer_checks import normal, pick

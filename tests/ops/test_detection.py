@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from onnx_mps.ops.detection import align_regions, max_roi_pool, non_max_suppression
+from onnx_mps.ops.standard.detection import align_regions, max_roi_pool, non_max_suppression
 from tests.graphs import assert_matches_onnxruntime, node_model
 from tests.ops import shader_checks
 from tests.ops.layer_checks import normal, pick

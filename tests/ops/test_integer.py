@@ -4,7 +4,7 @@ import torch
 from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
-from onnx_mps.ops.integer import conv_integer, matmul_integer
+from onnx_mps.ops.standard.integer import conv_integer, matmul_integer
 from tests.graphs import assert_same, node_model
 from tests.ops.contrib_checks import check, check_codes, codes, floats, maybe, pick, run, scales
 

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from onnx_mps.ops import attention, conv, normalization, pad, pool
+from onnx_mps.ops.standard import attention, conv, normalization, pad, pool
 from tests.ops.layer_checks import random_tensors
 
 WEIGHT, SCALE = random_tensors((4, 4, 3, 3), (4,))

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from onnx_mps.workarounds import matmul as workaround
-from onnx_mps.workarounds.einsum import einsum
+from onnx_mps.mps.workarounds import matmul as workaround
+from onnx_mps.mps.workarounds.einsum import einsum
 from tests.graphs import assert_same
 from tests.ops.layer_checks import assert_trains_like_cpu, check, normal, ours, random_tensors, reference
 from tests.ops.samples import int64, random_array

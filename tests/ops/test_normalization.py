@@ -3,8 +3,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from onnx_mps.ops import normalization
-from onnx_mps.workarounds.normalization import batch_norm
+from onnx_mps.mps.workarounds.normalization import batch_norm
+from onnx_mps.ops.standard import normalization
 from tests.graphs import assert_same
 from tests.ops.layer_checks import check, ints, normal, onnxruntime, ours, pick, random_tensors, reference
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from onnx_mps.ops.pad import pad
-from onnx_mps.workarounds.pad import pad_constant
+from onnx_mps.mps.workarounds.pad import pad_constant
+from onnx_mps.ops.standard.pad import pad
 from tests.graphs import assert_same
 from tests.ops.layer_checks import assert_trains_like_cpu, check, ints, normal, ours, pick, random_tensors
 

@@ -6,9 +6,9 @@ from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 import onnx_mps
-from onnx_mps.dtypes import Packed
 from onnx_mps.errors import ExecutionError, UnsupportedError
-from onnx_mps.ops.quantize import dequantize_linear, quantize_linear
+from onnx_mps.ir.dtypes import Packed
+from onnx_mps.ops.standard.quantize import dequantize_linear, quantize_linear
 from tests.graphs import assert_matches_onnxruntime, assert_same, make_model, node_model
 
 WHOLE_BYTES = [np.int8, np.uint8, np.int16, np.uint16]

@@ -7,7 +7,7 @@ from onnx.reference import ReferenceEvaluator
 
 import onnx_mps
 from onnx_mps.errors import UnsupportedError
-from onnx_mps.ops.recurrent import gru, lstm, rnn
+from onnx_mps.ops.standard.recurrent import gru, lstm, rnn
 from tests.graphs import assert_same, node_model, run_onnxruntime
 from tests.ops import shader_checks
 from tests.ops.layer_checks import normal, pick

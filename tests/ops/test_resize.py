@@ -8,7 +8,7 @@ import torch
 from onnx.reference import ReferenceEvaluator
 
 import onnx_mps
-from onnx_mps.ops.resize import resize
+from onnx_mps.ops.standard.resize import resize
 from tests.graphs import assert_matches_onnxruntime, assert_same, node_model, run_onnxruntime
 from tests.ops import shader_checks
 from tests.ops.layer_checks import normal, pick

@@ -3,7 +3,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from onnx_mps.ops.sampling import grid_sample
+from onnx_mps.ops.standard.sampling import grid_sample
 from tests.graphs import assert_same
 from tests.ops.layer_checks import check, ints, normal, ours, pick, random_tensors, reference
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from onnx_mps.ops import sequence
+from onnx_mps.ops.standard import sequence
 from tests.ops.layer_checks import check
 from tests.ops.samples import int64
 

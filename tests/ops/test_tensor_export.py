@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from onnx_mps.dtypes import TORCH_TYPES
-from onnx_mps.ops import (
+from onnx_mps.ir.dtypes import TORCH_TYPES
+from onnx_mps.ops.standard import (
     activations,
     arithmetic,
     binary,

@@ -8,7 +8,7 @@ import onnx.parser
 import torch
 
 import onnx_mps
-from onnx_mps.loading import read_graph
+from onnx_mps.api import read_graph
 from onnx_mps.passes.pipeline import run_passes
 from tests.graphs import assert_same, make_model, run_onnxruntime
 

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 
-import onnx_mps.metal
-from onnx_mps.metal.library import read_source
+import onnx_mps.mps.kernels
+from onnx_mps.mps.kernels.library import read_source
 from onnx_mps.testing import check_address_spaces, find_clang, lint_shader
 from tests.testing.test_shaders import SOURCE
 
 needs_clang = pytest.mark.skipif(find_clang() is None, reason="needs clang++")
-every_kernel = pytest.mark.parametrize("kernel", onnx_mps.metal.all_kernels(), ids=lambda kernel: kernel.name)
+every_kernel = pytest.mark.parametrize("kernel", onnx_mps.mps.kernels.all_kernels(), ids=lambda kernel: kernel.name)
 
 
 def shader(body, outside=""):
@@ -20,8 +20,8 @@ def shader(body, outside=""):
 
 
 def test_every_metal_file_belongs_to_a_kernel():
-    sources = [kernel.source_for(kernel.dtypes[0]) for kernel in onnx_mps.metal.all_kernels()]
-    files = list(Path(onnx_mps.metal.__file__).parent.glob("*.metal"))
+    sources = [kernel.source_for(kernel.dtypes[0]) for kernel in onnx_mps.mps.kernels.all_kernels()]
+    files = list(Path(onnx_mps.mps.kernels.__file__).parent.glob("*.metal"))
     assert files and [file.name for file in files if not any(read_source(file) in text for text in sources)] == []
 
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnx_mps.ops.activations import flat_softmax, softplus, swish
 from onnx_mps.ops.contrib.domain import contrib_op
+from onnx_mps.ops.standard.activations import flat_softmax, softplus, swish
 
 
 @contrib_op("Gelu")

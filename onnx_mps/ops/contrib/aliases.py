@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from onnx_mps.ops.contrib.domain import contrib_op
-from onnx_mps.ops.creation import range_
-from onnx_mps.ops.gather import gather_nd
-from onnx_mps.ops.movement import slice_, trilu
-from onnx_mps.ops.normalization import widen
-from onnx_mps.ops.pad import pad
-from onnx_mps.ops.pool import max_pool
+from onnx_mps.ops.helpers.rules import always
+from onnx_mps.ops.helpers.windows import AutoPad, PerAxis
 from onnx_mps.ops.registry import Int, Number
-from onnx_mps.ops.rules import always
-from onnx_mps.ops.sampling import grid_sample
-from onnx_mps.ops.windows import AutoPad, PerAxis
+from onnx_mps.ops.standard.creation import range_
+from onnx_mps.ops.standard.gather import gather_nd
+from onnx_mps.ops.standard.movement import slice_, trilu
+from onnx_mps.ops.standard.normalization import widen
+from onnx_mps.ops.standard.pad import pad
+from onnx_mps.ops.standard.pool import max_pool
+from onnx_mps.ops.standard.sampling import grid_sample
 
 contrib_op("DynamicSlice", domain="")(slice_)
 contrib_op("GatherND", ranks=None)(gather_nd)

@@ -10,13 +10,14 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from onnx_mps.dtypes import CODED_FLOATS, Packed
-from onnx_mps.metal.dequantize_rows import dequantize_rows
-from onnx_mps.metal.kernel import wants_gradient
-from onnx_mps.metal.matmul_nbits import matmul_nbits
-from onnx_mps.ops.quantize import Types, dequantize_linear, stored_type, unpacked
-from onnx_mps.ops.registry import Attributes, MaybePacked, op
-from onnx_mps.workarounds.matmul import linear
+from onnx_mps.ir.dtypes import CODED_FLOATS, Packed
+from onnx_mps.ir.operators import Attributes
+from onnx_mps.mps.kernels.dequantize_rows import dequantize_rows
+from onnx_mps.mps.kernels.kernel import wants_gradient
+from onnx_mps.mps.kernels.matmul_nbits import matmul_nbits
+from onnx_mps.mps.workarounds.matmul import linear
+from onnx_mps.ops.registry import MaybePacked, op
+from onnx_mps.ops.standard.quantize import Types, dequantize_linear, stored_type, unpacked
 
 # Each row costs the packed kernel a pass over the weights; dequantising moves the bytes of at least this many passes.
 FEW_ROWS = 8

@@ -8,10 +8,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from onnx_mps.mps.workarounds.matmul import linear
 from onnx_mps.ops.contrib.domain import contrib_op
-from onnx_mps.ops.integer_codes import records_gradient
-from onnx_mps.ops.integer_sums import unpacking_again
-from onnx_mps.workarounds.matmul import linear
+from onnx_mps.ops.helpers.integer_sums import unpacking_again
+from onnx_mps.ops.standard.integer_codes import records_gradient
 
 _FP4 = [sign * size / 12 for sign in (1, -1) for size in (0, 1 / 16, 8, 12, 4, 6, 2, 3)]
 _NF4 = [

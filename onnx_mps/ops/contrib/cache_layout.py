@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from onnx_mps.ops.binary import where
-from onnx_mps.ops.integer_codes import round_to_codes
+from onnx_mps.ops.standard.binary import where
+from onnx_mps.ops.standard.integer_codes import round_to_codes
 
 
 class Sizes(NamedTuple):

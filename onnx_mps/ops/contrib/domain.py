@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from onnx_mps.ops.helpers.rules import like
 from onnx_mps.ops.registry import Function, op
-from onnx_mps.ops.rules import like
 
 
 def contrib_op(name: str, **details: Any) -> Callable[[Function], Function]:

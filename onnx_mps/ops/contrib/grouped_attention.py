@@ -9,14 +9,15 @@ import torch.nn.functional as F
 from onnx import TensorProto
 from torch import Tensor
 
-from onnx_mps.ops.activations import softmax
-from onnx_mps.ops.attention import merge_heads, rotate, split_heads
+from onnx_mps.ir.operators import Attributes
+from onnx_mps.mps.workarounds import attention as fused
 from onnx_mps.ops.contrib.cache_layout import Layout, Sizes, lay_out, update_cache, update_quantized_cache
 from onnx_mps.ops.contrib.domain import contrib_op
-from onnx_mps.ops.normalization import rms_normalization
-from onnx_mps.ops.registry import Attributes, Int
-from onnx_mps.ops.rules import Facts, always
-from onnx_mps.workarounds import attention as fused
+from onnx_mps.ops.helpers.rules import Facts, always
+from onnx_mps.ops.registry import Int
+from onnx_mps.ops.standard.activations import softmax
+from onnx_mps.ops.standard.attention import merge_heads, rotate, split_heads
+from onnx_mps.ops.standard.normalization import rms_normalization
 
 _Quantization = Literal["NONE", "PER_TENSOR", "PER_CHANNEL"]
 

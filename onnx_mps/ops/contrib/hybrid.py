@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnx_mps.ops.activations import softplus
 from onnx_mps.ops.contrib.domain import contrib_op
-from onnx_mps.ops.conv import causal_conv_with_state
-from onnx_mps.ops.linear_attention import linear_attention
-from onnx_mps.ops.normalization import EPSILON, rms_normalization, widen
-from onnx_mps.ops.rules import always, like
+from onnx_mps.ops.helpers.rules import always, like
+from onnx_mps.ops.standard.activations import softplus
+from onnx_mps.ops.standard.conv import causal_conv_with_state
+from onnx_mps.ops.standard.linear_attention import linear_attention
+from onnx_mps.ops.standard.normalization import EPSILON, rms_normalization, widen
 
 
 @contrib_op("CausalConvWithState", outputs=2, weights=("weight", "bias"), ranks=like(0, 0))

@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from onnx_mps.ops import activations
+from onnx_mps.ir.operators import Attributes
+from onnx_mps.mps.workarounds.matmul import linear, matmul
 from onnx_mps.ops.contrib.activations import fast_gelu, parametric_softplus, scaled_tanh
 from onnx_mps.ops.contrib.domain import contrib_op
-from onnx_mps.ops.conv import conv
-from onnx_mps.ops.matmul import gemm
-from onnx_mps.ops.registry import Attributes
-from onnx_mps.ops.rules import Facts, always, like, product_rank
-from onnx_mps.ops.windows import AutoPad, PerAxis
-from onnx_mps.workarounds.matmul import linear, matmul
+from onnx_mps.ops.helpers.rules import Facts, always, like, product_rank
+from onnx_mps.ops.helpers.windows import AutoPad, PerAxis
+from onnx_mps.ops.standard import activations
+from onnx_mps.ops.standard.conv import conv
+from onnx_mps.ops.standard.matmul import gemm
 
 # Each with the names of its parameters, in the order of `activation_params`.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {

@@ -10,11 +10,17 @@ import torch.nn.functional as F
 from onnx import TensorProto
 from torch import Tensor
 
+from onnx_mps.ir.operators import Attributes
 from onnx_mps.ops.contrib.domain import contrib_op
-from onnx_mps.ops.integer_codes import real_values
-from onnx_mps.ops.normalization import EPSILON, group_normalization, layer_normalization, rms_normalization, widen
-from onnx_mps.ops.registry import Attributes
-from onnx_mps.ops.rules import Facts, always, like
+from onnx_mps.ops.helpers.rules import Facts, always, like
+from onnx_mps.ops.standard.integer_codes import real_values
+from onnx_mps.ops.standard.normalization import (
+    EPSILON,
+    group_normalization,
+    layer_normalization,
+    rms_normalization,
+    widen,
+)
 
 BERT_EPSILON = 9.999999960041972e-13
 

@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnx_mps.ops.activations import flat_softmax, softmax
-from onnx_mps.ops.binary import where
+from onnx_mps.ir.operators import Attributes
 from onnx_mps.ops.contrib.domain import contrib_op
-from onnx_mps.ops.integer import multiplier
-from onnx_mps.ops.integer_codes import centered, per_column, real_values, round_to_codes
-from onnx_mps.ops.pool import average_pool
-from onnx_mps.ops.registry import Attributes
-from onnx_mps.ops.rules import Facts, broadcast_rank, like
-from onnx_mps.ops.windows import AutoPad, PerAxis, conv_pads
+from onnx_mps.ops.helpers.rules import Facts, broadcast_rank, like
+from onnx_mps.ops.helpers.windows import AutoPad, PerAxis, conv_pads
+from onnx_mps.ops.standard.activations import flat_softmax, softmax
+from onnx_mps.ops.standard.binary import where
+from onnx_mps.ops.standard.integer import multiplier
+from onnx_mps.ops.standard.integer_codes import centered, per_column, real_values, round_to_codes
+from onnx_mps.ops.standard.pool import average_pool
 
 
 def _codes(steps: Tensor, zero_point: Tensor | None, x: Tensor) -> Tensor:

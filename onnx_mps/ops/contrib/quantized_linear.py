@@ -8,13 +8,13 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from onnx_mps.dtypes import TORCH_TYPES
+from onnx_mps.ir.dtypes import TORCH_TYPES
+from onnx_mps.ir.operators import Attributes
 from onnx_mps.ops.contrib.domain import contrib_op
-from onnx_mps.ops.integer import dynamic_quantize_linear, multiplier
-from onnx_mps.ops.integer_codes import codes_with_gradient, per_column, round_to_codes
-from onnx_mps.ops.integer_sums import float_sum, matmul_terms
-from onnx_mps.ops.registry import Attributes
-from onnx_mps.ops.rules import Facts, always, like, product_rank
+from onnx_mps.ops.helpers.integer_sums import float_sum, matmul_terms
+from onnx_mps.ops.helpers.rules import Facts, always, like, product_rank
+from onnx_mps.ops.standard.integer import dynamic_quantize_linear, multiplier
+from onnx_mps.ops.standard.integer_codes import codes_with_gradient, per_column, round_to_codes
 
 
 @contrib_op("MatMulIntegerToFloat", weights=("bias",), types=like(2), ranks=product_rank)

@@ -7,9 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from onnx_mps.ops.contrib.domain import contrib_op
-from onnx_mps.ops.integer import dynamic_range
-from onnx_mps.ops.integer_codes import real_values, records_gradient, straight_through
-from onnx_mps.ops.recurrence import (
+from onnx_mps.ops.helpers.recurrence import (
     Activations,
     Direction,
     Layer,
@@ -19,8 +17,10 @@ from onnx_mps.ops.recurrence import (
     recur,
     refuse_activations,
 )
-from onnx_mps.ops.recurrent import LSTM_ACTIVATIONS, lstm_cell
-from onnx_mps.ops.rules import always
+from onnx_mps.ops.helpers.rules import always
+from onnx_mps.ops.standard.integer import dynamic_range
+from onnx_mps.ops.standard.integer_codes import real_values, records_gradient, straight_through
+from onnx_mps.ops.standard.recurrent import LSTM_ACTIVATIONS, lstm_cell
 
 
 def _rounded(x: Tensor, axes: tuple[int, ...]) -> Tensor:

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnx_mps.ops.attention import rotary_embedding
 from onnx_mps.ops.contrib.domain import contrib_op
+from onnx_mps.ops.standard.attention import rotary_embedding
 
 
 def _look_up(position_ids: Tensor, width: int, *caches: Tensor) -> list[Tensor]:

@@ -14,8 +14,9 @@ import torch
 from onnx import TensorProto, helper
 from torch import Tensor
 
-from onnx_mps.graph import Data, Editor, Graph, Node, Value, rewrite
-from onnx_mps.ops.normalization import EPSILON
+from onnx_mps.ir import Data, Graph, Node, Value
+from onnx_mps.ops.standard.normalization import EPSILON
+from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.frozen.ownership import own_weights
 
 
@@ -62,7 +63,7 @@ def _fold(layer: Node, weights: list[Data], statistics: list[Data], editor: Edit
 
     neutral = [(scale, math.sqrt(1 + epsilon)), (mean, 0.0), (variance, 1.0), *([(shift, 0.0)] if bias else [])]
     dtype = helper.tensor_dtype_to_np_dtype(weight.onnx_type)
-    overwrites = {slot.site: np.full(data.shape, fill, dtype) for data, fill in neutral for slot in data.slots}
+    overwrites = {binding.site: np.full(data.shape, fill, dtype) for data, fill in neutral for binding in data.bindings}
     new_weight = _weight(replace(weight, overwrites=weight.overwrites | overwrites), folded_weight)
     new_bias = _weight(bias[0] if bias else replace(shift, name=""), folded_bias)
     editor.current.scope = layer.scope

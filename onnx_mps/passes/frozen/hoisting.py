@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from onnx_mps.graph import Graph, Node, Role, Value
+from onnx_mps.analysis.kinds import ELEMENTWISE
+from onnx_mps.ir import Graph, Node, Role, Value
 from onnx_mps.passes.fold import fold_constants
-from onnx_mps.passes.kinds import ELEMENTWISE
 
 # A hoisted weight is held twice, as its result and for saving, so only small ones are.
 _LARGEST = 1 << 14

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx_mps.graph import Data, Node
+from onnx_mps.ir import Data, Node
 
 
 def own_weights(node: Node) -> list[Data] | None:
@@ -10,7 +10,7 @@ def own_weights(node: Node) -> list[Data] | None:
     found = []
     for value in node.present_inputs[1:]:
         data = value.data
-        if data is None or value.is_constant or value.users != {node: 1} or not data.slots:
+        if data is None or value.is_constant or value.users != {node: 1} or not data.bindings:
             return None
         found.append(data)
     return found

@@ -8,9 +8,10 @@ from itertools import accumulate, pairwise
 import numpy as np
 import torch
 
-from onnx_mps.graph import Data, Editor, Graph, Node, Value, constant, rewrite
+from onnx_mps.analysis.kinds import VIEWS
+from onnx_mps.ir import Data, Graph, Node, Value, constant
+from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.frozen.ownership import own_weights
-from onnx_mps.passes.kinds import VIEWS
 
 _ATTENTION = {"onnx_mps.FusedAttention", "Attention", "com.microsoft.MultiHeadAttention"}
 _ON_THE_WAY = VIEWS | {"Concat", "Mul", "RMSNormalization", "RotaryEmbedding", "onnx_mps.AddProduct"}
@@ -73,7 +74,9 @@ def _stacked(parts: tuple[Data, ...]) -> Data:
         shape=(bounds[-1], *parts[0].shape[1:]),
         read=lambda: torch.cat([part.read() for part in parts]),
         name="",
-        slots=tuple(slot._replace(rows=rows) for part, rows in zip(parts, pairwise(bounds)) for slot in part.slots),
+        bindings=tuple(
+            binding._replace(rows=rows) for part, rows in zip(parts, pairwise(bounds)) for binding in part.bindings
+        ),
         read_transposed=None,
         known_array=None,
         overwrites={site: array for part in parts for site, array in part.overwrites.items()},

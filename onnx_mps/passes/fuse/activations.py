@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from onnx_mps.graph import Editor, Node
+from onnx_mps.ir import Node
+from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, Pattern, Rule, anything, is_float, op, product, scaled
 
 _SIXTH = float(np.float32(1 / 6))

@@ -6,9 +6,10 @@ import math
 
 from onnx import TensorProto
 
-from onnx_mps.graph import Editor, Node, Value
+from onnx_mps.analysis.kinds import HALVES
+from onnx_mps.ir import Node, Value
+from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, anything, op, rule
-from onnx_mps.passes.kinds import HALVES
 from onnx_mps.passes.weights import learned_shape, reshaped, static_shape
 
 _NORMS = ("LayerNormalization", "RMSNormalization", "GroupNormalization")

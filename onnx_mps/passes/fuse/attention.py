@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from onnx_mps.graph import Editor, Node, Value
+from onnx_mps.analysis.kinds import HALVES
+from onnx_mps.ir import Node, Value
+from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, Pattern, anything, maybe_cast, number, op, rule
 from onnx_mps.passes.fuse.scores import Scores, read_scores
-from onnx_mps.passes.kinds import HALVES
 
 # A row of a constant mask whose peak is above this keeps its scores.
 _MILD_PENALTY = -100

@@ -6,9 +6,10 @@ import math
 
 import numpy as np
 
-from onnx_mps.graph import Editor, Node, Value, constant
-from onnx_mps.graph.symbols import contents_of
-from onnx_mps.ops.normalization import EPSILON
+from onnx_mps.analysis.symbols import contents_of
+from onnx_mps.ir import Node, Value, constant
+from onnx_mps.ops.standard.normalization import EPSILON
+from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, Pattern, anything, op, rule
 from onnx_mps.passes.weights import learned_shape, lies_along
 

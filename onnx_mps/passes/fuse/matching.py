@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from onnx_mps.dtypes import TORCH_TYPES
-from onnx_mps.graph import Editor, Graph, Node, Value, rewrite
-from onnx_mps.graph.core import COMPUTED
-from onnx_mps.passes.kinds import ELEMENTWISE, FLOATS
+from onnx_mps.analysis.kinds import ELEMENTWISE, FLOATS
+from onnx_mps.ir import Graph, Node, Value
+from onnx_mps.ir.dtypes import TORCH_TYPES
+from onnx_mps.ir.graph import COMPUTED
+from onnx_mps.passes.editor import Editor, rewrite
 
 _COMMUTATIVE = frozenset({"Add", "Mul", "Max", "And", "Or"})
 

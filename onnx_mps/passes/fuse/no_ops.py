@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from onnx_mps.graph import Editor, Node, Value
+from onnx_mps.analysis.kinds import FLOATS, HALVES
+from onnx_mps.ir import Node, Value
+from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, anything, op, rule
-from onnx_mps.passes.kinds import FLOATS, HALVES
 
 _X = anything("x")
 _INTEGER = _X.where(lambda value: value.dtype and value.dtype not in FLOATS)  # for floats, -0 + 0 is not -0

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from onnx_mps.graph import Editor, Value
+from onnx_mps.analysis.kinds import HALVES
+from onnx_mps.ir import Value
+from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.affine import absorb_bias, absorb_scale
 from onnx_mps.passes.fuse.matching import Match, Pattern, anything, is_float, maybe_cast, op, reduction, rule, scalar
-from onnx_mps.passes.kinds import HALVES
 
 
 def _mean(of: Pattern) -> Pattern:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from onnx_mps.graph import Editor, Node
-from onnx_mps.graph.core import COMPUTED
-from onnx_mps.graph.editing import set_inputs
+from onnx_mps.ir import Node
+from onnx_mps.ir.editing import set_inputs
+from onnx_mps.ir.graph import COMPUTED
+from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, anything, op, rule
 
 

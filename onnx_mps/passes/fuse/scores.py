@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from onnx import TensorProto, helper
 
-from onnx_mps.dtypes import TORCH_TYPES
-from onnx_mps.graph import Editor, Node, Value, constant
-from onnx_mps.graph.symbols import contents_of
+from onnx_mps.analysis.kinds import HALVES
+from onnx_mps.analysis.symbols import contents_of
+from onnx_mps.ir import Node, Value, constant
+from onnx_mps.ir.dtypes import TORCH_TYPES
+from onnx_mps.mps.workarounds.attention import DROWNING
+from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import anything, is_number, number_in, op
 from onnx_mps.passes.fuse.no_ops import swap_last_axes, transposed
-from onnx_mps.passes.kinds import HALVES
-from onnx_mps.workarounds.attention import DROWNING
 
 _MOST_STEPS = 8
 # Such a penalty also drowns the usual finite masks that it is combined with.

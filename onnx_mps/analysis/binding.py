@@ -1,0 +1,65 @@
+"""Binding a node to its operator's function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from onnx import TypeProto
+from torch import Tensor
+
+from onnx_mps.ir.data import Data
+from onnx_mps.ir.dtypes import TORCH_TYPES
+from onnx_mps.ir.operators import Form, Operator
+from onnx_mps.ops import runtime
+
+if TYPE_CHECKING:
+    from onnx_mps.ir.graph import Node
+
+HOST_CONTEXT = {"device": torch.device("cpu"), "torch_types": TORCH_TYPES, "training": False}
+READ_ON_HOST = (Form.LIST, Form.NUMBER, Form.HOST_TENSOR)
+
+
+def input_forms(node: Node, operator: Operator) -> list[Form]:
+    parameters = [operator.signature.input_at(index) for index in range(len(node.inputs))]
+    return [parameter.form if parameter else Form.TENSOR for parameter in parameters]
+
+
+def bind(
+    node: Node, operator: Operator, inputs: Sequence[Any], context: Callable[[str], Any], tensor: Callable[[Data], Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """The call's arguments, from inputs that are already in the forms that the function wants."""
+    signature = operator.signature
+    keywords: dict[str, Any] = {}
+    for name, value in node.attributes.items():
+        if isinstance(value, Data):
+            as_number = name in signature.attributes and signature.attributes[name].form is Form.NUMBER
+            keywords[name] = value.array.item() if as_number else tensor(value)
+        elif not isinstance(value, TypeProto):
+            keywords[name] = list(value) if isinstance(value, tuple) else value
+    arguments = list(inputs)
+    for index, parameter in enumerate(signature.inputs[: len(arguments)]):
+        if node.inputs[index] is None:
+            arguments[index] = keywords.pop(parameter.name, None if parameter.required else parameter.default)
+    for name in signature.context:
+        if name == "wanted":
+            keywords[name] = tuple(bool(value.users) for value in node.outputs)
+        elif name == "input_types":
+            keywords[name] = tuple(node.input_types)
+        else:
+            keywords[name] = node.opset if name == "opset" else context(name)
+    return arguments, keywords
+
+
+def run_on_host(node: Node, inputs: Sequence[Tensor | None]) -> list[Any]:
+    operator = node.operator
+    if operator is None:
+        raise NotImplementedError(node.kind)
+    read = {Form.LIST: runtime.to_list, Form.NUMBER: runtime.to_number}
+    formed = [
+        read[form](x) if x is not None and form in read else x for x, form in zip(inputs, input_forms(node, operator))
+    ]
+    arguments, keywords = bind(node, operator, formed, HOST_CONTEXT.__getitem__, lambda data: data.read())
+    results = operator.function(*arguments, **keywords)
+    return [results] if operator.outputs == 1 else list(results)

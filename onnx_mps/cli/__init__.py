@@ -1,7 +1,0 @@
-"""The `onnx-mps` command."""
-
-from onnx_mps.cli.commands import app
-
-
-def main() -> None:
-    app(prog_name="onnx-mps")

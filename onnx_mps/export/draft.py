@@ -1,0 +1,44 @@
+"""A model about to be written, whose tensors are converted one at a time as they are needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from onnx import ModelProto, TensorProto
+
+from onnx_mps.importer.protos import stored_tensors
+from onnx_mps.importer.tensors import byte_count
+
+# Gives a tensor's raw bytes, as a flat array.
+Payload = Callable[[], np.ndarray]
+
+
+class Draft(NamedTuple):
+    """`payloads` has, by site, the bytes that the tensors of `skeleton` lack."""
+
+    skeleton: ModelProto
+    payloads: dict[int, Payload]
+
+    @property
+    def size(self) -> int:
+        """Of the whole model in one file, less a few bytes a tensor."""
+        tensors = stored_tensors(self.skeleton)
+        return self.skeleton.ByteSize() + sum(byte_count(tensors[site]) for site in self.payloads)
+
+    def fill(self, store: Callable[[TensorProto, np.ndarray], None]) -> ModelProto:
+        """A copy of the model, with `store` called for each tensor that lacks its bytes."""
+        model = ModelProto()
+        model.CopyFrom(self.skeleton)
+        for site, tensor in enumerate(stored_tensors(model)):
+            if site in self.payloads:
+                store(tensor, self.payloads[site]())
+        return model
+
+    def to_proto(self) -> ModelProto:
+        return self.fill(embed)
+
+
+def embed(tensor: TensorProto, payload: np.ndarray) -> None:
+    tensor.raw_data = payload.tobytes()

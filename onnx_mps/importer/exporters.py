@@ -1,0 +1,80 @@
+"""What exporters record about the original model: its modules, and which tensors were its parameters."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from onnx import ModelProto, NodeProto, StringStringEntryProto, TensorProto
+
+from onnx_mps.ir.data import Provenance
+from onnx_mps.ir.names import dotted_path, is_generated
+
+_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
+_SCOPES = "pkg.torch.onnx.name_scopes"
+_TRACED_CALL = "pkg.torch.onnx.fx_node"
+_FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+_LITERAL = re.compile(r"Constant(OfShape)?(_\d+)?_output_0$")
+
+
+def _quoted(properties: Iterable[StringStringEntryProto], key: str) -> list[str] | None:
+    text = next((entry.value for entry in properties if entry.key == key), None)
+    return None if text is None else re.findall(r"'([^']*)'", text)
+
+
+def scope_of(node: NodeProto) -> str:
+    """The dotted path of the module that ran the node, or nothing."""
+    scopes = _quoted(node.metadata_props, _SCOPES)
+    if scopes is not None:
+        return scopes[-2] if len(scopes) > 2 and not scopes[0] else ""
+    return dotted_path(node.name.rpartition("/")[0])
+
+
+def mark_as_constant(tensor: TensorProto) -> None:
+    """In the dynamo exporter's terms: folded from something that is no parameter."""
+    tensor.ClearField("metadata_props")
+    tensor.metadata_props.add(key=_FOLDED_FROM, value="['constant']")
+
+
+class ExportRecord:
+    """`is_parameter` is the dynamo exporter's list of parameters and buffers, and empty for other files."""
+
+    def __init__(self, model: ModelProto) -> None:
+        signature = next((entry.value for entry in model.graph.metadata_props if entry.key == _SIGNATURE), "")
+        self.is_parameter = {
+            name: kind == "PARAMETER" for kind, name in re.findall(r": (\w+) target='([^']*)'", signature)
+        }
+        self._targets = dict(re.findall(r"(\w+): \w+ target='([^']*)'", signature))
+        self._folded_from = {
+            value.name: sources
+            for value in (model.graph.value_info if signature else ())
+            if (sources := _quoted(value.metadata_props, _FOLDED_FROM))
+        }
+
+        self._from_pytorch = model.producer_name == "pytorch"
+        self._initializers = {tensor.name for tensor in model.graph.initializer}
+
+    def state_read_by(self, node: NodeProto) -> list[str]:
+        """The parameters and buffers among the arguments of the call that the node was made from."""
+        call = next((entry.value for entry in node.metadata_props if entry.key == _TRACED_CALL), "")
+        if node.op_type == "InstanceNormalization" and "group_norm" in call:  # it only standardises
+            return []
+        return [self._targets[name] for name in re.findall(r"%(\w+)", call) if name in self._targets]
+
+    def describe(self, name: str, tensor: TensorProto) -> tuple[str, Provenance]:
+        """The tensor's original name, and where it came from."""
+        if name in self.is_parameter:
+            return name, Provenance.PARAMETER if self.is_parameter[name] else Provenance.NO_PARAMETER
+        if self.is_parameter:
+            sources = self._folded_from.get(name) or _quoted(tensor.metadata_props, _FOLDED_FROM) or []
+            parameters = [source for source in sources if self.is_parameter.get(source)]
+            if parameters:
+                return parameters[0] if len(parameters) == 1 else name, Provenance.PARAMETER
+            return name, Provenance.NO_PARAMETER if sources else Provenance.UNKNOWN
+        if _LITERAL.search(name):
+            return name, Provenance.LITERAL
+        if not self._from_pytorch:
+            return name, Provenance.UNKNOWN
+        if name in self._initializers:
+            return name, Provenance.MODULE_STATE
+        return name, Provenance.LITERAL if is_generated(name) else Provenance.UNKNOWN

@@ -1,0 +1,159 @@
+"""Opening a model: its proto without the big tensors' bytes, and where those bytes are."""
+
+from __future__ import annotations
+
+import io
+import mmap
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, StringStringEntryProto, TensorProto
+
+from onnx_mps.errors import ModelFileError
+from onnx_mps.importer import wire
+from onnx_mps.importer.diagnosis import DAMAGED, TOO_DEEP, TRUNCATED, other_format
+
+ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
+
+_REGION_KEY = "onnx_mps.region"
+
+
+class Region(NamedTuple):
+    open: Callable[[], BinaryIO]
+    offset: int
+    length: int
+
+
+@dataclass
+class ModelFile:
+    """`proto` is our own copy. Tensors marked external in it are found with `locate`."""
+
+    path: Path | None = None
+    proto: ModelProto = field(default_factory=ModelProto)
+    regions: list[Region] = field(default_factory=list)
+
+    def stand_in(self, region: Region) -> TensorProto:
+        self.regions.append(region)
+        entry = StringStringEntryProto(key=_REGION_KEY, value=str(len(self.regions) - 1))
+        return TensorProto(data_location=TensorProto.EXTERNAL, external_data=[entry])
+
+    def locate(self, tensor: TensorProto, length: int) -> Region:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        try:
+            if _REGION_KEY in entries:
+                return self.regions[int(entries[_REGION_KEY])]
+            location, offset = entries["location"], int(entries.get("offset", 0))
+            length = int(entries.get("length", 0)) or length
+            path = self._data_path(tensor.name, location)
+        except (IndexError, KeyError, ValueError):
+            raise ModelFileError(f"Tensor {tensor.name!r} does not say properly where its data is. {DAMAGED}") from None
+        size = path.stat().st_size
+        if offset < 0 or offset + length > size:
+            with path.open("rb") as file:
+                cause = (
+                    other_format(file.read(512)) or "is too short; its download was probably cut off. Fetch it again."
+                )
+            raise ModelFileError(
+                f"The external data file {location!r} {cause} Tensor {tensor.name!r} needs {length:,} bytes "
+                f"at offset {offset:,}, and the file has {size:,}."
+            )
+        return Region(partial(_open, path), offset, length)
+
+    def _data_path(self, tensor: str, location: str) -> Path:
+        if self.path is None:
+            raise ModelFileError(
+                f"Tensor {tensor!r} is in the external data file {location!r}, which cannot be found from bytes or a "
+                "ModelProto. Pass the model's path."
+            )
+        # In a Hugging Face cache the model and its data are both links into one folder of blobs.
+        folders = [self.path.parent.resolve(), self.path.resolve().parent]
+        candidates = [(folder / location).resolve() for folder in folders]
+        path = next((candidate for candidate in candidates if candidate.is_file()), candidates[0])
+        if not any(path.is_relative_to(folder) for folder in folders):
+            raise ModelFileError(
+                f"The external data path {location!r} of tensor {tensor!r} leads outside the model's folder, so it is "
+                "not read. Put the data file itself beside the model."
+            )
+        if not path.is_file():
+            raise ModelFileError(
+                f"The external data file {location!r}, which holds tensor {tensor!r}, is missing. "
+                f"Download it too and put it in {str(folders[0])!r}."
+            )
+        return path
+
+
+def open_model(source: ModelSource) -> ModelFile:
+    if isinstance(source, ModelProto):
+        file = _from_proto(source)
+        label = "The ModelProto"
+    elif isinstance(source, bytes | bytearray | memoryview):
+        contents, label = bytes(source), "The data"
+        file = _parse(ModelFile(), label, contents, partial(io.BytesIO, contents))
+    elif isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser().absolute()
+        label = repr(os.fspath(source))
+        with _open(path) as handle:
+            mapped = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+        file = _parse(ModelFile(path), label, mapped, partial(_open, path))
+    else:
+        raise ModelFileError(
+            f"Expected the path of an ONNX file, its bytes or a ModelProto, not {type(source).__name__}."
+        )
+    if not file.proto.graph.output:
+        raise ModelFileError(f"{label} holds no graph with outputs: it is truncated or not an ONNX model. {DAMAGED}")
+    return file
+
+
+def _open(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb")
+    except FileNotFoundError:
+        raise ModelFileError(f"{str(path)!r} does not exist (no such file). Check the path.") from None
+    except OSError as error:
+        raise ModelFileError(f"Cannot read {str(path)!r}: {error.strerror}. Pass the path of a .onnx file.") from None
+
+
+def _parse(file: ModelFile, label: str, buffer: Any, opener: Callable[[], BinaryIO]) -> ModelFile:
+    if cause := other_format(buffer[:512]):
+        raise ModelFileError(f"{label} {cause}")
+    try:
+        skeleton = wire.without_payloads(buffer, lambda *span: file.stand_in(Region(opener, *span)).SerializeToString())
+        file.proto.ParseFromString(skeleton)
+    except (DecodeError, RecursionError) as error:
+        if isinstance(error, RecursionError) or "depth" in str(error).lower():
+            raise ModelFileError(f"{label} {TOO_DEEP}") from None
+        # Every model starts with its ir_version.
+        truncated = isinstance(error, wire.TruncatedError) and buffer[:1] == b"\x08"
+        raise ModelFileError(
+            f"{label} {TRUNCATED if truncated else 'is not an ONNX model, or is corrupt.'} {DAMAGED}"
+        ) from None
+    return file
+
+
+def _from_proto(model: ModelProto) -> ModelFile:
+    """The caller's proto is left alone, and its weights, which may pass 2 GB, are not copied."""
+    file = ModelFile()
+    _copy_fields(model, file.proto, but="graph")
+    _copy_fields(model.graph, file.proto.graph, but="initializer")
+    for tensor in model.graph.initializer:
+        if (length := len(tensor.raw_data)) < wire.BIG:
+            file.proto.graph.initializer.append(tensor)
+            continue
+        skeleton = file.stand_in(Region(partial(_raw_data, tensor), 0, length))
+        _copy_fields(tensor, skeleton, but="raw_data")
+        skeleton.data_location = TensorProto.EXTERNAL
+        file.proto.graph.initializer.append(skeleton)
+    return file
+
+
+def _raw_data(tensor: TensorProto) -> BinaryIO:
+    return io.BytesIO(tensor.raw_data)
+
+
+def _copy_fields(source: Any, target: Any, but: str) -> None:
+    target.MergeFrom(type(source)(**{kind.name: value for kind, value in source.ListFields() if kind.name != but}))

@@ -1,0 +1,223 @@
+"""A ModelProto as a `Graph`: sorted, with functions inlined, constants as leaves, and facts inferred."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, TensorProto, helper
+
+from onnx_mps.analysis.inference import infer, settle_carried_ranks
+from onnx_mps.errors import ModelFileError
+from onnx_mps.importer.exporters import ExportRecord, scope_of
+from onnx_mps.importer.files import ModelFile
+from onnx_mps.importer.functions import (
+    MOST_EXPANDED_NODES,
+    MOST_NESTING,
+    check_expansion,
+    function_key,
+    standard_body,
+    too_large,
+)
+from onnx_mps.importer.opsets import effective_opset, read_opsets
+from onnx_mps.importer.protos import in_execution_order, origin_of, stored_tensors
+from onnx_mps.importer.tensors import narrowed, tensor_data
+from onnx_mps.ir import Binding, Data, Graph, Node, Origin, Value
+from onnx_mps.ir.editing import prune
+from onnx_mps.ir.facts import UNKNOWN, Facts, declared_facts, unknown_sizes
+from onnx_mps.ir.operators import CUSTOM, find
+
+_CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "stash_type", "softmax_precision")
+
+
+@dataclass
+class _Scope:
+    """Where nodes are being read. `caller` is set inside a function, whose `attributes` they can refer to."""
+
+    values: ChainMap[str, Value | None]
+    opsets: Mapping[str, int]
+    nodes: list[Node] = field(default_factory=list)
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
+    caller: Origin | None = None
+    module: str = ""
+    depth: int = 0
+
+
+def import_graph(file: ModelFile, narrow_float64: bool = False) -> Graph:
+    check_expansion(file.proto)
+    importer = _Importer(file, narrow_float64)
+    graph = importer.graph(file.proto.graph, _Scope(ChainMap(), read_opsets(file.proto)), None)
+    prune(graph)
+    return graph
+
+
+class _Importer:
+    def __init__(self, file: ModelFile, narrow_float64: bool) -> None:
+        self.file, self.narrow_float64 = file, narrow_float64
+        self.functions = {function_key(function): function for function in file.proto.functions}
+        self.record = ExportRecord(file.proto)
+        self.tensors = stored_tensors(file.proto)  # held, so that their ids stay theirs
+        self.sites = {id(tensor): site for site, tensor in enumerate(self.tensors)}
+        self.leaves: dict[int, Value] = {}
+        self.expanded = 0
+
+    def graph(self, proto: GraphProto, outer: _Scope, given: Sequence[Facts] | None) -> Graph:
+        scope = replace(outer, values=outer.values.new_child(), nodes=[], depth=outer.depth + 1)
+        for tensor in proto.initializer:
+            scope.values[tensor.name] = self.leaf(tensor.name, tensor)
+        inputs = []
+        for index, info in enumerate(value for value in proto.input if value.name not in scope.values.maps[0]):
+            facts = declared_facts(info.type)
+            if given is not None:
+                passed = given[index] if index < len(given) else UNKNOWN
+                facts = Facts(passed.dtype or facts.dtype, passed.shape, facts.containers or passed.containers)
+            inputs.append(Value(info.name, facts._replace(dtype=self.element_type(facts.dtype))))
+        scope.values.update({value.name: value for value in inputs})
+        self.read_nodes(proto.node, scope)
+        graph = Graph(
+            inputs, scope.nodes, [self.defined(info.name, scope, "The graph returns") for info in proto.output]
+        )
+        graph.declared_shapes = [
+            [max(d.dim_value, 0) for d in info.type.tensor_type.shape.dim] for info in proto.output
+        ]
+        return graph
+
+    def element_type(self, code: Any) -> Any:
+        return TensorProto.FLOAT if self.narrow_float64 and code == TensorProto.DOUBLE else code
+
+    def data(self, tensor: TensorProto) -> Data:
+        data = tensor_data(tensor, self.file)
+        return narrowed(data) if self.element_type(data.onnx_type) != data.onnx_type else data
+
+    def leaf(self, name: str, tensor: TensorProto) -> Value:
+        """One leaf a stored tensor, however often its function is called."""
+        site = self.sites.get(id(tensor))
+        if site is None:
+            return Value(name, data=self.data(tensor))
+        if site not in self.leaves:
+            data = self.data(tensor)
+            data.bindings = (Binding(site, data.shape),)
+            data.name, data.provenance = self.record.describe(name, tensor)
+            self.leaves[site] = Value(name, data=data)
+        return self.leaves[site]
+
+    def defined(self, name: str, scope: _Scope, reader: object) -> Value:
+        value = scope.values.get(name)
+        if value is None:
+            raise ModelFileError(
+                f"{reader} {name!r}, which is undefined: no input, initializer or node gives it. Export it again."
+            )
+        return value
+
+    def read_nodes(self, protos: Sequence[NodeProto], scope: _Scope) -> None:
+        self.expanded += len(protos) if scope.caller else 0
+        if scope.depth > MOST_NESTING or self.expanded > MOST_EXPANDED_NODES:
+            raise too_large()
+        for proto in in_execution_order(protos):
+            for name, value in zip(proto.output, self.node(proto, scope)):
+                if name and name in scope.values.maps[0]:
+                    raise ModelFileError(
+                        f"The value {name!r} is defined twice, last by {origin_of(proto)}. Export the model again."
+                    )
+                scope.values[name] = value
+
+    def node(self, proto: NodeProto, scope: _Scope) -> Sequence[Value | None]:
+        attributes = {
+            attribute.name: scope.attributes[attribute.ref_attr_name] if attribute.ref_attr_name else attribute
+            for attribute in proto.attribute
+            if not attribute.ref_attr_name or attribute.ref_attr_name in scope.attributes
+        }
+        domain = "" if proto.domain == "ai.onnx" else proto.domain
+        if proto.op_type == "Constant" and not domain and len(attributes) == 1 and proto.output:
+            return [self.constant(proto.output[0], *attributes.popitem())]
+        origin = origin_of(proto)
+        inputs = [
+            (scope.values[name] if name in scope.values else self.defined(name, scope, f"In the graph, {origin} reads"))
+            if name
+            else None
+            for name in proto.input
+        ]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        module = scope_of(proto) or scope.module
+        opset = effective_opset(domain, proto.op_type, scope.opsets.get(domain, 1))
+        if find(CUSTOM + domain, proto.op_type, opset):
+            domain = CUSTOM + domain
+        own = self.functions.get((domain, proto.op_type, proto.overload))
+        if function := own or standard_body(domain, proto, opset, attributes, inputs):
+            # A standard body may hold the node's subgraph, which reads outer values.
+            values = ChainMap() if own else scope.values.new_child()
+            call = _Scope(
+                values, scope.opsets, scope.nodes, attributes, scope.caller or origin, module, scope.depth + 1
+            )
+            return self.inline(function, proto, inputs, call)
+
+        # Only names of the file's own graphs identify a value.
+        outputs = [Value("" if scope.caller else name) for name in proto.output]
+        plain = {name: self.attribute(name, a) for name, a in attributes.items() if a.type != AttributeProto.GRAPH}
+        origins = [origin] if scope.caller is None else [scope.caller._replace(op=f"{origin.op} in {scope.caller.op}")]
+        node = Node(proto.op_type, inputs, outputs, plain, domain, opset, origins, module)
+        for name, attribute in attributes.items():
+            if attribute.type == AttributeProto.GRAPH:
+                node.subgraphs[name] = self.graph(attribute.g, scope, _body_inputs(node))
+        settle_carried_ranks(node)
+        if outputs:
+            infer(node)
+        scope.nodes.append(node)
+        return outputs
+
+    def inline(
+        self, function: FunctionProto, call: NodeProto, inputs: Sequence[Value | None], scope: _Scope
+    ) -> list[Value]:
+        scope.values.update(zip(function.input, [*inputs, *[None] * len(function.input)]))
+        scope.attributes = {default.name: default for default in function.attribute_proto} | dict(scope.attributes)
+        imports: Sequence[OperatorSetIdProto] = function.opset_import
+        scope.opsets = {**scope.opsets, **{entry.domain.removesuffix("ai.onnx"): entry.version for entry in imports}}
+        self.read_nodes(function.node, scope)
+        results = []
+        for inner, outer in zip(function.output, call.output):
+            value = self.defined(inner, scope, f"Function {function.name!r} returns") if outer else Value("")
+            if scope.caller == origin_of(call) and not value.name:
+                value.name = outer
+            results.append(value)
+        return results
+
+    def constant(self, name: str, kind: str, attribute: AttributeProto) -> Value:
+        if attribute.HasField("t"):
+            return self.leaf(name, attribute.t)
+        return Value(name, data=Data.of(np.array(self.attribute(kind, attribute), _CONSTANT_TYPES.get(kind, object))))
+
+    def attribute(self, name: str, attribute: AttributeProto) -> Any:
+        value = helper.get_attribute_value(attribute)
+        if isinstance(value, TensorProto):
+            return self.data(value)
+        if isinstance(value, list):
+            return tuple(_text(item) for item in value)
+        return self.element_type(value) if name in _TYPE_ATTRIBUTES else _text(value)
+
+
+def _text(value: Any) -> Any:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _body_inputs(node: Node) -> list[Facts]:
+    """What the node passes to its subgraph at the first step. Sizes may change at later ones."""
+    passed = [value.facts if value else UNKNOWN for value in node.inputs]
+
+    def less_axes(facts: Facts, count: int) -> Facts:
+        rank = None if facts.shape is None or len(facts.shape) < count else len(facts.shape) - count
+        return Facts(facts.dtype, unknown_sizes(rank), facts.containers)
+
+    if node.kind == "Loop":
+        return [
+            Facts(TensorProto.INT64, ()),
+            Facts(TensorProto.BOOL, ()),
+            *(less_axes(facts, 0) for facts in passed[2:]),
+        ]
+    batched = int(node.opset < 9)  # Scan then starts with the rows' lengths, and all else has a batch axis
+    states = len(passed) - node.attributes.get("num_scan_inputs", 0)
+    return [less_axes(facts, batched + (index >= states)) for index, facts in enumerate(passed) if index >= batched]

@@ -1,0 +1,83 @@
+"""Walking a ModelProto."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
+
+from onnx_mps.errors import ModelFileError
+from onnx_mps.ir import Origin
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def walk(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from walk(graph.node)
+
+
+def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    for holder in (model.graph, *model.functions):
+        yield from walk(holder.node)
+
+
+def stored_tensors(model: ModelProto) -> list[TensorProto]:
+    """Every tensor in the model. Its position here is its site, which pickled modules store: keep the order."""
+    tensors = list(model.graph.initializer)
+    defaults = [attribute for function in model.functions for attribute in function.attribute_proto]
+    attributes: list[AttributeProto] = [attribute for node in all_nodes(model) for attribute in node.attribute]
+    for attribute in attributes + defaults:
+        if attribute.HasField("t"):
+            tensors.append(attribute.t)
+        elif attribute.HasField("g"):
+            tensors += attribute.g.initializer
+    return tensors
+
+
+def origin_of(node: NodeProto) -> Origin:
+    domain = "" if node.domain == "ai.onnx" else node.domain
+    return Origin(
+        node.name, f"{domain}.{node.op_type}" if domain else node.op_type, next(filter(None, node.output), "")
+    )
+
+
+def names_read(node: NodeProto) -> list[str]:
+    """Its inputs, and the outer values that its subgraphs read."""
+    names = list(node.input)
+    for graph in subgraphs(node):
+        local = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+        local.update(name for inner in graph.node for name in inner.output)
+        inside = [name for inner in graph.node for name in names_read(inner)] + [value.name for value in graph.output]
+        names += [name for name in inside if name not in local]
+    return names
+
+
+def in_execution_order(nodes: Sequence[NodeProto], roots: Iterable[str] | None = None) -> list[NodeProto]:
+    """As listed, except that each node follows what it reads. With `roots`, only what those values need."""
+    nodes = list(nodes)
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    starts = range(len(nodes)) if roots is None else sorted(producers[name] for name in roots if name in producers)
+    ordered, started, done = [], set(), set()
+    pending = list(reversed(starts))
+    while pending:
+        index = pending.pop()
+        if index in done:
+            continue
+        needed = [] if index in started else [producers[n] for n in names_read(nodes[index]) if n in producers]
+        needed = [other for other in needed if other not in done]
+        started.add(index)
+        if not needed:
+            done.add(index)
+            ordered.append(nodes[index])
+        elif started.intersection(needed):
+            raise ModelFileError(
+                f"The graph has a cycle: {origin_of(nodes[index])} depends on its own output. Export it again."
+            )
+        else:
+            pending += [index, *reversed(needed)]
+    return ordered

@@ -1,0 +1,113 @@
+"""A TensorProto as `Data`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import BinaryIO
+
+import numpy as np
+import onnx_ir
+import torch
+from onnx import TensorProto, numpy_helper
+from torch import Tensor
+
+from onnx_mps.errors import ModelFileError
+from onnx_mps.importer.diagnosis import DAMAGED
+from onnx_mps.importer.files import ModelFile, Region
+from onnx_mps.importer.wire import BIG
+from onnx_mps.ir import Data
+from onnx_mps.ir.arrays import to_tensor
+from onnx_mps.ir.dtypes import SUB_BYTE_BITS, TORCH_TYPES, type_name
+
+_CHUNK = 1 << 18  # bytes transposed at a time
+
+
+def byte_count(tensor: TensorProto) -> int:
+    bits = SUB_BYTE_BITS.get(tensor.data_type) or 8 * TORCH_TYPES[tensor.data_type].itemsize
+    return (math.prod(tensor.dims) * bits + 7) // 8
+
+
+def tensor_bytes(tensor: TensorProto, file: ModelFile) -> Tensor:
+    """As `raw_data` would hold them."""
+    if tensor.data_location == TensorProto.EXTERNAL:
+        return _read(_region(tensor, file), torch.uint8, (byte_count(tensor),))
+    return to_tensor(np.frombuffer(onnx_ir.serde.deserialize_tensor(tensor).tobytes(), np.uint8))
+
+
+def tensor_data(tensor: TensorProto, file: ModelFile) -> Data:
+    onnx_type, shape = tensor.data_type, tuple(tensor.dims)
+    if (onnx_type not in TORCH_TYPES and onnx_type != TensorProto.STRING) or any(n < 0 for n in shape):
+        raise ModelFileError(f"Tensor {tensor.name!r} has an unknown element type or a negative size. {DAMAGED}")
+    if tensor.data_location != TensorProto.EXTERNAL or onnx_type == TensorProto.STRING:
+        data = Data.of(_decode(tensor))
+    elif onnx_type in SUB_BYTE_BITS or byte_count(tensor) < BIG:
+        _region(tensor, file)
+        data = Data(onnx_type, shape, lambda: to_tensor(_decode(_embedded(tensor, file))))
+    else:
+        region, dtype = _region(tensor, file), TORCH_TYPES[onnx_type]
+        transposed = partial(_read_transposed, region, dtype, shape)
+        data = Data(onnx_type, shape, partial(_read, region, dtype, shape), read_transposed=transposed)
+    if SUB_BYTE_BITS.get(onnx_type) in (2, 4):
+        data.read_packed = partial(tensor_bytes, tensor, file)
+    return data
+
+
+def narrowed(data: Data) -> Data:
+    """float64 as float32."""
+    small = Data.of(data.array.astype(np.float32)) if data.known_array is not None else None
+    return small or replace(data, onnx_type=TensorProto.FLOAT, read=lambda: data.read().float(), read_transposed=None)
+
+
+def _embedded(tensor: TensorProto, file: ModelFile) -> TensorProto:
+    raw = tensor_bytes(tensor, file).numpy().tobytes()
+    return TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=raw)
+
+
+def _decode(tensor: TensorProto) -> np.ndarray:
+    try:
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError) as error:
+        raise _wrong_size(tensor) from error
+
+
+def _region(tensor: TensorProto, file: ModelFile) -> Region:
+    region = file.locate(tensor, byte_count(tensor))
+    if region.length != byte_count(tensor):
+        raise _wrong_size(tensor)
+    return region
+
+
+def _wrong_size(tensor: TensorProto) -> ModelFileError:
+    declared = f"{type_name(tensor.data_type)} {list(tensor.dims)}"
+    return ModelFileError(
+        f"The data of tensor {tensor.name!r} does not have the size of its type, {declared}. {DAMAGED}"
+    )
+
+
+def _fill(stream: BinaryIO, tensor: Tensor) -> Tensor:
+    target = tensor.reshape(-1).view(torch.uint8).numpy()
+    if stream.readinto(target) != target.size:  # type: ignore[attr-defined]
+        raise ModelFileError("The model's file became shorter while it was being read. Load it again.")
+    return tensor
+
+
+def _read(region: Region, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    with region.open() as stream:
+        stream.seek(region.offset)
+        return _fill(stream, torch.empty(shape, dtype=dtype, device="cpu"))
+
+
+def _read_transposed(region: Region, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    """In strips, so that the largest matrix is never in memory twice."""
+    rows, columns = shape
+    result = torch.empty(columns, rows, dtype=dtype, device="cpu")
+    # From NumPy: the holes that torch's aligned allocations leave between the weights are not reused.
+    height = min(rows, max(16, _CHUNK // (columns * dtype.itemsize)))
+    strip = torch.from_numpy(np.empty((height, columns * dtype.itemsize), np.uint8)).view(dtype)
+    with region.open() as stream:
+        stream.seek(region.offset)
+        for target in result.split(len(strip), dim=1):
+            target.copy_(_fill(stream, strip[: target.shape[1]]).T)
+    return result

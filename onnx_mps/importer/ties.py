@@ -1,0 +1,131 @@
+"""Restores which weights were one parameter and which were several. PyTorch's exporters lose both.
+
+They store equal parameters once, such as all fresh biases, and a tied matrix twice if one reader transposes it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper
+
+from onnx_mps.importer.exporters import ExportRecord, mark_as_constant, scope_of
+from onnx_mps.importer.files import ModelFile
+from onnx_mps.importer.protos import names_read
+from onnx_mps.importer.tensors import tensor_data
+from onnx_mps.ir.data import Provenance
+from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS
+from onnx_mps.ir.names import is_generated
+from onnx_mps.text import unique
+
+
+def restore_ties(file: ModelFile) -> None:
+    if file.proto.producer_name != "pytorch":
+        return
+    ties = _Ties(file)
+    if ties.record.is_parameter:
+        ties.part_by_arguments()
+        ties.join_transposed()
+    else:
+        ties.part_identities()
+
+
+class _Ties:
+    def __init__(self, file: ModelFile) -> None:
+        self.file, self.graph, self.record = file, file.proto.graph, ExportRecord(file.proto)
+        self.weights = {t.name: t for t in self.graph.initializer if t.data_type in CONVERTIBLE_FLOATS}
+        self.readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
+        for node in self.graph.node:
+            for position, name in enumerate(node.input):
+                self.readers[name].append((node, position))
+        self.names = {value.name for value in self.graph.input} | {t.name for t in self.graph.initializer}
+        self.names.update(name for node in self.graph.node for name in node.output)
+
+    def part_identities(self) -> None:
+        """The TorchScript exporter keeps each further name on an Identity node."""
+        seconds = [
+            (index, node)
+            for index, node in enumerate(self.graph.node)
+            if node.op_type == "Identity" and re.fullmatch(r"Identity_\d+", node.name) and node.input[0] in self.weights
+        ]
+        by_scope = {
+            (node.input[0], self._scope(name)): name for _, node in seconds for name in (node.input[0], node.output[0])
+        }
+        for index, node in reversed(seconds):
+            # A module's second call has a numbered scope, and folds its weight again.
+            call = re.fullmatch(r"(.+)_\d+", self._scope(node.output[0]))
+            if call and is_generated(node.output[0]) and (first := by_scope.get((node.input[0], call[1]))):
+                node.input[0] = first
+            else:
+                self._copy(node.input[0], node.output[0])
+                del self.graph.node[index]
+
+    def part_by_arguments(self) -> None:
+        """The dynamo exporter leaves on each node the parameters that it was traced with."""
+        claims = {name: list(self._claims(name)) for name in self.weights if self._is_shared_state(name)}
+        for name, wanted in claims.items():
+            places = {self._original(name): name}
+            for (node, position), target in zip(self.readers[name], wanted):
+                if target not in places and target and target not in self.names:
+                    places[target] = self._copy(name, target).name
+                elif target not in places and not target and any(wanted) and self._is_uniform(name):
+                    # Such as the ones of a norm without weights, which a fresh scale happened to equal.
+                    constant = self._copy(name, unique(f"{name}_constant", self.names.__contains__))
+                    mark_as_constant(constant)
+                    places[target] = constant.name
+                node.input[position] = places.get(target, name)
+        read = {name for node in self.graph.node for name in names_read(node)} if claims else set()
+        for name in claims.keys() - read - {value.name for value in (*self.graph.input, *self.graph.output)}:
+            self._remove(name)
+
+    def join_transposed(self) -> None:
+        listed = {value.name for value in self.graph.input}
+        for name, tensor in list(self.weights.items()):
+            original = self._original(name)
+            matrix = self.weights.get(original)
+            if original == name or name in listed or matrix is None or len(tensor.dims) != 2:
+                continue
+            if tensor.data_type == matrix.data_type and np.array_equal(self._array(name), self._array(original).T):
+                self._remove(name)
+                self.graph.node.insert(0, helper.make_node("Transpose", [original], [name], perm=[1, 0]))
+
+    def _claims(self, name: str) -> Iterator[str]:
+        """For each reader, the parameter or buffer that it means, or nothing."""
+        for node, position in self.readers[name]:
+            if node.op_type in ("LSTM", "GRU", "RNN"):  # their weights are joined from several
+                yield self._original(name)
+                continue
+            arguments = self.record.state_read_by(node)
+            # A linear layer or a norm may have become several nodes, of which the Add has the bias.
+            rank = -1 if node.op_type == "Add" else sum(other in self.weights for other in node.input[:position])
+            yield arguments[rank] if -len(arguments) <= rank < len(arguments) else ""
+
+    def _is_shared_state(self, name: str) -> bool:
+        is_parameter = self.record.describe(name, self.weights[name])[1] is Provenance.PARAMETER
+        return len(self.readers[name]) > 1 and (is_parameter or name in self.record.is_parameter)
+
+    def _original(self, name: str) -> str:
+        return self.record.describe(name, self.weights[name])[0]
+
+    def _scope(self, name: str) -> str:
+        return next((scope_of(node) for node, _ in self.readers[name] if node.op_type != "Identity"), "")
+
+    def _array(self, name: str) -> np.ndarray:
+        return tensor_data(self.weights[name], self.file).array
+
+    def _is_uniform(self, name: str) -> bool:
+        array = self._array(name).ravel()
+        return bool((array == array[:1]).all())
+
+    def _copy(self, source: str, name: str) -> TensorProto:
+        self.graph.initializer.append(self.weights[source])
+        self.weights[name] = copy = self.graph.initializer[-1]
+        copy.name = name
+        self.names.add(name)
+        return copy
+
+    def _remove(self, name: str) -> None:
+        self.graph.initializer.remove(self.weights.pop(name))

@@ -1,0 +1,1 @@
+"""onnxruntime's interface, served by a loaded module."""

@@ -1,0 +1,179 @@
+"""Values, nodes and graphs, with exact use counts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnx_mps.ir.data import Data, Role
+from onnx_mps.ir.facts import UNKNOWN, Facts, Shape
+from onnx_mps.ir.operators import Operator, find
+from onnx_mps.text import printable
+
+INTERNAL = "onnx_mps"  # the domain of the operators that passes introduce
+COMPUTED = object()  # an argument that is known only at run time
+
+
+class Origin(NamedTuple):
+    """A node of the file. `output` is its first output's name, which identifies it where it has no name."""
+
+    name: str
+    op: str
+    output: str
+
+    def __str__(self) -> str:
+        op = printable(self.op)
+        return f"node {self.name!r} ({op})" if self.name else f"the {op} node that gives {self.output!r}"
+
+
+class Value:
+    """A graph input, a node's output, or, with `data`, a leaf that every graph of the model can read.
+
+    users: the nodes that read it and the graphs that return it, each with how often.
+    """
+
+    __slots__ = ("data", "facts", "name", "producer", "users")
+
+    def __init__(self, name: str, facts: Facts = UNKNOWN, data: Data | None = None) -> None:
+        self.name = name
+        self.facts = facts if data is None else Facts(data.onnx_type, data.shape)
+        self.data = data
+        self.producer: Node | None = None
+        self.users: dict[Node | Graph, int] = {}
+
+    def __repr__(self) -> str:
+        return f"Value({self.name!r})"
+
+    @property
+    def dtype(self) -> int | None:
+        return self.facts.dtype
+
+    @property
+    def shape(self) -> Shape | None:
+        return self.facts.shape
+
+    @property
+    def rank(self) -> int | None:
+        return None if self.facts.shape is None else len(self.facts.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.data is not None and self.data.role is Role.CONSTANT
+
+    @property
+    def is_learned(self) -> bool:
+        return self.data is not None and self.data.role is Role.LEARNED
+
+    @property
+    def constant(self) -> np.ndarray | None:
+        """The contents, unless they are a weight's or depend on the inputs."""
+        return self.data.array if self.data is not None and self.data.role is Role.CONSTANT else None
+
+    @property
+    def only_user(self) -> Node | None:
+        user = next(iter(self.users)) if len(self.users) == 1 else None
+        return user if isinstance(user, Node) else None
+
+    def add_user(self, user: Node | Graph) -> None:
+        self.users[user] = self.users.get(user, 0) + 1
+
+
+class Node:
+    """Attributes are numbers, strings, tuples of them, `Data` for tensors, or a TypeProto.
+
+    origins: the file's nodes that this one stands for, the one that gives its result first.
+    scope: the dotted path of the module that the exporter says it came from. Names are made from it.
+    stack: the modules that were running, outermost first, each named from its caller: `("layer1", "0", "conv1")`.
+        Each becomes a block that users call and hook, so a rewrite for speed stays within one stack. It is empty
+        for every node of a module that is lowered flat.
+    """
+
+    __slots__ = (
+        "attributes", "domain", "inputs", "op", "opset", "origins", "outputs", "removed", "scope", "stack", "subgraphs",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        op: str,
+        inputs: Sequence[Value | None],
+        outputs: Sequence[Value],
+        attributes: dict[str, Any],
+        domain: str,
+        opset: int,
+        origins: Sequence[Origin],
+        scope: str = "",
+    ) -> None:
+        self.op, self.domain, self.opset = op, domain, opset
+        self.inputs, self.outputs = list(inputs), list(outputs)
+        self.attributes = attributes
+        self.subgraphs: dict[str, Graph] = {}
+        self.origins, self.scope = list(origins), scope
+        self.stack: tuple[str, ...] = ()
+        self.removed = False
+        for value in self.inputs:
+            if value is not None:
+                value.add_user(self)
+        for value in self.outputs:
+            value.producer = self
+
+    def __repr__(self) -> str:
+        return f"{self.outputs} = {self.kind}({self.inputs}, {self.attributes})"
+
+    @property
+    def kind(self) -> str:
+        """The operator's name, qualified outside the standard domain: `acme.Relu` is not `Relu`."""
+        return f"{self.domain}.{self.op}" if self.domain else self.op
+
+    @property
+    def operator(self) -> Operator | None:
+        return find(self.domain, self.op, self.opset)
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def present_inputs(self) -> list[Value]:
+        return [value for value in self.inputs if value is not None]
+
+    @property
+    def input_types(self) -> list[int | None]:
+        return [value.dtype if value else None for value in self.inputs]
+
+    def input(self, index: int) -> Value | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def argument(self, name: str, index: int, default: Any = None) -> Any:
+        """What is an attribute in old opsets and input `index` in new ones; `COMPUTED` unless it is constant."""
+        value = self.input(index)
+        if value is None:
+            return self.attributes.get(name, default)
+        return COMPUTED if value.constant is None else value.constant.tolist()
+
+
+class Graph:
+    """Nodes are in execution order. A subgraph reads outer values directly."""
+
+    __slots__ = ("declared_shapes", "inputs", "nodes", "outputs")
+
+    def __init__(self, inputs: Iterable[Value], nodes: Iterable[Node], outputs: Iterable[Value]) -> None:
+        self.inputs, self.nodes, self.outputs = list(inputs), list(nodes), list(outputs)
+        self.declared_shapes: list[list[int]] = [[] for _ in self.outputs]
+        for value in self.outputs:
+            value.add_user(self)
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those of subgraphs before the node that holds them."""
+        for node in self.nodes:
+            for subgraph in node.subgraphs.values():
+                yield from subgraph.walk()
+            yield node
+
+    def leaves(self) -> list[Value]:
+        found: dict[Value, None] = {}
+        for node in self.walk():
+            returned = [value for subgraph in node.subgraphs.values() for value in subgraph.outputs]
+            found.update((value, None) for value in node.present_inputs + returned if value.data is not None)
+        return list(found | {value: None for value in self.outputs if value.data is not None})

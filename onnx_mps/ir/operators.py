@@ -1,0 +1,149 @@
+"""What a node's operator is: its function, signature and properties, and the table in which nodes look them up."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, get_args, get_origin
+
+
+class Form(enum.Enum):
+    """How an input reaches an operator's function."""
+
+    TENSOR = enum.auto()
+    LIST = enum.auto()
+    NUMBER = enum.auto()
+    HOST_TENSOR = enum.auto()
+    OPERAND = enum.auto()
+    TENSOR_OR_NUMBER = enum.auto()
+    PACKED = enum.auto()
+
+
+# Keyword-only parameters that the translator fills in.
+CONTEXT = {
+    "device": "torch.device: where to create a result that no input tensor locates",
+    "torch_types": "Mapping[int, torch.dtype]: the dtype that holds each ONNX type now; follows `.half()`",
+    "input_types": "tuple[int | None, ...]: the ONNX type of each input, None if absent or unknown",
+    "wanted": "tuple[bool, ...]: one entry per output that the node lists, false where nothing reads it",
+    "opset": "int: the version of the operator's domain that the node is under",
+    "training": "bool: whether the module is in training mode",
+}
+
+# Starts the domain of an operator that a user registered, so that no pass takes it for the built-in one.
+CUSTOM = "custom:"
+
+Attributes = Mapping[str, Any]
+# From one fact per input (None if absent or unknown) and the attributes, the same fact per output.
+Rule = Callable[[Sequence[int | None], Attributes], Sequence[int | None]]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    form: Form
+    default: Any
+    choices: tuple[Any, ...]
+    optional: bool
+
+    @property
+    def required(self) -> bool:
+        return self.default is inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Parameter, ...]
+    variadic: Parameter | None
+    attributes: dict[str, Parameter]
+    context: tuple[str, ...]
+    any_attribute: bool
+
+    def input_at(self, index: int) -> Parameter | None:
+        return self.inputs[index] if index < len(self.inputs) else self.variadic
+
+
+@dataclass(frozen=True)
+class Operator:
+    """One meaning of an operator, from version `since` of its domain until the next registered meaning.
+
+    outputs: how many the function gives. With 1 it returns the value; otherwise a tuple or list, which may hold
+        None, or end early, where `wanted` is false. None means any number.
+    weights: the inputs that hold learned tensors when the file stores them.
+    random: the result differs between calls, so it is never folded or shared.
+    waits: why the function waits for the device, if it does.
+    shader: the Metal kernel that it can launch.
+    torch_suffices: from the call's arguments and keywords, whether it normally does without that kernel.
+    refuse: from the attributes and input types, the cause why a node cannot be computed exactly, or None.
+    types, ranks: inference for operators that have no ONNX schema. By default all outputs have the type of the
+        first input and an unknown rank.
+    """
+
+    function: Callable[..., Any]
+    name: str
+    domain: str = ""
+    since: int = 1
+    outputs: int | None = 1
+    weights: tuple[str, ...] = ()
+    random: bool = False
+    waits: str | None = None
+    shader: str | None = None
+    torch_suffices: Callable[[Sequence[Any], Attributes], bool] | None = None
+    refuse: Callable[[Attributes, Sequence[int | None]], str | None] | None = None
+    types: Rule | None = None
+    ranks: Rule | None = None
+
+    @cached_property
+    def signature(self) -> Signature:
+        return _read_signature(self.function)
+
+
+def _parts(hint: Any) -> Iterator[Any]:
+    yield hint
+    if get_origin(hint) is not Literal:
+        for argument in get_args(hint):
+            yield from _parts(argument)
+
+
+def _read_signature(function: Callable[..., Any]) -> Signature:
+    inputs, variadic, attributes, context, any_attribute = [], None, {}, [], False
+    for name, formal in inspect.signature(function, eval_str=True).parameters.items():
+        parts = list(_parts(formal.annotation))
+        form = next((part for part in parts if isinstance(part, Form)), Form.TENSOR)
+        choices = tuple(choice for part in parts if get_origin(part) is Literal for choice in get_args(part))
+        parameter = Parameter(
+            name, form, formal.default, choices, type(None) in parts or formal.annotation is formal.empty
+        )
+        if formal.kind is formal.VAR_POSITIONAL:
+            variadic = parameter
+        elif formal.kind is formal.VAR_KEYWORD:
+            any_attribute = True
+        elif formal.kind is not formal.KEYWORD_ONLY:
+            inputs.append(parameter)
+        elif name in CONTEXT:
+            context.append(name)
+        else:
+            attributes[name] = parameter
+    return Signature(tuple(inputs), variadic, attributes, tuple(context), any_attribute)
+
+
+_TABLE: dict[tuple[str, str], dict[int, Operator]] = {}
+
+
+def add(operator: Operator) -> None:
+    _TABLE.setdefault((operator.domain, operator.name), {})[operator.since] = operator
+
+
+def find(domain: str, name: str, version: int) -> Operator | None:
+    """The meaning that holds at `version`."""
+    meanings = _TABLE.get((domain, name), {})
+    since = max((since for since in meanings if since <= version), default=None)
+    return None if since is None else meanings[since]
+
+
+def operators() -> list[Operator]:
+    """The built-in ones."""
+    built_in = [meanings for (domain, _), meanings in sorted(_TABLE.items()) if not domain.startswith(CUSTOM)]
+    return [meanings[since] for meanings in built_in for since in sorted(meanings)]

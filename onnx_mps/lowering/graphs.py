@@ -1,0 +1,147 @@
+"""Translates a whole graph, and the control flow that holds subgraphs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from onnx_mps.analysis import symbols
+from onnx_mps.analysis.kinds import VIEWS
+from onnx_mps.analysis.placement import Placement
+from onnx_mps.importer.converters import CONVERTED
+from onnx_mps.ir import Data, Graph, Node, Value
+from onnx_mps.ir.arrays import from_numpy
+from onnx_mps.ir.dtypes import FLOAT8_VIEWS, HOST_ONLY
+from onnx_mps.ir.facts import Symbol
+from onnx_mps.lowering import program
+from onnx_mps.lowering.builder import AS_GIVEN, DEVICE, HOST, GraphBuilder, Shared
+from onnx_mps.lowering.nodes import translate_node
+from onnx_mps.lowering.tree import Tree
+from onnx_mps.ops import runtime
+
+
+def translate(graph: Graph, tree: Tree, placement: Placement) -> tuple[program.Program, dict[str, Tensor]]:
+    """The code, and the constants that it needs as buffers."""
+    shared = Shared(tree, placement)
+    builder = GraphBuilder(shared)
+    for index, value in enumerate(graph.inputs):
+        builder.hold(value, AS_GIVEN, builder.graph.placeholder(f"input_{index}"))
+    _translate_nodes(builder, graph)
+    shared.origins = ()
+    results = [_result(builder, value) for value in graph.outputs]
+    builder.finish(results[0] if len(results) == 1 else tuple(results))
+
+    if shared.converted:
+        tree.root.add_module(CONVERTED, shared.converted)
+    code, buffers = program.Program(builder.graph, shared.bodies), {}
+    read = {node.target for node in code.nodes() if node.op == "get_attr"}
+    for path, contents in shared.constants.items():
+        if path not in read:
+            continue
+        if isinstance(contents, Data):
+            contents = contents.read() if contents.known_array is None else from_numpy(contents.array)
+        if path.startswith(program.CONSTANT_PREFIX):
+            buffers[path] = contents
+        else:
+            setattr(code.host, path.partition(".")[2], contents)
+    return code, buffers
+
+
+def _translate_nodes(builder: GraphBuilder, graph: Graph) -> None:
+    for node in graph.nodes:
+        builder.shared.origins = tuple(node.origins)
+        if node.subgraphs:
+            _control(builder, node)
+        else:
+            translate_node(builder, node)
+
+
+def _result(builder: GraphBuilder, value: Value) -> fx.Node:
+    result = builder.tensor(value, DEVICE)
+    source = value
+    while (
+        source.producer
+        and source.producer.kind in VIEWS | {"Gather"}
+        and source.producer not in builder.shared.tree.calls
+    ):
+        source = source.producer.present_inputs[0]
+    if source.data is not None:
+        # A caller who changes the result must not change the model.
+        result = builder.call(runtime.copy_of, result)
+    return builder.call(runtime.as_float8, result, value.dtype) if value.dtype in FLOAT8_VIEWS else result
+
+
+def _side(builder: GraphBuilder, value: Value) -> str:
+    return HOST if builder.shared.placement.lives_on_host(value) else DEVICE
+
+
+def _body(outer: GraphBuilder, node: Node, name: str, sides: Sequence[str]) -> list[Any]:
+    """Translate a subgraph whose results go to `sides`; gives its number and the outer values that it reads."""
+    graph, builder, shared = node.subgraphs[name], GraphBuilder(outer.shared, outer), outer.shared
+    is_loop = node.kind == "Loop"
+    for index, value in enumerate(graph.inputs):
+        placeholder = builder.graph.placeholder(f"input_{index}")
+        if is_loop and index < 2:  # the iteration and the condition are a Python int and bool
+            shared.contents[value] = symbols.objects(Symbol(None, placeholder))
+        else:
+            builder.hold(value, _side(builder, value), placeholder)
+    _translate_nodes(builder, graph)
+    shared.origins = tuple(node.origins)
+    results = [builder.number(value) for value in graph.outputs[:is_loop]]
+    results += [builder.tensor(value, side) for value, side in zip(graph.outputs[is_loop:], sides)]
+    builder.finish(tuple(results))
+    shared.bodies.append(builder.graph)
+    return [len(shared.bodies) - 1, *builder.captured]
+
+
+def _control(builder: GraphBuilder, node: Node) -> None:
+    run, get = builder.attribute("run_subgraph"), node.attributes.get
+    sides = [_side(builder, value) for value in node.outputs]
+    meta = {program.PLACE: HOST, program.REASON: "control flow"}
+    if node.kind == "If":
+        branches = [_body(builder, node, name, sides) for name in ("then_branch", "else_branch")]
+        results = builder.call(runtime.run_if, run, builder.number(node.present_inputs[0]), *branches, **meta)
+    else:
+        graph, is_loop = node.subgraphs["body"], node.kind == "Loop"
+        skipped = 2 if is_loop else int(node.opset < 9)  # inputs of the node that steer it
+        formals = graph.inputs[2 * is_loop :]
+        given = [
+            value and builder.tensor(value, _side(builder, formal))
+            for value, formal in zip(node.inputs[skipped:], formals)
+        ]
+        count = len(given) - get("num_scan_inputs", 0)
+        stacked = graph.outputs[is_loop + count :]
+        sides = [_side(builder, value) for value in formals[:count]]
+        sides += [HOST if value.dtype in HOST_ONLY else DEVICE for value in stacked]
+        body = _body(builder, node, "body", sides)
+        empty = [
+            _empty_step(builder, *step)
+            for step in zip(stacked, graph.declared_shapes[is_loop + count :], sides[count:])
+        ]
+        carried, scanned = given[:count], given[count:]
+        if is_loop:
+            limit, condition = (value and builder.number(value) for value in (node.input(0), node.input(1)))
+            results = builder.call(runtime.run_loop, run, body, limit, condition, carried, empty, **meta)
+        elif node.opset < 9:
+            lengths = (value := node.input(0)) and builder.items(value)
+            backwards = get("directions", [0] * len(scanned))
+            results = builder.call(
+                runtime.run_batched_scan, run, body, carried, scanned, lengths, backwards, empty, **meta
+            )
+        else:
+            layout = [
+                get(f"scan_{end}_{what}") or [0] * len(values)
+                for end, values in (("input", scanned), ("output", stacked))
+                for what in ("axes", "directions")
+            ]
+            results = builder.call(runtime.run_scan, run, body, carried, scanned, *layout, empty, **meta)
+    for index, (value, side) in enumerate(zip(node.outputs, sides)):
+        builder.hold(value, side, builder.part(results, index))
+
+
+def _empty_step(builder: GraphBuilder, value: Value, declared: list[int], side: str) -> tuple[Any, ...]:
+    """With no step to look at, the sizes of a stacked result can only come from the file."""
+    shape = [n if isinstance(n, int) else 0 for n in declared or value.shape or ()]
+    return shape, builder.context("device", side), builder.dtype(value.dtype, side)

@@ -1,0 +1,1 @@
+"""All that is particular to the Apple GPU: workarounds for torch's MPS backend, and Metal kernels."""

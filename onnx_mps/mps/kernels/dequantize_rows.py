@@ -1,0 +1,116 @@
+"""All or chosen rows of a matrix that is quantised in blocks along each row, dequantised in one launch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from onnx_mps.mps.kernels.granularity import align
+from onnx_mps.mps.kernels.integers import GROUP, describe, random_integers, random_scales, runs, unpack
+from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
+from onnx_mps.mps.kernels.library import Library
+
+
+def _twin(
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    chosen_rows: Tensor | None,
+    block_of_column: Tensor | None,
+    columns: int,
+    block: int,
+    bits: int,
+    signed: bool,
+    default_zero: int,
+) -> Tensor:
+    """`(codes - zeros) * scales`, of shape [rows, columns].
+
+    codes: [rows, bytes], of `bits` an element. scales: [rows, blocks], one for each `block` columns, a power of two
+        from 8. zeros: floats like `scales`, or [rows, bytes] like `codes`.
+    chosen_rows: int64. Negative ones count from the end; one out of range gives a row of zeros.
+    block_of_column: int32, for blocks whose columns are not consecutive.
+    """
+    rows, blocks = scales.shape
+    if chosen_rows is not None:
+        picked = chosen_rows.remainder(rows)
+        missing = ((chosen_rows < -rows) | (chosen_rows >= rows))[:, None]
+        codes, scales = codes.index_select(0, picked), scales.index_select(0, picked).masked_fill(missing, 0)
+        zeros = None if zeros is None else zeros.index_select(0, picked)
+    # Even bfloat16 holds the difference of two bytes exactly.
+    exact = torch.float32 if zeros is not None and zeros.is_floating_point() else scales.dtype
+    parameters = [scales]
+    if zeros is not None:
+        parameters.append((zeros if zeros.is_floating_point() else unpack(zeros, bits, signed)[:, :blocks]).to(exact))
+    steps = unpack(codes, bits, signed)[:, :columns].to(exact)
+    if block_of_column is None:
+        steps, *parameters = align(steps, parameters, 1, block)
+    else:
+        parameters = [parameter.index_select(1, block_of_column) for parameter in parameters]
+    # `steps` is a fresh copy, and each further one would be as large as the float weights.
+    steps.sub_(default_zero if zeros is None else parameters[1]).mul_(parameters[0])
+    return steps.to(scales.dtype).reshape(scales.shape[0], columns)
+
+
+def _launch(
+    library: Library,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    chosen_rows: Tensor | None,
+    block_of_column: Tensor | None,
+    columns: int,
+    block: int,
+    bits: int,
+    signed: bool,
+    default_zero: int,
+) -> Tensor:
+    rows, blocks = scales.shape
+    out = scales.new_empty((rows if chosen_rows is None else chosen_rows.shape[0], columns))
+    zeros_per_row = 0 if zeros is None else zeros.shape[1] * 8 // bits
+    float_zeros = zeros is not None and zeros.is_floating_point()
+    library.dequantize_rows(
+        out,
+        codes,
+        scales,
+        *(codes if tensor is None else tensor for tensor in (zeros, chosen_rows, block_of_column)),
+        (rows, columns, runs(columns), blocks, block.bit_length() - 1, codes.shape[1] * 8 // bits, zeros_per_row),
+        (int(chosen_rows is not None), int(block_of_column is not None), int(float_zeros), default_zero),
+        describe(codes, bits, signed),
+        describe(zeros, bits, signed),
+        threads=out.shape[0] * runs(columns),
+        group_size=GROUP,
+    )
+    return out
+
+
+def random_matrix(
+    rows: int, columns: int, block: int, bits: int, zeros: str, dtype: torch.dtype, generator: torch.Generator
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Codes, scales and zero points ("none", "packed" or "float") of weights that keep a product's size near 1."""
+    blocks = -(-columns // block)
+    codes = random_integers((rows, blocks * block * bits // 8), torch.uint8, generator)
+    scales = random_scales((rows, blocks), 2.0**-bits / columns**0.5, dtype, generator)
+    if zeros == "packed":
+        return codes, scales, random_integers((rows, (blocks * bits + 7) // 8), torch.uint8, generator)
+    return codes, scales, random_scales((rows, blocks), 2 ** (bits - 1), dtype, generator) if zeros == "float" else None
+
+
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+    chosen = torch.tensor([2, -1, 3, 0, -4])
+    scattered = torch.randint(3, (41,), generator=generator, dtype=torch.int32)
+    for columns, bits, zero_kind, signed, rows, groups in (
+        (48, 4, "none", False, None, None),
+        (41, 4, "packed", True, chosen, None),
+        (44, 2, "packed", False, chosen, None),
+        (41, 8, "float", False, None, scattered),
+    ):
+        codes, scales, zeros = random_matrix(3, columns, 16, bits, zero_kind, dtype, generator)
+        yield codes, scales * 32, zeros, rows, groups, columns, 16, bits, signed, 2 ** (bits - 1)
+
+
+dequantize_rows = MetalKernel(
+    "dequantize_rows", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe
+)

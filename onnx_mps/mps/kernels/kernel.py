@@ -1,0 +1,175 @@
+"""A Metal shader as a torch operator that is checked before it is trusted."""
+
+from __future__ import annotations
+
+import operator
+import platform
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnx_mps.mps.kernels.gradients import as_tuple, save_arguments, twin_gradients
+from onnx_mps.mps.kernels.library import METAL_TYPES, DryLibrary, Library, read_source, specialise
+
+Arguments = tuple[Any, ...]
+Probe = Callable[[torch.dtype, torch.Generator], Iterable[Arguments]]
+
+# Relative, and absolute for values under 1: a few roundings of each type.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# Metal numbers threads in 32 bits.
+_TOO_MANY_ELEMENTS = 2**31
+
+
+class ShaderFallbackWarning(RuntimeWarning):
+    """A shader did not compile or failed its probe, and plain torch operators took its place."""
+
+
+class MetalKernel:
+    """A function of tensors that runs a Metal shader on mps, and its plain-torch twin on other devices.
+
+    name: the operator becomes `torch.ops.onnx_mps.<name>`.
+    source: Metal source, or the `Path` of a file. It is compiled at the first use of each dtype, with `T` standing
+        for that of the first floating-point argument. A dtype outside `dtypes` runs the twin.
+    launcher: `launcher(library, *arguments)` allocates the results, launches functions of the `Library` and returns
+        the results. Tensors reach it contiguous. Metal ignores dtypes, so it must convert those that may differ.
+    twin: `twin(*arguments)` gives the same results in torch operators, and the gradients. Its annotations are the
+        operator's schema (see `torch.library.custom_op`). The first argument is a tensor; all are passed by position.
+    probe: `probe(dtype, generator)` gives tuples of small arguments on the CPU that reach every path of the shader.
+        If the shader does not compile or disagrees with the twin on them, the twin takes over, with one warning.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        source: str | Path,
+        launcher: Callable[..., Any],
+        twin: Callable[..., Any],
+        probe: Probe,
+        dtypes: Sequence[torch.dtype] = tuple(METAL_TYPES),
+    ) -> None:
+        if unknown := set(dtypes) - set(METAL_TYPES):
+            raise ValueError(f"kernel {name!r}: a shader takes float32, float16 or bfloat16, not {unknown.pop()}")
+        self.name, self.launcher, self.twin, self.probe, self.dtypes = name, launcher, twin, probe, tuple(dtypes)
+        self._source = read_source(source) if isinstance(source, Path) else source
+        self._libraries: dict[torch.dtype, Library | None] = {}
+        self._lock = threading.Lock()
+
+        schema = torch.library.infer_schema(twin, mutates_args=())
+        definition = torch.library.custom_op(
+            f"onnx_mps::{name}",
+            lambda *arguments: self._compute(arguments, _tensors(arguments)),
+            mutates_args=(),
+            schema=schema,
+        )
+        definition.register_fake(lambda *arguments: self.launch(DryLibrary(), *arguments))
+        definition.register_autograd(partial(twin_gradients, twin), setup_context=save_arguments)
+        self._operator = getattr(torch.ops.onnx_mps, name).default
+
+    def __repr__(self) -> str:
+        return f"MetalKernel({self.name!r})"
+
+    def __call__(self, *arguments: Any) -> Any:
+        if not arguments[0].is_mps:
+            return self.twin(*arguments)
+        if torch.compiler.is_compiling():
+            return self._operator(*arguments)
+        tensors = _tensors(arguments)
+        if _are_transformed(tensors):
+            return self.twin(*arguments)
+        # The dispatcher costs more than a launch, so only calls that something records go through it.
+        if wants_gradient(*tensors) or torch.jit.is_tracing() or torch.overrides.has_torch_function(tensors):
+            return self._operator(*arguments)
+        return self._compute(arguments, tensors)
+
+    def source_for(self, dtype: torch.dtype) -> str:
+        """The text that the compiler gets."""
+        return specialise(self._source, dtype)
+
+    def cases(self, dtype: torch.dtype, seed: int = 0) -> list[Arguments]:
+        """The probe's arguments."""
+        return list(self.probe(dtype, torch.Generator().manual_seed(seed)))
+
+    def launch(self, library: Library, *arguments: Any) -> Any:
+        """Run the launcher against any library compiled from `source_for`, unchecked and without gradients."""
+        return self.launcher(library, *[a.contiguous() if isinstance(a, Tensor) else a for a in arguments])
+
+    def check(self, run: Callable[..., Any], cases: Iterable[Arguments], device: torch.device | str = "mps") -> None:
+        """Raise AssertionError unless `run` on `device` agrees with the twin on the CPU."""
+        with torch.no_grad():
+            for case in cases:
+                ours = run(*moved(case, device))
+                theirs = self.twin(*case)
+                for got, expected in zip(as_tuple(ours), as_tuple(theirs), strict=True):
+                    limit = TOLERANCES.get(expected.dtype, 0.0)
+                    torch.testing.assert_close(got.cpu(), expected, rtol=limit, atol=limit, equal_nan=True)
+
+    def compile(self, dtype: torch.dtype) -> Library:
+        """The shader compiled for mps and probed. Raises whatever went wrong."""
+        library = Library(torch.mps.compile_shader(self.source_for(dtype)))
+        self.check(partial(self.launch, library), self.cases(dtype))
+        return library
+
+    def _compute(self, arguments: Arguments, tensors: list[Tensor]) -> Any:
+        on_gpu = tensors[0].is_mps and max(map(Tensor.numel, tensors)) < _TOO_MANY_ELEMENTS
+        library = self._library(_float_type(tensors)) if on_gpu else None
+        if library is not None:
+            return self.launch(library, *arguments)
+        # Like a shader's results, which the compiler was promised: fresh and contiguous.
+        results = self.twin(*arguments)
+        copies = tuple(result.clone(memory_format=torch.contiguous_format) for result in as_tuple(results))
+        return copies[0] if isinstance(results, Tensor) else copies
+
+    def _library(self, dtype: torch.dtype) -> Library | None:
+        if dtype not in self._libraries:
+            with self._lock:
+                if dtype not in self._libraries:
+                    self._libraries[dtype] = self._compile_or_warn(dtype) if dtype in self.dtypes else None
+        return self._libraries[dtype]
+
+    def _compile_or_warn(self, dtype: torch.dtype) -> Library | None:
+        try:
+            # A new thread is free of the caller's autocast, default device, tracers and transforms.
+            with ThreadPoolExecutor(1) as clean:
+                return clean.submit(self.compile, dtype).result()
+        except Exception as error:
+            warnings.warn(
+                f"The Metal kernel {self.name!r} cannot be used for {dtype}; plain torch operators take its place, "
+                "with the same results at a lower speed. Please report this message to the kernel's authors, with "
+                f"the file that `onnx-mps selftest --json` writes (torch {torch.__version__}, {platform.platform()})."
+                f"\n{type(error).__name__}: {error}",
+                ShaderFallbackWarning,
+                stacklevel=2,
+            )
+            return None
+
+
+def moved(arguments: Arguments, device: torch.device | str) -> Arguments:
+    return tuple(a.to(device) if isinstance(a, Tensor) else a for a in arguments)
+
+
+def wants_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def _tensors(arguments: Arguments) -> list[Tensor]:
+    return [argument for argument in arguments if isinstance(argument, Tensor)]
+
+
+def _are_transformed(tensors: list[Tensor]) -> bool:
+    """Inside `torch.vmap`, `torch.func.grad` and their kin, which only torch's own operators can serve."""
+    return any(map(operator.is_not, map(torch.func.debug_unwrap, tensors), tensors))
+
+
+def _float_type(tensors: list[Tensor]) -> torch.dtype:
+    for tensor in tensors:
+        if tensor.is_floating_point():
+            return tensor.dtype
+    return torch.float32

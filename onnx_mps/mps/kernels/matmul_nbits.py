@@ -1,0 +1,77 @@
+"""The product of a few rows with block-quantised weights, read packed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from onnx_mps.mps.kernels.dequantize_rows import dequantize_rows, random_matrix
+from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
+from onnx_mps.mps.kernels.library import Library, aligned
+
+# As in the shader.
+_LANES, _FEATURES, _CHUNK = 32, 4, 16
+_NO_ZEROS, _PACKED_ZEROS, _FLOAT_ZEROS = range(3)
+
+_SIMD_GROUPS = 2
+
+
+def _twin(
+    x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None, block: int, bits: int
+) -> Tensor:
+    """`x @ weight.T + bias` for 2-D `x`, with `weight` as in `dequantize_rows` and all floats of one dtype."""
+    weight = dequantize_rows.twin(codes, scales, zeros, None, None, x.shape[1], block, bits, False, 2 ** (bits - 1))
+    return F.linear(x, weight, bias)
+
+
+def _launch(
+    library: Library,
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    bias: Tensor | None,
+    block: int,
+    bits: int,
+) -> Tensor:
+    (rows, columns), (features, blocks) = x.shape, scales.shape
+    if columns % _CHUNK:
+        x = F.pad(x, (0, -columns % _CHUNK))
+    zero_kind = _NO_ZEROS if zeros is None else _FLOAT_ZEROS if zeros.is_floating_point() else _PACKED_ZEROS
+    groups = -(-features // (_FEATURES * _SIMD_GROUPS))
+    out = x.new_empty((rows, features))
+    library.matmul_nbits(
+        out,
+        aligned(x),
+        aligned(codes),
+        scales,
+        codes if zeros is None else zeros,
+        scales if bias is None else bias,
+        (features, x.shape[1] // _CHUNK, blocks, (block // _CHUNK).bit_length() - 1, zero_kind),
+        bits,
+        bias is not None,
+        threads=(groups * _SIMD_GROUPS * _LANES, rows),
+        group_size=(_SIMD_GROUPS * _LANES, 1),
+    )
+    return out
+
+
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+    for rows, features, columns, block, bits, zeros in (
+        (1, 9, 576, 32, 4, "none"),
+        (2, 5, 75, 16, 4, "packed"),
+        (3, 4, 160, 64, 8, "float"),
+        (1, 3, 80, 16, 2, "packed"),
+    ):
+        x, bias = (torch.randn(shape, generator=generator).to(dtype) for shape in ((rows, columns), (features,)))
+        weight = random_matrix(features, columns, block, bits, zeros, dtype, generator)
+        yield x, *weight, None if zeros == "none" else bias, block, bits
+
+
+matmul_nbits = MetalKernel(
+    "matmul_nbits", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe
+)

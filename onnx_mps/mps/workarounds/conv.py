@@ -1,0 +1,153 @@
+"""Convolutions over 1 to 3 spatial axes that are safe on mps.
+
+- Permuted operands give wrong results: https://github.com/pytorch/pytorch/issues/180984
+- Before macOS 15.1 no axis of a result may exceed 65536: https://github.com/pytorch/pytorch/issues/134416
+  Long inputs are split as well, since their gradient is such a result.
+- The 3-D transposed convolution refuses half precision.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from onnx_mps.mps.workarounds.empty import hollow
+from onnx_mps.mps.workarounds.pad import pad_constant
+
+MAX_AXIS = 65536
+
+_FORWARD: dict[int, Callable[..., Tensor]] = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
+_TRANSPOSED: dict[int, Callable[..., Tensor]] = {3: F.conv_transpose1d, 4: F.conv_transpose2d, 5: F.conv_transpose3d}
+
+
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Tensor:
+    """`F.conv1d`, `F.conv2d` or `F.conv3d`, with one stride, padding and dilation per spatial axis."""
+    kernel = _FORWARD[weight.dim()]
+    if not (x.is_mps or x.numel() == 0):
+        return kernel(x, weight, bias, stride, padding, dilation, groups)
+    room = MAX_AXIS - 2 * max(padding)
+    if x.dim() == weight.dim() and weight.shape[0] <= MAX_AXIS and all(0 < size <= room for size in x.shape):
+        return kernel(x.contiguous(), weight.contiguous(), bias, stride, padding, dilation, groups)
+
+    extents = _extents(x, weight, dilation)
+    sizes = [(n + 2 * p - extent) // s + 1 for n, p, extent, s in zip(x.shape[2:], padding, extents, stride)]
+    shape = (x.shape[0], weight.shape[0], *sizes)
+    if x.numel() == 0:
+        return _bias_alone(shape, x, weight, bias)
+    if _too_long(*shape, *x.shape):
+        if _too_long(*shape[:2]):
+            parts, axis = _halves(x, weight, bias, groups, weight_axis=0)
+            return torch.cat([convolve(h, w, b, stride, padding, dilation, g) for h, w, b, g in parts], axis)
+        for i, (extent, step) in enumerate(zip(extents, stride)):
+            per_chunk = max((MAX_AXIS - extent) // step + 1, 1)
+            if _too_long(x.shape[i + 2], sizes[i]) and sizes[i] > per_chunk:
+                x, unpadded = pad_constant(x, padding, padding), [0] * len(sizes)
+                span = (per_chunk - 1) * step + extent
+                chunks = (_slice(x, i + 2, first * step, span) for first in range(0, sizes[i], per_chunk))
+                return torch.cat([convolve(c, weight, bias, stride, unpadded, dilation, groups) for c in chunks], i + 2)
+    return kernel(x.contiguous(), weight.contiguous(), bias, stride, padding, dilation, groups)
+
+
+def convolve_transposed(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    output_padding: Sequence[int],
+    groups: int,
+    dilation: Sequence[int],
+) -> Tensor:
+    """`F.conv_transpose1d`, `2d` or `3d`, with one stride, padding and dilation per spatial axis."""
+    kernel = _TRANSPOSED[weight.dim()]
+    if not (x.is_mps or x.numel() == 0):
+        return kernel(x, weight, bias, stride, padding, output_padding, groups, dilation)
+
+    extents = _extents(x, weight, dilation)
+    geometry = zip(x.shape[2:], stride, extents, padding, output_padding)
+    sizes = [(n - 1) * s + extent - 2 * p + extra for n, s, extent, p, extra in geometry]
+    shape = (x.shape[0], weight.shape[1] * groups, *sizes)
+    if x.numel() == 0:
+        return _bias_alone(shape, x, weight, bias)
+    if _too_long(*shape[:2]):
+        parts, axis = _halves(x, weight, bias, groups, weight_axis=1)
+        halves = [convolve_transposed(h, w, b, stride, padding, output_padding, g, dilation) for h, w, b, g in parts]
+        return torch.cat(halves, axis)
+    if _too_long(*sizes, *x.shape[2:]) and (full := _overlap_add(x, weight, stride, groups, dilation)) is not None:
+        y = pad_constant(full, [-p for p in padding], [extra - p for p, extra in zip(padding, output_padding)])
+        return add_bias(y, bias)
+
+    x, weight = x.contiguous(), weight.contiguous()
+    if x.dim() < 5:
+        return kernel(x, weight, bias, stride, padding, output_padding, groups, dilation)
+    with torch.autocast("mps", enabled=False):
+        bias = None if bias is None else bias.float()
+        return kernel(x.float(), weight.float(), bias, stride, padding, output_padding, groups, dilation).to(x.dtype)
+
+
+def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
+    """Add one value per channel."""
+    return y if bias is None else y + bias.to(y.dtype).reshape(-1, *[1] * (y.dim() - 2))
+
+
+def _too_long(*sizes: int) -> bool:
+    """Not by `max`, whose comparisons a tracer would keep as conditions on the order of the sizes."""
+    return any(size > MAX_AXIS for size in sizes)
+
+
+def _extents(x: Tensor, weight: Tensor, dilation: Sequence[int]) -> list[int]:
+    if x.dim() != weight.dim():
+        raise ValueError(f"the input has rank {x.dim()} but the weight has rank {weight.dim()}")
+    return [(k - 1) * d + 1 for k, d in zip(weight.shape[2:], dilation)]
+
+
+def _bias_alone(shape: Sequence[int], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The result for an input without elements, which padding can still give some."""
+    return add_bias(hollow([max(n, 0) for n in shape], x, weight), bias)
+
+
+def _slice(x: Tensor, axis: int, start: int, length: int) -> Tensor:
+    return x.narrow(axis, start, min(length, x.shape[axis] - start))
+
+
+def _halves(
+    x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, weight_axis: int
+) -> tuple[list[tuple[Tensor, Tensor, Tensor | None, int]], int]:
+    """Two convolutions with a smaller batch or fewer output channels, and the axis that joins their results."""
+    if x.shape[0] > MAX_AXIS:
+        return [(half, weight, bias, groups) for half in x.chunk(2)], 0
+    if groups == 1:
+        biases = (None, None) if bias is None else bias.chunk(2)
+        return [(x, half, b, 1) for half, b in zip(weight.chunk(2, weight_axis), biases)], 1
+    counts = (groups // 2, groups - groups // 2)
+
+    def by_group(tensor: Tensor, axis: int) -> Sequence[Tensor]:
+        return tensor.split([tensor.shape[axis] // groups * count for count in counts], axis)
+
+    group_biases = (None, None) if bias is None else by_group(bias, 0)
+    return list(zip(by_group(x, 1), by_group(weight, 0), group_biases, counts)), 1
+
+
+def _overlap_add(
+    x: Tensor, weight: Tensor, stride: Sequence[int], groups: int, dilation: Sequence[int]
+) -> Tensor | None:
+    """The uncropped transposed convolution, from two halves of its longest axis. None if no axis can be halved."""
+    lengths = [(n - 1) * s for n, s in zip(x.shape[2:], stride)]
+    if not any(lengths):
+        return None
+    i, zeros = lengths.index(max(lengths)), [0] * len(lengths)
+    halves = x.chunk(2, i + 2)
+    first, second = (convolve_transposed(half, weight, None, stride, zeros, zeros, groups, dilation) for half in halves)
+    before, after = ([half.shape[i + 2] * stride[i], *zeros[i + 1 :]] for half in halves)
+    return pad_constant(first, zeros[i:], after) + pad_constant(second, before, zeros[i:])

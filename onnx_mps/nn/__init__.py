@@ -1,0 +1,1 @@
+"""The modules that users hold: the model, its blocks and layers, and how they are called, shown and stored."""

@@ -1,0 +1,1 @@
+"""Pickles and `state_dict`s, and the migrations of their released formats."""

@@ -1,0 +1,3 @@
+"""What pickles of format 1 find at `onnx_mps.runtime`."""
+
+from onnx_mps.ops.runtime import *  # noqa: F403

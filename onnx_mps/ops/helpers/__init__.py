@@ -1,0 +1,1 @@
+"""What several operator families have in common."""

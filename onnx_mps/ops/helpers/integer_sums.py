@@ -1,0 +1,119 @@
+"""Products of 8-bit integers, summed exactly on every device.
+
+CUDA has no integer matrix product and mps no integer convolution, so float32 does the work, in pieces short enough
+that no sum reaches 2**24. The factors have at most 8 significant bits, which TF32 and bfloat16 kernels also keep.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import reduce
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from onnx_mps.mps.workarounds.matmul import matmul
+from onnx_mps.mps.workarounds.pad import pad_constant
+from onnx_mps.ops.helpers.windows import AutoPad, PerAxis, conv_pads, extents
+from onnx_mps.ops.standard.integer_codes import centered, per_column, records_gradient, straight_through
+
+# 256 * 255 * 255 < 2**24
+_PIECE = 256
+
+# From two operands and their zero points, float32 tensors of integers that add up to the product.
+Terms = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Iterator[Tensor]]
+
+
+def per_row(parameter: Tensor) -> Tensor:
+    """A left operand's scale or zero point, shaped to broadcast against it and against the product."""
+    return parameter[:, None] if parameter.dim() == 1 and parameter.numel() > 1 else per_column(parameter)
+
+
+def per_channel(parameter: Tensor, axes_after: int) -> Tensor:
+    return parameter.reshape(-1, *[1] * axes_after)
+
+
+def _pieces(a: Tensor, b: Tensor) -> Iterator[Tensor]:
+    summed = max(b.dim() - 2, 0)
+    if a.shape[-1] != b.shape[summed]:
+        raise ValueError(f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
+    for left, right in zip(a.split(_PIECE, -1), b.split(_PIECE, summed)):
+        with torch.autocast(a.device.type, enabled=False):
+            product = matmul(left, right)
+        yield product
+
+
+def matmul_terms(a: Tensor, b: Tensor, a_zero_point: Tensor | None, b_zero_point: Tensor | None) -> Iterator[Tensor]:
+    a = centered(a, None if a_zero_point is None else per_row(a_zero_point))
+    return _pieces(a, centered(b, b_zero_point))
+
+
+def conv_terms(
+    x: Tensor,
+    w: Tensor,
+    x_zero_point: Tensor | None,
+    w_zero_point: Tensor | None,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: PerAxis = None,
+    group: int = 1,
+    pads: PerAxis = None,
+    strides: PerAxis = None,
+) -> Iterator[Tensor]:
+    """As matrix products over patches, since a backend's convolution may be Winograd's or an FFT, which round."""
+    if x.dim() != w.dim() or x.shape[1] != w.shape[1] * group:
+        raise ValueError(f"weights of shape {list(w.shape)} in {group} groups do not fit the input {list(x.shape)}")
+    kernel = w.shape[2:]
+    rank = len(kernel)
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    patches = pad_constant(
+        centered(x, x_zero_point), *conv_pads(x.shape[2:], kernel, strides, dilations, auto_pad, pads)
+    )
+    for axis, (extent, stride, dilation) in enumerate(zip(extents(kernel, dilations), strides, dilations), 2):
+        patches = patches.unfold(axis, extent, stride)[..., ::dilation]
+    shape = (x.shape[0], w.shape[0], *patches.shape[2 : 2 + rank])
+    # [batch, group, channel, *kernel, *position]
+    patches = patches.permute(0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank)).unflatten(1, (group, -1))
+    filters = centered(w, None if w_zero_point is None else per_channel(w_zero_point, rank + 1))
+    # Only a few channels' patches are copied out at a time.
+    channels = max(_PIECE // math.prod(kernel), 1)
+    for taps, columns in zip(filters.unflatten(0, (group, -1)).split(channels, 2), patches.split(channels, 2)):
+        taps = taps.flatten(2)
+        for product in _pieces(taps, columns.reshape(x.shape[0], group, taps.shape[2], math.prod(shape[2:]))):
+            yield product.reshape(shape)
+
+
+def integer_sum(terms: Iterator[Tensor]) -> Tensor:
+    return reduce(torch.add, (term.int() for term in terms))
+
+
+def unpacking_again(function: Callable[..., Tensor], *arguments: object) -> Tensor:
+    """Call `function` so that its backward pass unpacks the weights anew, and no float copy outlives the call."""
+    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
+
+
+def float_sum(
+    terms: Terms,
+    a: Tensor,
+    b: Tensor,
+    a_zero_point: Tensor | None,
+    b_zero_point: Tensor | None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """The int32 product plus an int32 bias, rounded once to float32, with a gradient for codes that have one."""
+    if records_gradient(a, b):
+        return unpacking_again(_tracked_sum, terms, bias, a, b, a_zero_point, b_zero_point)
+    total = integer_sum(terms(a, b, a_zero_point, b_zero_point))
+    return (total if bias is None else total + bias).float()
+
+
+def _tracked_sum(
+    terms: Terms, bias: Tensor | None, a: Tensor, b: Tensor, a_zero_point: Tensor | None, b_zero_point: Tensor | None
+) -> Tensor:
+    pieces = terms(a, b, a_zero_point, b_zero_point)
+    smooth = next(pieces)
+    exact = smooth.int() if bias is None else smooth.int() + bias
+    for piece in pieces:
+        exact, smooth = exact + piece.int(), smooth + piece
+    return straight_through(exact, smooth)

@@ -1,0 +1,95 @@
+"""Operators that the rewrites for speed introduce. No file contains them."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from onnx import TensorProto
+from torch import Tensor
+
+from onnx_mps.mps.workarounds.attention import attention, level_mask
+from onnx_mps.ops.registry import op
+
+Shape = tuple[int, ...]
+
+op(
+    "LevelMask",
+    domain="onnx_mps",
+    outputs=2,
+    types=lambda types, _: (types[0], TensorProto.BOOL),
+    ranks=lambda ranks, _: [ranks[0]] * 2,
+)(level_mask)
+
+
+@op("FusedAttention", domain="onnx_mps")
+def fused_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    live_rows: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+    over_root_of_size: int = 0,
+    groups: int = 1,
+    is_causal: int = 0,
+) -> Tensor:
+    """`softmax(q @ k.mT * scale + mask) @ v`, with all the broadcasting of that formula.
+
+    Each head of `k` and `v` stands for `groups` consecutive ones.
+    """
+    if over_root_of_size:
+        scale /= math.sqrt(q.shape[-1] or 1)
+    if live_rows is not None:
+        q = q * live_rows
+    if _is_plain(q.shape, k.shape, v.shape, () if mask is None else mask.shape, groups):
+        return attention(q, k, v, mask, scale=scale, is_causal=bool(is_causal))
+    if groups > 1:
+        k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
+    return _broadcast_attention(q, k, v, mask, scale, bool(is_causal))
+
+
+def _is_plain(q: Shape, k: Shape, v: Shape, mask: Shape, groups: int) -> bool:
+    """Whether the kernels take operands of these shapes as they are."""
+    if not len(q) == len(k) == len(v) == 4 >= len(mask):
+        return False
+    if not (q[0] == k[0] == v[0] and q[1] == k[1] * groups and k[1] == v[1] and k[2] == v[2]):
+        return False
+    batch, heads, queries, keys = (1, 1, 1, 1, *mask)[-4:]
+    return batch in (q[0], 1) and heads in (1, q[1]) and queries in (q[2], 1) and keys in (k[2], 1)
+
+
+def _broadcast_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, is_causal: bool) -> Tensor:
+    """The kernels take exactly two leading axes, of the same sizes in all operands."""
+    shapes = [(*q.shape[:-1], 1), (*k.shape[:-2], 1, k.shape[-2]), (*v.shape[:-2], 1, v.shape[-2])]
+    *leading, queries, keys = _common_shape(shapes if mask is None else [*shapes, tuple(mask.shape)])
+
+    def spread(x: Tensor, rows: int, columns: int) -> Tensor:
+        return x.expand(*leading, rows, columns).reshape(math.prod(leading[:-1]), *leading[-1:] or [1], rows, columns)
+
+    if mask is not None and mask.dim() > 2 and len(leading) > 2:
+        mask = spread(mask, *mask.shape[-2:])
+    q, k, v = spread(q, queries, q.shape[-1]), spread(k, keys, k.shape[-1]), spread(v, keys, v.shape[-1])
+    return attention(q, k, v, mask, scale=scale, is_causal=is_causal).reshape(*leading, queries, v.shape[-1])
+
+
+def _common_shape(shapes: list[Shape]) -> list[int]:
+    """`torch.broadcast_shapes` costs more than a launch. Sizes that disagree fail when they are expanded."""
+    common = [1] * max([len(shape) for shape in shapes])
+    for shape in shapes:
+        for axis in range(-len(shape), 0):
+            if shape[axis] != 1:
+                common[axis] = shape[axis]
+    return common
+
+
+@op("NegateFirstHalf", domain="onnx_mps")
+def negate_first_half(x: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return torch.cat([-first, second], -1)
+
+
+@op("AddProduct", domain="onnx_mps")
+def add_product(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return torch.addcmul(x, a, b)

@@ -1,0 +1,44 @@
+"""Operators that passes introduce, most of them to recover layers. No file contains them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from onnx_mps.mps.workarounds.matmul import linear
+from onnx_mps.mps.workarounds.pad import pad_constant
+from onnx_mps.ops.helpers.windows import conv_pads
+from onnx_mps.ops.registry import op
+
+op("Linear", domain="onnx_mps", ranks=lambda ranks, _: ranks[:1])(linear)
+
+
+@op("ChannelPRelu", domain="onnx_mps", ranks=lambda ranks, _: ranks[:1])
+def channel_prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return x if x.numel() == 0 else F.prelu(x, slope.to(x.dtype))
+
+
+@op("PadForConv", domain="onnx_mps", ranks=lambda ranks, _: ranks[:1])
+def pad_for_conv(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+) -> Tensor:
+    """The padding that `nn.Conv2d` and its kin cannot do themselves."""
+    return pad_constant(x, *conv_pads(x.shape[2:], kernel_shape, strides, dilations, auto_pad, pads))
+
+
+@op("Crop", domain="onnx_mps", ranks=lambda ranks, _: ranks[:1])
+def crop(x: Tensor, *, begins: Sequence[int], ends: Sequence[int]) -> Tensor:
+    return pad_constant(x, [-n for n in begins], [-n for n in ends])
+
+
+@op("SwapAxes", domain="onnx_mps", ranks=lambda ranks, _: ranks[:1])
+def swap_axes(x: Tensor, *, first: int, second: int) -> Tensor:
+    return x.transpose(first, second)

@@ -1,0 +1,200 @@
+"""What translated code calls besides operators. Pickled modules refer to these by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS, FLOAT8_VIEWS, TORCH_TYPES, Packed
+
+# Up to this many fills cost less than a copy from the host, which drains the device's queue.
+_MOST_FILLS = 16
+_FILLABLE = (torch.int64, torch.int32, torch.bool, torch.float32, torch.float16, torch.bfloat16)
+
+# Runs subgraph number n of the module on the arguments, and gives a tuple.
+RunBody = Callable[..., tuple[Any, ...]]
+
+
+def current_types(*anchors: Tensor) -> dict[int, torch.dtype]:
+    """The anchors are buffers, one per float type, so they show what `.half()` made of each."""
+    return {**TORCH_TYPES, **{code: anchor.dtype for code, anchor in zip(CONVERTIBLE_FLOATS, anchors)}}
+
+
+def move(value: Any, device: torch.device | str, dtype: torch.dtype | None) -> Any:
+    if isinstance(value, list):
+        return [move(item, device, dtype) for item in value]
+    if not isinstance(value, Tensor):
+        return value
+    if value.dtype == dtype and value.device == device:
+        return value
+    # Two steps, so that float64 is never asked of a device that lacks it.
+    if value.dtype == torch.float64:
+        return value.to(dtype=dtype).to(device)
+    return value.to(device).to(dtype=dtype)
+
+
+def place_small(tensor: Tensor, device: torch.device, dtype: torch.dtype | None) -> Tensor:
+    """A result of host arithmetic, on the device."""
+    fillable = 0 < tensor.numel() <= _MOST_FILLS and tensor.dtype in _FILLABLE and not tensor.requires_grad
+    if device.type == "cpu" or torch.compiler.is_compiling() or not fillable:
+        return move(tensor, device, dtype)
+    return fill(to_list(tensor.to(dtype=dtype)), tensor.shape, device, dtype or tensor.dtype)
+
+
+def fill(items: Sequence[Any], shape: Sequence[int], device: torch.device | str, dtype: torch.dtype) -> Tensor:
+    if len(items) == 1:
+        return torch.full(shape, items[0], device=device, dtype=dtype)
+    if 0 < len(items) <= _MOST_FILLS and str(device) != "cpu":
+        return torch.stack([torch.full((), item, device=device, dtype=dtype) for item in items]).reshape(shape)
+    return torch.tensor(items, device=device, dtype=dtype).reshape(shape)
+
+
+def host_operand(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Any:
+    """A host scalar for device arithmetic. A tracer cannot read it, and a number carries no gradient."""
+    if torch.compiler.is_compiling() or tensor.requires_grad:
+        return move(tensor, device, dtype)
+    return tensor.item()
+
+
+def copy_of(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value.copy()
+
+
+def to_list(tensor: Tensor) -> list[Any]:
+    return tensor.reshape(-1).tolist()
+
+
+def to_number(tensor: Tensor) -> Any:
+    return tensor.item()
+
+
+def sizes(value: Any, start: int | None, end: int | None) -> list[int]:
+    return list(value.shape[start:end])
+
+
+def size_tensor(sizes: Sequence[int]) -> Tensor:
+    return torch.tensor(sizes, dtype=torch.int64, device="cpu")
+
+
+def element_count(value: Any) -> int:
+    return value.numel() if isinstance(value, Tensor) else value.size
+
+
+def length(sequence: list[Any]) -> int:
+    return len(sequence)
+
+
+def is_present(optional: Any) -> bool:
+    return optional is not None
+
+
+def divide_toward_zero(a: int, b: int) -> int:
+    if b < 0:
+        a, b = -a, -b
+    return a // b if a >= 0 else -(-a // b)
+
+
+def smaller(a: int, b: int) -> int:
+    """torch.export replaces `min` and `max` while it traces, which reaches only code that looks them up by name."""
+    return min(a, b)
+
+
+def larger(a: int, b: int) -> int:
+    return max(a, b)
+
+
+def choose(condition: bool, if_true: int, if_false: int) -> int:
+    return if_true if condition else if_false
+
+
+def packed(data: Tensor, shape: tuple[int, ...], onnx_type: int) -> Packed:
+    return Packed(data, shape, onnx_type)
+
+
+def unpacked(data: Tensor, shape: tuple[int, ...], onnx_type: int) -> Tensor:
+    return Packed(data, shape, onnx_type).unpack()
+
+
+def as_float8(codes: Tensor, onnx_type: int) -> Tensor:
+    return (codes.cpu() if codes.is_mps else codes).view(FLOAT8_VIEWS[onnx_type])
+
+
+def run_if(run: RunBody, condition: bool, then_branch: Sequence[Any], else_branch: Sequence[Any]) -> tuple[Any, ...]:
+    """A branch is its subgraph's number, then the outer values that it reads."""
+    return run(*(then_branch if condition else else_branch))
+
+
+def run_loop(
+    run: RunBody,
+    body: Sequence[Any],
+    limit: int | None,
+    condition: bool | None,
+    carried: Sequence[Any],
+    empty: Sequence[Any],
+) -> tuple[Any, ...]:
+    """`empty` describes each scan output for a loop that never runs."""
+    number, *captured = body
+    iteration, going, steps = 0, True if condition is None else condition, []
+    # onnxruntime and exporters' `break` honour the body's condition even where the node has none.
+    while going and (limit is None or iteration < limit):
+        going, *results = run(number, iteration, True, *carried, *captured)
+        carried = results[: len(carried)]
+        steps.append(results[len(carried) :])
+        iteration += 1
+    return *carried, *_stack_steps(steps, empty, [0] * len(empty))
+
+
+def run_scan(
+    run: RunBody,
+    body: Sequence[Any],
+    carried: Sequence[Any],
+    scanned: Sequence[Tensor],
+    input_axes: Sequence[int],
+    inputs_reversed: Sequence[int],
+    output_axes: Sequence[int],
+    outputs_reversed: Sequence[int],
+    empty: Sequence[Any],
+) -> tuple[Any, ...]:
+    number, *captured = body
+    columns = [x.unbind(axis)[:: -1 if back else 1] for x, axis, back in zip(scanned, input_axes, inputs_reversed)]
+    steps = []
+    for items in zip(*columns, strict=True):
+        results = run(number, *carried, *items, *captured)
+        carried = results[: len(carried)]
+        steps.append(results[len(carried) :])
+    return *carried, *_stack_steps(steps, empty, output_axes, outputs_reversed)
+
+
+def run_batched_scan(
+    run: RunBody,
+    body: Sequence[Any],
+    carried: Sequence[Any],
+    scanned: Sequence[Tensor],
+    lengths: Sequence[int] | None,
+    inputs_reversed: Sequence[int],
+    empty: Sequence[Any],
+) -> tuple[Any, ...]:
+    """Scan of opset 8: axis 0 is a batch, and each row has its own length."""
+    batch, longest = scanned[0].shape[:2]
+    axes, rows = [0] * (len(scanned) + len(empty)), []
+    for row, count in enumerate(lengths or [longest] * batch):
+        states, items = [x[row] for x in carried], [x[row, :count] for x in scanned]
+        results = run_scan(run, body, states, items, axes, inputs_reversed, axes, axes, empty)
+        padded = [torch.cat([y, y.new_zeros(longest - count, *y.shape[1:])]) for y in results[len(carried) :]]
+        rows.append((*results[: len(carried)], *padded))
+    return tuple(torch.stack(column) for column in zip(*rows))
+
+
+def _stack_steps(
+    steps: Sequence[Sequence[Tensor]], empty: Sequence[Any], axes: Sequence[int], reverse: Sequence[int] = ()
+) -> list[Tensor]:
+    if not steps:
+        return [
+            torch.empty((0, *shape), device=device, dtype=dtype).movedim(0, axis if shape else 0)
+            for (shape, device, dtype), axis in zip(empty, axes)
+        ]
+    backwards: Mapping[int, int] = dict(enumerate(reverse))
+    return [torch.stack(column[:: -1 if backwards.get(i) else 1], axes[i]) for i, column in enumerate(zip(*steps))]

@@ -1,0 +1,1 @@
+"""The operators of ONNX's default domain, one file a family."""

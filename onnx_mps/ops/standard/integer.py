@@ -1,0 +1,147 @@
+"""The standard operators on 8-bit integers, and their forms that end in floats."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from onnx import TensorProto
+from torch import Tensor
+
+from onnx_mps.ir.dtypes import CODED_FLOATS, TORCH_TYPES
+from onnx_mps.mps.workarounds.matmul import matmul
+from onnx_mps.ops.helpers.integer_sums import conv_terms, float_sum, integer_sum, matmul_terms, per_channel, per_row
+from onnx_mps.ops.helpers.narrow_floats import decode, decode_if_coded, encode
+from onnx_mps.ops.helpers.rules import Facts, always, like
+from onnx_mps.ops.helpers.windows import AutoPad, PerAxis
+from onnx_mps.ops.registry import op
+from onnx_mps.ops.standard.integer_codes import per_column, round_to_codes
+from onnx_mps.ops.standard.quantize import quantize_linear
+
+
+def dynamic_range(lowest: Tensor, highest: Tensor) -> tuple[Tensor, Tensor]:
+    """The scale and the zero point, as floats, that spread a range and zero over 0 to 255."""
+    lowest = lowest.clamp(max=0)
+    span = highest.clamp(min=0) - lowest
+    # CUDA would divide by a plain number through its reciprocal, which can round differently.
+    scale = (span / span.new_full((), 255)).masked_fill(span == 0, 1)
+    return scale, (lowest / scale).neg().round()
+
+
+@op("DynamicQuantizeLinear", since=11, outputs=3, shader="quantize")
+def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    x = x.detach().float()
+    scale, zero_point = dynamic_range(*(x.flatten() if x.numel() else x.new_zeros(1)).aminmax())
+    zero_point = zero_point.to(torch.uint8)
+    return quantize_linear(x, scale, zero_point), scale, zero_point
+
+
+@op("MatMulInteger", since=10)
+def matmul_integer(
+    a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
+) -> Tensor:
+    return integer_sum(matmul_terms(a, b, a_zero_point, b_zero_point))
+
+
+@op("ConvInteger", since=10)
+def conv_integer(
+    x: Tensor,
+    w: Tensor,
+    x_zero_point: Tensor | None = None,
+    w_zero_point: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: PerAxis = None,
+    group: int = 1,
+    kernel_shape: PerAxis = None,
+    pads: PerAxis = None,
+    strides: PerAxis = None,
+) -> Tensor:
+    return integer_sum(conv_terms(x, w, x_zero_point, w_zero_point, auto_pad, dilations, group, pads, strides))
+
+
+@op("QLinearMatMul", since=10)
+def qlinear_matmul(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero_point: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero_point: Tensor,
+    y_scale: Tensor,
+    y_zero_point: Tensor,
+    *,
+    input_types: Facts = (None,) * 8,
+) -> Tensor:
+    a_type, b_type, y_type = input_types[0], input_types[3], input_types[7]
+    if a_type in CODED_FLOATS or b_type in CODED_FLOATS:
+        left = _as_float(a, a_type) - per_row(_as_float(a_zero_point, a_type))
+        product = matmul(left, _as_float(b, b_type) - per_column(_as_float(b_zero_point, b_type))).float()
+    else:
+        product = float_sum(matmul_terms, a, b, a_zero_point, b_zero_point)
+    steps = product * multiplier(per_row(a_scale), per_column(b_scale), per_row(y_scale))
+    if y_type in CODED_FLOATS:
+        return encode(steps + per_row(decode(y_zero_point, y_type)), y_type, True)
+    return round_to_codes(steps, per_row(y_zero_point))
+
+
+def _as_float(codes: Tensor, onnx_type: int | None) -> Tensor:
+    return decode_if_coded(codes, onnx_type).float()
+
+
+def multiplier(a_scale: Tensor, b_scale: Tensor, y_scale: Tensor | None = None) -> Tensor:
+    """The size of a product's step, in steps of `y_scale` if that is given. Half precision would underflow."""
+    size = a_scale.float() * b_scale.float()
+    return (size if y_scale is None else size / y_scale.float()).detach()
+
+
+@op("QLinearConv", since=10)
+@op("QLinearConv", domain="com.microsoft", types=like(7), ranks=like(3))
+def qlinear_conv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero_point: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero_point: Tensor,
+    y_scale: Tensor,
+    y_zero_point: Tensor,
+    b: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    channels_last: int = 0,
+    dilations: PerAxis = None,
+    group: int = 1,
+    kernel_shape: PerAxis = None,
+    pads: PerAxis = None,
+    strides: PerAxis = None,
+) -> Tensor:
+    rank = w.dim() - 2
+    terms = partial(conv_terms, auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides)
+    bias = None if b is None else per_channel(b, rank)
+    product = float_sum(terms, x.movedim(-1, 1) if channels_last else x, w, x_zero_point, w_zero_point, bias)
+    y = round_to_codes(product * multiplier(x_scale, per_channel(w_scale, rank), y_scale), y_zero_point)
+    return y.movedim(1, -1) if channels_last else y
+
+
+@op("ScaledIntegerProduct", domain="onnx_mps", types=always(TensorProto.FLOAT))
+def scaled_integer_product(
+    a: Tensor,
+    b: Tensor,
+    a_zero_point: Tensor | None = None,
+    b_zero_point: Tensor | None = None,
+    bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    second_scale: Tensor | None = None,
+    *,
+    convolve: int,
+    torch_types: Mapping[int, torch.dtype] = TORCH_TYPES,
+    **window: Any,
+) -> Tensor:
+    """MatMulInteger or ConvInteger, plus an integer bias, cast to float and scaled."""
+    y = float_sum(partial(conv_terms, **window) if convolve else matmul_terms, a, b, a_zero_point, b_zero_point, bias)
+    if scale is not None:
+        y = y * (scale if second_scale is None else scale.float() * second_scale.float())
+    return y.to(torch_types[TensorProto.FLOAT])

@@ -1,0 +1,161 @@
+"""RNN, GRU and LSTM: torch's fused layers where they compute the same, else a loop over the gate kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from onnx_mps.ir.operators import Attributes
+from onnx_mps.mps.kernels.gates import gate, gru_gates, gru_reset, lstm_gates
+from onnx_mps.mps.workarounds.matmul import matmul
+from onnx_mps.ops.helpers.recurrence import (
+    Activations,
+    Direction,
+    Layer,
+    Step,
+    are_plain,
+    checked_layer,
+    read_activations,
+    recur,
+    refuse_activations,
+    run_fused,
+)
+from onnx_mps.ops.registry import op
+
+LSTM_ACTIVATIONS = ("sigmoid", "tanh", "tanh")
+_GRU_ACTIVATIONS = ("sigmoid", "tanh")
+
+
+def _rnn_cell(layer: Layer, activations: Activations) -> tuple[Tensor, Step]:
+    r = layer.r.mT
+    return layer.b.sum(1), lambda x, states: [gate(x + matmul(states[0], r), 0, *activations)]
+
+
+def lstm_cell(layer: Layer, activations: Activations, input_forget: bool) -> tuple[Tensor, Step]:
+    r = layer.r.mT
+
+    def step(x: Tensor, states: Sequence[Tensor]) -> Sequence[Tensor]:
+        hidden, cell = states
+        return lstm_gates(cell, x, matmul(hidden, r), layer.peepholes, *activations, input_forget)
+
+    return layer.b.sum(1), step
+
+
+def _gru_cell(layer: Layer, activations: Activations) -> tuple[Tensor, Step]:
+    r_gates, r_candidate = (part.contiguous().mT for part in layer.r.split(2 * layer.r.shape[-1], 1))
+
+    def step(x: Tensor, states: Sequence[Tensor]) -> Sequence[Tensor]:
+        recurrent = matmul(states[0], r_gates)
+        candidate = matmul(gru_reset(states[0], x, recurrent, *activations), r_candidate)
+        return [gru_gates(states[0], x, recurrent, candidate, *activations, False)]
+
+    return layer.b.sum(1), step
+
+
+def _linear_before_reset_cell(layer: Layer, activations: Activations) -> tuple[Tensor, Step]:
+    r, (b_gates, b_candidate) = layer.r.mT, layer.b.split(2 * layer.r.shape[-1], 2)
+    scaled_by_reset = b_candidate[:, 1].contiguous()
+
+    def step(x: Tensor, states: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [gru_gates(states[0], x, matmul(states[0], r), scaled_by_reset, *activations, True)]
+
+    return torch.cat([b_gates.sum(1), b_candidate[:, 0]], 1), step
+
+
+@op("RNN", since=7, outputs=2, weights=("w", "r", "b"), refuse=refuse_activations)
+def rnn(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: Literal[0, 1] = 0,
+) -> list[Tensor]:
+    functions = read_activations(["tanh"], direction, activations, activation_alpha, activation_beta, clip)
+    layer = checked_layer(x, w, r, b, None, [initial_h], 1, layout)
+    return recur(x, sequence_lens, layer, functions, _rnn_cell, None, direction, layout)
+
+
+@op("GRU", since=7, outputs=2, weights=("w", "r", "b"), refuse=refuse_activations, shader="gru_gates")
+def gru(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: Literal[0, 1] = 0,
+    linear_before_reset: int = 0,
+) -> list[Tensor]:
+    functions = read_activations(_GRU_ACTIVATIONS, direction, activations, activation_alpha, activation_beta, clip)
+    layer = checked_layer(x, w, r, b, None, [initial_h], 3, layout)
+    # On mps, torch's GRU is itself a loop, of more launches than ours.
+    fusable = linear_before_reset and not x.is_mps and are_plain(functions, _GRU_ACTIVATIONS)
+    fused = partial(run_fused, torch.gru, (1, 0, 2)) if fusable else None
+    cell = _linear_before_reset_cell if linear_before_reset else _gru_cell
+    return recur(x, sequence_lens, layer, functions, cell, fused, direction, layout)
+
+
+def _lstm_is_fused(arguments: Sequence[Any], attributes: Attributes) -> bool:
+    lengths, *_, peepholes = [*arguments, *[None] * 8][4:8]
+    names = tuple(name.lower() for name in attributes.get("activations", ()))
+    plain = names == LSTM_ACTIVATIONS * (len(names) // 3) and "clip" not in attributes
+    reordered = lengths is not None or attributes.get("direction") == "reverse"
+    cell_wanted = any(attributes.get("wanted", ())[2:])
+    return plain and peepholes is None and not attributes.get("input_forget") and not (reordered and cell_wanted)
+
+
+@op(
+    "LSTM",
+    since=7,
+    outputs=3,
+    weights=("w", "r", "b", "p"),
+    refuse=refuse_activations,
+    shader="lstm_gates",
+    torch_suffices=_lstm_is_fused,
+)
+def lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    sequence_lens: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    initial_c: Tensor | None = None,
+    p: Tensor | None = None,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    layout: Literal[0, 1] = 0,
+    wanted: tuple[bool, ...] = (True, True, True),
+) -> list[Tensor]:
+    functions = read_activations(LSTM_ACTIVATIONS, direction, activations, activation_alpha, activation_beta, clip)
+    layer = checked_layer(x, w, r, b, p, [initial_h, initial_c], 4, layout)
+    fusable = p is None and not input_forget and are_plain(functions, LSTM_ACTIVATIONS)
+    fused = partial(run_fused, torch.lstm, (0, 2, 3, 1)) if fusable else None
+    cell = partial(lstm_cell, input_forget=bool(input_forget))
+    return recur(x, sequence_lens, layer, functions, cell, fused, direction, layout, kept=1 + any(wanted[2:]))

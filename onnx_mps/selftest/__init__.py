@@ -1,6 +1,0 @@
-"""Check every Metal kernel and a sweep of operators on a device against the CPU."""
-
-from onnx_mps.selftest.report import Check, SelftestReport
-from onnx_mps.selftest.runner import run_selftest
-
-__all__ = ["Check", "SelftestReport", "run_selftest"]

@@ -1,0 +1,1 @@
+"""Tools around a model: parity, inspection, timing, the selftest and the command line."""

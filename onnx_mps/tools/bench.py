@@ -1,0 +1,172 @@
+"""A model's time on each device of this machine, beside onnxruntime's."""
+
+from __future__ import annotations
+
+import platform
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnxruntime
+import torch
+from torch import fx
+
+from onnx_mps.api import load
+from onnx_mps.ir.arrays import from_numpy
+from onnx_mps.ir.dtypes import HOST_ONLY
+from onnx_mps.lowering.program import PLACE, origins_of
+from onnx_mps.mps.devices import choose_device, present_devices, synchronize
+from onnx_mps.nn.module import OnnxModule
+from onnx_mps.nn.stepping import run_stepwise
+from onnx_mps.ops import runtime
+from onnx_mps.tools.parity import ParityReport, check_parity
+from onnx_mps.tools.reports import Grid, Line, Markup, Report
+
+_PROVIDERS = {"CPUExecutionProvider": "onnxruntime CPU", "CoreMLExecutionProvider": "onnxruntime CoreML"}
+_SLOWEST_SHOWN = 8
+_PROFILED_PASSES = 3
+
+# Gets the stage's name, the steps done in it and its total, if it has steps.
+Progress = Callable[[str, int, int | None], object]
+
+
+class Timing(NamedTuple):
+    """Milliseconds a pass: the median and the quartiles. `note` is the parity, or why there is no time."""
+
+    runner: str
+    median_ms: float | None = None
+    low_ms: float | None = None
+    high_ms: float | None = None
+    note: str = ""
+
+
+class NodeTime(NamedTuple):
+    node: str
+    op: str
+    ms: float
+
+
+@dataclass(repr=False)
+class BenchReport(Report):
+    runs: int
+    parity: list[ParityReport] = field(default_factory=list)
+    timings: list[Timing] = field(default_factory=list)
+    slowest: list[NodeTime] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "machine": platform.platform(),
+            "versions": {"torch": str(torch.__version__), "onnxruntime": onnxruntime.__version__},
+            "runs": self.runs,
+            "parity": [report.to_dict() for report in self.parity],
+            "timings": [timing._asdict() for timing in self.timings],
+            "slowest_nodes": [node._asdict() for node in self.slowest],
+        }
+
+    def blocks(self) -> Iterator[Line | Grid | Markup]:
+        for report in self.parity:
+            yield from report.blocks() if not report.ok else ()
+        if not self.timings:
+            return
+        inputs = self.parity[0].inputs
+        shapes = [f"{name} {list(getattr(value, 'shape', ()))}" for name, value in inputs.items()]
+        yield Line(f"{self.runs} runs on {', '.join(shapes[:4])}{', ...' * (len(shapes) > 4)}")
+        rows = [
+            (runner, *(("", "") if median is None else (f"{median:.2f}", f"{low:.2f} to {high:.2f}")), note)
+            for runner, median, low, high, note in self.timings
+        ]
+        yield Grid(("runner", "median ms", "quartiles", "parity"), rows)
+        yield Line(f"Slowest nodes on {self.parity[0].device}, each synchronised on its own:")
+        yield Grid(("node", "operator", "ms"), [(node, op, f"{ms:.3f}") for node, op, ms in self.slowest])
+
+
+def bench(
+    path: Path,
+    inputs: Any,
+    devices: Sequence[str],
+    dims: Mapping[str, int],
+    runs: int,
+    warm_up: int,
+    progress: Progress,
+) -> BenchReport:
+    """Our inputs are on the device before the clock starts, and our outputs stay there."""
+    report = BenchReport(runs)
+    targets = [choose_device(name) for name in devices or present_devices()]
+    progress("loading", 0, None)
+    module = load(path, trainable=False)
+
+    def timed(runner: str, work: Callable[[], object], note: str) -> Timing:
+        times = []
+        for index in range(warm_up + runs):
+            progress(runner, index, warm_up + runs)
+            times.append(_milliseconds(work))
+        low, median, high = statistics.quantiles(times[warm_up:], n=4, method="inclusive")
+        return Timing(runner, median, low, high, note)
+
+    for device in targets:
+        progress(f"checking parity on {device}", 0, None)
+        report.parity.append(parity := check_parity(module.to(device), inputs, reference=path, dims=dims))
+        if parity.unchecked and inputs is None and not parity.outputs:
+            return report  # nothing shows that the made-up inputs are valid
+        inputs = parity.inputs
+        placed = {
+            port.name: runtime.move(
+                from_numpy(inputs[port.name]),
+                "cpu" if port.onnx_type in HOST_ONLY or port.shape == () else device,
+                None,
+            )
+            for port in module.onnx_inputs
+        }
+        report.timings.append(timed(f"onnx-mps {device.type}", partial(_run, module, placed), parity.status))
+        report.slowest = report.slowest or _slowest_nodes(module, placed)
+    for provider in (name for name in _PROVIDERS if name in onnxruntime.get_available_providers()):
+        try:
+            session = onnxruntime.InferenceSession(path, providers=[provider])
+            feeds = {name: value for name, value in inputs.items() if value is not None}
+            report.timings.append(timed(_PROVIDERS[provider], partial(session.run, None, feeds), ""))
+        except Exception as error:  # onnxruntime's errors share no base class
+            report.timings.append(Timing(_PROVIDERS[provider], note=f"failed: {error}"))
+    return report
+
+
+def _milliseconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return (time.perf_counter() - start) * 1000
+
+
+def _run(module: OnnxModule, inputs: Mapping[str, Any]) -> None:
+    with torch.no_grad():
+        module(**inputs)
+    synchronize(module.device)
+
+
+def _slowest_nodes(module: OnnxModule, inputs: Mapping[str, Any]) -> list[NodeTime]:
+    times: dict[fx.Node, list[float]] = defaultdict(list)
+    device = module.device
+
+    def watch(node: fx.Node, run: Callable[[], Any]) -> Any:
+        start = time.perf_counter()
+        result = run()
+        synchronize(device)
+        if PLACE in node.meta and origins_of(node):
+            times[node].append((time.perf_counter() - start) * 1000)
+        return result
+
+    for _ in range(_PROFILED_PASSES):
+        run_stepwise(module, inputs, watch)
+    nodes = [
+        NodeTime(
+            origins[0].name or origins[0].output,
+            "+".join(dict.fromkeys(o.op for o in reversed(origins))),
+            statistics.median(each),
+        )
+        for node, each in times.items()
+        if (origins := origins_of(node))
+    ]
+    return sorted(nodes, key=lambda node: -node.ms)[:_SLOWEST_SHOWN]

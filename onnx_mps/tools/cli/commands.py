@@ -1,0 +1,160 @@
+"""Each command imports what it needs itself, so that `--help` does not wait for torch."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onnx_mps.tools.cli.terminal import AGREE, CANNOT_RUN, DISAGREE, show, working
+
+app = typer.Typer(
+    help="Run, check and time ONNX models as PyTorch modules. Exit codes: 0 agrees, 1 disagrees, 2 cannot run.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Model = Annotated[Path, typer.Argument(help="An .onnx file.", show_default=False)]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--inputs",
+        "--input",
+        "-i",
+        metavar="FILE",
+        help="FILE.npz, FILE.npy or NAME=FILE.npy; repeatable. By default seeded inputs are made up.",
+    ),
+]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=SIZE", help="A named dimension of made-up inputs; repeatable."),
+]
+Device = Annotated[str | None, typer.Option(help="mps, cuda or cpu. By default the best one present.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Seed = Annotated[int, typer.Option(min=0, help="For made-up inputs.")]
+_EXIT_CODES = {"agrees": AGREE, "disagrees": DISAGREE, "unchecked": CANNOT_RUN}
+
+
+@app.command()
+def check(
+    model: Model,
+    inputs: Inputs = None,
+    dim: Dims = None,
+    device: Device = None,
+    reference: Annotated[Path | None, typer.Option(help="Another .onnx file for onnxruntime to run.")] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, help="Relative error; by default it follows the dtype.")
+    ] = None,
+    write_case: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Save the divergent node as a test case.")
+    ] = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Compare with onnxruntime, and find the node where they part."""
+    with working(as_json) as progress:
+        from onnx_mps.tools.cli.arrays import read_dims, read_inputs
+        from onnx_mps.tools.parity import check_parity
+
+        feeds, dims = read_inputs(inputs or ()), read_dims(dim or ())
+        report = check_parity(
+            model,
+            feeds,
+            device=device,
+            reference=reference,
+            tolerance=tolerance,
+            dims=dims,
+            seed=seed,
+            progress=progress,
+        )
+        if write_case and report.first_divergence:
+            report.notes.append(f"The test case is in {report.write_test_case(write_case)}.")
+    show(report, as_json)
+    raise typer.Exit(_EXIT_CODES[report.status])
+
+
+@app.command()
+def inspect(
+    model: Model,
+    nodes: Annotated[bool, typer.Option("--nodes", help="List every node, not only counts.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show where each node runs on mps, every wait, and what is unsupported."""
+    with working(as_json) as progress:
+        progress("translating")
+        from onnx_mps.tools import inspection
+
+        report = inspection.inspect(model)
+    report.every_node = nodes
+    show(report, as_json)
+    raise typer.Exit(CANNOT_RUN if report.unsupported else AGREE)
+
+
+@app.command()
+def run(
+    model: Model,
+    inputs: Inputs = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz file.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output file if it exists.")] = False,
+    dim: Dims = None,
+    device: Device = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Run the model once."""
+    with working(as_json) as progress:
+        from onnx_mps.tools.cli.arrays import read_dims, read_inputs, write_outputs
+        from onnx_mps.tools.cli.running import run_once
+
+        report = run_once(model, read_inputs(inputs or ()), device, read_dims(dim or ()), seed, progress)
+        if output:
+            write_outputs(output, report.arrays, overwrite)
+    show(report, as_json)
+
+
+@app.command()
+def bench(
+    model: Model,
+    inputs: Inputs = None,
+    dim: Dims = None,
+    device: Annotated[list[str] | None, typer.Option(help="Repeatable. By default every device present.")] = None,
+    runs: Annotated[int, typer.Option(min=2, help="Timed passes for each runner.")] = 20,
+    warm_up: Annotated[int, typer.Option(min=0, help="Untimed passes before them.")] = 3,
+    as_json: Json = False,
+) -> None:
+    """Check parity, then time each device beside onnxruntime."""
+    with working(as_json) as progress:
+        from onnx_mps.tools.bench import bench as run_bench
+        from onnx_mps.tools.cli.arrays import read_dims, read_inputs
+
+        report = run_bench(
+            model, read_inputs(inputs or ()), device or (), read_dims(dim or ()), runs, warm_up, progress
+        )
+    show(report, as_json)
+    raise typer.Exit(max(_EXIT_CODES[parity.status] for parity in report.parity))
+
+
+@app.command()
+def selftest(
+    device: Annotated[str, typer.Option(help="On cpu or cuda, the kernels' twins are checked.")] = "mps",
+    as_json: Json = False,
+) -> None:
+    """Check every Metal kernel and a sweep of operators against the CPU."""
+    with working(as_json) as progress:
+        from onnx_mps.tools.selftest import run_selftest
+
+        report = run_selftest(device, lambda done, total, name: progress(name, done, total))
+    show(report, as_json)
+    raise typer.Exit(AGREE if report.ok else DISAGREE)
+
+
+@app.command()
+def demo(device: Device = None, as_json: Json = False) -> None:
+    """Load, check and train a small built-in U-Net. Nothing is downloaded."""
+    with working(as_json) as progress:
+        from onnx_mps.tools.cli.demo import run_demo
+
+        report = run_demo(device, progress)
+    show(report, as_json)
+    raise typer.Exit(AGREE if report.ok else DISAGREE)

@@ -1,0 +1,198 @@
+"""Is it really on the GPU? Where each node of the file runs, and every wait."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from onnx import GraphProto, ModelProto
+from torch import fx, nn
+
+from onnx_mps.analysis.support import unsupported
+from onnx_mps.api import build_module, malformed_as_file_error, read_graph
+from onnx_mps.errors import ModelFileError, UnsupportedError
+from onnx_mps.importer.converters import apply_converters
+from onnx_mps.importer.files import ModelSource, open_model
+from onnx_mps.importer.protos import origin_of, walk
+from onnx_mps.ir import Origin
+from onnx_mps.ir.facts import UNKNOWN
+from onnx_mps.ir.operators import CUSTOM, Operator, find
+from onnx_mps.lowering.program import OPERATOR, PLACE, REASON, origins_of
+from onnx_mps.nn.calling import Port
+from onnx_mps.nn.module import OnnxModule
+from onnx_mps.nn.wrappers import unwrap
+from onnx_mps.tools.reports import Grid, Line, Markup, Report
+
+TORCH, SHADER, FUSED, FOLDED, HOST, UNSUPPORTED, UNKNOWN_PLACE = (
+    "torch",
+    "shader",
+    "fused",
+    "folded",
+    "host",
+    "unsupported",
+    "unknown",
+)
+
+
+class NodePlacement(NamedTuple):
+    name: str
+    op: str
+    placement: str
+    reason: str
+
+
+class Wait(NamedTuple):
+    """A point where the host waits for the device's queue to drain."""
+
+    node: str
+    reason: str
+
+
+@dataclass(repr=False)
+class Inspection(Report):
+    """Placement is that on mps. `every_node` lists nodes one by one, and not only counted by kind."""
+
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    nodes: list[NodePlacement]
+    waits: list[Wait] = field(default_factory=list)
+    unsupported: list[str] = field(default_factory=list)
+    every_node: bool = False
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return dict(Counter(node.placement for node in self.nodes).most_common())
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "inputs": [{"name": port.name, "type": port.description} for port in self.inputs],
+            "outputs": [{"name": port.name, "type": port.description} for port in self.outputs],
+            "counts": self.counts,
+            "nodes": [node._asdict() for node in self.nodes],
+            "waits": [wait._asdict() for wait in self.waits],
+            "unsupported": self.unsupported,
+        }
+
+    def blocks(self) -> Iterator[Line | Grid | Markup]:
+        ports = [
+            (side, port.name, port.description)
+            for side, ports in (("input", self.inputs), ("output", self.outputs))
+            for port in ports
+        ]
+        yield Grid(("", "name", "type"), ports)
+        yield Line(
+            f"{len(self.nodes):,} nodes: " + ", ".join(f"{count:,} {kind}" for kind, count in self.counts.items())
+        )
+        if self.every_node:
+            yield Grid(("node", "operator", "runs as", "reason"), self.nodes)
+        else:
+            groups: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+            for node in self.nodes:
+                groups[node.placement, "" if node.placement in (TORCH, FUSED) else node.reason][node.op] += 1
+            rows = [
+                (*group, ", ".join(f"{op} ×{n}" for op, n in ops.most_common()))
+                for group, ops in sorted(groups.items())
+            ]
+            yield Grid(("runs as", "reason", "operators"), rows)
+        if self.waits:
+            yield Line(f"Waits for the GPU: {len(self.waits)}", "yellow")
+            yield Grid(("at", "because"), self.waits)
+        elif not self.unsupported:
+            yield Line("No waits for the GPU.", "green")
+        yield from (Line(f"Cannot load: {problem}", "red") for problem in self.unsupported)
+
+
+def inspect(model: ModelSource | nn.Module) -> Inspection:
+    """Where each node runs on mps, and why. It also works on a model that `load` refuses."""
+    if isinstance(model, nn.Module):
+        return _of_module(unwrap(model), {})
+    try:
+        with malformed_as_file_error():
+            file, graph = read_graph(model)
+            apply_converters(graph)
+            causes = {}
+            for node, cause in unsupported(graph):
+                causes[node.origins[0]] = cause
+                # A stand-in that is never run, so that the rest can be placed.
+                node.domain, node.op, node.attributes, node.subgraphs = CUSTOM, "", {"module": nn.Identity()}, {}
+            return _of_module(build_module(file, graph, trainable=True, optimize=True), causes)
+    except (ModelFileError, UnsupportedError) as error:
+        problems = list(error.problems) if isinstance(error, UnsupportedError) else [str(error)]
+        return _of_unreadable(open_model(model).proto.graph, problems)
+
+
+def _of_unreadable(graph: GraphProto, problems: list[str]) -> Inspection:
+    stored = {tensor.name for tensor in graph.initializer}
+    inputs = [Port.read(info, UNKNOWN) for info in graph.input if info.name not in stored]
+    nodes = [_placed(origin_of(node), UNKNOWN_PLACE, "the model cannot be read") for node in walk(graph.node)]
+    return Inspection(inputs, [Port.read(info, UNKNOWN) for info in graph.output], nodes, unsupported=problems)
+
+
+def _placed(origin: Origin, placement: str, reason: str) -> NodePlacement:
+    return NodePlacement(origin.name or origin.output, origin.op, placement, reason)
+
+
+def _of_module(module: OnnxModule, causes: dict[Origin, str]) -> Inspection:
+    steps = [node for node in module.onnx_program.nodes() if PLACE in node.meta]
+    waits = [Wait(str(next(iter(origins_of(step)), "an output")), reason) for step in steps if (reason := _wait(step))]
+    found: dict[tuple[str, str], tuple[str, str]] = {}
+    # Later entries win: a node that also works on the device is not just shape arithmetic.
+    for step in sorted(
+        (step for step in steps if step.meta[PLACE] in ("host", "device")), key=lambda s: s.meta[PLACE] != "host"
+    ):
+        found |= {(origin.name, origin.output): _placement(module, step) for origin in origins_of(step)}
+    found |= {(origin.name, origin.output): (UNSUPPORTED, cause) for origin, cause in causes.items()}
+
+    nodes, from_data = [], set(module.input_names)
+    from_shapes: set[str] = set()
+    for proto in walk(ModelProto.FromString(module.onnx_source.skeleton).graph.node):
+        origin = origin_of(proto)
+        if origin.op in ("Shape", "Size") or (
+            from_data.isdisjoint(proto.input) and from_shapes.intersection(proto.input)
+        ):
+            from_shapes.update(proto.output)
+            unplaced = HOST, "shape arithmetic"
+        elif from_data.intersection(proto.input):
+            from_data.update(proto.output)
+            unplaced = FOLDED, "it changes nothing, repeats another node, or is not needed"
+        else:
+            unplaced = FOLDED, "it is known at load"
+        nodes.append(_placed(origin, *found.get((origin.name, origin.output), unplaced)))
+    problems = [f"{origin}: {cause}" for origin, cause in causes.items()]
+    return Inspection(module.onnx_inputs, module.onnx_outputs, nodes, waits, problems)
+
+
+def _operator(step: fx.Node) -> Operator | None:
+    return find(*step.meta[OPERATOR]) if OPERATOR in step.meta else None
+
+
+def _wait(step: fx.Node) -> str | None:
+    if step.meta[PLACE] in ("read", "write"):
+        return step.meta[REASON]
+    operator = _operator(step)
+    return operator.waits if operator and step.meta[PLACE] == "device" else None
+
+
+def _placement(module: OnnxModule, step: fx.Node) -> tuple[str, str]:
+    if step.meta[PLACE] == "host":
+        return HOST, step.meta[REASON]
+    operator = _operator(step)
+    if (
+        operator
+        and operator.shader
+        and not (operator.torch_suffices and operator.torch_suffices(step.args, step.kwargs))
+    ):
+        return SHADER, f"Metal kernel {operator.shader}"
+    is_layer = step.op == "call_module"
+    what = (
+        f"{type(module.get_submodule(str(step.target))).__name__} {step.target}"
+        if is_layer
+        else operator.name
+        if operator
+        else step.name
+    )
+    if len(origins_of(step)) > 1:
+        return FUSED, f"part of {what}"
+    return TORCH, f"layer {what}" if is_layer else "torch operator"

@@ -1,0 +1,36 @@
+"""What must hold of every kernel in the package."""
+
+import pytest
+import torch
+
+from onnx_mps.mps.kernels import all_kernels
+from onnx_mps.mps.kernels.kernel import moved
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="shaders run on mps")
+
+each_kernel = pytest.mark.parametrize("kernel", all_kernels(), ids=lambda kernel: kernel.name)
+
+
+@each_kernel
+def test_the_shader_agrees_with_its_twin(kernel):
+    for dtype in kernel.dtypes:
+        kernel.check(kernel, [case for seed in (1, 2, 3) for case in kernel.cases(dtype, seed)])
+
+
+@each_kernel
+def test_the_twin_runs_on_the_device(kernel):
+    for dtype in kernel.dtypes:
+        kernel.check(kernel.twin, kernel.cases(dtype))
+
+
+@each_kernel
+def test_no_access_is_out_of_bounds(kernel, counts, monkeypatch):
+    kernel(*moved(kernel.cases(torch.float32)[0], "mps"))
+    monkeypatch.setenv("ONNX_MPS_SANITIZE", "1")
+    kernel.check(kernel, kernel.cases(torch.float32, seed=1))
+
+
+@each_kernel
+def test_the_operator_is_registered_correctly(kernel):
+    arguments = moved(kernel.cases(torch.float32)[0], "mps")
+    torch.library.opcheck(getattr(torch.ops.onnx_mps, kernel.name), arguments)

@@ -1,0 +1,213 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import helper, numpy_helper
+
+import onnx_mps
+from onnx_mps.ir import operators
+from onnx_mps.tools.parity.comparison import compare
+from tests import zoo
+from tests.graphs import make_model, node_model, run_onnxruntime
+from tests.tools.models import X, stack
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    monkeypatch.setattr(operators, "_TABLE", dict(operators._TABLE))
+
+
+def test_a_right_model_agrees(device):
+    report = onnx_mps.check_parity(stack(), device=device, dims={"batch": 5})
+    assert report.ok
+    assert (report.first_divergence, report.steps, report.inputs["x0"].shape) == (None, [], (5, 16))
+    assert report.device.startswith(device)
+    assert json.loads(report.to_json())["outputs"][0]["error"] < 1e-5
+
+
+@pytest.mark.parametrize("inputs", [X, [X], (torch.from_numpy(X),), {"x0": X.astype(np.float64)}])
+def test_inputs_in_any_form(inputs):
+    report = onnx_mps.check_parity(stack(), inputs)
+    assert report.ok
+    assert report.inputs["x0"].tolist() == X.tolist()
+
+
+def test_a_tuned_module_is_held_to_its_current_weights_and_left_as_it_is(accelerator):
+    module = onnx_mps.load(stack()).train()
+    module.fc1.weight.data *= 2
+    assert onnx_mps.check_parity(module).ok
+    assert onnx_mps.check_parity(module, device=accelerator).ok
+    assert (module.device.type, module.training, module.fc1.training) == ("cpu", True, True)
+
+
+def test_a_scaled_weight_is_blamed_and_not_those_who_inherit_its_error(device, tmp_path):
+    module = onnx_mps.load(stack()).to(device)
+    module.fc1.weight.data *= 1.05
+    report = onnx_mps.check_parity(module, X, reference=stack())
+    assert not report.ok
+    assert set(report.first_divergence.nodes) == {"/fc1/MatMul", "/fc1/Add"}
+    assert "/fc1/MatMul" in str(report.first_divergence)
+    assert report.first_divergence.on_cpu
+    assert [step.value for step in report.steps if step.at_fault] == ["a1"]
+    assert report.steps[-1].inherited.error > 1e-3 > report.steps[-1].own.error
+
+    folder = report.write_test_case(tmp_path / "case")
+    case = onnx.load(folder / "model.onnx")
+    onnx.checker.check_model(case)
+    given, wanted = (
+        numpy_helper.to_array(onnx.load_tensor(next(folder.glob(f"*/{end}_0.pb")))) for end in ("input", "output")
+    )
+    assert [node.op_type for node in case.graph.node] == ["MatMul", "Add"]
+    np.testing.assert_array_equal(run_onnxruntime(case, {"x1": given})[0], wanted)
+    with pytest.raises(onnx_mps.SaveError, match="not empty"):
+        report.write_test_case(folder)
+
+
+@pytest.mark.usefixtures("own_registry")
+def test_a_wrong_operator_is_ours(device):
+    onnx_mps.register_op("Tanh")(lambda x: x.clamp(-1, 1))
+    divergence = onnx_mps.check_parity(stack(), device=device).first_divergence
+    assert (divergence.nodes, divergence.on_cpu) == (("/act1",), True)
+
+
+@pytest.mark.usefixtures("own_registry")
+def test_a_fault_of_the_device_is_told_apart(accelerator):
+    onnx_mps.register_op("Tanh")(lambda x: x.tanh() if x.is_cpu else x.clamp(-1, 1))
+    divergence = onnx_mps.check_parity(stack(), device=accelerator).first_divergence
+    assert (divergence.nodes, divergence.on_cpu) == (("/act1",), False)
+    assert f"only on {accelerator}" in divergence.text
+
+
+def test_half_precision_passes_until_it_overflows(device):
+    assert onnx_mps.check_parity(onnx_mps.load(stack()).to(device).half(), X).ok
+    report = onnx_mps.check_parity(onnx_mps.load(stack("Relu", gain=100)).to(device).half(), X)
+    assert not report.ok
+    assert "/fc1/MatMul" in report.first_divergence.nodes
+    assert "float16 overflow" in report.first_divergence.text
+
+
+@pytest.mark.usefixtures("own_registry")
+@pytest.mark.parametrize(
+    ("wrong", "flaw"),
+    [(lambda x: x[None].abs(), "shape"), (lambda x: x.abs().half(), "dtype"), (lambda x: x.sqrt() ** 2, "NaN")],
+)
+def test_a_wrong_shape_dtype_or_nan_never_passes(wrong, flaw):
+    onnx_mps.register_op("Abs")(wrong)
+    report = onnx_mps.check_parity(*node_model("Abs", [X]), tolerance=1e9)
+    assert not report.ok
+    assert flaw in report.outputs[0].flaw
+
+
+def test_errors_hide_neither_among_many_nor_behind_a_mask():
+    many = np.ones(10**8 // 25, np.float32)
+    assert not compare(np.concatenate([many[1:], [1.5]]), many).within(1e-3)
+    assert not compare(np.float32([2, -3e38]), np.float32([1, -3e38])).within(1e-3)
+    assert compare(np.float16([1, -65504]), np.float32([1, -3e38])).within(1e-3)
+    assert not compare(np.float32([2e-9]), np.float32([1e-9])).within(1e-3)
+
+
+def test_rounding_that_the_model_amplifies_raises_no_false_alarm():
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 13]> g (float[?,?] x) => (float[?,?] y) {
+        m = ReduceMean<axes=[0]>(x)  s = Mul(x, x)  q = ReduceMean<axes=[0]>(s)  p = Mul(m, m)  y = Sub(q, p) }""")
+    report = onnx_mps.check_parity(model, np.random.default_rng(0).normal(200, 1, (4000, 8)), device="cpu")
+    assert report.outputs[0].error > report.tolerance
+    assert report.ok
+    assert "amplifies rounding" in report.notes[0]
+
+
+def test_inner_values_are_compared_a_window_at_a_time(monkeypatch):
+    monkeypatch.setattr("onnx_mps.tools.parity.reference.WINDOW_BYTES", 2 * X.nbytes)
+    report = onnx_mps.check_parity(stack(), X, reference=stack("Sigmoid"))
+    assert [step.at_fault for step in report.steps] == [False, False, False, True, False, False]
+
+
+def test_nan_on_both_sides_is_no_agreement():
+    assert onnx_mps.check_parity(*node_model("Sqrt", [-abs(X)])).status == "unchecked"
+
+
+def test_random_operators_raise_no_false_alarm_and_hide_no_fault(device):
+    model = stack()
+    model.graph.node.insert(0, helper.make_node("RandomNormalLike", ["x0"], ["noise"]))
+    model.graph.node[1].input[0] = "noise"
+    module = onnx_mps.load(model).to(device)
+    assert onnx_mps.check_parity(module).ok
+    module.fc2.weight.data *= 1.1
+    assert "/fc2/MatMul" in onnx_mps.check_parity(module, reference=model).first_divergence.nodes
+
+
+def test_onnxruntimes_rounding_of_activations_raises_no_false_alarm(device):
+    rng = np.random.default_rng(0)
+    inputs = [rng.standard_normal((2, 64), "f"), rng.integers(0, 256, (8, 2, 16), np.uint8), rng.random(16, "f")]
+    attributes = {"K": 64, "N": 8, "bits": 4, "block_size": 32, "accuracy_level": 4}
+    report = onnx_mps.check_parity(
+        *node_model("MatMulNBits", inputs, stored=[1, 2], domain="com.microsoft", **attributes), device=device
+    )
+    assert report.ok
+    assert report.tolerance == 1e-3
+
+
+@pytest.mark.usefixtures("own_registry")
+def test_what_onnxruntime_cannot_run_is_unchecked():
+    onnx_mps.register_op("Twice", domain="acme")(lambda x: 2 * x)
+    report = onnx_mps.check_parity(node_model("Twice", [X], domain="acme")[0])
+    assert (report.ok, report.status) == (False, "unchecked")
+    assert "Twice" in report.unchecked
+
+
+def test_made_up_inputs_are_valid_and_seeded():
+    nodes = [
+        helper.make_node("Gather", ["table.weight", "ids"], ["rows"]),
+        helper.make_node("Cast", ["attention_mask"], ["keep"], to=1),
+        helper.make_node("MatMul", ["keep", "rows"], ["y"]),
+    ]
+    model = make_model(nodes, {}, ["y"], {"table.weight": X[:3]})
+    model.graph.input.extend(helper.make_tensor_value_info(name, 7, ["b", "n"]) for name in ("ids", "attention_mask"))
+    first, second = (onnx_mps.check_parity(model, dims={"b": 2}) for _ in range(2))
+    assert first.ok
+    assert first.inputs["ids"].shape == first.inputs["attention_mask"].shape == (2, 16)
+    assert (set(first.inputs["ids"].flat), set(first.inputs["attention_mask"].flat)) == ({0, 1, 2}, {1})
+    assert first.inputs["ids"].tolist() == second.inputs["ids"].tolist()
+    with pytest.raises(onnx_mps.InputError, match=r"'batch'.*\['b', 'n'\]"):
+        onnx_mps.check_parity(model, dims={"batch": 2})
+
+
+def test_inputs_that_cannot_be_guessed_are_asked_for():
+    report = onnx_mps.check_parity(node_model("Reshape", [X, np.array([7, 11])], stored=[1])[0])
+    assert report.status == "unchecked"
+    assert "pass real values for 'x0'" in report.unchecked
+
+
+def test_names_stay_text_in_every_rendering():
+    model = stack(name=lambda text: f"{text}<script>[/bold]\x1b[2J\n")
+    module = onnx_mps.load(model)
+    next(module.parameters()).data *= 2
+    for report in (onnx_mps.check_parity(module, reference=model), onnx_mps.inspect(module)):
+        report.every_node = True
+        assert "<script>" not in report._repr_html_()
+        assert "&lt;script&gt;" in report._repr_html_()
+        assert "<script>[/bold]\\x1b[2J\\n" in str(report)
+        assert json.loads(report.to_json())
+    assert "<svg" in onnx_mps.check_parity(module, reference=model)._repr_html_()
+
+
+@pytest.mark.download
+@pytest.mark.quick
+def test_a_scaled_weight_in_minilm_is_found(accelerator):
+    module = onnx_mps.load(path := zoo.build("minilm")).to(accelerator)
+    module.get_submodule("encoder.layer.3.output.dense").weight.data *= 1.02
+    report = onnx_mps.check_parity(module, reference=path)
+    assert "/encoder/layer.3/output/dense/MatMul" in report.first_divergence.nodes
+    assert sum(step.at_fault for step in report.steps) == 1
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("name", zoo.ZOO)
+def test_every_zoo_model_is_checked_on_made_up_inputs(name):
+    report = onnx_mps.check_parity(zoo.build(name))
+    if name == "kokoro_int8" and "shape" in str(report.outputs[0].flaw):
+        # A flipped rounding changes its durations. Another length never passes, but no node may be blamed.
+        assert report.first_divergence.on_cpu is None
+    else:
+        assert report.ok, report
