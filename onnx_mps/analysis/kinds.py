@@ -1,34 +1,49 @@
-"""Groups of types and standard operators that several passes treat alike."""
+"""Families of types and of operators that several passes treat alike.
+
+An operator joins a family by what it declares where it is registered; see `Operator`. The sets hold `Node.kind`s.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
 
 from onnx import TensorProto
 
+import onnx_mps.ops  # noqa: F401  (registers the operators)
+from onnx_mps.ir.graph import Node, Value
+from onnx_mps.ir.operators import Operator, operators
+
 HALVES = frozenset({TensorProto.FLOAT16, TensorProto.BFLOAT16})
 FLOATS = HALVES | {TensorProto.FLOAT, TensorProto.DOUBLE}
-ELEMENTWISE = frozenset(
-    """Abs Add And BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil Clip Cos Div Equal Exp Floor Greater
-    GreaterOrEqual IsInf IsNaN Less LessOrEqual Log Max Min Mod Mul Neg Not Or Pow Reciprocal Relu Round Sign Sin Sqrt
-    Sub Sum Where Xor""".split()  # noqa: SIM905
-)
-# Their result can share its first input's memory.
-VIEWS = frozenset(
-    {
-        "Expand",
-        "Flatten",
-        "Identity",
-        "Reshape",
-        "Slice",
-        "Split",
-        "Squeeze",
-        "Transpose",
-        "Unsqueeze",
-        "onnx_mps.SwapAxes",
-    }
-)
-REDUCTIONS = frozenset(
-    {"ArgMax", "ArgMin", "CumSum", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"}
-)
-# Their result's size comes from a value, not from an input's size.
-GROWING = frozenset({"ConstantOfShape", "Expand", "Range", "Tile"})
-SIZE_KEEPING = (
-    ELEMENTWISE | VIEWS | REDUCTIONS | {"Concat", "Gather", "GatherElements", "ScatterND", "Trilu"}
-) - GROWING
+
+
+def _kinds(belongs: Callable[[Operator], object]) -> frozenset[str]:
+    return frozenset(f"{each.domain}.{each.name}".lstrip(".") for each in operators() if belongs(each))
+
+
+ELEMENTWISE = _kinds(lambda operator: operator.elementwise)
+MOVING = _kinds(lambda operator: operator.moves)
+VIEWS = _kinds(lambda operator: operator.view)
+REDUCTIONS = _kinds(lambda operator: operator.reduces)
+GROWING = _kinds(lambda operator: operator.grows)
+QUANTIZED = _kinds(lambda operator: operator.quantized)
+ROUNDING = _kinds(lambda operator: operator.rounds)
+# Small inputs give a small result. ScatterND is in no family, since it can both move and combine elements.
+SIZE_KEEPING = (ELEMENTWISE | MOVING | REDUCTIONS | {"ScatterND"}) - GROWING
+
+
+def moved_inputs(node: Node) -> list[Value]:
+    """The inputs whose elements reach the result unchanged."""
+    operator = node.operator
+    return _inputs_at(node, operator.positions(operator.moves, len(node.inputs))) if operator else []
+
+
+def scale_inputs(node: Node) -> list[Value]:
+    """The inputs that are quantisation scales. A variadic parameter may hold codes too, which are left out."""
+    operator = node.operator
+    found = _inputs_at(node, operator.positions(operator.scales, len(node.inputs))) if operator else []
+    return [value for value in found if value.dtype is None or value.dtype in FLOATS]
+
+
+def _inputs_at(node: Node, positions: list[int]) -> list[Value]:
+    return [value for position in positions if (value := node.inputs[position]) is not None]

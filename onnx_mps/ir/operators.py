@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, get_args, get_origin
@@ -79,6 +79,20 @@ class Operator:
     refuse: from the attributes and input types, the cause why a node cannot be computed exactly, or None.
     types, ranks: inference for operators that have no ONNX schema. By default all outputs have the type of the
         first input and an unknown rank.
+
+    What the operator is, for the passes that treat a whole family alike:
+
+    elementwise: each element of the result depends only on the inputs' elements at its place, after broadcasting.
+    expression: that dependence in the Metal language, over the function's parameters as floats. It implies
+        `elementwise`. A variadic operator combines `a` and `b`. Where an attribute chooses between formulas, this
+        is a function of the attributes, which gives None for a case that has no formula.
+    moves: the inputs whose elements it only selects, repeats or rearranges.
+    view: the result can share the first input's memory. It implies that this input is moved.
+    reduces: it combines the elements along some axes, so the result is no larger than the input.
+    grows: the result's size comes from an input's value, not from its size.
+    quantized: it reads or writes quantised numbers. `scales` and `rounds` imply it.
+    scales: the inputs that hold the step between two quantised numbers.
+    rounds: its result depends on activations that are rounded to such steps, by it or just before it.
     """
 
     function: Callable[..., Any]
@@ -94,6 +108,29 @@ class Operator:
     refuse: Callable[[Attributes, Sequence[int | None]], str | None] | None = None
     types: Rule | None = None
     ranks: Rule | None = None
+    elementwise: bool = False
+    expression: str | Callable[[Attributes], str | None] | None = None
+    moves: tuple[str, ...] = ()
+    view: bool = False
+    reduces: bool = False
+    grows: bool = False
+    quantized: bool = False
+    scales: tuple[str, ...] = ()
+    rounds: bool = False
+
+    def __post_init__(self) -> None:
+        implied = {
+            "elementwise": self.elementwise or self.expression is not None,
+            "moves": self.moves or ((self.signature.inputs[0].name,) if self.view else ()),
+            "quantized": self.quantized or self.rounds or bool(self.scales),
+        }
+        for name, value in implied.items():
+            object.__setattr__(self, name, value)
+
+    def positions(self, names: Collection[str], count: int) -> list[int]:
+        """Which of a node's `count` inputs fill the named parameters."""
+        parameters = [self.signature.input_at(index) for index in range(count)]
+        return [index for index, parameter in enumerate(parameters) if parameter and parameter.name in names]
 
     @cached_property
     def signature(self) -> Signature:

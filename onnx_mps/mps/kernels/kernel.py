@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import platform
 import threading
 import warnings
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from onnx_mps.mps.kernels.gradients import as_tuple, save_arguments, twin_gradients
 from onnx_mps.mps.kernels.library import METAL_TYPES, DryLibrary, Library, read_source, specialise
+from onnx_mps.mps.kernels.watching import is_transformed, is_watched
 
 Arguments = tuple[Any, ...]
 Probe = Callable[[torch.dtype, torch.Generator], Iterable[Arguments]]
@@ -24,7 +24,7 @@ Probe = Callable[[torch.dtype, torch.Generator], Iterable[Arguments]]
 # Relative, and absolute for values under 1: a few roundings of each type.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # Metal numbers threads in 32 bits.
-_TOO_MANY_ELEMENTS = 2**31
+TOO_MANY_ELEMENTS = 2**31
 
 
 class ShaderFallbackWarning(RuntimeWarning):
@@ -43,6 +43,7 @@ class MetalKernel:
         operator's schema (see `torch.library.custom_op`). The first argument is a tensor; all are passed by position.
     probe: `probe(dtype, generator)` gives tuples of small arguments on the CPU that reach every path of the shader.
         If the shader does not compile or disagrees with the twin on them, the twin takes over, with one warning.
+    strided: tensors reach the launcher as they are, and it hands their strides to the shader.
     """
 
     def __init__(
@@ -54,24 +55,31 @@ class MetalKernel:
         twin: Callable[..., Any],
         probe: Probe,
         dtypes: Sequence[torch.dtype] = tuple(METAL_TYPES),
+        strided: bool = False,
     ) -> None:
         if unknown := set(dtypes) - set(METAL_TYPES):
             raise ValueError(f"kernel {name!r}: a shader takes float32, float16 or bfloat16, not {unknown.pop()}")
         self.name, self.launcher, self.twin, self.probe, self.dtypes = name, launcher, twin, probe, tuple(dtypes)
+        self.strided = strided
         self._source = read_source(source) if isinstance(source, Path) else source
-        self._libraries: dict[torch.dtype, Library | None] = {}
+        self._libraries: dict[torch.dtype | None, Library | None] = {}
         self._lock = threading.Lock()
 
         schema = torch.library.infer_schema(twin, mutates_args=())
         definition = torch.library.custom_op(
             f"onnx_mps::{name}",
-            lambda *arguments: self._compute(arguments, _tensors(arguments)),
+            lambda *arguments: self._compute(arguments),
             mutates_args=(),
             schema=schema,
         )
         definition.register_fake(lambda *arguments: self.launch(DryLibrary(), *arguments))
         definition.register_autograd(partial(twin_gradients, twin), setup_context=save_arguments)
         self._operator = getattr(torch.ops.onnx_mps, name).default
+        # By the number of arguments, since a caller may leave out those that have defaults.
+        takes_tensor = [str(each.type) in ("Tensor", "Optional[Tensor]") for each in self._operator._schema.arguments]
+        self._tensor_positions = [
+            [position for position in range(count) if takes_tensor[position]] for count in range(len(takes_tensor) + 1)
+        ]
 
     def __repr__(self) -> str:
         return f"MetalKernel({self.name!r})"
@@ -79,15 +87,12 @@ class MetalKernel:
     def __call__(self, *arguments: Any) -> Any:
         if not arguments[0].is_mps:
             return self.twin(*arguments)
-        if torch.compiler.is_compiling():
-            return self._operator(*arguments)
-        tensors = _tensors(arguments)
-        if _are_transformed(tensors):
-            return self.twin(*arguments)
         # The dispatcher costs more than a launch, so only calls that something records go through it.
-        if wants_gradient(*tensors) or torch.jit.is_tracing() or torch.overrides.has_torch_function(tensors):
+        if is_watched(arguments):
+            return self.twin(*arguments) if is_transformed() else self._operator(*arguments)
+        if torch.is_grad_enabled() and wants_gradient(*_tensors(arguments)):
             return self._operator(*arguments)
-        return self._compute(arguments, tensors)
+        return self._compute(arguments)
 
     def source_for(self, dtype: torch.dtype) -> str:
         """The text that the compiler gets."""
@@ -99,6 +104,8 @@ class MetalKernel:
 
     def launch(self, library: Library, *arguments: Any) -> Any:
         """Run the launcher against any library compiled from `source_for`, unchecked and without gradients."""
+        if self.strided:
+            return self.launcher(library, *arguments)
         return self.launcher(library, *[a.contiguous() if isinstance(a, Tensor) else a for a in arguments])
 
     def check(self, run: Callable[..., Any], cases: Iterable[Arguments], device: torch.device | str = "mps") -> None:
@@ -117,11 +124,21 @@ class MetalKernel:
         self.check(partial(self.launch, library), self.cases(dtype))
         return library
 
-    def _compute(self, arguments: Arguments, tensors: list[Tensor]) -> Any:
-        on_gpu = tensors[0].is_mps and max(map(Tensor.numel, tensors)) < _TOO_MANY_ELEMENTS
-        library = self._library(_float_type(tensors)) if on_gpu else None
-        if library is not None:
-            return self.launch(library, *arguments)
+    def _compute(self, arguments: Arguments) -> Any:
+        """Every launch runs this, so it looks at each argument once and calls no helper."""
+        ready, dtype, fits = list(arguments), None, arguments[0].is_mps
+        for position in self._tensor_positions[len(arguments)]:
+            tensor = arguments[position]
+            if tensor is None:
+                continue
+            if dtype is None and tensor.dtype.is_floating_point:
+                dtype = tensor.dtype
+            if tensor.numel() >= TOO_MANY_ELEMENTS:
+                fits = False
+            if not (self.strided or tensor.is_contiguous()):
+                ready[position] = tensor.contiguous()
+        if fits and (library := self._libraries.get(dtype) or self._library(dtype or torch.float32)):
+            return self.launcher(library, *ready)
         # Like a shader's results, which the compiler was promised: fresh and contiguous.
         results = self.twin(*arguments)
         copies = tuple(result.clone(memory_format=torch.contiguous_format) for result in as_tuple(results))
@@ -161,15 +178,3 @@ def wants_gradient(*tensors: Tensor | None) -> bool:
 
 def _tensors(arguments: Arguments) -> list[Tensor]:
     return [argument for argument in arguments if isinstance(argument, Tensor)]
-
-
-def _are_transformed(tensors: list[Tensor]) -> bool:
-    """Inside `torch.vmap`, `torch.func.grad` and their kin, which only torch's own operators can serve."""
-    return any(map(operator.is_not, map(torch.func.debug_unwrap, tensors), tensors))
-
-
-def _float_type(tensors: list[Tensor]) -> torch.dtype:
-    for tensor in tensors:
-        if tensor.is_floating_point():
-            return tensor.dtype
-    return torch.float32

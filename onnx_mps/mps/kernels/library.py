@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +43,10 @@ class Library:
             raise AttributeError(name)
         function = getattr(self._compiled, name)
 
-        def launch(*arguments: Any, threads: int | Sequence[int], **options: Any) -> None:
-            if threads if isinstance(threads, int) else math.prod(threads):
-                function(*arguments, threads=threads, **options)
+        def launch(*arguments: Any, **options: Any) -> None:
+            threads = options["threads"]
+            if threads if isinstance(threads, int) else all(threads):
+                function(*arguments, **options)
 
         # Each look-up on torch's library builds a pipeline.
         setattr(self, name, launch)

@@ -12,22 +12,22 @@ from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.standard.activations import flat_softmax, softplus, swish
 
 
-@contrib_op("Gelu")
+@contrib_op("Gelu", expression="gelu(x)")
 def gelu(x: Tensor) -> Tensor:
     return F.gelu(x)
 
 
-@contrib_op("BiasGelu", weights=("b",))
+@contrib_op("BiasGelu", weights=("b",), expression="gelu(a + b)")
 def bias_gelu(a: Tensor, b: Tensor) -> Tensor:
     return F.gelu(a + b)
 
 
-@contrib_op("FastGelu", weights=("bias",))
+@contrib_op("FastGelu", weights=("bias",), expression="tanh_gelu(x + bias)")
 def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.gelu(x if bias is None else x + bias, approximate="tanh")
 
 
-@contrib_op("QuickGelu")
+@contrib_op("QuickGelu", expression="x * logistic(alpha * x)")
 def quick_gelu(x: Tensor, *, alpha: float = 1.7020000219345093) -> Tensor:
     return swish(x, alpha=alpha)
 
@@ -38,7 +38,7 @@ def bias_split_gelu(x: Tensor, bias: Tensor) -> Tensor:
     return value * F.gelu(gate)
 
 
-@contrib_op("BiasAdd", weights=("bias",))
+@contrib_op("BiasAdd", weights=("bias",), expression="x + bias + skip")
 def bias_add(x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
     return x + bias + skip
 
@@ -56,11 +56,11 @@ def bias_softmax(data: Tensor, bias: Tensor, *, is_inner_broadcast: int, axis: i
     return flat_softmax(total.reshape(data.shape), axis=axis)
 
 
-@contrib_op("ScaledTanh", domain="")
+@contrib_op("ScaledTanh", domain="", expression="alpha * bounded_tanh(beta * input)")
 def scaled_tanh(input: Tensor, *, alpha: float, beta: float) -> Tensor:
     return torch.tanh(input * beta) * alpha
 
 
-@contrib_op("ParametricSoftplus", domain="")
+@contrib_op("ParametricSoftplus", domain="", expression="alpha * softplus(beta * x)")
 def parametric_softplus(x: Tensor, *, alpha: float, beta: float) -> Tensor:
     return softplus(x * beta) * alpha

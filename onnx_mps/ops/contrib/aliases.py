@@ -19,14 +19,14 @@ from onnx_mps.ops.standard.pad import pad
 from onnx_mps.ops.standard.pool import max_pool
 from onnx_mps.ops.standard.sampling import grid_sample
 
-contrib_op("DynamicSlice", domain="")(slice_)
-contrib_op("GatherND", ranks=None)(gather_nd)
+contrib_op("DynamicSlice", domain="", view=True)(slice_)
+contrib_op("GatherND", ranks=None, moves=("data",))(gather_nd)
 contrib_op("GridSample")(grid_sample)
 contrib_op("Pad")(pad)
 contrib_op("Trilu")(trilu)
 
 
-@contrib_op("Range", ranks=always(1))
+@contrib_op("Range", ranks=always(1), grows=True)
 def range_with_default_step(
     start: Number,
     limit: Number,
@@ -39,7 +39,7 @@ def range_with_default_step(
     return range_(start, limit, delta, device=device, input_types=input_types, torch_types=torch_types)
 
 
-@contrib_op("ExpandDims", ranks=lambda ranks, attributes: [None if ranks[0] is None else ranks[0] + 1])
+@contrib_op("ExpandDims", ranks=lambda ranks, attributes: [None if ranks[0] is None else ranks[0] + 1], view=True)
 def expand_dims(x: Tensor, axis: Int) -> Tensor:
     return x.unsqueeze(axis)
 
@@ -73,12 +73,12 @@ def nhwc_max_pool(
     return pooled[0].movedim(1, -1)
 
 
-@contrib_op("Affine", domain="")
+@contrib_op("Affine", domain="", expression="x * alpha + beta")
 def affine(x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
     return x * alpha + beta
 
 
-@contrib_op("Scale", domain="")
+@contrib_op("Scale", domain="", expression="input * scale")
 def scale_by(input: Tensor, *, scale: float = 1.0) -> Tensor:
     return input * scale
 

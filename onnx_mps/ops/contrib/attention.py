@@ -166,7 +166,15 @@ def attention(
     )
 
 
-@contrib_op("QAttention", outputs=2, weights=("bias",), types=like(2, 2), ranks=always(3, 5))
+@contrib_op(
+    "QAttention",
+    outputs=2,
+    weights=("bias",),
+    types=like(2, 2),
+    ranks=always(3, 5),
+    scales=("input_scale", "weight_scale"),
+    rounds=True,
+)
 def quantized_attention(
     input: Tensor,
     weight: Tensor,

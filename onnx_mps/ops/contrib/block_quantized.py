@@ -92,6 +92,7 @@ class _FrozenProduct(torch.autograd.Function):
     shader="matmul_nbits",
     refuse=_refuse_block_size,
     ranks=lambda ranks, attributes: ranks[:1],
+    scales=("scales",),
 )
 def matmul_n_bits(
     a: Tensor,
@@ -215,6 +216,7 @@ def _gathered_rank(ranks: Sequence[int | None], attributes: Attributes) -> list[
     refuse=_refuse_block_size,
     types=lambda types, attributes: types[2:3],
     ranks=_gathered_rank,
+    scales=("scales",),
 )
 def gather_block_quantized(
     data: MaybePacked,

@@ -30,7 +30,7 @@ def _byte_values(quant_type: int, device: torch.device) -> Tensor:
 _kept_byte_values = cache(_byte_values)
 
 
-@contrib_op("MatMulBnb4")
+@contrib_op("MatMulBnb4", scales=("absmax",))
 def matmul_bnb4(
     a: Tensor,
     b: Tensor,

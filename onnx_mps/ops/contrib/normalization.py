@@ -136,7 +136,11 @@ def embed_layer_normalization(
 
 
 @contrib_op(
-    "QEmbedLayerNormalization", outputs=2, types=always(TensorProto.FLOAT, TensorProto.INT32), ranks=always(3, 1)
+    "QEmbedLayerNormalization",
+    outputs=2,
+    types=always(TensorProto.FLOAT, TensorProto.INT32),
+    ranks=always(3, 1),
+    scales=("word_scale", "position_scale", "segment_scale", "gamma_scale", "beta_scale"),
 )
 def quantized_embed_layer_normalization(
     input_ids: Tensor,

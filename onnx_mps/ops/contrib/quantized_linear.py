@@ -17,7 +17,14 @@ from onnx_mps.ops.standard.integer import dynamic_quantize_linear, multiplier
 from onnx_mps.ops.standard.integer_codes import codes_with_gradient, per_column, round_to_codes
 
 
-@contrib_op("MatMulIntegerToFloat", weights=("bias",), types=like(2), ranks=product_rank)
+@contrib_op(
+    "MatMulIntegerToFloat",
+    weights=("bias",),
+    types=like(2),
+    ranks=product_rank,
+    scales=("a_scale", "b_scale"),
+    rounds=True,
+)
 def matmul_integer_to_float(
     a: Tensor,
     b: Tensor,
@@ -35,7 +42,9 @@ def matmul_integer_to_float(
     return (y if bias is None else y + bias).to(dtype)
 
 
-@contrib_op("DynamicQuantizeMatMul", weights=("bias",), ranks=product_rank, shader="quantize")
+@contrib_op(
+    "DynamicQuantizeMatMul", weights=("bias",), ranks=product_rank, shader="quantize", scales=("b_scale",), rounds=True
+)
 def dynamic_quantize_matmul(
     a: Tensor, b: Tensor, b_scale: Tensor, b_zero_point: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
@@ -48,7 +57,7 @@ def _gemm_type(types: Facts, attributes: Attributes) -> Facts:
     return [types[8] if len(types) > 8 else TensorProto.FLOAT]
 
 
-@contrib_op("QGemm", types=_gemm_type, ranks=always(2))
+@contrib_op("QGemm", types=_gemm_type, ranks=always(2), scales=("a_scale", "b_scale", "y_scale"), rounds=True)
 def quantized_gemm(
     a: Tensor,
     a_scale: Tensor,

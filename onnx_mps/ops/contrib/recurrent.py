@@ -46,6 +46,8 @@ def _weights(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     refuse=refuse_activations,
     shader="lstm_gates",
     ranks=always(4, 3, 3),
+    scales=("w_scale", "r_scale"),
+    rounds=True,
 )
 def dynamic_quantize_lstm(
     x: Tensor,

@@ -90,6 +90,6 @@ def negate_first_half(x: Tensor) -> Tensor:
     return torch.cat([-first, second], -1)
 
 
-@op("AddProduct", domain="onnx_mps")
+@op("AddProduct", domain="onnx_mps", expression="x + a * b")
 def add_product(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return torch.addcmul(x, a, b)

@@ -39,6 +39,6 @@ def crop(x: Tensor, *, begins: Sequence[int], ends: Sequence[int]) -> Tensor:
     return pad_constant(x, [-n for n in begins], [-n for n in ends])
 
 
-@op("SwapAxes", domain="onnx_mps", ranks=lambda ranks, _: ranks[:1])
+@op("SwapAxes", domain="onnx_mps", ranks=lambda ranks, _: ranks[:1], view=True)
 def swap_axes(x: Tensor, *, first: int, second: int) -> Tensor:
     return x.transpose(first, second)

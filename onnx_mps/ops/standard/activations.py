@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnx_mps.ir.operators import Attributes
 from onnx_mps.mps.workarounds.empty import is_empty_on_mps, unless_empty
 from onnx_mps.mps.workarounds.reductions import along_axis
 from onnx_mps.ops.helpers.rows import row
@@ -24,17 +25,17 @@ Approximation = Literal["none", "tanh"]
 _HUNDREDTH, _SIXTH, _FIFTH = (float(np.float32(1 / n)) for n in (100, 6, 5))
 
 
-@op("Relu")
+@op("Relu", expression="larger(x, 0.0f)")
 def relu(x: Tensor) -> Tensor:
     return torch.relu(x) if x.is_floating_point() else x.clamp_min(0)
 
 
-@op("LeakyRelu")
+@op("LeakyRelu", expression="x < 0.0f ? alpha * x : x")
 def leaky_relu(x: Tensor, *, alpha: float = _HUNDREDTH) -> Tensor:
     return F.leaky_relu(x, alpha)
 
 
-@op("PRelu", weights=("slope",))
+@op("PRelu", weights=("slope",), expression="x < 0.0f ? slope * x : x")
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
     if not x.dtype.is_signed:
         return x
@@ -45,37 +46,41 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
     return where(x < 0, x * slope, x)
 
 
-@op("ThresholdedRelu")
+@op("ThresholdedRelu", expression="x > alpha ? x : 0.0f")
 def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return where(x > alpha, x, 0.0)
 
 
-@op("Elu")
+@op("Elu", expression="x < 0.0f ? alpha * exp_minus_one(x) : x")
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return F.elu(x, alpha)
 
 
-@op("Selu")
+@op("Selu", expression="gamma * (x < 0.0f ? alpha * exp_minus_one(x) : x)")
 def selu(x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Tensor:
     return F.elu(x, alpha) * gamma
 
 
-@op("Celu")
+@op("Celu", expression="x < 0.0f ? alpha * exp_minus_one(x / alpha) : x")
 def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return F.celu(x, alpha)
 
 
-@op("Gelu")
+def _gelu_expression(attributes: Attributes) -> str:
+    return "tanh_gelu(x)" if attributes.get("approximate") == "tanh" else "gelu(x)"
+
+
+@op("Gelu", expression=_gelu_expression)
 def gelu(x: Tensor, *, approximate: Approximation = "none") -> Tensor:
     return F.gelu(x, approximate=approximate)
 
 
-@op("Swish")
+@op("Swish", expression="x * logistic(alpha * x)")
 def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return F.silu(x) if alpha == 1 else x * torch.sigmoid(x * alpha)
 
 
-@op("GeGLU")
+@op("GeGLU", elementwise=True)
 def geglu(a: Tensor, b: Tensor, *, approximate: Approximation = "none") -> Tensor:
     gate = widen(a)
     # erfc keeps the negative tail, which cancels in 1 + erf.
@@ -83,40 +88,40 @@ def geglu(a: Tensor, b: Tensor, *, approximate: Approximation = "none") -> Tenso
     return (gate * b).to(a.dtype)
 
 
-@op("SwiGLU")
+@op("SwiGLU", expression="a * logistic(alpha * a) * b")
 def swiglu(a: Tensor, b: Tensor, *, alpha: float = 1.0) -> Tensor:
     return swish(a, alpha=alpha) * b
 
 
-@op("HardSigmoid")
+@op("HardSigmoid", expression="unit_clamp(alpha * x + beta)")
 def hard_sigmoid(x: Tensor, *, alpha: float = _FIFTH, beta: float = 0.5) -> Tensor:
     if alpha == _SIXTH and beta == 0.5 and x.dtype != torch.float64:
         return F.hardsigmoid(x)
     return unless_empty(torch.clamp, x * alpha + beta, 0, 1)
 
 
-@op("HardSwish")
+@op("HardSwish", expression="x * unit_clamp(x / 6.0f + 0.5f)")
 def hard_swish(x: Tensor) -> Tensor:
     return F.hardswish(x)
 
 
-@op("Mish")
+@op("Mish", expression="x * bounded_tanh(softplus(x))")
 def mish(x: Tensor) -> Tensor:
     return unless_empty(F.mish, x)
 
 
-@op("Softplus")
+@op("Softplus", expression="softplus(x)")
 def softplus(x: Tensor) -> Tensor:
     # Above the threshold torch returns x, which needs a higher one to be exact in float64.
     return unless_empty(F.softplus, x, 1, 40 if x.dtype == torch.float64 else 20)
 
 
-@op("Softsign")
+@op("Softsign", expression="x / (1.0f + fabs(x))")
 def softsign(x: Tensor) -> Tensor:
     return F.softsign(x)
 
 
-@op("Shrink")
+@op("Shrink", elementwise=True)
 def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
     if x.is_floating_point():
         return where(x < -lambd, x + bias, where(x > lambd, x - bias, 0.0))

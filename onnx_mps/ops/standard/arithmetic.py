@@ -23,7 +23,7 @@ def _can_trap(x: Tensor) -> bool:
     return x.is_cpu and x.dtype in (torch.int32, torch.int64)
 
 
-@op("Div")
+@op("Div", expression="a / b")
 def div(a: Operand, b: Operand) -> Tensor:
     like = tensor_among(a, b)
     if like.dtype in SIGNED:
@@ -39,7 +39,7 @@ def div(a: Operand, b: Operand) -> Tensor:
     return torch.div(a, b)
 
 
-@op("Mod")
+@op("Mod", elementwise=True)
 def mod(a: Operand, b: Operand, *, fmod: Literal[0, 1] = 0) -> Tensor:
     a, b = as_tensors(a, b)
     if a.dtype in SIGNED:
@@ -55,7 +55,7 @@ def mod(a: Operand, b: Operand, *, fmod: Literal[0, 1] = 0) -> Tensor:
     return where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest).copysign(b.detach())
 
 
-@op("Pow")
+@op("Pow", expression="power(x, y)")
 def power(x: Tensor, y: TensorOrNumber) -> Tensor:
     if not isinstance(y, Tensor):
         if x.is_floating_point():
@@ -88,17 +88,17 @@ def _tensor_and_others(operands: Sequence[Operand]) -> tuple[Tensor, list[Operan
     return tensors[0], [*tensors[1:], *(x for x in operands if not isinstance(x, Tensor))]
 
 
-@op("Max")
+@op("Max", expression="larger(a, b)")
 def maximum(*data: Operand) -> Tensor:
     return _bound(*_tensor_and_others(data), torch.clamp_min, torch.maximum)
 
 
-@op("Min")
+@op("Min", expression="smaller(a, b)")
 def minimum(*data: Operand) -> Tensor:
     return _bound(*_tensor_and_others(data), torch.clamp_max, torch.minimum)
 
 
-@op("Clip")
+@op("Clip", expression="smaller(larger(x, min), max)")
 def clip(x: Tensor, min: TensorOrNumber | None = None, max: TensorOrNumber | None = None) -> Tensor:
     if x.is_floating_point():
         # An omitted bound is the largest finite number, so it still clips an infinity.
@@ -112,11 +112,11 @@ def clip(x: Tensor, min: TensorOrNumber | None = None, max: TensorOrNumber | Non
     return x
 
 
-@op("Sum")
+@op("Sum", expression="a + b")
 def total(*data: Tensor) -> Tensor:
     return functools.reduce(add, data)
 
 
-@op("Mean")
+@op("Mean", elementwise=True)
 def mean(*data: Tensor) -> Tensor:
     return (total(*map(widen, data)) / len(data)).to(data[0].dtype)

@@ -18,43 +18,43 @@ from onnx_mps.ops.registry import Operand, op
 Binary = Callable[[Operand, Operand], Tensor]
 
 
-def _wrapping(name: str, function: Callable[[Any, Any], Tensor]) -> Binary:
+def _wrapping(name: str, function: Callable[[Any, Any], Tensor], expression: str | None = None) -> Binary:
     def apply(a: Operand, b: Operand) -> Tensor:
         dtype = tensor_among(a, b).dtype
         if dtype in SIGNED:
             return function(*map(to_bits, as_tensors(a, b))).view(dtype)
         return function(a, b)
 
-    return row(name, apply)
+    return row(name, apply, elementwise=True, expression=expression)
 
 
-def _comparison(name: str, function: Callable[[Any, Any], Tensor]) -> Binary:
+def _comparison(name: str, function: Callable[[Any, Any], Tensor], expression: str | None = None) -> Binary:
     def apply(a: Operand, b: Operand) -> Tensor:
         if tensor_among(a, b).dtype in SIGNED:
             return function(*map(to_ordered, as_tensors(a, b)))
         return function(a, b)
 
-    return row(name, apply)
+    return row(name, apply, elementwise=True, expression=expression)
 
 
-add = _wrapping("Add", operator.add)
-sub = _wrapping("Sub", operator.sub)
-mul = _wrapping("Mul", operator.mul)
+add = _wrapping("Add", operator.add, "a + b")
+sub = _wrapping("Sub", operator.sub, "a - b")
+mul = _wrapping("Mul", operator.mul, "a * b")
 # On mps the bitwise functions are plain Metal kernels; the logical ones go through MPSGraph.
-and_ = _wrapping("And", operator.and_)
-or_ = _wrapping("Or", operator.or_)
-xor = _wrapping("Xor", operator.xor)
+and_ = _wrapping("And", operator.and_, "a != 0.0f && b != 0.0f")
+or_ = _wrapping("Or", operator.or_, "a != 0.0f || b != 0.0f")
+xor = _wrapping("Xor", operator.xor, "a != b")
 bitwise_and = _wrapping("BitwiseAnd", operator.and_)
 bitwise_or = _wrapping("BitwiseOr", operator.or_)
 bitwise_xor = _wrapping("BitwiseXor", operator.xor)
-equal = _comparison("Equal", operator.eq)
-greater = _comparison("Greater", operator.gt)
-greater_or_equal = _comparison("GreaterOrEqual", operator.ge)
-less = _comparison("Less", operator.lt)
-less_or_equal = _comparison("LessOrEqual", operator.le)
+equal = _comparison("Equal", operator.eq, "a == b")
+greater = _comparison("Greater", operator.gt, "a > b")
+greater_or_equal = _comparison("GreaterOrEqual", operator.ge, "a >= b")
+less = _comparison("Less", operator.lt, "a < b")
+less_or_equal = _comparison("LessOrEqual", operator.le, "a <= b")
 
 
-@op("Where")
+@op("Where", expression="condition != 0.0f ? x : y")
 def where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
     like = tensor_among(x, y)
     if like.dtype in SIGNED:
@@ -64,7 +64,7 @@ def where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
     return torch.where(condition, fit(x, like.dtype), fit(y, like.dtype))
 
 
-@op("BitShift")
+@op("BitShift", elementwise=True)
 def bit_shift(x: Tensor, y: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tensor:
     width = 8 * x.element_size()
     bits, distance = to_bits(x), to_bits(y)

@@ -24,7 +24,7 @@ def _low_bits(x: Tensor, onnx_type: int) -> Tensor:
     return (x.view(TORCH_TYPES[onnx_type]) << unused) >> unused
 
 
-@op("Cast")
+@op("Cast", expression=lambda attributes: "x != 0.0f" if attributes["to"] == TensorProto.BOOL else "x")
 def cast(
     x: Tensor,
     *,

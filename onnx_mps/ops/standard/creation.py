@@ -18,7 +18,7 @@ from onnx_mps.ops.standard.gather import from_the_front
 _FLOAT_TYPE_OF = {TORCH_TYPES[code]: code for code in (*CONVERTIBLE_FLOATS, TensorProto.DOUBLE)}
 
 
-@op("Range")
+@op("Range", grows=True)
 def range_(
     start: Number,
     limit: Number,
@@ -42,7 +42,7 @@ def range_(
     return (steps * delta + start).to(dtype)
 
 
-@op("ConstantOfShape")
+@op("ConstantOfShape", grows=True)
 def constant_of_shape(
     shape: Ints, *, value: Tensor | None = None, device: torch.device, torch_types: Mapping[int, torch.dtype]
 ) -> Tensor:

@@ -24,7 +24,7 @@ def _running(name: str, function: Callable[[Tensor, int], Tensor], neutral: int)
         result = along_axis(function, widen(terms), axis).to(x.dtype)
         return flip(result, axis) if reverse else result
 
-    return row(name, apply)
+    return row(name, apply, reduces=True)
 
 
 cum_sum = _running("CumSum", torch.cumsum, neutral=0)

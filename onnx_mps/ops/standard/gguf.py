@@ -251,7 +251,7 @@ def _refuse(attributes: Attributes, input_types: Sequence[int | None]) -> str | 
     return None
 
 
-@op("DequantizePacked", refuse=_refuse)
+@op("DequantizePacked", refuse=_refuse, quantized=True)
 def dequantize_packed(
     x: Tensor,
     *,

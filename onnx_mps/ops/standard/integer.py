@@ -30,7 +30,7 @@ def dynamic_range(lowest: Tensor, highest: Tensor) -> tuple[Tensor, Tensor]:
     return scale, (lowest / scale).neg().round()
 
 
-@op("DynamicQuantizeLinear", since=11, outputs=3, shader="quantize")
+@op("DynamicQuantizeLinear", since=11, outputs=3, shader="quantize", rounds=True)
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     x = x.detach().float()
     scale, zero_point = dynamic_range(*(x.flatten() if x.numel() else x.new_zeros(1)).aminmax())
@@ -38,14 +38,14 @@ def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return quantize_linear(x, scale, zero_point), scale, zero_point
 
 
-@op("MatMulInteger", since=10)
+@op("MatMulInteger", since=10, rounds=True)
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
 ) -> Tensor:
     return integer_sum(matmul_terms(a, b, a_zero_point, b_zero_point))
 
 
-@op("ConvInteger", since=10)
+@op("ConvInteger", since=10, rounds=True)
 def conv_integer(
     x: Tensor,
     w: Tensor,
@@ -62,7 +62,7 @@ def conv_integer(
     return integer_sum(conv_terms(x, w, x_zero_point, w_zero_point, auto_pad, dilations, group, pads, strides))
 
 
-@op("QLinearMatMul", since=10)
+@op("QLinearMatMul", since=10, scales=("a_scale", "b_scale", "y_scale"), rounds=True)
 def qlinear_matmul(
     a: Tensor,
     a_scale: Tensor,
@@ -97,8 +97,15 @@ def multiplier(a_scale: Tensor, b_scale: Tensor, y_scale: Tensor | None = None) 
     return (size if y_scale is None else size / y_scale.float()).detach()
 
 
-@op("QLinearConv", since=10)
-@op("QLinearConv", domain="com.microsoft", types=like(7), ranks=like(3))
+@op("QLinearConv", since=10, scales=("x_scale", "w_scale", "y_scale"), rounds=True)
+@op(
+    "QLinearConv",
+    domain="com.microsoft",
+    types=like(7),
+    ranks=like(3),
+    scales=("x_scale", "w_scale", "y_scale"),
+    rounds=True,
+)
 def qlinear_conv(
     x: Tensor,
     x_scale: Tensor,
@@ -126,7 +133,13 @@ def qlinear_conv(
     return y.movedim(1, -1) if channels_last else y
 
 
-@op("ScaledIntegerProduct", domain="onnx_mps", types=always(TensorProto.FLOAT))
+@op(
+    "ScaledIntegerProduct",
+    domain="onnx_mps",
+    types=always(TensorProto.FLOAT),
+    scales=("scale", "second_scale"),
+    rounds=True,
+)
 def scaled_integer_product(
     a: Tensor,
     b: Tensor,

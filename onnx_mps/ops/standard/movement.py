@@ -19,7 +19,7 @@ _WHOLE = slice(None)
 _FAR = 2**40
 
 
-@op("Concat")
+@op("Concat", moves=("inputs",))
 def concat(*inputs: Tensor, axis: int) -> Tensor:
     try:
         return torch.cat(inputs, axis)
@@ -28,7 +28,7 @@ def concat(*inputs: Tensor, axis: int) -> Tensor:
         return torch.cat([x for x in inputs if x.shape[axis] != 0] or inputs[:1], axis)
 
 
-@op("Split", outputs=None)
+@op("Split", outputs=None, view=True)
 def split(
     x: Tensor, split: Ints | None = None, *, axis: int = 0, num_outputs: int | None = None, wanted: tuple[bool, ...]
 ) -> Sequence[Tensor]:
@@ -39,7 +39,7 @@ def split(
     return x.split_with_sizes(split, axis)
 
 
-@op("Slice")
+@op("Slice", view=True)
 def slice_(data: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
     index = [_WHOLE] * data.dim()
     for i, axis in enumerate(axes or range(len(starts))):
@@ -65,7 +65,7 @@ def flip(x: Tensor, axis: int) -> Tensor:
     return unless_empty(torch.flip, x, (axis,))
 
 
-@op("Tile")
+@op("Tile", moves=("x",), grows=True)
 @on_bits
 def tile(x: Tensor, repeats: Ints) -> Tensor:
     if len(repeats) != x.dim():
@@ -75,7 +75,7 @@ def tile(x: Tensor, repeats: Ints) -> Tensor:
     return x.repeat(repeats)
 
 
-@op("DepthToSpace")
+@op("DepthToSpace", moves=("x",))
 def depth_to_space(x: Tensor, *, blocksize: int, mode: BlockOrder = "DCR") -> Tensor:
     batch, depth, height, width = x.shape
     channels = depth // blocksize**2
@@ -86,7 +86,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: BlockOrder = "DCR") -> Te
     return blocks.reshape(batch, channels, height * blocksize, width * blocksize)
 
 
-@op("SpaceToDepth")
+@op("SpaceToDepth", moves=("x",))
 def space_to_depth(x: Tensor, *, blocksize: int, mode: BlockOrder = "DCR") -> Tensor:
     batch, channels, height, width = x.shape
     rows, columns = height // blocksize, width // blocksize
@@ -95,13 +95,13 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: BlockOrder = "DCR") -> Te
     return blocks.permute(order).reshape(batch, channels * blocksize**2, rows, columns)
 
 
-@op("Trilu")
+@op("Trilu", moves=("x",))
 @on_bits
 def trilu(x: Tensor, k: Int | None = None, *, upper: int = 1) -> Tensor:
     return unless_empty(torch.triu if upper else torch.tril, x, 0 if k is None else k)
 
 
-@op("ReverseSequence")
+@op("ReverseSequence", moves=("x",))
 @on_bits
 def reverse_sequence(x: Tensor, sequence_lens: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
     steps = torch.arange(x.shape[time_axis], device=x.device).unsqueeze(batch_axis)

@@ -20,7 +20,7 @@ def _position_of_extreme(name: str, function: Callable[[Tensor, int, bool], Tens
             return data.shape[axis] - 1 - function(flip(to_ordered(data), axis), axis, bool(keepdims))
         return function(to_ordered(data), axis, bool(keepdims))
 
-    return row(name, apply)
+    return row(name, apply, reduces=True)
 
 
 arg_max = _position_of_extreme("ArgMax", torch.argmax)

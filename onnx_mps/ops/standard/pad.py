@@ -16,7 +16,7 @@ from onnx_mps.ops.registry import Ints, TensorOrNumber, op
 _TORCH_MODES = {"reflect": "reflect", "edge": "replicate"}
 
 
-@op("Pad", since=2)
+@op("Pad", since=2, moves=("data",), grows=True)
 def pad(
     data: Tensor,
     pads: Ints,

@@ -97,7 +97,15 @@ def _quantized_type(input_types: Types, attributes: Attributes) -> Types:
     return [stored_type(None, input_types, 2) or TensorProto.UINT8]
 
 
-@op("QuantizeLinear", since=10, shader="quantize", torch_suffices=_has_narrow_floats, refuse=_refuse_quantizing)
+@op(
+    "QuantizeLinear",
+    since=10,
+    shader="quantize",
+    torch_suffices=_has_narrow_floats,
+    refuse=_refuse_quantizing,
+    scales=("y_scale",),
+    rounds=True,
+)
 @op(
     "QuantizeLinear",
     domain="com.microsoft",
@@ -105,6 +113,8 @@ def _quantized_type(input_types: Types, attributes: Attributes) -> Types:
     refuse=_refuse_quantizing,
     types=_quantized_type,
     ranks=lambda ranks, attributes: ranks[:1],
+    scales=("y_scale",),
+    rounds=True,
 )
 def quantize_linear(
     x: Tensor,
@@ -146,7 +156,14 @@ def quantize_linear(
     return quantize(x, scale, zero_data, axis, block_size, held, bits, zero_bits, in_half)
 
 
-@op("DequantizeLinear", since=10, shader="dequantize", torch_suffices=_has_narrow_floats, refuse=_refuse_block_size)
+@op(
+    "DequantizeLinear",
+    since=10,
+    shader="dequantize",
+    torch_suffices=_has_narrow_floats,
+    refuse=_refuse_block_size,
+    scales=("x_scale",),
+)
 @op(
     "DequantizeLinear",
     domain="com.microsoft",
@@ -154,6 +171,7 @@ def quantize_linear(
     refuse=_refuse_block_size,
     types=lambda types, attributes: types[1:2],
     ranks=lambda ranks, attributes: ranks[:1],
+    scales=("x_scale",),
 )
 def dequantize_linear(
     x: MaybePacked,

@@ -16,14 +16,16 @@ from onnx_mps.ops.helpers.rows import row
 from onnx_mps.ops.registry import op
 
 
-def _unary(name: str, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+def _unary(
+    name: str, function: Callable[[Tensor], Tensor], expression: str | None = None
+) -> Callable[[Tensor], Tensor]:
     def apply(x: Tensor) -> Tensor:
         return unless_empty(function, x)
 
-    return row(name, apply)
+    return row(name, apply, elementwise=True, expression=expression)
 
 
-abs_ = _unary("Abs", absolute)
+abs_ = _unary("Abs", absolute, "fabs(x)")
 acos = _unary("Acos", torch.acos)
 acosh = _unary("Acosh", torch.acosh)
 asin = _unary("Asin", torch.asin)
@@ -31,37 +33,37 @@ asinh = _unary("Asinh", torch.asinh)
 atan = _unary("Atan", torch.atan)
 atanh = _unary("Atanh", torch.atanh)
 bitwise_not = _unary("BitwiseNot", on_bits(torch.bitwise_not))
-ceil = _unary("Ceil", torch.ceil)
-cos = _unary("Cos", torch.cos)
+ceil = _unary("Ceil", torch.ceil, "ceil(x)")
+cos = _unary("Cos", torch.cos, "cos(x)")
 cosh = _unary("Cosh", torch.cosh)
-exp = _unary("Exp", torch.exp)
+exp = _unary("Exp", torch.exp, "exp(x)")
 expm1 = _unary("Expm1", torch.expm1)
-floor = _unary("Floor", torch.floor)
-log = _unary("Log", torch.log)
+floor = _unary("Floor", torch.floor, "floor(x)")
+log = _unary("Log", torch.log, "log(x)")
 log1p = _unary("Log1p", torch.log1p)
-neg = _unary("Neg", torch.neg)
-not_ = _unary("Not", torch.bitwise_not)
-reciprocal = _unary("Reciprocal", torch.reciprocal)
-round_ = _unary("Round", torch.round)
-sigmoid = _unary("Sigmoid", torch.sigmoid)
-sin = _unary("Sin", torch.sin)
+neg = _unary("Neg", torch.neg, "-x")
+not_ = _unary("Not", torch.bitwise_not, "x == 0.0f")
+reciprocal = _unary("Reciprocal", torch.reciprocal, "1.0f / x")
+round_ = _unary("Round", torch.round, "rint(x)")
+sigmoid = _unary("Sigmoid", torch.sigmoid, "logistic(x)")
+sin = _unary("Sin", torch.sin, "sin(x)")
 sinh = _unary("Sinh", torch.sinh)
-sqrt = _unary("Sqrt", torch.sqrt)
+sqrt = _unary("Sqrt", torch.sqrt, "sqrt(x)")
 tan = _unary("Tan", torch.tan)
-tanh = _unary("Tanh", torch.tanh)
+tanh = _unary("Tanh", torch.tanh, "bounded_tanh(x)")
 
 
-@op("Identity")
+@op("Identity", view=True)
 def identity(x: Tensor) -> Tensor:
     return x
 
 
-@op("Erf")
+@op("Erf", expression="error_function(x)")
 def erf(x: Tensor) -> Tensor:
     return torch.erf(x) if x.is_floating_point() else torch.erf(x.float()).to(x.dtype)
 
 
-@op("Sign")
+@op("Sign", elementwise=True)
 def sign(x: Tensor) -> Tensor:
     if not x.dtype.is_signed:
         return (to_bits(x) != 0).to(x.dtype)
@@ -70,13 +72,13 @@ def sign(x: Tensor) -> Tensor:
     return unless_empty(torch.sign, x).masked_fill(x != x, math.nan)
 
 
-@op("IsNaN")
+@op("IsNaN", expression="x != x")
 def is_nan(x: Tensor, *, input_types: tuple[int | None, ...]) -> Tensor:
     x = decode_if_coded(x, input_types[0])
     return x != x
 
 
-@op("IsInf")
+@op("IsInf", elementwise=True)
 def is_inf(
     x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1, input_types: tuple[int | None, ...]
 ) -> Tensor:

@@ -1,0 +1,31 @@
+"""Whether something in torch is following the calls, and so would miss a shader that is launched directly.
+
+These questions are asked before every launch. torch's public wrappers around them cost as much as the launch does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.overrides import has_torch_function
+
+
+def is_watched(arguments: Sequence[Any]) -> bool:
+    """Under a compiler, a tracer, a transform or a mode, or with a subclass of Tensor among the arguments."""
+    return bool(
+        is_compiling()
+        or has_torch_function(arguments)
+        or _are_functorch_transforms_active()
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_transformed() -> bool:
+    """Inside `torch.vmap`, `torch.func.grad` or forward-mode AD, which only torch's own operators can serve."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
