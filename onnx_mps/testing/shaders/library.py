@@ -17,6 +17,8 @@ from onnx_mps.testing.shaders.source import preprocess
 from onnx_mps.testing.shaders.translate import translate
 
 SANITIZE_VARIABLE = "ONNX_MPS_SANITIZE"
+# Kernels whose names start so may be given any view: Inductor writes the strides into its own, and ours are told them.
+KNOW_STRIDES = ("generated_kernel", "strided_")
 # ErrorMessages in torch's c10/metal/error.h: a count, then 30 reports of file, function, message and line.
 FIRST_REPORT = struct.Struct("I128s128s250sI")
 ERROR_BUFFER_BYTES = 4 + 30 * (FIRST_REPORT.size - 4)
@@ -66,8 +68,7 @@ class Kernel:
             name, layout = self._slots[index]
             cast = casts.get(index) if isinstance(casts, dict) else casts
             try:
-                # Inductor writes its tensors' strides into the kernels that it generates.
-                buffers.append(bind(argument, cast, layout, any_strides=self._name.startswith("generated_kernel")))
+                buffers.append(bind(argument, cast, layout, any_strides=self._name.startswith(KNOW_STRIDES)))
             except RuntimeError as error:
                 raise RuntimeError(f"virtual mps: kernel {self._name}, argument {index} ({name}): {error}") from None
         if error_index is not None:
