@@ -1,0 +1,33 @@
+"""Python environments for packages whose pins clash with ours. They are built once, beside the zoo's models."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from tests.zoo import ZOO_DIR
+
+ROOT = Path(__file__).parents[3]
+
+
+def python_with(*requirements):
+    """The interpreter of an environment that has the requirements, and takes all else, such as torch, from this one."""
+    folder = ZOO_DIR / "_environments" / "+".join(requirements)
+    python, finished = folder / "bin" / "python", folder / "finished"
+    if not finished.exists():
+        subprocess.run([sys.executable, "-m", "venv", "--clear", "--without-pip", folder], check=True)
+        (packages,) = folder.glob("lib/*/site-packages")
+        (packages / "outer.pth").write_text(sysconfig.get_path("purelib"))
+        subprocess.run([python, "-m", "pip", "install", "-q", "--no-compile", *requirements], check=True)
+        finished.touch()
+    return python
+
+
+def run(python, *arguments):
+    """Run it on this checkout, and give what it printed."""
+    process = subprocess.run(
+        [python, *arguments], cwd=ROOT, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True
+    )
+    assert process.returncode == 0, process.stdout[-3000:] + process.stderr[-3000:]
+    return process.stdout
