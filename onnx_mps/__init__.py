@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from onnx_mps.api import load
     from onnx_mps.export import save_onnx
     from onnx_mps.integrations.onnx2torch import convert
+    from onnx_mps.integrations.onnxruntime.patching import patch_onnxruntime
+    from onnx_mps.integrations.onnxruntime.serving import SessionFallbackWarning
     from onnx_mps.integrations.onnxruntime.session import InferenceSession, get_available_providers
     from onnx_mps.mps.kernels import MetalKernel, ShaderFallbackWarning
     from onnx_mps.nn.module import OnnxModule
@@ -25,12 +27,14 @@ _MODULES = {
     "InferenceSession": "integrations.onnxruntime.session",
     "MetalKernel": "mps.kernels",
     "OnnxModule": "nn.module",
+    "SessionFallbackWarning": "integrations.onnxruntime.serving",
     "ShaderFallbackWarning": "mps.kernels",
     "check_parity": "tools.parity",
     "convert": "integrations.onnx2torch",
     "get_available_providers": "integrations.onnxruntime.session",
     "inspect": "tools.inspection",
     "load": "api",
+    "patch_onnxruntime": "integrations.onnxruntime.patching",
     "register_op": "ops.custom",
     "save_onnx": "export",
 }
@@ -45,6 +49,7 @@ __all__ = [
     "OnnxModule",
     "OnnxMpsError",
     "SaveError",
+    "SessionFallbackWarning",
     "ShaderFallbackWarning",
     "UnsupportedError",
     "check_parity",
@@ -52,6 +57,7 @@ __all__ = [
     "get_available_providers",
     "inspect",
     "load",
+    "patch_onnxruntime",
     "register_op",
     "save_onnx",
 ]

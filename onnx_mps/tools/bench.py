@@ -17,6 +17,7 @@ import torch
 from torch import fx
 
 from onnx_mps.api import load
+from onnx_mps.integrations.onnxruntime.real import RealSession, real_providers
 from onnx_mps.ir.arrays import from_numpy
 from onnx_mps.ir.dtypes import HOST_ONLY
 from onnx_mps.lowering.program import PLACE, origins_of
@@ -124,9 +125,9 @@ def bench(
         }
         report.timings.append(timed(f"onnx-mps {device.type}", partial(_run, module, placed), parity.status))
         report.slowest = report.slowest or _slowest_nodes(module, placed)
-    for provider in (name for name in _PROVIDERS if name in onnxruntime.get_available_providers()):
+    for provider in (name for name in _PROVIDERS if name in real_providers()):
         try:
-            session = onnxruntime.InferenceSession(path, providers=[provider])
+            session = RealSession(path, provider=provider)
             feeds = {name: value for name, value in inputs.items() if value is not None}
             report.timings.append(timed(_PROVIDERS[provider], partial(session.run, None, feeds), ""))
         except Exception as error:  # onnxruntime's errors share no base class

@@ -149,6 +149,10 @@ class DeviceValue(OrtValue):
         return self._host_copy._ortvalue
 
 
+# onnxruntime's compiled `run` recognises a value by the name of its class.
+DeviceValue.__name__ = "OrtValue"
+
+
 def plain_value(value: Any) -> Any:
     """What an `OrtValue` holds, as a module takes it. Anything else is given back as it is."""
     if isinstance(value, DeviceValue):

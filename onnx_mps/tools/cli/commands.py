@@ -135,6 +135,20 @@ def bench(
     raise typer.Exit(max(_EXIT_CODES[parity.status] for parity in report.parity))
 
 
+@app.command("exec", context_settings={"allow_interspersed_args": False})
+def execute(
+    script: Annotated[Path, typer.Argument(help="A Python program that uses onnxruntime.", show_default=False)],
+    arguments: Annotated[list[str] | None, typer.Argument(help="Passed on to it.", show_default=False)] = None,
+    device: Device = None,
+) -> None:
+    """Run a program unchanged, with its onnxruntime sessions on the best device."""
+    with working():
+        from onnx_mps.tools.cli.executing import prepare, run_script
+
+        prepare(script, device)
+    run_script(script, arguments or ())
+
+
 @app.command()
 def selftest(
     device: Annotated[str, typer.Option(help="On cpu or cuda, the kernels' twins are checked.")] = "mps",

@@ -17,6 +17,7 @@ from onnx_mps.export import Draft, write_model
 from onnx_mps.importer.files import ModelFile, ModelSource, open_model
 from onnx_mps.importer.protos import all_nodes, in_execution_order, names_read, stored_tensors, walk
 from onnx_mps.importer.tensors import tensor_bytes, tensor_data
+from onnx_mps.integrations.onnxruntime.real import RealSession, quiet_options
 from onnx_mps.ir.operators import find
 
 WINDOW_BYTES = 1 << 30
@@ -93,12 +94,7 @@ class Reference:
 
     def session(self, extra: Iterable[str] = (), optimized: bool = False) -> Session:
         """One that also gives the `extra` values."""
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        if not optimized:
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options = quiet_options(optimized)
         # Without this, 8-bit products saturate on x86 processors that lack VNNI.
         options.add_session_config_entry("session.x64quantprecision", "1")
         skeleton = ModelProto()
@@ -109,7 +105,7 @@ class Reference:
         with tempfile.TemporaryDirectory() as folder:
             write_model(self.draft._replace(skeleton=skeleton), path := Path(folder, "reference.onnx"))
             try:
-                return Session(onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"]))
+                return Session(RealSession(path, options))
             except Exception as error:  # onnxruntime's errors share no base class
                 raise ReferenceFailure(
                     f"onnxruntime cannot load the model: {str(error).replace(str(path), 'it')}"
@@ -121,8 +117,8 @@ class Session:
         self._session = session
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        names = [port.name for port in self._session.get_outputs()]
-        taken = {port.name for port in self._session.get_inputs()}
+        names = self._session.output_names
+        taken = self._session.input_shapes
         try:
             return dict(
                 zip(names, self._session.run(names, {n: x for n, x in feeds.items() if n in taken and x is not None}))

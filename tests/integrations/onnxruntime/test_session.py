@@ -64,7 +64,9 @@ def test_threads_get_their_own_results(device):
 def test_a_sequence_of_maps_is_described_as_onnxruntime_does():
     model = node_model("ZipMap", [X[:, :2]], domain="ai.onnx.ml", classlabels_int64s=[3, 4])[0]
     floats = onnx.helper.make_tensor_type_proto(1, [])
-    model.graph.output[0].type.CopyFrom(onnx.helper.make_sequence_type_proto(onnx.helper.make_map_type_proto(7, floats)))
+    model.graph.output[0].type.CopyFrom(
+        onnx.helper.make_sequence_type_proto(onnx.helper.make_map_type_proto(7, floats))
+    )
     (ours,) = onnx_mps.InferenceSession(model).get_outputs()
     (theirs,) = onnxruntime.InferenceSession(model.SerializeToString()).get_outputs()
     assert (ours.type, ours.shape) == (theirs.type, theirs.shape)
