@@ -1,4 +1,4 @@
-"""A ModelProto as a `Graph`: sorted, with functions inlined, constants as leaves, and facts inferred."""
+"""A ModelProto as a `Graph`: sorted, with constants as leaves and facts inferred. `ir.writer` is the way back."""
 
 from __future__ import annotations
 
@@ -28,7 +28,9 @@ from onnx_mps.importer.tensors import narrowed, tensor_data
 from onnx_mps.ir import Binding, Data, Graph, Node, Origin, Value
 from onnx_mps.ir.editing import prune
 from onnx_mps.ir.facts import UNKNOWN, Facts, declared_facts, unknown_sizes
+from onnx_mps.ir.model import Model
 from onnx_mps.ir.operators import CUSTOM, find
+from onnx_mps.ir.sources import GraphSource, LeafSource, NodeSource
 
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "stash_type", "softmax_precision")
@@ -48,22 +50,33 @@ class _Scope:
 
 
 def import_graph(file: ModelFile, narrow_float64: bool = False) -> Graph:
-    check_expansion(file.proto)
-    importer = _Importer(file, narrow_float64)
-    graph = importer.graph(file.proto.graph, _Scope(ChainMap(), read_opsets(file.proto)), None)
+    """The graph to run: with functions inlined, and without what the outputs do not need."""
+    graph = _Importer(file, narrow_float64, inlines=True).main_graph()
     prune(graph)
     return graph
 
 
+def import_model(file: ModelFile, *, inline: bool = False) -> Model:
+    """The whole file, to edit and write back. Unless `inline`, a function's call stays one node."""
+    importer = _Importer(file, False, inlines=inline)
+    graph = importer.main_graph()
+    stored = [importer.leaf(tensor.name, tensor) for tensor in importer.tensors]
+    return Model(graph, file.proto, read_opsets(file.proto), [] if inline else list(file.proto.functions), stored)
+
+
 class _Importer:
-    def __init__(self, file: ModelFile, narrow_float64: bool) -> None:
-        self.file, self.narrow_float64 = file, narrow_float64
+    def __init__(self, file: ModelFile, narrow_float64: bool, inlines: bool) -> None:
+        self.file, self.narrow_float64, self.inlines = file, narrow_float64, inlines
         self.functions = {function_key(function): function for function in file.proto.functions}
         self.record = ExportRecord(file.proto)
         self.tensors = stored_tensors(file.proto)  # held, so that their ids stay theirs
         self.sites = {id(tensor): site for site, tensor in enumerate(self.tensors)}
         self.leaves: dict[int, Value] = {}
         self.expanded = 0
+
+    def main_graph(self) -> Graph:
+        check_expansion(self.file.proto)
+        return self.graph(self.file.proto.graph, _Scope(ChainMap(), read_opsets(self.file.proto)), None)
 
     def graph(self, proto: GraphProto, outer: _Scope, given: Sequence[Facts] | None) -> Graph:
         scope = replace(outer, values=outer.values.new_child(), nodes=[], depth=outer.depth + 1)
@@ -84,6 +97,7 @@ class _Importer:
         graph.declared_shapes = [
             [max(d.dim_value, 0) for d in info.type.tensor_type.shape.dim] for info in proto.output
         ]
+        graph.source = _graph_source(proto, scope.values.maps[0])
         return graph
 
     def element_type(self, code: Any) -> Any:
@@ -97,12 +111,12 @@ class _Importer:
         """One leaf a stored tensor, however often its function is called."""
         site = self.sites.get(id(tensor))
         if site is None:
-            return Value(name, data=self.data(tensor))
+            return _stored(name, self.data(tensor), tensor)
         if site not in self.leaves:
             data = self.data(tensor)
             data.bindings = (Binding(site, data.shape),)
             data.name, data.provenance = self.record.describe(name, tensor)
-            self.leaves[site] = Value(name, data=data)
+            self.leaves[site] = _stored(name, data, tensor)
         return self.leaves[site]
 
     def defined(self, name: str, scope: _Scope, reader: object) -> Value:
@@ -133,7 +147,10 @@ class _Importer:
         }
         domain = "" if proto.domain == "ai.onnx" else proto.domain
         if proto.op_type == "Constant" and not domain and len(attributes) == 1 and proto.output:
-            return [self.constant(proto.output[0], *attributes.popitem())]
+            leaf = self.constant(proto.output[0], *attributes.popitem())
+            if leaf.source and not scope.caller:
+                leaf.source = leaf.source._replace(constant=proto)
+            return [leaf]
         origin = origin_of(proto)
         inputs = [
             (scope.values[name] if name in scope.values else self.defined(name, scope, f"In the graph, {origin} reads"))
@@ -148,25 +165,34 @@ class _Importer:
         if find(CUSTOM + domain, proto.op_type, opset):
             domain = CUSTOM + domain
         own = self.functions.get((domain, proto.op_type, proto.overload))
+        body_results = None
         if function := own or standard_body(domain, proto, opset, attributes, inputs):
             # A standard body may hold the node's subgraph, which reads outer values.
             values = ChainMap() if own else scope.values.new_child()
             call = _Scope(
                 values, scope.opsets, scope.nodes, attributes, scope.caller or origin, module, scope.depth + 1
             )
-            return self.inline(function, proto, inputs, call)
+            if self.inlines:
+                return self.inline(function, proto, inputs, call)
+            if own:  # the body is read aside, for the facts of its results
+                stand_ins = [value and Value(value.name, value.facts, value.data) for value in inputs]
+                body_results = self.inline(function, proto, stand_ins, replace(call, nodes=[]))
 
         # Only names of the file's own graphs identify a value.
         outputs = [Value("" if scope.caller else name) for name in proto.output]
         plain = {name: self.attribute(name, a) for name, a in attributes.items() if a.type != AttributeProto.GRAPH}
         origins = [origin] if scope.caller is None else [scope.caller._replace(op=f"{origin.op} in {scope.caller.op}")]
         node = Node(proto.op_type, inputs, outputs, plain, domain, opset, origins, module)
+        read = {name: (plain.get(name), attribute) for name, attribute in attributes.items()}
+        node.source = NodeSource(proto, scope.opsets.get(domain, 1), read)
         for name, attribute in attributes.items():
             if attribute.type == AttributeProto.GRAPH:
                 node.subgraphs[name] = self.graph(attribute.g, scope, _body_inputs(node))
         settle_carried_ranks(node)
-        if outputs:
+        if outputs and body_results is None:
             infer(node)
+        for value, result in zip(outputs, body_results or ()):
+            value.facts = result.facts
         scope.nodes.append(node)
         return outputs
 
@@ -189,7 +215,8 @@ class _Importer:
     def constant(self, name: str, kind: str, attribute: AttributeProto) -> Value:
         if attribute.HasField("t"):
             return self.leaf(name, attribute.t)
-        return Value(name, data=Data.of(np.array(self.attribute(kind, attribute), _CONSTANT_TYPES.get(kind, object))))
+        array = np.array(self.attribute(kind, attribute), _CONSTANT_TYPES.get(kind, object))
+        return _stored(name, Data.of(array), None)
 
     def attribute(self, name: str, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)
@@ -198,6 +225,22 @@ class _Importer:
         if isinstance(value, list):
             return tuple(_text(item) for item in value)
         return self.element_type(value) if name in _TYPE_ATTRIBUTES else _text(value)
+
+
+def _stored(name: str, data: Data, tensor: TensorProto | None) -> Value:
+    leaf = Value(name, data=data)
+    leaf.source = LeafSource(data, tensor)
+    return leaf
+
+
+def _graph_source(proto: GraphProto, defined: Mapping[str, Value | None]) -> GraphSource:
+    """Also gives each of the graph's values its declared type."""
+    for info in (*proto.value_info, *proto.input):
+        if (value := defined.get(info.name)) is not None and value.name == info.name:
+            value.declared = info
+    listed = [value for info in proto.input if (value := defined.get(info.name))]
+    stored = [value for name, value in defined.items() if value and value.source and value.name == name]
+    return GraphSource(proto, listed, stored, {leaf for leaf in stored if not leaf.users}, list(proto.output))
 
 
 def _text(value: Any) -> Any:

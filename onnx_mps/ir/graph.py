@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from onnx import ValueInfoProto
 
 from onnx_mps.ir.data import Data, Role
 from onnx_mps.ir.facts import UNKNOWN, Facts, Shape
 from onnx_mps.ir.operators import Operator, find
+from onnx_mps.ir.sources import GraphSource, LeafSource, NodeSource
 from onnx_mps.text import printable
 
 INTERNAL = "onnx_mps"  # the domain of the operators that passes introduce
@@ -32,9 +34,10 @@ class Value:
     """A graph input, a node's output, or, with `data`, a leaf that every graph of the model can read.
 
     users: the nodes that read it and the graphs that return it, each with how often.
+    declared: the type that the file gives it, which is written back but never relied on.
     """
 
-    __slots__ = ("data", "facts", "name", "producer", "users")
+    __slots__ = ("data", "declared", "facts", "name", "producer", "source", "users")
 
     def __init__(self, name: str, facts: Facts = UNKNOWN, data: Data | None = None) -> None:
         self.name = name
@@ -42,6 +45,8 @@ class Value:
         self.data = data
         self.producer: Node | None = None
         self.users: dict[Node | Graph, int] = {}
+        self.declared: ValueInfoProto | None = None
+        self.source: LeafSource | None = None
 
     def __repr__(self) -> str:
         return f"Value({self.name!r})"
@@ -91,7 +96,8 @@ class Node:
     """
 
     __slots__ = (
-        "attributes", "domain", "inputs", "op", "opset", "origins", "outputs", "removed", "scope", "stack", "subgraphs",
+        "attributes", "domain", "inputs", "op", "opset", "origins", "outputs", "removed", "scope", "source", "stack",
+        "subgraphs",
     )  # fmt: skip
 
     def __init__(
@@ -111,6 +117,7 @@ class Node:
         self.subgraphs: dict[str, Graph] = {}
         self.origins, self.scope = list(origins), scope
         self.stack: tuple[str, ...] = ()
+        self.source: NodeSource | None = None
         self.removed = False
         for value in self.inputs:
             if value is not None:
@@ -156,11 +163,12 @@ class Node:
 class Graph:
     """Nodes are in execution order. A subgraph reads outer values directly."""
 
-    __slots__ = ("declared_shapes", "inputs", "nodes", "outputs")
+    __slots__ = ("declared_shapes", "inputs", "nodes", "outputs", "source")
 
     def __init__(self, inputs: Iterable[Value], nodes: Iterable[Node], outputs: Iterable[Value]) -> None:
         self.inputs, self.nodes, self.outputs = list(inputs), list(nodes), list(outputs)
         self.declared_shapes: list[list[int]] = [[] for _ in self.outputs]
+        self.source: GraphSource | None = None
         for value in self.outputs:
             value.add_user(self)
 

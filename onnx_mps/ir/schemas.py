@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import onnx
-from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper
+from onnx import AttributeProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from onnx_mps.ir.data import Data
 from onnx_mps.ir.facts import Facts, Symbol
@@ -23,13 +23,17 @@ def node_proto(node: Node, schema: onnx.defs.OpSchema) -> NodeProto:
     """Its inputs are named x0, x1, ... and its outputs y0, y1, ..."""
     inputs = ["" if value is None else f"x{index}" for index, value in enumerate(node.inputs)]
     proto = helper.make_node(node.op, inputs, [f"y{index}" for index in range(len(node.outputs))], domain=schema.domain)
-    declared: Any = schema.attributes
-    for name, value in node.attributes.items():
-        # An empty list does not show its type.
-        kind = int(declared[name].type) if value == () and name in declared else None
-        value = numpy_helper.from_array(value.array) if isinstance(value, Data) else value
-        proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))
+    proto.attribute.extend(attribute_proto(node, name, schema) for name in node.attributes)
     return proto
+
+
+def attribute_proto(node: Node, name: str, schema: onnx.defs.OpSchema | None = None) -> AttributeProto:
+    value, schema = node.attributes[name], schema or find_schema(node.domain, node.op, node.opset)
+    declared: Any = schema.attributes if schema and value == () else {}
+    # An empty list does not show its type.
+    kind = int(declared[name].type) if name in declared else AttributeProto.INTS if value == () else None
+    value = numpy_helper.from_array(value.array) if isinstance(value, Data) else value
+    return helper.make_attribute(name, value, attr_type=kind)
 
 
 def type_proto(facts: Facts, name_of: Callable[[Symbol], str | None] = lambda _: None) -> TypeProto:
