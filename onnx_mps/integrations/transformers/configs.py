@@ -1,0 +1,85 @@
+"""A folder's JSON files as transformers' configuration objects. No code of the folder's is ever imported."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
+
+from onnx_mps.errors import UnsupportedError
+from onnx_mps.text import printable
+
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+
+Json = dict[str, Any]
+
+# These describe PyTorch code that is not run here, and some can name code to download.
+_ABOUT_CODE = ("auto_map", "custom_pipelines", "quantization_config", "attn_implementation", "experts_implementation")
+_GENAI_SEARCH = ("min_length", "no_repeat_ngram_size", "num_beams", "num_return_sequences", "repetition_penalty")
+_GENAI_SAMPLING = ("do_sample", "temperature", "top_k", "top_p")
+_GENAI_BEAMS = ("early_stopping", "length_penalty")
+_GENAI_OTHER_GRAPHS = ("encoder", "embedding", "vision", "speech")
+_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def model_config(settings: Json) -> PreTrainedConfig:
+    """The class that transformers has for the model's type, or its base class for a type that it does not know."""
+    settings = {key: value for key, value in copy.deepcopy(settings).items() if key.lstrip("_") not in _ABOUT_CODE}
+    model_type = settings.get("model_type")
+    kind = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
+    return kind(**settings, attn_implementation="eager")
+
+
+def generation_config(settings: Json | None, model_settings: Json) -> GenerationConfig:
+    """Old folders have no file for it, and keep its settings among the model's."""
+    if settings is None:
+        config = GenerationConfig.from_model_config(copy.deepcopy(model_settings))
+    else:
+        config = GenerationConfig.from_dict(copy.deepcopy(settings))
+    config.cache_implementation = None  # the graph decides how the cache grows
+    return config
+
+
+def settings_from_genai(genai: Json) -> tuple[Json, Json]:
+    """What `config.json` and `generation_config.json` would say of an onnxruntime-genai model."""
+    model, search = genai["model"], genai.get("search", {})
+    decoder = model["decoder"]
+    others = [name for name in _GENAI_OTHER_GRAPHS if model.get(name, {}).get("filename")]
+    if others or decoder.get("pipeline"):
+        raise UnsupportedError(
+            [f"genai_config.json describes a {printable(str(model.get('type')))} model of several graphs, and only "
+             "onnxruntime-genai's single decoders are understood"]
+        )  # fmt: skip
+    tokens = _pick(model, _TOKENS)
+    sizes = _pick(decoder, ("hidden_size", "num_attention_heads", "num_hidden_layers", "num_key_value_heads"))
+    settings = tokens | sizes | {
+        "model_type": model["type"],
+        "vocab_size": model["vocab_size"],
+        "max_position_embeddings": model["context_length"],
+        "head_dim": decoder["head_size"],
+    }  # fmt: skip
+    generation = tokens | _pick(search, _GENAI_SEARCH)
+    if search.get("do_sample"):
+        generation |= _pick(search, _GENAI_SAMPLING)
+    if search.get("num_beams", 1) > 1:
+        generation |= _pick(search, _GENAI_BEAMS)
+    return settings, generation
+
+
+def names_from_genai(genai: Json) -> dict[str, str]:
+    """The usual name of each input and output, by the name that the graph has for it."""
+    decoder = genai["model"]["decoder"]
+    declared = decoder.get("inputs", {}) | decoder.get("outputs", {})
+    plain = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "logits")
+    names = {declared[name]: name for name in plain if name in declared}
+    for stem, usual in (("past", "past_key_values"), ("present", "present")):
+        for kind in ("key", "value"):
+            if pattern := declared.get(f"{stem}_{kind}_names"):
+                for layer in range(decoder["num_hidden_layers"]):
+                    names[pattern.replace("%d", str(layer))] = f"{usual}.{layer}.{kind}"
+    return names
+
+
+def _pick(settings: Json, keys: tuple[str, ...]) -> Json:
+    return {key: settings[key] for key in keys if settings.get(key) is not None}

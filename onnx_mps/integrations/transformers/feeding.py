@@ -1,0 +1,162 @@
+"""Calls a graph with transformers' arguments: supplies the inputs that the caller left out, and keeps the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, PreTrainedConfig
+
+from onnx_mps.errors import InputError
+from onnx_mps.integrations.transformers.caches import CachePorts
+from onnx_mps.integrations.transformers.padding import Packing
+from onnx_mps.integrations.transformers.split_decoders import SWITCH
+from onnx_mps.nn.module import OnnxModule
+
+_PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
+# Their old exports number the positions themselves, padding included, and learn a vector for each.
+_LEARNED_POSITIONS = ("gpt2", "gpt_neo", "gpt_bigcode")
+
+
+class Feeder:
+    """What a module's inputs and outputs mean. It holds no tensors and not the module.
+
+    names: the usual name of each input or output that the graph calls otherwise.
+    counts_tokens: see `padding`.
+    """
+
+    def __init__(
+        self, module: OnnxModule, config: PreTrainedConfig, names: Mapping[str, str], counts_tokens: bool
+    ) -> None:
+        self.inputs = {names.get(port.name, port.name): port for port in module.onnx_inputs}
+        self.outputs = {names.get(port.name, port.name): port for port in module.onnx_outputs}
+        self.cache = CachePorts(self.inputs, list(self.outputs), config.get_text_config(decoder=True))
+        self.results = [name for name in self.outputs if not name.startswith("present.")]
+        self.counts_tokens = counts_tokens
+        self.model_type = config.model_type
+
+    @property
+    def needs_positions(self) -> bool:
+        """Whether positions matter: a graph either takes them, or would be wrong if they were not the usual ones."""
+        return "position_ids" in self.inputs or self.model_type in _LEARNED_POSITIONS
+
+    def run(
+        self,
+        module: OnnxModule,
+        given: Mapping[str, Any],
+        cache: Cache | None = None,
+        *,
+        is_causal: bool = False,
+        logits_to_keep: int | Tensor = 0,
+    ) -> dict[str, Tensor]:
+        """The graph's outputs by name, without the cache's: those go into `cache`. None in `given` is left out."""
+        feeds = {name: value for name, value in given.items() if value is not None}
+        tokens = feeds.get("input_ids", feeds.get("inputs_embeds"))
+        if cache is not None and not self.cache:
+            raise InputError("This file was exported without a cache. Pass use_cache=False and no cache.")
+        past = 0 if cache is None else cache.get_seq_length()
+        for name in feeds.keys() - self.inputs.keys() - {"attention_mask"}:
+            self._refuse_unless_redundant(name, feeds.pop(name), given.get("attention_mask"), past)
+        if "attention_mask" in feeds and "attention_mask" not in self.inputs:
+            _refuse_padding(feeds.pop("attention_mask"), is_causal)
+
+        packing = None
+        if isinstance(tokens, Tensor) and tokens.ndim >= 2:
+            is_padded = "attention_mask" in feeds
+            self._supply(feeds, tokens, past)
+            if self.counts_tokens and is_padded:
+                packing = Packing(feeds["attention_mask"], tokens.shape[1])
+                feeds |= {name: packing.pack(feeds[name]) for name in _PER_TOKEN if name in feeds}
+                feeds["attention_mask"] = packing.mask
+            feeds |= self.cache.read(cache, len(tokens), module.device)
+        if "num_logits_to_keep" in self.inputs:
+            is_simple = packing is None and isinstance(logits_to_keep, int)
+            feeds["num_logits_to_keep"] = torch.tensor(logits_to_keep if is_simple else 0, device="cpu")
+
+        returned = module(*[feeds.get(name) for name in self.inputs])
+        outputs = dict(zip(self.outputs, [returned] if len(self.outputs) == 1 else returned))
+        results = {name: outputs[name] for name in self.results}
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        if packing is not None:
+            results = {
+                name: _unpacked(packing, given["attention_mask"], tokens, result, kept if name == "logits" else None)
+                for name, result in results.items()
+            }
+        elif is_causal and "logits" in results:
+            results["logits"] = results["logits"][:, kept]
+        if cache is not None:
+            self.cache.write(cache, outputs)
+        return results
+
+    def _supply(self, feeds: dict[str, Any], tokens: Tensor, past: int) -> None:
+        """Add transformers' defaults for the inputs that were left out."""
+        shape = tokens.shape if "input_ids" in feeds else tokens.shape[:-1]
+        length, device, mask = shape[-1], tokens.device, feeds.get("attention_mask")
+        if mask is not None and self.cache and mask.shape != (shape[0], past + length):
+            raise InputError(
+                f"attention_mask must cover the {past} cached and {length} new tokens, so its shape must be "
+                f"{[shape[0], past + length]}, not {list(mask.shape)}."
+            )
+        if mask is not None:
+            feeds["attention_mask"] = mask if self.inputs["attention_mask"].onnx_type != 7 else mask.long()
+        elif "attention_mask" in self.inputs:
+            feeds["attention_mask"] = torch.ones(*shape[:-1], past + length, dtype=torch.long, device=device)
+        if "position_ids" in self.inputs:
+            if "position_ids" in feeds:
+                positions = feeds["position_ids"]
+            elif mask is not None and (self.counts_tokens or self.model_type == "opt"):
+                positions = _positions_under(mask, length)
+            else:
+                positions = torch.arange(past, past + length, device=device)
+            feeds["position_ids"] = positions.expand(shape) if positions.ndim <= len(shape) else positions
+        if "token_type_ids" in self.inputs and "token_type_ids" not in feeds:
+            feeds["token_type_ids"] = torch.zeros(shape, dtype=torch.long, device=device)
+        if "encoder_attention_mask" in self.inputs and "encoder_attention_mask" not in feeds:
+            encoded = feeds["encoder_hidden_states"].shape[:2]
+            feeds["encoder_attention_mask"] = torch.ones(encoded, dtype=torch.long, device=device)
+        if "cache_position" in self.inputs:
+            feeds["cache_position"] = torch.arange(past, past + length, device=device)
+        if SWITCH in self.inputs:
+            feeds[SWITCH] = torch.tensor([past > 0], device="cpu")
+
+    def _refuse_unless_redundant(self, name: str, value: Any, mask: Tensor | None, past: int) -> None:
+        """An argument that the graph has no input for may be dropped only if the graph assumes the same."""
+        if name == "token_type_ids" and (self.model_type == "distilbert" or not value.any()):
+            return
+        if name == "pixel_mask" and value.all():
+            return
+        if name == "position_ids":
+            length = value.shape[-1]
+            if (value == torch.arange(past, past + length, device=value.device)).all():
+                return
+            if mask is not None and self.model_type in _LEARNED_POSITIONS:
+                raise InputError(
+                    "This file has no input position_ids and counts padding as positions, so it cannot run a batch "
+                    "that is padded on the left. Pass the prompts one by one, or export it with a newer optimum."
+                )
+            if mask is not None and ((value == _positions_under(mask, length)) | (mask[:, -length:] == 0)).all():
+                return
+        names = ", ".join(repr(name) for name in self.inputs if not name.startswith("past_key_values."))
+        raise InputError(f"This file has no input for {name!r}. It takes {names}.")
+
+
+def _positions_under(mask: Tensor, length: int) -> Tensor:
+    return (mask.long().cumsum(-1)[:, -length:] - 1).clamp(min=0)
+
+
+def _refuse_padding(mask: Tensor, is_causal: bool) -> None:
+    """Without a mask a decoder can still run padding on the right, which no real token looks at."""
+    if not (mask[:, 1:].long() <= mask[:, :-1].long() if is_causal else mask).all():
+        where = " on the left" if is_causal else ""
+        raise InputError(f"This file has no input for an attention mask, so it cannot run a batch padded{where}.")
+
+
+def _unpacked(packing: Packing, mask: Tensor, tokens: Any, result: Tensor, kept: slice | Tensor | None) -> Tensor:
+    length = tokens.shape[1]
+    if result.ndim == 3 and result.shape[1] == length:
+        return packing.unpack(result) if kept is None else packing.unpack(result, kept)
+    if not mask[:, -length:].all():
+        raise InputError("This file does not give a result for each token, so it cannot run a padded batch.")
+    return result
