@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from onnx_mps.integrations.onnxruntime.patching import patch_onnxruntime
     from onnx_mps.integrations.onnxruntime.serving import SessionFallbackWarning
     from onnx_mps.integrations.onnxruntime.session import InferenceSession, get_available_providers
+    from onnx_mps.integrations.transformers.loading import from_pretrained
     from onnx_mps.mps.kernels import MetalKernel, ShaderFallbackWarning
     from onnx_mps.nn.module import OnnxModule
     from onnx_mps.ops.custom import register_op
@@ -31,6 +32,7 @@ _MODULES = {
     "ShaderFallbackWarning": "mps.kernels",
     "check_parity": "tools.parity",
     "convert": "integrations.onnx2torch",
+    "from_pretrained": "integrations.transformers.loading",
     "get_available_providers": "integrations.onnxruntime.session",
     "inspect": "tools.inspection",
     "load": "api",
@@ -54,6 +56,7 @@ __all__ = [
     "UnsupportedError",
     "check_parity",
     "convert",
+    "from_pretrained",
     "get_available_providers",
     "inspect",
     "load",
