@@ -1,7 +1,7 @@
 """Test code for the Apple GPU on a machine that has none. See docs/testing.md."""
 
 from onnx_mps.testing.counts import Counts
-from onnx_mps.testing.device.install import install_virtual_mps
+from onnx_mps.testing.device.install import install_virtual_mps, presenting
 from onnx_mps.testing.device.rules import MpsRuleError
 from onnx_mps.testing.shaders.address_spaces import check_address_spaces, find_clang
 from onnx_mps.testing.shaders.library import compile_shader
@@ -21,4 +21,5 @@ __all__ = [
     "lint_shader",
     "parse_kernels",
     "preprocess",
+    "presenting",
 ]

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from onnx_mps.testing import install_virtual_mps, toolchain
+from onnx_mps.testing import install_virtual_mps, presenting, toolchain
+from onnx_mps.testing.device import install
 
 
 class Mixed(nn.Module):
@@ -64,7 +65,15 @@ def test_install_is_idempotent_and_torch_sees_the_device(counts):
 def test_install_refuses_a_real_backend(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_built", lambda: True)
     with pytest.raises(RuntimeError, match="real MPS"):
-        install_virtual_mps.__wrapped__()
+        install._install.__wrapped__()
+
+
+def test_it_presents_macos_15_unless_told_otherwise():
+    newer = torch.backends.mps.is_macos_or_newer
+    assert newer(15, 1) and not newer(26, 0)
+    with presenting(macos="14.6"):
+        assert newer(14, 0) and not newer(15, 0)
+    assert newer(15, 1)
 
 
 def test_missing_compiler_is_named(monkeypatch):
@@ -92,6 +101,81 @@ def test_counts(counts):
     assert counts.uploads == {"copy_": 1}
     assert counts.waits == {"_local_scalar_dense": 1, "index": 1, "copy_": 1}
     assert counts.launches == {"add": 1, "sum": 1, "_local_scalar_dense": 1, "gt": 1, "index": 1}
+
+
+def test_rms_norm_is_one_launch_without_gradients(counts, x):
+    weight = torch.rand(8).to("mps").requires_grad_()
+    with torch.no_grad():
+        fused = F.rms_norm(x, [8], weight)
+    assert counts.launches == {"rms_norm": 1}
+    assert_close(F.rms_norm(x, [8], weight), fused)
+    assert counts.launches.total() > 3
+
+
+@pytest.mark.parametrize("version", ["2.15", "2.16"])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_with_gradients_is_fused_from_2_16(counts, version, is_causal):
+    torch.manual_seed(0)
+    operands = [torch.randn(2, heads, 5, 4) for heads in (4, 2, 2)] + ([] if is_causal else [torch.randn(5, 5)])
+
+    def run(device):
+        leaves = [operand.to(device).requires_grad_() for operand in operands]
+        result = F.scaled_dot_product_attention(*leaves, is_causal=is_causal, enable_gqa=True)
+        return result, *torch.autograd.grad(result.square().sum(), leaves)
+
+    with presenting(torch=version):
+        assert_close(run("mps"), run("cpu"), check_device=False)
+    assert counts.launches["scaled_dot_product_attention"] == (version == "2.16")
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap_over_attention(x):
+    def attend(q):
+        return F.scaled_dot_product_attention(q, q, q, is_causal=True)
+
+    assert_close(torch.vmap(attend)(x[:, None])[:, 0], attend(x))
+    assert_close(torch.vmap(torch.func.grad(lambda q: attend(q).sum()))(x[:, None]).cpu(),
+                 torch.func.grad(lambda q: attend(q).sum())(x.cpu())[:, None])  # fmt: skip
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_onnx_export_of_a_stock_module(model, x, path, dynamo):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript")
+    torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=dynamo, verbose=False)
+    (result,) = onnxruntime.InferenceSession(path).run(None, {"x": x.cpu().numpy()})
+    assert_close(torch.from_numpy(result), model(x).cpu())
+
+
+def test_generate():
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    llama, ids = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes)), torch.tensor([[3, 4]])
+    expected = llama.generate(ids, max_new_tokens=4)
+    assert torch.equal(llama.to("mps").generate(ids.to("mps"), max_new_tokens=4).cpu(), expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning():
+    lightning = pytest.importorskip("lightning")
+
+    class Line(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.slope = nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch):
+            assert batch.is_mps
+            return (batch * self.slope - 1).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.5)
+
+    line, trainer = Line(), lightning.Trainer(accelerator="mps", max_epochs=1, barebones=True)
+    trainer.fit(line, torch.utils.data.DataLoader(torch.ones(2), batch_size=2))
+    assert line.slope.item() == 1
 
 
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])

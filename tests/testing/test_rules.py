@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
+from onnx_mps.testing import presenting
 from onnx_mps.testing.device.rules import ANY, RULES, MpsRuleError
 
 
@@ -46,6 +48,7 @@ CASES = {
         lambda: ones(2, dtype=torch.uint32) * 2,
         lambda: torch.cat([ones(2, dtype=torch.uint32)] * 2).sort()[0].index_select(0, index(1)).long() * 2,
     ),
+    "wide-unsigned-comparison": (lambda: ones(2, dtype=torch.uint32) > 0, lambda: ones(2, dtype=torch.int32) > 0),
     "integer-layer": (lambda: F.linear(index(1, 2), index(1, 2)[None]), lambda: index(1, 2)[None] @ index(1, 2)),
     "float-only": (lambda: F.max_pool2d(ones(1, 2, 2, dtype=torch.uint8), 2), lambda: F.max_pool2d(ones(1, 2, 2), 2)),
     "complex-resize": (
@@ -61,7 +64,8 @@ CASES = {
         lambda: torch.stft(ones(16).half(), 8, window=ones(8).half(), center=False, return_complex=True),
         lambda: torch.stft(ones(16), 8, window=ones(8), return_complex=True),
     ),
-    "lu-float32": (lambda: ones(2, 2, dtype=torch.complex64).det(), lambda: ones(2, 2).det()),
+    "lu-half": (lambda: torch.linalg.lu_factor_ex(ones(2, 2).half()), lambda: ones(2, 2).det()),
+    "lu-complex": (lambda: ones(2, 2, dtype=torch.complex64).det(), lambda: ones(2, 2).det()),
     "int64-scatter": (lambda: scatter("prod"), lambda: scatter("sum")),
     "int64-index-reduce": (
         lambda: index(1, 2).index_reduce(0, index(0), index(3), "amax"),
@@ -80,7 +84,8 @@ CASES = {
         lambda: F.conv1d(ones(1, 1, 65537), ones(1, 1, 2)),
     ),
     "64-bit-index": (lambda: huge(2**31).sum(), lambda: huge(2**10).sum()),
-    "empty": (lambda: ones(0, 3).softmax(1), lambda: torch.floor(ones(3), out=ones(0)) + ones(0, 3).sum()),
+    "empty-softmax": (lambda: ones(0, 3).softmax(1), lambda: ones(1, 3).softmax(1)),
+    "empty": (lambda: ones(0, 3).floor(), lambda: torch.floor(ones(3), out=ones(0)) + ones(0, 3).sum()),
     "empty-product": (lambda: ones(0, 3) @ ones(3, 2), lambda: F.linear(ones(0, 3), ones(2, 3), ones(2))),
     "empty-power": (lambda: ones(0) ** ones(0), lambda: ones(0) ** 3),
     "rank-5-pad": (
@@ -96,7 +101,10 @@ CASES = {
         lambda: ones(3).index_copy_(0, index(-1), ones(1)),
         lambda: ones(3).index_copy_(0, index(2), ones(1)),
     ),
-    "non-blocking": (lambda: torch.ones(2).to("mps", non_blocking=True), lambda: torch.ones(2).to("mps")),
+    "large-depthwise": (
+        lambda: F.conv2d(ones(32, 2, 22, 22), ones(2, 1, 22, 22), groups=2),
+        lambda: F.conv2d(ones(32, 2, 22, 22), ones(2, 1, 21, 21), groups=2),
+    ),
     "nearest-exact-tie": (
         lambda: F.interpolate(ones(1, 1, 4, 4), (2, 2), mode="nearest-exact"),
         lambda: F.interpolate(ones(1, 1, 4, 4), scale_factor=2, mode="nearest-exact"),
@@ -108,10 +116,21 @@ CASES = {
 @pytest.mark.parametrize("name", [rule.name for rule in RULES])
 def test_rule_fires_only_when_broken(name):
     broken, valid = CASES[name]
-    with pytest.raises(MpsRuleError) as caught:
+    with presenting(torch="2.14", macos="14.0"):
+        with pytest.raises(MpsRuleError) as caught:
+            broken()
+        assert caught.value.rule == name
+        assert valid().is_mps
+
+
+@pytest.mark.parametrize("rule", [r for r in RULES if r.fixed_in_torch or r.fixed_in_macos], ids=lambda r: r.name)
+def test_rule_ends_at_the_version_that_fixes_it(rule):
+    part, (major, minor) = ("torch", rule.fixed_in_torch) if rule.fixed_in_torch else ("macos", rule.fixed_in_macos)
+    broken, _ = CASES[rule.name]
+    with presenting(**{part: f"{major}.{minor - 1}"}), pytest.raises(MpsRuleError):
         broken()
-    assert caught.value.rule == name
-    assert valid().is_mps
+    with presenting(**{part: f"{major}.{minor}"}):
+        assert broken().is_mps
 
 
 def test_rules_name_real_operators():
@@ -124,9 +143,33 @@ def test_message_names_the_call_and_the_upstream_issue():
         CASES["long-bmm"][0]()
 
 
-def test_download_without_blocking_is_refused():
+def test_a_copy_without_blocking_needs_its_source_until_the_next_wait():
+    source = torch.ones(2)
+    assert source.to("mps", non_blocking=True).to("cpu", non_blocking=True).tolist() == [1, 1]
+    torch.mps.synchronize()
+    uploaded = torch.ones(2).to("mps", non_blocking=True)
     with pytest.raises(MpsRuleError, match="non_blocking"):
-        ones(2).to("cpu", non_blocking=True)
+        uploaded.cpu()
+
+
+BAD_INDEXING = {
+    "subscript": lambda x, i: x[:, i],
+    "assignment": lambda x, i: x.T.index_put((i,), x[0, 0]),
+    "embedding": lambda x, i: F.embedding(i, x.T),
+    "gather": lambda x, i: x.gather(1, i[None]),
+    "scatter": lambda x, i: x.scatter(1, i[None], x),
+    "index_add": lambda x, i: x.index_add(1, i, x[:, :2]),
+}
+WAITS = [Tensor.cpu, Tensor.nonzero, lambda x: x.sum().item(), lambda _: torch.mps.synchronize()]
+
+
+@pytest.mark.parametrize("operator", BAD_INDEXING)
+def test_a_bad_index_raises_once_at_the_next_wait(operator):
+    for wait in WAITS:
+        result = BAD_INDEXING[operator](ones(2, 3), index(0, 7)) + 1
+        with pytest.raises(torch.AcceleratorError, match=r"index 7 is out of bounds .* size 3"):
+            wait(result)
+        wait(result)
 
 
 def test_float64_is_refused():

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onnx_mps.mps.workarounds.shader_text import as_ascii
+
 METAL_TYPES = {torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat"}
 
 _INCLUDE = re.compile(r'^#include "([\w.]+)"$', re.MULTILINE)
@@ -21,7 +23,8 @@ def read_source(path: Path) -> str:
 
 
 def specialise(source: str, dtype: torch.dtype) -> str:
-    return f"#include <metal_stdlib>\nusing namespace metal;\ntypedef {METAL_TYPES[dtype]} T;\n#line 1\n{source}"
+    preamble = f"#include <metal_stdlib>\nusing namespace metal;\ntypedef {METAL_TYPES[dtype]} T;\n#line 1\n"
+    return preamble + as_ascii(source)
 
 
 def aligned(tensor: Tensor) -> Tensor:

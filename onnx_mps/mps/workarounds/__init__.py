@@ -1,1 +1,1 @@
-"""Ways around the limits and silent faults of torch's MPS backend: each in one place, with its upstream issue."""
+"""Ways around the limits and silent faults of torch's MPS backend. `faults.py` lists them, with their versions."""

@@ -1,27 +1,24 @@
 """Scaled dot-product attention that is safe on mps.
 
-- Permuted operands give wrong results: https://github.com/pytorch/pytorch/issues/181133
-- So does `is_causal` beside a mask or in half precision: https://github.com/pytorch/pytorch/issues/181856,
-  https://github.com/pytorch/pytorch/issues/195910
-- So do long sequences, which the products contract over: https://github.com/pytorch/pytorch/issues/195163,
-  https://github.com/pytorch/pytorch/issues/174861
-
 Rows that see no key are zeroed by torch itself, on mps since https://github.com/pytorch/pytorch/pull/157727
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnx_mps.mps.workarounds import faults
 from onnx_mps.mps.workarounds.empty import hollow
 from onnx_mps.mps.workarounds.matmul import LONG_SUM, matmul
+from onnx_mps.mps.workarounds.threads import memo_of_pass
 
 # Adding a penalty this large to a float32 score leaves nothing of the score.
 DROWNING = -1e9
+_MASKS_KEPT = 6
 
 
 def attention(
@@ -35,18 +32,19 @@ def attention(
     """
     if q.numel() == 0 or v.numel() == 0:
         return hollow((*q.shape[:-1], v.shape[-1]), q, k, v)
-    written_out = q.is_mps and any(size >= LONG_SUM for size in (*q.shape[2:], *v.shape[2:]))
-    if is_causal and (mask is not None or written_out or (q.is_mps and q.dtype != torch.float32)):
-        mask, is_causal = restrict(mask, _causal(q, k)), False
-    if written_out:
+    if q.is_mps and _is_too_long(q, k, v, mask):
+        mask = restrict(mask, _causal(q, k)) if is_causal else mask
         return weigh_values(masked_softmax(apply_mask(scores(q, k, scale), mask)), v)
+    # No backend takes `is_causal` beside a mask.
+    if is_causal and (
+        mask is not None or (faults.HALF_CAUSAL_ATTENTION.present and q.is_mps and q.dtype != torch.float32)
+    ):
+        mask, is_causal = _with_causal(mask, q, k), False
 
     if mask is not None:
         mask = _kernel_mask(mask, q, k.shape[2])
     grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210  (torch.compile keeps `bool(...)` symbolic)
-    if q.is_mps:
-        q, k, v = _contiguous(q, k, v)
-    elif grouped and q.is_cuda and (mask is not None or q.dtype == torch.float32):
+    if grouped and q.is_cuda and (mask is not None or q.dtype == torch.float32):
         # The CUDA kernel that serves these cases takes no groups, and the fallback builds the whole score matrix.
         k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
         grouped = False
@@ -78,7 +76,7 @@ def attention_under_any_mask(
     """`attention`, where a row of huge finite penalties weighs all its keys equally."""
     if mask is not None and mask.is_floating_point():
         if is_causal:
-            mask, is_causal = restrict(mask, _causal(q, k)), False
+            mask, is_causal = _with_causal(mask, q, k), False
         mask, live_rows = level_mask(mask, blind_rows_are_zero=1)
         q = q if live_rows is None else q * live_rows
     return attention(q, k, v, mask, scale=scale, is_causal=is_causal)
@@ -88,22 +86,53 @@ def _causal(q: Tensor, k: Tensor) -> Tensor:
     return torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
 
 
-def _contiguous(q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
-    """Operands of one shape are copied in one launch."""
-    if k.is_contiguous() or v.is_contiguous() or k.shape != v.shape or not q.dtype == k.dtype == v.dtype:
-        return q.contiguous(), k.contiguous(), v.contiguous()
-    if q.is_contiguous() or q.shape != k.shape:
-        return q.contiguous(), *torch.stack([k, v]).contiguous().unbind()
-    return torch.stack([q, k, v]).contiguous().unbind()
+def _is_too_long(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    """Where the fused kernel is right, its backward pass still multiplies matrices over the whole sequence."""
+    if not faults.LONG_ATTENTION.present:
+        learns = q.requires_grad or k.requires_grad or v.requires_grad or (mask is not None and mask.requires_grad)
+        if not (learns and torch.is_grad_enabled()):
+            return False
+    return any(size >= LONG_SUM for size in (*q.shape[2:], *v.shape[2:]))
+
+
+def _with_causal(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor:
+    return _once_a_pass(lambda: restrict(mask, _causal(q, k)), q, mask, "causal", q.shape[2], k.shape[2])
+
+
+def _as_penalties(mask: Tensor, q: Tensor) -> Tensor:
+    """A boolean mask as 0 and -inf, which are the logarithms of true and false."""
+    return _once_a_pass(lambda: mask.to(q.dtype).log(), q, mask, "penalties", q.dtype)
+
+
+def _once_a_pass(compute: Callable[[], Tensor], q: Tensor, mask: Tensor | None, *settings: object) -> Tensor:
+    """What is computed from a mask, shared on mps by all the layers of a model that read that mask."""
+    if not q.is_mps or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return compute()
+    if mask is None:
+        key = settings
+    elif type(mask) is not Tensor or mask.requires_grad or torch._C._functorch.is_functorch_wrapped_tensor(mask):
+        return compute()
+    else:
+        # Layers often get views of their own, so the memory identifies a mask. The memo keeps it from being reused.
+        version = None if mask.is_inference() else mask._version
+        key = (*settings, mask.data_ptr(), mask.shape, mask.stride(), mask.dtype, version)
+    memo = memo_of_pass()
+    key = (*key, torch.is_inference_mode_enabled())
+    if key not in memo:
+        # Only the latest few stay, or a model with a mask for each layer would hold them all.
+        if len(memo) >= _MASKS_KEPT:
+            del memo[next(iter(memo))]
+        memo[key] = compute(), mask
+    return memo[key][0]
 
 
 def _kernel_mask(mask: Tensor, q: Tensor, keys: int) -> Tensor:
     """The mask in the form that all fused kernels take: of rank 4, with an entry for each key."""
     if mask.dtype != torch.bool:
         mask = mask if mask.dtype == q.dtype else mask.to(q.dtype)
-    elif q.is_cuda and q.dtype != torch.float32:
+    elif q.is_mps or (q.is_cuda and q.dtype != torch.float32):
         # cuDNN turns false into a finite penalty, under which a row that sees no key is not zero.
-        mask = apply_mask(q.new_zeros(()), mask)
+        mask = _as_penalties(mask, q)
     if mask.dim() < 4:
         mask = mask[(None,) * (4 - mask.dim())]
     return mask if mask.shape[3] == keys else mask.expand(-1, -1, -1, keys).contiguous()

@@ -1,9 +1,7 @@
 """Convolutions over 1 to 3 spatial axes that are safe on mps.
 
-- Permuted operands give wrong results: https://github.com/pytorch/pytorch/issues/180984
-- Before macOS 15.1 no axis of a result may exceed 65536: https://github.com/pytorch/pytorch/issues/134416
-  Long inputs are split as well, since their gradient is such a result.
-- The 3-D transposed convolution refuses half precision.
+Operands are made contiguous. Where the length of a result's axes is limited, long inputs are split as well, since
+their gradient is such a result.
 """
 
 from __future__ import annotations
@@ -14,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnx_mps.mps.workarounds import faults
+from onnx_mps.mps.workarounds.depthwise import convolve_by_halves, overflows_tile
 from onnx_mps.mps.workarounds.empty import hollow
 from onnx_mps.mps.workarounds.pad import pad_constant
 
@@ -36,9 +36,11 @@ def convolve(
     kernel = _FORWARD[weight.dim()]
     if not (x.is_mps or x.numel() == 0):
         return kernel(x, weight, bias, stride, padding, dilation, groups)
-    room = MAX_AXIS - 2 * max(padding)
-    if x.dim() == weight.dim() and weight.shape[0] <= MAX_AXIS and all(0 < size <= room for size in x.shape):
-        return kernel(x.contiguous(), weight.contiguous(), bias, stride, padding, dilation, groups)
+    if x.dim() == weight.dim() and x.numel() > 0:
+        if faults.LARGE_DEPTHWISE_KERNEL.present and overflows_tile(x, weight, stride, dilation, groups):
+            return convolve_by_halves(convolve, x, weight, bias, stride, padding, groups)
+        if not (faults.LONG_CONVOLUTION.present and _may_be_too_long(x, weight, padding)):
+            return kernel(x.contiguous(), weight.contiguous(), bias, stride, padding, dilation, groups)
 
     extents = _extents(x, weight, dilation)
     sizes = [(n + 2 * p - extent) // s + 1 for n, p, extent, s in zip(x.shape[2:], padding, extents, stride)]
@@ -103,7 +105,13 @@ def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
 
 def _too_long(*sizes: int) -> bool:
     """Not by `max`, whose comparisons a tracer would keep as conditions on the order of the sizes."""
-    return any(size > MAX_AXIS for size in sizes)
+    return faults.LONG_CONVOLUTION.present and any(size > MAX_AXIS for size in sizes)
+
+
+def _may_be_too_long(x: Tensor, weight: Tensor, padding: Sequence[int]) -> bool:
+    """A quick bound, which spares most calls the arithmetic of the result's shape."""
+    room = MAX_AXIS - 2 * max(padding)
+    return weight.shape[0] > MAX_AXIS or any(size > room for size in x.shape)
 
 
 def _extents(x: Tensor, weight: Tensor, dilation: Sequence[int]) -> list[int]:

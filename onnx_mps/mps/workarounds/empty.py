@@ -1,4 +1,4 @@
-"""Operators that reach MPSGraph may refuse empty tensors: https://github.com/pytorch/pytorch/issues/188808"""
+"""Results for empty tensors, which the operators that reach MPSGraph refuse."""
 
 from __future__ import annotations
 
@@ -9,14 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onnx_mps.mps.workarounds import faults
+
 
 def is_empty_on_mps(x: Tensor) -> bool:
-    return x.is_mps and x.numel() == 0
+    """Whether `x` must be kept from an operator other than a matrix product or a convolution."""
+    return faults.EMPTY_TENSOR.present and x.is_mps and x.numel() == 0
 
 
 def unless_empty(function: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tensor:
     """Call a function whose result has the shape and dtype of `x`."""
-    return x if x.is_mps and x.numel() == 0 else function(x, *arguments)
+    return x if is_empty_on_mps(x) else function(x, *arguments)
 
 
 def hollow(shape: Sequence[int], first: Tensor, *others: Tensor) -> Tensor:

@@ -8,24 +8,17 @@ from torch import Tensor
 _EXPONENT_BITS = 6
 
 
-def absolute(x: Tensor) -> Tensor:
-    """https://github.com/pytorch/pytorch/issues/190052"""
-    if not x.dtype.is_signed:
-        return x
-    return torch.maximum(x, -x) if x.is_mps and not x.is_floating_point() else x.abs()
-
-
 def integer_power(base: Tensor, exponent: Tensor) -> Tensor:
     """Truncated towards zero where the int64 `exponent` is negative."""
     if not base.is_mps:
         return torch.pow(base.long(), exponent).to(base.dtype)
     # Larger exponents overflow unless the base is 0 or ±1, and then only their parity counts.
-    magnitude = torch.minimum(absolute(exponent), 2**_EXPONENT_BITS - 2 + (exponent & 1))
+    magnitude = torch.minimum(exponent.abs(), 2**_EXPONENT_BITS - 2 + (exponent & 1))
     result, square = torch.ones_like(base), base
     for bit in range(_EXPONENT_BITS):
         result = result * square.masked_fill((magnitude & (1 << bit)) == 0, 1)
         square = square * square
-    return result.masked_fill((exponent < 0) & (absolute(base) != 1), 0)
+    return result.masked_fill((exponent < 0) & (base.abs() != 1), 0)
 
 
 def integer_square_root(x: Tensor) -> Tensor:

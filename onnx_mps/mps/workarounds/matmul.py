@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# On M1 and M2 a product that sums this many terms is silently wrong: https://github.com/pytorch/pytorch/issues/195163
+# On M1 and M2 a product that sums this many terms is silently wrong.
 LONG_SUM = 32767
 # torch itself reroutes 2-D products that sum more terms than this.
 _GUARDED_ABOVE = 32768
@@ -33,7 +33,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not x.is_mps:
             return F.linear(x, weight, bias)
         if x.dim() > 2:
-            # Wrong on some Macs unless flattened: https://github.com/pytorch/pytorch/issues/192934, 189495 and 180776
+            # Wrong on some Macs unless flattened.
             return torch.unflatten(linear(x.flatten(0, -2), weight, bias), 0, x.shape[:-1])
         rows, (columns, terms) = x.shape[0], weight.shape
         if (
@@ -61,7 +61,7 @@ def _product_of_extreme_sizes(a: Tensor, b: Tensor) -> Tensor:
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
     if a.numel() == 0 or b.numel() == 0:
-        # MPSGraph refuses empty tensors: https://github.com/pytorch/pytorch/issues/188808
+        # MPSGraph refuses empty tensors.
         return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2, dtype=a.dtype)
     if a.shape[-1] >= LONG_SUM:
         parts = torch.stack([matmul(*pair) for pair in zip(a.split(_PIECE, -1), b.split(_PIECE, -2))])

@@ -1,8 +1,6 @@
 """Batch normalisation that is safe on mps.
 
-- Permuted inputs get wrong gradients: https://github.com/pytorch/pytorch/issues/175189
-- MPSGraph can abort on a reduction outside the last four axes: https://github.com/pytorch/pytorch/issues/187105
-- MPSGraph computes in the type of its operands, so half precision is widened first.
+Where MPSGraph computes it, the input is made contiguous, folded to rank 4 at most, and widened to float32.
 """
 
 from __future__ import annotations
@@ -10,6 +8,8 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from onnx_mps.mps.workarounds import faults
 
 
 def batch_norm(
@@ -27,7 +27,7 @@ def batch_norm(
         return batch_norm(x.flatten(2), mean, var, weight, bias, training, momentum, eps).reshape(x.shape)
     # After `.half()`, a variance too large for float16 is still float32.
     mixed = var is not None and mean is not None and var.dtype != mean.dtype
-    if not (x.is_mps or mixed):
+    if not (mixed or (faults.BATCH_NORM.present and x.is_mps)):
         return F.batch_norm(x, mean, var, weight, bias, training, momentum, eps)
     if x.numel() == 0:
         return x

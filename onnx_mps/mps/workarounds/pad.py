@@ -1,7 +1,6 @@
 """Padding that is safe on mps.
 
-Above rank 4 its pad kernels give wrong values once 65536 elements follow the padded axis:
-https://github.com/pytorch/pytorch/issues/194922, https://github.com/pytorch/pytorch/issues/195147
+Above rank 4, MPSGraph's pads give wrong values once 65536 elements follow the padded axis.
 """
 
 from __future__ import annotations
@@ -11,6 +10,8 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from onnx_mps.mps.workarounds import faults
 
 _MAX_RANK = 4
 # With more axes than this, mps warns and leaves its own kernel.
@@ -28,7 +29,7 @@ def pad_constant(x: Tensor, begins: Sequence[int], ends: Sequence[int], value: T
         return x
     if isinstance(value, Tensor):
         return _pad_by_concatenation(x, begins, ends, value.reshape(()).to(x.dtype))
-    if x.is_mps and not _kernel_is_safe(x, amounts):
+    if faults.HIGH_RANK_PAD.present and x.is_mps and not _kernel_is_safe(x, amounts):
         return _pad_by_concatenation(x, begins, ends, x.new_full((), value))
     return torch.constant_pad_nd(x, amounts, value)
 

@@ -1,8 +1,6 @@
 """torch's pools over 1 to 3 spatial axes, safe on mps.
 
-- Permuted inputs give wrong results: https://github.com/pytorch/pytorch/issues/174345,
-  https://github.com/pytorch/pytorch/issues/175190
-- Outside ceil mode, 1-D and 2-D averages drift along long rows: https://github.com/pytorch/pytorch/issues/179608
+Where MPSGraph may compute them, inputs are made contiguous, and averages use ceil mode, which has a Metal kernel.
 """
 
 from __future__ import annotations
@@ -12,6 +10,8 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
+
+from onnx_mps.mps.workarounds import faults
 
 _MAX: dict[int, Callable[..., Any]] = {1: F.max_pool1d, 2: F.max_pool2d, 3: F.max_pool3d}
 _AVERAGE: dict[int, Callable[..., Tensor]] = {1: F.avg_pool1d, 2: F.avg_pool2d, 3: F.avg_pool3d}
@@ -27,7 +27,7 @@ def max_pool(
     return_indices: bool = False,
 ) -> Any:
     """`F.max_pool1d`, `2d` or `3d`."""
-    if x.is_mps:
+    if faults.POOLING.present and x.is_mps:
         x = x.contiguous()
     return _MAX[len(kernel)](x, kernel, stride, padding, dilation, ceil_mode=ceil_mode, return_indices=return_indices)
 
@@ -42,7 +42,7 @@ def average_pool(
 ) -> Tensor:
     """`F.avg_pool1d`, `2d` or `3d`."""
     pool = _AVERAGE[len(kernel)]
-    if not x.is_mps:
+    if not (faults.POOLING.present and x.is_mps):
         return pool(x, kernel, stride, padding, ceil_mode, count_include_pad)
     y = pool(x.contiguous(), kernel, stride, padding, True, count_include_pad)
     if not ceil_mode:

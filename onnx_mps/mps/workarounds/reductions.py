@@ -1,7 +1,4 @@
-"""MPSGraph can abort the process when it reduces an axis outside the last four.
-
-https://github.com/pytorch/pytorch/issues/187105 and https://github.com/pytorch/pytorch/issues/136134
-"""
+"""Reductions that keep MPSGraph from an axis outside the last four, on which it can abort the process."""
 
 from __future__ import annotations
 
@@ -11,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from onnx_mps.mps.workarounds import faults
 from onnx_mps.mps.workarounds.empty import unless_empty
 
 SAFE_RANK = 4
@@ -18,7 +16,7 @@ SAFE_RANK = 4
 
 def along_axis(function: Callable[[Tensor, int], Tensor], x: Tensor, axis: int) -> Tensor:
     """Call a function such as softmax, whose result has the shape and dtype of `x`."""
-    if not x.is_mps:
+    if not (faults.LEADING_AXIS_REDUCTION.present and x.is_mps):
         return function(x, axis)
     if x.dim() <= SAFE_RANK:
         return unless_empty(function, x, axis)
@@ -40,7 +38,7 @@ def as_rows(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def row_products(rows: Tensor) -> Tensor:
     """Halving keeps mps on its elementwise kernels, which are exact for integers and take empty tensors."""
-    if not rows.is_mps:
+    if not (faults.LEADING_AXIS_REDUCTION.present and rows.is_mps):
         return rows.prod(1, dtype=rows.dtype)
     while rows.shape[1] != 1:
         padding = 2 if rows.shape[1] == 0 else rows.shape[1] % 2

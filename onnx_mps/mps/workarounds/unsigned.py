@@ -1,4 +1,4 @@
-"""uint16, uint32 and uint64 can be stored but not computed in: https://github.com/pytorch/pytorch/issues/176296
+"""uint16, uint32 and uint64 can be stored but not computed in.
 
 The signed type of the same width stands in. Wrapping arithmetic and data movement need only the same bits;
 comparisons need the top bit flipped, which keeps the order.

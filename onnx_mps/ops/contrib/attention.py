@@ -91,9 +91,7 @@ def _rotate_from(start: int, width: int, *tensors: Tensor) -> list[Tensor]:
 def _split_packed(qkv: Tensor, sizes: Sequence[int], heads: int) -> Sequence[Tensor]:
     if len(set(sizes)) > 1:
         return [split_heads(part, heads) for part in qkv.split(list(sizes), 2)]
-    stacked = qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
-    # On mps attention copies permuted operands; this makes it one copy for all three.
-    return (stacked.contiguous() if qkv.is_mps else stacked).unbind()
+    return qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4).unbind()
 
 
 @contrib_op("PackedAttention", domain="onnx_mps", outputs=2, ranks=always(3, 5))

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from onnx_mps.mps.workarounds import faults
 from onnx_mps.mps.workarounds.empty import hollow, unless_empty
 from onnx_mps.mps.workarounds.unsigned import on_bits
 from onnx_mps.ops.registry import Int, Ints, op
@@ -70,7 +71,7 @@ def flip(x: Tensor, axis: int) -> Tensor:
 def tile(x: Tensor, repeats: Ints) -> Tensor:
     if len(repeats) != x.dim():
         raise ValueError(f"{len(repeats)} repeats were given for {x.dim()} axes")
-    if x.is_mps and (x.numel() == 0 or 0 in repeats):
+    if faults.EMPTY_TENSOR.present and x.is_mps and (x.numel() == 0 or 0 in repeats):
         return hollow([size * count for size, count in zip(x.shape, repeats)], x)
     return x.repeat(repeats)
 

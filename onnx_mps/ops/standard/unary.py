@@ -9,11 +9,15 @@ import torch
 from torch import Tensor
 
 from onnx_mps.mps.workarounds.empty import unless_empty
-from onnx_mps.mps.workarounds.integers import absolute
 from onnx_mps.mps.workarounds.unsigned import on_bits, to_bits
 from onnx_mps.ops.helpers.narrow_floats import decode_if_coded
 from onnx_mps.ops.helpers.rows import row
 from onnx_mps.ops.registry import op
+
+
+def absolute(x: Tensor) -> Tensor:
+    """torch has no kernel for the wide unsigned types, which need none."""
+    return x.abs() if x.dtype.is_signed else x
 
 
 def _unary(

@@ -2,6 +2,7 @@
 // Only allocation, views and generators live here; the Python files supply the kernels and the rules.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/MPSHooksInterface.h>
 #include <ATen/ops/_reshape_alias_native.h>
@@ -27,6 +28,13 @@ const c10::Device kMps(c10::DeviceType::MPS, 0);
 constexpr c10::DispatchKeySet kMpsKeys(c10::DispatchKey::MPS);
 
 std::atomic<size_t> allocated_bytes;
+std::pair<unsigned, unsigned> macos_version;
+
+// The host waits for the GPU. That is when a Mac reports what went wrong in the work before; see stream.py.
+void wait_for_device() {
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("virtual_mps::wait", "").typed<void()>();
+  op.call();
+}
 
 // Keeps a storage alive while the other device uses its memory.
 struct Loan {
@@ -81,8 +89,9 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::MPS> {
   void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
   void block(void*, const c10::Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
-  void synchronizeEvent(void*) const override {}
-  void synchronizeDevice(c10::DeviceIndex) const override {}
+  void synchronizeEvent(void*) const override { wait_for_device(); }
+  void synchronizeStream(const c10::Stream&) const override { wait_for_device(); }
+  void synchronizeDevice(c10::DeviceIndex) const override { wait_for_device(); }
 };
 
 void refuse_float64(std::optional<at::ScalarType> dtype) {
@@ -135,8 +144,9 @@ struct Hooks final : at::MPSHooksInterface {
   bool hasMPS() const override { return true; }
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
-  // The oldest macOS that torch supports, since the rules include its limits.
-  bool isOnMacOSorNewer(unsigned major, unsigned minor) const override { return major < 14 || (major == 14 && !minor); }
+  bool isOnMacOSorNewer(unsigned major, unsigned minor) const override {
+    return macos_version >= std::pair(major, minor);
+  }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
   const at::Generator& getDefaultGenerator(c10::DeviceIndex) const override { return default_generator; }
   at::Generator getNewGenerator(c10::DeviceIndex) const override { return at::make_generator<HostGenerator>(); }
@@ -145,7 +155,7 @@ struct Hooks final : at::MPSHooksInterface {
   size_t getCurrentAllocatedMemory() const override { return allocated_bytes; }
   size_t getDriverAllocatedMemory() const override { return allocated_bytes; }
   size_t getRecommendedMaxMemory() const override { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
-  void deviceSynchronize() const override {}
+  void deviceSynchronize() const override { wait_for_device(); }
   void emptyCache() const override {}
 };
 
@@ -165,6 +175,8 @@ TORCH_LIBRARY(virtual_mps, m) {
   m.def("retag", retag);
   m.def("adopt", adopt);
   m.def("host_generator", host_generator);
+  m.def("set_macos", [](int64_t major, int64_t minor) { macos_version = {major, minor}; });
+  m.def("wait() -> ()");
 }
 
 // Lazily conjugated or negated tensors must reach retag as they are.

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from onnx_mps.testing.counts import COUNTS
+from onnx_mps.testing.device import stream
+from onnx_mps.testing.device.bad_indices import clamp_bad_indices
 from onnx_mps.testing.device.call import Call
 from onnx_mps.testing.device.rules import HALVES, enforce
 from onnx_mps.testing.device.substitutes import SUBSTITUTES
@@ -17,7 +19,12 @@ WAITS = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique", 
          "unique_consecutive", "unique_dim_consecutive", "bincount", "repeat_interleave"}  # fmt: skip
 INDEXING = {"index", "_index_put_impl_"}
 NO_WORK = {"resize_", "set_", "is_set_to"}
-PUBLIC_NAMES = {"_scaled_dot_product_attention_math_for_mps": "scaled_dot_product_attention"}
+PUBLIC_NAMES = {
+    "_scaled_dot_product_attention_math_for_mps": "scaled_dot_product_attention",
+    "_scaled_dot_product_efficient_attention": "scaled_dot_product_attention",
+    "_convolution": "convolution",
+    "_fused_rms_norm": "rms_norm",
+}
 
 
 def run(overload: str, *args: Any, **kwargs: Any) -> Any:
@@ -61,6 +68,7 @@ class Kernel:
             host_kwargs["device"] = torch.device("cpu")
         if self.is_random:
             self._use_host_generator(host_args, host_kwargs)
+        clamp_bad_indices(self.name, host_args)
         result = self._compute(host_args, host_kwargs)
         if self.writes:
             for tensor in tensors:
@@ -114,16 +122,35 @@ def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 def _count(name: str, args: tuple[Any, ...], tensors: list[Tensor]) -> None:
     on_host = [tensor for tensor in tensors if tensor.is_cpu]
     if name == "copy_" and on_host:
-        (COUNTS.waits if args[0].is_cpu else COUNTS.uploads)[name] += 1
+        _count_transfer(*args)
         return
     if name in INDEXING and args[0].is_mps:
         indices = [index for index in args[1] if index is not None]
         COUNTS.uploads.update(name for index in indices if index.is_cpu)
-        COUNTS.waits.update(name for index in indices if index.is_mps and index.dtype == torch.bool)
+        for index in indices:
+            if index.is_mps and index.dtype == torch.bool:
+                _count_wait(name)
         on_host = [tensor for tensor in on_host if not any(tensor is index for index in indices)]
     if on_host and any(tensor.dim() for tensor in on_host):
         raise RuntimeError(f"virtual mps: {name} got tensors on both mps and cpu")
     if name in WAITS:
-        COUNTS.waits[name] += 1
+        _count_wait(name)
     if name not in NO_WORK:
         COUNTS.launches[name] += 1
+
+
+def _count_transfer(target: Tensor, source: Tensor, non_blocking: bool = False) -> None:
+    if target.is_cpu:
+        # Without blocking, the host still has to wait before it reads the copy, only later.
+        COUNTS.waits["copy_"] += 1
+    else:
+        COUNTS.uploads["copy_"] += 1
+    if not non_blocking:
+        stream.wait()
+    elif source.is_cpu:
+        stream.read_later(source)
+
+
+def _count_wait(name: str) -> None:
+    COUNTS.waits[name] += 1
+    stream.wait()

@@ -7,6 +7,7 @@ from functools import cache
 
 import torch
 
+from onnx_mps.mps.workarounds.faults import System, Version, current_system
 from onnx_mps.testing.device.call import Call
 
 Condition = Callable[[Call], bool]
@@ -19,6 +20,8 @@ class Rule:
     broken_by: Condition
     reason: str
     issue: int | None = None  # in PyTorch's tracker; rules without one were read from the macOS wheel
+    fixed_in_torch: Version | None = None
+    fixed_in_macos: Version | None = None
 
 
 class MpsRuleError(RuntimeError):
@@ -49,10 +52,13 @@ PADS = (
 )
 BATCHED_PRODUCTS = "bmm baddbmm addbmm"
 FFTS = "_fft_r2c _fft_c2r _fft_c2c"
-ON_MPSGRAPH = (
-    f"{PADS} {VARIANCES} {FFTS} native_batch_norm _native_batch_norm_legit _softmax _log_softmax where floor ceil "
-    "sign logical_and logical_or logical_xor prod flip repeat _prelu_kernel softplus avg_pool2d"
+MPSGRAPH_BEFORE_2_15 = (
+    f"{PADS} {VARIANCES} _softmax _log_softmax where logical_and logical_or logical_xor flip softplus"
 )
+MPSGRAPH_BEFORE_2_16 = (
+    f"{FFTS} native_batch_norm _native_batch_norm_legit floor ceil sign prod repeat _prelu_kernel avg_pool2d"
+)
+NO_EMPTY_TENSORS = "MPSGraph refuses empty tensors: build the empty result yourself"
 
 HALVES = {torch.float16, torch.bfloat16}
 WIDE_UNSIGNED = {torch.uint16, torch.uint32, torch.uint64}
@@ -103,6 +109,21 @@ def _convolution_too_long(call: Call) -> bool:
     return not call.transposed and max(sizes) > 65536
 
 
+def _depthwise_tile_overflows(call: Call) -> bool:
+    """By the figures of `ATen/native/mps/kernels/Convolution.h` in torch 2.16."""
+    x, weight = call.x, call.weight
+    if call.transposed or call.groups == 1 or weight.shape[1] != 1 or x.dim() > 4 or x.shape[0] == 1:
+        return False
+    window, steps = (1, *weight.shape[2:])[-2:], (call.stride * 2)[-2:] if x.dim() == 4 else (1, call.stride[-1])
+    if max(call.dilation) > 1 or max(steps) > 2 or math.prod([*window, *steps]) > 1024:
+        return False
+    for *outputs, images in ((2, 2, 32), (4, 2, 31), (2, 4, 31), (16, 2, 16), (2, 16, 16)):
+        pixels = math.prod((count - 1) * step + side for count, step, side in zip(outputs, steps, window))
+        if pixels * images * x.element_size() >= 65536:
+            return True
+    return False
+
+
 def _pads_before_long_tail(call: Call) -> bool:
     pads, shape = call.pad or call.padding or [], call.x.shape
     if len(shape) <= 4 or len(pads) > 6:  # a longer list takes a generic path
@@ -135,8 +156,10 @@ def _samples_between_pixels(call: Call) -> bool:
 DTYPE_LIMITS = [
     Rule("narrow-dtype", ANY, _needs_narrow_kernel,
          "float8 and 4-bit types have no kernels: keep them as uint8 and decode"),
-    Rule("wide-unsigned", f"{ARITHMETIC} {COMPARISONS} {BITWISE} {REDUCTIONS} gather", _any_of(WIDE_UNSIGNED),
+    Rule("wide-unsigned", f"{ARITHMETIC} {BITWISE} {REDUCTIONS} gather", _any_of(WIDE_UNSIGNED),
          "there is no kernel for uint16, uint32 or uint64: compute in int64", 176296),
+    Rule("wide-unsigned-comparison", COMPARISONS, _any_of(WIDE_UNSIGNED),
+         "there is no kernel for uint16, uint32 or uint64: compare in int64", 176296, fixed_in_torch=(2, 15)),
     Rule("integer-layer", "convolution linear native_layer_norm", lambda c: _not_float(c) and not c.x.is_complex(),
          "integers are refused"),
     Rule("float-only", f"_softmax _log_softmax {ACTIVATIONS} {POOLS} max_unpool2d max_unpool3d {SMOOTH_RESIZES}",
@@ -147,37 +170,43 @@ DTYPE_LIMITS = [
     Rule("half-transposed-conv3d", "convolution", lambda c: c.x.dim() == 5 and c.x.dtype in HALVES and c.transposed,
          "3-D transposed convolution refuses float16 and bfloat16"),
     Rule("half-fft", "_fft_r2c", _any_of(HALVES), "STFT fails in float16 and bfloat16"),
-    Rule("lu-float32", "_linalg_det _linalg_slogdet linalg_lu linalg_lu_factor_ex",
-         lambda c: c.x.dtype != torch.float32, "LU factorisation is float32 only"),
+    Rule("lu-half", "_linalg_det _linalg_slogdet linalg_lu linalg_lu_factor_ex",
+         lambda c: c.x.dtype not in (torch.float32, torch.complex64), "LU factorisation refuses half precision"),
+    Rule("lu-complex", "_linalg_det _linalg_slogdet linalg_lu linalg_lu_factor_ex", _any_of({torch.complex64}),
+         "LU factorisation refuses complex numbers", fixed_in_torch=(2, 16)),
     Rule("int64-scatter", "scatter scatter_reduce",
          lambda c: c.x.dtype == torch.int64 and c.reduce in ("prod", "multiply", "amin", "amax"),
-         "int64 has no product, and no minimum or maximum before macOS 15"),
+         "int64 has no product, and a minimum and maximum only on newer chips from macOS 15"),
     Rule("int64-index-reduce", "index_reduce", lambda c: c.x.dtype == torch.int64, "int64 is refused"),
 ]
 
 SHAPE_LIMITS = [
     Rule("rank", ANY, lambda c: any([tensor.dim() > 16 for tensor in c.tensors]), "the rank is at most 16"),
     Rule("leading-axis", f"prod {VARIANCES}", _reduces_leading_axis,
-         "reducing an axis outside the last four can abort the process: fold to rank 4", 187105),
+         "reducing an axis outside the last four can abort the process: fold to rank 4", 187105,
+         fixed_in_torch=(2, 16)),
     Rule("adaptive-pool", "_adaptive_avg_pool2d adaptive_avg_pool2d", _sizes_do_not_divide,
-         "input and output sizes must divide one another"),
+         "input and output sizes must divide one another", fixed_in_torch=(2, 16)),
     Rule("cubic-grid-3d", "grid_sampler_3d", lambda c: c.interpolation_mode == 2, "there is no 3-D cubic sampling"),
     Rule("fft-axes", FFTS, lambda c: len(c.dim) > 4, "at most four axes are transformed at once"),
     Rule("long-convolution", "convolution", _convolution_too_long,
-         "an output dimension over 65536 is refused before macOS 15.1", 134416),
+         "an output dimension over 65536 is refused before macOS 15.1", 134416, fixed_in_macos=(15, 1)),
     Rule("64-bit-index", f"{REDUCTIONS} masked_fill", lambda c: c.x.numel() >= 2**31,
          "2**31 or more elements are refused"),
-    Rule("empty", ON_MPSGRAPH, _has_empty,
-         "MPSGraph refuses empty tensors: build the empty result yourself", 188808),
+    Rule("empty-softmax", MPSGRAPH_BEFORE_2_15, _has_empty, NO_EMPTY_TENSORS, 188808, fixed_in_torch=(2, 15)),
+    Rule("empty", MPSGRAPH_BEFORE_2_16, _has_empty, NO_EMPTY_TENSORS, 188808, fixed_in_torch=(2, 16)),
     Rule("empty-product", f"mm addmm {BATCHED_PRODUCTS}", lambda c: c.x.is_floating_point() and _has_empty(c),
-         "MPSGraph refuses empty tensors: build the empty result yourself", 188808),
+         NO_EMPTY_TENSORS, 188808),
     Rule("empty-power", "pow", lambda c: isinstance(c.exponent, torch.Tensor) and _has_empty(c),
-         "MPSGraph refuses empty tensors: build the empty result yourself", 188808),
+         NO_EMPTY_TENSORS, 188808, fixed_in_torch=(2, 15)),
 ]
 
 SILENT_FAULTS = [
     Rule("rank-5-pad", PADS, _pads_before_long_tail,
-         "above rank 4, results are wrong with 65536 or more elements after a padded axis: fold to rank 4", 194922),
+         "above rank 4, results are wrong with 65536 or more elements after a padded axis: fold to rank 4", 194922,
+         fixed_in_torch=(2, 15)),
+    Rule("large-depthwise", "convolution", _depthwise_tile_overflows,
+         "results are wrong for a depthwise kernel this large: add up smaller ones", 188359, fixed_in_torch=(2, 16)),
     Rule("long-bmm", BATCHED_PRODUCTS, _long_inner_axis,
          "results are wrong on M1 and M2 for an inner size of 32767 or more: split it", 195163),
     Rule("huge-strided-bmm", BATCHED_PRODUCTS,
@@ -190,8 +219,6 @@ SILENT_FAULTS = [
          "a mask together with is_causal is mishandled: merge them", 181856),
     Rule("bad-index", "index_copy index_reduce", _index_out_of_range,
          "a negative or too large index writes out of bounds", 189968),
-    Rule("non-blocking", "copy", lambda c: c.x.device != c.tensors[-1].device and c.non_blocking,
-         "a copy with non_blocking=True can deliver wrong data", 189690),
     Rule("nearest-exact-tie", EXACT_RESIZES, _samples_between_pixels,
          "a sample halfway between two pixels takes the wrong one: compute indices and gather", 134430),
 ]
@@ -201,7 +228,7 @@ RULES = [*DTYPE_LIMITS, *SHAPE_LIMITS, *SILENT_FAULTS]
 
 
 def enforce(operator: str, call: Call) -> None:
-    for rule in _rules_for(operator):
+    for rule in _rules_for(operator, current_system()):
         if rule.broken_by(call):
             operands = ", ".join(f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in call.tensors)
             link = f" (https://github.com/pytorch/pytorch/issues/{rule.issue})" if rule.issue else ""
@@ -209,6 +236,7 @@ def enforce(operator: str, call: Call) -> None:
 
 
 @cache
-def _rules_for(operator: str) -> list[Rule]:
+def _rules_for(operator: str, system: System) -> list[Rule]:
     names = {ANY, operator, operator.removesuffix("_")}
-    return [rule for rule in RULES if not names.isdisjoint(rule.operators.split())]
+    rules = [rule for rule in RULES if system.is_before(rule.fixed_in_torch, rule.fixed_in_macos)]
+    return [rule for rule in rules if not names.isdisjoint(rule.operators.split())]

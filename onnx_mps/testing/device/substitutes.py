@@ -18,6 +18,32 @@ def attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     return result, result.new_empty(0)
 
 
+def efficient_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, _: bool, *args: Any, **kwargs: Any
+) -> tuple[Tensor, ...]:
+    """The backward pass in composites.py reads none of the results after the first."""
+    grouped = q.dim() > 2 and q.shape[-3] != k.shape[-3]
+    result, unused = attention(q, k, v, mask, *args, **kwargs, enable_gqa=grouped)
+    return result, unused.float(), torch.tensor(0), torch.tensor(0)
+
+
+def rms_norm(x: Tensor, shape: list[int], weight: Tensor, epsilon: float | None) -> tuple[Tensor, Tensor]:
+    return F.rms_norm(x, shape, weight, epsilon), x.new_empty(0)
+
+
+def batch_norm(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    """In float32, as Metal computes it. The CPU kernel would round the batch's statistics to half precision."""
+    *tensors, training, momentum, epsilon = args
+    if all(t is None or t.dtype == torch.float32 for t in tensors):
+        return aten.native_batch_norm(x, *args)
+    wide = [None if t is None else t.float() for t in tensors]
+    results = aten.native_batch_norm(x.float(), *wide, training, momentum, epsilon)
+    for running, updated in zip(tensors[2:], wide[2:]):
+        if training and running is not None:
+            running.copy_(updated)
+    return tuple(result.to(x.dtype) for result in results)
+
+
 def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     """The CPU kernel would draw from the CPU's generator."""
     if train is False:
@@ -57,6 +83,9 @@ def int4_product(x: Tensor, packed: Tensor, group: int, scales_and_zeros: Tensor
 
 SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "_scaled_dot_product_attention_math_for_mps": attention,
+    "_scaled_dot_product_efficient_attention": efficient_attention,
+    "_fused_rms_norm": rms_norm,
+    "native_batch_norm": batch_norm,
     "native_dropout": dropout,
     "native_group_norm": group_norm,
     "native_group_norm_backward": group_norm_backward,

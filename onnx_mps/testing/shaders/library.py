@@ -94,6 +94,8 @@ def compile_shader(source: str) -> Library:
 
     Raises SyntaxError if it does not compile. With ONNX_MPS_SANITIZE=1, kernels run under AddressSanitizer.
     """
+    if not source.isascii():
+        raise SyntaxError("virtual mps: on a Mac, shader source must be ASCII, comments included")
     text = preprocess(source)
     signatures = parse_kernels(text)
     binary = Binary(translate(text, signatures))
