@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 
 from onnx_mps.ir.arrays import to_numpy
 from onnx_mps.lowering.program import ANCHORS, CONSTANT_PREFIX, Code, HostConstants, Program
+from onnx_mps.mps.workarounds.threads import using_device
 from onnx_mps.nn import display
 from onnx_mps.nn.calling import Port, bind_inputs
 from onnx_mps.nn.failures import explain
@@ -86,7 +87,8 @@ class OnnxModule(fx.GraphModule):
     def _onnx_run(self, given: Sequence[Any], extra: Sequence[Any], named: Mapping[str, Any]) -> Any:
         inputs = bind_inputs(self.onnx_inputs, given, extra, named, self._onnx_code.unread_inputs)
         try:
-            return self._onnx_code.function(self, *inputs)
+            with using_device(self.device.type == "mps"):
+                return self._onnx_code.function(self, *inputs)
         except Exception as error:
             if explained := explain(error, [self._onnx_code, *self._onnx_bodies]):
                 raise explained from error

@@ -43,7 +43,7 @@ CALLS = {
     "LONG_CONVOLUTION": (conv([1], [1], 1), [normal(1, 1, 70_000), normal(2, 1, 3)]),
     "LARGE_DEPTHWISE_KERNEL": (conv([1, 1], [15, 15], 2), [normal(2, 2, 9, 9), normal(2, 1, 31, 31)]),
     "EMPTY_TENSOR": (lambda x: unless_empty(torch.floor, x), [normal(0, 3)]),
-    "BATCH_NORM": (lambda x, one: batch_norm(x, one, one, one, one, False, 0.1, 1e-5), [permuted(2, 3, 4, 4), torch.ones(3)]),
+    "BATCH_NORM": (lambda x: batch_norm(x, None, None, None, None, True, 0.1, 1e-5), [permuted(2, 3, 4, 4)]),
     "HIGH_RANK_PAD": (lambda x: pad_constant(x, [1, 0, 0], [0, 0, 1]), [normal(1, 1, 2, 256, 256)]),
     "POOLING": (lambda x: average_pool(x, [2, 2], [2, 2], [0, 0]), [permuted(2, 3, 5, 5)]),
     "LEADING_AXIS_REDUCTION": (row_products, [normal(3, 5)]),

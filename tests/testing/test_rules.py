@@ -48,7 +48,7 @@ CASES = {
         lambda: ones(2, dtype=torch.uint32) * 2,
         lambda: torch.cat([ones(2, dtype=torch.uint32)] * 2).sort()[0].index_select(0, index(1)).long() * 2,
     ),
-    "wide-unsigned-comparison": (lambda: ones(2, dtype=torch.uint32) > 0, lambda: ones(2, dtype=torch.int32) > 0),
+    "wide-unsigned-comparison": (lambda: ones(2, dtype=torch.uint32) == 0, lambda: ones(2, dtype=torch.int32) == 0),
     "integer-layer": (lambda: F.linear(index(1, 2), index(1, 2)[None]), lambda: index(1, 2)[None] @ index(1, 2)),
     "float-only": (lambda: F.max_pool2d(ones(1, 2, 2, dtype=torch.uint8), 2), lambda: F.max_pool2d(ones(1, 2, 2), 2)),
     "complex-resize": (
