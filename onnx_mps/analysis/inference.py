@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 from itertools import zip_longest
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,10 @@ from onnx import TensorProto, TypeProto, helper, numpy_helper
 
 from onnx_mps.analysis import symbols
 from onnx_mps.analysis.binding import READ_ON_HOST, input_forms
+from onnx_mps.analysis.fused_shapes import fused_shapes
+from onnx_mps.analysis.kinds import ELEMENTWISE
 from onnx_mps.analysis.shapes import refined_shape
+from onnx_mps.analysis.sizes import broadcast_shapes, product, quotient
 from onnx_mps.analysis.symbols import contents_of
 from onnx_mps.ir.data import Data
 from onnx_mps.ir.dtypes import HOST_ONLY
@@ -20,21 +24,30 @@ from onnx_mps.ir.facts import UNKNOWN, Facts, Shape, Symbol, either, unknown_siz
 from onnx_mps.ir.graph import Node, Value
 from onnx_mps.ir.operators import CUSTOM
 from onnx_mps.ir.schemas import find_schema, node_proto, type_proto
+from onnx_mps.ops.runtime import divide_toward_zero
 
 # dtype, sizes (ints, names of input symbols, None for unknown) and containers
 Inferred = tuple[int | None, tuple[int | str | None, ...] | None, tuple[str, ...]]
+
+_TYPED_LIKE_OPERANDS = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Erf", "Relu", "Sigmoid", "Tanh"})
+# Elementwise, but their other inputs are settings.
+_SHAPED_LIKE_FIRST = frozenset({"CastLike", "Clip", "Dropout", "PRelu"})
 
 
 def infer(node: Node) -> None:
     if node.subgraphs:
         found = _from_subgraphs(node)
+    elif quick := _from_operands(node):
+        found = [quick]
     elif schema := find_schema(node.domain.removeprefix(CUSTOM), node.op, node.opset):
         found = _from_schema(node, schema)
     else:
         found = _from_rules(node)
     for value, facts in zip(node.outputs, found + [UNKNOWN] * len(node.outputs)):
         value.facts = facts
-    node.output.facts = node.output.facts._replace(shape=refined_shape(node))
+    for value, shape in zip(node.outputs, fused_shapes(node) or [_broadcast_shape(node) or refined_shape(node)]):
+        if shape is not None or not node.domain:
+            value.facts = value.facts._replace(shape=shape)
     for value, contents in zip(node.outputs, _contents(node) or ()):
         value.facts = Facts(value.dtype, contents.shape, contents=contents)
 
@@ -42,7 +55,36 @@ def infer(node: Node) -> None:
 def _contents(node: Node) -> list[np.ndarray] | None:
     if node.kind == "Shape" and (source := node.input(0)) and source.shape is not None:
         return [symbols.objects(source.shape[node.attributes.get("start") : node.attributes.get("end")])]
-    return symbols.evaluate(node, contents_of)
+    results = symbols.evaluate(node, contents_of)
+    if results and node.op in ("Mul", "Div"):
+        return [symbols.objects([_as_size(item) for item in results[0].flat], results[0].shape)]
+    return results
+
+
+def _as_size(item: Any) -> Any:
+    """A product of sizes, or an exact part of one, as the symbol that a shape would hold for it."""
+    if not isinstance(item, Symbol) or item.operation not in (mul, divide_toward_zero):
+        return item
+    if not all(symbols.is_size(n) if isinstance(n, Symbol) else n > 0 for n in item.operands):
+        return item
+    return product(item.operands) if item.operation is mul else quotient(*item.operands) or item
+
+
+def _broadcast_shape(node: Node) -> Shape | None:
+    """onnx forgets both of two unknown sizes that meet. Before opset 7, an attribute said how to align them."""
+    if node.kind not in ELEMENTWISE or "axis" in node.attributes or node.op in _SHAPED_LIKE_FIRST:
+        return None
+    shapes = [value.shape for value in node.present_inputs]
+    known = [shape for shape in shapes if shape is not None]
+    return broadcast_shapes(*known) if known and len(known) == len(shapes) else None
+
+
+def _from_operands(node: Node) -> Facts | None:
+    """The commonest arithmetic, whose type is that of its operands, without asking onnx."""
+    if node.domain or node.op not in _TYPED_LIKE_OPERANDS or not node.inputs or not (first := node.inputs[0]):
+        return None
+    is_known = first.dtype and node.opset >= 7 and all(value and value.shape is not None for value in node.inputs)
+    return Facts(first.dtype, first.shape) if is_known else None
 
 
 def _from_subgraphs(node: Node) -> list[Facts]:

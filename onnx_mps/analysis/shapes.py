@@ -1,81 +1,214 @@
-"""Result shapes that follow from shape arithmetic, which onnx's inference cannot see into."""
+"""Result shapes of standard operators, where onnx's inference is wrong or forgets which sizes are equal.
+
+A rule gives the first output's shape, or None to leave what onnx inferred. Each holds whenever the node runs at all.
+"""
 
 from __future__ import annotations
 
-import math
-from collections import Counter
-from itertools import zip_longest
+from collections.abc import Callable
 from typing import Any
 
 from onnx_mps.analysis import symbols
+from onnx_mps.analysis.einsum import einsum_labels
+from onnx_mps.analysis.sizes import Size, broadcast, broadcast_shapes, is_zero_whenever, product, quotient
 from onnx_mps.analysis.symbols import contents_of
-from onnx_mps.ir.facts import Shape, Symbol
-from onnx_mps.ir.graph import Node
+from onnx_mps.ir.facts import Shape, Symbol, unknown_sizes
+from onnx_mps.ir.graph import COMPUTED, Node, Value
+
+ALL_THE_WAY = 2**62  # exporters write the limits of int64 for a Slice without an end
 
 
 def refined_shape(node: Node) -> Shape | None:
     """Of the first output, which already has what onnx inferred."""
     if node.kind in ("Reshape", "Expand", "ConstantOfShape"):
         return _requested_shape(node)
-    refine = {"Range": _range_shape, "Slice": _slice_shape}.get(node.kind)
-    return (refine(node) if refine else None) or node.output.shape
+    rule = _RULES.get(node.kind)
+    if rule is None or not node.inputs or any(value.shape is None for value in node.present_inputs):
+        return node.output.shape
+    shape = rule(node, *(value and value.shape for value in node.inputs))
+    return node.output.shape if shape is None else shape
+
+
+def listed(value: Value | None) -> list[Any] | None:
+    """The items of a vector of shape arithmetic, with a new symbol for each that is unknown."""
+    if value is None or value.shape is None or len(value.shape) != 1:
+        return None
+    contents, length = contents_of(value), value.shape[0]
+    if isinstance(length, Symbol) or length > symbols.SMALL:
+        return None
+    return [Symbol() for _ in range(length)] if contents is None else list(contents)
+
+
+def intended_shape(reshape: Node) -> Shape:
+    """What a Reshape gives unless a size that it is told at run time is 0. Only for recognising a pattern."""
+    inferred = reshape.output.shape or ()
+    asked = listed(reshape.input(1)) or inferred
+    return tuple(n if symbols.is_size(n) else size for n, size in zip(asked, inferred))
 
 
 def _requested_shape(node: Node) -> Shape | None:
     """onnx gives up on a shape input that is only partly constant."""
-    request = node.input(node.op != "ConstantOfShape")
-    if request is None or request.shape is None or len(request.shape) != 1:
+    sizes = listed(node.input(node.op != "ConstantOfShape"))
+    if sizes is None:
         return None
-    contents, length = contents_of(request), request.shape[0]
-    if isinstance(length, Symbol) or length > symbols.SMALL:
-        return None
-    sizes = [Symbol() for _ in range(length)] if contents is None else list(contents)
     source = node.present_inputs[0].shape
     if node.op == "Reshape":
-        return _reshaped(source, sizes, node.attributes.get("allowzero", 0))
+        return _reshaped(source, sizes, bool(node.attributes.get("allowzero")))
+    shape = tuple(Symbol() if isinstance(n, int) and n < 0 else n for n in sizes)
     if node.op == "Expand":
-        if source is None:
-            return None
-        pairs = list(zip_longest(source[::-1], sizes[::-1], fillvalue=1))[::-1]
-        sizes = [
-            b if a == 1 or a == b else a if b == 1 or isinstance(a, int) else b if isinstance(b, int) else Symbol()
-            for a, b in pairs
-        ]
-    return tuple(Symbol() if isinstance(n, int) and n < 0 else n for n in sizes)
+        return None if source is None else broadcast_shapes(source, shape)
+    return shape
 
 
-def _reshaped(source: Shape | None, sizes: list[Any], allow_zero: int) -> Shape:
-    if not allow_zero:
-        sizes = [n if n != 0 else source[i] if source and i < len(source) else Symbol() for i, n in enumerate(sizes)]
-    rest: int | Symbol = Symbol()
-    if source is not None and sizes.count(-1) == 1:
-        have, given = (Counter(n for n in shape if isinstance(n, Symbol)) for shape in (source, sizes))
-        total, part = (math.prod(n for n in shape if isinstance(n, int) and n >= 0) for shape in (source, sizes))
-        left = list((have - given).elements())
-        if not given - have and part and total % part == 0:
-            rest = total // part if not left else left[0] if len(left) == 1 and total == part else rest
-    return tuple(rest if isinstance(n, int) and n < 0 else n for n in sizes)
+def _reshaped(source: Shape | None, sizes: list[Any], allow_zero: bool) -> Shape:
+    def resolved(axis: int, size: Size) -> Size:
+        """A 0 copies the source's size and a -1 takes the rest, even when they are only known at run time."""
+        copied = source[axis] if source is not None and axis < len(source) else None
+        if not isinstance(size, Symbol):
+            return size if size or allow_zero else Symbol() if copied is None else copied
+        if not symbols.is_size(size):
+            return Symbol()
+        if allow_zero or (source is not None and (copied is None or is_zero_whenever(copied, size))):
+            return size
+        # An empty source needs a 0 that stays one. (With a second empty axis, that could be the other.)
+        stays_empty = source is not None and -1 not in sizes and is_zero_whenever(product(source), size)
+        return size if stays_empty else Symbol()
+
+    sizes = [resolved(axis, size) for axis, size in enumerate(sizes)]
+    known = [n for n in sizes if isinstance(n, Symbol) or n >= 0]
+    rest = quotient(product(source), product(known)) if source is not None and len(known) == len(sizes) - 1 else None
+    return tuple(n if isinstance(n, Symbol) or n >= 0 else Symbol() if rest is None else rest for n in sizes)
 
 
-def _range_shape(node: Node) -> Shape | None:
+def _range(node: Node, *_: Shape) -> Shape | None:
     """Counting up to a size gives that size."""
     known = [contents_of(value) for value in node.present_inputs]
     numbers = [contents.item() for contents in known if contents is not None and contents.size == 1]
     return (numbers[1],) if numbers[::2] == [0, 1] and symbols.is_size(numbers[1]) else None
 
 
-def _slice_shape(node: Node) -> Shape | None:
-    """Where a bound is not constant, onnx also forgets the axes that are left whole."""
-    source, bounds = node.present_inputs[0].shape, [contents_of(value) for value in node.present_inputs[1:3]]
-    axes, steps = node.argument("axes", 3), node.argument("steps", 4)
-    if not source or not isinstance(axes, list) or all(value.is_constant for value in node.present_inputs[1:]):
+def slice_bounds(node: Node) -> dict[int, tuple[Any, Any, Any]] | None:
+    """By axis, the start, end and step of a Slice, as ints or symbols. None if the axes are unknown."""
+    starts, ends, axes, steps = (
+        listed(node.input(index)) if node.input(index) else node.attributes.get(name)
+        for index, name in enumerate(("starts", "ends", "axes", "steps"), 1)
+    )
+    rank = node.present_inputs[0].rank
+    if not rank or starts is None or ends is None or (node.input(3) and not axes) or (node.input(4) and not steps):
         return None
+    axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
+    if not all(isinstance(axis, int) and -rank <= axis < rank for axis in axes):
+        return None
+    if not len(starts) == len(ends) == len(steps) == len({axis % rank for axis in axes}):
+        return None
+    return {axis % rank: bounds for axis, bounds in zip(axes, zip(starts, ends, steps))}
+
+
+def _slice(node: Node, source: Shape, *_: Shape) -> Shape | None:
+    """Where a bound is not constant, onnx also forgets the axes that are left whole."""
+    bounds = slice_bounds(node)
+    if bounds is None:
+        return unknown_sizes(len(source))
     sizes = list(source)
-    for index, axis in enumerate(axes):
-        if not isinstance(axis, int) or not -len(source) <= axis < len(source):
-            return None
+    for axis, (start, end, step) in bounds.items():
         size = source[axis]
-        known = [each.flat[index] for each in bounds if each is not None and each.size == len(axes)]
-        is_plain = len(known) == 2 and steps in (None, [1] * len(axes)) and all(isinstance(n, int) for n in known)
-        sizes[axis] = len(range(size)[known[0] : known[1]]) if is_plain and isinstance(size, int) else Symbol()
+        if (start, step) == (0, 1) and (end == size or (isinstance(end, int) and end >= ALL_THE_WAY)):
+            continue
+        if isinstance(size, int) and all(isinstance(n, int) for n in (start, end, step)) and step:
+            first = max(start, -size) if step < 0 else start  # ONNX clamps this start to 0, and Python to -1
+            sizes[axis] = len(range(size)[first:end:step])
+        else:
+            sizes[axis] = Symbol()
     return tuple(sizes)
+
+
+def matrix_product(a: Shape, b: Shape) -> Shape | None:
+    if not a or not b:
+        return None
+    return (*broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+def _einsum(node: Node, *shapes: Shape) -> Shape | None:
+    """onnx takes a label's first size, though a 1 broadcasts."""
+    labels = einsum_labels(node.attributes.get("equation", ""), [len(shape) for shape in shapes])
+    if labels is None:
+        return unknown_sizes(node.output.rank)
+    sizes: dict[object, Size] = {}
+    for names, shape in zip(labels[0], shapes):
+        for name, size in zip(names, shape):
+            sizes[name] = broadcast(sizes.get(name, 1), size)
+    return tuple(sizes[name] for name in labels[1])
+
+
+def _flatten(node: Node, source: Shape, *_: Shape) -> Shape:
+    axis = node.attributes.get("axis", 1)
+    return product(source[:axis]), product(source[axis:])
+
+
+def _tile(node: Node, source: Shape, *_: Shape) -> Shape | None:
+    repeats = listed(node.input(1))
+    if repeats is None or len(repeats) != len(source) or any(isinstance(n, int) and n < 0 for n in repeats):
+        return None
+    return tuple(product(pair) for pair in zip(source, repeats))
+
+
+def _concat(node: Node, *shapes: Shape) -> Shape | None:
+    """The other sizes of an input that adds nothing are ignored, so they come from one that surely adds something."""
+    axis, inferred = node.attributes.get("axis", 0), node.output.shape
+    if not inferred or not -len(inferred) <= axis < len(inferred) or any(len(s) != len(inferred) for s in shapes):
+        return None
+    axis %= len(inferred)
+    filled = [shape for shape in shapes if isinstance(shape[axis], int) and shape[axis] != 0]
+    model = filled[-1] if filled else shapes[-1]  # a cache, which may be empty, comes first
+    if len(shapes) == 1:
+        return model
+    return tuple(inferred[i] if i == axis or isinstance(inferred[i], int) else size for i, size in enumerate(model))
+
+
+def _window(node: Node, source: Shape, weight: Shape = (), *_: Shape) -> Shape | None:
+    """An axis that is padded to keep its size."""
+    inferred, get, count = node.output.shape, node.attributes.get, len(source) - 2
+    kernel, pads = get("kernel_shape") or weight[2:], get("pads") or (0,) * 2 * count
+    strides, dilations = get("strides") or (1,) * count, get("dilations") or (1,) * count
+    if not inferred or {len(inferred) - 2, len(kernel), len(strides), len(dilations), len(pads) / 2} != {count}:
+        return None
+    sizes, padding = list(inferred), get("auto_pad", "NOTSET")
+    for i, (width, stride, dilation) in enumerate(zip(kernel, strides, dilations)):
+        added = 0 if padding == "VALID" else pads[i] + pads[count + i]
+        if stride == 1 and isinstance(width, int) and (padding.startswith("SAME") or added == (width - 1) * dilation):
+            sizes[2 + i] = source[2 + i]
+    return tuple(sizes)
+
+
+def _resize(node: Node, source: Shape, *_: Shape) -> Shape | None:
+    inferred, get = node.output.shape, node.attributes.get
+    if get("axes") or get("keep_aspect_ratio_policy", "stretch") != "stretch" or not inferred:
+        return None
+    if (sizes := listed(node.input(3))) and len(sizes) == len(source):
+        return tuple(Symbol() if isinstance(n, int) and n < 0 else n for n in sizes)
+    if get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        return unknown_sizes(len(source))
+    scales = node.argument("scales", 2 if node.op == "Resize" and node.opset > 10 else 1)
+    if scales is COMPUTED or not isinstance(scales, list | tuple) or len(scales) != len(source):
+        return None
+    is_whole = [scale >= 1 and scale % 1 == 0 for scale in scales]
+    return tuple(
+        product([size, int(scale)]) if whole else other
+        for size, scale, whole, other in zip(source, scales, is_whole, inferred)
+    )
+
+
+_RULES: dict[str, Callable[..., Shape | None]] = {
+    "Range": _range,
+    "Slice": _slice,
+    "MatMul": lambda node, a, b=(), *_: matrix_product(a, b),
+    "Einsum": _einsum,
+    "Flatten": _flatten,
+    "Tile": _tile,
+    "Concat": _concat,
+    "Conv": _window,
+    "MaxPool": _window,
+    "AveragePool": _window,
+    "Resize": _resize,
+    "Upsample": _resize,
+}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from onnx_mps.analysis.kinds import FLOATS, HALVES
+from onnx_mps.analysis.shapes import intended_shape
 from onnx_mps.ir import Node, Value
 from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, anything, op, rule
@@ -81,7 +82,7 @@ def transpose_of_flattened(match: Match, editor: Editor) -> bool:
     if match.names["order"] != (0, 2, 1) or (x.rank or 0) < 3:
         return False
     *leading, rows, columns = x.shape
-    if (flattened.output.shape or ())[1:] != (rows, columns) or restored.output.shape != (*leading, columns, rows):
+    if intended_shape(flattened)[1:] != (rows, columns) or intended_shape(restored) != (*leading, columns, rows):
         return False
     return _replace(swap_last_axes(x, editor), editor)
 

@@ -1,0 +1,142 @@
+"""Result shapes of onnxruntime's operators and of our own, which onnx has no inference for, and of Attention.
+
+A rule takes the node and its inputs' shapes, and gives a shape for each leading output. An output without one keeps
+the rank that its operator declares.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from onnx_mps.analysis.shapes import matrix_product
+from onnx_mps.analysis.sizes import Size, broadcast_shapes, product, quotient
+from onnx_mps.ir.facts import Shape, Symbol
+from onnx_mps.ir.graph import Node
+
+Shapes = Sequence[Shape | None]
+
+
+def fused_shapes(node: Node) -> Shapes:
+    rule = _RULES.get(node.kind.removeprefix("com.microsoft.") if node.domain else f".{node.op}")
+    if rule:
+        # A rank may be unknown. Inputs of the wrong number or rank fail when the node runs, under its own name.
+        with suppress(LookupError, TypeError, ValueError):
+            return rule(node, *(value and value.shape for value in node.inputs))
+    return ()
+
+
+def _like(*positions: int) -> Callable[..., Shapes]:
+    return lambda node, *shapes: [shapes[position] for position in positions]
+
+
+def _broadcast(*positions: int) -> Callable[..., Shapes]:
+    return lambda node, *shapes: [broadcast_shapes(*(shapes[position] for position in positions))]
+
+
+def _keeping(count: int, position: int = 0) -> Callable[..., Shapes]:
+    """The result has an input's rank, and its first `count` sizes."""
+    return lambda node, *shapes: [tuple(n if axis < count else Symbol() for axis, n in enumerate(shapes[position]))]
+
+
+def _part(size: Size, parts: int) -> Size:
+    return quotient(size, parts) or Symbol()
+
+
+def _attention(node: Node, q: Shape, k: Shape, v: Shape, *_: Any) -> Shapes:
+    """At rank 3, onnx takes a size that it does not know for 0."""
+    if None in (q, k, v):
+        return [None] * 4
+    heads, kv_heads = node.attributes.get("q_num_heads", 0), node.attributes.get("kv_num_heads", 0)
+    is_packed = len(q) == 3
+    if is_packed:
+        q, k, v = ((x[0], n, x[1], _part(x[2], n)) for x, n in ((q, heads), (k, kv_heads), (v, kv_heads)))
+    batch, heads, queries, _size = q
+    keys = Symbol() if node.input(4) else k[2]
+    result = (batch, queries, product([heads, v[3]])) if is_packed else (batch, heads, queries, v[3])
+    return [result, (*k[:2], keys, k[3]), (*v[:2], keys, v[3]), (batch, heads, queries, keys)]
+
+
+def _grouped_attention(node: Node, q: Shape, *_: Any) -> Shapes:
+    heads, kv_heads = node.attributes["num_heads"], node.attributes["kv_num_heads"]
+    width = q[2] if node.input(1) else product([_part(q[2], heads + 2 * kv_heads), heads])
+    return [(*q[:2], width), *((q[0], kv_heads, Symbol(), Symbol()) for _ in "kv")]
+
+
+def _packed_attention(node: Node, x: Shape, weights: Shape | None = None, *_: Any) -> Shapes:
+    width = x[2] if node.op == "PackedAttention" else (weights or ())[1]
+    sizes = node.attributes.get("qkv_hidden_sizes")
+    return [(*x[:2], sizes[2] if sizes else _part(width, 3))]
+
+
+def _multi_head_attention(node: Node, q: Shape, k: Any = None, v: Shape | None = None, *_: Any) -> Shapes:
+    return [(*q[:2], v[2] if v and len(v) == 3 else Symbol())]
+
+
+def _embedding(node: Node, ids: Shape, segments: Any, words: Shape, *_: Any) -> Shapes:
+    return [(*ids, words[1]), ids[:1], (*ids, words[1])]
+
+
+def _gather_blocks(node: Node, data: Shape, indices: Shape, *_: Any) -> Shapes:
+    """The last axis may hold several codes to a byte."""
+    axis = range(len(data))[node.attributes.get("gather_axis", 0)]
+    return [(*data[:axis], *indices, *data[axis + 1 : -1], Symbol())] if axis < len(data) - 1 else []
+
+
+def _product(first: int, second: int) -> Callable[..., Shapes]:
+    def rule(node: Node, *shapes: Shape) -> Shapes:
+        a, b, get = shapes[first], shapes[second], node.attributes.get
+        if get("transBatchA") or get("transBatchB"):
+            return []
+        a, b = ((*x[:-2], *x[-2:][::-1]) if get(name) else x for x, name in ((a, "transA"), (b, "transB")))
+        return [matrix_product(a, b)]
+
+    return rule
+
+
+def _swap_axes(node: Node, x: Shape) -> Shapes:
+    sizes, first, second = list(x), node.attributes["first"], node.attributes["second"]
+    sizes[first], sizes[second] = sizes[second], sizes[first]
+    return [tuple(sizes)]
+
+
+def _global_pool(node: Node, x: Shape, *_: Any) -> Shapes:
+    ones = (1,) * (len(x) - 2)
+    return [(x[0], *ones, x[-1]) if node.attributes.get("channels_last") else (*x[:2], *ones)]
+
+
+# A standard operator's name starts with a dot, and onnxruntime's have no domain.
+_RULES: dict[str, Callable[..., Shapes]] = {
+    **dict.fromkeys(
+        """.SimplifiedLayerNormalization .ImageScaler BiasSoftmax DequantizeLinear GatedRMSNorm GroupNorm
+        MRotaryEmbedding QLinearLeakyRelu QLinearSigmoid QLinearSoftmax QuantizeLinear RotaryEmbedding SkipGroupNorm
+        Trilu onnx_mps.ChannelPRelu onnx_mps.FusedActivation onnx_mps.NegateFirstHalf""".split(),  # noqa: SIM905
+        _like(0),
+    ),
+    **dict.fromkeys(("FusedConv", "NhwcConv", "NhwcMaxPool", "QLinearAveragePool", "QLinearConv"), _keeping(1)),
+    **dict.fromkeys(("onnx_mps.PadForConv", "onnx_mps.Crop"), _keeping(2)),
+    **dict.fromkeys(
+        ("DynamicQuantizeMatMul", "FusedGemm", "FusedMatMul", "GemmFastGelu", "MatMulIntegerToFloat"), _product(0, 1)
+    ),
+    **dict.fromkeys(("Attention", "QAttention", "onnx_mps.PackedAttention"), _packed_attention),
+    **dict.fromkeys(("GroupQueryAttention", "onnx_mps.GroupQueryAttention"), _grouped_attention),
+    **dict.fromkeys(("EmbedLayerNormalization", "QEmbedLayerNormalization"), _embedding),
+    **dict.fromkeys(
+        ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
+        lambda node, x, skip, *_: [broadcast_shapes(x, skip), None, None, broadcast_shapes(x, skip)],
+    ),
+    ".Attention": _attention,
+    "BiasSplitGelu": lambda node, x, *_: [(*x[:-1], _part(x[-1], 2))],
+    "GatherBlockQuantized": _gather_blocks,
+    "MatMulNBits": lambda node, a, *_: [(*a[:-1], node.attributes["N"])],
+    "MultiHeadAttention": _multi_head_attention,
+    "QGemm": _product(0, 3),
+    "QLinearAdd": _broadcast(0, 3),
+    "QLinearGlobalAveragePool": _global_pool,
+    "QLinearMul": _broadcast(0, 3),
+    "QLinearWhere": _broadcast(0, 1, 4),
+    "onnx_mps.Linear": lambda node, x, weight, *_: [(*x[:-1], weight[0])],
+    "onnx_mps.SwapAxes": _swap_axes,
+    "onnx_mps.TokenCounts": lambda node, ids, *_: [ids[:1]],
+}
