@@ -9,6 +9,8 @@ from pathlib import Path
 from tests.zoo import ZOO_DIR
 
 ROOT = Path(__file__).parents[3]
+# Other libraries import these whenever they find them, which fails beside an older transformers.
+_NOT_SHARED = ("diffusers", "kernels", "peft", "timm")
 
 
 def python_with(*requirements):
@@ -18,7 +20,11 @@ def python_with(*requirements):
     if not finished.exists():
         subprocess.run([sys.executable, "-m", "venv", "--clear", "--without-pip", folder], check=True)
         (packages,) = folder.glob("lib/*/site-packages")
-        (packages / "outer.pth").write_text(sysconfig.get_path("purelib"))
+        (shared := folder / "shared").mkdir()
+        for entry in Path(sysconfig.get_path("purelib")).iterdir():
+            if not entry.name.startswith(_NOT_SHARED):
+                (shared / entry.name).symlink_to(entry)
+        (packages / "shared.pth").write_text(str(shared))
         subprocess.run([python, "-m", "pip", "install", "-q", "--no-compile", *requirements], check=True)
         finished.touch()
     return python
