@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import onnx_mps.ops  # noqa: F401 (fills the table of operators before it is copied)
 from onnx_mps.demo_model import export_unet
 from onnx_mps.ir import operators
 
