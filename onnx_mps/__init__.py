@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from onnx_mps.integrations.onnxruntime.session import InferenceSession, get_available_providers
     from onnx_mps.integrations.transformers.loading import from_pretrained
     from onnx_mps.mps.kernels import MetalKernel, ShaderFallbackWarning
+    from onnx_mps.mps.workarounds.threads import device_lock
     from onnx_mps.nn.module import OnnxModule
     from onnx_mps.ops.custom import register_op
     from onnx_mps.tools.inspection import inspect
@@ -32,6 +33,7 @@ _MODULES = {
     "ShaderFallbackWarning": "mps.kernels",
     "check_parity": "tools.parity",
     "convert": "integrations.onnx2torch",
+    "device_lock": "mps.workarounds.threads",
     "from_pretrained": "integrations.transformers.loading",
     "get_available_providers": "integrations.onnxruntime.session",
     "inspect": "tools.inspection",
@@ -56,6 +58,7 @@ __all__ = [
     "UnsupportedError",
     "check_parity",
     "convert",
+    "device_lock",
     "from_pretrained",
     "get_available_providers",
     "inspect",

@@ -26,7 +26,11 @@ jobs:
       - run: bash .ci/run
 
   macos:
-    name: macOS (cpu and mps)
+    name: macOS (cpu and mps, ${{ matrix.requirements }})
+    strategy:
+      fail-fast: false
+      matrix:
+        requirements: [dev, torch-2.14]
     # Not macos-latest: torch's Metal 4 kernels fail to build on that image's virtual GPU.
     runs-on: macos-15
     timeout-minutes: 60
@@ -36,11 +40,15 @@ jobs:
         with:
           python-version: "3.12"
           cache: pip
-      - run: python -m pip install ".[test]"
-      - name: Check that torch sees the GPU
-        id: gpu
-        run: python -c "import torch; assert torch.backends.mps.is_available()"
+      - run: python -m pip install -r requirements/${{ matrix.requirements }}.txt ".[test]"
+      - name: Self-test
+        run: onnx-mps selftest --json > selftest.json
+      - name: Keep the self-test's report
+        if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: selftest-${{ matrix.requirements }}
+          path: selftest.json
       # A failed Metal assertion aborts the process. Under xdist that costs one test, and the worker is restarted.
       - run: python -m pytest -n 2 --max-worker-restart 50
-      - run: onnx-mps selftest
-        if: ${{ !cancelled() && steps.gpu.outcome == 'success' }}
+        if: ${{ !cancelled() }}

@@ -1,10 +1,11 @@
-"""Which devices are present."""
+"""Which devices are present, and whether they can be used."""
 
 from __future__ import annotations
 
 import torch
 
-from onnx_mps.errors import InputError
+from onnx_mps.errors import InputError, OnnxMpsError
+from onnx_mps.mps.workarounds.faults import current_system
 
 
 def present_devices() -> list[str]:
@@ -13,10 +14,28 @@ def present_devices() -> list[str]:
     return [name for name, there in present.items() if there]
 
 
+def torch_fits_macos() -> bool:
+    """From 2.15 torch needs macOS 15 for mps. On macOS 14 it still offers the device, and is likely to abort."""
+    if current_system().torch < (2, 15) or not torch.backends.mps.is_available():
+        return True
+    return torch.backends.mps.is_macos_or_newer(15, 0)
+
+
+def require_usable_mps() -> None:
+    """Call it before the first use of the device."""
+    if not torch_fits_macos():
+        raise OnnxMpsError(
+            f"torch {torch.__version__} needs macOS 15 or newer to use the Apple GPU, and would probably crash on this "
+            "system. Update macOS, or run: pip install 'torch<2.15'. Until then, the device \"cpu\" works."
+        )
+
+
 def choose_device(wanted: str | torch.device | None) -> torch.device:
     present = present_devices()
     if wanted is not None and str(wanted).partition(":")[0] not in present:
         raise InputError(f"The device {str(wanted)!r} is not present. This machine has: {', '.join(present)}.")
+    if str(wanted or present[0]).startswith("mps"):
+        require_usable_mps()
     try:
         return torch.empty(1, device=wanted or present[0]).device
     except RuntimeError as error:

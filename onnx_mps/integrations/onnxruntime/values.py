@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
-import threading
 from collections.abc import Sequence
 from functools import cached_property
 from types import SimpleNamespace
@@ -22,15 +21,13 @@ from onnx_mps.integrations.onnxruntime.metadata import tensor_type_text
 from onnx_mps.ir.arrays import from_numpy, onnx_type_of, to_numpy
 from onnx_mps.ir.dtypes import HOST_ONLY, TORCH_TYPES
 from onnx_mps.mps.devices import choose_device
+from onnx_mps.mps.workarounds.threads import device_lock
 from onnx_mps.ops.runtime import move
-
-# All threads share torch's one Metal command queue, which is not safe to encode into from two at once.
-_MPS_LOCK = threading.RLock()
 
 
 def turn_on(device: str) -> contextlib.AbstractContextManager[Any]:
     """Held for all work on a device of this type."""
-    return _MPS_LOCK if device == "mps" else contextlib.nullcontext()
+    return device_lock if device == "mps" else contextlib.nullcontext()
 
 
 def onnx_type_code(element_type: Any) -> int:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from onnx_mps.tools.cli.environment import resolve_device, resolve_devices, show_version
 from onnx_mps.tools.cli.terminal import AGREE, CANNOT_RUN, DISAGREE, show, working
 
 app = typer.Typer(
@@ -30,10 +31,22 @@ Dims = Annotated[
     list[str] | None,
     typer.Option("--dim", metavar="NAME=SIZE", help="A named dimension of made-up inputs; repeatable."),
 ]
-Device = Annotated[str | None, typer.Option(help="mps, cuda or cpu. By default the best one present.")]
+Device = Annotated[
+    str | None,
+    typer.Option(callback=resolve_device, help="mps, cuda, cpu or virtual-mps. By default the best one present."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Seed = Annotated[int, typer.Option(min=0, help="For made-up inputs.")]
 _EXIT_CODES = {"agrees": AGREE, "disagrees": DISAGREE, "unchecked": CANNOT_RUN}
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=show_version, is_eager=True, help="Print the versions and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -118,7 +131,9 @@ def bench(
     model: Model,
     inputs: Inputs = None,
     dim: Dims = None,
-    device: Annotated[list[str] | None, typer.Option(help="Repeatable. By default every device present.")] = None,
+    device: Annotated[
+        list[str] | None, typer.Option(callback=resolve_devices, help="Repeatable. By default every device present.")
+    ] = None,
     runs: Annotated[int, typer.Option(min=2, help="Timed passes for each runner.")] = 20,
     warm_up: Annotated[int, typer.Option(min=0, help="Untimed passes before them.")] = 3,
     as_json: Json = False,
@@ -151,14 +166,20 @@ def execute(
 
 @app.command()
 def selftest(
-    device: Annotated[str, typer.Option(help="On cpu or cuda, the kernels' twins are checked.")] = "mps",
+    device: Annotated[
+        str,
+        typer.Option(
+            callback=resolve_device, help="mps or virtual-mps. On cpu or cuda, the kernels' twins are checked."
+        ),
+    ] = "mps",
+    only: Annotated[str, typer.Option(metavar="TEXT", help="Run only the checks whose names contain this.")] = "",
     as_json: Json = False,
 ) -> None:
-    """Check every Metal kernel and a sweep of operators against the CPU."""
+    """Check every Metal kernel, a sweep of operators and a few whole models against the CPU."""
     with working(as_json) as progress:
         from onnx_mps.tools.selftest import run_selftest
 
-        report = run_selftest(device, lambda done, total, name: progress(name, done, total))
+        report = run_selftest(device, lambda done, total, name: progress(name, done, total), only)
     show(report, as_json)
     raise typer.Exit(AGREE if report.ok else DISAGREE)
 

@@ -1,4 +1,4 @@
-"""Check every Metal kernel and a sweep of operators on a device against the CPU."""
+"""Check every Metal kernel, a sweep of operators and a few whole models on a device against the CPU."""
 
 from onnx_mps.tools.selftest.report import Check, SelftestReport
 from onnx_mps.tools.selftest.runner import run_selftest

@@ -10,21 +10,25 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-Kind = Literal["shader", "twin", "operator"]
+Kind = Literal["shader", "twin", "operator", "model", "device"]
 
 _HEADINGS: dict[Kind, str] = {
     "shader": "Metal kernel",
     "twin": "Kernel's twin (shaders run on mps only)",
     "operator": "Operator",
+    "model": "Whole model (in brackets: float32 on the CPU)",
+    "device": "Device",
 }
 
 
 @dataclass(frozen=True)
 class Check:
-    """One kernel or graph at one dtype.
+    """One kernel, operator or model at one dtype.
 
     milliseconds: of one call after the first, including the wait for the device. None if the check failed.
     problem: what went wrong, or None.
+    cpu_milliseconds: for a whole model, of the same call on the CPU in float32.
+    crashed: whether it ended or hung the process that ran it.
     """
 
     kind: Kind
@@ -32,6 +36,8 @@ class Check:
     dtype: str
     milliseconds: float | None = None
     problem: str | None = None
+    cpu_milliseconds: float | None = None
+    crashed: bool = False
 
     @property
     def ok(self) -> bool:
@@ -78,4 +84,7 @@ class SelftestReport:
 
 
 def _cell(check: Check) -> Text:
-    return Text.assemble(f"{check.milliseconds:.2f} ms ", ("ok", "green")) if check.ok else Text("FAILED", "bold red")
+    if not check.ok:
+        return Text("CRASHED" if check.crashed else "FAILED", "bold red")
+    on_cpu = "" if check.cpu_milliseconds is None else f"({check.cpu_milliseconds:.2f}) "
+    return Text.assemble(f"{check.milliseconds:.2f} ms {on_cpu}", ("ok", "green"))

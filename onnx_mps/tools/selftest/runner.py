@@ -1,112 +1,121 @@
-"""Running the self-test."""
+"""Runs the self-test in a child process, and in a new one after each check that ends it.
+
+A failed assertion in Metal aborts the process, so this one never uses the device itself.
+"""
 
 from __future__ import annotations
 
-import platform
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
 import time
-import warnings
-from collections.abc import Callable, Sequence
-from functools import partial
-from importlib import metadata
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
-import onnx_mps
-from onnx_mps.errors import OnnxMpsError
-from onnx_mps.mps.kernels import MetalKernel, ShaderFallbackWarning, all_kernels
-from onnx_mps.mps.kernels.gradients import as_tuple
-from onnx_mps.mps.kernels.kernel import moved
-from onnx_mps.tools.selftest.case import Case
-from onnx_mps.tools.selftest.report import Check, Kind, SelftestReport
-from onnx_mps.tools.selftest.sweep import SWEEP
+from onnx_mps.errors import InputError, OnnxMpsError
+from onnx_mps.mps.workarounds.faults import current_system
+from onnx_mps.testing.device.install import is_installed
+from onnx_mps.tools.selftest.checks import plan
+from onnx_mps.tools.selftest.machine import describe_machine, without_paths
+from onnx_mps.tools.selftest.report import Check, SelftestReport
 
-# The largest error allowed, as a share of the largest expected value.
-_LIMITS = {torch.float32: 2e-4, torch.float16: 2e-2}
-_SEEDS = (1, 2)
+# A check that takes longer than this has hung.
+PATIENCE_SECONDS = 300
+_LAST_WORDS = 1500
 
 Progress = Callable[[int, int, str], None]
 
 
-def run_selftest(device: torch.device | str | None = None, progress: Progress | None = None) -> SelftestReport:
+def run_selftest(
+    device: torch.device | str | None = None, progress: Progress | None = None, only: str = ""
+) -> SelftestReport:
     """Compare `device`, by default mps, with the CPU. A shader that its twin would replace is a failure.
 
-    `progress(done, total, name)` is called before each check, so the last call names one that aborts the process.
+    progress: `progress(done, total, name)` is called before each check.
+    only: run just the checks whose names contain this.
     """
     target = torch.device(device or "mps")
     if not torch.get_device_module(target).is_available():
         raise OnnxMpsError(f"PyTorch finds no {target.type} device on this machine, so there is nothing to test on it.")
-    kernel_kind: Kind = "shader" if target.type == "mps" else "twin"
-    plan: list[tuple[Kind, str, torch.dtype, Callable[[torch.dtype, torch.device], float]]] = [
-        (kernel_kind, kernel.name, dtype, partial(_check_kernel, kernel))
-        for kernel in all_kernels()
-        for dtype in kernel.dtypes
-    ]
-    plan += [("operator", case.name, dtype, partial(_check_case, case)) for case in SWEEP for dtype in case.dtypes]
-
-    start, checks = time.perf_counter(), []
-    for done, (kind, name, dtype, check) in enumerate(plan):
-        dtype_name = str(dtype).removeprefix("torch.")
-        if progress:
-            progress(done, len(plan), f"{name} ({dtype_name})")
-        try:
-            with warnings.catch_warnings(action="error", category=ShaderFallbackWarning):
-                checks.append(Check(kind, name, dtype_name, milliseconds=check(dtype, target)))
-        except Exception as error:
-            checks.append(Check(kind, name, dtype_name, problem=f"{type(error).__name__}: {error}"))
-    return SelftestReport(str(target), _versions(target), tuple(checks), time.perf_counter() - start)
-
-
-def _versions(device: torch.device) -> dict[str, str]:
-    packages = {
-        name: found.version for name in ("onnx-mps", "torch", "onnx") for found in metadata.distributions(name=name)
-    }
-    # Several faults of mps show on one generation of Apple's chips only.
-    chip = {"GPU": torch.backends.mps.get_name()} if device.type == "mps" else {}
-    return packages | {"Python": platform.python_version(), "system": platform.platform()} | chip
+    jobs = plan(target, only)
+    if not jobs:
+        raise InputError(f"No check has {only!r} in its name.")
+    virtual = current_system() if target.type == "mps" and is_installed() else None
+    start, versions = time.perf_counter(), describe_machine()
+    checks: list[Check] = []
+    while len(checks) < len(jobs):
+        with _Child({"device": str(target), "only": only, "first": len(checks), "virtual": virtual}) as child:
+            greeting = child.receive()
+            if greeting is None or "problem" in greeting:
+                problem = greeting["problem"] if greeting else child.last_words()
+                checks.append(Check("device", "first use", "", problem=problem, crashed=greeting is None))
+                break
+            versions |= greeting
+            for job in jobs[len(checks) :]:
+                if progress:
+                    progress(len(checks), len(jobs), str(job))
+                if (result := child.receive()) is None:
+                    checks.append(job.result(problem=child.last_words(), crashed=True))
+                    break
+                checks.append(Check(**result))
+    checks = [replace(check, problem=check.problem and without_paths(check.problem)) for check in checks]
+    name = "virtual-mps" if virtual else str(target)
+    return SelftestReport(name, versions, tuple(checks), time.perf_counter() - start)
 
 
-def _milliseconds(call: Callable[[], Any], device: torch.device) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    with torch.no_grad():
-        call()
-        synchronize()
-        start = time.perf_counter()
-        call()
-        synchronize()
-    return (time.perf_counter() - start) * 1e3
+class _Child:
+    """A process that runs `worker.py`, and the messages that it sends."""
 
-
-def _check_kernel(kernel: MetalKernel, dtype: torch.dtype, device: torch.device) -> float:
-    run = partial(kernel.launch, kernel.compile(dtype)) if device.type == "mps" else kernel.twin
-    cases = [case for seed in _SEEDS for case in kernel.cases(dtype, seed)]
-    kernel.check(run, cases, device)
-    return _milliseconds(partial(run, *moved(cases[0], device)), device)
-
-
-def _check_case(case: Case, dtype: torch.dtype, device: torch.device) -> float:
-    model, inputs = case.build()
-    differentiate = case.gradient and dtype == torch.float32
-    expected = _results(onnx_mps.load(model), inputs, differentiate)
-    module = onnx_mps.load(model).to(device, dtype)
-    inputs = [x.to(device, dtype if x.is_floating_point() else x.dtype) for x in inputs]
-    for (name, got), wanted in zip(_results(module, inputs, differentiate).items(), expected.values(), strict=True):
-        exact = not wanted.is_floating_point() or wanted.numel() == 0
-        limit = 0.0 if exact else _LIMITS[dtype] * float(wanted.abs().max())
-        torch.testing.assert_close(
-            got, wanted, rtol=0, atol=limit, check_dtype=dtype == torch.float32, msg=partial("{}: {}".format, name)
+    def __init__(self, order: dict[str, Any]) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115  (closed on exit)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "onnx_mps.tools.selftest.worker", json.dumps(order)],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
         )
-    return _milliseconds(partial(module, *inputs), device)
+        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True).start()
+        self._hung = False
 
+    def __enter__(self) -> _Child:
+        return self
 
-def _results(module: torch.nn.Module, inputs: Sequence[Tensor], differentiate: bool) -> dict[str, Tensor]:
-    """The outputs, and the gradient of the first with respect to the first input, on the CPU."""
-    first = inputs[0].detach().requires_grad_(differentiate)
-    with torch.set_grad_enabled(differentiate):
-        outputs = as_tuple(module(first, *inputs[1:]))
-    results = {f"output {i}": y for i, y in enumerate(outputs)}
-    if differentiate:
-        upstream = torch.randn(outputs[0].shape, generator=torch.Generator().manual_seed(0)).to(first.device)
-        (results["gradient"],) = torch.autograd.grad(outputs[0], first, upstream)
-    return {name: value.detach().cpu() for name, value in results.items()}
+    def __exit__(self, *error: object) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._log.close()
+
+    def _read(self, pipe: Any) -> None:
+        with pipe:
+            for line in pipe:
+                if line.startswith(b"{") and line.endswith(b"}\n"):  # a library may print as it is imported
+                    self._lines.put(line)
+        self._lines.put(b"")
+
+    def receive(self) -> dict[str, Any] | None:
+        """The next message, or None if the process has ended or hung."""
+        try:
+            line = self._lines.get(timeout=PATIENCE_SECONDS)
+        except queue.Empty:
+            self._hung = True
+            self._process.kill()
+            return None
+        return json.loads(line) if line else None
+
+    def last_words(self) -> str:
+        """How the process ended, and the end of what it printed."""
+        code = self._process.wait()
+        ending = f"ended by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
+        self._log.seek(0)
+        printed = without_paths(self._log.read().decode(errors="replace")).strip()[-_LAST_WORDS:]
+        return f"The process {f'hung for {PATIENCE_SECONDS} s' if self._hung else ending}. {printed}".strip()

@@ -92,12 +92,18 @@ _FAULTS = [
     Case("MatMul", normal(3, 0), normal(0, 4), fed=2, gradient=False, note="empty"),  # 188808
     Case("Conv", normal(1, 1, 70000), normal(2, 1, 3), note="length 70,000"),  # 134416
     Case("Conv", normal(1, 2, 600), normal(3, 2, 300), note="kernel of 300"),  # 188335
+    Case("Conv", normal(32, 4, 40, 40), normal(4, 1, 31, 31), group=4, pads=[15] * 4, note="large depthwise"),  # 188359
     Case("Conv", channels_last(2, 4, 9, 9), _FILTERS, note="channels last"),  # 180984
     Case("AveragePool", channels_last(2, 4, 9, 9), kernel_shape=[2, 2], note="channels last"),  # 175190
     Case("AveragePool", uniform(1, 1, 20000, high=1e4), kernel_shape=[4], note="long rows"),  # 179608
     Case("BatchNormalization", channels_last(2, 4, 9, 9), *[uniform(4)] * 4, note="channels last"),  # 175189
     Case("Attention", *[channels_last(2, 4, 9, 64)] * 3, fed=3, note="permuted"),  # 181133
     Case("Attention", normal(1, 2, 1, 64), *[normal(1, 2, 5000, 64)] * 2, fed=3, note="long keys"),  # 174861
+    Case("Attention", *[normal(1, 2, 40, 48)] * 3, fed=3, is_causal=1, note="causal, odd head size"),  # 195910
+    Case("Attention", _HEADS, _HEADS, _HEADS, np.tri(9, k=-1, dtype=np.bool_), fed=4, note="a row that sees no key"),
+    Case("Attention", normal(1, 1, 2, 64), *[normal(1, 1, 33000, 64)] * 2, fed=3, note="33,000 keys"),  # 195163
+    Case("Softmax", normal(2, 3, 2, 3, 2, 3), axis=0, note="rank 6"),  # 187105
+    Case("Softmax", normal(0, 3), gradient=False, note="empty"),  # 188808
     _discrete("Abs", integers(40, low=-(2**30), high=-(2**24), dtype=np.int32), note="large integers"),  # 190052
     Case("Resize", _IMAGE, None, [1.0, 1.0, 0.5, 1.5], mode="nearest", note="nearest at ties"),  # 134430
     Case("ReduceProd", uniform(2, 3, 2, 3, 2, 3), [0], note="rank 6"),  # 187105
