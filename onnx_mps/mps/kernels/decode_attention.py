@@ -1,0 +1,178 @@
+"""A decoding step of grouped attention in one launch: rotary embedding, the cache's update and attention itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
+from onnx_mps.mps.kernels.library import Library, aligned
+from onnx_mps.mps.kernels.tensors import normals
+
+# As in the shader.
+LARGEST_HEAD = 256
+_LANES, _MOST_GROUPS = 32, 16
+_PACKED, _POSITIONS, _BIAS, _SINKS, _NORMS, _SPARE, _WIDE_TABLES, _INTERLEAVED = (1 << bit for bit in range(8))
+
+
+def _twin(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    past_keys: Tensor,
+    past_values: Tensor,
+    lengths: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    positions: Tensor | None,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    spare_keys: Tensor | None,
+    spare_values: Tensor | None,
+    past_written: Tensor | None,
+    sizes: Sequence[int],
+    factors: Sequence[float],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The result, the next keys and values, and the row in which each batch entry's new token went.
+
+    query, key, value: one token, [batch, 1, heads × size]. Without `key`, `query` holds all three.
+    past_keys, past_values: [batch, key heads, rows, size], of which `lengths` (int32) count the rows in use.
+    positions: the rows of `cos` and `sin` to rotate by, if not `lengths`.
+    sizes: heads, the most tokens of any entry, the rows of the next cache, the rows to write, the window (0: none),
+        and whether pairs are interleaved.
+    factors: the scale, the soft cap (0: none), and the epsilons of the two norms.
+    spare_keys, spare_values: buffers that the shader overwrites and returns in place of new ones. They must hold the
+        past up to the rows `past_written`, and zeros behind the rows to write.
+    """
+    heads, total, capacity, _, window, interleaved = sizes
+    scale, cap, *epsilons = factors
+    batch, kv_heads, rows, size = past_keys.shape
+    parts = [query] if key is None or value is None else [query, key, value]
+    q, k, v = torch.cat(parts, 2).float().view(batch, -1, 1, size).split([heads, kv_heads, kv_heads], 1)
+    last = lengths.flatten().clamp(0, total - 1)
+    if query_norm is not None and key_norm is not None:
+        q, k = (F.rms_norm(x, (size,), w.float(), e) for x, w, e in zip((q, k), (query_norm, key_norm), epsilons))
+    if cos is not None and sin is not None:
+        at = last.long() if positions is None else positions.flatten()
+        turn = [table.index_select(0, at).float()[:, None, None] for table in (cos, sin)]
+        q, k = (_rotated(x, *turn, bool(interleaved)) for x in (q, k))
+
+    columns, newest = torch.arange(capacity, device=query.device), last[:, None, None, None]
+
+    def extended(past: Tensor, new: Tensor) -> Tensor:
+        behind = torch.where(columns[:, None] == newest, new.to(past.dtype), 0)
+        return torch.where(columns[:, None] < newest, F.pad(past, (0, 0, 0, capacity - rows)), behind)
+
+    keys, values = extended(past_keys, k), extended(past_values, v)
+    scores = (q.reshape(batch, kv_heads, -1, size) @ keys[:, :, :total].float().mT).view(batch, heads, 1, total) * scale
+    scores = (scores / cap).tanh() * cap if cap > 0 else scores
+    scores = scores if bias is None else scores + bias[..., :total]
+    hidden = (columns[:total] > newest) | (columns[:total] <= newest - (window or total))
+    # Without sinks, the lowest number gives a row that sees nothing a key to weigh, whose value is zero.
+    sink = scores.new_full((heads,), torch.finfo(torch.float32).min) if sinks is None else sinks.float()
+    logits = torch.cat([scores.masked_fill(hidden, -torch.inf), sink.view(heads, 1, 1).expand(batch, -1, -1, -1)], 3)
+    weights = logits.softmax(3)[..., :-1].reshape(batch, kv_heads, -1, total)
+    return (weights @ values[:, :, :total].float()).view(batch, 1, -1).to(query.dtype), keys, values, last
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    width, axis = 2 * cos.shape[-1], -1 if interleaved else -2
+    first, second = x[..., :width].unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
+    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)
+    return torch.cat([turned.flatten(-2), x[..., width:]], -1)
+
+
+def _launch(
+    library: Library,
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    past_keys: Tensor,
+    past_values: Tensor,
+    lengths: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    positions: Tensor | None,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    keys: Tensor | None,
+    values: Tensor | None,
+    past_written: Tensor | None,
+    sizes: Sequence[int],
+    factors: Sequence[float],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    heads, total, capacity, end, window, interleaved = sizes
+    batch, kv_heads, rows, size = past_keys.shape
+    flags, table_rows, pairs, bias_strides = _SPARE | interleaved * _INTERLEAVED, 0, 0, (0, 0)
+    if keys is None or values is None:
+        # Tensors made in inference mode do not count their changes, which whoever reuses them must know about.
+        with torch.inference_mode(False):
+            keys, values = (query.new_empty((batch, kv_heads, capacity, size)) for _ in range(2))
+        flags, end, past_written = flags - _SPARE, capacity, lengths
+        past_keys, past_values = aligned(past_keys), aligned(past_values)
+    # Metal binds no None, so any tensor stands in for what is absent.
+    if key is None:
+        flags, key, value = flags | _PACKED, query, query
+    if cos is None:
+        cos = sin = query
+    else:
+        (table_rows, pairs), flags = cos.shape, flags | (cos.dtype == torch.float32) * _WIDE_TABLES
+    if bias is not None:
+        bias_strides, flags = bias.expand(batch, heads, -1, -1).stride()[:2], flags | _BIAS
+    flags |= (positions is not None) * _POSITIONS | (sinks is not None) * _SINKS | (key_norm is not None) * _NORMS
+    groups = min(-(-total // _LANES), _MOST_GROUPS)
+    out, written = query.new_empty((batch, 1, heads * size)), lengths.new_empty(batch)
+    library.decode_attention(
+        out, keys, values, written, query, key, value, past_keys, past_values, lengths, cos, sin,
+        lengths if positions is None else positions,
+        query if bias is None else bias,
+        query if sinks is None else sinks,
+        query if query_norm is None else query_norm,
+        query if key_norm is None else key_norm,
+        past_written,
+        (flags, heads, kv_heads, size, total, rows, capacity, end, window, pairs, table_rows, groups, *bias_strides),
+        factors,
+        threads=(heads * groups * _LANES, batch),
+        group_size=(groups * _LANES, 1),
+    )  # fmt: skip
+    return out, keys, values, written
+
+
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+    def normal(*shapes: tuple[int, ...]) -> list[Tensor]:
+        return normals(dtype, generator, *shapes)
+
+    def tables(rows: int, pairs: int, table_dtype: torch.dtype) -> list[Tensor]:
+        angles = torch.randn((rows, pairs), generator=generator)
+        return [angles.cos().to(table_dtype), angles.sin().to(table_dtype)]
+
+    def lengths(*counts: int) -> Tensor:
+        return torch.tensor(counts, dtype=torch.int32)
+
+    # Packed, with entries of three lengths.
+    tensors = [*normal((3, 1, 8 * 40)), None, None, *normal(*[(3, 2, 39, 40)] * 2), lengths(39, 0, 7)]
+    yield *tensors, *tables(40, 20, dtype), *[None] * 8, [4, 40, 48, 48, 0, 0], [0.16, 0.0, 0.0, 0.0]
+
+    # Every option, and more keys than threads.
+    tensors = [*normal((1, 1, 16), (1, 1, 8), (1, 1, 8), *[(1, 1, 600, 8)] * 2), lengths(580)]
+    options = [*tables(5, 2, torch.float32), torch.tensor([[3]]), *normal((1, 2, 1, 590), (2,), (8,), (8,))]
+    yield *tensors, *options, None, None, None, [2, 590, 600, 600, 550, 1], [0.35, 3.0, 1e-6, 0.1]
+
+    # Spare buffers, one step behind for one entry and too far ahead for the other.
+    query, *past = normal((2, 1, 3 * LARGEST_HEAD), *[(2, 1, 8, LARGEST_HEAD)] * 2)
+    spare = [F.pad(cache[:, :, :4], (0, 0, 0, 4)) for cache in past]
+    tensors = [query, None, None, *past, lengths(5, 1), *[None] * 7, *spare, lengths(4, 4)]
+    yield *tensors, [1, 6, 8, 6, 0, 0], [0.06, 0.0, 0.0, 0.0]
+
+
+decode_attention = MetalKernel(
+    "decode_attention", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe
+)

@@ -1,0 +1,96 @@
+"""GroupQueryAttention for one new token on mps, as a single launch that does not copy the cache."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from onnx_mps.mps.kernels.decode_attention import LARGEST_HEAD, decode_attention
+from onnx_mps.mps.kernels.kernel import wants_gradient
+from onnx_mps.mps.kernels.watching import is_transformed, is_watched
+from onnx_mps.ops.contrib.cache_buffers import Buffers, capacity_for, claim, hand_out
+
+# The tensors of `decode_attention`, from the query to the key's norm. Most may be None.
+Operands = tuple[Any, ...]
+
+
+def decode_step(
+    operands: Operands, settings: tuple[int, ...], factors: tuple[float, ...]
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The result and the next cache, or None for a call that the shader does not serve. See `decode_attention`."""
+    query, key, value, past_key, past_value, lengths, *options = operands
+    heads, kv_heads, total, window, interleaved, rotates = settings
+    if _is_recorded(operands) or not _fits(operands, heads, kv_heads, total, rotates):
+        return None
+    _, _, rows, size = past_key.shape
+    rows, factors = max(rows, total), (float(factors[0] or size**-0.5), *factors[1:])
+    capacity, end, spare, reused = capacity_for(rows), total, None, (None, None, None)
+    if step := claim(past_key, past_value):
+        past_key, past_value, spare = step.buffers.keys, step.buffers.values, step.spare
+        if spare and spare.capacity >= rows and spare.is_free():
+            capacity, end, reused = spare.capacity, max(total, spare.total), (spare.keys, spare.values, step.written)
+    sizes = (heads, total, capacity, end, max(window, 0), 1 if interleaved else 0)
+    # Not as a torch operator, since those may not return their arguments.
+    result, keys, values, written = decode_attention._compute(
+        (query, key, value, past_key, past_value, lengths, *options, *reused, sizes, factors)
+    )
+    if keys.is_inference():  # the twin has taken over, and a change to its results could not be seen
+        return result, keys[:, :, :rows], values[:, :, :rows]
+    buffers = spare if spare and keys is spare.keys else Buffers(keys, values)
+    buffers.total = total
+    return result, *hand_out(buffers, rows, written, step.buffers if step else None)
+
+
+def _is_recorded(operands: Operands) -> bool:
+    """By a tracer or by autograd, which need the general operator. A mode that only observes sees what really runs."""
+    if is_watched(operands) and (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or is_transformed()
+        or get_proxy_mode() is not None
+        or any(type(tensor) not in (Tensor, torch.nn.Parameter) for tensor in operands if tensor is not None)
+    ):
+        return True
+    return wants_gradient(*operands)
+
+
+def _fits(operands: Operands, heads: int, kv_heads: int, total: int, rotates: int) -> bool:
+    """Metal checks no shape and no type, so whatever is unusual goes to the general operator, which does."""
+    query, key, value, past_key, past_value, lengths, cos, sin, positions, bias, sinks, query_norm, key_norm = operands
+    if past_value is None or past_key.ndim != 4:
+        return False
+    (batch, past_heads, rows, size), dtype = past_key.shape, query.dtype
+    if key is None or value is None:
+        tokens_fit = key is value and query.shape == (batch, 1, (heads + 2 * kv_heads) * size)
+    else:
+        tokens_fit = query.shape == (batch, 1, heads * size) and key.shape == value.shape == (batch, 1, kv_heads * size)
+        tokens_fit = tokens_fit and key.dtype == value.dtype == dtype
+    if not (
+        tokens_fit
+        and 1 < total <= rows + 1
+        and size % 4 == 0
+        and 0 < size <= LARGEST_HEAD
+        and heads % kv_heads == 0
+        and past_heads == kv_heads
+        and past_value.shape == past_key.shape
+        and past_key.dtype == past_value.dtype == dtype
+        and (lengths.dtype, lengths.numel(), lengths.is_mps) == (torch.int32, batch, True)
+    ):
+        return False
+    if rotates:
+        if cos is None or sin is None or sin.shape != cos.shape or not (sin.dtype == cos.dtype in (dtype, torch.float32)):
+            return False
+        if cos.ndim != 2 or 2 * cos.shape[1] > size or (positions is None and total > cos.shape[0]):
+            return False
+    if positions is not None and (positions.dtype, positions.numel(), positions.is_mps) != (torch.int64, batch, True):
+        return False
+    if bias is not None and (bias.ndim != 4 or bias.dtype != dtype or bias.shape[2] != 1 or bias.shape[3] < total):
+        return False
+    if sinks is not None and (sinks.shape, sinks.dtype) != ((heads,), dtype):
+        return False
+    return (query_norm is None and key_norm is None) or all(
+        norm is not None and (norm.shape, norm.dtype) == ((size,), dtype) for norm in (query_norm, key_norm)
+    )

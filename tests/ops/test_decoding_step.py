@@ -1,0 +1,136 @@
+"""A step with one new token: its launches, and who owns the cache that it returns."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from onnx.helper import make_node
+
+import onnx_mps
+from onnx_mps.ops.contrib import cache_buffers
+from tests.graphs import make_model
+from tests.ops.contrib_checks import DOMAIN
+
+HEADS, KV_HEADS, SIZE, BATCH = 4, 2, 8, 2
+WIDTH = (HEADS + 2 * KV_HEADS) * SIZE
+
+
+class Decoder:
+    """One layer on the accelerator, with every step checked against the general operator on the CPU."""
+
+    def __init__(self, device):
+        torch.manual_seed(0)
+        angles = torch.randn(300, SIZE // 2).numpy()
+        cache = np.zeros((BATCH, KV_HEADS, 1, SIZE), np.float32)
+        feeds = {"qkv": np.zeros((BATCH, 1, WIDTH), np.float32), "key": cache, "value": cache}
+        feeds |= {"last": np.zeros(BATCH, np.int32), "total": np.array(1, np.int32)}
+        inputs = ["qkv", "", "", "key", "value", "last", "total", "cos", "sin"]
+        outputs = ["y", "next_key", "next_value"]
+        node = make_node(
+            "GroupQueryAttention", inputs, outputs, domain=DOMAIN, do_rotary=1, num_heads=HEADS, kv_num_heads=KV_HEADS
+        )
+        model = make_model([node], feeds, outputs, {"cos": np.cos(angles), "sin": np.sin(angles)})
+        self.device, self.ours, self.reference = device, onnx_mps.load(model).to(device), onnx_mps.load(model)
+
+    def prompt(self, rows):
+        return [torch.randn(BATCH, KV_HEADS, rows, SIZE).to(self.device) for _ in range(2)]
+
+    def step(self, cache, lengths=None, total=None):
+        total = total or cache[0].shape[2] + 1
+        qkv, last = torch.randn(BATCH, 1, WIDTH), torch.tensor(lengths or [total - 1, total - 3], dtype=torch.int32)
+        before = [tensor.to("cpu", copy=True) for tensor in cache]
+        total = torch.tensor(total, dtype=torch.int32)
+        results = self.ours(qkv.to(self.device), *cache, last.to(self.device), total)
+        torch.testing.assert_close([r.cpu() for r in results], list(self.reference(qkv, *before, last, total)))
+        torch.testing.assert_close([tensor.cpu() for tensor in cache], before, rtol=0, atol=0)
+        return list(results[1:])
+
+    def run(self, cache, steps):
+        for _ in range(steps):
+            cache = self.step(cache)
+        return cache
+
+
+@pytest.fixture
+def decoder(accelerator):
+    return Decoder(accelerator)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_two_buffers_take_turns(decoder, counts, mode):
+    with mode():
+        cache, storages = decoder.prompt(4), []
+        for _ in range(6):
+            cache = decoder.step(cache)
+            storages.append(weakref.ref(cache[0].untyped_storage()))
+    assert all(storage() is storages[step % 2]() is not None for step, storage in enumerate(storages))
+    assert counts.launches["decode_attention"] >= 6
+
+
+def test_a_step_is_one_launch(decoder, counts):
+    cache = decoder.run(decoder.prompt(4), 2)
+    qkv, last = torch.randn(BATCH, 1, WIDTH).to("mps"), torch.tensor([6, 4], dtype=torch.int32).to("mps")
+    counts.clear()
+    decoder.ours(qkv, *cache, last, torch.tensor(7, dtype=torch.int32))
+    assert (counts.launches, counts.waits, counts.uploads) == ({"decode_attention": 1}, {}, {})
+
+
+def test_the_buffers_grow(decoder):
+    assert decoder.run(decoder.prompt(123), 9)[0].shape[2] == 132
+
+
+@pytest.mark.parametrize("keep", [lambda key: key, lambda key: key[1, :, 2:], torch.Tensor.detach])
+def test_whatever_is_kept_stays_as_it_was(decoder, keep):
+    cache = decoder.run(decoder.prompt(4), 3)
+    kept = keep(cache[0])
+    expected = kept.to("cpu", copy=True)
+    cache = decoder.step(cache)
+    decoder.run(cache, 3)
+    assert torch.equal(kept.cpu(), expected)
+
+
+def test_two_continuations_of_one_prompt(decoder):
+    shared = decoder.run(decoder.prompt(4), 3)
+    one, other = decoder.step(shared), decoder.step(shared)
+    del shared
+    for _ in range(3):
+        one, other = decoder.step(one), decoder.step(other)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("edited", ["past", "present"])
+def test_an_edit_in_place_reaches_only_the_edited_cache(decoder, mode, edited):
+    with mode():
+        past = decoder.run(decoder.prompt(4), 3)
+        cache = decoder.step(past)
+        (past if edited == "past" else cache)[1][:, :, 0].mul_(3)
+        del past
+        for _ in range(3):
+            cache = decoder.step(cache)
+
+
+def test_going_back_by_shorter_lengths(decoder):
+    cache = decoder.run(decoder.prompt(4), 4)
+    for lengths, total in ([2, 6], 9), ([3, 1], 4), ([4, 2], 5), ([5, 3], 6), ([9, 4], 10):
+        cache = decoder.step(cache, lengths, total)
+
+
+def test_a_dropped_cache_is_freed_at_once(decoder, counts):
+    gc.collect()
+    before = len(cache_buffers._steps)
+    cache = decoder.run(decoder.prompt(4), 3)
+    storage = weakref.ref(cache[0].untyped_storage())
+    del cache
+    assert storage() is None and len(cache_buffers._steps) == before
+
+
+def test_gradients_reach_the_cache(decoder):
+    found = []
+    qkv, key, value = torch.randn(BATCH, 1, WIDTH), *(t.cpu() for t in decoder.prompt(4))
+    for module in (decoder.ours, decoder.reference):
+        leaves = [tensor.to(module.device, copy=True).requires_grad_() for tensor in (qkv, key, value)]
+        y, *_ = module(*leaves, torch.tensor([4, 2], dtype=torch.int32), torch.tensor(5, dtype=torch.int32))
+        found.append([gradient.cpu() for gradient in torch.autograd.grad(y.square().sum(), leaves)])
+    torch.testing.assert_close(*found)
