@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from onnx_mps.errors import SaveError
+from onnx_mps.errors import ModelFileError, SaveError
 from onnx_mps.export import save_onnx
 from onnx_mps.importer.protos import stored_tensors
 from onnx_mps.integrations.transformers.configs import CONFIG, GENERATION_CONFIG, Json
@@ -60,6 +60,12 @@ class Origin:
         """The tokenizer's and processor's files that the folder `skipping` does not have yet."""
         wanted = [name for name in self._companions if not (skipping / name).exists()]
         return {name: self._read[name] if name in self._read else self._fetch(name) for name in wanted}
+
+    def tokenizer_folder(self) -> Path:
+        """A folder on disk with the tokenizer's files, downloaded if need be."""
+        if not any(name.startswith(("tokenizer", "vocab")) or name.endswith(".model") for name in self._companions):
+            raise ModelFileError(f"{self._folder.label!r} has no tokenizer.")
+        return [self._folder.fetch(name) for name in self._companions.values()][-1].parent
 
     def _fetch(self, name: str) -> bytes:
         return self._folder.fetch(self._companions[name]).read_bytes()

@@ -57,7 +57,7 @@ kernel void decode_attention(
     device const int* lengths [[buffer(9)]],
     device const void* cosines [[buffer(10)]],
     device const void* sines [[buffer(11)]],
-    device const long* positions [[buffer(12)]],
+    device const void* positions [[buffer(12)]],
     device const T* bias [[buffer(13)]],
     device const T* sinks [[buffer(14)]],
     device const T* query_norm [[buffer(15)]],
@@ -97,7 +97,7 @@ kernel void decode_attention(
     query_factor = inverse_rms(q, size, factors[2], lane);
     key_factor = inverse_rms(k, size, factors[3], lane);
   }
-  const long position = (flags & POSITIONS) != 0 ? positions[entry] : long(last);
+  const long position = (flags & POSITIONS) != 0 ? ((device const long*)positions)[entry] : long(last);
   for (uint d = me; d < size; d += threads) {
     float x = normed(q, query_norm, query_factor, d, flags), y = normed(k, key_norm, key_factor, d, flags);
     if (d < 2 * pairs) {

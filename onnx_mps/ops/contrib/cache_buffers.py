@@ -16,6 +16,8 @@ from torch._C import _storage_Use_Count  # torch has no public way to tell wheth
 
 # Buffers grow in steps of this many rows.
 _ROWS = 128
+# The users of a buffer that has no views: the tensor itself, and the storage object that we hold.
+_IDLE = 2
 
 
 def capacity_for(rows: int) -> int:
@@ -23,23 +25,22 @@ def capacity_for(rows: int) -> int:
 
 
 class Buffers:
-    """The keys and values of one layer, [batch, heads, capacity, size]. Made before any view of them."""
+    """The keys and values of one layer, [batch, heads, capacity, size]."""
 
     def __init__(self, keys: Tensor, values: Tensor) -> None:
         self.keys, self.values, self.capacity = keys, values, keys.shape[2]
         self.total = 0  # rows from here on are zeros
         self._storages = keys.untyped_storage(), values.untyped_storage()
-        self._idle_users, self._versions = self._users(), (keys._version, values._version)
+        self._versions = keys._version, values._version
 
     def is_unchanged(self) -> bool:
         """Whether only our shader has written to them. Views count their changes together with their base."""
         return (self.keys._version, self.values._version) == self._versions
 
     def is_free(self) -> bool:
-        return self._users() == self._idle_users and self.is_unchanged()
-
-    def _users(self) -> int:
-        return _storage_Use_Count(self._storages[0]._cdata) + _storage_Use_Count(self._storages[1]._cdata)
+        """Whether they are unchanged, and no other tensor uses their memory."""
+        keys, values = self._storages
+        return _storage_Use_Count(keys._cdata) == _storage_Use_Count(values._cdata) == _IDLE and self.is_unchanged()
 
 
 class Step(NamedTuple):

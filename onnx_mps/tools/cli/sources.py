@@ -1,0 +1,37 @@
+"""A command's MODEL argument, which is a file, a Hugging Face folder, or the name of a repository on the hub."""
+
+from __future__ import annotations
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+from onnx_mps.errors import InputError
+
+
+def model_files(model: str, file_name: str | None, needs_one: bool = False) -> list[Path]:
+    """The ONNX files to work on: several for an encoder-decoder, unless `file_name` picks one."""
+    path = Path(model).expanduser()
+    is_repository = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and not (path.exists() or path.suffix == ".onnx")
+    if not (path.is_dir() or is_repository):
+        if file_name:
+            raise InputError(f"--file-name picks a file of a folder or repository, which {model!r} is not.")
+        return [path]
+    if is_repository:
+        require_transformers("huggingface_hub")
+
+    from onnx_mps.integrations.transformers.folders import open_folder
+    from onnx_mps.integrations.transformers.layouts import choose_layout
+
+    folder = open_folder(model)
+    names = choose_layout(folder, file_name).files
+    if file_name:
+        names = [name for name in names if Path(name).name == Path(file_name).name]
+    if needs_one and len(names) > 1:
+        raise InputError(f"{model!r} is a model of several files. Pick one with --file-name: {', '.join(names)}.")
+    return [folder.fetch_model(name) for name in names]
+
+
+def require_transformers(package: str = "transformers") -> None:
+    if find_spec(package) is None:
+        raise InputError(f"This needs {package}. Install it with: pip install 'onnx-mps[transformers]'")
