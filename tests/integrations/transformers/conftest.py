@@ -1,0 +1,36 @@
+from functools import cache, partial
+
+import pytest
+
+pytest.importorskip("transformers", minversion="5.27")
+
+from tests.integrations.transformers import folders
+
+BUILDERS = {
+    "gpt2": folders.gpt2_folder,
+    "gpt2 without a cache": partial(folders.gpt2_folder, with_past=False),
+    "gpt2 without positions": partial(folders.gpt2_folder, positions=False),
+    "genai": folders.genai_folder,
+    "genai in 4 bits": partial(folders.genai_folder, four_bit=True),
+    "t5": lambda folder: folders.encoder_decoder_folder(folder, folders.t5()),
+    "whisper": lambda folder: folders.encoder_decoder_folder(folder, folders.whisper()),
+    "bert": partial(
+        folders.encoder_folder, name="BertModel", outputs=["last_hidden_state", "pooler_output"], path="onnx/model.onnx"
+    ),
+    "classifier": partial(folders.encoder_folder, name="BertForSequenceClassification", outputs=["logits"], num_labels=3),
+    "tagger": partial(folders.encoder_folder, name="BertForTokenClassification", outputs=["logits"], num_labels=5),
+    "masked": partial(folders.encoder_folder, name="BertForMaskedLM", outputs=["logits"]),
+    "answers": partial(folders.encoder_folder, name="BertForQuestionAnswering", outputs=["start_logits", "end_logits"]),
+}
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """`built(name)` gives a folder and the transformers model that it was made from. Leave both as they are."""
+
+    @cache
+    def build(name):
+        folder = tmp_path_factory.mktemp("model")
+        return folder, BUILDERS[name](folder)
+
+    return build

@@ -1,0 +1,169 @@
+"""Losses and gradients against the original's, and `Trainer` and peft on top."""
+
+import copy
+import pickle
+
+import peft
+import pytest
+import torch
+from torch import nn
+from transformers import BatchEncoding, Trainer, TrainingArguments
+
+import onnx_mps
+from tests.integrations.transformers.folders import WIDTH, ids, mask
+
+CLOSE = {"rtol": 1e-3, "atol": 1e-4}
+
+
+def labelled(name):
+    text = {"input_ids": ids(6), "attention_mask": mask(6)}
+    words = ids(6).masked_fill(mask(6) == 0, -100)
+    return {
+        "bert": text,
+        "classifier": text | {"labels": torch.tensor([2, 0])},
+        "tagger": text | {"labels": words.clamp(max=4)},
+        "answers": text | {"start_positions": torch.tensor([1, 2]), "end_positions": torch.tensor([3, 2])},
+        "whisper": {"input_features": torch.randn(2, 8, 20, generator=torch.manual_seed(0)), "labels": words},
+    }.get(name, text | {"labels": words})
+
+
+@pytest.mark.parametrize("name", ["classifier", "tagger", "masked", "answers", "gpt2", "genai", "t5", "whisper"])
+def test_loss_and_gradient_are_the_originals(built, name, device):
+    folder, original = built(name)
+    model = onnx_mps.from_pretrained(folder).to(device)
+    ours, theirs = model(**BatchEncoding(labelled(name)).to(device)), original(**labelled(name))
+    assert type(ours) is type(theirs) or name == "gpt2"  # whose class has a field for cross-attention
+    torch.testing.assert_close(ours.loss.cpu(), theirs.loss, **CLOSE)
+    (gradient,) = torch.autograd.grad(ours.loss, model.get_input_embeddings().weight)
+    (expected,) = torch.autograd.grad(theirs.loss, original.get_input_embeddings().weight)
+    torch.testing.assert_close(gradient.cpu()[1:], expected[1:], **CLOSE)  # transformers gives padding's row none
+
+
+def test_an_encoder_has_named_outputs_and_defaults(built, device):
+    folder, original = built("bert")
+    model = onnx_mps.from_pretrained(folder).to(device)
+    ours, theirs = model(ids(4).to(device)), original(ids(4))
+    assert (model.config.hidden_size, model.device.type, model.can_generate()) == (WIDTH, device, False)
+    torch.testing.assert_close({name: tensor.cpu() for name, tensor in ours.items()}, dict(theirs), **CLOSE)
+    assert isinstance(model(ids(4).to(device), return_dict=False), tuple)
+    with pytest.raises(onnx_mps.InputError, match="No loss"):
+        model(ids(4), labels=ids(4))
+
+
+def test_left_padding_gives_the_originals_logits(built):
+    folder, original = built("genai")
+    real = mask(6).flip(1)
+    ours, theirs = (each(ids(6), real).logits[real == 1] for each in (onnx_mps.from_pretrained(folder), original))
+    torch.testing.assert_close(ours, theirs, **CLOSE)
+
+
+@pytest.mark.parametrize("name", ["classifier", "gpt2", "genai"])
+def test_embeddings_in_place_of_ids(built, name):
+    folder, original = built(name)
+    embeddings, real = torch.randn(2, 6, WIDTH), mask(6).flip(1)
+    ours, theirs = (
+        each(inputs_embeds=embeddings, attention_mask=real).logits[:, -1]
+        for each in (onnx_mps.from_pretrained(folder), original)
+    )
+    torch.testing.assert_close(ours, theirs, **CLOSE)
+
+
+def test_a_new_head_is_used(built):
+    model = onnx_mps.from_pretrained(built("classifier")[0])
+    model.classifier = nn.Linear(WIDTH, 7)
+    output = model(ids(4), labels=torch.tensor([6, 0]))
+    output.loss.backward()
+    assert output.logits.shape == (2, 7) and model.classifier.weight.grad.any()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_copies(built, duplicate):
+    model = onnx_mps.from_pretrained(built("t5")[0], "decoder_model.onnx")
+    twin = duplicate(model)
+    assert twin.get_input_embeddings().weight is twin.encoder.get_input_embeddings().weight
+    assert twin(**labelled("t5")).loss == model(**labelled("t5")).loss
+
+
+def trainer_for(model, name, folder, **options):
+    batch = labelled(name)
+    rows = [{key: value[row] for key, value in batch.items()} | {"text": "unused"} for row in range(2)]
+    options = {"max_steps": 4, "learning_rate": 1e-2, "save_strategy": "no", "use_cpu": True} | options
+    arguments = TrainingArguments(folder, report_to=[], disable_tqdm=True, **options)
+    return Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+
+
+@pytest.mark.parametrize("name", ["classifier", "answers", "gpt2", "t5"])
+def test_trainer_trains_and_resumes(built, name, tmp_path):
+    folder, _ = built(name)
+    trainer = trainer_for(onnx_mps.from_pretrained(folder), name, tmp_path, save_strategy="steps", save_steps=2)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    after = trainer.evaluate()["eval_loss"]
+    assert after < before
+    reopened = onnx_mps.from_pretrained(tmp_path / "checkpoint-4")
+    assert reopened(**labelled(name)).loss.item() == pytest.approx(after, rel=1e-4)
+    resumed = trainer_for(onnx_mps.from_pretrained(folder), name, tmp_path)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert resumed.evaluate()["eval_loss"] == pytest.approx(after, rel=1e-4)
+
+
+def test_label_smoothing_shifts_a_decoders_labels(built, tmp_path):
+    folder, original = built("gpt2")
+    ours, theirs = (
+        trainer_for(each, "gpt2", tmp_path, label_smoothing_factor=0.1).evaluate()["eval_loss"]
+        for each in (onnx_mps.from_pretrained(folder), copy.deepcopy(original))
+    )
+    assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("name", "file_name", "task", "targets"),
+    [
+        ("gpt2", None, "CAUSAL_LM", None),
+        ("genai in 4 bits", None, "CAUSAL_LM", None),
+        ("genai in 4 bits", None, "CAUSAL_LM", "all-linear"),
+        ("classifier", None, "SEQ_CLS", None),
+        ("t5", "decoder_model_merged.onnx", "SEQ_2_SEQ_LM", None),
+        ("t5", "decoder_model.onnx", "SEQ_2_SEQ_LM", "all-linear"),
+    ],
+)
+def test_lora_trains_reloads_and_saves(built, name, file_name, task, targets, tmp_path):
+    folder, batch = built(name)[0], labelled(name)
+    model = onnx_mps.from_pretrained(folder, file_name)
+    before = model(**batch).loss
+    tuned = peft.get_peft_model(model, peft.LoraConfig(task_type=task, target_modules=targets))
+    trainer_for(tuned, name, tmp_path).train()
+    after = tuned.eval()(**batch)
+    assert after.loss < before
+    assert all(weight.any() for key, weight in tuned.named_parameters() if "lora_B" in key)
+
+    tuned.save_pretrained(tmp_path / "adapter")
+    model.save_pretrained(tmp_path / "whole")
+    reloaded = peft.PeftModel.from_pretrained(onnx_mps.from_pretrained(folder, file_name), tmp_path / "adapter")
+    for other in (reloaded, onnx_mps.from_pretrained(tmp_path / "whole")):
+        torch.testing.assert_close(other(**batch).logits, after.logits, **CLOSE)
+    if model.can_generate():
+        # Steps with a cache run other nodes, which must use the same adapters.
+        options = {"input_ids": ids(4), "max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+        cached, afresh = (tuned.generate(**options, use_cache=flag).logits for flag in (True, False))
+        torch.testing.assert_close(cached, afresh, **CLOSE)
+
+
+def test_lora_for_feature_extraction(built, device):
+    model = onnx_mps.from_pretrained(built("bert")[0]).to(device)
+    tuned = peft.get_peft_model(model, peft.LoraConfig(task_type="FEATURE_EXTRACTION"))
+    tuned(**BatchEncoding(labelled("bert")).to(device)).last_hidden_state[:, 0, 0].sum().backward()
+    assert [weight.grad.any().item() for key, weight in tuned.named_parameters() if "lora_B" in key] == [True] * 4
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_prompt_learning_matches_the_original(built, kind):
+    folder, original = built("genai")
+    losses = []
+    for model in (onnx_mps.from_pretrained(folder), copy.deepcopy(original)):
+        torch.manual_seed(0)
+        losses.append(peft.get_peft_model(model, kind(task_type="CAUSAL_LM", num_virtual_tokens=3))(**labelled("genai")).loss)
+    assert losses[0].requires_grad
+    torch.testing.assert_close(*losses, **CLOSE)
