@@ -76,10 +76,11 @@ class OnnxModelForCausalLM(_Decoder):
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         token_type_ids: Tensor | None = None,
-        shift_labels: Tensor | None = None,
         return_dict: bool | None = None,
         **inputs: Any,
     ) -> Any:
+        # Not in the signature, where `Trainer` would take it for a label that every batch must have.
+        shift_labels = inputs.pop("shift_labels", None)
         inputs |= {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
         inputs |= {"inputs_embeds": inputs_embeds, "token_type_ids": token_type_ids}
         results = self._decode(inputs, cache, use_cache, logits_to_keep)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from onnx import TensorProto
 from torch import Tensor
 from transformers import Cache, PreTrainedConfig
 
@@ -13,6 +14,7 @@ from onnx_mps.errors import InputError
 from onnx_mps.integrations.transformers.caches import CachePorts
 from onnx_mps.integrations.transformers.padding import Packing
 from onnx_mps.integrations.transformers.split_decoders import SWITCH
+from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.nn.module import OnnxModule
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
@@ -99,10 +101,10 @@ class Feeder:
                 f"attention_mask must cover the {past} cached and {length} new tokens, so its shape must be "
                 f"{[shape[0], past + length]}, not {list(mask.shape)}."
             )
-        if mask is not None:
-            feeds["attention_mask"] = mask if self.inputs["attention_mask"].onnx_type != 7 else mask.long()
-        elif "attention_mask" in self.inputs:
-            feeds["attention_mask"] = torch.ones(*shape[:-1], past + length, dtype=torch.long, device=device)
+        if port := self.inputs.get("attention_mask"):
+            # transformers takes a mask of any type, and peft passes floats.
+            dtype, full = TORCH_TYPES[port.onnx_type or TensorProto.INT64], (*shape[:-1], past + length)
+            feeds["attention_mask"] = torch.ones(full, dtype=dtype, device=device) if mask is None else mask.to(dtype)
         if "position_ids" in self.inputs:
             if "position_ids" in feeds:
                 positions = feeds["position_ids"]
