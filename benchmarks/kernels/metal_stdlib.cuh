@@ -60,6 +60,11 @@ Number simd_sum(Number x) {
   return x;
 }
 
+inline float simd_max(float x) {
+  for (int distance = 16; distance > 0; distance /= 2) x = fmaxf(x, __shfl_xor_sync(0xffffffff, x, distance));
+  return x;
+}
+
 }  // namespace metal
 
 // What a generated entry point passes to a shader.

@@ -14,6 +14,7 @@ from onnx_mps.errors import InputError
 from onnx_mps.ir.arrays import to_tensor
 from onnx_mps.ir.dtypes import CODED_FLOATS, FLOAT8_VIEWS, TORCH_TYPES, type_name
 from onnx_mps.ir.facts import Facts, unwrap
+from onnx_mps.nn.input_list import describe_inputs
 from onnx_mps.text import printable
 
 
@@ -76,7 +77,7 @@ def bind_inputs(
 
 
 def _expected(ports: Sequence[Port]) -> str:
-    return "the model takes " + (", ".join(f"{port.name!r} ({port.description})" for port in ports) or "no inputs")
+    return describe_inputs((port.name, port.description) for port in ports)
 
 
 def _accept(ports: Sequence[Port], port: Port, value: Any, containers: tuple[str, ...]) -> Any:

@@ -81,7 +81,12 @@ def _fits(operands: Operands, heads: int, kv_heads: int, total: int, rotates: in
     ):
         return False
     if rotates:
-        if cos is None or sin is None or sin.shape != cos.shape or not (sin.dtype == cos.dtype in (dtype, torch.float32)):
+        if (
+            cos is None
+            or sin is None
+            or sin.shape != cos.shape
+            or not (sin.dtype == cos.dtype in (dtype, torch.float32))
+        ):
             return False
         if cos.ndim != 2 or 2 * cos.shape[1] > size or (positions is None and total > cos.shape[0]):
             return False

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from onnx_mps.tools.cli.environment import resolve_device, resolve_devices, show_version
+from onnx_mps.tools.cli.sources import model_files, require_transformers, show_each
 from onnx_mps.tools.cli.terminal import AGREE, CANNOT_RUN, DISAGREE, show, working
 
 app = typer.Typer(
@@ -16,7 +17,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Model = Annotated[Path, typer.Argument(help="An .onnx file.", show_default=False)]
+Model = Annotated[str, typer.Argument(help="An .onnx file, or a Hugging Face folder or id.", show_default=False)]
+FileName = Annotated[str | None, typer.Option(help="Which .onnx file of a folder or id, such as model_q4.onnx.")]
 Inputs = Annotated[
     list[str] | None,
     typer.Option(
@@ -52,6 +54,7 @@ def options(
 @app.command()
 def check(
     model: Model,
+    file_name: FileName = None,
     inputs: Inputs = None,
     dim: Dims = None,
     device: Device = None,
@@ -71,25 +74,28 @@ def check(
         from onnx_mps.tools.parity import check_parity
 
         feeds, dims = read_inputs(inputs or ()), read_dims(dim or ())
-        report = check_parity(
-            model,
-            feeds,
-            device=device,
-            reference=reference,
-            tolerance=tolerance,
-            dims=dims,
-            seed=seed,
-            progress=progress,
-        )
-        if write_case and report.first_divergence:
-            report.notes.append(f"The test case is in {report.write_test_case(write_case)}.")
-    show(report, as_json)
-    raise typer.Exit(_EXIT_CODES[report.status])
+        reports = {}
+        for path in model_files(model, file_name, needs_one=bool(inputs or reference or write_case)):
+            reports[path] = report = check_parity(
+                path,
+                feeds,
+                device=device,
+                reference=reference,
+                tolerance=tolerance,
+                dims=dims,
+                seed=seed,
+                progress=progress,
+            )
+            if write_case and report.first_divergence:
+                report.notes.append(f"The test case is in {report.write_test_case(write_case)}.")
+    show_each(reports, as_json)
+    raise typer.Exit(max(_EXIT_CODES[report.status] for report in reports.values()))
 
 
 @app.command()
 def inspect(
     model: Model,
+    file_name: FileName = None,
     nodes: Annotated[bool, typer.Option("--nodes", help="List every node, not only counts.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -98,15 +104,17 @@ def inspect(
         progress("translating")
         from onnx_mps.tools import inspection
 
-        report = inspection.inspect(model)
-    report.every_node = nodes
-    show(report, as_json)
-    raise typer.Exit(CANNOT_RUN if report.unsupported else AGREE)
+        reports = {path: inspection.inspect(path) for path in model_files(model, file_name)}
+    for report in reports.values():
+        report.every_node = nodes
+    show_each(reports, as_json)
+    raise typer.Exit(CANNOT_RUN if any(report.unsupported for report in reports.values()) else AGREE)
 
 
 @app.command()
 def run(
     model: Model,
+    file_name: FileName = None,
     inputs: Inputs = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the outputs to this .npz file.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output file if it exists.")] = False,
@@ -120,7 +128,8 @@ def run(
         from onnx_mps.tools.cli.arrays import read_dims, read_inputs, write_outputs
         from onnx_mps.tools.cli.running import run_once
 
-        report = run_once(model, read_inputs(inputs or ()), device, read_dims(dim or ()), seed, progress)
+        (path,) = model_files(model, file_name, needs_one=True)
+        report = run_once(path, read_inputs(inputs or ()), device, read_dims(dim or ()), seed, progress)
         if output:
             write_outputs(output, report.arrays, overwrite)
     show(report, as_json)
@@ -129,6 +138,7 @@ def run(
 @app.command()
 def bench(
     model: Model,
+    file_name: FileName = None,
     inputs: Inputs = None,
     dim: Dims = None,
     device: Annotated[
@@ -143,11 +153,37 @@ def bench(
         from onnx_mps.tools.bench import bench as run_bench
         from onnx_mps.tools.cli.arrays import read_dims, read_inputs
 
-        report = run_bench(
-            model, read_inputs(inputs or ()), device or (), read_dims(dim or ()), runs, warm_up, progress
-        )
+        feeds, dims = read_inputs(inputs or ()), read_dims(dim or ())
+        reports = {
+            path: run_bench(path, feeds, device or (), dims, runs, warm_up, progress)
+            for path in model_files(model, file_name, needs_one=bool(inputs))
+        }
+    show_each(reports, as_json)
+    raise typer.Exit(max(_EXIT_CODES[parity.status] for report in reports.values() for parity in report.parity))
+
+
+@app.command()
+def generate(
+    model: Annotated[str, typer.Argument(help="A Hugging Face folder or id.", show_default=False)],
+    prompt: Annotated[str, typer.Argument(show_default=False)],
+    file_name: FileName = None,
+    max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=1)] = 128,
+    temperature: Annotated[float, typer.Option(min=0, help="Above 0, tokens are sampled.")] = 0,
+    chat: Annotated[bool, typer.Option(help="Use the tokenizer's chat template, if it has one.")] = True,
+    device: Device = None,
+    seed: Annotated[int, typer.Option(min=0, help="For sampling.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Stream a language model's answer to a prompt, and print its tokens a second."""
+    with working(as_json) as progress:
+        progress("loading")
+        require_transformers()
+        from onnx_mps.tools.cli.generating import generate_text, load_for_text
+
+        loaded, tokenizer = load_for_text(model, file_name, device)
+    with working(as_json, quiet=True):
+        report = generate_text(loaded, tokenizer, prompt, max_new_tokens, temperature, chat, seed, stream=not as_json)
     show(report, as_json)
-    raise typer.Exit(max(_EXIT_CODES[parity.status] for parity in report.parity))
 
 
 @app.command("exec", context_settings={"allow_interspersed_args": False})

@@ -30,7 +30,7 @@ class GenerationReport:
     def to_dict(self) -> dict[str, Any]:
         return dict(vars(self))
 
-    def __str__(self) -> str:
+    def __rich__(self) -> str:
         speed = f", then {self.tokens_per_second:.1f} tokens a second" if self.tokens_per_second else ""
         return f"{self.new_tokens} tokens on {self.device}: the first after {self.first_token_seconds:.2f} s{speed}"
 
@@ -61,19 +61,30 @@ def load_for_text(folder_or_id: str, file_name: str | None, device: str | None) 
     if not model.can_generate() or model.main_input_name != "input_ids":
         raise InputError(f"{folder_or_id!r} is not a model that generates text from text.")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(model.origin.tokenizer_folder(), config=model.config, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            model.origin.tokenizer_folder(), config=model.config, trust_remote_code=False
+        )
     except (OSError, ValueError) as error:
         raise ModelFileError(f"Cannot load the tokenizer of {folder_or_id!r}: {error}") from error
     return model.to(chosen), tokenizer
 
 
 def generate_text(
-    model: Any, tokenizer: Any, prompt: str, *, max_new_tokens: int, temperature: float, chat: bool, seed: int, quiet: bool
+    model: Any,
+    tokenizer: Any,
+    prompt: str,
+    max_new_tokens: int,
+    temperature: float,
+    chat: bool,
+    seed: int,
+    stream: bool,
 ) -> GenerationReport:
     """Greedy at a temperature of 0. With `chat`, a tokenizer's chat template frames the prompt as a user's message."""
     if chat and tokenizer.chat_template:
         message = [{"role": "user", "content": prompt}]
-        batch = tokenizer.apply_chat_template(message, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+        batch = tokenizer.apply_chat_template(
+            message, add_generation_prompt=True, return_tensors="pt", return_dict=True
+        )
     else:
         batch = tokenizer(prompt, return_tensors="pt")
     ids = batch["input_ids"]
@@ -86,11 +97,16 @@ def generate_text(
         max_new_tokens = min(max_new_tokens, context - ids.shape[1])
 
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    streamer, ids = _Streamer(tokenizer, quiet), ids.to(model.device)
+    streamer, ids = _Streamer(tokenizer, quiet=not stream), ids.to(model.device)
     torch.manual_seed(seed)
     start = time.perf_counter()
     model.generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, num_beams=1, streamer=streamer, **sampling
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=max_new_tokens,
+        num_beams=1,
+        streamer=streamer,
+        **sampling,
     )
     first, last, count = streamer.times[0], streamer.times[-1], len(streamer.times)
     speed = (count - 1) / (last - first) if last > first else None

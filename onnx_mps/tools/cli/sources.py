@@ -5,8 +5,12 @@ from __future__ import annotations
 import re
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from onnx_mps.errors import InputError
+from onnx_mps.text import printable
+from onnx_mps.tools.cli.terminal import show
+from onnx_mps.tools.reports import to_json
 
 
 def model_files(model: str, file_name: str | None, needs_one: bool = False) -> list[Path]:
@@ -30,6 +34,18 @@ def model_files(model: str, file_name: str | None, needs_one: bool = False) -> l
     if needs_one and len(names) > 1:
         raise InputError(f"{model!r} is a model of several files. Pick one with --file-name: {', '.join(names)}.")
     return [folder.fetch_model(name) for name in names]
+
+
+def show_each(reports: dict[Path, Any], as_json: bool) -> None:
+    """One report as it is, and several under the names of their files."""
+    if len(reports) == 1:
+        show(next(iter(reports.values())), as_json)
+    elif as_json:
+        print(to_json({"files": {path.name: report.to_dict() for path, report in reports.items()}}))
+    else:
+        for path, report in reports.items():
+            print(f"\n{printable(path.name)}")
+            show(report)
 
 
 def require_transformers(package: str = "transformers") -> None:

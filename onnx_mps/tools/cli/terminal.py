@@ -27,13 +27,16 @@ def show(report: Any, as_json: bool = False) -> None:
 
 
 @contextmanager
-def working(as_json: bool = False) -> Iterator[Callable[..., None]]:
-    """Gives `progress(stage, done, total)`, and turns our errors into a message and an exit code."""
+def working(as_json: bool = False, quiet: bool = False) -> Iterator[Callable[..., None]]:
+    """Gives `progress(stage, done, total)`, and turns our errors into a message and an exit code.
+
+    quiet: draw no progress bar, for a command that writes while it works.
+    """
     console = Console(stderr=True)
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     try:
         with Progress(
-            *columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False
+            *columns, console=console, transient=True, disable=quiet or not console.is_terminal, redirect_stdout=False
         ) as bar:
             task = bar.add_task("starting", total=None)
 

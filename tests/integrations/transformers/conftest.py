@@ -17,7 +17,9 @@ BUILDERS = {
     "bert": partial(
         folders.encoder_folder, name="BertModel", outputs=["last_hidden_state", "pooler_output"], path="onnx/model.onnx"
     ),
-    "classifier": partial(folders.encoder_folder, name="BertForSequenceClassification", outputs=["logits"], num_labels=3),
+    "classifier": partial(
+        folders.encoder_folder, name="BertForSequenceClassification", outputs=["logits"], num_labels=3
+    ),
     "tagger": partial(folders.encoder_folder, name="BertForTokenClassification", outputs=["logits"], num_labels=5),
     "masked": partial(folders.encoder_folder, name="BertForMaskedLM", outputs=["logits"]),
     "answers": partial(folders.encoder_folder, name="BertForQuestionAnswering", outputs=["start_logits", "end_logits"]),

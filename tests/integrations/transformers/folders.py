@@ -135,7 +135,9 @@ def encoder_decoder_folder(folder, model):
 
     shared = {"encoder_attention_mask": mask(6)} if is_text else {}
     first = {"input_ids": ids(4), "encoder_hidden_states": encoded, **shared}
-    export(model, call, first, ["logits", *cache_names("present", "decoder.", "encoder.")], folder / "decoder_model.onnx")
+    export(
+        model, call, first, ["logits", *cache_names("present", "decoder.", "encoder.")], folder / "decoder_model.onnx"
+    )
     later = {"input_ids": ids(1), **shared}
     for names, rows in (own, 3), (cross, encoded.shape[1]):
         later |= {name: torch.zeros(2, HEADS, rows, WIDTH // HEADS) for name in names}
@@ -209,7 +211,9 @@ def genai_folder(folder, four_bit=False):
         normed = norm(f"{path}.post_attention_layernorm", x)
         gate, up = (linear(f"{path}.mlp.{p}_proj", normed) for p in ("gate", "up"))
         gate = add("Mul", f"{scope}/mlp/act_fn/Mul", [gate, add("Sigmoid", f"{scope}/mlp/act_fn/Sigmoid", [gate])])
-        x = add("Add", f"{scope}/Add_1", [x, linear(f"{path}.mlp.down_proj", add("Mul", f"{scope}/mlp/Mul", [gate, up]))])
+        x = add(
+            "Add", f"{scope}/Add_1", [x, linear(f"{path}.mlp.down_proj", add("Mul", f"{scope}/mlp/Mul", [gate, up]))]
+        )
     linear("lm_head", norm("model.norm", x), ["logits"])
 
     info = helper.make_tensor_value_info
@@ -220,7 +224,9 @@ def genai_folder(folder, four_bit=False):
     outputs += [info(name, TensorProto.FLOAT, ["batch", kv_heads, "total", "kv_cache_dim"]) for name in present]
     stored = [numpy_helper.from_array(np.ascontiguousarray(a).reshape(a.shape), name) for name, a in tensors.items()]
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    proto = helper.make_model(helper.make_graph(nodes, "llama", inputs, outputs, stored), opset_imports=opsets, ir_version=10)
+    proto = helper.make_model(
+        helper.make_graph(nodes, "llama", inputs, outputs, stored), opset_imports=opsets, ir_version=10
+    )
     onnx.save(proto, folder / "model.onnx", save_as_external_data=True, location="model.onnx.data")
 
     decoder = {

@@ -164,6 +164,8 @@ def test_prompt_learning_matches_the_original(built, kind):
     losses = []
     for model in (onnx_mps.from_pretrained(folder), copy.deepcopy(original)):
         torch.manual_seed(0)
-        losses.append(peft.get_peft_model(model, kind(task_type="CAUSAL_LM", num_virtual_tokens=3))(**labelled("genai")).loss)
+        losses.append(
+            peft.get_peft_model(model, kind(task_type="CAUSAL_LM", num_virtual_tokens=3))(**labelled("genai")).loss
+        )
     assert losses[0].requires_grad
     torch.testing.assert_close(*losses, **CLOSE)
