@@ -8,6 +8,7 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from onnx_mps.errors import ModelFileError
@@ -50,8 +51,8 @@ def choose_layout(folder: Folder, file_name: str | Sequence[str] | None = None, 
         return _named(candidates, [_find(folder, names, name, subfolder) for name in wanted])
     if posixpath.join(subfolder, GENAI_CONFIG) in folder.names:
         config = folder.read_json(posixpath.join(subfolder, GENAI_CONFIG))
-        name = config.get("model", {}).get("decoder", {}).get("filename") or "model.onnx"
-        return Layout(_find(folder, names, str(name), subfolder))
+        with suppress(KeyError, TypeError):  # reported when the configuration is read
+            return Layout(_find(folder, names, config["model"]["decoder"]["filename"], subfolder))
     for directory in (subfolder, posixpath.join(subfolder, "onnx")):
         for layout in candidates:
             if posixpath.dirname(layout.model) == directory and _parse(layout.model)[1] == "":
@@ -92,8 +93,9 @@ def _candidates(names: Sequence[str]) -> Iterator[Layout]:
             decoders.append(Layout(parts["decoder_model_merged"], encoder))
         if "decoder_model" in parts:
             decoders.append(Layout(parts["decoder_model"], encoder, parts.get("decoder_with_past_model")))
-        found = decoders + whole if encoder else whole + decoders
-        yield from found or [Layout(name) for name in parts.values()]
+        yield from decoders + whole if encoder else whole + decoders
+    if not any(parts.keys() - {"encoder_model", "decoder_with_past_model"} for parts in groups.values()):
+        yield from map(Layout, names)  # such as an encoder that is published alone
 
 
 def _find(folder: Folder, names: Sequence[str], wanted: str, subfolder: str) -> str:

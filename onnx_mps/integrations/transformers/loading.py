@@ -64,7 +64,10 @@ def from_pretrained(
     layout = choose_layout(folder, file_name, subfolder)
     origin = _read_origin(folder, layout)
     settings, generation, names = _read_settings(origin.files, folder.label)
-    config = configs.model_config(settings)
+    try:
+        config = configs.model_config(settings)
+    except Exception as error:  # each architecture validates its settings in its own way
+        raise ModelFileError(f"The {CONFIG} of {folder.label!r} is not valid: {printable(str(error))}") from error
     config.name_or_path = os.fspath(folder_or_id)
 
     source: Any = folder.fetch_model(layout.model)
