@@ -30,7 +30,10 @@ def test_minilm_by_its_id(device):
 def test_whisper_tiny_transcribes_as_the_original():
     sound = np.sin(np.arange(32000) * np.linspace(0.05, 0.2, 32000)).astype(np.float32)
     batch = AutoProcessor.from_pretrained("openai/whisper-tiny")(sound, sampling_rate=16000, return_tensors="pt")
-    models = onnx_mps.from_pretrained("Xenova/whisper-tiny"), WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+    models = (
+        onnx_mps.from_pretrained("Xenova/whisper-tiny"),
+        WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny"),
+    )
     for options in {}, {"language": "de", "return_timestamps": True}:
         ours, theirs = (model.generate(**batch, max_new_tokens=8, **options).tolist() for model in models)
         assert ours == theirs

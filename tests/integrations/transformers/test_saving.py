@@ -46,7 +46,9 @@ def test_onnxruntime_runs_a_saved_encoder_decoder(built, decoders, tmp_path):
     feeds |= {name: tensor.numpy() for name, tensor in model.feeder.cache.read(None, 2, "cpu").items()}
     first = run(files[1], feeds)
     feeds |= {name.replace("present", "past_key_values"): array for name, array in first.items()}
-    second = run(files[-1], feeds | {"input_ids": answer[:, 3:].numpy(), "use_cache_branch": ~feeds["use_cache_branch"]})
+    second = run(
+        files[-1], feeds | {"input_ids": answer[:, 3:].numpy(), "use_cache_branch": ~feeds["use_cache_branch"]}
+    )
     expected = model(ids(6), mask(6), answer).logits.detach().numpy()
     assert_same([first["logits"], second["logits"]], [expected[:, :3], expected[:, 3:]], 1e-3, 1e-4)
 
