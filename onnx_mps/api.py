@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import gc
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Literal
 
 import torch
-from onnx import GraphProto
 
-from onnx_mps.analysis.placement import Placement
+from onnx_mps.analysis.roles import assign_roles
 from onnx_mps.analysis.support import require_support
 from onnx_mps.errors import InputError, ModelFileError
 from onnx_mps.importer.converters import apply_converters
@@ -21,16 +19,12 @@ from onnx_mps.importer.preparing import cut, store_densely
 from onnx_mps.importer.ties import restore_ties
 from onnx_mps.ir import Graph
 from onnx_mps.ir.schemas import type_proto
-from onnx_mps.lowering.graphs import translate
-from onnx_mps.lowering.program import anchors
-from onnx_mps.lowering.tree import Tree
-from onnx_mps.nn.calling import Port
-from onnx_mps.nn.kept import keep_source
-from onnx_mps.nn.module import OnnxModule, is_reserved
-from onnx_mps.passes.pipeline import run_passes
+from onnx_mps.lowering.module_outputs import name_module_outputs
+from onnx_mps.lowering.options import Options
+from onnx_mps.nn.building import build_tree
+from onnx_mps.nn.kept import KeptGraph, roles_of, weights_consulted
+from onnx_mps.nn.module import OnnxModule
 from onnx_mps.text import printable
-
-_LARGEST_SETTING = 8
 
 
 def load(
@@ -44,36 +38,17 @@ def load(
     """Translate an ONNX model into a module, on the CPU and in eval mode.
 
     source: a path, the file's bytes, or a ModelProto.
-    outputs: cut the graph at these values, which become the module's outputs.
-    trainable: with False the weights are frozen, which allows more rewrites.
+    outputs: cut the graph at these values or modules, which give the module's outputs.
+    trainable: with False the weights are frozen and the model becomes one function, which allows more rewrites.
     optimize: with False, no rewrite for speed is made.
     float64: "exact" runs float64 nodes on the host; "narrow" computes them in float32 on the device.
     """
     if float64 not in ("exact", "narrow"):
         raise InputError(f'float64 must be "exact" or "narrow", not {float64!r}.')
+    options = Options(trainable, optimize, float64)
     # A surrounding context must not decide where or how the weights are made.
-    with (
-        torch.inference_mode(False),
-        torch.autocast("cpu", enabled=False),
-        malformed_as_file_error(),
-        _collector_paused(),
-    ):
-        file, graph = read_graph(source, outputs, narrow_float64=float64 == "narrow")
-        apply_converters(graph)
-        require_support(graph)
-        return build_module(file, graph, trainable=trainable, optimize=optimize)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A graph's many objects would set off collections, each of which walks them all and frees nothing."""
-    was_running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_running:
-            gc.enable()
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), malformed_as_file_error():
+        return build_module(*read_graph(source, outputs, options), options)
 
 
 @contextmanager
@@ -88,15 +63,16 @@ def malformed_as_file_error() -> Iterator[None]:
         ) from error
 
 
-def read_graph(
-    source: ModelSource, outputs: Sequence[str] | str | None = None, narrow_float64: bool = False
-) -> tuple[ModelFile, Graph]:
+def read_graph(source: ModelSource, outputs: Sequence[str] | str | None, options: Options) -> tuple[ModelFile, Graph]:
+    """The file after the edits that a saved file has too, and its graph."""
     file = open_model(source)
     store_densely(file)
     restore_ties(file)
     if outputs is not None:
-        cut(file.proto.graph, [outputs] if isinstance(outputs, str) else list(outputs))
-    graph = import_graph(file, narrow_float64)
+        names = [outputs] if isinstance(outputs, str) else list(outputs)
+        name_module_outputs(file, names, replace(options, trainable=True))
+        cut(file.proto.graph, names)
+    graph = import_graph(file, options.float64 == "narrow")
     for info, value in zip(file.proto.graph.output, graph.outputs):
         if outputs is not None and not info.HasField("type"):
             # Only the rank: sizes that follow from weights change with a new head.
@@ -104,38 +80,13 @@ def read_graph(
     return file, graph
 
 
-def ports_of(proto: GraphProto, graph: Graph) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
-    declared = {info.name: info for info in proto.input}
-    inputs = tuple(Port.read(declared[value.name], value.facts) for value in graph.inputs)
-    return inputs, tuple(Port.read(info, value.facts) for info, value in zip(proto.output, graph.outputs))
-
-
-def _is_setting(port: Port) -> bool:
-    sizes = [n if isinstance(n, int) else math.inf for n in port.shape or ()]
-    return port.shape is not None and len(sizes) <= 1 and math.prod(sizes) <= _LARGEST_SETTING and not port.containers
-
-
-def build_module(file: ModelFile, graph: Graph, *, trainable: bool, optimize: bool) -> OnnxModule:
-    run_passes(graph, optimize=optimize, trainable=trainable)
-    module = OnnxModule()
-    inputs, module.onnx_outputs = ports_of(file.proto.graph, graph)
-    tree = Tree(graph, trainable, is_reserved)
-    placement = Placement(graph, [value for value, port in zip(graph.inputs, inputs) if _is_setting(port)])
-    program, constants = translate(graph, tree, placement)
-    for name, child in tree.root.named_children():
-        module.add_module(name, child)
-    for name, parameter in tree.root.named_parameters(recurse=False):
-        module.register_parameter(name, parameter)
-    for name, buffer in tree.root.named_buffers(recurse=False):
-        module.register_buffer(name, buffer)
-    for name, buffer in (anchors() | constants).items():
-        module.register_buffer(name, buffer, persistent=False)
-    module.onnx_inputs = inputs
-    module._onnx_host_weights = tree.host_weights
-    module.install(program)
-    module.eval()
-    for path in tree.in_training:
-        module.get_submodule(path).train()
-    overwrites = {site: array for value in tree.paths if value.data for site, array in value.data.overwrites.items()}
-    module.onnx_source = keep_source(file, tree.bindings, module, overwrites)
+def build_module(file: ModelFile, graph: Graph, options: Options) -> OnnxModule:
+    converted = apply_converters(graph)
+    require_support(graph)
+    assign_roles(graph)
+    kept = KeptGraph(options, roles_of(graph), converted)
+    with weights_consulted(graph) as consulted:
+        tree = kept.lower(file, graph)
+    module = build_tree(tree, kept)
+    kept.keep(file, tree, module, consulted)
     return module

@@ -14,8 +14,8 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from onnx_mps.export.heads import takes_bias
 from onnx_mps.export.refusal import label, refuse_any
 from onnx_mps.export.snapshot import WEIGHT_HOOKS, Snapshot, is_compiled
+from onnx_mps.lowering.program import PATH, is_weight
 from onnx_mps.nn.kept import Layer, settings_of
-from onnx_mps.nn.layers.stock import has_foreign_forward
 
 
 def refuse_changed_behaviour(snapshot: Snapshot) -> None:
@@ -29,7 +29,7 @@ def _changed_code(snapshot: Snapshot) -> Iterator[str]:
     for path, module in (*snapshot.wrappers, *snapshot.modules.items()):
         if is_compiled(module):  # it shows the hooks of the module inside
             continue
-        if has_foreign_forward(module):
+        if "forward" in vars(module):
             yield f"the forward method of {label(path)} was replaced"
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
         if not all(isinstance(hook, WEIGHT_HOOKS) for hook in hooks):
@@ -71,7 +71,7 @@ def _is_same(setting: Any, expected: Any) -> bool:
 def _additions(snapshot: Snapshot) -> Iterator[str]:
     source = snapshot.source
     known = {""}
-    for path in (*source.shapes, *source.layers):
+    for path in (*source.shapes, *source.layers, *source.lowered.programs):
         while path not in known:
             known.add(path)
             path = path.rpartition(".")[0]
@@ -89,7 +89,7 @@ def _additions(snapshot: Snapshot) -> Iterator[str]:
 def _bypassed_adapters(snapshot: Snapshot) -> Iterator[str]:
     """Where the graph reads a layer's weight directly as well, that reader does not see the adapter."""
     program, wrapped = snapshot.root.onnx_program, dict(snapshot.wrappers)
-    for path in {str(node.target) for node in program.nodes() if node.op == "get_attr"}:
+    for path in {node.meta[PATH] for node in program.nodes() if is_weight(node)}:
         if path in snapshot.weights and path.rpartition(".")[0] in wrapped.keys() & snapshot.source.layers.keys():
             weight = snapshot.weights[path].cpu()
             if not torch.equal(attrgetter(path)(snapshot.root).cpu().to(weight.dtype), weight):

@@ -82,7 +82,7 @@ class HeadEditor:
     def _calls(self, path: str) -> Iterator[tuple[GraphProto, NodeProto, str | None]]:
         """The nodes that give the layer's results, each with its graph, and the name of the result."""
         for call in self.snapshot.root.onnx_program.nodes():
-            if call.op != "call_module" or call.target != path:
+            if call.op != "call_module" or call.meta[program.PATH] != path:
                 continue
             origin = call.meta[program.ORIGINS][0]
             found = [(graph, node) for graph in self._graphs for node in graph.node if origin_of(node) == origin]

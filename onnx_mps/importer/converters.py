@@ -22,14 +22,15 @@ def converted_module(node: Node) -> nn.Module | None:
     return module if isinstance(module, nn.Module) else None
 
 
-def apply_converters(graph: Graph) -> None:
+def apply_converters(graph: Graph) -> dict[str, list[int | None]]:
+    """Returns, by the name of each served node's output, which of the node's inputs its module takes."""
+    served: dict[str, list[int | None]] = {}
     # Whoever registered a converter has imported onnx2torch.
     if "onnx2torch" not in sys.modules:
-        return
+        return served
     from onnx2torch.node_converters.registry import get_converter
     from onnx2torch.onnx_graph import OnnxGraph
 
-    served = False
     for node in list(graph.walk()):
         if served:
             infer(node)
@@ -43,12 +44,27 @@ def apply_converters(graph: Graph) -> None:
         view = OnnxGraph(_graph_of(node, inputs))
         try:
             module, mapping = converter(next(iter(view.nodes.values())), view)
-            set_inputs(node, [inputs[name] if name else None for name in mapping.inputs])
+            served[node.origins[0].output] = [node.inputs.index(inputs[n]) if n else None for n in mapping.inputs]
         except Exception as error:
             raise UnsupportedError([f"the onnx2torch converter of {node.origins[0]} failed: {error!r}"]) from error
-        node.domain, node.attributes, served = CUSTOM + node.domain, {"module": module}, True
-        infer(node)
+        _serve(node, module, served[node.origins[0].output])
     prune(graph)
+    return served
+
+
+def restore_converted(graph: Graph, served: dict[str, list[int | None]]) -> None:
+    """For lowering a graph again, when the converters' modules exist already."""
+    for node in list(graph.walk()) if served else ():
+        infer(node)
+        if node.operator is None and node.origins[0].output in served:
+            _serve(node, nn.Identity(), served[node.origins[0].output])
+    prune(graph)
+
+
+def _serve(node: Node, module: nn.Module, positions: list[int | None]) -> None:
+    set_inputs(node, [None if position is None else node.inputs[position] for position in positions])
+    node.domain, node.attributes = CUSTOM + node.domain, {"module": module}
+    infer(node)
 
 
 def _graph_of(node: Node, inputs: dict[str, Value]) -> GraphProto:

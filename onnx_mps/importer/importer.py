@@ -24,6 +24,7 @@ from onnx_mps.importer.functions import (
 )
 from onnx_mps.importer.opsets import effective_opset, read_opsets
 from onnx_mps.importer.protos import in_execution_order, origin_of, stored_tensors
+from onnx_mps.importer.scopes import Stack, fill_in_stacks, stack_of
 from onnx_mps.importer.tensors import narrowed, tensor_data
 from onnx_mps.ir import Binding, Data, Graph, Node, Origin, Value
 from onnx_mps.ir.editing import prune
@@ -46,6 +47,7 @@ class _Scope:
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     caller: Origin | None = None
     module: str = ""
+    stack: Stack | None = None
     depth: int = 0
 
 
@@ -73,10 +75,13 @@ class _Importer:
         self.sites = {id(tensor): site for site, tensor in enumerate(self.tensors)}
         self.leaves: dict[int, Value] = {}
         self.expanded = 0
+        self.without_stack: set[Node] = set()
 
     def main_graph(self) -> Graph:
         check_expansion(self.file.proto)
-        return self.graph(self.file.proto.graph, _Scope(ChainMap(), read_opsets(self.file.proto)), None)
+        graph = self.graph(self.file.proto.graph, _Scope(ChainMap(), read_opsets(self.file.proto)), None)
+        fill_in_stacks(graph, self.without_stack)
+        return graph
 
     def graph(self, proto: GraphProto, outer: _Scope, given: Sequence[Facts] | None) -> Graph:
         scope = replace(outer, values=outer.values.new_child(), nodes=[], depth=outer.depth + 1)
@@ -161,6 +166,7 @@ class _Importer:
         while inputs and inputs[-1] is None:
             inputs.pop()
         module = scope_of(proto) or scope.module
+        stack = scope.stack if scope.caller else stack_of(proto)
         opset = effective_opset(domain, proto.op_type, scope.opsets.get(domain, 1))
         if find(CUSTOM + domain, proto.op_type, opset):
             domain = CUSTOM + domain
@@ -169,9 +175,8 @@ class _Importer:
         if function := own or standard_body(domain, proto, opset, attributes, inputs):
             # A standard body may hold the node's subgraph, which reads outer values.
             values = ChainMap() if own else scope.values.new_child()
-            call = _Scope(
-                values, scope.opsets, scope.nodes, attributes, scope.caller or origin, module, scope.depth + 1
-            )
+            caller = scope.caller or origin
+            call = _Scope(values, scope.opsets, scope.nodes, attributes, caller, module, stack, scope.depth + 1)
             if self.inlines:
                 return self.inline(function, proto, inputs, call)
             if own:  # the body is read aside, for the facts of its results
@@ -183,6 +188,8 @@ class _Importer:
         plain = {name: self.attribute(name, a) for name, a in attributes.items() if a.type != AttributeProto.GRAPH}
         origins = [origin] if scope.caller is None else [scope.caller._replace(op=f"{origin.op} in {scope.caller.op}")]
         node = Node(proto.op_type, inputs, outputs, plain, domain, opset, origins, module)
+        node.stack = stack or ()
+        self.without_stack.update([node] if stack is None else [])
         read = {name: (plain.get(name), attribute) for name, attribute in attributes.items()}
         node.source = NodeSource(proto, scope.opsets.get(domain, 1), read)
         for name, attribute in attributes.items():

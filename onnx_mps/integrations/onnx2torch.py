@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from onnx_mps.api import load
 from onnx_mps.importer.files import ModelSource
-from onnx_mps.lowering.program import VALUE
+from onnx_mps.lowering.program import GIVES, PATH, READS
 from onnx_mps.nn.module import OnnxModule
 
 
@@ -24,9 +24,8 @@ def convert(
     attach_onnx_mapping: give each layer an `onnx_mapping` with the names of the values that it reads and gives.
     """
     module = load(onnx_model_or_path)
-    for node in module.graph.find_nodes(op="call_module") if attach_onnx_mapping else ():
-        reads = tuple(source.meta.get(VALUE, "") for source in node.all_input_nodes)
-        gives = [node] if VALUE in node.meta else list(node.users)
-        mapping = OnnxMapping(reads, tuple(result.meta.get(VALUE, "") for result in gives))
-        module.get_submodule(node.target).onnx_mapping = mapping  # type: ignore[assignment]
+    for node in module.onnx_program.nodes() if attach_onnx_mapping else ():
+        if node.op == "call_module":
+            mapping = OnnxMapping(node.meta[READS], node.meta[GIVES])
+            module.get_submodule(node.meta[PATH]).onnx_mapping = mapping  # type: ignore[assignment]
     return module

@@ -90,7 +90,7 @@ class Node:
 
     origins: the file's nodes that this one stands for, the one that gives its result first.
     scope: the dotted path of the module that the exporter says it came from. Names are made from it.
-    stack: the modules that were running, outermost first, each named from its caller: `("layer1", "0", "conv1")`.
+    stack: the modules that were running, outermost first, by path: `("layer1", "layer1.0", "layer1.0.conv1")`.
         Each becomes a block that users call and hook, so a rewrite for speed stays within one stack. It is empty
         for every node of a module that is lowered flat.
     """

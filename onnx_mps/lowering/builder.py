@@ -10,19 +10,31 @@ from typing import Any
 import numpy as np
 import torch
 from onnx import TensorProto
-from torch import fx, nn
+from torch import fx
 
+from onnx_mps.analysis.kinds import FLOATS
 from onnx_mps.analysis.placement import Location, Placement
+from onnx_mps.analysis.precision import Precision
 from onnx_mps.analysis.symbols import constant_contents
-from onnx_mps.ir import Data, Origin, Value
+from onnx_mps.ir import Data, Node, Origin, Value
 from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS, HOST_ONLY, TORCH_TYPES
 from onnx_mps.ir.facts import Symbol
 from onnx_mps.lowering import program
+from onnx_mps.lowering.scopes import Scopes
 from onnx_mps.lowering.tree import Tree
 from onnx_mps.ops import runtime
 
-DEVICE, HOST, AS_GIVEN = "device", "host", "as given"
+# The sides on which a value can be held. WIDE is the device too, but in float32 whatever `.half()` has done.
+DEVICE, WIDE, HOST, AS_GIVEN = "device", "wide", "host", "as given"
 SHAPE_WORK = {program.PLACE: HOST, program.REASON: "shape arithmetic"}
+
+# Keys of an fx node's `meta` that only outlining reads.
+SOURCE = "source"  # the node of the graph whose work it does
+STACK = "stack"  # the paths of the blocks that run it
+SIZE_KEYS = "size_keys"  # for each axis of its tensor, what the size is known to equal: numbers, symbols and names
+INT_KEYS = "int_keys"  # the same for an int
+IS_FLOAT = "is_float"
+SCRATCH_KEYS = (SOURCE, STACK, SIZE_KEYS, INT_KEYS, IS_FLOAT)
 
 
 @dataclass
@@ -31,13 +43,16 @@ class Shared:
 
     tree: Tree
     placement: Placement
-    bodies: list[fx.Graph] = field(default_factory=list)
+    precision: Precision
+    scopes: Scopes
+    size_names: dict[str, tuple[str, ...]]
+    bodies: dict[int, fx.Graph] = field(default_factory=dict)
     contents: dict[Value, np.ndarray] = field(default_factory=dict)
     whole_shapes: dict[Value, fx.Node] = field(default_factory=dict)  # lists of ints, of unknown length
     # By attribute path. They are read only if the finished code still refers to them.
     constants: dict[str, Any] = field(default_factory=dict)
     constant_paths: dict[tuple[Any, str], str] = field(default_factory=dict)
-    converted: nn.ModuleList = field(default_factory=nn.ModuleList)
+    wide_constants: set[str] = field(default_factory=set)
     origins: tuple[Origin, ...] = ()
 
 
@@ -69,6 +84,21 @@ class GraphBuilder:
     def attribute(self, path: str) -> fx.Node:
         return self.once(path, lambda: self.emit("get_attr", path))
 
+    def weight(self, value: Value) -> fx.Node:
+        node = self.attribute(path := self.shared.tree.paths[value])
+        node.meta[program.PATH] = path
+        node.meta[SIZE_KEYS] = () if value.data and value.data.read_packed else self._size_keys(value)
+        return node
+
+    def work_of(self, node: Node) -> dict[str, Any]:
+        """The `meta` of an fx node that does the node's work."""
+        return {SOURCE: node, STACK: self.shared.scopes.stack(node)}
+
+    def _size_keys(self, value: Value) -> tuple[tuple[Any, ...], ...]:
+        shape, names = value.shape or (), self.shared.size_names.get(value.name, ())
+        names = names if len(names) == len(shape) else ("",) * len(shape)
+        return tuple((size, name) if name else (size,) for size, name in zip(shape, names))
+
     def _local(self, node: fx.Node) -> fx.Node:
         if node.graph is not self.graph and node not in self.captured:
             self.captured[node] = self.graph.placeholder(f"outer_{len(self.captured)}")
@@ -76,6 +106,9 @@ class GraphBuilder:
 
     def hold(self, value: Value, side: str, node: fx.Node) -> None:
         self._held.setdefault(value, {})[side] = node
+        node.meta[IS_FLOAT] = value.dtype in FLOATS
+        if value.shape is not None and not value.facts.containers:
+            node.meta[SIZE_KEYS] = self._size_keys(value)
         if value.name:
             node.meta[program.VALUE] = value.name
 
@@ -92,21 +125,24 @@ class GraphBuilder:
     def dtype(self, code: int | None, side: str) -> Any:
         if side == HOST or code not in CONVERTIBLE_FLOATS:
             return TORCH_TYPES.get(code or 0)
-        return self.once(("dtype", code), lambda: self.call(getattr, self.attribute(program.ANCHORS[code]), "dtype"))
+        dtype = self.once(("dtype", code), lambda: self.call(getattr, self.attribute(program.ANCHORS[code]), "dtype"))
+        return self.once("wide", lambda: self.call(runtime.wide_type, dtype)) if side == WIDE else dtype
 
     def context(self, name: str, side: str) -> Any:
         if name == "device":
             return torch.device("cpu") if side == HOST else self.device()
         if name == "training":
             return self.attribute(name)
-        anchors = program.ANCHORS.values() if side == DEVICE else ()
-        return self.once((name, side), lambda: self.call(runtime.current_types, *map(self.attribute, anchors)))
+        anchors = program.ANCHORS.values() if side != HOST else ()
+        types = runtime.wide_types if side == WIDE else runtime.current_types
+        return self.once((name, side), lambda: self.call(types, *map(self.attribute, anchors)))
 
     def constant(self, contents: Any, side: str) -> fx.Node:
         """`contents` is `Data`, or for the host any hashable object."""
-        prefix = program.CONSTANT_PREFIX if side == DEVICE else f"{program.HOST_CONSTANTS}.constant_"
+        prefix = program.CONSTANT_PREFIX if side != HOST else f"{program.HOST_CONSTANTS}.constant_"
         path = self.shared.constant_paths.setdefault((contents, side), f"{prefix}{len(self.shared.constant_paths)}")
         self.shared.constants[path] = contents
+        self.shared.wide_constants.update([path] if side == WIDE else [])
         return self.attribute(path)
 
     # Values.
@@ -129,10 +165,12 @@ class GraphBuilder:
         if value.data is not None or value in self.shared.contents:
             return self.tensor(value, DEVICE if value.data and not value.is_constant else HOST)
         held = self._owner(value)._held[value]
-        return held.get(AS_GIVEN) or held.get(DEVICE) or held[HOST]
+        return held.get(AS_GIVEN) or held.get(WIDE) or held.get(DEVICE) or held[HOST]
 
     def tensor(self, value: Value, side: str) -> Any:
-        side = HOST if value.dtype in HOST_ONLY else side
+        side = side_for(
+            value, WIDE if side == DEVICE and value.is_constant and value in self.shared.tree.scales else side
+        )
         if value.data is not None:
             return self.once((value, side), lambda: self._leaf(value, value.data, side))  # type: ignore[arg-type]
         if (contents := self.contents(value)) is not None:
@@ -159,10 +197,10 @@ class GraphBuilder:
         return self.once((value, "number"), lambda: self.call(runtime.to_number, self.tensor(value, HOST)))
 
     def packed(self, value: Value, wrap: Callable[..., Any] = runtime.packed) -> fx.Node:
-        return self.call(wrap, self.attribute(self.shared.tree.paths[value]), value.shape, value.dtype)
+        return self.call(wrap, self.weight(value), value.shape, value.dtype)
 
     def part(self, results: fx.Node, index: int) -> fx.Node:
-        return self.call(operator.getitem, results, index)
+        return self.call(operator.getitem, results, index, **_work_done_by(results))
 
     def _owner(self, value: Value) -> GraphBuilder:
         return self if value in self._held or self.outer is None else self.outer._owner(value)
@@ -170,16 +208,23 @@ class GraphBuilder:
     def _leaf(self, value: Value, data: Data, side: str) -> fx.Node:
         if value.is_constant:
             return self.constant(data, side)
-        weight = (
-            self.packed(value, runtime.unpacked) if data.read_packed else self.attribute(self.shared.tree.paths[value])
-        )
+        weight = self.packed(value, runtime.unpacked) if data.read_packed else self.weight(value)
+        if side == WIDE:
+            return self.call(runtime.widen, weight)
         return weight if side == DEVICE or value.dtype in HOST_ONLY else self._to_host(weight, value)
 
     def _cross(self, value: Value, side: str) -> fx.Node:
         held = self._held[value]
         if side == HOST:
-            return self._to_host(held.get(AS_GIVEN) or held[DEVICE], value, given=AS_GIVEN in held)
-        place = self.device(), self.dtype(value.dtype, DEVICE)
+            return self._to_host(next(iter(held.values())), value, given=AS_GIVEN in held)
+        is_read_wide = AS_GIVEN in held and not self.shared.precision.wide.isdisjoint(value.users)  # type: ignore[arg-type]
+        if side == DEVICE and side_for(value, WIDE) == WIDE and (WIDE in held or is_read_wide):
+            narrow = runtime.narrow_mask if value in self.shared.precision.masks else runtime.narrow
+            wide = self.tensor(value, WIDE)
+            return self.call(narrow, wide, self.dtype(value.dtype, DEVICE), **_work_done_by(wide))
+        if side == WIDE and next(iter(held)) == DEVICE:
+            return self.call(runtime.widen, held[DEVICE])
+        place = self.device(), self.dtype(value.dtype, side)
         if AS_GIVEN in held:
             return self.call(runtime.move, held[AS_GIVEN], *place)
         if self.shared.placement.location(value) is Location.HOST:
@@ -202,3 +247,15 @@ class GraphBuilder:
             if not node.users and node.op != "output" and (node.op != "placeholder" or node in captures):
                 self.graph.erase_node(node)
         self.captured = {outer: inner for outer, inner in self.captured.items() if inner.users}
+
+
+def side_for(value: Value, side: str) -> str:
+    """The side nearest to `side` on which a value of its type can be held."""
+    if value.dtype in HOST_ONLY:
+        return HOST
+    return DEVICE if side == WIDE and (value.dtype != TensorProto.FLOAT or value.facts.containers) else side
+
+
+def _work_done_by(node: fx.Node) -> dict[str, Any]:
+    """For a step that belongs to the same node of the graph, and so to the same block."""
+    return {key: node.meta[key] for key in (SOURCE, STACK) if key in node.meta}

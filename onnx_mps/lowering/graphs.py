@@ -5,37 +5,36 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, fx
-
 from onnx_mps.analysis import symbols
-from onnx_mps.analysis.kinds import VIEWS
 from onnx_mps.analysis.placement import Placement
-from onnx_mps.importer.converters import CONVERTED
+from onnx_mps.analysis.precision import Precision
 from onnx_mps.ir import Data, Graph, Node, Value
 from onnx_mps.ir.arrays import from_numpy
-from onnx_mps.ir.dtypes import FLOAT8_VIEWS, HOST_ONLY
+from onnx_mps.ir.dtypes import HOST_ONLY
 from onnx_mps.ir.facts import Symbol
 from onnx_mps.lowering import program
-from onnx_mps.lowering.builder import AS_GIVEN, DEVICE, HOST, GraphBuilder, Shared
+from onnx_mps.lowering.builder import AS_GIVEN, DEVICE, HOST, STACK, GraphBuilder, Shared
 from onnx_mps.lowering.nodes import translate_node
+from onnx_mps.lowering.results import results_of
+from onnx_mps.lowering.scopes import Scopes, stack_holding
 from onnx_mps.lowering.tree import Tree
 from onnx_mps.ops import runtime
 
 
-def translate(graph: Graph, tree: Tree, placement: Placement) -> tuple[program.Program, dict[str, Tensor]]:
-    """The code, and the constants that it needs as buffers."""
-    shared = Shared(tree, placement)
+def translate(
+    graph: Graph, tree: Tree, placement: Placement, scopes: Scopes, size_names: dict[str, tuple[str, ...]]
+) -> program.Program:
+    """The whole model as one program."""
+    shared = Shared(tree, placement, Precision(graph, tree.calls), scopes, size_names)
     builder = GraphBuilder(shared)
     for index, value in enumerate(graph.inputs):
         builder.hold(value, AS_GIVEN, builder.graph.placeholder(f"input_{index}"))
     _translate_nodes(builder, graph)
     shared.origins = ()
-    results = [_result(builder, value) for value in graph.outputs]
+    results = results_of(builder, graph.outputs)
     builder.finish(results[0] if len(results) == 1 else tuple(results))
 
-    if shared.converted:
-        tree.root.add_module(CONVERTED, shared.converted)
-    code, buffers = program.Program(builder.graph, shared.bodies), {}
+    code = program.Program(builder.graph, shared.bodies)
     read = {node.target for node in code.nodes() if node.op == "get_attr"}
     for path, contents in shared.constants.items():
         if path not in read:
@@ -43,10 +42,10 @@ def translate(graph: Graph, tree: Tree, placement: Placement) -> tuple[program.P
         if isinstance(contents, Data):
             contents = contents.read() if contents.known_array is None else from_numpy(contents.array)
         if path.startswith(program.CONSTANT_PREFIX):
-            buffers[path] = contents
+            code.constants[path] = program.Constant(contents, path in shared.wide_constants)
         else:
             setattr(code.host, path.partition(".")[2], contents)
-    return code, buffers
+    return code
 
 
 def _translate_nodes(builder: GraphBuilder, graph: Graph) -> None:
@@ -56,21 +55,6 @@ def _translate_nodes(builder: GraphBuilder, graph: Graph) -> None:
             _control(builder, node)
         else:
             translate_node(builder, node)
-
-
-def _result(builder: GraphBuilder, value: Value) -> fx.Node:
-    result = builder.tensor(value, DEVICE)
-    source = value
-    while (
-        source.producer
-        and source.producer.kind in VIEWS | {"Gather"}
-        and source.producer not in builder.shared.tree.calls
-    ):
-        source = source.producer.present_inputs[0]
-    if source.data is not None:
-        # A caller who changes the result must not change the model.
-        result = builder.call(runtime.copy_of, result)
-    return builder.call(runtime.as_float8, result, value.dtype) if value.dtype in FLOAT8_VIEWS else result
 
 
 def _side(builder: GraphBuilder, value: Value) -> str:
@@ -92,14 +76,15 @@ def _body(outer: GraphBuilder, node: Node, name: str, sides: Sequence[str]) -> l
     results = [builder.number(value) for value in graph.outputs[:is_loop]]
     results += [builder.tensor(value, side) for value, side in zip(graph.outputs[is_loop:], sides)]
     builder.finish(tuple(results))
-    shared.bodies.append(builder.graph)
+    shared.bodies[len(shared.bodies)] = builder.graph
     return [len(shared.bodies) - 1, *builder.captured]
 
 
 def _control(builder: GraphBuilder, node: Node) -> None:
-    run, get = builder.attribute("run_subgraph"), node.attributes.get
+    run, get = builder.attribute(program.RUN_SUBGRAPH), node.attributes.get
     sides = [_side(builder, value) for value in node.outputs]
-    meta = {program.PLACE: HOST, program.REASON: "control flow"}
+    meta = {program.PLACE: HOST, program.REASON: "control flow", **builder.work_of(node)}
+    first_body = len(builder.shared.bodies)
     if node.kind == "If":
         branches = [_body(builder, node, name, sides) for name in ("then_branch", "else_branch")]
         results = builder.call(runtime.run_if, run, builder.number(node.present_inputs[0]), *branches, **meta)
@@ -137,6 +122,11 @@ def _control(builder: GraphBuilder, node: Node) -> None:
                 for what in ("axes", "directions")
             ]
             results = builder.call(runtime.run_scan, run, body, carried, scanned, *layout, empty, **meta)
+    results.meta[program.BODIES] = [body[0] for body in (branches if node.kind == "If" else [body])]
+    # The block that runs the node must hold every layer and weight that its subgraphs use.
+    inside = [builder.shared.bodies[number] for number in range(first_body, len(builder.shared.bodies))]
+    used = [step.meta[program.PATH] for graph in inside for step in graph.nodes if program.PATH in step.meta]
+    results.meta[STACK] = stack_holding(results.meta[STACK], used)
     for index, (value, side) in enumerate(zip(node.outputs, sides)):
         builder.hold(value, side, builder.part(results, index))
 

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from onnx import TensorProto
+from torch import fx
 
 from onnx_mps.analysis import symbols
 from onnx_mps.analysis.binding import bind, input_forms
+from onnx_mps.analysis.kinds import GROWING, SIZE_KEEPING
 from onnx_mps.analysis.placement import METADATA, Location, host_only_reason
 from onnx_mps.analysis.support import needs_reference
 from onnx_mps.importer.converters import CONVERTED, converted_module
@@ -21,7 +23,7 @@ from onnx_mps.ir.facts import Symbol
 from onnx_mps.ir.operators import Form, Operator, find
 from onnx_mps.ir.schemas import find_schema, node_proto
 from onnx_mps.lowering import program
-from onnx_mps.lowering.builder import DEVICE, HOST, SHAPE_WORK, GraphBuilder
+from onnx_mps.lowering.builder import DEVICE, HOST, INT_KEYS, SHAPE_WORK, STACK, WIDE, GraphBuilder, side_for
 from onnx_mps.ops import runtime
 
 _NUMBER_TYPES = {*CONVERTIBLE_FLOATS, TensorProto.DOUBLE, TensorProto.INT64, TensorProto.INT32}
@@ -43,24 +45,45 @@ def translate_node(builder: GraphBuilder, node: Node) -> None:
             for item in contents.flat:
                 if isinstance(item, Symbol) and item.operation is not operator.getitem:
                     builder.item(item)
+            _note_symbols(builder, value, contents)
     elif needs_reference(node):
         _reference(builder, node)
     elif node in builder.shared.tree.calls:
         path, operand = builder.shared.tree.calls[node]
         side = HOST if host_only_reason(node) else DEVICE
         argument = builder.tensor(node.present_inputs[operand], side)
-        builder.hold(node.output, side, builder.emit("call_module", path, [argument], **_place(node, side)))
+        builder.hold(node.output, side, _call_module(builder, node, path, [argument], side))
     elif (module := converted_module(node)) is not None:
         _converted(builder, node, module)
     elif found := node.operator:
-        for side, runs_there in ((HOST, placement.on_host), (DEVICE, placement.on_device)):
+        device_side = WIDE if node in builder.shared.precision.wide else DEVICE
+        for side, runs_there in ((HOST, placement.on_host), (device_side, placement.on_device)):
             if runs_there(node):
                 arguments, keywords = _bind(builder, node, found, side)
                 _call(builder, node, found, arguments, keywords, side)
 
 
+def _note_symbols(builder: GraphBuilder, value: Value, contents: np.ndarray) -> None:
+    """Tell outlining which inferred size each computed int is, so that a block can read it from a tensor instead."""
+    inferred = value.facts.contents
+    for item, symbol in zip(contents.flat, inferred.flat) if inferred is not None else ():
+        is_computed = isinstance(item, Symbol) and item.operation not in (None, operator.getitem)
+        if is_computed and isinstance(symbol, Symbol):
+            meta = builder.item(item).meta
+            meta[INT_KEYS] = (*meta.get(INT_KEYS, ()), symbol)
+
+
+def _call_module(builder: GraphBuilder, node: Node, path: str, arguments: list[Any], side: str) -> fx.Node:
+    meta = {
+        program.PATH: path,
+        program.READS: tuple(argument.meta.get(program.VALUE, "") if argument else "" for argument in arguments),
+        program.GIVES: tuple(value.name for value in node.outputs),
+    }
+    return builder.emit("call_module", path, arguments, **meta, **_place(node, side), **builder.work_of(node))
+
+
 def _place(node: Node, side: str) -> dict[str, str]:
-    if side == DEVICE:
+    if side != HOST:
         return {program.PLACE: DEVICE}
     return {program.PLACE: HOST, program.REASON: host_only_reason(node) or "shape arithmetic"}
 
@@ -75,11 +98,17 @@ def _bind(builder: GraphBuilder, node: Node, found: Operator, side: str) -> tupl
 def _call(
     builder: GraphBuilder, node: Node, found: Operator, arguments: list[Any], keywords: dict[str, Any], side: str
 ) -> None:
-    meta = {**_place(node, side), program.OPERATOR: (found.domain, found.name, found.since)}
-    result = builder.emit("call_function", found.function, arguments, keywords, **meta)
+    meta: dict[str, Any] = {**_place(node, side), program.OPERATOR: (found.domain, found.name, found.since)}
+    if side == WIDE and node.kind not in SIZE_KEEPING and node.kind not in GROWING:
+        meta[program.NO_AUTOCAST] = True
+    result = builder.emit("call_function", found.function, arguments, keywords, **meta, **builder.work_of(node))
     for index, value in enumerate(node.outputs):
         if value.users:
-            builder.hold(value, side, result if found.outputs == 1 else builder.part(result, index))
+            builder.hold(
+                value,
+                side_for(value, side) if side == WIDE else side,
+                result if found.outputs == 1 else builder.part(result, index),
+            )
 
 
 def _metadata(builder: GraphBuilder, node: Node) -> None:
@@ -115,10 +144,11 @@ def _sizes_at_unknown_rank(builder: GraphBuilder, node: Node) -> list[np.ndarray
 
 def _converted(builder: GraphBuilder, node: Node, module: torch.nn.Module) -> None:
     side = HOST if host_only_reason(node) else DEVICE
-    path = f"{CONVERTED}.{len(builder.shared.converted)}"
-    builder.shared.converted.append(module)
+    path = f"{CONVERTED}.{len(builder.shared.tree.converted)}"
+    builder.shared.tree.converted.append(module)
     arguments = [value and builder.tensor(value, side) for value in node.inputs]
-    result = builder.emit("call_module", path, arguments, **_place(node, side))
+    result = _call_module(builder, node, path, arguments, side)
+    result.meta[STACK] = ()  # the root holds the module
     for index, value in enumerate(node.outputs):
         builder.hold(value, side, result if len(node.outputs) == 1 else builder.part(result, index))
 
@@ -145,8 +175,8 @@ def _arguments(builder: GraphBuilder, node: Node, wanted: list[Form], side: str)
             arguments.append(builder.items(value))
         elif form is Form.NUMBER or (index in as_numbers and (value.is_constant or value in builder.shared.contents)):
             arguments.append(builder.number(value))
-        elif index in as_numbers and side == DEVICE:
-            place = builder.device(), builder.dtype(value.dtype, DEVICE)
+        elif index in as_numbers and side != HOST:
+            place = builder.device(), builder.dtype(value.dtype, side_for(value, side))
             arguments.append(builder.call(runtime.host_operand, builder.tensor(value, HOST), *place))
         elif form is Form.PACKED and side == DEVICE and value.data and value.data.read_packed and not value.is_constant:
             arguments.append(builder.packed(value))

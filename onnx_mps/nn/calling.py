@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from onnx_mps.ir.dtypes import CODED_FLOATS, FLOAT8_VIEWS, TORCH_TYPES, type_nam
 from onnx_mps.ir.facts import Facts, unwrap
 from onnx_mps.nn.input_list import describe_inputs
 from onnx_mps.text import printable
+
+_LARGEST_SETTING = 8
 
 
 class Port(NamedTuple):
@@ -50,6 +53,12 @@ class Port(NamedTuple):
             "" if self.shape is None else f"[{', '.join('?' if n is None else printable(str(n)) for n in self.shape)}]"
         )
         return " of ".join([*self.containers, type_name(self.onnx_type) + sizes]).removesuffix(" of unknown")
+
+
+def is_setting(port: Port) -> bool:
+    """Whether an input is as small as a sample rate, which callers tend to pass from the host."""
+    sizes = [n if isinstance(n, int) else math.inf for n in port.shape or ()]
+    return port.shape is not None and len(sizes) <= 1 and math.prod(sizes) <= _LARGEST_SETTING and not port.containers
 
 
 def bind_inputs(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
 
-from onnx_mps.nn.layers.stock import Scope
+from onnx_mps.nn.containers import Part
 from onnx_mps.text import printable
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ def _children(module: nn.Module, with_weights: bool = True) -> tuple[_Entry, ...
 
 
 def _entry(name: str, module: nn.Module) -> _Entry:
-    children, settings = _children(module, isinstance(module, Scope)), " ".join(module.extra_repr().split())
+    children, settings = _children(module, isinstance(module, Part)), " ".join(module.extra_repr().split())
     kind = module._get_name() + (f"({settings})" if settings or not children else "")
     return _Entry(printable(name), kind, _count(module), children)
 

@@ -1,98 +1,194 @@
-"""What a module keeps of its file, so that it can be saved after the file is gone."""
+"""The graph that a module keeps of its file. It can be lowered again and written back, after the file is gone."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from functools import cached_property, partial
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from onnx import TensorProto
-from torch import nn
+from onnx import GraphProto, ModelProto, TensorProto
+from torch import Tensor, nn
 
-from onnx_mps.importer.files import ModelFile
+from onnx_mps.analysis.support import require_support
+from onnx_mps.errors import OnnxMpsError
+from onnx_mps.importer.converters import restore_converted
+from onnx_mps.importer.files import ModelFile, Region
+from onnx_mps.importer.importer import import_graph
 from onnx_mps.importer.protos import stored_tensors
-from onnx_mps.importer.tensors import tensor_bytes
-from onnx_mps.ir import Binding
-from onnx_mps.nn.layers.stock import Scope
+from onnx_mps.importer.scopes import exported_modules
+from onnx_mps.importer.tensors import byte_count, tensor_bytes
+from onnx_mps.ir import Binding, Graph, Role
+from onnx_mps.lowering.lower import lower
+from onnx_mps.lowering.options import Options
+from onnx_mps.lowering.program import Program
+from onnx_mps.lowering.tree import Tree
+from onnx_mps.nn.calling import Port, is_setting
+from onnx_mps.nn.containers import Part
 
 _PAYLOAD_FIELDS = (
-    "raw_data",
-    "float_data",
-    "int32_data",
-    "int64_data",
-    "uint64_data",
-    "double_data",
-    "external_data",
+    "raw_data", "float_data", "int32_data", "int64_data", "uint64_data", "double_data", "external_data",
     "data_location",
-)
+)  # fmt: skip
 # The attributes of stock layers that decide their results and that the file's nodes fix.
 _SETTINGS = (
-    "kernel_size", "stride", "padding", "padding_mode", "output_padding", "dilation", "groups",
-    "eps", "num_groups", "max_norm", "p",
+    "kernel_size", "stride", "padding", "padding_mode", "output_padding", "dilation", "groups", "eps", "num_groups",
+    "max_norm", "p", "approximate", "negative_slope", "alpha", "min_val", "max_val", "beta", "threshold", "dim",
+    "start_dim", "end_dim", "output_size", "ceil_mode", "count_include_pad", "divisor_override", "return_indices",
+    "size", "scale_factor", "mode", "align_corners",
 )  # fmt: skip
 
 
 class Layer(NamedTuple):
-    """A layer as it was loaded. `kind` names its class in `torch.nn`."""
+    """A layer as it was loaded. `kind` is the name of its class."""
 
     kind: str
     settings: dict[str, Any]
     training: bool
 
 
-@dataclass(frozen=True)
-class Source:
-    """Never changed, so copies of a module share its bytes.
+class Lowered(NamedTuple):
+    """What lowering gives, apart from the weights: by path each block's program, and the model's interface."""
 
+    programs: dict[str, Program]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+
+@dataclass(eq=False)
+class KeptGraph:
+    """It never changes once its module is built, so all blocks and all copies of them share it.
+
+    A stored tensor's *site* is its position among those of the file; see `stored_tensors`.
+
+    roles: by site, the name of the tensor's `Role`, since telling them needs the weights' values.
+    converted: for each node that an onnx2torch converter serves, the inputs that its module takes.
     skeleton: the serialised model, without the bytes of the tensors in `bindings` and `kept`.
     bindings: each weight's path in the module, and its place in the file. A shared weight has several paths.
     kept: by site, the raw bytes of the big tensors that are not weights of the module.
+    consulted: by site, the file's raw bytes of the few weights that a pass looked at.
     shapes, layers: by path, what the module was loaded with, to tell what has changed since.
     """
 
-    skeleton: bytes
-    bindings: tuple[tuple[str, Binding], ...]
-    kept: dict[int, np.ndarray]
-    shapes: dict[str, tuple[int, ...]]
-    layers: dict[str, Layer]
+    options: Options
+    roles: dict[int, str]
+    converted: dict[str, list[int | None]]
+    skeleton: bytes = b""
+    bindings: tuple[tuple[str, Binding], ...] = ()
+    kept: dict[int, np.ndarray] = field(default_factory=dict)
+    consulted: dict[int, np.ndarray] = field(default_factory=dict)
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    layers: dict[str, Layer] = field(default_factory=dict)
 
-    def to_plain(self) -> dict[str, Any]:
-        """In built-in types, for pickles."""
-        return {name: value for name, value in vars(self).items() if name != "bindings"} | {
-            "ledger": [(path, tuple(binding)) for path, binding in self.bindings],
+    def file(self) -> ModelFile:
+        """The file again. Reading a weight from it raises an error, as the module has those."""
+        file = ModelFile(proto=ModelProto.FromString(self.skeleton))
+        at_hand, tensors = self.consulted | self.kept, stored_tensors(file.proto)
+        for site in {binding.site for _, binding in self.bindings} | set(at_hand):
+            opener = partial(_open_bytes, at_hand.get(site), tensors[site].name)
+            tensors[site].MergeFrom(file.stand_in(Region(opener, 0, byte_count(tensors[site]))))
+        return file
+
+    def graph(self, file: ModelFile | None = None) -> Graph:
+        """The file's graph before any pass, with the roles of its tensors."""
+        graph = import_graph(file or self.file(), self.options.float64 == "narrow")
+        restore_converted(graph, self.converted)
+        for data in (leaf.data for leaf in graph.leaves() if leaf.data and leaf.data.bindings):
+            data.role = Role[self.roles.get(data.bindings[0].site, Role.CONSTANT.name)]
+        return graph
+
+    def lower(self, file: ModelFile, graph: Graph) -> Tree:
+        inputs = _ports(file.proto.graph, graph)[0]
+        settings = [value for value, port in zip(graph.inputs, inputs) if is_setting(port)]
+        tree = lower(graph, self.options, exported_modules(file.proto), settings)
+        programs = {path: entry.program for path, entry in tree.root.walk() if entry.program}
+        self.lowered = Lowered(programs, *_ports(file.proto.graph, graph))
+        return tree
+
+    @cached_property
+    def lowered(self) -> Lowered:
+        """A pickle does not hold it, so a stored module gains the rewrites of later releases."""
+        file = self.file()
+        graph = self.graph(file)
+        require_support(graph)
+        self.lower(file, graph)
+        return self.lowered
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> KeptGraph:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """In built-in types and arrays."""
+        return {name: value for name, value in vars(self).items() if name != "lowered"} | {
+            "options": asdict(self.options),
+            "bindings": [(path, tuple(binding)) for path, binding in self.bindings],
             "layers": {path: tuple(layer) for path, layer in self.layers.items()},
         }
 
-    @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> Source:
-        bindings = tuple((path, Binding(*binding)) for path, binding in plain["ledger"])
-        layers = {path: Layer(*layer) for path, layer in plain["layers"].items()}
-        return cls(plain["skeleton"], bindings, plain["kept"], plain["shapes"], layers)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.options = Options(**state["options"])
+        self.bindings = tuple((path, Binding(*binding)) for path, binding in state["bindings"])
+        self.layers = {path: Layer(*layer) for path, layer in state["layers"].items()}
+
+    def keep(self, file: ModelFile, tree: Tree, module: nn.Module, consulted: set[int]) -> None:
+        """Take what the module does not hold from `file`, whose tensors this empties."""
+        self.bindings = tuple(tree.bindings)
+        overwrites = {site: new for value in tree.paths if value.data for site, new in value.data.overwrites.items()}
+        self.kept = {site: array.reshape(-1).view(np.uint8) for site, array in overwrites.items()}
+        weights = {binding.site for _, binding in self.bindings}
+        for site, tensor in enumerate(stored_tensors(file.proto)):
+            if site in weights and site in consulted:
+                self.consulted[site] = tensor_bytes(tensor, file).numpy()
+            elif site not in weights and site not in self.kept and tensor.data_location == TensorProto.EXTERNAL:
+                self.kept[site] = tensor_bytes(tensor, file).numpy()
+            for name in _PAYLOAD_FIELDS if site in weights or site in self.kept else ():
+                tensor.ClearField(name)  # type: ignore[arg-type]
+        self.skeleton = file.proto.SerializeToString()
+        state = module.state_dict(keep_vars=True)
+        self.shapes = {path: tuple(state[path].shape) for path, _ in self.bindings}
+        self.layers = {
+            path: Layer(type(layer).__name__, settings_of(layer), layer.training)
+            for path, layer in module.named_modules()
+            if not isinstance(layer, Part)
+        }
 
 
 def settings_of(layer: nn.Module) -> dict[str, Any]:
     return {name: vars(layer)[name] for name in _SETTINGS if name in vars(layer)}
 
 
-def keep_source(
-    file: ModelFile, bindings: Sequence[tuple[str, Binding]], module: nn.Module, overwrites: Mapping[int, np.ndarray]
-) -> Source:
-    """Empties the tensors of `file.proto`. `overwrites` take the place of stored tensors, by site."""
-    kept = {site: array.reshape(-1).view(np.uint8) for site, array in overwrites.items()}
-    weights = {binding.site for _, binding in bindings} | set(kept)
-    for site, tensor in enumerate(stored_tensors(file.proto)):
-        if site not in weights and tensor.data_location != TensorProto.EXTERNAL:
-            continue
-        if site not in weights:
-            kept[site] = tensor_bytes(tensor, file).numpy()
-        for field in _PAYLOAD_FIELDS:
-            tensor.ClearField(field)
-    state = module.state_dict(keep_vars=True)
-    layers = {
-        path: Layer(type(layer).__name__, settings_of(layer), layer.training)
-        for path, layer in module.named_modules()
-        if path and not isinstance(layer, Scope)
-    }
-    shapes = {path: tuple(state[path].shape) for path, _ in bindings}
-    return Source(file.proto.SerializeToString(), tuple(bindings), kept, shapes, layers)
+def roles_of(graph: Graph) -> dict[int, str]:
+    stored = (leaf.data for leaf in graph.leaves() if leaf.data and not leaf.is_constant)
+    return {binding.site: data.role.name for data in stored for binding in data.bindings}
+
+
+@contextmanager
+def weights_consulted(graph: Graph) -> Iterator[set[int]]:
+    """Collects the sites of the weights that are read meanwhile. Lowering the graph again needs their values."""
+    sites: set[int] = set()
+    reads: list[int] = []
+
+    def noting(read: Callable[[], Tensor], site: int) -> Tensor:
+        reads.append(site)
+        return read()
+
+    for data in (leaf.data for leaf in graph.leaves() if leaf.data and leaf.data.bindings and not leaf.is_constant):
+        data.read, data.known_array = partial(noting, data.read, data.bindings[0].site), None
+    yield sites
+    sites.update(reads)
+
+
+def _open_bytes(contents: np.ndarray | None, name: str) -> BinaryIO:
+    if contents is None:
+        raise OnnxMpsError(f"The kept graph does not hold the values of the weight {name!r}; its module does.")
+    return io.BytesIO(contents.tobytes())
+
+
+def _ports(proto: GraphProto, graph: Graph) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
+    declared = {info.name: info for info in proto.input}
+    inputs = tuple(Port.read(declared[value.name], value.facts) for value in graph.inputs)
+    return inputs, tuple(Port.read(info, value.facts) for info, value in zip(proto.output, graph.outputs))

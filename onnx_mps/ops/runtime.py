@@ -1,10 +1,11 @@
-"""What translated code calls besides operators. Pickled modules refer to these by name."""
+"""What translated code calls besides operators. The pickle of an edited fx graph refers to these by name."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,28 @@ RunBody = Callable[..., tuple[Any, ...]]
 def current_types(*anchors: Tensor) -> dict[int, torch.dtype]:
     """The anchors are buffers, one per float type, so they show what `.half()` made of each."""
     return {**TORCH_TYPES, **{code: anchor.dtype for code, anchor in zip(CONVERTIBLE_FLOATS, anchors)}}
+
+
+def wide_type(dtype: torch.dtype) -> torch.dtype:
+    """What float32 is held in where half precision must not narrow it."""
+    return torch.float32 if dtype.itemsize < 4 else dtype
+
+
+def wide_types(*anchors: Tensor) -> dict[int, torch.dtype]:
+    return current_types(*anchors) | {CONVERTIBLE_FLOATS[0]: wide_type(anchors[0].dtype)}
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype.itemsize < 4 else tensor
+
+
+def narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def narrow_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """A row that is wholly masked stays finite."""
+    return mask if mask.dtype == dtype else mask.clamp_min(torch.finfo(dtype).min).to(dtype)
 
 
 def move(value: Any, device: torch.device | str, dtype: torch.dtype | None) -> Any:
@@ -60,7 +83,26 @@ def host_operand(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> An
 
 
 def copy_of(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value.copy()
+    if isinstance(value, list):
+        return [copy_of(item) for item in value]
+    return value.clone() if isinstance(value, Tensor) else value if value is None else value.copy()
+
+
+def apart_from(value: Any, others: Sequence[Any]) -> Any:
+    """`value`, copied as far as it shares memory with one of the others, or a sequence's items with each other."""
+    if isinstance(value, list):
+        return [apart_from(item, [*others, *value[:index]]) for index, item in enumerate(value)]
+    flat = [item for other in others for item in (other if isinstance(other, list) else [other])]
+    return copy_of(value) if any(_may_overlap(value, other) for other in flat) else value
+
+
+def _may_overlap(first: Any, second: Any) -> bool:
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return isinstance(first, np.ndarray) and isinstance(second, np.ndarray) and np.may_share_memory(first, second)
+    # A tracer or vmap has no memory to compare.
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return True
+    return first.untyped_storage() is second.untyped_storage()
 
 
 def to_list(tensor: Tensor) -> list[Any]:

@@ -1,4 +1,7 @@
-"""Computes once what the graph computes several times, such as each layer's copy of the mask arithmetic."""
+"""Common subexpression elimination: what one module computes several times is computed once.
+
+Across modules that would change their inputs and outputs. There, `nn.running.reuse` shares work as the model runs.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ def _share_nodes(graph: Graph, seen: ChainMap[Hashable, Node]) -> None:
         operator = node.operator
         if operator is None or operator.random:
             continue
-        earlier = seen.setdefault(_sizes(node) or (operator.function, *_call(node)), node)
+        earlier = seen.setdefault((node.stack, _sizes(node) or (operator.function, *_call(node))), node)
         if earlier is not node:
             for repeated, kept in zip(node.outputs, earlier.outputs):
                 replace_uses(repeated, kept)

@@ -60,6 +60,8 @@ class Editor:
         """Drop the current node: its readers get `values` in place of its outputs."""
         for old, new in zip(self.current.outputs, values):
             replace_uses(old, new)
+            if new.data is None and not new.name:
+                new.name = old.name
         remove_if_unused(self.current)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from onnx_mps.analysis.roles import assign_roles
 from onnx_mps.ir import Graph
 from onnx_mps.passes import ranges, swaps
 from onnx_mps.passes.cache_layouts import share_cache_layouts
@@ -31,13 +30,14 @@ from onnx_mps.passes.quantized_gradients import connect_quantized_gradients
 from onnx_mps.passes.unfuse import unfuse_layers
 
 # These recover layers and precision, so they apply without `optimize` too.
-_LAYER_RULES = [rule for family in (norms, group_norm, affine, log_softmax) for rule in family.RULES]
+_LAYER_RULES = [
+    rule._replace(crosses_modules=True) for family in (norms, group_norm, affine, log_softmax) for rule in family.RULES
+]
 _SIMPLIFYING_RULES = [*no_ops.RULES, *einsum.RULES, *ranges.RULES]
 _FUSING_RULES = [rule for family in (activations, attention, rotary, padding, biases) for rule in family.RULES]
 
 
 def run_passes(graph: Graph, *, optimize: bool, trainable: bool) -> None:
-    assign_roles(graph)
     unfuse_layers(graph)
     fold_constants(graph)
     connect_quantized_gradients(graph)

@@ -19,6 +19,7 @@ from onnx_mps.importer.protos import origin_of, walk
 from onnx_mps.ir import Origin
 from onnx_mps.ir.facts import UNKNOWN
 from onnx_mps.ir.operators import CUSTOM, Operator, find
+from onnx_mps.lowering.options import Options
 from onnx_mps.lowering.program import OPERATOR, PLACE, REASON, origins_of
 from onnx_mps.nn.calling import Port
 from onnx_mps.nn.module import OnnxModule
@@ -110,14 +111,14 @@ def inspect(model: ModelSource | nn.Module) -> Inspection:
         return _of_module(unwrap(model), {})
     try:
         with malformed_as_file_error():
-            file, graph = read_graph(model)
+            file, graph = read_graph(model, None, Options())
             apply_converters(graph)
             causes = {}
             for node, cause in unsupported(graph):
                 causes[node.origins[0]] = cause
                 # A stand-in that is never run, so that the rest can be placed.
                 node.domain, node.op, node.attributes, node.subgraphs = CUSTOM, "", {"module": nn.Identity()}, {}
-            return _of_module(build_module(file, graph, trainable=True, optimize=True), causes)
+            return _of_module(build_module(file, graph, Options()), causes)
     except (ModelFileError, UnsupportedError) as error:
         problems = list(error.problems) if isinstance(error, UnsupportedError) else [str(error)]
         return _of_unreadable(open_model(model).proto.graph, problems)

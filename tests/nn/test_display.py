@@ -27,7 +27,7 @@ class Page(HTMLParser):
 def test_print_shows_repeated_blocks_once():
     module = loaded("text")
     text = str(module)
-    assert "(0-2): 3 x Scope(" in text
+    assert "(0-2): 3 x Block(" in text
     assert text.count("(query): Linear(in_features=16, out_features=16, bias=True)") == 1
     assert "(gain): Parameter[16]" in text
     assert "eps=1e-05" in text

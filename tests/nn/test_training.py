@@ -75,7 +75,7 @@ def test_hooks_see_and_change_what_the_originals_do(device):
 
 def test_a_hook_that_could_never_fire_is_refused():
     with pytest.raises(onnx_mps.OnnxMpsError, match="outputs="):
-        loaded("text").blocks[0].register_forward_hook(print)
+        loaded("text", trainable=False).blocks[0].register_forward_hook(print)
 
 
 def test_any_module_can_replace_a_layer(device):
@@ -87,10 +87,10 @@ def test_any_module_can_replace_a_layer(device):
 
 
 def test_replacing_a_group_of_layers_says_what_to_do_instead():
-    module = loaded("vision")
+    module = loaded("vision", trainable=False)
     with pytest.raises(onnx_mps.OnnxMpsError, match=r"one by one, such as 'stem\.2'"):
         module.stem = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Tanh(), nn.BatchNorm2d(8), nn.Tanh())
-    with pytest.raises(IndexError, match="the children are 0, 2"):
+    with pytest.raises(onnx_mps.OnnxMpsError, match="trainable=False"):
         module.stem[1] = nn.Tanh()
 
 

@@ -8,7 +8,9 @@ import onnx.parser
 import torch
 
 import onnx_mps
+from onnx_mps.analysis.roles import assign_roles
 from onnx_mps.api import read_graph
+from onnx_mps.lowering.options import Options
 from onnx_mps.passes.pipeline import run_passes
 from tests.graphs import assert_same, make_model, run_onnxruntime
 
@@ -42,7 +44,8 @@ def model_of(text, feeds, stored=None, outputs=("y",), opset=20):
 
 def operators(model, optimize=True, trainable=True):
     """Those that are left after the passes, apart from shape arithmetic."""
-    _, graph = read_graph(model)
+    _, graph = read_graph(model, None, Options())
+    assign_roles(graph)
     run_passes(graph, optimize=optimize, trainable=trainable)
     return [node.op for node in graph.walk() if node.output.facts.contents is None]
 

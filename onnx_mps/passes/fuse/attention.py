@@ -28,7 +28,7 @@ _SOFTMAX = maybe_cast(op("Softmax", maybe_cast(anything("logits"))).whose_node(_
 _GUARDED = maybe_cast(op("Where", op("IsNaN", _SOFTMAX), 0, _SOFTMAX))
 
 
-@rule(op("MatMul", _SOFTMAX | _GUARDED, anything("v")))
+@rule(op("MatMul", _SOFTMAX | _GUARDED, anything("v")), crosses_modules=True)
 def attention(match: Match, editor: Editor) -> bool:
     logits, v = match.names["logits"], match.names["v"]
     precisions = {v.dtype, TensorProto.FLOAT, TensorProto.BOOL} if v.dtype in HALVES else {v.dtype, TensorProto.BOOL}

@@ -10,7 +10,7 @@ _BIAS_POSITION = 5
 _PRODUCT = op("com.microsoft.MatMulNBits").where(lambda value: value.only_user)
 
 
-@rule(_PRODUCT + anything("bias").where(lambda value: value.data))
+@rule(_PRODUCT + anything("bias").where(lambda value: value.data), crosses_modules=True)
 def quantized_bias(match: Match, editor: Editor) -> bool:
     product, bias = match.nodes[1], match.names["bias"]
     if product.input(_BIAS_POSITION) or static_shape(bias) != (product.attributes["N"],):

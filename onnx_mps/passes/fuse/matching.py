@@ -39,6 +39,10 @@ class Match(NamedTuple):
         """Whether nothing else reads the values inside the pattern, so that a rewrite saves their work."""
         return all(user in self.nodes for node in self.nodes[1:] for user in node.output.users)
 
+    def is_in_one_module(self) -> bool:
+        """Whether a rewrite would leave every block its own inputs and outputs."""
+        return all(node.stack == self.nodes[0].stack for node in self.nodes)
+
     def keeps_rank(self, x: Value) -> bool:
         """Whether no constant adds axes to `x` by broadcasting."""
         operands = [value for node in self.nodes if node.op in ELEMENTWISE for value in node.present_inputs]
@@ -177,14 +181,18 @@ def is_float(value: Value) -> bool:
 
 
 class Rule(NamedTuple):
-    """`apply` edits the node that gives the matched value, or declines by leaving it alone and returning False."""
+    """`apply` edits the node that gives the matched value, or declines by leaving it alone and returning False.
+
+    crosses_modules: it may swallow a small module of the original, as attention does an `nn.Softmax`.
+    """
 
     pattern: Pattern
     apply: Callable[[Match, Editor], bool]
+    crosses_modules: bool = False
 
 
-def rule(pattern: Pattern) -> Callable[[Callable[[Match, Editor], bool]], Rule]:
-    return lambda apply: Rule(pattern, apply)
+def rule(pattern: Pattern, crosses_modules: bool = False) -> Callable[[Callable[[Match, Editor], bool]], Rule]:
+    return lambda apply: Rule(pattern, apply, crosses_modules)
 
 
 def apply_rules(graph: Graph, rules: Iterable[Rule]) -> None:
@@ -197,8 +205,9 @@ def apply_rules(graph: Graph, rules: Iterable[Rule]) -> None:
     def visit(node: Node, editor: Editor) -> bool:
         return any(
             apply(match, editor)
-            for pattern, apply in by_kind.get(node.kind, ())
+            for pattern, apply, crosses_modules in by_kind.get(node.kind, ())
             for match in pattern.matches(node.output, Match({}))
+            if crosses_modules or match.is_in_one_module()
         )
 
     rewrite(graph, visit)

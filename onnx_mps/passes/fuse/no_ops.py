@@ -50,7 +50,8 @@ def permutation(node: Node) -> tuple[int, ...] | None:
 def transposed(x: Value, order: tuple[int, ...], editor: Editor) -> Value:
     """A view of `x`, straight from its source if it is a Transpose itself."""
     inner = x.producer
-    if inner and inner.kind == "Transpose" and len(first := permutation(inner) or ()) == len(order):
+    is_near = inner is not None and inner.kind == "Transpose" and inner.stack == editor.current.stack
+    if inner and is_near and len(first := permutation(inner) or ()) == len(order):
         x, order = inner.present_inputs[0], tuple(first[axis] for axis in order)
     return x if order == tuple(range(len(order))) else editor.add("Transpose", x, perm=order)
 
@@ -71,7 +72,9 @@ def _replace(value: Value, editor: Editor) -> bool:
 @rule(op("Transpose", _X).binding("order", permutation))
 def transposes(match: Match, editor: Editor) -> bool:
     x, order = match.names["x"], match.names["order"]
-    shorter = order == tuple(sorted(order)) or (x.producer and x.producer.kind == "Transpose")
+    shorter = order == tuple(sorted(order)) or (
+        x.producer and x.producer.kind == "Transpose" and x.producer.stack == editor.current.stack
+    )
     return bool(shorter) and _replace(transposed(x, order, editor), editor)
 
 

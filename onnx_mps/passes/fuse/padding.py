@@ -20,7 +20,7 @@ def _spatial_zeros(pad: Node) -> list[int] | None:
     return None if any([*begins[:2], *ends[:2]]) else [*begins[2:], *ends[2:]]
 
 
-@rule(op("Conv", op("Pad", anything("x")).binding("zeros", _spatial_zeros)))
+@rule(op("Conv", op("Pad", anything("x")).binding("zeros", _spatial_zeros)), crosses_modules=True)
 def padded_conv(match: Match, editor: Editor) -> bool:
     conv, zeros = editor.current, match.names["zeros"]
     own = conv.attributes.get("pads") or [0] * len(zeros)

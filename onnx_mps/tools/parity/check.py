@@ -19,7 +19,7 @@ from onnx_mps.export import current_model
 from onnx_mps.importer.files import ModelSource
 from onnx_mps.ir.arrays import to_numpy
 from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS
-from onnx_mps.lowering.program import ANCHORS, origins_of
+from onnx_mps.lowering.program import ANCHORS, PATH, origins_of
 from onnx_mps.mps.devices import choose_device
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.wrappers import unwrap
@@ -78,8 +78,8 @@ def _as_in_the_file(module: OnnxModule, reference: Reference) -> Iterator[None]:
     on_batch = {
         node.output[0] for node in reference.graph.node if node.op_type == "BatchNormalization" and len(node.output) > 1
     }
-    calls = [node for node in module.graph.find_nodes(op="call_module") if origins_of(node)]
-    layers = [module.get_submodule(node.target) for node in calls if origins_of(node)[0].output in on_batch]
+    calls = [node for node in module.onnx_program.nodes() if node.op == "call_module" and origins_of(node)]
+    layers = [module.get_submodule(node.meta[PATH]) for node in calls if origins_of(node)[0].output in on_batch]
     statistics = [(buffer, buffer.clone()) for layer in layers for buffer in layer.buffers()]
     module.eval()
     for layer in layers:

@@ -36,7 +36,7 @@ class Step(NamedTuple):
 
 def value_sizes(module: OnnxModule, feeds: Mapping[str, Any]) -> dict[str, int]:
     """The bytes of each of the file's values that the module computes, in execution order."""
-    sizes = {node.meta[VALUE]: 0 for node in module.graph.nodes if VALUE in node.meta}
+    sizes = {node.meta[VALUE]: 0 for node in module.onnx_program.nodes() if VALUE in node.meta}
 
     def watch(node: fx.Node, run: Callable[[], Any]) -> Any:
         result = run()

@@ -15,6 +15,9 @@ class Forwarding(nn.Module):
         super().__init__()
         self.wrapped = wrapped
 
+    def forward(self, x):
+        return self.wrapped(x)
+
     def __getattr__(self, name):
         return self._modules[name] if name in self._modules else getattr(self.wrapped, name)
 

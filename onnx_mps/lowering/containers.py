@@ -1,0 +1,115 @@
+"""Gives the tree the containers of the original: chains, lists, their numbering, and children in running order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
+
+from torch import fx, nn
+
+from onnx_mps.lowering import program
+from onnx_mps.lowering.layer_specs import LayerSpec
+from onnx_mps.lowering.program import Program
+from onnx_mps.lowering.tree import Entry, Tree, join
+
+LOOP = "onnx_loop"  # in the `meta` of the calls of a list's members: the list's path, from the caller
+
+_IDENTITY = LayerSpec(nn.Identity, (), ())
+_MOST_GAPS = 64  # a file can give a child any number
+
+
+def arrange(tree: Tree, scopes: Iterable[str], classes: Mapping[str, str]) -> None:
+    """`scopes` are the paths of all modules that the file shows, whether or not anything is left of them."""
+    for path in scopes:
+        parent, _, name = path.rpartition(".")
+        if (entry := tree.find(parent)) and name not in entry.children and not entry.layer:
+            entry.absent.add(name)
+    assert tree.root.program
+    _sort_children(tree)
+    for path, entry in list(tree.root.walk()):
+        is_sequential = entry.is_numbered or classes.get(path) == "torch.nn.modules.container.Sequential"
+        entry.original_class = classes.get(path, "").rpartition(".")[2]
+        entry.is_chain = is_sequential and _is_chain(entry)
+        if entry.is_numbered:
+            _fill_gaps(entry, path)
+    for _, entry in tree.root.walk():
+        for graph in (entry.program.graph, *entry.program.bodies.values()) if entry.program else ():
+            _find_loops(entry, graph)
+
+
+def _sort_children(tree: Tree) -> None:
+    first_use: dict[Entry, int] = {}
+    for node in tree.root.program.nodes() if tree.root.program else ():
+        entry: Entry | None = tree.root
+        for step in node.meta[program.PATH].split(".") if program.PATH in node.meta else ():
+            if entry := entry and entry.children.get(step):
+                first_use.setdefault(entry, len(first_use))
+    for _, entry in tree.root.walk():
+        children = entry.children.items()
+        entry.children = dict(sorted(children, key=lambda child: first_use.get(child[1], len(first_use))))
+
+
+def _is_chain(entry: Entry) -> bool:
+    if entry.program is None or entry.weights:
+        return False
+    first, *calls, last = entry.program.graph.nodes
+    names = sorted(entry.children, key=int) if entry.is_numbered else list(entry.children)
+    if first.op != "placeholder" or [(node.op, node.target) for node in calls] != [("call_module", n) for n in names]:
+        return False
+    return all(node.args == (before,) for before, node in zip([first, *calls], [*calls, last]))
+
+
+def _fill_gaps(entry: Entry, path: str) -> None:
+    """Where the exporter dropped a child, a chain gets an Identity and a list a group, so that the numbers hold."""
+    count = max(int(name) for name in (*entry.children, *entry.absent) if name.isdigit()) + 1
+    names = [str(number) for number in range(count)] if count <= 2 * len(entry.children) + _MOST_GAPS else []
+    if not set(names) >= set(entry.children):
+        entry.children = dict(sorted(entry.children.items(), key=lambda child: int(child[0])))
+        return
+    entry.children = {name: entry.children.get(name) or Entry(_IDENTITY if entry.is_chain else None) for name in names}
+    entry.absent -= set(names)
+    if entry.is_chain and entry.program:
+        _call_every_child(entry.program, names, path)
+
+
+def _call_every_child(chain: Program, names: list[str], path: str) -> None:
+    last, *calls, _ = chain.graph.nodes
+    present = {node.target: node for node in calls}
+    value = calls[0].meta[program.READS][:1]
+    for name in names:
+        if name not in present:
+            (reader,) = last.users
+            with chain.graph.inserting_after(last):
+                present[name] = chain.graph.create_node("call_module", name, (last,), name="layer")
+            present[name].meta = {program.PATH: join(path, name), program.READS: value, program.GIVES: value}
+            reader.replace_input_with(last, present[name])
+        last, value = present[name], present[name].meta[program.GIVES]
+
+
+def _find_loops(caller: Entry, graph: fx.Graph) -> None:
+    """A list whose members each take the last one's result, and the same further arguments, is run as a loop."""
+    for path, entry in _lists(caller):
+        calls = [node for node in graph.nodes if isinstance(node.target, str) and node.target.startswith(f"{path}.")]
+        if [(node.op, node.target) for node in calls] != [("call_module", f"{path}.{n}") for n in entry.children]:
+            continue
+        is_loop = all(
+            node.args == (before, *before.args[1:]) and before.next is node and len(before.users) == 1
+            for before, node in pairwise(calls)
+        )
+        readers = sum(node.op != "placeholder" and str(node.target).startswith(f"{path}.") for node in _all(caller))
+        if is_loop and calls[0].args and not entry.weights and readers == len(calls):
+            entry.is_looped = True
+            for node in calls:
+                node.meta[LOOP] = path
+
+
+def _all(caller: Entry) -> Iterable[fx.Node]:
+    return caller.program.own_nodes() if caller.program else ()
+
+
+def _lists(entry: Entry, path: str = "") -> Iterator[tuple[str, Entry]]:
+    """The numbered groups whose members the entry's program calls."""
+    for name, child in entry.children.items():
+        if child.program is None and child.layer is None:
+            yield from [(join(path, name), child)] if child.is_numbered else []
+            yield from _lists(child, join(path, name))

@@ -1,0 +1,47 @@
+"""`lower`: a graph becomes the plan of a module tree, with the fx code of each block."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from onnx_mps.analysis.placement import Placement
+from onnx_mps.importer.scopes import ExportedModules
+from onnx_mps.ir import Graph, Value
+from onnx_mps.lowering.builder import SCRATCH_KEYS
+from onnx_mps.lowering.containers import arrange
+from onnx_mps.lowering.graphs import translate
+from onnx_mps.lowering.options import Options
+from onnx_mps.lowering.outline.outliner import outline
+from onnx_mps.lowering.program import Program
+from onnx_mps.lowering.scopes import Scopes
+from onnx_mps.lowering.tree import Tree
+from onnx_mps.passes.pipeline import run_passes
+
+
+def lower(graph: Graph, options: Options, exported: ExportedModules, settings: list[Value]) -> Tree:
+    """Rewrites `graph`, whose tensors have their roles. It reads no weight, so it gives the same plan every time.
+
+    settings: the inputs, such as a sample rate, that callers tend to pass from the host.
+    """
+    in_file = {scope for stack in {node.stack for node in graph.walk()} for scope in stack}
+    for node in graph.walk() if options.flat else ():
+        node.stack = ()
+    run_passes(graph, optimize=options.optimize, trainable=options.trainable)
+
+    tree = Tree(graph, exported.from_pytorch)
+    scopes = Scopes(graph, tree, exported)
+    flat = translate(graph, tree, Placement(graph, settings), scopes, exported.size_names)
+    has_scopes = any(node.stack for node in graph.walk())
+    callees = outline(flat, tree, replace(exported, classes=scopes.classes)) if has_scopes else {"": flat}
+    for path, callee in callees.items():
+        if isinstance(callee, Program):
+            tree.add(path).program = callee
+        else:
+            tree.add(path).layer = callee
+    arrange(tree, sorted(map(scopes.path, in_file)), scopes.classes)
+
+    # They would keep the graph alive, and through it the file.
+    for node in tree.root.program.nodes() if tree.root.program else ():
+        for key in SCRATCH_KEYS:
+            node.meta.pop(key, None)
+    return tree

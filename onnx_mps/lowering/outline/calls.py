@@ -1,0 +1,175 @@
+"""The calls of the original's modules, and the nodes that each of them runs."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from functools import reduce
+from itertools import pairwise
+
+from torch import fx
+
+from onnx_mps.importer.scopes import ExportedModules, Stack
+from onnx_mps.lowering import program
+from onnx_mps.lowering.builder import SOURCE, STACK
+from onnx_mps.lowering.layer_specs import LayerSpec
+from onnx_mps.lowering.outline.nodes import NodeFacts
+from onnx_mps.lowering.program import Program
+from onnx_mps.lowering.tree import is_under
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of one module. `inputs` and `outputs` are nodes of the flat graph.
+
+    steps: the nodes that it runs itself, and the calls that it makes.
+    position: of its first node in the flat graph.
+    """
+
+    path: str
+    parent: Call | None
+    position: int = 0
+    steps: list[fx.Node | Call] = field(default_factory=list)
+    inputs: list[fx.Node] = field(default_factory=list)
+    outputs: list[fx.Node] = field(default_factory=list)
+    callee: Program | LayerSpec | None = None
+
+    def chain(self) -> list[Call]:
+        """The calls that are running while this one is, outermost first."""
+        return [*self.parent.chain(), self] if self.parent else [self]
+
+    def walk(self) -> Iterator[Call]:
+        """Inner calls first."""
+        for step in self.steps:
+            if isinstance(step, Call):
+                yield from step.walk()
+        yield self
+
+
+def common_call(first: Call, second: Call) -> Call:
+    return first if first is second else [a for a, b in zip(first.chain(), second.chain()) if a is b][-1]
+
+
+class Calls:
+    """The tree of calls in one graph, which the module at `path` runs. The scopes in `inlined` get no call.
+
+    owner: the call that runs each node, except for floating nodes and weights.
+    ambiguous: scopes of which the file does not show how often they were called.
+    """
+
+    def __init__(
+        self, graph: fx.Graph, path: str, facts: NodeFacts, exported: ExportedModules, inlined: set[str]
+    ) -> None:
+        self.root = Call(path, None)
+        self.owner: dict[fx.Node, Call] = {}
+        self.ambiguous: set[str] = set()
+        self._facts, self._exported = facts, exported
+        scoped = [node for node in graph.nodes if STACK in node.meta and node not in facts.floating]
+        stacks = {
+            stack: tuple(scope for scope in stack if is_under(scope, path) and scope not in inlined)
+            for stack in {node.meta[STACK] for node in scoped}
+        }
+        self._stacks: dict[fx.Node, Stack] = {node: stacks[node.meta[STACK]] for node in scoped}
+        self._order = {node: index for index, node in enumerate(n for n in scoped if n in facts.activations)}
+        self._split(self.root, scoped, 0)
+        for node in reversed(list(graph.nodes)):
+            if node not in self.owner and node not in facts.floating and not program.is_weight(node):
+                self.owner[node] = self._owner_of_helper(node)
+            if node not in facts.learned and node in self.owner:
+                self._undo_sharing(node)
+        self.position = {node: index for index, node in enumerate(graph.nodes)}
+        self._list_steps(graph)
+
+    def _split(self, call: Call, nodes: list[fx.Node], depth: int) -> None:
+        scopes: dict[str, list[fx.Node]] = defaultdict(list)
+        for node in nodes:
+            if len(self._stacks[node]) == depth:
+                self.owner[node] = call
+            else:
+                scopes[self._stacks[node][depth]].append(node)
+        for path, inside in scopes.items():
+            for part in self._repetitions(path, inside, depth + 1):
+                self._split(Call(path, call), part, depth + 1)
+
+    def _repetitions(self, path: str, nodes: list[fx.Node], depth: int) -> list[list[fx.Node]]:
+        """A module that was called several times shows the same work, on the same weights, that many times."""
+        main = [node for node in nodes if node in self._facts.activations]
+        period = _period([self._work(node) for node in main])
+        firsts = main[::period]
+        if len(firsts) < 2 or not self._was_called_again(path, main, period, depth):
+            return [nodes]
+        parts: list[list[fx.Node]] = [[] for _ in firsts]
+        seen = 0
+        for node in nodes:  # a mask or the like belongs to the call of the next activation
+            parts[min(seen // period, len(parts) - 1)].append(node)
+            seen += node in self._facts.activations
+        return parts
+
+    def _work(self, node: fx.Node) -> Hashable:
+        weights = [source.target for source in node.all_input_nodes if program.is_weight(source)]
+        return self._stacks[node], node.target, *weights
+
+    def _was_called_again(self, path: str, main: list[fx.Node], period: int, depth: int) -> bool:
+        """Or did one call repeat its work in a loop?"""
+        own = [node for node in main if len(self._stacks[node]) == depth and program.PATH not in node.meta]
+        if own and self._exported.numbers_calls:
+            return len({node.meta[SOURCE].stack for node in own if SOURCE in node.meta}) > 1
+        has_gaps = any(self._order[b] - self._order[a] > 1 for a, b in pairwise(main))
+        if has_gaps or self._exported.classes.get(path, "").startswith("torch.nn."):
+            return True
+        members = {self._stacks[node][depth:][:1] or node.target for node in main}
+        if not own and len(members) == 1:
+            self.ambiguous.add(path)
+        return any(program.PATH in source.meta for node in main[:period] for source in (node, *node.all_input_nodes))
+
+    def _owner_of_helper(self, node: fx.Node) -> Call:
+        """For a node that stands for none of the file's, such as a move to the device: it goes with its readers."""
+        readers = [self.owner[user] for user in node.users if user in self.owner]
+        if node.op != "call_function" or not readers or any(s.op == "placeholder" for s in node.all_input_nodes):
+            return self.root
+        return reduce(common_call, readers)
+
+    def _undo_sharing(self, node: fx.Node) -> None:
+        """Exporters compute once what every layer computed, and leave it in the first. Give each its own copy."""
+        home = self.owner[node]
+        readers = [user for user in node.users if user in self.owner]
+        if STACK not in node.meta or not any(home in self.owner[user].chain() for user in readers):
+            return
+        others: dict[Call, list[fx.Node]] = defaultdict(list)
+        for user in readers:
+            chain = self.owner[user].chain()
+            if home not in chain and (twin := next((call for call in chain if _are_alike(call, home)), None)):
+                others[twin].append(user)
+        for call, users in others.items():
+            with node.graph.inserting_before(min(users)):
+                copy = node.graph.node_copy(node)
+            copy.meta[STACK] = tuple(each.path for each in call.chain() if each.path)
+            self.owner[copy] = call
+            self._facts.activations.update([copy] if node in self._facts.activations else [])
+            for user in users:
+                user.replace_input_with(node, copy)
+
+    def _list_steps(self, graph: fx.Graph) -> None:
+        for node in graph.nodes:
+            if node not in self.owner or node.op in ("placeholder", "output"):
+                continue
+            step: fx.Node | Call = node
+            call: Call | None = self.owner[node]
+            while call is not None:
+                call.steps.append(step)
+                if len(call.steps) > 1:
+                    break
+                call.position = self.position[node]
+                step, call = call, call.parent
+
+
+def _are_alike(first: Call, second: Call) -> bool:
+    return bool(first.parent) and re.sub(r"\d+", "", first.path) == re.sub(r"\d+", "", second.path)
+
+
+def _period(items: list[Hashable]) -> int:
+    """The length of the shortest list of which this one is a whole number of copies."""
+    count = len(items)
+    return next((n for n in range(1, count) if count % n == 0 and items[n:] == items[:-n]), max(count, 1))

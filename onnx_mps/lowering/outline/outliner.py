@@ -1,0 +1,139 @@
+"""Outlines every scope that can be, and leaves the others inside their callers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+from torch import fx
+
+from onnx_mps.importer.scopes import ExportedModules
+from onnx_mps.lowering import program
+from onnx_mps.lowering.builder import SOURCE, STACK
+from onnx_mps.lowering.layer_specs import LayerSpec
+from onnx_mps.lowering.outline.calls import Call, Calls, common_call
+from onnx_mps.lowering.outline.extract import CycleError, Extractor
+from onnx_mps.lowering.outline.nodes import NodeFacts, measured_tensor, repeated_work
+from onnx_mps.lowering.program import Program
+from onnx_mps.lowering.tree import Tree
+from onnx_mps.lowering.weightless import weightless_spec
+from onnx_mps.ops import runtime
+
+Callee = Program | LayerSpec
+
+
+def outline(flat: Program, tree: Tree, exported: ExportedModules) -> dict[str, Callee]:
+    """By path, the program of each block and the spec of each layer without weights. The root's path is empty."""
+    facts, inlined = NodeFacts([flat.graph, *flat.bodies.values()]), set()  # type: ignore[var-annotated]
+    while True:
+        attempt = _Attempt(flat, tree, exported, facts, inlined)
+        if not attempt.failed and not attempt.moved_sizes:
+            attempt.mark_repeated_work()
+            return {path: callees[0] for path, callees in attempt.callees.items()}
+        inlined |= attempt.failed
+
+
+class _Attempt:
+    """failed: the scopes that turned out not to be functions. moved_sizes: a block must return another size."""
+
+    def __init__(
+        self, flat: Program, tree: Tree, exported: ExportedModules, facts: NodeFacts, inlined: set[str]
+    ) -> None:
+        self.flat, self.tree, self.exported, self.facts, self.inlined = flat, tree, exported, facts, inlined
+        self.callees: dict[str, list[Callee]] = defaultdict(list)
+        self.failed: set[str] = set()
+        self.moved_sizes = False
+        self.copies: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+        self.callees[""].append(self._program(self._graph(flat.graph, ""), ""))
+        # One module has one program, whichever of its calls runs it.
+        self.failed |= {path for path, (first, *others) in self.callees.items() if _differ(first, others)}
+
+    def mark_repeated_work(self) -> None:
+        for node, copies in self.copies.items():
+            makes_tensor = SOURCE in node.meta or node.target in (runtime.fill, runtime.place_small)
+            for copy in copies if makes_tensor and len(copies) > 1 else ():
+                copy.meta[program.REUSED] = True
+
+    def _graph(self, flat: fx.Graph, path: str) -> fx.Graph:
+        calls = Calls(flat, path, self.facts, self.exported, self.inlined)
+        self.failed |= calls.ambiguous
+        for node in repeated_work(flat, self.facts):
+            node.meta[program.REUSED] = True
+        _find_outputs(flat, calls)
+        *inner, root = calls.root.walk()
+        for call in inner:
+            extractor = self._extract(call, calls, None)
+            if spec := self._layer(call):
+                call.callee, call.inputs = spec, call.steps[0].args[:1]  # type: ignore[union-attr,assignment]
+            else:
+                call.callee = self._program(extractor.graph, call.path)
+            self.callees[call.path].append(call.callee)
+        return self._extract(root, calls, flat).graph
+
+    def _extract(self, call: Call, calls: Calls, flat: fx.Graph | None) -> Extractor:
+        while True:
+            extractor = Extractor(call, calls, self.facts, self.copies)
+            try:
+                extractor.extract() if flat is None else extractor.extract_root(flat)
+            except CycleError as cycle:
+                self.failed.add(cycle.call.path)
+                at = call.steps.index(cycle.call)
+                call.steps[at : at + 1] = cycle.call.steps
+                continue
+            for size in extractor.hidden_sizes:
+                tensor = measured_tensor(size)
+                assert tensor is not None
+                self.facts.pin(size)
+                size.meta[STACK] = tuple(each.path for each in calls.owner[tensor].chain() if each.path)
+                tensor.append(size.args[0])  # type: ignore[arg-type]
+                size.args[0].append(size)  # type: ignore[union-attr]
+                self.moved_sizes = True
+            return extractor
+
+    def _layer(self, call: Call) -> LayerSpec | None:
+        """A scope that runs one operator may be a stock layer."""
+        first = call.steps[0]
+        if self.tree.find(call.path) or not isinstance(first, fx.Node) or SOURCE not in first.meta:
+            return None
+        source = first.meta[SOURCE]
+        is_alone = all(isinstance(step, fx.Node) and step.meta.get(SOURCE) is source for step in call.steps)
+        if not is_alone or len(call.outputs) != 1 or not first.args or first.args[0] not in call.inputs:
+            return None
+        return weightless_spec(source, self.exported.classes.get(call.path, ""))
+
+    def _program(self, graph: fx.Graph, path: str) -> Program:
+        result, pending = Program(graph, host=self.flat.host), [graph]
+        while pending:
+            for node in pending.pop().nodes:
+                for number in node.meta.get(program.BODIES, ()):
+                    result.bodies[number] = self._graph(self.flat.bodies[number], path)
+                    pending.append(result.bodies[number])
+                if node.op == "get_attr" and node.target in self.flat.constants:
+                    result.constants[node.target] = self.flat.constants[node.target]
+        return result
+
+
+def _find_outputs(flat: fx.Graph, calls: Calls) -> None:
+    """What each call returns, in the order in which it is read. So the main activation comes first."""
+    for user in flat.nodes:
+        for node in user.all_input_nodes if user in calls.owner else ():
+            if node not in calls.owner:
+                continue
+            call, meeting = calls.owner[node], common_call(calls.owner[node], calls.owner[user])
+            while call is not meeting and call.parent:
+                call.outputs += [] if node in call.outputs else [node]
+                call = call.parent
+
+
+def _differ(first: Callee, others: list[Callee]) -> bool:
+    return bool(others) and any(_fingerprint(other) != _fingerprint(first) for other in others)
+
+
+def _fingerprint(callee: Callee) -> object:
+    if not isinstance(callee, Program):
+        return callee
+    rows: dict[fx.Node, Hashable] = {node: ("row", row) for row, node in enumerate(callee.own_nodes())}
+    return [
+        (node.op, node.op == "placeholder" or node.target, *fx.node.map_arg((node.args, node.kwargs), rows.get))
+        for node in rows
+    ]

@@ -1,0 +1,56 @@
+"""The model's results belong to the caller: changing one changes neither the model nor another result."""
+
+from __future__ import annotations
+
+from torch import fx
+
+from onnx_mps.analysis.kinds import ELEMENTWISE
+from onnx_mps.ir import Node, Value
+from onnx_mps.ir.dtypes import FLOAT8_VIEWS
+from onnx_mps.lowering.builder import DEVICE, GraphBuilder
+from onnx_mps.ops import runtime
+
+# These always compute a new tensor. Any other operator may hand back its first input, or a view of it.
+_FRESH = (ELEMENTWISE - {"Cast", "CastLike", "Ceil", "Clip", "Floor", "Round", "Abs", "PRelu", "Pow"}) | {
+    "Conv", "ConvTranspose", "Gemm", "MatMul", "Softmax", "Shape", "Size",
+}  # fmt: skip
+
+
+def results_of(builder: GraphBuilder, outputs: list[Value]) -> list[fx.Node]:
+    results: list[fx.Node] = []
+    holders: dict[Value, list[fx.Node]] = {}
+    for value in outputs:
+        result, sources = builder.tensor(value, DEVICE), _possible_sources(builder, value)
+        others = list(dict.fromkeys(other for source in sources for other in holders.get(source, ())))
+        if any(source.data is not None for source in sources):
+            result = builder.call(runtime.copy_of, result)
+        elif others or value.facts.containers:
+            result = builder.call(runtime.apart_from, result, others)
+        for source in sources:
+            holders.setdefault(source, []).append(result)
+        results.append(builder.call(runtime.as_float8, result, value.dtype) if value.dtype in FLOAT8_VIEWS else result)
+    return results
+
+
+def _possible_sources(builder: GraphBuilder, result: Value) -> list[Value]:
+    """The values whose memory the result may share, itself included."""
+    found, pending = {result: None}, [result]
+    while pending:
+        node = pending.pop().producer
+        if node is not None and not (node in builder.shared.tree.calls and node.kind != "Dropout"):
+            new = [value for value in _passed_on(node) if value not in found]
+            found.update(dict.fromkeys(new))
+            pending += new
+    return list(found)
+
+
+def _passed_on(node: Node) -> list[Value]:
+    if node.subgraphs:
+        carried = node.inputs[2:] if node.kind == "Loop" else node.inputs if node.kind == "Scan" else []
+        inside = [value for graph in node.subgraphs.values() for value in graph.outputs[node.kind == "Loop" :]]
+        return [*filter(None, carried), *inside]
+    if node.output.facts.containers:
+        return node.present_inputs
+    is_variadic_of_one = node.kind in ("Sum", "Mean", "Min", "Max") and len(node.inputs) == 1
+    joins_several = node.kind == "Concat" and len(node.inputs) > 1
+    return [] if (node.kind in _FRESH and not is_variadic_of_one) or joins_several else node.present_inputs[:1]

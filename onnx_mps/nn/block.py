@@ -1,0 +1,208 @@
+"""A block: a module of the original model, with the code that the file has for it."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
+
+from onnx import TensorProto
+from torch import fx, nn
+
+from onnx_mps.ir.dtypes import TORCH_TYPES
+from onnx_mps.lowering.program import ANCHORS, Program, anchors
+from onnx_mps.mps.workarounds.threads import using_device
+from onnx_mps.nn.checkpointing import run_checkpointed
+from onnx_mps.nn.code import Code
+from onnx_mps.nn.containers import Numbered, Part
+from onnx_mps.nn.conversion import constant_as
+from onnx_mps.nn.failures import explain
+from onnx_mps.nn.storage import pickling
+
+if TYPE_CHECKING:
+    from onnx_mps.nn.kept import KeptGraph
+
+_CODES_BY_DTYPE = {TORCH_TYPES[code]: code for code in ANCHORS}
+
+
+class Block(Part, fx.GraphModule):
+    """A module that runs an fx graph. It takes its main input first, and finds all else among its own children.
+
+    _onnx_kept, _onnx_path: the graph that it was lowered from, and its place there, which give its code again.
+    _onnx_program: shared with its copies until `graph` is read, since a user may then edit it.
+    _onnx_unedited: the code that it was lowered to.
+    """
+
+    _onnx_kept: KeptGraph
+    _onnx_path: str
+    _onnx_program: Program
+    _onnx_code: Code
+    _onnx_unedited: Code | None
+    _onnx_original_class = ""
+    _onnx_checkpointed = False
+    _onnx_traits: Traits
+    _lineno_map = None  # torch.compile asks a GraphModule for it
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """A GraphModule would get a class of its own. Sharing one lets torch.compile reuse a block's graph."""
+        return object.__new__(cls)
+
+    def __init__(self) -> None:
+        """An empty block, for `load` and unpickling to fill."""
+        name = type(self).__name__
+        fx.GraphModule.__init__(self, nn.Module(), fx.Graph(), name)
+        del self._graph
+
+    def forward(self, *inputs: Any) -> Any:
+        try:
+            with using_device(bool(inputs) and getattr(inputs[0], "is_mps", False)):
+                if self._onnx_checkpointed:
+                    return run_checkpointed(self, self._onnx_code.function, *inputs)
+                return self._onnx_code.function(self, *inputs)
+        except Exception as error:
+            if explained := explain(error, self, inputs):
+                raise explained from error
+            raise
+
+    def _onnx_run_subgraph(self, number: int, *arguments: Any) -> tuple[Any, ...]:
+        return self._onnx_bodies[number].function(self, *arguments)
+
+    def _onnx_install(self, program: Program, edited: bool = False) -> None:
+        """Take on a program, with its constants on the block's device and in its float types."""
+        self._onnx_program, self._onnx_host = program, program.host
+        self._onnx_code = compiled(program)
+        self._onnx_bodies = {number: Code(body) for number, body in program.bodies.items()}
+        self._onnx_unedited = None if edited else self._onnx_code
+        reads_anchors = any(node.op == "get_attr" and node.target in ANCHORS.values() for node in program.own_nodes())
+        if (reads_anchors or program.constants or not self._onnx_path) and ANCHORS[
+            TensorProto.FLOAT
+        ] not in self._buffers:
+            self._buffers.update(anchors())
+        for name, constant in program.constants.items():
+            anchor = self._buffers[ANCHORS[_CODES_BY_DTYPE.get(constant.tensor.dtype, TensorProto.FLOAT)]]
+            assert anchor is not None
+            is_converted = constant.tensor.dtype in _CODES_BY_DTYPE
+            self._buffers[name] = constant_as(
+                constant, anchor.device, (anchor if is_converted else constant.tensor).dtype
+            )
+        self._non_persistent_buffers_set |= self._buffers.keys() & {*ANCHORS.values(), *program.constants}
+
+    @property
+    def onnx_program(self) -> Program:
+        return self._onnx_program
+
+    @property
+    def onnx_graph_edited(self) -> bool:
+        """Whether the fx graph is no longer the one that the file was lowered to."""
+        if self._onnx_unedited is None:
+            return True
+        return "_graph" in vars(self) and not Code(self._graph).computes_as(self._onnx_unedited)
+
+    # torch.fx's interface.
+
+    @property
+    def graph(self) -> fx.Graph:
+        if "_graph" not in vars(self):
+            graph, copies = fx.Graph(), {}  # type: ignore[var-annotated]
+            graph.output(graph.graph_copy(self._onnx_program.graph, copies))
+            self._onnx_own(graph)
+        return self._graph
+
+    @graph.setter
+    def graph(self, graph: fx.Graph) -> None:
+        self._graph = graph
+        if "_onnx_program" in vars(self):
+            self._onnx_own(graph)
+            self.recompile()
+
+    def _onnx_own(self, graph: fx.Graph) -> None:
+        # Without this cycle, dropping the module frees its weights at once.
+        graph.owning_module = cast(fx.GraphModule, weakref.proxy(self))
+        self._graph, self._onnx_program = graph, replace(self._onnx_program, graph=graph, code=None)
+
+    @property
+    def code(self) -> str:
+        """The graph as fx writes it, for reading. What runs is equivalent."""
+        return self._onnx_program.graph.python_code("self").src
+
+    def recompile(self) -> Any:
+        if "_graph" in vars(self):
+            self._onnx_code = Code(self._graph)
+        return self._onnx_program.graph.python_code("self")
+
+    # Copies and pickles.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return empty_block, (tuple(self._onnx_traits),), self.__getstate__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.state_of(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        pickling.restore(self, state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self)] = duplicate = self._onnx_empty_twin()
+        state = pickling.state_of(self)
+        pickling.restore(duplicate, state | {"attributes": copy.deepcopy(state["attributes"], memo)})
+        return duplicate
+
+    def __copy__(self) -> Self:
+        duplicate, state = self._onnx_empty_twin(), pickling.state_of(self)
+        attributes = {
+            name: copy.copy(value) if isinstance(value, dict | set) else value
+            for name, value in state["attributes"].items()
+        }
+        pickling.restore(duplicate, state | {"attributes": attributes})
+        return duplicate
+
+    def _onnx_empty_twin(self) -> Self:
+        """Of the same class, which torch changes when it parametrizes a weight."""
+        twin = object.__new__(type(self))
+        Block.__init__(twin)
+        return twin
+
+    def _get_name(self) -> str:
+        return self._onnx_original_class or "Block"
+
+    __str__ = nn.Module.__repr__
+
+
+class Traits(NamedTuple):
+    """What sets a block's class apart. `shadowing` are its children and weights that are named like its attributes."""
+
+    is_numbered: bool = False
+    shadowing: tuple[str, ...] = ()
+
+
+Block._onnx_traits = Traits()
+
+
+def class_for(base: type[Block], traits: Traits) -> type[Block]:
+    members: dict[str, Any] = {name: _child_property(name) for name in traits.shadowing}
+    members |= {"_onnx_traits": traits, "__module__": base.__module__}
+    return type(base.__name__, (base, Numbered) if traits.is_numbered else (base,), members)
+
+
+def _child_property(name: str) -> property:
+    def ignore(module: nn.Module, value: object) -> None:
+        """GraphModule's constructor sets some of these names. A module or weight never comes this way."""
+
+    return property(lambda module: nn.Module.__getattr__(module, name), ignore)
+
+
+@cache
+def _block_class(traits: Traits) -> type[Block]:
+    return Block if traits == Traits() else class_for(Block, traits)
+
+
+def empty_block(traits: tuple[Any, ...]) -> Block:
+    return _block_class(Traits(*traits))()
+
+
+def compiled(program: Program) -> Code:
+    if program.code is None:
+        program.code = Code(program.graph)
+    return cast(Code, program.code)

@@ -1,0 +1,129 @@
+"""An fx graph as a Python function.
+
+fx's own generator pastes names into the source, and reaches every child through the slow `Module.__getattr__`. Here
+text from a model enters only as a quoted string, and blocks that are alike share their compiled code.
+"""
+
+from __future__ import annotations
+
+import keyword
+import math
+import operator
+from collections.abc import Callable
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+from torch import fx
+
+from onnx_mps.lowering import program
+from onnx_mps.lowering.containers import LOOP
+from onnx_mps.nn import running
+from onnx_mps.nn.layers.dispatch import call_layer
+
+
+class Code:
+    """`function` takes the module, and then the graph's inputs.
+
+    lines: for each line of `source`, the nodes that it runs. There are several where it loops over a list.
+    variables: the name of each node's result.
+    """
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.variables = {node: f"v{index}" for index, node in enumerate(graph.nodes)}
+        self.lines: list[list[fx.Node]] = [[]]
+        self._globals: dict[str, Any] = {"__name__": __name__}
+        self._names: dict[int, str] = {}
+        inputs = graph.find_nodes(op="placeholder")
+        self.unread_inputs = tuple(index for index, node in enumerate(inputs) if not node.users)
+        for node in graph.nodes:
+            before = self.lines[-1]
+            if LOOP in node.meta and before and before[0].meta.get(LOOP) == node.meta[LOOP]:
+                before.append(node)
+            elif node.op != "placeholder":
+                self.lines.append([node])
+        header = f"def forward(self, {', '.join(self.variables[node] for node in inputs)}):"
+        self.source = "\n    ".join([header, *self._statements()])
+        exec(_compiled(self.source), self._globals)
+        self.function: Callable[..., Any] = self._globals.pop("forward")
+
+    def computes_as(self, other: Code) -> bool:
+        return self.source == other.source and self._globals == other._globals
+
+    def _statements(self) -> list[str]:
+        statements, read_later = [], set()  # type: ignore[var-annotated]
+        for nodes in reversed(self.lines[1:]):
+            first, last = nodes[0], nodes[-1]
+            done = [node for node in first.all_input_nodes if node not in read_later]
+            read_later.update(done)
+            if first.op == "output":
+                statements.append(f"return {self._text(first.args[0])}")
+                continue
+            # Dropping a tensor after its last use frees its memory.
+            dropped = "".join(f"; {self.variables[node]} = None" for node in done)
+            statements.append(f"{self.variables[last]} = {self._expression(first)}{dropped}")
+        return statements[::-1]
+
+    def _expression(self, node: fx.Node) -> str:
+        arguments = [self._text(argument) for argument in node.args]
+        if LOOP in node.meta:
+            return self._call(running.call_in_turn, [self._attribute(node.meta[LOOP]), *arguments])
+        for name, argument in node.kwargs.items():
+            is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+            arguments.append(
+                f"{name}={self._text(argument)}" if is_plain else f"**{{{name!r}: {self._text(argument)}}}"
+            )
+        if node.op == "get_attr":
+            return self._attribute(str(node.target))
+        if node.op == "call_method":
+            return f"getattr({arguments[0]}, {node.target!r})({', '.join(arguments[1:])})"
+        if node.op == "call_module":
+            child = self._attribute(str(node.target))
+            is_layer = program.CALLEE not in node.meta and len(node.args) == len(arguments) == 1
+            return self._call(call_layer, [child, *arguments]) if is_layer else f"{child}({', '.join(arguments)})"
+        if node.target is operator.getitem:
+            return f"{arguments[0]}[{arguments[1]}]"
+        if node.target is getattr and node.args[1:] in (("shape",), ("device",), ("dtype",)):
+            return f"{arguments[0]}.{node.args[1]}"
+        functions = [running.reuse] if node.meta.get(program.REUSED) else []
+        functions += [running.without_autocast] if node.meta.get(program.NO_AUTOCAST) else []
+        outer, *inner = [*functions, node.target]
+        return self._call(outer, [*map(self._global, inner), *arguments])
+
+    def _attribute(self, path: str) -> str:
+        steps = tuple(path.split("."))
+        if path.startswith(program.CONSTANT_PREFIX) or path in program.ANCHORS.values():
+            return f"self._buffers[{path!r}]"
+        return self._call(running.fetch, ["self", repr(steps)])
+
+    def _call(self, function: Any, arguments: list[str]) -> str:
+        return f"{self._global(function)}({', '.join(arguments)})"
+
+    def _text(self, argument: Any) -> str:
+        if isinstance(argument, fx.Node):
+            return self.variables[argument]
+        if (
+            argument is None
+            or type(argument) in (bool, int, str)
+            or (type(argument) is float and math.isfinite(argument))
+        ):
+            return repr(argument)
+        if isinstance(argument, list):
+            return f"[{', '.join(map(self._text, argument))}]"
+        if type(argument) is tuple:
+            return f"({''.join(f'{self._text(item)}, ' for item in argument)})"
+        if isinstance(argument, dict):
+            return f"{{{', '.join(f'{self._text(key)}: {self._text(item)}' for key, item in argument.items())}}}"
+        if isinstance(argument, slice):
+            return f"slice{self._text((argument.start, argument.stop, argument.step))}"
+        return self._global(argument)
+
+    def _global(self, value: Any) -> str:
+        name = self._names.setdefault(id(value), f"g{len(self._names)}")
+        self._globals[name] = value
+        return name
+
+
+@lru_cache(maxsize=256)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<onnx_mps graph>", "exec")

@@ -1,0 +1,89 @@
+"""`.to()`, `.half()` and their kin, for a tree of our modules."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onnx_mps.lowering.program import Constant
+
+# An attribute of a module: by name, its tensors that do not follow the model, each `ON_HOST` or `WIDE`.
+PINS = "_onnx_pins"
+ON_HOST = "host"  # float64, which Metal cannot hold
+WIDE = "wide"  # a quantisation scale, which is often far below float16's range
+
+
+def apply_to_tree(root: nn.Module, function: Callable[[Tensor], Tensor], recurse: bool) -> None:
+    """Like `nn.Module._apply`, but float64 stays on the host, shared tensors shared, and constants and scales exact."""
+    if isinstance(function, _Conversion):  # an outer module has prepared it
+        nn.Module._apply(root, function, recurse)
+        return
+    modules = list(root.modules()) if recurse else [root]
+    holders = defaultdict(list)
+    for module in modules:
+        for table in (module._parameters, module._buffers):
+            for name in (name for name, tensor in table.items() if tensor is not None):
+                holders[id(table[name])].append((table, name))
+    nn.Module._apply(root, _Conversion(function, modules), recurse)
+    for (table, name), *others in holders.values():
+        for other_table, other_name in others:
+            other_table[other_name] = table[name]
+
+
+class _Conversion:
+    """It holds ids and not tensors, so that each old tensor is freed as soon as it is converted."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor], modules: list[nn.Module]) -> None:
+        self.function = function
+        self.pins: dict[int, str] = {}
+        self.variances: set[int] = set()
+        self.constants: dict[int, Constant] = {}
+        self.converted_constants: dict[int, tuple[Tensor, Tensor]] = {}
+        for module in modules:
+            tensors: dict[str, Any] = module._parameters | module._buffers
+            for name, pin in vars(module).get(PINS, {}).items():
+                if (tensor := tensors.get(name)) is not None:
+                    self.pins |= {id(each): pin for each in (tensor, tensor.grad if tensor.is_leaf else None)}
+            self.variances.add(id(tensors.get("running_var")))
+            if own := vars(module).get("_onnx_program"):
+                self.constants |= {id(tensors[name]): constant for name, constant in own.constants.items()}
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        key = id(tensor)
+        if key in self.constants:
+            # Many blocks may hold the same one. Keeping the old tensor keeps its id from being used again.
+            if key not in self.converted_constants:
+                self.converted_constants[key] = tensor, self._constant(tensor, self.constants[key])
+            return self.converted_constants[key][1]
+        if self.pins.get(key) == ON_HOST and tensor.dtype == torch.float64:
+            return tensor
+        converted = self.function(tensor)
+        if converted.element_size() >= tensor.element_size():
+            return converted
+        stays_wide = self.pins.get(key) == WIDE or (key in self.variances and _overflows(converted))
+        return tensor.to(converted.device) if stays_wide else converted
+
+    def _constant(self, tensor: Tensor, constant: Constant) -> Tensor:
+        converted = self.function(tensor)
+        is_same_type = converted.dtype == tensor.dtype and not tensor.is_meta
+        return converted if is_same_type else constant_as(constant, converted.device, converted.dtype)
+
+
+def constant_as(constant: Constant, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Always made from the file's own numbers, so `.float()` brings those back. A mask stays finite."""
+    tensor = constant.tensor
+    if not (tensor.is_floating_point() and dtype.is_floating_point) or (constant.wide and dtype.itemsize < 4):
+        return tensor.to(device)
+    limits = torch.finfo(dtype)
+    if limits.max < torch.finfo(tensor.dtype).max:
+        tensor = torch.where(tensor.isfinite(), tensor.float().clamp(limits.min, limits.max), tensor)
+    return tensor.to(dtype).to(device)
+
+
+def _overflows(variance: Tensor) -> bool:
+    """A variance is a square, so it leaves float16's range long before the values do."""
+    return not variance.is_meta and bool(variance.isinf().any())

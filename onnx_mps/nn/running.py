@@ -1,0 +1,99 @@
+"""What generated code calls to reach its module's children, and to share work within a pass of the model."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onnx_mps.nn.layers.dispatch import call_layer
+
+
+def fetch(module: Any, path: tuple[str, ...]) -> Any:
+    """`Module.__getattr__` is slow: six steps cost about a launch. Wrappers, such as peft's, still need it."""
+    for step in path:
+        children: Any = getattr(module, "_modules", ())
+        module = children[step] if step in children else getattr(module, step)
+    return module
+
+
+def call_in_turn(modules: Iterable[nn.Module], x: Any, *others: Any) -> Any:
+    """Each module takes the last one's result, and the same further arguments."""
+    for index, module in enumerate(modules):  # noqa: B007 - `failures` reads the index off this frame
+        x = module(x, *others) if others else call_layer(module, x)
+    return x
+
+
+def without_autocast(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    device = next((x.device.type for x in arguments if isinstance(x, Tensor)), "meta")
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return function(*arguments, **keywords)
+    with torch.autocast(device, enabled=False):
+        return function(*arguments, **keywords)
+
+
+class _Pass(threading.local):
+    """While a model runs: for each function, its last calls as (arguments, versions of their tensors, result)."""
+
+    calls: dict[Callable[..., Any], list[tuple[Any, list[int], Any]]] | None = None
+
+
+_PASS = _Pass()
+_MOST_REMEMBERED = 16
+
+
+def one_pass(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Run a model's code, during which `reuse` remembers."""
+    if torch.compiler.is_compiling():
+        return function(*arguments)
+    outer, _PASS.calls = _PASS.calls, {}
+    try:
+        return function(*arguments)
+    finally:
+        _PASS.calls = outer
+
+
+def reuse(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """The function's result, which an earlier block may have computed from these very tensors.
+
+    So each layer can take the mask that the original's takes, and yet the mask is prepared once.
+    """
+    if torch.compiler.is_compiling() or _PASS.calls is None:
+        return function(*arguments, **keywords)
+    given, calls = (*arguments, *keywords.items()), _PASS.calls.setdefault(function, [])
+    for earlier, versions, result in calls:
+        if _are_same(earlier, given) and versions == _versions((given, result)):
+            return result
+    result = function(*arguments, **keywords)
+    # A checkpointed block must save the same tensors for backward when it runs again on its own.
+    if not any(tensor.requires_grad for tensor in _tensors(given)):
+        calls[:] = [(given, _versions((given, result)), result), *calls[: _MOST_REMEMBERED - 1]]
+    return result
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_are_same, first, second))
+    return (
+        type(first) is type(second) and isinstance(first, int | float | str | dict | torch.device) and first == second
+    )
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _tensors(value)
+    return found
+
+
+def _versions(values: Any) -> list[int]:
+    """They show whether a hook has changed a tensor in place."""
+    return [tensor._version for tensor in _tensors(values) if not tensor.is_inference()]
