@@ -100,6 +100,8 @@ def _decoding(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Worklo
         tensors = (query, None, None, keys, values, torch.tensor([rows - 1], dtype=torch.int32), cos, sin, *[None] * 8)
         settings = ([heads, rows, rows, rows, 0, 0], [size**-0.5, 0.0, 0.0, 0.0])
         yield Workload("decode_attention", f"{name}, one token into a new cache of {rows}", (*tensors, *settings))
+    prompt = [torch.randn(shape, generator=generator).to(dtype) for shape in ((1, 512, 32, 128), (512, 64), (512, 64))]
+    yield Workload("rotary", "Llama-3-8B, 512 queries", (*prompt, torch.arange(512)[None], 64, False, False))
 
 
 def workloads(dtype: torch.dtype) -> list[Workload]:

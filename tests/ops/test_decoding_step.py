@@ -10,8 +10,8 @@ from onnx.helper import make_node
 
 import onnx_mps
 from onnx_mps.ops.contrib import cache_buffers
-from tests.graphs import make_model
-from tests.ops.contrib_checks import DOMAIN
+from tests.graphs import assert_matches_onnxruntime, make_model, node_model
+from tests.ops.contrib_checks import DOMAIN, floats, tensors_of
 
 HEADS, KV_HEADS, SIZE, BATCH = 4, 2, 8, 2
 WIDTH = (HEADS + 2 * KV_HEADS) * SIZE
@@ -134,3 +134,14 @@ def test_gradients_reach_the_cache(decoder):
         y, *_ = module(*leaves, torch.tensor([4, 2], dtype=torch.int32), torch.tensor(5, dtype=torch.int32))
         found.append([gradient.cpu() for gradient in torch.autograd.grad(y.square().sum(), leaves)])
     torch.testing.assert_close(*found)
+
+
+def test_a_rotation_ahead_of_attention_is_one_launch(counts):
+    rng = np.random.default_rng(0)
+    inputs = [floats(rng, 2, 1, 32), np.array([[3], [1]]), floats(rng, 5, 4), floats(rng, 5, 4)]
+    model, feeds = node_model("RotaryEmbedding", inputs, stored=(2, 3), domain=DOMAIN)
+    assert_matches_onnxruntime(model, feeds, "mps")
+    module, tensors = onnx_mps.load(model).to("mps"), tensors_of(feeds, "mps")
+    counts.clear()
+    module(*tensors)
+    assert counts.launches == {"rotary": 1}

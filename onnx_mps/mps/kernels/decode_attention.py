@@ -11,6 +11,7 @@ from torch import Tensor
 
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library, aligned
+from onnx_mps.mps.kernels.rotary import rotated
 from onnx_mps.mps.kernels.tensors import normals
 
 # As in the shader.
@@ -61,7 +62,7 @@ def _twin(
     if cos is not None and sin is not None:
         at = last.long() if positions is None else positions.flatten()
         turn = [table.index_select(0, at).float()[:, None, None] for table in (cos, sin)]
-        q, k = (_rotated(x, *turn, bool(interleaved)) for x in (q, k))
+        q, k = (rotated(x, turn[0], turn[1], bool(interleaved)) for x in (q, k))
 
     columns, newest = torch.arange(capacity, device=query.device), last[:, None, None, None]
 
@@ -79,13 +80,6 @@ def _twin(
     logits = torch.cat([scores.masked_fill(hidden, -torch.inf), sink.view(heads, 1, 1).expand(batch, -1, -1, -1)], 3)
     weights = logits.softmax(3)[..., :-1].reshape(batch, kv_heads, -1, total)
     return (weights @ values[:, :, :total].float()).view(batch, 1, -1).to(query.dtype), keys, values, last
-
-
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    width, axis = 2 * cos.shape[-1], -1 if interleaved else -2
-    first, second = x[..., :width].unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
-    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)
-    return torch.cat([turned.flatten(-2), x[..., width:]], -1)
 
 
 def _launch(

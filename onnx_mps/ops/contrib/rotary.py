@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnx_mps.mps.kernels.kernel import wants_gradient
+from onnx_mps.mps.kernels.rotary import rotary
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.standard.attention import rotary_embedding
 
@@ -21,6 +23,22 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int, heads: int) -
     width = 2 * cos.shape[-1]
     heads = heads or x.shape[-1] // width
     return rotary_embedding(x, cos, sin, interleaved=interleaved, num_heads=heads, rotary_embedding_dim=width)
+
+
+def _in_one_launch(
+    x: Tensor, position_ids: Tensor, cos: Tensor, sin: Tensor, interleaved: int, heads: int, width: int
+) -> Tensor | None:
+    """None for operands that the shader, which checks nothing, should not see."""
+    if not (x.dtype == cos.dtype == sin.dtype and position_ids.dtype == torch.int64 and position_ids.is_mps):
+        return None
+    if cos.ndim != 2 or cos.shape != sin.shape or x.ndim not in (3, 4):
+        return None
+    pairs, heads_first = width // 2 or cos.shape[1], x.ndim == 4
+    split = x if heads_first else x.unflatten(2, (heads or x.shape[2] // (2 * pairs), -1))
+    tokens = x.shape[-2]
+    if position_ids.shape not in ((x.shape[0], tokens), (1, tokens)) or pairs > min(cos.shape[1], split.shape[3] // 2):
+        return None
+    return rotary(split, cos, sin, position_ids, pairs, bool(interleaved), heads_first).view(x.shape)
 
 
 @contrib_op("RotaryEmbedding")
@@ -39,6 +57,10 @@ def rotary_embedding_by_position(
     """A lone position is that of the first token. Like onnxruntime's kernel, this leaves `scale` to the caches."""
     if position_ids.dim() < 2:
         position_ids = position_ids + torch.arange(input.shape[-2], device=input.device)[None]
+    if input.is_mps and input.numel() and not wants_gradient(input, cos_cache, sin_cache):
+        turned = _in_one_launch(input, position_ids, cos_cache, sin_cache, interleaved, num_heads, rotary_embedding_dim)
+        if turned is not None:
+            return turned
     cos, sin = _look_up(position_ids, rotary_embedding_dim, cos_cache, sin_cache)
     return _rotate(input, cos, sin, interleaved, num_heads)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from importlib.util import find_spec
 from pathlib import Path
@@ -34,6 +35,18 @@ def model_files(model: str, file_name: str | None, needs_one: bool = False) -> l
     if needs_one and len(names) > 1:
         raise InputError(f"{model!r} is a model of several files. Pick one with --file-name: {', '.join(names)}.")
     return [folder.fetch_model(name) for name in names]
+
+
+def known_dims(path: Path) -> dict[str, int]:
+    """onnxruntime-genai's files leave the size of a head open, and state it in the configuration beside them."""
+    from onnx_mps.importer.files import open_model
+
+    try:
+        size = int(json.loads(path.with_name("genai_config.json").read_bytes())["model"]["decoder"]["head_size"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+    shapes = (info.type.tensor_type.shape.dim for info in open_model(path).proto.graph.input)
+    return {"kv_cache_dim": size} if any(dim.dim_param == "kv_cache_dim" for shape in shapes for dim in shape) else {}
 
 
 def show_each(reports: dict[Path, Any], as_json: bool) -> None:
