@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from onnx_mps.tools.cli.environment import resolve_device, resolve_devices, show_version
-from onnx_mps.tools.cli.sources import model_files, require_transformers, show_each
+from onnx_mps.tools.cli.sources import known_dims, model_files, require_transformers, show_each
 from onnx_mps.tools.cli.terminal import AGREE, CANNOT_RUN, DISAGREE, show, working
 
 app = typer.Typer(
@@ -82,7 +82,7 @@ def check(
                 device=device,
                 reference=reference,
                 tolerance=tolerance,
-                dims=dims,
+                dims=known_dims(path) | dims,
                 seed=seed,
                 progress=progress,
             )
@@ -129,7 +129,9 @@ def run(
         from onnx_mps.tools.cli.running import run_once
 
         (path,) = model_files(model, file_name, needs_one=True)
-        report = run_once(path, read_inputs(inputs or ()), device, read_dims(dim or ()), seed, progress)
+        report = run_once(
+            path, read_inputs(inputs or ()), device, known_dims(path) | read_dims(dim or ()), seed, progress
+        )
         if output:
             write_outputs(output, report.arrays, overwrite)
     show(report, as_json)
@@ -155,7 +157,7 @@ def bench(
 
         feeds, dims = read_inputs(inputs or ()), read_dims(dim or ())
         reports = {
-            path: run_bench(path, feeds, device or (), dims, runs, warm_up, progress)
+            path: run_bench(path, feeds, device or (), known_dims(path) | dims, runs, warm_up, progress)
             for path in model_files(model, file_name, needs_one=bool(inputs))
         }
     show_each(reports, as_json)
