@@ -1,8 +1,11 @@
 #include "integers.h"
 
+constant constexpr long HALF = 1;
+constant constexpr long BFLOAT = 2;
+
 // Rows of a matrix that is quantised in blocks along each row. One thread per run of a row.
 kernel void dequantize_rows(
-    device T* out [[buffer(0)]],
+    device void* out [[buffer(0)]],
     device const void* codes [[buffer(1)]],
     device const T* scales [[buffer(2)]],
     device const void* zeros [[buffer(3)]],
@@ -24,6 +27,7 @@ kernel void dequantize_rows(
   const bool has_block_of_column = options[1] != 0;
   const bool has_float_zeros = options[2] != 0;
   const float default_zero = float(int(options[3]));
+  const long out_type = options[4];
 
   const uint out_row = run_index / runs_per_row;
   const uint column = (run_index - out_row * runs_per_row) * RUN;
@@ -53,5 +57,12 @@ kernel void dequantize_rows(
       value[j] = (float(code[j]) - zero) * scale;
     }
   }
-  store_run(out, out_row * columns + column, count, value);
+  const uint first = out_row * columns + column;
+  if (out_type == HALF) {
+    store_run((device half*)out, first, count, value);
+  } else if (out_type == BFLOAT) {
+    store_run((device bfloat*)out, first, count, value);
+  } else {
+    store_run((device float*)out, first, count, value);
+  }
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +13,9 @@ from onnx_mps.mps.kernels.granularity import align
 from onnx_mps.mps.kernels.integers import GROUP, describe, random_integers, random_scales, runs, unpack
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
+
+# As in the shader.
+_OUT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
 def _twin(
@@ -25,15 +29,17 @@ def _twin(
     bits: int,
     signed: bool,
     default_zero: int,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`(codes - zeros) * scales`, of shape [rows, columns].
+    """`(codes - zeros) * scales`, of shape [rows, columns], and of the scales' dtype unless `dtype` is given.
 
-    codes: [rows, bytes], of `bits` an element. scales: [rows, blocks], one for each `block` columns, a power of two
-        from 8. zeros: floats like `scales`, or [rows, bytes] like `codes`.
+    codes: [rows, ...], bytes with `bits` an element. scales: [rows, blocks], one for each `block` columns, a power of
+        two from 8. zeros: floats like `scales`, or [rows, bytes] like `codes`.
     chosen_rows: int64. Negative ones count from the end; one out of range gives a row of zeros.
     block_of_column: int32, for blocks whose columns are not consecutive.
     """
     rows, blocks = scales.shape
+    codes = codes.flatten(1)
     if chosen_rows is not None:
         picked = chosen_rows.remainder(rows)
         missing = ((chosen_rows < -rows) | (chosen_rows >= rows))[:, None]
@@ -51,7 +57,7 @@ def _twin(
         parameters = [parameter.index_select(1, block_of_column) for parameter in parameters]
     # `steps` is a fresh copy, and each further one would be as large as the float weights.
     steps.sub_(default_zero if zeros is None else parameters[1]).mul_(parameters[0])
-    return steps.to(scales.dtype).reshape(scales.shape[0], columns)
+    return steps.to(dtype or scales.dtype).reshape(scales.shape[0], columns)
 
 
 def _launch(
@@ -66,18 +72,23 @@ def _launch(
     bits: int,
     signed: bool,
     default_zero: int,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     rows, blocks = scales.shape
-    out = scales.new_empty((rows if chosen_rows is None else chosen_rows.shape[0], columns))
+    out = scales.new_empty((rows if chosen_rows is None else chosen_rows.shape[0], columns), dtype=dtype)
+    codes_per_row = math.prod(codes.shape[1:]) * 8 // bits
     zeros_per_row = 0 if zeros is None else zeros.shape[1] * 8 // bits
     float_zeros = zeros is not None and zeros.is_floating_point()
+    out_type = _OUT_TYPES[out.dtype]
     library.dequantize_rows(
         out,
         codes,
         scales,
-        *(codes if tensor is None else tensor for tensor in (zeros, chosen_rows, block_of_column)),
-        (rows, columns, runs(columns), blocks, block.bit_length() - 1, codes.shape[1] * 8 // bits, zeros_per_row),
-        (int(chosen_rows is not None), int(block_of_column is not None), int(float_zeros), default_zero),
+        codes if zeros is None else zeros,
+        codes if chosen_rows is None else chosen_rows,
+        codes if block_of_column is None else block_of_column,
+        (rows, columns, runs(columns), blocks, block.bit_length() - 1, codes_per_row, zeros_per_row),
+        (int(chosen_rows is not None), int(block_of_column is not None), int(float_zeros), default_zero, out_type),
         describe(codes, bits, signed),
         describe(zeros, bits, signed),
         threads=out.shape[0] * runs(columns),
@@ -109,6 +120,9 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
     ):
         codes, scales, zeros = random_matrix(3, columns, 16, bits, zero_kind, dtype, generator)
         yield codes, scales * 32, zeros, rows, groups, columns, 16, bits, signed, 2 ** (bits - 1)
+    if dtype is torch.float32:
+        for narrow in (torch.float16, torch.bfloat16):
+            yield codes, scales * 32, None, None, None, columns, 16, bits, False, 2 ** (bits - 1), narrow
 
 
 dequantize_rows = MetalKernel(

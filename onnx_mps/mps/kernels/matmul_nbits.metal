@@ -4,6 +4,7 @@
 // adjacent codes and every value of x that is loaded serves several features. A chunk lies within one block.
 
 #include "quads.h"
+#include "scales.h"
 
 constant constexpr uint LANES = 32;
 constant constexpr uint FEATURES = 4;
@@ -18,6 +19,7 @@ struct Matrix {
   uint blocks;
   uint chunks_per_block_log2;
   uint zero_kind;
+  bool has_wide_scales;
 };
 
 // The codes of one chunk, aligned so that one load fetches them.
@@ -48,7 +50,7 @@ inline void accumulate(
     thread float* sums,
     device const vec<T, 4>* x,
     device const void* codes,
-    device const T* scales,
+    device const void* scales,
     device const void* zeros,
     uint first_feature,
     uint lane,
@@ -61,12 +63,12 @@ inline void accumulate(
     // All loads are issued before the first is used or a branch is taken, so that their latencies overlap.
     const uint block = chunk >> m.chunks_per_block_log2;
     uint words[FEATURES][BITS / 2];
-    T scale[FEATURES];
+    float scale[FEATURES];
     for (uint f = 0; f < FEATURES; ++f) {
       const uint first_block = features[f] * m.blocks;
       const uint at = (first_block << m.chunks_per_block_log2) + chunk;
       for (uint w = 0; w < BITS / 2; ++w) words[f][w] = ((device const Chunk<BITS>*)codes)[at].words[w];
-      scale[f] = scales[first_block + block];
+      scale[f] = scale_at(scales, first_block + block, m.has_wide_scales);
     }
     vec<T, 4> quads[CHUNK / 4];
     for (uint q = 0; q < CHUNK / 4; ++q) quads[q] = x[chunk * (CHUNK / 4) + q];
@@ -89,7 +91,7 @@ inline void accumulate(
         const uint half_word = words[f][bit >> 5] >> (bit & 16u);
         product = fma(values[j], float(half_word & (mask << (bit & 15u))), product);
       }
-      sums[f] = fma(product, float(scale[f]), sums[f]);
+      sums[f] = fma(product, scale[f], sums[f]);
     }
   }
 }
@@ -99,12 +101,10 @@ kernel void matmul_nbits(
     device T* out [[buffer(0)]],
     device const T* x [[buffer(1)]],
     device const void* codes [[buffer(2)]],
-    device const T* scales [[buffer(3)]],
+    device const void* scales [[buffer(3)]],
     device const void* zeros [[buffer(4)]],
     device const T* bias [[buffer(5)]],
     constant long* sizes [[buffer(6)]],
-    constant long& bits [[buffer(7)]],
-    constant long& has_bias [[buffer(8)]],
     uint2 position [[thread_position_in_grid]],
     uint lane [[thread_index_in_simdgroup]]) {
   Matrix m;
@@ -113,6 +113,9 @@ kernel void matmul_nbits(
   m.blocks = uint(sizes[2]);
   m.chunks_per_block_log2 = uint(sizes[3]);
   m.zero_kind = uint(sizes[4]);
+  m.has_wide_scales = sizes[5] != 0;
+  const long bits = sizes[6];
+  const bool has_bias = sizes[7] != 0;
   const uint first_feature = position.x / LANES * FEATURES;
   device const vec<T, 4>* row = (device const vec<T, 4>*)(x + position.y * m.chunks * CHUNK);
 
@@ -130,7 +133,7 @@ kernel void matmul_nbits(
     const float sum = simd_sum(sums[f]);
     const uint feature = first_feature + f;
     if (lane == 0 && feature < m.features) {
-      out[position.y * m.features + feature] = T(has_bias != 0 ? sum + float(bias[feature]) : sum);
+      out[position.y * m.features + feature] = T(has_bias ? sum + float(bias[feature]) : sum);
     }
   }
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnx_mps.mps.kernels.byte_weights import readable_scale
 from onnx_mps.mps.kernels.dequantize_rows import dequantize_rows, random_matrix
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library, aligned
+from onnx_mps.mps.workarounds.matmul import linear
 
 # As in the shader.
 _LANES, _FEATURES, _CHUNK = 32, 4, 16
@@ -23,9 +26,9 @@ _SIMD_GROUPS = 2
 def _twin(
     x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None, block: int, bits: int
 ) -> Tensor:
-    """`x @ weight.T + bias` for 2-D `x`, with `weight` as in `dequantize_rows` and all floats of one dtype."""
-    weight = dequantize_rows.twin(codes, scales, zeros, None, None, x.shape[1], block, bits, False, 2 ** (bits - 1))
-    return F.linear(x, weight, bias)
+    """`x @ weight.T + bias` with `weight` as in `dequantize_rows`. All floats but `scales` are of one dtype."""
+    weight = dequantize_rows.twin(codes, scales, zeros, None, None, x.shape[-1], block, bits, False, 2 ** (bits - 1))
+    return linear(x, weight.to(x.dtype), bias)
 
 
 def _launch(
@@ -38,12 +41,15 @@ def _launch(
     block: int,
     bits: int,
 ) -> Tensor:
-    (rows, columns), (features, blocks) = x.shape, scales.shape
+    (*leading, columns), (features, blocks) = x.shape, scales.shape
+    scales = readable_scale(scales, x.dtype)
     if columns % _CHUNK:
         x = F.pad(x, (0, -columns % _CHUNK))
     zero_kind = _NO_ZEROS if zeros is None else _FLOAT_ZEROS if zeros.is_floating_point() else _PACKED_ZEROS
     groups = -(-features // (_FEATURES * _SIMD_GROUPS))
-    out = x.new_empty((rows, features))
+    out = x.new_empty((*leading, features))
+    chunks, chunks_per_block_log2 = -(-columns // _CHUNK), (block // _CHUNK).bit_length() - 1
+    is_wide, has_bias = int(scales.dtype is torch.float32), int(bias is not None)
     library.matmul_nbits(
         out,
         aligned(x),
@@ -51,10 +57,8 @@ def _launch(
         scales,
         codes if zeros is None else zeros,
         scales if bias is None else bias,
-        (features, x.shape[1] // _CHUNK, blocks, (block // _CHUNK).bit_length() - 1, zero_kind),
-        bits,
-        bias is not None,
-        threads=(groups * _SIMD_GROUPS * _LANES, rows),
+        (features, chunks, blocks, chunks_per_block_log2, zero_kind, is_wide, bits, has_bias),
+        threads=(groups * _SIMD_GROUPS * _LANES, math.prod(leading)),
         group_size=(_SIMD_GROUPS * _LANES, 1),
     )
     return out
@@ -68,8 +72,9 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
         (1, 3, 80, 16, 2, "packed"),
     ):
         x, bias = (torch.randn(shape, generator=generator).to(dtype) for shape in ((rows, columns), (features,)))
-        weight = random_matrix(features, columns, block, bits, zeros, dtype, generator)
-        yield x, *weight, None if zeros == "none" else bias, block, bits
+        codes, scales, zero_points = random_matrix(features, columns, block, bits, zeros, dtype, generator)
+        scales = scales.float() if zeros == "packed" else scales
+        yield x, codes, scales, zero_points, None if zeros == "none" else bias, block, bits
 
 
 matmul_nbits = MetalKernel(

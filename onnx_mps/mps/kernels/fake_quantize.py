@@ -1,0 +1,41 @@
+"""QuantizeLinear and DequantizeLinear with the same scale, in one launch and without the integers in between."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel, wants_gradient
+from onnx_mps.mps.kernels.library import Library
+from onnx_mps.mps.kernels.tensors import divided
+
+
+def _twin(x: Tensor, scale: float, lowest: float, highest: float) -> Tensor:
+    """`x` rounded to a multiple of `scale`, from `lowest` to `highest` times it.
+
+    The gradient goes straight through the rounding. None passes where `x` saturates: quantisers fold Relu into that.
+    """
+    rounded = (divided(x.detach().float(), scale).round().clamp(lowest, highest) * scale).to(x.dtype)
+    if not wants_gradient(x):
+        return rounded
+    smooth = x.float().clamp(lowest * scale, highest * scale)
+    return rounded + (smooth - smooth.detach()).to(x.dtype)
+
+
+def _launch(library: Library, x: Tensor, scale: float, lowest: float, highest: float) -> Tensor:
+    out = torch.empty_like(x)
+    library.fake_quantize(out, x, (scale, lowest, highest), threads=x.numel())
+    return out
+
+
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+    yield torch.randn(3, 37, generator=generator).to(dtype), 0.013671875, -100.0, 155.0
+    yield (torch.tensor([0.5, 1.5, 2.5, -0.5, -1.5, 300, torch.inf, -torch.inf]) * 3).to(dtype), 3.0, -128.0, 127.0
+
+
+fake_quantize = MetalKernel(
+    "fake_quantize", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe
+)
