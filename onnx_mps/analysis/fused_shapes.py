@@ -106,6 +106,12 @@ def _global_pool(node: Node, x: Shape, *_: Any) -> Shapes:
     return [(x[0], *ones, x[-1]) if node.attributes.get("channels_last") else (*x[:2], *ones)]
 
 
+def _quantized_conv(node: Node, x: Shape | None, *_: Any) -> Shapes:
+    weight, window = node.attributes["format"].shape, node.attributes["window"]
+    features = weight[0] if window.output_padding is None else weight[1] * window.groups
+    return [(x[0] if x else Symbol(), features, *(Symbol() for _ in weight[2:]))]
+
+
 # A standard operator's name starts with a dot, and onnxruntime's have no domain.
 _RULES: dict[str, Callable[..., Shapes]] = {
     **dict.fromkeys(
@@ -137,6 +143,10 @@ _RULES: dict[str, Callable[..., Shapes]] = {
     "QLinearMul": _broadcast(0, 3),
     "QLinearWhere": _broadcast(0, 1, 4),
     "onnx_mps.Linear": lambda node, x, weight, *_: [(*x[:-1], weight[0])],
+    **dict.fromkeys(("onnx_mps.DynamicFakeQuantize", "onnx_mps.FakeQuantize"), _like(0)),
+    "onnx_mps.QuantizedConv": _quantized_conv,
+    "onnx_mps.QuantizedEmbedding": lambda node, indices, *_: [(*indices, node.attributes["format"].shape[1])],
+    "onnx_mps.QuantizedLinear": lambda node, x, *_: [(*x[:-1], node.attributes["format"].layer_shape[0])],
     "onnx_mps.SwapAxes": _swap_axes,
     "onnx_mps.TokenCounts": lambda node, ids, *_: [ids[:1]],
 }

@@ -16,6 +16,7 @@ from onnx_mps.export.refusal import label, refuse_any
 from onnx_mps.export.snapshot import WEIGHT_HOOKS, Snapshot, is_compiled
 from onnx_mps.lowering.program import PATH, is_weight
 from onnx_mps.nn.kept import Layer, settings_of
+from onnx_mps.nn.layers import quantized
 
 
 def refuse_changed_behaviour(snapshot: Snapshot) -> None:
@@ -52,7 +53,7 @@ def _is_idle_dropout(loaded: Layer, layer: nn.Module) -> bool:
 
 def _changed_layer(path: str, loaded: Layer, layer: nn.Module) -> Iterator[str]:
     kind = type_before_parametrizations(layer)
-    if kind is not getattr(nn, loaded.kind):
+    if kind is not getattr(nn, loaded.kind, None) and kind is not getattr(quantized, loaded.kind, None):
         hint = "; to cut off a head, use load(path, outputs=[...])" if kind is nn.Identity else ""
         yield f"{path!r} is a {kind.__module__}.{kind.__name__}, but the file has a {loaded.kind} there{hint}"
         return

@@ -11,7 +11,9 @@ from torch import nn
 
 from onnx_mps.ir import Node, Role, Value
 from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS
+from onnx_mps.lowering.quantized_specs import quantized_layer
 from onnx_mps.ops.standard.normalization import EPSILON, MOMENTUM
+from onnx_mps.passes.quantized.building import LAYERS as QUANTIZED_LAYERS
 
 
 class LayerSpec(NamedTuple):
@@ -186,6 +188,11 @@ def _dropout(node: Node) -> LayerSpec | None:
     return LayerSpec(nn.Dropout, (("p", round(ratio, 7)),), (), training=training)
 
 
+def _quantized(node: Node) -> LayerSpec | None:
+    fields = quantized_layer(node)
+    return fields and LayerSpec(*fields)
+
+
 _SPECS: dict[str, Callable[[Node], LayerSpec | None]] = {
     "onnx_mps.Linear": _linear,
     "Conv": _conv,
@@ -199,4 +206,5 @@ _SPECS: dict[str, Callable[[Node], LayerSpec | None]] = {
     "BatchNormalization": _batch_norm,
     "onnx_mps.ChannelPRelu": _prelu,
     "Dropout": _dropout,
+    **dict.fromkeys(QUANTIZED_LAYERS, _quantized),
 }

@@ -7,8 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
 
+from onnx_mps.analysis.kinds import QUANTIZED
 from onnx_mps.ir import Node, Value
 from onnx_mps.ir.names import dotted_path, is_generated
+from onnx_mps.ir.quantizers import float_node_name
 from onnx_mps.lowering.layer_specs import LayerSpec
 
 DEEPEST_PATH = 32
@@ -62,7 +64,8 @@ def _layer_path(node: Node, spec: LayerSpec, holders: Mapping[Value, set[LayerSp
     if any("ReadVariableOp" in value.name for value in values):
         owners = [re.sub(r"\.batchnorm$", "", owner) for owner in owners]
     stems = [match[1] for name in names if (match := _SUFFIX.fullmatch(name))]
-    own_name = "" if _GENERATED_NODE.fullmatch(node.origins[0].name) else node.origins[0].name
+    node_name = float_node_name(node.origins[0].name) if node.kind in QUANTIZED else node.origins[0].name
+    own_name = "" if _GENERATED_NODE.fullmatch(node_name) else node_name
     return next(filter(None, [node.scope if shared else "", *owners, node.scope, *stems, own_name]), "")
 
 

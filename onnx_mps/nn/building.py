@@ -16,6 +16,7 @@ from onnx_mps.nn.block import Block, Traits, empty_block
 from onnx_mps.nn.containers import Group, GroupList, LayerList, Numbered, Part, Sequential
 from onnx_mps.nn.conversion import ON_HOST, PINS, WIDE
 from onnx_mps.nn.kept import KeptGraph
+from onnx_mps.nn.layers.quantized import QUANTIZED_CLASSES, mark_device
 from onnx_mps.nn.module import OnnxModule, empty_module
 
 # GraphModule keeps these on the instance.
@@ -27,6 +28,7 @@ def build_tree(tree: Tree, kept: KeptGraph) -> OnnxModule:
     root = cast(OnnxModule, _Builder(tree, kept).module(tree.root, ""))
     if tree.converted:
         root._modules[CONVERTED] = nn.ModuleList(tree.converted).eval()
+    mark_device(root)
     return root
 
 
@@ -70,8 +72,8 @@ class _Builder:
         arguments = dict(spec.arguments) | ({"device": "meta"} if spec.weights else {})
         if spec.kind is nn.Embedding:
             # Initialising it, even on the meta device, would import torch's compiler.
-            arguments["_weight"] = torch.empty(spec.weights[0][1].shape, device="meta")  # type: ignore[arg-type]
-        layer = spec.kind(**arguments)
+            arguments["_weight"] = torch.empty(arguments["num_embeddings"], arguments["embedding_dim"], device="meta")
+        layer = (QUANTIZED_CLASSES[spec.kind] if "product" in arguments else spec.kind)(**arguments)
         for attribute, value in spec.weights:
             setattr(layer, attribute, self._tensor(value, layer, attribute))
         if getattr(layer, "num_batches_tracked", None) is not None:

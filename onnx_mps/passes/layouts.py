@@ -12,6 +12,7 @@ from onnx_mps.passes.weights import is_view, weight_view
 _LAYERS = {
     "Linear", "ChannelPRelu", "Conv", "ConvTranspose", "BatchNormalization", "InstanceNormalization",
     "GroupNormalization", "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization",
+    "QuantizedLinear", "QuantizedConv",
 }  # fmt: skip
 
 

@@ -26,7 +26,9 @@ from onnx_mps.passes.fuse import (
 from onnx_mps.passes.fuse.matching import apply_rules
 from onnx_mps.passes.layers import recognize_layers
 from onnx_mps.passes.layouts import lay_out_weights
-from onnx_mps.passes.quantized_gradients import connect_quantized_gradients
+from onnx_mps.passes.quantized.gradients import connect_quantized_gradients
+from onnx_mps.passes.quantized.layers import recognize_integer_products, recognize_quantized_layers
+from onnx_mps.passes.quantized.pairs import fold_quantize_pairs
 from onnx_mps.passes.unfuse import unfuse_layers
 
 # These recover layers and precision, so they apply without `optimize` too.
@@ -39,7 +41,11 @@ _FUSING_RULES = [rule for family in (activations, attention, rotary, padding, bi
 
 def run_passes(graph: Graph, *, optimize: bool, trainable: bool) -> None:
     unfuse_layers(graph)
+    recognize_integer_products(graph)
     fold_constants(graph)
+    recognize_quantized_layers(graph)
+    if optimize:
+        fold_quantize_pairs(graph)
     connect_quantized_gradients(graph)
     if optimize:
         eliminate_common_subexpressions(graph)

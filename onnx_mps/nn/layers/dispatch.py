@@ -19,6 +19,7 @@ from onnx_mps.mps.workarounds.conv import convolve, convolve_transposed
 from onnx_mps.mps.workarounds.matmul import linear
 from onnx_mps.mps.workarounds.normalization import batch_norm
 from onnx_mps.nn.layers import functional
+from onnx_mps.nn.layers.quantized import QUANTIZED_CLASSES
 from onnx_mps.ops.standard import activations, pool
 
 
@@ -152,6 +153,6 @@ _DIRECT |= {
     kind: kind.forward
     for kind in (
         nn.Identity, nn.Dropout, nn.Flatten, nn.RMSNorm, nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh,
-        nn.Hardswish, nn.Hardsigmoid, nn.LeakyReLU,
+        nn.Hardswish, nn.Hardsigmoid, nn.LeakyReLU, *QUANTIZED_CLASSES.values(),
     )
 }  # fmt: skip

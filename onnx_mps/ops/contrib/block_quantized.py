@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from onnx import TensorProto
@@ -13,14 +13,10 @@ from torch import Tensor
 from onnx_mps.ir.dtypes import CODED_FLOATS, Packed
 from onnx_mps.ir.operators import Attributes
 from onnx_mps.mps.kernels.dequantize_rows import dequantize_rows
-from onnx_mps.mps.kernels.kernel import wants_gradient
-from onnx_mps.mps.kernels.matmul_nbits import matmul_nbits
-from onnx_mps.mps.workarounds.matmul import linear
+from onnx_mps.ops.helpers.quantized_products import Product, quantized_product
+from onnx_mps.ops.helpers.quantized_weights import WeightFormat
 from onnx_mps.ops.registry import MaybePacked, op
 from onnx_mps.ops.standard.quantize import Types, dequantize_linear, stored_type, unpacked
-
-# Each row costs the packed kernel a pass over the weights; dequantising moves the bytes of at least this many passes.
-FEW_ROWS = 8
 
 
 def _refuse_block_size(attributes: Attributes, input_types: Types) -> str | None:
@@ -37,52 +33,6 @@ def _shaped(name: str, tensor: Tensor, *shape: int) -> Tensor:
     if tensor.numel() != math.prod(shape):
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but the node needs {list(shape)}")
     return tensor.reshape(shape)
-
-
-def _weight(
-    codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None, columns: int, block: int, bits: int
-) -> Tensor:
-    return dequantize_rows(codes, scales, zeros, None, groups, columns, block, bits, False, 2 ** (bits - 1))
-
-
-def _product(
-    x: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None,
-    groups: Tensor | None,
-    bias: Tensor | None,
-    block: int,
-    bits: int,
-) -> Tensor:
-    rows, columns = x.shape
-    # An exported program with a symbolic row count takes the path that suits any.
-    if x.is_mps and groups is None and isinstance(rows, int) and rows <= FEW_ROWS:
-        return matmul_nbits(x, codes, scales, zeros, bias, block, bits)
-    return linear(x, _weight(codes, scales, zeros, groups, columns, block, bits), bias)
-
-
-class _FrozenProduct(torch.autograd.Function):
-    """Dequantises again in the backward pass, where autograd would keep every layer's float weights alive."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(
-        x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None, block: int, bits: int
-    ) -> Tensor:
-        return _product(x, codes, scales, zeros, groups, None, block, bits)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, codes, scales, zeros, groups, block, bits = inputs
-        ctx.save_for_backward(codes, scales, zeros, groups)
-        ctx.sizes = (x.shape[1], block, bits)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        weight = _weight(*ctx.saved_tensors, *ctx.sizes)
-        return linear(upstream.to(weight.dtype), weight.t()), None, None, None, None, None, None
 
 
 @op(
@@ -113,8 +63,6 @@ def matmul_n_bits(
     if a.dim() == 0 or a.shape[-1] != K:
         raise ValueError(f"the input has shape {list(a.shape)}, but the weights need a last axis of {K}")
     result_shape = (*a.shape[:-1], N)
-    if a.dtype != scales.dtype:
-        a = a.to(scales.dtype)
     if bias is not None:
         bias = _shaped("bias", bias, N).to(a.dtype)
     if b.numel() == 0:  # how a file says that a projection is left out
@@ -129,18 +77,11 @@ def matmul_n_bits(
     if zeros is not None and zeros.dtype == torch.uint8:
         zeros = _shaped("zero_points", zeros, N, (blocks * bits + 7) // 8)
     elif zeros is not None:
-        zeros = _shaped("zero_points", zeros, N, blocks).to(a.dtype)
-    groups = None if g_idx is None else _shaped("g_idx", g_idx.flatten()[:K], K).int()
+        zeros = _shaped("zero_points", zeros, N, blocks)
+    groups = None if g_idx is None else _shaped("g_idx", g_idx.flatten()[:K], K)
 
-    x = a.reshape(-1, K)
-    if not wants_gradient(x, scales, zeros, bias):
-        y = _product(x, codes, scales, zeros, groups, bias, block_size, bits)
-    elif wants_gradient(scales, zeros):
-        y = linear(x, _weight(codes, scales, zeros, groups, K, block_size, bits), bias)
-    else:
-        y = _FrozenProduct.apply(x, codes, scales, zeros, groups, block_size, bits)
-        y = y if bias is None else y + bias.to(y.dtype)
-    return y.reshape(result_shape)
+    product = Product(WeightFormat("nbits", (N, K), block_size, bits))
+    return quantized_product(product, a, codes, scales, zeros, bias, groups=groups)
 
 
 def _gather_rows(

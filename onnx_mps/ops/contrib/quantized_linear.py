@@ -43,7 +43,12 @@ def matmul_integer_to_float(
 
 
 @contrib_op(
-    "DynamicQuantizeMatMul", weights=("bias",), ranks=product_rank, shader="quantize", scales=("b_scale",), rounds=True
+    "DynamicQuantizeMatMul",
+    weights=("bias",),
+    ranks=product_rank,
+    shader="dynamic_quantize",
+    scales=("b_scale",),
+    rounds=True,
 )
 def dynamic_quantize_matmul(
     a: Tensor, b: Tensor, b_scale: Tensor, b_zero_point: Tensor | None = None, bias: Tensor | None = None

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from onnx_mps.mps.kernels.dynamic_quantize import dynamic_range
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.recurrence import (
     Activations,
@@ -18,7 +19,6 @@ from onnx_mps.ops.helpers.recurrence import (
     refuse_activations,
 )
 from onnx_mps.ops.helpers.rules import always
-from onnx_mps.ops.standard.integer import dynamic_range
 from onnx_mps.ops.standard.integer_codes import real_values, records_gradient, straight_through
 from onnx_mps.ops.standard.recurrent import LSTM_ACTIVATIONS, lstm_cell
 

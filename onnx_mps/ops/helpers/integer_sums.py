@@ -1,7 +1,8 @@
 """Products of 8-bit integers, summed exactly on every device.
 
-CUDA has no integer matrix product and mps no integer convolution, so float32 does the work, in pieces short enough
-that no sum reaches 2**24. The factors have at most 8 significant bits, which TF32 and bfloat16 kernels also keep.
+Not every device has an integer matrix product, and mps has no integer convolution. Float32 then does the work, in
+pieces short enough that no sum reaches 2**24. The factors have at most 8 significant bits, which TF32 and bfloat16
+kernels also keep.
 """
 
 from __future__ import annotations
@@ -14,13 +15,15 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from onnx_mps.mps.workarounds.matmul import matmul
+from onnx_mps.mps.workarounds.faults import current_system
+from onnx_mps.mps.workarounds.matmul import LONG_SUM, matmul
 from onnx_mps.mps.workarounds.pad import pad_constant
 from onnx_mps.ops.helpers.windows import AutoPad, PerAxis, conv_pads, extents
 from onnx_mps.ops.standard.integer_codes import centered, per_column, records_gradient, straight_through
 
 # 256 * 255 * 255 < 2**24
 _PIECE = 256
+_INT_MM_SINCE = (2, 15)
 
 # From two operands and their zero points, float32 tensors of integers that add up to the product.
 Terms = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Iterator[Tensor]]
@@ -88,6 +91,20 @@ def integer_sum(terms: Iterator[Tensor]) -> Tensor:
     return reduce(torch.add, (term.int() for term in terms))
 
 
+def matmul_sum(a: Tensor, b: Tensor, a_zero_point: Tensor | None, b_zero_point: Tensor | None) -> Tensor:
+    """The int32 product. Where mps has one for bytes, the zero points are taken out of it afterwards."""
+    has_kernel = a.is_mps and current_system().torch >= _INT_MM_SINCE and b.dtype is torch.int8 and b.dim() == 2
+    if not (has_kernel and a.dim() > 1 and a.element_size() == 1 and a.numel() and b.numel() and len(b) < LONG_SUM):
+        return integer_sum(matmul_terms(a, b, a_zero_point, b_zero_point))
+    total = torch._int_mm(a.flatten(0, -2).contiguous(), b.contiguous()).unflatten(0, a.shape[:-1])
+    row_sums = None if b_zero_point is None else a.sum(-1, keepdim=True, dtype=torch.int32)
+    if a_zero_point is not None:
+        a_zeros = per_row(a_zero_point).int()
+        total = total - a_zeros * b.sum(0, dtype=torch.int32)
+        row_sums = None if row_sums is None else row_sums.sub(a_zeros, alpha=b.shape[0])
+    return total if row_sums is None or b_zero_point is None else total - row_sums * per_column(b_zero_point)
+
+
 def unpacking_again(function: Callable[..., Tensor], *arguments: object) -> Tensor:
     """Call `function` so that its backward pass unpacks the weights anew, and no float copy outlives the call."""
     return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
@@ -104,7 +121,8 @@ def float_sum(
     """The int32 product plus an int32 bias, rounded once to float32, with a gradient for codes that have one."""
     if records_gradient(a, b):
         return unpacking_again(_tracked_sum, terms, bias, a, b, a_zero_point, b_zero_point)
-    total = integer_sum(terms(a, b, a_zero_point, b_zero_point))
+    operands = a, b, a_zero_point, b_zero_point
+    total = matmul_sum(*operands) if terms is matmul_terms else integer_sum(terms(*operands))
     return (total if bias is None else total + bias).float()
 
 

@@ -11,38 +11,34 @@ from onnx import TensorProto
 from torch import Tensor
 
 from onnx_mps.ir.dtypes import CODED_FLOATS, TORCH_TYPES
+from onnx_mps.mps.kernels.dynamic_quantize import dynamic_quantize
 from onnx_mps.mps.workarounds.matmul import matmul
-from onnx_mps.ops.helpers.integer_sums import conv_terms, float_sum, integer_sum, matmul_terms, per_channel, per_row
+from onnx_mps.ops.helpers.integer_sums import (
+    conv_terms,
+    float_sum,
+    integer_sum,
+    matmul_sum,
+    matmul_terms,
+    per_channel,
+    per_row,
+)
 from onnx_mps.ops.helpers.narrow_floats import decode, decode_if_coded, encode
 from onnx_mps.ops.helpers.rules import Facts, always, like
 from onnx_mps.ops.helpers.windows import AutoPad, PerAxis
 from onnx_mps.ops.registry import op
 from onnx_mps.ops.standard.integer_codes import per_column, round_to_codes
-from onnx_mps.ops.standard.quantize import quantize_linear
 
 
-def dynamic_range(lowest: Tensor, highest: Tensor) -> tuple[Tensor, Tensor]:
-    """The scale and the zero point, as floats, that spread a range and zero over 0 to 255."""
-    lowest = lowest.clamp(max=0)
-    span = highest.clamp(min=0) - lowest
-    # CUDA would divide by a plain number through its reciprocal, which can round differently.
-    scale = (span / span.new_full((), 255)).masked_fill(span == 0, 1)
-    return scale, (lowest / scale).neg().round()
-
-
-@op("DynamicQuantizeLinear", since=11, outputs=3, shader="quantize", rounds=True)
+@op("DynamicQuantizeLinear", since=11, outputs=3, shader="dynamic_quantize", rounds=True)
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    x = x.detach().float()
-    scale, zero_point = dynamic_range(*(x.flatten() if x.numel() else x.new_zeros(1)).aminmax())
-    zero_point = zero_point.to(torch.uint8)
-    return quantize_linear(x, scale, zero_point), scale, zero_point
+    return dynamic_quantize(x.detach())
 
 
 @op("MatMulInteger", since=10, rounds=True)
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
 ) -> Tensor:
-    return integer_sum(matmul_terms(a, b, a_zero_point, b_zero_point))
+    return matmul_sum(a, b, a_zero_point, b_zero_point)
 
 
 @op("ConvInteger", since=10, rounds=True)

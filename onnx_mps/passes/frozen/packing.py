@@ -1,21 +1,29 @@
-"""The projections to queries, keys and values become one Linear, named `qkv`."""
+"""Projections of one input become one Linear: query, key and value as `qkv`, and gate and up as `gate_up_proj`."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from itertools import accumulate, pairwise
+from collections.abc import Hashable
 
 import numpy as np
-import torch
 
-from onnx_mps.analysis.kinds import VIEWS
-from onnx_mps.ir import Data, Graph, Node, Value, constant
+from onnx_mps.analysis.kinds import ELEMENTWISE, VIEWS
+from onnx_mps.ir import Graph, Node, Value, constant
 from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.frozen.ownership import own_weights
+from onnx_mps.passes.frozen.quantized_packing import quantized_form, stack_quantized
+from onnx_mps.passes.frozen.stacking import stacked
 
-_ATTENTION = {"onnx_mps.FusedAttention", "Attention", "com.microsoft.MultiHeadAttention"}
-_ON_THE_WAY = VIEWS | {"Concat", "Mul", "RMSNormalization", "RotaryEmbedding", "onnx_mps.AddProduct"}
+_LINEAR, _QUANTIZED_LINEAR = "onnx_mps.Linear", "onnx_mps.QuantizedLinear"
+_ATTENTION = {
+    "onnx_mps.FusedAttention", "Attention", "com.microsoft.GroupQueryAttention", "com.microsoft.MultiHeadAttention",
+}  # fmt: skip
+_ON_THE_WAY = VIEWS | {
+    "Concat", "Mul", "RMSNormalization", "RotaryEmbedding", "SimplifiedLayerNormalization",
+    "com.microsoft.RotaryEmbedding", "onnx_mps.AddProduct",
+}  # fmt: skip
 _LONGEST_WAY = 8
+_GATES = {"Mul", "SwiGLU", "GeGLU"}
+_LONGEST_ACTIVATION = 2
 
 
 def pack_projections(graph: Graph) -> None:
@@ -23,16 +31,16 @@ def pack_projections(graph: Graph) -> None:
     position = {node: index for index, node in enumerate(graph.nodes)}
     packed: dict[Node, Value] = {}
 
-    def is_projection(node: Node) -> bool:
-        is_linear = node.kind == "onnx_mps.Linear" and node in position
-        return is_linear and bool(own_weights(node)) and _feeds_attention(node.output)
-
     def visit(node: Node, editor: Editor) -> None:
-        if node not in packed and is_projection(node):
-            readers = [user for user in node.present_inputs[0].users if isinstance(user, Node) and is_projection(user)]
-            group = sorted((user for user in readers if _form(user) == _form(node)), key=position.__getitem__)
+        if node not in packed and node in position and (form := _form(node)) is not None:
+            x = node.present_inputs[0]
+            readers = [user for user in x.users if isinstance(user, Node) and user in position and user not in packed]
+            alike = sorted(
+                (user for user in readers if user.inputs[0] is x and _form(user) == form), key=position.__getitem__
+            )
+            name, group = _group(node, alike)
             if len(group) > 1:
-                packed.update(zip(group, _pack(group, editor)))
+                packed.update(zip(group, _pack(group, name, editor)))
         if node in packed:
             packed[node].name = node.output.name
             editor.forward(packed[node])
@@ -40,8 +48,26 @@ def pack_projections(graph: Graph) -> None:
     rewrite(graph, visit)
 
 
-def _feeds_attention(value: Value, steps: int = _LONGEST_WAY) -> bool:
+def _form(node: Node) -> Hashable:
+    """Layers of equal forms can be packed. None for any other node."""
+    if node.kind == _QUANTIZED_LINEAR:
+        return quantized_form(node)
+    if node.kind != _LINEAR or not own_weights(node):
+        return None
+    return tuple((value.dtype, (value.shape or ())[1:]) for value in node.present_inputs[1:])
+
+
+def _group(node: Node, alike: list[Node]) -> tuple[str, list[Node]]:
     """Other layers that share an input may be heads, which users replace."""
+    if len(alike) < 2:
+        return "", []
+    if _feeds_attention(node.output):
+        return "qkv", [each for each in alike if _feeds_attention(each.output)]
+    gates = _gates_fed_by(node.output)
+    return "gate_up_proj", [each for each in alike if gates & _gates_fed_by(each.output)]
+
+
+def _feeds_attention(value: Value, steps: int = _LONGEST_WAY) -> bool:
     users = [user for user in value.users if isinstance(user, Node)] if steps else []
     return any(
         user.kind in _ATTENTION or (user.kind in _ON_THE_WAY and _feeds_attention(user.output, steps - 1))
@@ -49,35 +75,31 @@ def _feeds_attention(value: Value, steps: int = _LONGEST_WAY) -> bool:
     )
 
 
-def _form(linear: Node) -> list[object]:
-    return [(value.dtype, (value.shape or ())[1:]) for value in linear.present_inputs[1:]]
+def _gates_fed_by(value: Value, steps: int = _LONGEST_ACTIVATION + 1) -> set[Node]:
+    """The products that the value enters, at once or through an activation, on the way to another Linear."""
+    users = [user for user in value.users if isinstance(user, Node) and user.kind in ELEMENTWISE] if steps else []
+    gates = {user for user in users if user.kind in _GATES and _is_projected(user.output)}
+    return gates.union(*(_gates_fed_by(user.output, steps - 1) for user in users))
 
 
-def _pack(group: list[Node], editor: Editor) -> list[Value]:
-    columns = zip(*([value.data for value in node.present_inputs[1:] if value.data] for node in group))
-    weights = [Value("", data=_stacked(parts)) for parts in columns]
-    joint = editor.add("onnx_mps.Linear", group[0].inputs[0], *weights)
+def _is_projected(value: Value) -> bool:
+    return any(isinstance(user, Node) and user.kind in (_LINEAR, _QUANTIZED_LINEAR) for user in value.users)
+
+
+def _pack(group: list[Node], name: str, editor: Editor) -> list[Value]:
+    first = group[0]
+    if first.kind == _QUANTIZED_LINEAR:
+        weights, attributes = stack_quantized(group)
+        sizes = [node.attributes["format"].layer_shape[0] for node in group]
+    else:
+        columns = zip(*([value.data for value in node.present_inputs[1:] if value.data] for node in group))
+        weights, attributes = [Value("", data=stacked(parts)) for parts in columns], {}
+        sizes = [(node.present_inputs[1].shape or ())[0] for node in group]
+    joint = editor.add(first.kind, first.inputs[0], *weights, **attributes)
     assert joint.producer
-    joint.producer.scope = ".".join([*group[0].scope.split(".")[:-1], "qkv"])
+    joint.producer.scope = ".".join([*first.scope.split(".")[:-1], name])
     joint.producer.origins = [origin for node in group for origin in node.origins]
-    sizes = [(node.present_inputs[1].shape or ())[0] for node in group]
     parts = editor.add_many("Split", [joint, constant(sizes, np.int64)], len(group), axis=-1)
     for part, node in zip(parts, group):
         part.facts = node.output.facts
     return parts
-
-
-def _stacked(parts: tuple[Data, ...]) -> Data:
-    bounds = [0, *accumulate(part.shape[0] for part in parts)]
-    return replace(
-        parts[0],
-        shape=(bounds[-1], *parts[0].shape[1:]),
-        read=lambda: torch.cat([part.read() for part in parts]),
-        name="",
-        bindings=tuple(
-            binding._replace(rows=rows) for part, rows in zip(parts, pairwise(bounds)) for binding in part.bindings
-        ),
-        read_transposed=None,
-        known_array=None,
-        overwrites={site: array for part in parts for site, array in part.overwrites.items()},
-    )

@@ -8,20 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from onnx import TensorProto
 
 from onnx_mps.analysis.inference import infer
 from onnx_mps.ir import INTERNAL, Graph, Node, Value, constant
-from onnx_mps.ir.dtypes import CODED_FLOATS, SUB_BYTE_BITS, TORCH_TYPES
+from onnx_mps.ir.dtypes import CODED_FLOATS
 from onnx_mps.ir.editing import set_inputs
+from onnx_mps.ir.quantizers import BYTES, DEQUANTIZE, QUANTIZE, code_range
 from onnx_mps.passes.editor import Editor, rewrite
+from onnx_mps.passes.quantized.weights import produced_by
 
 _PLAIN, _TRACKED, _VALUES, _PRODUCT = (
     f"{INTERNAL}.{name}" for name in ("PlainCodes", "CodesWithGradient", "ValuesWithGradient", "ScaledIntegerProduct")
 )
-_QUANTIZERS = {"QuantizeLinear", "com.microsoft.QuantizeLinear", "DynamicQuantizeLinear"}
-_DEQUANTIZERS = {"DequantizeLinear", "com.microsoft.DequantizeLinear"}
+_QUANTIZERS = QUANTIZE | {"DynamicQuantizeLinear"}
 # They only select and rearrange elements, so they do to floats what they do to integers. Each with its data inputs.
 _SELECTING = {
     **dict.fromkeys(
@@ -51,7 +51,6 @@ _QUANTIZED: dict[str, tuple[slice, int | None]] = {
     "com.microsoft.QLinearSoftmax": (slice(1), 4),
     "com.microsoft.QLinearWhere": (slice(1, 5, 3), 8),
 }
-_BYTES = (TensorProto.INT8, TensorProto.UINT8)
 
 
 def connect_quantized_gradients(graph: Graph) -> None:
@@ -59,7 +58,7 @@ def connect_quantized_gradients(graph: Graph) -> None:
 
 
 def _visit(node: Node, editor: Editor) -> None:
-    if node.kind in _DEQUANTIZERS:
+    if node.kind in DEQUANTIZE:
         _dequantize(node, editor)
     elif node.kind == "Cast":
         _cast_product(node, editor)
@@ -67,13 +66,13 @@ def _visit(node: Node, editor: Editor) -> None:
         _scale_product(node, editor)
     elif node.kind == "Resize" and node.attributes.get("mode", "nearest") != "nearest":
         _interpolate(node, editor)
-    elif node.kind in _SELECTING and node.output.dtype in _BYTES:
+    elif node.kind in _SELECTING and node.output.dtype in BYTES:
         _pass_codes(node, editor, _SELECTING[node.kind])
     elif node.kind in _QUANTIZED:
         codes, zero_point = _QUANTIZED[node.kind]
         if any(value.dtype in CODED_FLOATS for value in node.present_inputs):
             return
-        if zero_point is not None and node.input(zero_point) is None and node.output.dtype in _BYTES:
+        if zero_point is not None and node.input(zero_point) is None and node.output.dtype in BYTES:
             padded = node.inputs + [None] * (zero_point + 1 - len(node.inputs))
             padded[zero_point] = constant(0, "int8" if node.output.dtype == TensorProto.INT8 else "uint8")
             set_inputs(node, padded)
@@ -93,14 +92,8 @@ def _tracked(value: Value | None, editor: Editor) -> Value | None:
         return editor.add(_TRACKED, value, source.inputs[0], source.outputs[1]) if source.outputs[1:] else value
     if value.dtype in CODED_FLOATS:
         return editor.add(_TRACKED, value, *source.inputs[:2], **_granularity(source))
-    lowest, highest = _limits(value.dtype)
+    lowest, highest = map(float, code_range(value.dtype))
     return editor.add(_TRACKED, value, *source.inputs, **_granularity(source), lowest=lowest, highest=highest)
-
-
-def _limits(onnx_type: int) -> tuple[float, float]:
-    held: torch.dtype = TORCH_TYPES[onnx_type]
-    count = 2.0 ** SUB_BYTE_BITS.get(onnx_type, 8 * held.itemsize)
-    return (-count / 2, count / 2 - 1) if held.is_signed else (0.0, count - 1)
 
 
 def _granularity(node: Node) -> dict[str, int]:
@@ -111,6 +104,7 @@ def _copy(node: Node, inputs: Sequence[Value | None], editor: Editor) -> list[Va
     """Insert the same operator, of the same opset, on other inputs."""
     outputs = [Value("") for _ in node.outputs]
     copy = Node(node.op, inputs, outputs, dict(node.attributes), node.domain, node.opset, node.origins, node.scope)
+    copy.stack = node.stack
     infer(copy)
     editor.nodes.append(copy)
     return outputs
@@ -122,7 +116,7 @@ def _pass_codes(node: Node, editor: Editor, codes: slice) -> None:
     if inputs == node.inputs:
         return
     results = _copy(node, inputs, editor)
-    results = [editor.add(_PLAIN, value, to=value.dtype) if value.dtype in _BYTES else value for value in results]
+    results = [editor.add(_PLAIN, value, to=value.dtype) if value.dtype in BYTES else value for value in results]
     for old, new in zip(node.outputs, results):
         new.name, new.facts = old.name, old.facts
     editor.forward(*results)
@@ -137,22 +131,18 @@ def _dequantize(node: Node, editor: Editor) -> None:
 def _interpolate(node: Node, editor: Editor) -> None:
     """Resize rounds integers, so the codes come from one Resize and their gradient from another."""
     codes = _tracked(node.inputs[0], editor)
-    if codes is not node.inputs[0] and node.output.dtype in _BYTES:
+    if codes is not node.inputs[0] and node.output.dtype in BYTES:
         exact, smooth = (_copy(node, [x, *node.inputs[1:]], editor)[0] for x in (node.inputs[0], codes))
         editor.become(_PLAIN, editor.add(_TRACKED, exact, smooth, constant(1, "float32")), to=node.output.dtype)
-
-
-def _produced_by(value: Value | None, *kinds: str) -> Node | None:
-    return value.producer if value and value.producer and value.producer.kind in kinds else None
 
 
 def _cast_product(node: Node, editor: Editor) -> None:
     """An int32 sum does not fit a float32, so the product, its bias and the Cast become one operator."""
     if node.attributes.get("to") != TensorProto.FLOAT:
         return
-    add = _produced_by(node.inputs[0], "Add")
+    add = produced_by(node.inputs[0], "Add")
     for total, bias in (add.inputs, add.inputs[::-1]) if add else [(node.inputs[0], None)]:
-        if product := _produced_by(total, "MatMulInteger", "ConvInteger"):
+        if product := produced_by(total, "MatMulInteger", "ConvInteger"):
             operands = [_tracked(value, editor) for value in product.inputs[:2]]
             window = {name: value for name, value in product.attributes.items() if name != "kernel_shape"}
             convolve = int(product.op == "ConvInteger")
@@ -163,8 +153,8 @@ def _cast_product(node: Node, editor: Editor) -> None:
 def _scale_product(node: Node, editor: Editor) -> None:
     """The scales join in as well: after `.half()`, neither the bare sum nor their product would fit the type."""
     for total, scale in (node.inputs, node.inputs[::-1]):
-        product = _produced_by(total, _PRODUCT)
+        product = produced_by(total, _PRODUCT)
         if product and product.input(5) is None and product.output.only_user is node and scale is not total:
-            scales = factors.inputs if (factors := _produced_by(scale, "Mul")) else [scale]
+            scales = factors.inputs if (factors := produced_by(scale, "Mul")) else [scale]
             editor.become(_PRODUCT, *map(product.input, range(5)), *scales, **product.attributes)
             return

@@ -1,0 +1,123 @@
+"""The operators that quantised layers become, and those that round without making integers. No file contains them.
+
+`format` is a `WeightFormat`. The other attributes are those of `Product` and `Window`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnx_mps.ir.dtypes import TORCH_TYPES, Packed
+from onnx_mps.mps.kernels.dynamic_quantize import dynamic_quantize
+from onnx_mps.mps.kernels.fake_quantize import fake_quantize
+from onnx_mps.ops.contrib.block_quantized import gather_block_quantized
+from onnx_mps.ops.helpers.quantized_products import Product, Window, quantized_product
+from onnx_mps.ops.helpers.quantized_weights import WeightFormat, dequantized, nbits_rows
+from onnx_mps.ops.registry import MaybePacked, op
+from onnx_mps.ops.standard.integer_codes import records_gradient, straight_through
+from onnx_mps.ops.standard.quantize import dequantize_linear, unpacked
+
+
+@op("QuantizedLinear", domain="onnx_mps", weights=("bias",), scales=("scale", "bias_scale"))
+def quantized_linear(
+    x: Tensor,
+    codes: MaybePacked,
+    scale: Tensor,
+    zero_point: MaybePacked | None = None,
+    bias: Tensor | None = None,
+    bias_scale: Tensor | None = None,
+    bias_zero_point: Tensor | None = None,
+    groups: Tensor | None = None,
+    *,
+    format: Sequence[Any],
+    dynamic: bool = False,
+    floors_bias: bool = False,
+    input_scale: float = 0.0,
+) -> Tensor:
+    product = Product(WeightFormat(*format), None, dynamic, floors_bias, input_scale)
+    return quantized_product(product, x, codes, scale, zero_point, bias, bias_scale, bias_zero_point, groups)
+
+
+@op("QuantizedConv", domain="onnx_mps", weights=("bias",), scales=("scale", "bias_scale"))
+def quantized_conv(
+    x: Tensor,
+    codes: MaybePacked,
+    scale: Tensor,
+    zero_point: MaybePacked | None = None,
+    bias: Tensor | None = None,
+    bias_scale: Tensor | None = None,
+    bias_zero_point: Tensor | None = None,
+    *,
+    format: Sequence[Any],
+    window: Sequence[Any],
+    dynamic: bool = False,
+    floors_bias: bool = False,
+    input_scale: float = 0.0,
+) -> Tensor:
+    product = Product(WeightFormat(*format), Window(*window), dynamic, floors_bias, input_scale)
+    return quantized_product(product, x, codes, scale, zero_point, bias, bias_scale, bias_zero_point)
+
+
+@op(
+    "QuantizedEmbedding",
+    domain="onnx_mps",
+    shader="dequantize_rows",
+    scales=("scale",),
+    types=lambda types, attributes: [attributes["to"]],
+)
+def quantized_embedding(
+    indices: Tensor,
+    codes: MaybePacked,
+    scale: Tensor,
+    zero_point: MaybePacked | None = None,
+    *,
+    format: Sequence[Any],
+    to: int,
+    torch_types: Mapping[int, torch.dtype] = TORCH_TYPES,
+) -> Tensor:
+    return quantized_rows(WeightFormat(*format), indices, codes, scale, zero_point, torch_types[to])
+
+
+def quantized_rows(
+    format: WeightFormat,
+    indices: Tensor,
+    codes: Tensor | Packed,
+    scale: Tensor,
+    zero_point: Tensor | Packed | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Looks rows up in a quantised table, and dequantises only those."""
+    chosen, columns = indices.flatten(), format.shape[1]
+    if format.scheme == "nbits":
+        zeros = None if zero_point is None else unpacked(zero_point)
+        rows = nbits_rows(format, unpacked(codes), scale, zeros, None, dtype, chosen.long())
+    elif isinstance(codes, Packed) and format.block_size >= 16 and format.block_size.bit_count() == 1:
+        rows = gather_block_quantized(codes, chosen, scale, zero_point, block_size=format.block_size).to(dtype)
+    else:
+        if scale.numel() > 1 and (format.block_size or format.axis == 0):
+            scale, zero_point = scale[chosen], None if zero_point is None else unpacked(zero_point)[chosen]
+        rows = dequantized(format, unpacked(codes)[chosen], scale, zero_point, None, dtype)
+    return rows.reshape(*indices.shape, columns)
+
+
+@op(
+    "FakeQuantize",
+    domain="onnx_mps",
+    shader="fake_quantize",
+    expression="fmin(fmax(rint(x / scale), lowest), highest) * scale",
+    rounds=True,
+)
+def quantize_and_dequantize(x: Tensor, *, scale: float, lowest: float, highest: float) -> Tensor:
+    """Rounds to a multiple of `scale`, from `lowest` to `highest` times it."""
+    return fake_quantize(x, scale, lowest, highest)
+
+
+@op("DynamicFakeQuantize", domain="onnx_mps", shader="dynamic_quantize", rounds=True)
+def quantize_dynamically_and_dequantize(x: Tensor) -> Tensor:
+    """DynamicQuantizeLinear and back. The gradient passes straight through."""
+    rounded = dequantize_linear(*dynamic_quantize(x.detach())).to(x.dtype)
+    return straight_through(rounded, x) if records_gradient(x) else rounded

@@ -1,0 +1,101 @@
+"""Adding the node of a quantised layer to a graph. Each function gives None for a layer that torch does not have."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnx_mps.ir import INTERNAL, Node, Value
+from onnx_mps.ir.dtypes import CODED_FLOATS, CONVERTIBLE_FLOATS, SUB_BYTE_BITS
+from onnx_mps.ops.helpers.quantized_products import Window
+from onnx_mps.ops.helpers.windows import conv_pads
+from onnx_mps.passes.editor import Editor
+from onnx_mps.passes.quantized.weights import QuantizedWeight, dequantizing_node, fits_dequantize
+
+LINEAR, CONV, EMBEDDING = (f"{INTERNAL}.Quantized{name}" for name in ("Linear", "Conv", "Embedding"))
+LAYERS = (LINEAR, CONV, EMBEDDING)
+
+# A layer's inputs 4 to 6: floats, or integers with their scale and zero point.
+Bias = tuple[Value | None, Value | None, Value | None]
+NO_BIAS: Bias = (None, None, None)
+
+_GEOMETRY = ("auto_pad", "pads", "strides", "dilations")
+
+
+def bias_inputs(value: Value | None, features: int) -> Bias | None:
+    """None unless the bias is absent, or a stored vector of floats or of quantised numbers."""
+    if value is None:
+        return NO_BIAS
+    if value.shape != (features,):
+        return None
+    if value.data is not None:
+        return (value, None, None) if value.dtype in CONVERTIBLE_FLOATS else None
+    if (node := dequantizing_node(value)) is None:
+        return None
+    codes, scale, zero_point = node.present_inputs[0], node.input(1), node.input(2)
+    is_integer = codes.dtype not in CODED_FLOATS and codes.dtype not in SUB_BYTE_BITS
+    if node.attributes.get("block_size") or not is_integer or not fits_dequantize(codes, scale, zero_point, 0, 0):
+        return None
+    return codes, scale, zero_point
+
+
+def _add(editor: Editor, kind: str, inputs: list[Value | None], **attributes: Any) -> Value:
+    while inputs[-1] is None:
+        inputs.pop()
+    return editor.add(kind, *inputs, **attributes)
+
+
+def add_linear(
+    editor: Editor, x: Value | None, weight: QuantizedWeight, bias: Bias = NO_BIAS, **settings: Any
+) -> Value | None:
+    """`weight` is as `nn.Linear` has it: a row for each feature."""
+    if x is None or len(weight.format.shape) != 2 or x.rank == 0:
+        return None
+    inputs = [x, *weight.tensors, *bias, weight.groups]
+    return _add(editor, LINEAR, inputs, format=weight.format, **settings)
+
+
+def add_conv(
+    editor: Editor, conv: Node, x: Value | None, weight: QuantizedWeight, bias: Bias, **settings: Any
+) -> Value | None:
+    """`conv` is the file's node, which has the geometry."""
+    shape, get = weight.format.shape, conv.attributes.get
+    kernel, rank, groups = shape[2:], len(shape) - 2, get("group", 1)
+    if not 1 <= rank <= 3 or (get("kernel_shape") or kernel) != kernel or groups < 1 or shape[0] % groups:
+        return None
+    strides, dilations = (get(name) or (1,) * rank for name in ("strides", "dilations"))
+    auto_pad, output_padding = get("auto_pad", "NOTSET"), None
+    begins, ends = conv_pads(kernel, kernel, strides, dilations, auto_pad, get("pads"))
+    # SAME padding depends on the input's size, but only under a stride.
+    is_even = (not auto_pad.startswith("SAME") or set(strides) == {1}) and begins == ends and min(begins) >= 0
+    if conv.op == "ConvTranspose":
+        output_padding = get("output_padding") or (0,) * rank
+        is_plain = is_even and not auto_pad.startswith("SAME") and not get("output_shape")
+        if not is_plain or any(extra >= stride for extra, stride in zip(output_padding, strides)):
+            return None
+    elif not is_even:
+        geometry = {name: conv.attributes[name] for name in _GEOMETRY if name in conv.attributes}
+        x, begins = editor.add(f"{INTERNAL}.PadForConv", x, kernel_shape=kernel, **geometry), [0] * rank
+    window = Window(tuple(strides), tuple(begins), tuple(dilations), groups, output_padding)
+    return _add(editor, CONV, [x, *weight.tensors, *bias], format=weight.format, window=window, **settings)
+
+
+def add_embedding(editor: Editor, indices: Value, table: QuantizedWeight) -> Value | None:
+    format = table.format
+    is_blocked_by_rows = format.scheme == "linear" and format.block_size and format.axis == 0
+    # One fixed row is a token that the model's code picks, and no look-up.
+    if len(format.shape) != 2 or format.transposed or is_blocked_by_rows or (indices.is_constant and indices.rank == 0):
+        return None
+    return _add(editor, EMBEDDING, [indices, *table.tensors], format=format, to=table.scale.dtype)
+
+
+def replace_by_layer(editor: Editor, layer: Value | None, original: Node | None = None) -> None:
+    """The current node becomes the layer that was just added, in the module of `original` if that is given."""
+    if layer is None:
+        return
+    node = editor.current
+    if original is not None:
+        node.scope, node.stack = original.scope, original.stack
+        node.origins[:0] = original.origins
+    editor.become_as(layer)
+    if node.output.shape is None:
+        node.output.facts = layer.facts

@@ -1,0 +1,57 @@
+"""A QuantizeLinear and the DequantizeLinear that undoes it become one FakeQuantize, which makes no integers."""
+
+from __future__ import annotations
+
+from onnx import TensorProto
+
+from onnx_mps.analysis.kinds import VIEWS
+from onnx_mps.ir import INTERNAL, Graph, Node, Value
+from onnx_mps.ir.dtypes import CODED_FLOATS
+from onnx_mps.ir.quantizers import DEQUANTIZE, QUANTIZE, code_range
+from onnx_mps.passes.editor import Editor, rewrite
+from onnx_mps.passes.fuse.matching import number_in
+from onnx_mps.passes.quantized.weights import dequantizing_node, produced_by
+
+FAKE_QUANTIZE = f"{INTERNAL}.FakeQuantize"
+# Each element of their result is one of their input's.
+_SELECTING = VIEWS | {"MaxPool", "GlobalMaxPool"}
+
+
+def fold_quantize_pairs(graph: Graph) -> None:
+    rewrite(graph, _visit)
+
+
+def _visit(node: Node, editor: Editor) -> None:
+    quantize = produced_by(node.inputs[0], *QUANTIZE) if node.kind in DEQUANTIZE else None
+    if quantize is None or not dequantizing_node(node.output):
+        return
+    x, code_type = quantize.present_inputs[0], quantize.output.dtype
+    if x.dtype != TensorProto.FLOAT or quantize.attributes.get("precision", 0) not in (0, TensorProto.FLOAT):
+        return
+    steps = _steps(quantize, code_type)
+    if steps is None or steps != _steps(node, code_type):
+        return
+    if _is_rounded(x, steps, node):
+        editor.forward(x)
+    else:
+        editor.become(FAKE_QUANTIZE, x, **steps)
+
+
+def _steps(node: Node, code_type: int | None) -> dict[str, float] | None:
+    """The attributes of FakeQuantize, if the node has one constant scale and integer codes."""
+    scale, zero_point = node.input(1), node.input(2)
+    if code_type is None or code_type in CODED_FLOATS or scale is None or scale.dtype != TensorProto.FLOAT:
+        return None
+    size, zero = number_in(scale), 0 if zero_point is None else number_in(zero_point)
+    if size is None or zero is None or not 0 < size < float("inf"):
+        return None
+    lowest, highest = code_range(code_type)
+    return {"scale": size, "lowest": float(lowest - int(zero)), "highest": float(highest - int(zero))}
+
+
+def _is_rounded(x: Value, steps: dict[str, float], reader: Node) -> bool:
+    """Whether `x` already lies on these steps. Another module's result does not count: a hook may change it."""
+    node = x.producer
+    while node is not None and node.kind in _SELECTING and node.stack == reader.stack:
+        node = node.present_inputs[0].producer
+    return node is not None and node.kind == FAKE_QUANTIZE and node.attributes == steps and node.stack == reader.stack
