@@ -12,6 +12,7 @@ class Options:
     trainable: bool = True
     optimize: bool = True
     float64: str = "exact"
+    dequantize: bool = False
 
     @property
     def flat(self) -> bool:
