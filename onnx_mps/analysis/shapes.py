@@ -22,6 +22,10 @@ def refined_shape(node: Node) -> Shape | None:
     """Of the first output, which already has what onnx inferred."""
     if node.kind in ("Reshape", "Expand", "ConstantOfShape"):
         return _requested_shape(node)
+    if node.kind == "Squeeze" and node.argument("axes", 1) in ([], ()):
+        # That means every axis of size 1, where onnx takes it for none.
+        source = node.present_inputs[0].shape
+        return None if source is None or Symbol in map(type, source) else tuple(n for n in source if n != 1)
     rule = _RULES.get(node.kind)
     if rule is None or not node.inputs or any(value.shape is None for value in node.present_inputs):
         return node.output.shape

@@ -31,7 +31,7 @@ def needs_reference(node: Node) -> bool:
     """Whether the node has no tensor meaning, and goes to `onnx.reference`."""
     if node.subgraphs or node.kind in _ANY_ELEMENTS or node.domain.startswith(CUSTOM):
         return False
-    if node.operator is None and (node.domain == "ai.onnx.ml" or node.kind in _SCHEMA_DEFINED):
+    if node.operator is None and node.kind in _SCHEMA_DEFINED:
         return True
     return not node.domain and any(value.dtype == TensorProto.STRING for value in node.present_inputs + node.outputs)
 

@@ -95,7 +95,7 @@ def open_model(source: ModelSource) -> ModelFile:
         contents, label = bytes(source), "The data"
         file = _parse(ModelFile(), label, contents, partial(io.BytesIO, contents))
     elif isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser().absolute()
+        path = Path(os.path.expanduser(source)).absolute()  # unlike Path's method, it accepts "~model.onnx"
         label = repr(os.fspath(source))
         with _open(path) as handle:
             mapped = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""

@@ -151,6 +151,8 @@ class _Importer:
             if not attribute.ref_attr_name or attribute.ref_attr_name in scope.attributes
         }
         domain = "" if proto.domain == "ai.onnx" else proto.domain
+        if self.inlines:  # these are annotations, which ONNX's checker ignores too
+            attributes = {name: attribute for name, attribute in attributes.items() if not name.startswith("__")}
         if proto.op_type == "Constant" and not domain and len(attributes) == 1 and proto.output:
             leaf = self.constant(proto.output[0], *attributes.popitem())
             if leaf.source and not scope.caller:
@@ -194,7 +196,7 @@ class _Importer:
         node.source = NodeSource(proto, scope.opsets.get(domain, 1), read)
         for name, attribute in attributes.items():
             if attribute.type == AttributeProto.GRAPH:
-                node.subgraphs[name] = self.graph(attribute.g, scope, _body_inputs(node))
+                node.subgraphs[name] = self.graph(attribute.g, scope, _body_inputs(node, attribute.g))
         settle_carried_ranks(node)
         if outputs and body_results is None:
             infer(node)
@@ -254,7 +256,7 @@ def _text(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _body_inputs(node: Node) -> list[Facts]:
+def _body_inputs(node: Node, body: GraphProto) -> list[Facts]:
     """What the node passes to its subgraph at the first step. Sizes may change at later ones."""
     passed = [value.facts if value else UNKNOWN for value in node.inputs]
 
@@ -263,9 +265,10 @@ def _body_inputs(node: Node) -> list[Facts]:
         return Facts(facts.dtype, unknown_sizes(rank), facts.containers)
 
     if node.kind == "Loop":
+        # The counter and the condition are scalars, unless the body declares them as vectors, as tf2onnx does.
+        shapes = [(1,) if declared_facts(info.type).shape else () for info in body.input[:2]]
         return [
-            Facts(TensorProto.INT64, ()),
-            Facts(TensorProto.BOOL, ()),
+            *map(Facts, (TensorProto.INT64, TensorProto.BOOL), shapes),
             *(less_axes(facts, 0) for facts in passed[2:]),
         ]
     batched = int(node.opset < 9)  # Scan then starts with the rows' lengths, and all else has a batch axis

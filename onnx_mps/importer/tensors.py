@@ -8,7 +8,6 @@ from functools import partial
 from typing import BinaryIO
 
 import numpy as np
-import onnx_ir
 import torch
 from onnx import TensorProto, numpy_helper
 from torch import Tensor
@@ -33,7 +32,8 @@ def tensor_bytes(tensor: TensorProto, file: ModelFile) -> Tensor:
     """As `raw_data` would hold them."""
     if tensor.data_location == TensorProto.EXTERNAL:
         return _read(_region(tensor, file), torch.uint8, (byte_count(tensor),))
-    return to_tensor(np.frombuffer(onnx_ir.serde.deserialize_tensor(tensor).tobytes(), np.uint8))
+    raw = tensor.raw_data or numpy_helper.from_array(_decode(tensor)).raw_data
+    return to_tensor(np.frombuffer(raw, np.uint8))
 
 
 def tensor_data(tensor: TensorProto, file: ModelFile) -> Data:

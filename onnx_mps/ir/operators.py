@@ -30,6 +30,7 @@ CONTEXT = {
     "wanted": "tuple[bool, ...]: one entry per output that the node lists, false where nothing reads it",
     "opset": "int: the version of the operator's domain that the node is under",
     "training": "bool: whether the module is in training mode",
+    "graph": "adds nodes: the function runs once at load, on values, and its nodes replace this one (see `ops.ml`)",
 }
 
 # Starts the domain of an operator that a user registered, so that no pass takes it for the built-in one.

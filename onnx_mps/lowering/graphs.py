@@ -68,7 +68,7 @@ def _body(outer: GraphBuilder, node: Node, name: str, sides: Sequence[str]) -> l
     for index, value in enumerate(graph.inputs):
         placeholder = builder.graph.placeholder(f"input_{index}")
         if is_loop and index < 2:  # the iteration and the condition are a Python int and bool
-            shared.contents[value] = symbols.objects(Symbol(None, placeholder))
+            shared.contents[value] = symbols.objects([Symbol(None, placeholder)], (1,) * (value.rank or 0))
         else:
             builder.hold(value, _side(builder, value), placeholder)
     _translate_nodes(builder, graph)

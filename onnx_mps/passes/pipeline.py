@@ -6,6 +6,7 @@ from onnx_mps.ir import Graph
 from onnx_mps.passes import ranges, swaps
 from onnx_mps.passes.cache_layouts import share_cache_layouts
 from onnx_mps.passes.cse import eliminate_common_subexpressions
+from onnx_mps.passes.expand import expand_operators
 from onnx_mps.passes.fold import fold_constants
 from onnx_mps.passes.frozen.batch_norm import fold_batch_norms
 from onnx_mps.passes.frozen.hoisting import hoist_weight_arithmetic
@@ -40,6 +41,7 @@ _FUSING_RULES = [rule for family in (activations, attention, rotary, padding, bi
 
 
 def run_passes(graph: Graph, *, optimize: bool, trainable: bool) -> None:
+    expand_operators(graph)
     unfuse_layers(graph)
     recognize_integer_products(graph)
     fold_constants(graph)

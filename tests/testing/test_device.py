@@ -148,6 +148,10 @@ def test_onnx_export_of_a_stock_module(model, x, path, dynamo):
     assert_close(torch.from_numpy(result), model(x).cpu())
 
 
+def test_forward_mode_derivatives(x):
+    assert_close(torch.func.jvp(lambda y: y * x + x, (x,), (x,))[1], x * x)
+
+
 def test_generate():
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)

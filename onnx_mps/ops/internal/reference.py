@@ -1,4 +1,4 @@
-"""Operators with no tensor meaning (strings, image decoding, ai.onnx.ml), run on the host by `onnx.reference`."""
+"""Operators with no tensor meaning (strings, image decoding). They run on the host, most by `onnx.reference`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from onnx import NodeProto, TensorProto, helper
 from torch import Tensor
 
 from onnx_mps.ir.arrays import from_numpy, to_numpy
+from onnx_mps.ops.helpers.rules import always, like
 from onnx_mps.ops.registry import op
 
 
@@ -37,10 +38,14 @@ def _as_declared(result: Any, onnx_type: int | None) -> Any:
     return result.astype(helper.tensor_dtype_to_np_dtype(onnx_type))
 
 
-@op("ZipMap", domain="ai.onnx.ml")
-def zip_map(
-    x: Tensor, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
-) -> list[dict[Any, float]]:
-    """scikit-learn's classifiers end in this, and `onnx.reference` lacks it."""
-    labels = classlabels_strings or classlabels_int64s
-    return [dict(zip(labels, row)) for row in x.reshape(-1, len(labels)).tolist()]
+@op("NumbersAsText", domain="onnx_mps", types=always(TensorProto.STRING), ranks=like(0))
+def numbers_as_text(x: Tensor, *, input_types: Sequence[int | None]) -> np.ndarray:
+    """Cast to string, spelt as onnxruntime spells it, since the text usually goes on to be looked up."""
+    array = to_numpy(x, input_types[0])
+
+    def spelt(number: Any) -> str:
+        if "float" not in array.dtype.name:
+            return str(int(number))
+        return f"{float(number):.8g}".replace("inf", "INF").replace("nan", "NaN")
+
+    return np.array([spelt(number) for number in array.flat], object).reshape(array.shape)

@@ -55,17 +55,28 @@ def mod(a: Operand, b: Operand, *, fmod: Literal[0, 1] = 0) -> Tensor:
     return where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest).copysign(b.detach())
 
 
+_EXACT_IN_EVERY_FLOAT = 256
+
+
 @op("Pow", expression="power(x, y)")
 def power(x: Tensor, y: TensorOrNumber) -> Tensor:
     if not isinstance(y, Tensor):
-        if x.is_floating_point():
+        # torch may round a number to the base's type, in which a large odd one becomes even.
+        if x.is_floating_point() and abs(y) <= _EXACT_IN_EVERY_FLOAT:
             return unless_empty(torch.pow, x, y)
-        y = x.new_full((), y, dtype=torch.float32 if isinstance(y, float) else torch.int64)
+        y = x.new_full(
+            (), y, dtype=torch.promote_types(x.dtype, torch.float32) if isinstance(y, float) else torch.int64
+        )
     if is_empty_on_mps(x) or is_empty_on_mps(y):
         return torch.broadcast_tensors(x, y)[0]
     if x.is_floating_point():
         common = torch.promote_types(x.dtype, y.dtype if y.is_floating_point() else torch.float32)
-        return torch.pow(x.to(common), y.to(common)).to(x.dtype)
+        exponent = y.to(common)
+        result = torch.pow(x.to(common), exponent).to(x.dtype)
+        if y.is_floating_point() or y.dtype.itemsize < 4:
+            return result
+        has_become_even = (y.long() & 1 == 1) & (exponent % 2 == 0)
+        return torch.where(has_become_even & x.signbit(), -result, result)
     if not y.is_floating_point():
         return integer_power(x, y.long())
     widest = widest_float(x)

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import functools
 import math
+import tomllib
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -44,12 +46,9 @@ def _format(name: str, elements: int, size: int) -> Callable[[Callable[[Tensor],
 def _build_table(name: str, device: torch.device) -> Tensor:
     if name in _LEVELS:
         return torch.tensor(_LEVELS[name], dtype=torch.float32, device=device)[:, None]
-    # The specification's codebooks, which onnx ships as data.
-    from onnx.reference.ops._gguf_codebooks import CODEBOOKS
-
-    width, levels, bits, digits = CODEBOOKS[name]
-    entries = [levels[(byte >> at) % 2**bits] for byte in bytes.fromhex(digits) for at in range(0, 8, bits)]
-    return torch.tensor(entries, dtype=torch.float32, device=device).reshape(-1, width)
+    codebook = tomllib.loads(Path(__file__).with_name("gguf_codebooks.toml").read_text())[name]
+    rows = [[codebook["levels"][int(digit)] for digit in row] for row in codebook["rows"].split()]
+    return torch.tensor(rows, dtype=torch.float32, device=device)
 
 
 _kept_table = functools.cache(_build_table)

@@ -184,12 +184,20 @@ def lp_normalization(input: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> 
 
 @op("MeanVarianceNormalization")
 def mean_variance_normalization(
-    x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 9.999999717180685e-10
+    x: Tensor,
+    *,
+    axes: Sequence[int] = (0, 2, 3),
+    epsilon: float = 9.999999717180685e-10,
+    across_channels: int = 0,
+    normalize_variance: int = 1,
 ) -> Tensor:
+    """The last two attributes are those of the experimental operator before opset 9."""
     if x.numel() == 0:
         return x
     wide = widen(x)
-    mean, variance = _moments(wide, axes)
+    mean, variance = _moments(wide, range(x.dim()) if across_channels else axes)
+    if not normalize_variance:
+        return (wide - mean).to(x.dtype)
     # The root of a zero variance has no finite gradient.
     flat = variance == 0
     deviation = variance.masked_fill(flat, 1).sqrt().masked_fill(flat, 0)

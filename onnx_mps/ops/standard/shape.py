@@ -41,7 +41,7 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @op("Squeeze", view=True)
 def squeeze(data: Tensor, axes: Ints | None = None) -> Tensor:
-    if axes is None:
+    if not axes:  # the specification is silent on an empty list, which onnxruntime reads as none
         return data.squeeze()
     for axis in axes:
         if data.shape[axis] != 1:

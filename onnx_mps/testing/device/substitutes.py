@@ -86,6 +86,7 @@ SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "_scaled_dot_product_efficient_attention": efficient_attention,
     "_fused_rms_norm": rms_norm,
     "native_batch_norm": batch_norm,
+    "_efficientzerotensor": aten.zeros.default,  # the CPU's has no memory to lend
     "native_dropout": dropout,
     "native_group_norm": group_norm,
     "native_group_norm_backward": group_norm_backward,

@@ -1,0 +1,25 @@
+"""Distances between two sets of points, which skl2onnx writes for nearest neighbours and Gaussian processes."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from onnx_mps.ops.contrib.domain import contrib_op
+from onnx_mps.ops.helpers.rules import always
+from onnx_mps.ops.helpers.widening import widen
+
+# The most differences that are held at once.
+_MOST_ELEMENTS = 1 << 24
+
+
+@contrib_op("CDist", ranks=always(2))
+def distances(a: Tensor, b: Tensor, *, metric: Literal["sqeuclidean", "euclidean"] = "sqeuclidean") -> Tensor:
+    """From the differences themselves: a matrix product would lose the distances of near points to cancellation."""
+    if a.shape[1:] != b.shape[1:]:
+        raise ValueError(f"points of shapes {list(a.shape)} and {list(b.shape)} cannot be compared")
+    parts = widen(a).split(max(_MOST_ELEMENTS // max(b.numel(), 1), 1))
+    squares = torch.cat([(part[:, None] - b).square().sum(2) for part in parts])
+    return (squares if metric == "sqeuclidean" else squares.sqrt()).to(a.dtype)
