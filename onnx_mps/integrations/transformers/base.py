@@ -13,8 +13,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from onnx_mps.errors import InputError
+from onnx_mps.integrations.transformers.configs import Json
 from onnx_mps.integrations.transformers.feeding import Feeder
 from onnx_mps.integrations.transformers.saving import Origin, save_checkpoint, save_folder
+from onnx_mps.nn.checkpointing import repeated_blocks, set_checkpointing
 from onnx_mps.nn.module import OnnxModule
 
 _INPUT_EMBEDDINGS = ("word_embeddings", "embed_tokens", "wte", "shared", "embed_in", "tok_embeddings", "embed")
@@ -27,6 +29,7 @@ class OnnxPreTrainedModel(PreTrainedModel):
     """A transformers model that computes with `onnx_module`, whose top-level layers are also its own attributes."""
 
     config_class = PreTrainedConfig
+    supports_gradient_checkpointing = True
     origin: Origin  # set by `from_pretrained`
 
     def __init__(self, config: PreTrainedConfig, module: OnnxModule, feeder: Feeder) -> None:
@@ -88,6 +91,27 @@ class OnnxPreTrainedModel(PreTrainedModel):
 
     def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
         self.onnx_module.set_submodule(str(self._output_embeddings), new_embeddings)
+
+    def activation_checkpointing_enable(
+        self, activation_checkpointing_kwargs: Json | None = None, every_n_layers: int = 1, offload: bool = False
+    ) -> None:
+        """Have the repeated blocks run again in backward. Checkpoints are never reentrant."""
+        if offload or set(activation_checkpointing_kwargs or ()) - {"use_reentrant"}:
+            raise InputError("Checkpointing takes no option but every_n_layers and use_reentrant.")
+        if not (blocks := repeated_blocks(self)):
+            raise InputError("There is nothing to checkpoint: the model is frozen, or its file has no repeated blocks.")
+        self.activation_checkpointing_disable()
+        set_checkpointing(blocks[::every_n_layers], True)
+
+    def activation_checkpointing_disable(self) -> None:
+        set_checkpointing(list(self.modules()), False)
+
+    @property
+    def is_activation_checkpointing(self) -> bool:
+        return any(module.is_gradient_checkpointing for module in self.modules() if isinstance(module, OnnxModule))
+
+    def enable_input_require_grads(self) -> None:
+        """Only reentrant checkpoints need the hook that transformers adds here, which would stop a model being saved."""
 
     def save_pretrained(
         self,

@@ -107,10 +107,26 @@ def test_trainer_trains_and_resumes(built, name, tmp_path):
     assert resumed.evaluate()["eval_loss"] == pytest.approx(after, rel=1e-4)
 
 
+@pytest.mark.parametrize("name", ["classifier", "gpt2", "genai", "t5"])
+def test_checkpointing_keeps_less_and_changes_no_gradient(built, name):
+    model, kept, gradients = onnx_mps.from_pretrained(built(name)[0]), [], []
+    for enabled in (False, True):
+        if enabled:
+            model.activation_checkpointing_enable()
+        assert model.is_activation_checkpointing == enabled
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x, saved=saved: saved.append(x) or x, lambda x: x):
+            loss = model(**labelled(name)).loss
+        kept.append(len(saved))
+        gradients.append(torch.autograd.grad(loss, model.get_input_embeddings().weight))
+    assert kept[1] < kept[0]
+    torch.testing.assert_close(*gradients)
+
+
 def test_label_smoothing_shifts_a_decoders_labels(built, tmp_path):
-    folder, original = built("gpt2")
+    folder, original = built("genai")
     ours, theirs = (
-        trainer_for(each, "gpt2", tmp_path, label_smoothing_factor=0.1).evaluate()["eval_loss"]
+        trainer_for(each, "genai", tmp_path, label_smoothing_factor=0.1).evaluate()["eval_loss"]
         for each in (onnx_mps.from_pretrained(folder), copy.deepcopy(original))
     )
     assert ours == pytest.approx(theirs, rel=1e-4)
