@@ -111,7 +111,7 @@ class OnnxPreTrainedModel(PreTrainedModel):
         return any(module.is_gradient_checkpointing for module in self.modules() if isinstance(module, OnnxModule))
 
     def enable_input_require_grads(self) -> None:
-        """Only reentrant checkpoints need the hook that transformers adds here, which would stop a model being saved."""
+        """Only reentrant checkpoints need the hook that transformers adds, and a hooked model cannot be saved."""
 
     def save_pretrained(
         self,

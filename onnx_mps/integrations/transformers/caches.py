@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer
@@ -16,6 +17,7 @@ from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.nn.calling import Port
 
 _PAST_KEY = re.compile(r"past_key_values\.(\d+)\.(decoder\.|encoder\.)?key")
+_SPARE_ROWS = 128
 
 
 class _Layer(NamedTuple):
@@ -24,12 +26,33 @@ class _Layer(NamedTuple):
     past: tuple[str, str]
     present: tuple[str, str]
     empty: tuple[tuple[int, int, torch.dtype], ...]  # heads, their size, and the type
+    window: int  # 0 unless the graph expects a buffer of at least that many rows
+
+
+class BufferLayer(DynamicLayer):
+    """A layer whose tensors have more rows than tokens.
+
+    A graph drops old tokens from such a buffer once it is full. We enlarge it before then, so that going back a few
+    tokens stays possible, as it is in every other layer.
+    """
+
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self.length = length
+
+    def get_seq_length(self) -> int:
+        return self.length if self.is_initialized else 0
+
+    def crop(self, tokens_to_remove: int) -> None:
+        self.length -= abs(tokens_to_remove)
 
 
 class CachePorts:
     """The inputs and outputs of a graph that are its cache. False if it has none."""
 
-    def __init__(self, inputs: Mapping[str, Port], outputs: Sequence[str], config: PreTrainedConfig) -> None:
+    def __init__(
+        self, inputs: Mapping[str, Port], outputs: Sequence[str], config: PreTrainedConfig, windows: Mapping[str, int]
+    ) -> None:
         self.own: list[_Layer] = []  # self-attention
         self.cross: list[_Layer] = []  # attention to the encoder
         for match in sorted(filter(None, map(_PAST_KEY.fullmatch, inputs)), key=lambda match: int(match[1])):
@@ -37,8 +60,11 @@ class CachePorts:
             present = (past[0].replace("past_key_values", "present"), past[1].replace("past_key_values", "present"))
             if past[1] not in inputs or not set(present) <= set(outputs):
                 raise UnsupportedError([f"the cache's input {past[0]!r} lacks its values or its outputs {present}"])
-            layer = _Layer(past, present, tuple(_empty(inputs[name], config) for name in past))
+            layer = _Layer(
+                past, present, tuple(_empty_size(inputs[name], config) for name in past), windows.get(past[0], 0)
+            )
             (self.cross if match[2] == "encoder." else self.own).append(layer)
+        self._windowed = [layer for layer in self.own if layer.window]
 
     def __bool__(self) -> bool:
         return bool(self.own)
@@ -46,25 +72,38 @@ class CachePorts:
     def new_cache(self) -> Cache:
         return EncoderDecoderCache(DynamicCache(), DynamicCache()) if self.cross else DynamicCache()
 
-    def read(self, cache: Cache | None, batch: int, device: torch.device) -> dict[str, Tensor]:
-        """The graph's inputs. Before the first step they have no rows."""
-        if cache is None or not cache.get_seq_length():
-            sizes = {name: size for layer in self.own + self.cross for name, size in zip(layer.past, layer.empty)}
-            empty = {
-                (heads, width, dtype): torch.empty(batch, heads, 0, width, dtype=dtype, device=device)
-                for heads, width, dtype in set(sizes.values())
-            }
-            return {name: empty[size] for name, size in sizes.items()}
+    def read(self, cache: Cache | None, batch: int, new_tokens: int, device: torch.device) -> dict[str, Tensor]:
+        """The graph's inputs for a step."""
+        past = 0 if cache is None else cache.get_seq_length()
+        feeds = self._stored(cache) if past else self._empty(batch, device)
+        for layer in self._windowed:
+            rows = max(past + new_tokens, layer.window)
+            for name in layer.past:
+                if (held := feeds[name].shape[2]) < rows:
+                    feeds[name] = F.pad(feeds[name], (0, 0, 0, rows + _SPARE_ROWS - held))
+        return feeds
+
+    def _empty(self, batch: int, device: torch.device) -> dict[str, Tensor]:
+        sizes = {name: size for layer in self.own + self.cross for name, size in zip(layer.past, layer.empty)}
+        empty = {
+            (heads, width, dtype): torch.empty(batch, heads, 0, width, dtype=dtype, device=device)
+            for heads, width, dtype in set(sizes.values())
+        }
+        return {name: empty[size] for name, size in sizes.items()}
+
+    def _stored(self, cache: Cache) -> dict[str, Tensor]:
         feeds = {}
         for layers, part in self._parts(cache):
-            if len(part.layers) != len(layers) or any(type(layer) is not DynamicLayer for layer in part.layers):
+            if len(part.layers) != len(layers) or any(
+                type(layer) not in (DynamicLayer, BufferLayer) for layer in part.layers
+            ):
                 raise InputError(f"The cache must have {len(layers)} layers that each keep all their keys and values.")
             for ports, layer in zip(layers, part.layers):
                 feeds[ports.past[0]], feeds[ports.past[1]] = layer.keys, layer.values
         return feeds
 
-    def write(self, cache: Cache, results: Mapping[str, Tensor]) -> None:
-        """Store the graph's outputs. Only the first step's results for the encoder mean anything."""
+    def write(self, cache: Cache, results: Mapping[str, Tensor], length: int) -> None:
+        """Store the graph's outputs, which hold `length` tokens. Those for the encoder count only at the first step."""
         parts = self._parts(cache)
         if cache.get_seq_length():
             del parts[1:]
@@ -75,7 +114,9 @@ class CachePorts:
             if self.cross:
                 cache.is_updated = dict.fromkeys(range(len(self.cross)), True)
         for layers, part in parts:
-            for ports, layer in zip(layers, part.layers):
+            for index, (ports, layer) in enumerate(zip(layers, part.layers)):
+                if ports.window:
+                    part.layers[index] = layer = BufferLayer(length)
                 layer.keys, layer.values = results[ports.present[0]], results[ports.present[1]]
                 if not layer.is_initialized:
                     layer.is_initialized, layer.device = True, layer.keys.device
@@ -92,7 +133,7 @@ class CachePorts:
         return parts
 
 
-def _empty(port: Port, config: PreTrainedConfig) -> tuple[int, int, torch.dtype]:
+def _empty_size(port: Port, config: PreTrainedConfig) -> tuple[int, int, torch.dtype]:
     """Some exporters leave the number of heads, or their size, to the configuration."""
     if port.shape is None or len(port.shape) != 4 or isinstance(port.shape[2], int):
         raise UnsupportedError(

@@ -14,7 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from onnx_mps.errors import InputError
 from onnx_mps.integrations.transformers.base import OnnxPreTrainedModel, as_output
-from onnx_mps.integrations.transformers.feeding import Feeder
+from onnx_mps.integrations.transformers.feeding import PER_TOKEN, Feeder
 from onnx_mps.integrations.transformers.split_decoders import SWITCH
 from onnx_mps.nn.module import OnnxModule
 
@@ -43,23 +43,35 @@ class _Decoder(OnnxPreTrainedModel, GenerationMixin):
             use_cache = getattr(self.config, "use_cache", True)
         if cache is None and use_cache and self.feeder.cache:
             cache = self.feeder.cache.new_cache()
-        ids = given["input_ids"]
-        if SWITCH in self.feeder.inputs and cache and ids is not None and ids.shape[1] > 1 and cache.get_seq_length():
+        tokens = given["input_ids"] if given["input_ids"] is not None else given["inputs_embeds"]
+        if tokens is None:
+            raise InputError("Pass input_ids or inputs_embeds.")
+        length = tokens.shape[-1] if given["input_ids"] is not None else tokens.shape[1]
+        if length > 1 and SWITCH in self.feeder.inputs and cache is not None and cache.get_seq_length():
             # The branch with a cache is traced on one token, and many such exports are right for no other length.
-            steps = [self._run(_one_token(given, index), cache, is_causal=True) for index in range(ids.shape[1])]
+            steps = [self._run(_part(given, i, i + 1, length), cache, is_causal=True) for i in range(length)]
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
             return {"logits": torch.cat([step["logits"] for step in steps], 1)[:, kept], "cache": cache}
+        is_packed = self.feeder.counts_tokens and given["attention_mask"] is not None
+        if length > 1 and is_packed and self.feeder.gives_only_last_logits:
+            # Packing would put padding last, so the last token gets a step of its own.
+            between = self.feeder.cache.new_cache() if cache is None else cache
+            self._run(_part(given, 0, length - 1, length), between, is_causal=True)
+            return self._run(_part(given, length - 1, length, length), between, is_causal=True) | {"cache": cache}
         return self._run(given, cache, is_causal=True, logits_to_keep=logits_to_keep) | {"cache": cache}
 
+    def _logits_for_loss(self, results: Mapping[str, Any]) -> Tensor:
+        if self.feeder.gives_only_last_logits and SWITCH not in self.feeder.inputs:
+            raise InputError("This file gives only the last token's logits, so it has no loss for labels.")
+        return results["logits"].contiguous()
 
-def _one_token(given: Mapping[str, Any], index: int) -> dict[str, Any]:
-    step = dict(given)
-    for name in ("input_ids", "position_ids", "token_type_ids"):
-        if given.get(name) is not None:
-            step[name] = given[name][:, index : index + 1]
-    if (mask := given.get("attention_mask")) is not None:
-        step["attention_mask"] = mask[:, : mask.shape[1] - given["input_ids"].shape[1] + index + 1]
-    return step
+
+def _part(given: Mapping[str, Any], start: int, stop: int, length: int) -> dict[str, Any]:
+    """The arguments for some of `length` new tokens."""
+    part = dict(given) | {name: given[name][:, start:stop] for name in PER_TOKEN if given.get(name) is not None}
+    if (mask := given["attention_mask"]) is not None:
+        part["attention_mask"] = mask[:, : mask.shape[1] - length + stop]
+    return part
 
 
 class OnnxModelForCausalLM(_Decoder):
@@ -85,7 +97,7 @@ class OnnxModelForCausalLM(_Decoder):
         inputs |= {"inputs_embeds": inputs_embeds, "token_type_ids": token_type_ids}
         results = self._decode(inputs, cache, use_cache, logits_to_keep)
         if labels is not None or shift_labels is not None:
-            logits, count = results["logits"].contiguous(), inputs.get("num_items_in_batch")
+            logits, count = self._logits_for_loss(results), inputs.get("num_items_in_batch")
             results["loss"] = ForCausalLMLoss(logits, labels, logits.shape[-1], count, shift_labels=shift_labels)
         return as_output(CausalLMOutputWithPast, results, return_dict)
 
@@ -163,7 +175,7 @@ class OnnxModelForSeq2SeqLM(_Decoder):
             inputs["encoder_attention_mask"] = attention_mask
         results = self._decode(inputs, cache, use_cache) | {"encoder_last_hidden_state": encoder_outputs[0]}
         if labels is not None:
-            logits, count = results["logits"].contiguous(), inputs.get("num_items_in_batch")
+            logits, count = self._logits_for_loss(results), inputs.get("num_items_in_batch")
             results["loss"] = ForMaskedLMLoss(logits, labels.contiguous(), logits.shape[-1], count)
         return as_output(Seq2SeqLMOutput, results, return_dict)
 

@@ -11,13 +11,14 @@ from torch import Tensor
 from transformers import Cache, PreTrainedConfig
 
 from onnx_mps.errors import InputError
+from onnx_mps.integrations.transformers.attention_nodes import AttentionNodes
 from onnx_mps.integrations.transformers.caches import CachePorts
 from onnx_mps.integrations.transformers.padding import Packing
 from onnx_mps.integrations.transformers.split_decoders import SWITCH
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.nn.module import OnnxModule
 
-_PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
+PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
 # Their old exports number the positions themselves, padding included, and learn a vector for each.
 _LEARNED_POSITIONS = ("gpt2", "gpt_neo", "gpt_bigcode")
 
@@ -26,18 +27,20 @@ class Feeder:
     """What a module's inputs and outputs mean. It holds no tensors and not the module.
 
     names: the usual name of each input or output that the graph calls otherwise.
-    counts_tokens: see `padding`.
     """
 
     def __init__(
-        self, module: OnnxModule, config: PreTrainedConfig, names: Mapping[str, str], counts_tokens: bool
+        self, module: OnnxModule, config: PreTrainedConfig, names: Mapping[str, str], attention: AttentionNodes
     ) -> None:
         self.inputs = {names.get(port.name, port.name): port for port in module.onnx_inputs}
         self.outputs = {names.get(port.name, port.name): port for port in module.onnx_outputs}
-        self.cache = CachePorts(self.inputs, list(self.outputs), config.get_text_config(decoder=True))
+        windows = {names.get(name, name): rows for name, rows in attention.windows.items()}
+        self.cache = CachePorts(self.inputs, list(self.outputs), config.get_text_config(decoder=True), windows)
         self.results = [name for name in self.outputs if not name.startswith("present.")]
-        self.counts_tokens = counts_tokens
+        self.counts_tokens = attention.counts_tokens
         self.model_type = config.model_type
+        logits = self.outputs.get("logits")
+        self.gives_only_last_logits = bool(self.cache and logits and (logits.shape or ())[1:-1] == (1,))
 
     @property
     def needs_positions(self) -> bool:
@@ -70,9 +73,11 @@ class Feeder:
             self._supply(feeds, tokens, past)
             if self.counts_tokens and is_padded:
                 packing = Packing(feeds["attention_mask"], tokens.shape[1])
-                feeds |= {name: packing.pack(feeds[name]) for name in _PER_TOKEN if name in feeds}
+                feeds |= {name: packing.pack(feeds[name]) for name in PER_TOKEN if name in feeds}
                 feeds["attention_mask"] = packing.mask
-            feeds |= self.cache.read(cache, len(tokens), module.device)
+                if "position_ids" in feeds and given.get("position_ids") is None:
+                    feeds["position_ids"] = packing.positions()
+            feeds |= self.cache.read(cache, len(tokens), tokens.shape[1], module.device)
         if "num_logits_to_keep" in self.inputs:
             is_simple = packing is None and isinstance(logits_to_keep, int)
             feeds["num_logits_to_keep"] = torch.tensor(logits_to_keep if is_simple else 0, device="cpu")
@@ -81,7 +86,7 @@ class Feeder:
         outputs = dict(zip(self.outputs, [returned] if len(self.outputs) == 1 else returned))
         results = {name: outputs[name] for name in self.results}
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        if packing is not None:
+        if packing is not None and not self.gives_only_last_logits:
             results = {
                 name: _unpacked(packing, given["attention_mask"], tokens, result, kept if name == "logits" else None)
                 for name, result in results.items()
@@ -89,7 +94,7 @@ class Feeder:
         elif is_causal and "logits" in results:
             results["logits"] = results["logits"][:, kept]
         if cache is not None:
-            self.cache.write(cache, outputs)
+            self.cache.write(cache, outputs, past + tokens.shape[1])
         return results
 
     def _supply(self, feeds: dict[str, Any], tokens: Tensor, past: int) -> None:
@@ -108,8 +113,8 @@ class Feeder:
         if "position_ids" in self.inputs:
             if "position_ids" in feeds:
                 positions = feeds["position_ids"]
-            elif mask is not None and (self.counts_tokens or self.model_type == "opt"):
-                positions = _positions_under(mask, length)
+            elif mask is not None and self.model_type == "opt":  # which alone skips padding by default
+                positions = (mask.long().cumsum(-1) * mask.long() - 1)[:, -length:]
             else:
                 positions = torch.arange(past, past + length, device=device)
             feeds["position_ids"] = positions.expand(shape) if positions.ndim <= len(shape) else positions
@@ -138,14 +143,10 @@ class Feeder:
                     "This file has no input position_ids and counts padding as positions, so it cannot run a batch "
                     "that is padded on the left. Pass the prompts one by one, or export it with a newer optimum."
                 )
-            if mask is not None and ((value == _positions_under(mask, length)) | (mask[:, -length:] == 0)).all():
+            if mask is not None and ((value == mask.cumsum(-1)[:, -length:] - 1) | (mask[:, -length:] == 0)).all():
                 return
         names = ", ".join(repr(name) for name in self.inputs if not name.startswith("past_key_values."))
         raise InputError(f"This file has no input for {name!r}. It takes {names}.")
-
-
-def _positions_under(mask: Tensor, length: int) -> Tensor:
-    return (mask.long().cumsum(-1)[:, -length:] - 1).clamp(min=0)
 
 
 def _refuse_padding(mask: Tensor, is_causal: bool) -> None:

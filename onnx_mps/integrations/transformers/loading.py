@@ -16,13 +16,13 @@ from onnx_mps.api import load
 from onnx_mps.errors import ModelFileError, UnsupportedError
 from onnx_mps.importer.files import open_model
 from onnx_mps.integrations.transformers import configs, encoders
+from onnx_mps.integrations.transformers.attention_nodes import AttentionNodes
 from onnx_mps.integrations.transformers.base import OnnxPreTrainedModel
 from onnx_mps.integrations.transformers.configs import CONFIG, GENERATION_CONFIG, Json
 from onnx_mps.integrations.transformers.decoders import OnnxEncoder, OnnxModelForCausalLM, OnnxModelForSeq2SeqLM
 from onnx_mps.integrations.transformers.feeding import Feeder
 from onnx_mps.integrations.transformers.folders import Folder, open_folder
 from onnx_mps.integrations.transformers.layouts import GENAI_CONFIG, Layout, choose_layout, nearest
-from onnx_mps.integrations.transformers.padding import counts_tokens
 from onnx_mps.integrations.transformers.saving import Origin, current_settings
 from onnx_mps.integrations.transformers.split_decoders import Interface, join
 from onnx_mps.text import printable
@@ -72,13 +72,13 @@ def from_pretrained(
 
     source: Any = folder.fetch_model(layout.model)
     file = open_model(source)
-    packs = counts_tokens(file.proto.graph)
+    attention = AttentionNodes.of(file.proto.graph)
     if layout.with_past:
         later = open_model(folder.fetch_model(layout.with_past))
         origin.interfaces = [Interface.of(file.proto.graph), Interface.of(later.proto.graph)]
         source = join(file, later)
     module = load(source, **load_options)
-    feeder = Feeder(module, config, names, packs)
+    feeder = Feeder(module, config, names, attention)
     if feeder.cache and not hasattr(config.get_text_config(decoder=True), "num_hidden_layers"):
         config.num_hidden_layers = len(feeder.cache.own)  # `generate` sizes its cache by it
 
@@ -87,7 +87,7 @@ def from_pretrained(
         if "logits" not in feeder.results:
             raise UnsupportedError([f"{layout.model!r} has no output 'logits'. Open its files with onnx_mps.load"])
         encoder_module = load(folder.fetch_model(layout.encoder), **load_options)
-        encoder = OnnxEncoder(config, encoder_module, Feeder(encoder_module, config, {}, False))
+        encoder = OnnxEncoder(config, encoder_module, Feeder(encoder_module, config, {}, AttentionNodes(False, {})))
         model = _encoder_decoder_class(config)(config, module, feeder, encoder)
         _share_embedding(model)
     else:

@@ -8,40 +8,30 @@ The cache stays in the graph's order.
 from __future__ import annotations
 
 import torch
-from onnx import GraphProto
 from torch import Tensor
-
-
-def counts_tokens(graph: GraphProto) -> bool:
-    """Whether a GroupQueryAttention node gets its lengths by summing the mask."""
-    subgraphs = (attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g"))
-    if any(map(counts_tokens, subgraphs)):
-        return True
-    sums: set[str] = set()  # and what is computed from them
-    for node in graph.node:
-        if node.op_type == "GroupQueryAttention":
-            return not sums.isdisjoint(node.input[5:6])
-        if node.op_type == "ReduceSum" or not sums.isdisjoint(node.input):
-            sums.update(node.output)
-    return False
 
 
 class Packing:
     """The order that puts the real ones of `length` new tokens first. `mask` covers the cache too.
 
-    The new padding counts as real, so that every row continues right behind its cached tokens. No real token sees
-    it, since it comes after them, and the next step overwrites it.
+    Behind a cache the new padding counts as real, so that every row continues right after its cached tokens. No real
+    token sees it, since it comes after them, and the next step overwrites it.
     """
 
     def __init__(self, mask: Tensor, length: int) -> None:
         past = mask.shape[1] - length
         columns = torch.arange(mask.shape[1], device=mask.device)
-        self.mask = (columns < mask[:, :past].sum(1, keepdim=True) + length).to(mask.dtype)
+        self._cached, self._new = mask[:, :past].sum(1, keepdim=True), columns[:length]
+        self.mask = (columns < (self._cached + length if past else mask.sum(1, keepdim=True))).to(mask.dtype)
         self._places: Tensor | None = None
         if length > 1:
             real = mask[:, past:] != 0
             reals_so_far = real.cumsum(1)
-            self._places = torch.where(real, reals_so_far - 1, reals_so_far[:, -1:] + columns[:length] - reals_so_far)
+            self._places = torch.where(real, reals_so_far - 1, reals_so_far[:, -1:] + self._new - reals_so_far)
+
+    def positions(self) -> Tensor:
+        """Of the packed tokens."""
+        return self._cached + self._new
 
     def pack(self, tokens: Tensor) -> Tensor:
         """Reorder [batch, length, ...] for the graph."""

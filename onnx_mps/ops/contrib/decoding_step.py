@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,13 +17,23 @@ from onnx_mps.ops.contrib.cache_buffers import Buffers, capacity_for, claim, han
 Operands = tuple[Any, ...]
 
 
+class Settings(NamedTuple):
+    heads: int
+    kv_heads: int
+    total: int
+    window: int
+    slides: int  # whether a full cache drops its oldest tokens
+    rotates: int
+    interleaved: int
+
+
 def decode_step(
-    operands: Operands, settings: tuple[int, ...], factors: tuple[float, ...]
+    operands: Operands, settings: Settings, factors: tuple[float, ...]
 ) -> tuple[Tensor, Tensor, Tensor] | None:
     """The result and the next cache, or None for a call that the shader does not serve. See `decode_attention`."""
     query, key, value, past_key, past_value, lengths, *options = operands
-    heads, kv_heads, total, window, interleaved, rotates = settings
-    if _is_recorded(operands) or not _fits(operands, heads, kv_heads, total, rotates):
+    heads, _, total, window, _, _, interleaved = settings
+    if _is_recorded(operands) or not _fits(operands, settings):
         return None
     _, _, rows, size = past_key.shape
     rows, factors = max(rows, total), (float(factors[0] or size**-0.5), *factors[1:])
@@ -57,9 +67,10 @@ def _is_recorded(operands: Operands) -> bool:
     return wants_gradient(*operands)
 
 
-def _fits(operands: Operands, heads: int, kv_heads: int, total: int, rotates: int) -> bool:
+def _fits(operands: Operands, settings: Settings) -> bool:
     """Metal checks no shape and no type, so whatever is unusual goes to the general operator, which does."""
     query, key, value, past_key, past_value, lengths, cos, sin, positions, bias, sinks, query_norm, key_norm = operands
+    heads, kv_heads, total, window, slides, rotates, _ = settings
     if past_value is None or past_key.ndim != 4:
         return False
     (batch, past_heads, rows, size), dtype = past_key.shape, query.dtype
@@ -71,6 +82,7 @@ def _fits(operands: Operands, heads: int, kv_heads: int, total: int, rotates: in
     if not (
         tokens_fit
         and 1 < total <= rows + 1
+        and (not slides or (0 < window <= rows and total <= rows))
         and size % 4 == 0
         and 0 < size <= LARGEST_HEAD
         and heads % kv_heads == 0

@@ -12,7 +12,7 @@ from torch import Tensor
 from onnx_mps.ir.operators import Attributes
 from onnx_mps.mps.workarounds import attention as fused
 from onnx_mps.ops.contrib.cache_layout import Layout, Sizes, lay_out, update_cache, update_quantized_cache
-from onnx_mps.ops.contrib.decoding_step import decode_step
+from onnx_mps.ops.contrib.decoding_step import Settings, decode_step
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.rules import Facts, always
 from onnx_mps.ops.registry import Int
@@ -121,14 +121,22 @@ def group_query_attention(
     v_quant_type: _Quantization = "NONE",
 ) -> tuple[Tensor | Layout | None, ...]:
     """`layout` is no input of the schema: it is the last result of an earlier layer with the same lengths."""
-    is_plain = k_quant_type == v_quant_type == "NONE" and not (sliding_window_cache or qk_output or smooth_softmax == 1)
+    is_plain = k_quant_type == v_quant_type == "NONE" and not (qk_output or smooth_softmax == 1)
     if query.is_mps and is_plain and past_key is not None and query_seqlens is None and local_window_size != 0:
         tables = (cos_cache, sin_cache, position_ids) if do_rotary else (None, None, None)
         operands = (query, key, value, past_key, past_value, seqlens_k, *tables, attention_bias, head_sink)
         epsilons = (q_norm_epsilon or qk_norm_epsilon, k_norm_epsilon or qk_norm_epsilon)
         if results := decode_step(
             (*operands, q_norm_weight, k_norm_weight),
-            (num_heads, kv_num_heads, total_sequence_length, local_window_size, rotary_interleaved, do_rotary),
+            Settings(
+                num_heads,
+                kv_num_heads,
+                total_sequence_length,
+                local_window_size,
+                sliding_window_cache,
+                do_rotary,
+                rotary_interleaved,
+            ),
             (scale, softcap, *epsilons),
         ):
             return *results, None, None

@@ -12,6 +12,8 @@ BUILDERS = {
     "gpt2 without positions": partial(folders.gpt2_folder, positions=False),
     "genai": folders.genai_folder,
     "genai in 4 bits": partial(folders.genai_folder, four_bit=True),
+    "genai with a window": partial(folders.genai_folder, window=4),
+    "genai with only the last logits": partial(folders.genai_folder, last_logits=True),
     "t5": lambda folder: folders.encoder_decoder_folder(folder, folders.t5()),
     "whisper": lambda folder: folders.encoder_decoder_folder(folder, folders.whisper()),
     "bert": partial(

@@ -148,14 +148,16 @@ def encoder_decoder_folder(folder, model):
     return model
 
 
-def genai_folder(folder, four_bit=False):
+def genai_folder(folder, four_bit=False, window=None, last_logits=False):
     """A Llama in the operators and names of onnxruntime-genai's model builder.
 
-    With `four_bit`, its matrices are rounded to 4 bits in the original too.
+    With `four_bit`, its matrices are rounded to 4 bits in the original too. With a `window` it is a Mistral.
     """
     kv_heads, size = 2, 16
     sizes = {"num_key_value_heads": kv_heads, "head_dim": size, "intermediate_size": 64, "max_position_embeddings": 64}
-    model = original("LlamaForCausalLM", **SIZES, **TOKENS, **sizes)
+    sizes |= {"sliding_window": window} if window else {}
+    model = original("MistralForCausalLM" if window else "LlamaForCausalLM", **SIZES, **TOKENS, **sizes)
+    sliding = {"local_window_size": window, "sliding_window_cache": 1} if window else {}
     nodes, tensors = [], {"one": np.array([1]), "axis": np.array(1)}
 
     def add(op, name, inputs, outputs=None, **attributes):
@@ -206,6 +208,7 @@ def genai_folder(folder, four_bit=False):
         attended = add(
             "GroupQueryAttention", f"{scope}/attn/GroupQueryAttention", [*inputs, "cos_cache", "sin_cache"],
             [f"{scope}/attended", *present[2 * i : 2 * i + 2]], num_heads=HEADS, kv_num_heads=kv_heads, do_rotary=1,
+            **sliding,
         )  # fmt: skip
         x = add("Add", f"{scope}/Add", [x, linear(f"{path}.self_attn.o_proj", attended)])
         normed = norm(f"{path}.post_attention_layernorm", x)
@@ -214,13 +217,16 @@ def genai_folder(folder, four_bit=False):
         x = add(
             "Add", f"{scope}/Add_1", [x, linear(f"{path}.mlp.down_proj", add("Mul", f"{scope}/mlp/Mul", [gate, up]))]
         )
+    if last_logits:
+        tensors["last"] = np.array([-1])
+        x = add("Gather", "/lm_head/prune/Gather", [x, "last"], axis=1)
     linear("lm_head", norm("model.norm", x), ["logits"])
 
     info = helper.make_tensor_value_info
     inputs = [info("input_ids", TensorProto.INT64, ["batch", "new"])]
     inputs += [info("attention_mask", TensorProto.INT64, ["batch", "total"])]
     inputs += [info(name, TensorProto.FLOAT, ["batch", kv_heads, "past", "kv_cache_dim"]) for name in past]
-    outputs = [info("logits", TensorProto.FLOAT, ["batch", "new", VOCABULARY])]
+    outputs = [info("logits", TensorProto.FLOAT, ["batch", 1 if last_logits else "new", VOCABULARY])]
     outputs += [info(name, TensorProto.FLOAT, ["batch", kv_heads, "total", "kv_cache_dim"]) for name in present]
     stored = [numpy_helper.from_array(np.ascontiguousarray(a).reshape(a.shape), name) for name, a in tensors.items()]
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
@@ -247,4 +253,4 @@ def save_tokenizer(folder):
 
     tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="w0").save_pretrained(folder)

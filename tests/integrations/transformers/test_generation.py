@@ -9,7 +9,14 @@ from transformers import BatchEncoding, StaticCache
 import onnx_mps
 from tests.integrations.transformers.folders import ids
 
-DECODERS = ["gpt2", "gpt2 without a cache", "genai", "genai in 4 bits"]
+DECODERS = [
+    "gpt2",
+    "gpt2 without a cache",
+    "genai",
+    "genai in 4 bits",
+    "genai with a window",
+    "genai with only the last logits",
+]
 SEARCHES = {
     "greedy": {},
     "beams": {"num_beams": 3, "num_return_sequences": 2},
@@ -47,7 +54,7 @@ def test_encoder_decoders(built, name, file_name, device):
         assert_same_tokens(model, original, batch, num_beams=2)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "genai"])
+@pytest.mark.parametrize("name", ["gpt2", "genai", "genai with a window"])
 @pytest.mark.parametrize(
     "options",
     [{"do_sample": True, "top_k": 8}, {"prompt_lookup_num_tokens": 2}, {"prefill_chunk_size": 4}],
@@ -99,7 +106,7 @@ def test_several_tokens_behind_an_encoder_decoders_cache(built):
     torch.testing.assert_close(ours, original(text, decoder_input_ids=answer).logits[:, 2:], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "genai in 4 bits", "t5"])
+@pytest.mark.parametrize("name", ["gpt2", "genai in 4 bits", "genai with a window", "t5"])
 def test_a_step_neither_waits_nor_uploads(built, name, counts):
     model = onnx_mps.from_pretrained(built(name)[0], trainable=False).to("mps")
     prompt, token = ids(4).to("mps"), ids(1).to("mps")

@@ -1,5 +1,9 @@
 """Published folders against the transformers models that they were made from, or against onnxruntime."""
 
+import re
+import shutil
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -9,6 +13,7 @@ from transformers import AutoProcessor, AutoTokenizer, WhisperForConditionalGene
 import onnx_mps
 from tests import zoo
 from tests.graphs import run_onnxruntime
+from tests.integrations.transformers.folders import ids, save_tokenizer
 
 pytestmark = pytest.mark.download
 
@@ -69,6 +74,18 @@ def test_launches_of_one_smollm2_step(smollm2, counts):
     assert not counts.waits and not counts.uploads
     for ours, theirs in zip(results, expected):
         assert (ours.cpu() - theirs).norm() < 1e-3 * theirs.norm()
+
+
+def test_the_manuals_examples_run(built, accelerator, tmp_path, monkeypatch):
+    if accelerator != "mps":
+        pytest.skip("the examples are written for mps")
+    save_tokenizer(folder := shutil.copytree(built("genai in 4 bits")[0], tmp_path / "model"))
+    page = (Path(__file__).parents[3] / "docs/hugging-face.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    namespace = {"folder": folder, "dataset": [{"input_ids": row, "labels": row} for row in ids(6)]}
+    for example in re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
+        exec(example, namespace)
+    assert (tmp_path / "tuned/genai_config.json").exists()
 
 
 def test_a_plain_load_names_its_missing_inputs_briefly(smollm2):

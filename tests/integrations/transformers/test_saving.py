@@ -43,7 +43,7 @@ def test_onnxruntime_runs_a_saved_encoder_decoder(built, decoders, tmp_path):
     text, answer = {"input_ids": ids(6).numpy(), "attention_mask": mask(6).numpy()}, ids(4)
     feeds = {"encoder_hidden_states": run(files[0], text)["last_hidden_state"], "input_ids": answer[:, :3].numpy()}
     feeds |= {"encoder_attention_mask": text["attention_mask"], "use_cache_branch": torch.tensor([False]).numpy()}
-    feeds |= {name: tensor.numpy() for name, tensor in model.feeder.cache.read(None, 2, "cpu").items()}
+    feeds |= {name: tensor.numpy() for name, tensor in model.feeder.cache.read(None, 2, 3, "cpu").items()}
     first = run(files[1], feeds)
     feeds |= {name.replace("present", "past_key_values"): array for name, array in first.items()}
     second = run(

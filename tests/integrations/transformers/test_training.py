@@ -50,6 +50,14 @@ def test_an_encoder_has_named_outputs_and_defaults(built, device):
         model(ids(4), labels=ids(4))
 
 
+@pytest.mark.parametrize("name", ["gpt2", "genai"])
+def test_labels_that_include_padding(built, name):
+    folder, original = built(name)
+    batch = labelled(name) | {"labels": ids(6)}
+    ours, theirs = (each(**batch).loss for each in (onnx_mps.from_pretrained(folder), original))
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
+
+
 def test_left_padding_gives_the_originals_logits(built):
     folder, original = built("genai")
     real = mask(6).flip(1)
