@@ -16,7 +16,14 @@ Json = dict[str, Any]
 
 # These describe PyTorch code that is not run here, and some can name code to download.
 _ABOUT_CODE = ("auto_map", "custom_pipelines", "quantization_config", "attn_implementation", "experts_implementation")
-_GENAI_SEARCH = ("min_length", "no_repeat_ngram_size", "num_beams", "num_return_sequences", "repetition_penalty")
+# With the value at which each does nothing. transformers warns about some if they are set at all.
+_GENAI_SEARCH = {
+    "min_length": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "repetition_penalty": 1,
+}
 _GENAI_SAMPLING = ("do_sample", "temperature", "top_k", "top_p")
 _GENAI_BEAMS = ("early_stopping", "length_penalty")
 _GENAI_OTHER_GRAPHS = ("encoder", "embedding", "vision", "speech")
@@ -59,7 +66,7 @@ def settings_from_genai(genai: Json) -> tuple[Json, Json]:
         "max_position_embeddings": model["context_length"],
         "head_dim": decoder["head_size"],
     }  # fmt: skip
-    generation = tokens | _pick(search, _GENAI_SEARCH)
+    generation = tokens | {key: search[key] for key, idle in _GENAI_SEARCH.items() if search.get(key, idle) != idle}
     if search.get("do_sample"):
         generation |= _pick(search, _GENAI_SAMPLING)
     if search.get("num_beams", 1) > 1:
