@@ -85,8 +85,9 @@ class Operator:
 
     elementwise: each element of the result depends only on the inputs' elements at its place, after broadcasting.
     expression: that dependence in the Metal language, over the function's parameters as floats. It implies
-        `elementwise`. A variadic operator combines `a` and `b`. Where an attribute chooses between formulas, this
-        is a function of the attributes, which gives None for a case that has no formula.
+        `elementwise`. A variadic operator combines `a` and `b`. It may call the functions of
+        `mps/kernels/generated/formulas.h`, and LARGEST is the result's largest finite number. Where the formula
+        depends on an attribute or on an omitted input, this is a function of the arguments by name.
     moves: the inputs whose elements it only selects, repeats or rearranges.
     view: the result can share the first input's memory. It implies that this input is moved.
     reduces: it combines the elements along some axes, so the result is no larger than the input.
@@ -110,7 +111,7 @@ class Operator:
     types: Rule | None = None
     ranks: Rule | None = None
     elementwise: bool = False
-    expression: str | Callable[[Attributes], str | None] | None = None
+    expression: str | Callable[[Attributes], str] | None = None
     moves: tuple[str, ...] = ()
     view: bool = False
     reduces: bool = False

@@ -10,7 +10,7 @@ import keyword
 import math
 import operator
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import CodeType
 from typing import Any
 
@@ -18,7 +18,10 @@ from torch import fx
 
 from onnx_mps.lowering import program
 from onnx_mps.lowering.containers import LOOP
+from onnx_mps.lowering.fusable import LAYER_CLASS, PURE
 from onnx_mps.nn import running
+from onnx_mps.nn.fusion.chains import fuse_chains
+from onnx_mps.nn.fusion.tables import remember_tables
 from onnx_mps.nn.layers.dispatch import call_layer
 
 
@@ -29,7 +32,8 @@ class Code:
     variables: the name of each node's result.
     """
 
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, *, remembers: bool = True) -> None:
+        graph = _fused(graph, remembers)
         self.variables = {node: f"v{index}" for index, node in enumerate(graph.nodes)}
         self.lines: list[list[fx.Node]] = [[]]
         self._globals: dict[str, Any] = {"__name__": __name__}
@@ -122,6 +126,18 @@ class Code:
         name = self._names.setdefault(id(value), f"g{len(self._names)}")
         self._globals[name] = value
         return name
+
+
+def _fused(graph: fx.Graph, remembers: bool) -> fx.Graph:
+    """A copy with the rewrites of `nn/fusion`."""
+    if not any(PURE in node.meta or LAYER_CLASS in node.meta for node in graph.nodes):
+        return graph
+    copy = fx.Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    if remembers:
+        remember_tables(copy, partial(Code, remembers=False))
+    fuse_chains(copy)
+    return copy
 
 
 @lru_cache(maxsize=256)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,12 +19,15 @@ from onnx_mps.mps.kernels.library import METAL_TYPES, DryLibrary, Library, read_
 from onnx_mps.mps.kernels.watching import is_transformed, is_watched
 
 Arguments = tuple[Any, ...]
+Built = TypeVar("Built")
 Probe = Callable[[torch.dtype, torch.Generator], Iterable[Arguments]]
 
 # Relative, and absolute for values under 1: a few roundings of each type.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # Metal numbers threads in 32 bits.
 TOO_MANY_ELEMENTS = 2**31
+# Starts the name of the thread on which a shader is compiled and probed.
+PROBE_THREAD = "onnx-mps probe"
 
 
 class ShaderFallbackWarning(RuntimeWarning):
@@ -118,10 +121,10 @@ class MetalKernel:
                     limit = TOLERANCES.get(expected.dtype, 0.0)
                     torch.testing.assert_close(got.cpu(), expected, rtol=limit, atol=limit, equal_nan=True)
 
-    def compile(self, dtype: torch.dtype) -> Library:
+    def compile(self, dtype: torch.dtype, device: torch.device | str = "mps") -> Library:
         """The shader compiled for mps and probed. Raises whatever went wrong."""
         library = Library(torch.mps.compile_shader(self.source_for(dtype)))
-        self.check(partial(self.launch, library), self.cases(dtype))
+        self.check(partial(self.launch, library), self.cases(dtype), device)
         return library
 
     def _compute(self, arguments: Arguments) -> Any:
@@ -137,35 +140,38 @@ class MetalKernel:
                 fits = False
             if not (self.strided or tensor.is_contiguous()):
                 ready[position] = tensor.contiguous()
-        if fits and (library := self._libraries.get(dtype) or self._library(dtype or torch.float32)):
+        if fits and (library := self._libraries.get(dtype) or self._library(dtype or torch.float32, arguments[0])):
             return self.launcher(library, *ready)
         # Like a shader's results, which the compiler was promised: fresh and contiguous.
         results = self.twin(*arguments)
         copies = tuple(result.clone(memory_format=torch.contiguous_format) for result in as_tuple(results))
         return copies[0] if isinstance(results, Tensor) else copies
 
-    def _library(self, dtype: torch.dtype) -> Library | None:
+    def _library(self, dtype: torch.dtype, first: Tensor) -> Library | None:
         if dtype not in self._libraries:
             with self._lock:
                 if dtype not in self._libraries:
-                    self._libraries[dtype] = self._compile_or_warn(dtype) if dtype in self.dtypes else None
+                    build = partial(self.compile, dtype, first.device)
+                    self._libraries[dtype] = checked_or_warn(build, self.name, dtype) if dtype in self.dtypes else None
         return self._libraries[dtype]
 
-    def _compile_or_warn(self, dtype: torch.dtype) -> Library | None:
-        try:
-            # A new thread is free of the caller's autocast, default device, tracers and transforms.
-            with ThreadPoolExecutor(1) as clean:
-                return clean.submit(self.compile, dtype).result()
-        except Exception as error:
-            warnings.warn(
-                f"The Metal kernel {self.name!r} cannot be used for {dtype}; plain torch operators take its place, "
-                "with the same results at a lower speed. Please report this message to the kernel's authors, with "
-                f"the file that `onnx-mps selftest --json` writes (torch {torch.__version__}, {platform.platform()})."
-                f"\n{type(error).__name__}: {error}",
-                ShaderFallbackWarning,
-                stacklevel=2,
-            )
-            return None
+
+def checked_or_warn(build: Callable[[], Built], name: str, dtype: torch.dtype) -> Built | None:
+    """What `build` gives, which compiles and probes a shader. If that raises: None, after a warning."""
+    try:
+        # A new thread is free of the caller's autocast, default device, tracers and transforms.
+        with ThreadPoolExecutor(1, PROBE_THREAD) as clean:
+            return clean.submit(build).result()
+    except Exception as error:
+        warnings.warn(
+            f"The Metal kernel {name!r} cannot be used for {dtype}; plain torch operators take its place, "
+            "with the same results at a lower speed. Please report this message to the kernel's authors, with "
+            f"the file that `onnx-mps selftest --json` writes (torch {torch.__version__}, {platform.platform()})."
+            f"\n{type(error).__name__}: {error}",
+            ShaderFallbackWarning,
+            stacklevel=2,
+        )
+        return None
 
 
 def moved(arguments: Arguments, device: torch.device | str) -> Arguments:

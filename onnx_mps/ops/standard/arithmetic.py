@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from onnx_mps.ir.operators import Attributes
 from onnx_mps.mps.workarounds.empty import is_empty_on_mps, unless_empty
 from onnx_mps.mps.workarounds.integers import integer_power
 from onnx_mps.mps.workarounds.unsigned import SIGNED, divide_unsigned, from_ordered, to_ordered
@@ -109,7 +110,12 @@ def minimum(*data: Operand) -> Tensor:
     return _bound(*_tensor_and_others(data), torch.clamp_max, torch.minimum)
 
 
-@op("Clip", expression="smaller(larger(x, min), max)")
+def _clip_expression(arguments: Attributes) -> str:
+    low, high = "-LARGEST" if arguments["min"] is None else "min", "LARGEST" if arguments["max"] is None else "max"
+    return f"smaller(larger(x, {low}), {high})"
+
+
+@op("Clip", expression=_clip_expression)
 def clip(x: Tensor, min: TensorOrNumber | None = None, max: TensorOrNumber | None = None) -> Tensor:
     if x.is_floating_point():
         # An omitted bound is the largest finite number, so it still clips an infinity.

@@ -1,0 +1,95 @@
+"""A chain of elementwise operators: what a generated shader computes, and its twin."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+# What the casts in a chain convert to: one dtype, or the dtype that holds each ONNX type now.
+Types = torch.dtype | dict[int, torch.dtype] | None
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor of a chain. The operands are numbered first, then the result of each step."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of an operator's function.
+
+    arguments, keywords: those of the call, with a `Slot` for each tensor.
+    expression: the same in Metal. `variables` gives each of its names a tensor or a number.
+    types_keyword: for a cast, the keyword under which it takes the chain's `Types`. The shader rounds as it does.
+    """
+
+    function: Callable[..., Tensor]
+    arguments: tuple[Any, ...]
+    keywords: Mapping[str, Any]
+    expression: str
+    variables: Mapping[str, Slot | float]
+    types_keyword: str | None = None
+
+    def run(self, values: Sequence[Any], types: Types) -> Tensor:
+        arguments = [values[each.index] if isinstance(each, Slot) else each for each in self.arguments]
+        if self.types_keyword:
+            return self.function(*arguments, **self.keywords, **{self.types_keyword: types})
+        return self.function(*arguments, **self.keywords)
+
+
+class Layer(NamedTuple):
+    """The layer that a chain takes along.
+
+    kind: its class at load. Adapters and parametrisations change that.
+    is_watched: whether calling a module would do more than its class's `forward`, as with a hook.
+    call: calls a module, which is done wherever the shader cannot stand in for it.
+    """
+
+    kind: type[nn.Module]
+    is_watched: Callable[[Any], bool]
+    call: Callable[[Any, Tensor], Any]
+
+
+class Chain:
+    """Steps that lead from `operands` tensors to one result. Without steps, the result is the only operand.
+
+    numbers: the steps' constants, which reach the shader as an argument, so that its source does not depend on them.
+    structure: equal for chains that differ only in those numbers.
+    """
+
+    def __init__(self, operands: int, steps: Sequence[Step]) -> None:
+        self.operands, self.steps = operands, tuple(steps)
+        meanings = [meaning for step in steps for meaning in step.variables.values()]
+        # Metal cannot bind an empty list.
+        self.numbers = [float(meaning) for meaning in meanings if not isinstance(meaning, Slot)] or [0.0]
+        self.structure: Hashable = (operands, *map(_structure, steps))
+        last_reader = {each.index: step for step in steps for each in step.arguments if isinstance(each, Slot)}
+        self._spent = [[index for index, reader in last_reader.items() if reader is step] for step in steps]
+
+    def twin(self, *operands: Tensor, types: Types = None) -> Tensor:
+        """The chain in torch operators. Each temporary is freed after its last use."""
+        values: list[Any] = list(operands)
+        for step, spent in zip(self.steps, self._spent):
+            values.append(step.run(values, types))
+            for index in spent:
+                values[index] = None
+        return values[-1]
+
+    def dtypes(self, operands: Sequence[Tensor], types: Types) -> tuple[torch.dtype, ...]:
+        """The dtype of each slot. The twin decides them, on one element, so torch's rules of promotion hold."""
+        values = [torch.ones([1] * min(x.dim(), 1), dtype=x.dtype, device="cpu") for x in operands]
+        for step in self.steps:
+            values.append(step.run(values, types))
+        return tuple(value.dtype for value in values)
+
+
+def _structure(step: Step) -> Hashable:
+    wiring = tuple((name, meaning if isinstance(meaning, Slot) else None) for name, meaning in step.variables.items())
+    settings = tuple((name, repr(value)) for name, value in step.keywords.items() if name not in step.variables)
+    return step.function, step.expression, wiring, settings

@@ -1,0 +1,65 @@
+// A convolution, its bias, then a chain whose first operand is their result. A thread gives one element.
+#include "chain.h"
+
+// As in convolution.py.
+enum Setting {
+  IS_SUMMED, HAS_BIAS, CHANNELS, HEIGHT, WIDTH, INPUT_CHANNELS, INPUT_HEIGHT, INPUT_WIDTH, GROUP_CHANNELS, GROUP_INPUTS,
+  KERNEL_HEIGHT, KERNEL_WIDTH, STRIDE_Y, STRIDE_X, PADDING_Y, PADDING_X, DILATION_Y, DILATION_X
+};
+#define SETTING(name) int(settings[name])
+
+// `image` starts at the first channel of the group, and `weight` at the filter.
+inline float weighted_sum(
+    device const Result* image, device const Result* weight, constant long* settings, int top, int left) {
+  const int height = SETTING(INPUT_HEIGHT), width = SETTING(INPUT_WIDTH), inputs = SETTING(GROUP_INPUTS);
+  const int rows = SETTING(KERNEL_HEIGHT), columns = SETTING(KERNEL_WIDTH);
+  float sum = 0.0f;
+  for (int i = 0, y = top; i < rows; ++i, y += SETTING(DILATION_Y)) {
+    for (int j = 0, x = left; j < columns; ++j, x += SETTING(DILATION_X)) {
+      if (uint(y) >= uint(height) || uint(x) >= uint(width)) continue;
+      const int pixel = y * width + x, tap = i * columns + j;
+      sum += float(image[pixel]) * float(weight[tap]);
+#pragma unroll 8
+      for (int k = 1; k < inputs; ++k) {
+        sum += float(image[pixel + k * height * width]) * float(weight[tap + k * rows * columns]);
+      }
+    }
+  }
+  return sum;
+}
+
+// With IS_SUMMED, torch has already left the sums in `result`.
+kernel void strided_convolution(
+    device Result* result [[buffer(0)]],
+    device const Result* images [[buffer(1)]],
+    device const Result* weight [[buffer(2)]],
+    device const Result* bias [[buffer(3)]],
+    constant long* settings [[buffer(4)]],
+    constant long* layout [[buffer(5)]],
+    constant float* numbers [[buffer(6)]],
+$buffers
+    uint position [[thread_position_in_grid]]) {
+  // A row of the layout is one channel of one sample.
+  const uint length = ROW_LENGTH, row = position / length, pixel = position - row * length;
+  const uint sample = position / (length * uint(SETTING(CHANNELS))), channel = row - sample * uint(SETTING(CHANNELS));
+
+  float sum;
+  if (SETTING(IS_SUMMED)) {
+    sum = float(result[position]);
+  } else {
+    const uint y = pixel / uint(SETTING(WIDTH)), x = pixel - y * uint(SETTING(WIDTH));
+    const uint group = channel / uint(SETTING(GROUP_CHANNELS)), inputs = uint(SETTING(GROUP_INPUTS));
+    const uint first = sample * uint(SETTING(INPUT_CHANNELS)) + group * inputs;
+    sum = weighted_sum(
+        images + first * uint(SETTING(INPUT_HEIGHT) * SETTING(INPUT_WIDTH)),
+        weight + channel * inputs * uint(SETTING(KERNEL_HEIGHT) * SETTING(KERNEL_WIDTH)),
+        settings,
+        int(y) * SETTING(STRIDE_Y) - SETTING(PADDING_Y),
+        int(x) * SETTING(STRIDE_X) - SETTING(PADDING_X));
+  }
+  const float convolved = SETTING(HAS_BIAS) ? sum + float(bias[channel]) : sum;
+
+  uint starts[OPERANDS + 1];
+  find_row(layout, row, starts);
+  result[position] = Result(CHAIN_AT(pixel));
+}
