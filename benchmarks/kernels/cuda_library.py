@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import importlib.util
 import re
-from collections.abc import Callable, Sequence
-from functools import partial
+import sysconfig
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from cuda.bindings import driver, nvrtc
-from torch import Tensor
 
 from onnx_mps.testing import Parameter, Signature, parse_kernels, preprocess
+from onnx_mps.testing.toolchain import build
 
 ENTRY_PREFIX = "metal_"
-CONSTANT_BYTES = 256
-DEFAULT_GROUP = 256
+# The longest list that a launch can carry.
+CONSTANT_BYTES = 576
 HEADER = Path(__file__).with_name("metal_stdlib.cuh")
 
 
@@ -34,6 +37,8 @@ def _formal_and_actual(parameter: Parameter) -> tuple[str | None, str]:
         return None, f"entry::{parameter.builtin}()"
     if parameter.address_space == "device":
         return f"{parameter.type} {name}", name
+    if re.fullmatch(r"(long|float)\s*&", parameter.type):
+        return f"const {parameter.type.rstrip('& ')} {name}", name
     pointer = f"(const {parameter.type.rstrip('*& ')}*){name}.bytes"
     return f"const __grid_constant__ entry::Constants {name}", f"*{pointer}" if "&" in parameter.type else pointer
 
@@ -63,28 +68,21 @@ def compile_cubin(source: str, architecture: str) -> bytearray:
     return cubin
 
 
-def _bound(argument: Any) -> np.ndarray:
-    if isinstance(argument, Tensor):
-        return np.array([argument.data_ptr()], np.uint64)
-    items = argument if isinstance(argument, Sequence) else [argument]
-    constants = np.zeros(CONSTANT_BYTES, np.uint8).view(np.float32 if isinstance(items[0], float) else np.int64)
-    constants[: len(items)] = items
-    return constants
-
-
-def _three(sizes: int | Sequence[int]) -> list[int]:
-    return [*([sizes] if isinstance(sizes, int) else sizes), 1, 1][:3]
-
-
-def _launch(
-    function: Any, *arguments: Any, threads: int | Sequence[int], group_size: int | Sequence[int] = DEFAULT_GROUP
-) -> None:
-    total, group = _three(threads), _three(group_size)
-    grid = [-(-count // size) for count, size in zip(total, group)]
-    values = [*map(_bound, arguments), np.array(total, np.uint32)]
-    addresses = np.array([value.ctypes.data for value in values], np.uint64)
-    stream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
-    checked(driver.cuLaunchKernel(function, *grid, *group, 0, stream, addresses.ctypes.data, 0))
+@cache
+def native_launcher() -> ModuleType:
+    """launcher.cpp, built as an extension module."""
+    flags = [
+        "-O2",
+        "-shared",
+        "-fPIC",
+        f"-DCONSTANT_BYTES={CONSTANT_BYTES}",
+        f"-I{sysconfig.get_path('include')}",
+        "-ldl",
+    ]
+    path = build("launcher.so", Path(__file__).with_name("launcher.cpp").read_text(), flags)
+    spec = importlib.util.spec_from_file_location("launcher", path)
+    assert spec
+    return importlib.util.module_from_spec(spec)
 
 
 class CudaShaders:
@@ -92,6 +90,8 @@ class CudaShaders:
         torch.zeros(1, device="cuda")  # makes torch's context current for the driver
         cubin = np.frombuffer(compile_cubin(source, "sm_{}{}".format(*torch.cuda.get_device_capability())), np.uint8)
         self._module = checked(driver.cuModuleLoadData(cubin.ctypes.data))
+        self._context = checked(driver.cuCtxGetCurrent())
 
     def __getattr__(self, name: str) -> Callable[..., None]:
-        return partial(_launch, checked(driver.cuModuleGetFunction(self._module, f"{ENTRY_PREFIX}{name}".encode())))
+        function = checked(driver.cuModuleGetFunction(self._module, f"{ENTRY_PREFIX}{name}".encode()))
+        return native_launcher().function(int(function), int(self._context), torch._C._cuda_getCurrentRawStream)

@@ -104,6 +104,14 @@ def _decoding(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Worklo
     yield Workload("rotary", "Llama-3-8B, 512 queries", (*prompt, torch.arange(512)[None], 64, False, False))
 
 
+def _masks_and_tables(dtype: torch.dtype) -> Iterator[Workload]:
+    if dtype == torch.float32:
+        causal = torch.full((16, 1, 512, 512), torch.finfo(dtype).min).triu(1)
+        yield Workload("lighten_mask", "a causal mask, 16×512×512", (causal, False))
+        yield Workload("write_table", "8 sizes", (torch.zeros(1, dtype=torch.int64), list(range(8)), []))
+
+
 def workloads(dtype: torch.dtype) -> list[Workload]:
     generator = torch.Generator().manual_seed(0)
-    return [*_quantized(dtype, generator), *_vision(dtype, generator), *_decoding(dtype, generator)]
+    families = _quantized, _vision, _decoding
+    return [workload for family in families for workload in family(dtype, generator)] + list(_masks_and_tables(dtype))

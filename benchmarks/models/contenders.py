@@ -11,7 +11,7 @@ from torch import nn
 
 import onnx_mps
 
-OURS, FROZEN, ORIGINAL = "onnx-mps", "onnx-mps frozen", "original"
+OURS, FROZEN, ORIGINAL, COMPILED, FLOOR = "default", "frozen", "original", "torch.compile", "floor"
 PEERS = ("onnx2torch", "onnx2pytorch", "onnx2fx")
 
 

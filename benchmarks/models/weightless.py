@@ -3,32 +3,40 @@
 from __future__ import annotations
 
 import math
+import shutil
+import zlib
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-_LARGEST_KEPT = 8192
+_LARGEST_KEPT, _SAMPLE = 8192, 1024
+_SAMPLED = "sampled"
 
 
 def strip(source: Path, target: Path) -> None:
-    """Each big matrix leaves only its standard deviation, in its doc string."""
-    model = onnx.load(source)
+    """Copy a folder of the zoo. Each big tensor leaves only a random sample of its elements."""
+    target.mkdir(parents=True, exist_ok=True)
+    model = onnx.load(source / "model.onnx")
     for tensor in model.graph.initializer:
-        if tensor.data_type == onnx.TensorProto.FLOAT and math.prod(tensor.dims) > _LARGEST_KEPT:
-            tensor.doc_string = f"{numpy_helper.to_array(tensor).std(dtype=np.float64):.6g}"
-            tensor.ClearField("raw_data")
-    onnx.save(model, target)
+        if math.prod(tensor.dims) > _LARGEST_KEPT:
+            sample = np.random.default_rng(0).choice(numpy_helper.to_array(tensor).ravel(), _SAMPLE)
+            stub = onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
+            stub.raw_data, stub.doc_string = sample.tobytes(), _SAMPLED
+            tensor.CopyFrom(stub)
+    onnx.save(model, target / "model.onnx")
+    for config in source.glob("*genai_config.json"):
+        shutil.copy(config, target)
 
 
 def refill(source: Path, target: Path) -> None:
-    """A matrix and its stored transpose get the same values again, so tied weights stay tied."""
-    model = onnx.load(source)
+    """Copy a stripped folder, with each tensor drawn anew from its sample."""
+    shutil.copytree(source, target)
+    model = onnx.load(source / "model.onnx")
     for tensor in model.graph.initializer:
-        if tensor.doc_string and not tensor.raw_data:
-            shape, generator = tuple(tensor.dims), np.random.default_rng(list(tensor.doc_string.encode()))
-            is_wide = len(shape) == 2 and shape[0] < shape[1]
-            values = generator.standard_normal(shape[::-1] if is_wide else shape, np.float32)
-            tensor.raw_data = ((values.T if is_wide else values) * np.float32(tensor.doc_string)).tobytes()
-    onnx.save(model, target)
+        if tensor.doc_string == _SAMPLED:
+            sample = np.frombuffer(tensor.raw_data, onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
+            generator = np.random.default_rng(zlib.crc32(tensor.name.encode()))
+            tensor.raw_data = sample[generator.integers(_SAMPLE, size=math.prod(tensor.dims), dtype=np.int16)].tobytes()
+    onnx.save(model, target / "model.onnx")

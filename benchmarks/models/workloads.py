@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 import torchvision
@@ -21,6 +21,8 @@ class Workload:
     """The originals have random weights. `has_batch_norm`: a training step runs in training mode.
 
     Otherwise it runs in eval mode, since an exported graph has no dropout.
+    quantized: other files of the same model, each with the error that it is allowed beside onnxruntime.
+    compiled: `torch.compile` of the original is timed too, at the first batch size.
     """
 
     file: str
@@ -28,6 +30,8 @@ class Workload:
     inputs: Callable[[int], list[np.ndarray]]
     batches: tuple[int, int]
     has_batch_norm: bool = False
+    quantized: Mapping[str, float] = field(default_factory=dict)
+    compiled: bool = False
 
 
 class FirstOutput(nn.Module):
@@ -68,10 +72,24 @@ def noise(*shape: int) -> np.ndarray:
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
+def photos(batch: int) -> list[np.ndarray]:
+    return [noise(batch, 3, 224, 224)]
+
+
 WORKLOADS = {
-    "MiniLM": Workload("minilm", minilm, text, (1, 64)),
+    "MiniLM": Workload(
+        "minilm", minilm, text, (1, 64), quantized={"minilm_q4": 1e-3, "minilm_int8": 5e-2}, compiled=True
+    ),
+    "MobileNetV3": Workload("mobilenetv3_ts", torchvision.models.mobilenet_v3_small, photos, (1, 128), compiled=True),
+    "ResNet-18": Workload(
+        "resnet18_bn",
+        torchvision.models.resnet18,
+        photos,
+        (1, 64),
+        has_batch_norm=True,
+        quantized={"resnet18_qdq": 5e-2},
+    ),
     "DistilGPT2": Workload("distilgpt2_dynamo", distilgpt2, lambda n: text(n)[:2], (1, 16)),
     "Whisper encoder": Workload("whisper_enc_ts", whisper, lambda n: [noise(n, 80, 3000)], (1, 16)),
-    "ResNet-18": Workload("resnet18_bn", torchvision.models.resnet18, lambda n: [noise(n, 3, 224, 224)], (1, 64), True),
     "U-Net": Workload("unet_ts", lambda: zoo.torch_model("unet"), lambda n: [noise(n, 3, 128, 128), noise(n)], (1, 64)),
 }
