@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS, FLOAT8_VIEWS, TORCH_TYPES, Packed
+from onnx_mps.mps.kernels.watching import is_watched
+from onnx_mps.mps.kernels.write_table import LONGEST_TABLE, write_table
 
 # Up to this many fills cost less than a copy from the host, which drains the device's queue.
 _MOST_FILLS = 16
@@ -61,7 +63,7 @@ def move(value: Any, device: torch.device | str, dtype: torch.dtype | None) -> A
 
 def place_small(tensor: Tensor, device: torch.device, dtype: torch.dtype | None) -> Tensor:
     """A result of host arithmetic, on the device."""
-    fillable = 0 < tensor.numel() <= _MOST_FILLS and tensor.dtype in _FILLABLE and not tensor.requires_grad
+    fillable = 0 < tensor.numel() <= LONGEST_TABLE and tensor.dtype in _FILLABLE and not tensor.requires_grad
     if device.type == "cpu" or torch.compiler.is_compiling() or not fillable:
         return move(tensor, device, dtype)
     return fill(to_list(tensor.to(dtype=dtype)), tensor.shape, device, dtype or tensor.dtype)
@@ -70,8 +72,13 @@ def place_small(tensor: Tensor, device: torch.device, dtype: torch.dtype | None)
 def fill(items: Sequence[Any], shape: Sequence[int], device: torch.device | str, dtype: torch.dtype) -> Tensor:
     if len(items) == 1:
         return torch.full(shape, items[0], device=device, dtype=dtype)
-    if 0 < len(items) <= _MOST_FILLS and str(device) != "cpu":
-        return torch.stack([torch.full((), item, device=device, dtype=dtype) for item in items]).reshape(shape)
+    if 0 < len(items) <= LONGEST_TABLE and str(device) != "cpu":
+        like = torch.empty(1, device=device, dtype=dtype if dtype.is_floating_point else torch.int64)
+        if like.is_mps and not is_watched(()):
+            lists = ([], list(map(float, items))) if dtype.is_floating_point else (list(map(int, items)), [])
+            return write_table(like, *lists).to(dtype).reshape(shape)
+        if len(items) <= _MOST_FILLS:
+            return torch.stack([torch.full((), item, device=device, dtype=dtype) for item in items]).reshape(shape)
     return torch.tensor(items, device=device, dtype=dtype).reshape(shape)
 
 

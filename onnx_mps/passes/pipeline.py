@@ -18,10 +18,12 @@ from onnx_mps.passes.fuse import (
     biases,
     einsum,
     group_norm,
+    heads,
     log_softmax,
     no_ops,
     norms,
     padding,
+    reshaped_attention,
     rotary,
 )
 from onnx_mps.passes.fuse.matching import apply_rules
@@ -36,8 +38,10 @@ from onnx_mps.passes.unfuse import unfuse_layers
 _LAYER_RULES = [
     rule._replace(crosses_modules=True) for family in (norms, group_norm, affine, log_softmax) for rule in family.RULES
 ]
-_SIMPLIFYING_RULES = [*no_ops.RULES, *einsum.RULES, *ranges.RULES]
-_FUSING_RULES = [rule for family in (activations, attention, rotary, padding, biases) for rule in family.RULES]
+_SIMPLIFYING_RULES = [*no_ops.RULES, *einsum.RULES, *ranges.RULES, *heads.RULES]
+_FUSING_RULES = [
+    rule for family in (activations, attention, reshaped_attention, rotary, padding, biases) for rule in family.RULES
+]
 
 
 def run_passes(graph: Graph, *, optimize: bool, trainable: bool) -> None:
@@ -64,4 +68,5 @@ def run_passes(graph: Graph, *, optimize: bool, trainable: bool) -> None:
         hoist_weight_arithmetic(graph)
     if optimize:
         share_cache_layouts(graph)
+        apply_rules(graph, heads.LATE_RULES)
         apply_rules(graph, swaps.RULES)

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnx_mps.mps.kernels.lighten_mask import lighten_mask
+from onnx_mps.mps.kernels.watching import is_watched
 from onnx_mps.mps.workarounds import faults
 from onnx_mps.mps.workarounds.empty import hollow
 from onnx_mps.mps.workarounds.matmul import LONG_SUM, matmul
@@ -60,14 +62,15 @@ def level_mask(mask: Tensor, *, blind_rows_are_zero: int = 0) -> tuple[Tensor, T
     """
     if mask.numel() == 0:
         return mask, None
+    if not (torch.is_grad_enabled() or mask.dtype == torch.float16 or torch.is_autocast_enabled(mask.device.type)):
+        lighten = lighten_mask.twin if mask.dim() == 0 or is_watched((mask,)) else lighten_mask
+        return lighten(mask, bool(blind_rows_are_zero)), None
     lowest = torch.finfo(mask.dtype).min
     peak = mask.detach().amax(-1, keepdim=True)
     if blind_rows_are_zero:
         peak = peak.clamp_min(lowest)
-    if torch.is_grad_enabled() or mask.dtype == torch.float16 or torch.is_autocast_enabled(mask.device.type):
-        drowning = -(DROWNING**2) if mask.dtype == torch.float64 else max(DROWNING, lowest / 2)
-        return mask - peak, peak > drowning
-    return mask.sub(peak.hardshrink(-lowest / 2), alpha=0.5), None
+    drowning = -(DROWNING**2) if mask.dtype == torch.float64 else max(DROWNING, lowest / 2)
+    return mask - peak, peak > drowning
 
 
 def attention_under_any_mask(

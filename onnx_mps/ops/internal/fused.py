@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from onnx import TensorProto
 from torch import Tensor
 
 from onnx_mps.mps.workarounds.attention import attention, level_mask
-from onnx_mps.ops.registry import op
+from onnx_mps.mps.workarounds.matmul import matmul
+from onnx_mps.ops.registry import Ints, op
+from onnx_mps.ops.standard.binary import where
+from onnx_mps.ops.standard.shape import reshape
 
 Shape = tuple[int, ...]
 
@@ -34,17 +38,18 @@ def fused_attention(
     over_root_of_size: int = 0,
     groups: int = 1,
     is_causal: int = 0,
+    mask_is_zero: int = 0,
 ) -> Tensor:
     """`softmax(q @ k.mT * scale + mask) @ v`, with all the broadcasting of that formula.
 
-    Each head of `k` and `v` stands for `groups` consecutive ones.
+    Each head of `k` and `v` stands for `groups` consecutive ones. With `mask_is_zero` only its shape counts.
     """
     if over_root_of_size:
         scale /= math.sqrt(q.shape[-1] or 1)
     if live_rows is not None:
         q = q * live_rows
     if _is_plain(q.shape, k.shape, v.shape, () if mask is None else mask.shape, groups):
-        return attention(q, k, v, mask, scale=scale, is_causal=bool(is_causal))
+        return attention(q, k, v, None if mask_is_zero else mask, scale=scale, is_causal=bool(is_causal))
     if groups > 1:
         k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
     return _broadcast_attention(q, k, v, mask, scale, bool(is_causal))
@@ -82,6 +87,43 @@ def _common_shape(shapes: list[Shape]) -> list[int]:
             if shape[axis] != 1:
                 common[axis] = shape[axis]
     return common
+
+
+@op("ReshapedAttention", domain="onnx_mps")
+def reshaped_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    shape: Ints,
+    mask: Tensor,
+    restored: Ints,
+    bias: Tensor | None = None,
+    *,
+    scale: float,
+    allow_zeros: Sequence[int],
+    restores_first: int,
+    fill: float | None = None,
+) -> Tensor:
+    """Attention whose scores, `q @ k.mT * scale + bias`, are masked in `shape` and then reshaped to `restored`.
+
+    The mask is added, or with `fill` it tells which scores that huge penalty replaces. `restores_first` puts the second
+    reshape before the softmax. The bias takes the detour in place of the scores, if it comes back in their shape.
+    """
+
+    def masked(x: Tensor) -> Tensor:
+        x = reshape(x, shape, allowzero=allow_zeros[0])
+        return x + mask if fill is None else where(mask, fill, x)
+
+    def restore(x: Tensor) -> Tensor:
+        return reshape(x, restored, allowzero=allow_zeros[1])
+
+    terms = q.new_zeros(()) if bias is None else bias
+    sizes = _common_shape([(*q.shape[:-1], 1), (*k.shape[:-2], 1, k.shape[-2]), tuple(terms.shape)])
+    penalties = masked(terms.expand(sizes))
+    if penalties.shape[-1] == sizes[-1] and list((penalties := restore(penalties)).shape) == sizes:
+        return fused_attention(q, k, v, *level_mask(penalties), scale=scale)
+    scores = masked(matmul(q, k.mT) * scale + terms)
+    return matmul(restore(scores).softmax(-1) if restores_first else restore(scores.softmax(-1)), v)
 
 
 @op("NegateFirstHalf", domain="onnx_mps")

@@ -13,17 +13,18 @@ from onnx_mps.ir import Node, Value
 from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, Pattern, anything, maybe_cast, number, op, rule
 from onnx_mps.passes.fuse.scores import Scores, read_scores
+from onnx_mps.passes.fuse.uniform import uniform_number, zeros_like
 
 # A row of a constant mask whose peak is above this keeps its scores.
 _MILD_PENALTY = -100
 
 
-def _is_over_last_axis(node: Node) -> bool:
+def is_over_last_axis(node: Node) -> bool:
     axis = node.attributes.get("axis", -1 if node.opset >= 13 else 1)
     return axis == -1 or axis + 1 == node.output.rank
 
 
-_SOFTMAX = maybe_cast(op("Softmax", maybe_cast(anything("logits"))).whose_node(_is_over_last_axis))
+_SOFTMAX = maybe_cast(op("Softmax", maybe_cast(anything("logits"))).whose_node(is_over_last_axis))
 # Exporters guard scaled_dot_product_attention so, since it gives zeros for a row that sees no key.
 _GUARDED = maybe_cast(op("Where", op("IsNaN", _SOFTMAX), 0, _SOFTMAX))
 
@@ -50,10 +51,21 @@ def attention(match: Match, editor: Editor) -> bool:
     masks = []
     if _is_causal(scores):
         settings["is_causal"] = 1
+    elif scores.mask is not None and uniform_number(scores.mask) == 0:
+        if _may_broadcast(scores):
+            masks, settings["mask_is_zero"] = [zeros_like(scores.mask, editor)], 1
     elif scores.mask is not None:
         masks = _levelled(scores.mask, any(node.op == "IsNaN" for node in match.nodes), editor)
     editor.become("onnx_mps.FusedAttention", scores.q, scores.k, v, *masks, **settings)
     return True
+
+
+def _may_broadcast(scores: Scores) -> bool:
+    """Whether adding the mask might make the scores larger."""
+    q, k, mask = scores.q.shape, scores.k.shape, scores.mask and scores.mask.shape
+    if not q or not k or mask is None or len(mask) > len(q):
+        return True
+    return any(size not in (1, own) for size, own in zip(mask[::-1], (*q[:-1], k[-2])[::-1]))
 
 
 _REPEATED = op("Reshape", op("Expand", op("Unsqueeze", anything("x"))))
