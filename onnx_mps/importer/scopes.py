@@ -9,6 +9,7 @@ from functools import lru_cache, reduce
 
 from onnx import ModelProto, NodeProto
 
+from onnx_mps.analysis.kinds import QUANTIZED
 from onnx_mps.importer.protos import walk
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.names import dotted_path
@@ -105,8 +106,22 @@ def fill_in_stacks(graph: Graph, unknown: set[Node]) -> None:
         above[node] = reduce(common_stack, known) if known else None
     for node in reversed(nodes):
         readers = [user.stack if isinstance(user, Node) else () for value in node.outputs for user in value.users]
-        sources = [] if above[node] is None else [above[node]]
-        node.stack = reduce(common_stack, [*readers, *sources]) if readers else ()  # type: ignore[arg-type]
+        source = above[node]
+        # A module that starts by splitting its input is more common than one that ends so.
+        around = readers if source is None or node.op == "Split" else [*readers, source]
+        node.stack = reduce(common_stack, around) if readers else ()
+    _drop_torn_scopes(graph, [node for node in nodes if node.domain and node.kind not in QUANTIZED])
+
+
+def _drop_torn_scopes(graph: Graph, fused: list[Node]) -> None:
+    """An optimiser's fused node has taken work from the modules around it. What is left of those is no whole module."""
+    torn: set[str] = set()
+    for node in fused:
+        sources = [value.producer for value in node.present_inputs if value.facts.contents is None]
+        readers = [user for value in node.outputs for user in value.users]
+        torn.update(*(each.stack[len(node.stack) :] for each in (*sources, *readers) if isinstance(each, Node)))
+    for node in graph.walk() if torn else ():
+        node.stack = tuple(scope for scope in node.stack if scope not in torn)
 
 
 def _source_stack(value: Value, above: dict[Node, Stack | None]) -> Stack | None:

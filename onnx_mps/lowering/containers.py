@@ -11,6 +11,7 @@ from onnx_mps.lowering import program
 from onnx_mps.lowering.layer_specs import LayerSpec
 from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.tree import Entry, Tree, join
+from onnx_mps.ops import runtime
 
 LOOP = "onnx_loop"  # in the `meta` of the calls of a list's members: the list's path, from the caller
 
@@ -22,14 +23,14 @@ def arrange(tree: Tree, scopes: Iterable[str], classes: Mapping[str, str]) -> No
     """`scopes` are the paths of all modules that the file shows, whether or not anything is left of them."""
     for path in scopes:
         parent, _, name = path.rpartition(".")
-        if (entry := tree.find(parent)) and name not in entry.children and not entry.layer:
+        if (entry := tree.find(parent)) and name not in entry.children and (entry.program or not entry.layer):
             entry.absent.add(name)
     assert tree.root.program
     _sort_children(tree)
     for path, entry in list(tree.root.walk()):
         is_sequential = entry.is_numbered or classes.get(path) == "torch.nn.modules.container.Sequential"
         entry.original_class = classes.get(path, "").rpartition(".")[2]
-        entry.is_chain = is_sequential and _is_chain(entry)
+        entry.is_chain = is_sequential and _is_chain(entry, not path)
         if entry.is_numbered:
             _fill_gaps(entry, path)
     for _, entry in tree.root.walk():
@@ -49,14 +50,19 @@ def _sort_children(tree: Tree) -> None:
         entry.children = dict(sorted(children, key=lambda child: first_use.get(child[1], len(first_use))))
 
 
-def _is_chain(entry: Entry) -> bool:
-    if entry.program is None or entry.weights:
+def _is_chain(entry: Entry, is_root: bool) -> bool:
+    if entry.program is None or entry.layer or entry.weights:
         return False
-    first, *calls, last = entry.program.graph.nodes
+    graph = entry.program.graph
+    inputs, calls = graph.find_nodes(op="placeholder"), graph.find_nodes(op="call_module")
     names = sorted(entry.children, key=int) if entry.is_numbered else list(entry.children)
-    if first.op != "placeholder" or [(node.op, node.target) for node in calls] != [("call_module", n) for n in names]:
+    if len(inputs) != 1 or not calls or [node.target for node in calls] != names or len(calls[0].args) != 1:
         return False
-    return all(node.args == (before,) for before, node in zip([first, *calls], [*calls, last]))
+    # The model itself first moves its input to its device.
+    first = calls[0].args[0]
+    is_moved = is_root and isinstance(first, fx.Node) and first.target is runtime.move
+    is_passed_on = all(node.args == (before,) for before, node in pairwise([*calls, graph.output_node()]))
+    return is_passed_on and (first is inputs[0] or is_moved)
 
 
 def _fill_gaps(entry: Entry, path: str) -> None:
@@ -73,7 +79,8 @@ def _fill_gaps(entry: Entry, path: str) -> None:
 
 
 def _call_every_child(chain: Program, names: list[str], path: str) -> None:
-    last, *calls, _ = chain.graph.nodes
+    calls = chain.graph.find_nodes(op="call_module")
+    (last,) = calls[0].all_input_nodes
     present = {node.target: node for node in calls}
     value = calls[0].meta[program.READS][:1]
     for name in names:

@@ -17,6 +17,7 @@ from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS, TORCH_TYPES
 ANCHORS = {code: f"_onnx_{TensorProto.DataType.Name(code).lower()}" for code in CONVERTIBLE_FLOATS}
 CONSTANT_PREFIX = "_onnx_constant_"
 HOST_CONSTANTS = "_onnx_host"
+OWN_LAYER = "_onnx_layer"  # what a norm that is also a block calls, to normalise
 RUN_SUBGRAPH = "_onnx_run_subgraph"
 
 # Keys of an fx node's `meta`.

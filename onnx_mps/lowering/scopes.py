@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from onnx_mps.importer.scopes import ExportedModules, Stack
 from onnx_mps.ir import Graph, Node
+from onnx_mps.lowering.layer_specs import LayerSpec
 from onnx_mps.lowering.tree import Tree, is_under
 
 _LATER_CALL = re.compile(r"(.+)_\d+")
@@ -31,7 +32,10 @@ class Scopes:
         self.classes = {self.path(scope): kind for scope, kind in exported.classes.items()}
         self._emptied = {path for node in nodes if node in tree.calls for path in self._without_its_layer(node)}
         self._stacks = {stack: self._blocks_of(stack) for stack in {node.stack for node in nodes}} | {(): ()}
-        self._blocks = {path for stack in self._stacks.values() for path in stack}
+        beside_layers = {self._stacks[node.stack] for node in nodes if node not in tree.calls and _is_work(node)}
+        self._blocks = {path for stack in self._stacks.values() for path in stack if not self._layer_at(path)}
+        self._blocks |= {path for stack in beside_layers for path in stack}
+        self._stacks = {raw: tuple(p for p in stack if p in self._blocks) for raw, stack in self._stacks.items()}
 
     def path(self, scope: str) -> str:
         if scope not in self._placed:
@@ -43,23 +47,30 @@ class Scopes:
         if node not in self._tree.calls:
             return stack
         layer = self._tree.calls[node][0]
-        if all(is_under(layer, path) for path in stack):
+        # The innermost scope may be that of a BatchNorm which was folded into the layer.
+        if all(is_under(layer, path) for path in self._blocks_of(node.stack[:-1])):
             # A rewrite of the file may have lost the inner scopes, which the layer's path still shows.
-            return tuple(path for path in ancestors(layer) if path in self._blocks)
+            return tuple(path for path in (*ancestors(layer), layer) if path in self._blocks)
         # A layer that lives elsewhere, such as a shared embedding, is called from where both can be reached.
         return stack_holding(stack, [layer])
 
     def _blocks_of(self, stack: Stack) -> Stack:
-        """What a layer's own scope does beside the layer is left to the layer's caller."""
+        """A norm may do more than normalise, as timm's do. What other layers' scopes do is left to their callers.
+
+        That is because an adapter adds a product of its own to such a layer's, from the same input.
+        """
         paths: list[str] = []
         for path in map(self.path, stack):
-            if path in self._emptied or any(
-                (entry := self._tree.find(each)) and entry.layer for each in (*ancestors(path), path)
-            ):
+            layers = filter(None, map(self._layer_at, (*ancestors(path), path)))
+            if path in self._emptied or not all("Norm" in layer.kind.__name__ for layer in layers):
                 break
             if path and (not paths or is_under(path, paths[-1])):
                 paths.append(path)
         return tuple(paths)
+
+    def _layer_at(self, path: str) -> LayerSpec | None:
+        entry = self._tree.find(path)
+        return entry.layer if entry else None
 
     def _without_its_layer(self, node: Node) -> list[str]:
         """The scopes around a layer that hold no weights, since those are named otherwise. They would be mere parts."""
@@ -96,6 +107,11 @@ class Scopes:
                 continue
             if kinds[scope] <= kinds[first]:
                 self._placed[scope] = self.path(first)
+
+
+def _is_work(node: Node) -> bool:
+    """Whether the node computes on more than sizes and stored tensors."""
+    return node.output.facts.contents is None and any(value.data is None for value in node.present_inputs)
 
 
 def _positions(steps: list[str], full: list[str]) -> list[int]:

@@ -29,6 +29,8 @@ _RESERVED_AT_ROOT = frozenset(
 class Entry:
     """One module: a `layer`, a block with a `program`, or with neither, a group that only holds its children.
 
+    A norm with both is a block that is also of the layer's class.
+
     weights: those that it holds beside its layers.
     absent: the children that the original had here, and that were fused or folded away.
     is_chain: its program only passes one value through its children, in order.

@@ -9,7 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 from onnx import TensorProto
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.lowering.program import ANCHORS, Program, anchors
@@ -19,6 +19,7 @@ from onnx_mps.nn.code import Code
 from onnx_mps.nn.containers import Numbered, Part
 from onnx_mps.nn.conversion import constant_as
 from onnx_mps.nn.failures import explain
+from onnx_mps.nn.layers.dispatch import run_as
 from onnx_mps.nn.storage import pickling
 
 if TYPE_CHECKING:
@@ -51,8 +52,10 @@ class Block(Part, fx.GraphModule):
 
     def __init__(self) -> None:
         """An empty block, for `load` and unpickling to fill."""
-        name = type(self).__name__
-        fx.GraphModule.__init__(self, nn.Module(), fx.Graph(), name)
+        # As a plain Block, since its own class may hide attributes that GraphModule sets.
+        kind, self.__class__ = type(self), Block
+        fx.GraphModule.__init__(self, nn.Module(), fx.Graph(), "Block")
+        self.__class__ = kind
         del self._graph
 
     def forward(self, *inputs: Any) -> Any:
@@ -68,6 +71,9 @@ class Block(Part, fx.GraphModule):
 
     def _onnx_run_subgraph(self, number: int, *arguments: Any) -> tuple[Any, ...]:
         return self._onnx_bodies[number].function(self, *arguments)
+
+    def _onnx_layer(self, input: Tensor) -> Tensor:
+        return run_as(getattr(nn, self._onnx_traits.layer), self, input)
 
     def _onnx_install(self, program: Program, edited: bool = False) -> None:
         """Take on a program, with its constants on the block's device and in its float types."""
@@ -165,16 +171,21 @@ class Block(Part, fx.GraphModule):
         return twin
 
     def _get_name(self) -> str:
-        return self._onnx_original_class or "Block"
+        return self._onnx_original_class or f"{self._onnx_traits.layer}Block"
 
     __str__ = nn.Module.__repr__
 
 
 class Traits(NamedTuple):
-    """What sets a block's class apart. `shadowing` are its children and weights that are named like its attributes."""
+    """What sets a block's class apart.
+
+    shadowing: its children and weights that are named like one of its attributes, which they hide.
+    layer: the class in `torch.nn` that it extends, if it is a norm that does more than normalise.
+    """
 
     is_numbered: bool = False
     shadowing: tuple[str, ...] = ()
+    layer: str = ""
 
 
 Block._onnx_traits = Traits()
@@ -183,14 +194,14 @@ Block._onnx_traits = Traits()
 def class_for(base: type[Block], traits: Traits) -> type[Block]:
     members: dict[str, Any] = {name: _child_property(name) for name in traits.shadowing}
     members |= {"_onnx_traits": traits, "__module__": base.__module__}
+    if traits.layer:
+        own = {"__init__": base.__init__, "forward": base.forward}
+        return type(base.__name__, (getattr(nn, traits.layer), base), members | own)
     return type(base.__name__, (base, Numbered) if traits.is_numbered else (base,), members)
 
 
 def _child_property(name: str) -> property:
-    def ignore(module: nn.Module, value: object) -> None:
-        """GraphModule's constructor sets some of these names. A module or weight never comes this way."""
-
-    return property(lambda module: nn.Module.__getattr__(module, name), ignore)
+    return property(lambda module: nn.Module.__getattr__(module, name))
 
 
 @cache

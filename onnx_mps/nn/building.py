@@ -38,10 +38,10 @@ class _Builder:
         self.tensors: dict[Value, Tensor] = {}
 
     def module(self, entry: Entry, path: str) -> nn.Module:
-        if entry.layer is not None:
+        if entry.layer is not None and entry.program is None:
             return self._layer(entry.layer)
         module = self._block(entry, path) if entry.program and not (entry.is_chain and path) else _container(entry)
-        module.training = False
+        module.training = bool(entry.layer and entry.layer.training)
         if entry.absent:
             module._onnx_absent = frozenset(entry.absent)
         if self.kept.options.flat:
@@ -58,8 +58,10 @@ class _Builder:
         kind = Block if path else OnnxModule
         names = (*entry.children, *entry.weights)
         taken = [name for name in names if hasattr(kind, name) or name in _GRAPH_MODULE_STATE]
-        traits = Traits(entry.is_numbered, tuple(taken))
+        traits = Traits(entry.is_numbered, tuple(taken), entry.layer.kind.__name__ if entry.layer else "")
         block = empty_block(traits) if path else empty_module(traits)
+        if entry.layer:
+            vars(block).update(vars(self._layer(entry.layer)))
         block._onnx_kept, block._onnx_path = self.kept, path
         if entry.original_class:
             block._onnx_original_class = entry.original_class

@@ -17,11 +17,15 @@ def repeated_blocks(module: nn.Module) -> list[nn.Module]:
     """The outermost blocks that stand beside others like them, such as a transformer's layers."""
     found: list[nn.Module] = []
     for name, child in module.named_children():
-        if name[-1:].isdigit() and hasattr(child, _FLAG) and not _is_stage(child) and _has_peer(module, name):
+        if name[-1:].isdigit() and _is_block(child) and not _is_stage(child) and _has_peer(module, name):
             found.append(child)
         else:
             found += repeated_blocks(child)
     return found
+
+
+def _is_block(module: nn.Module) -> bool:
+    return hasattr(module, _FLAG) and bool(module._modules)
 
 
 def _has_peer(parent: nn.Module, name: str) -> bool:
@@ -31,7 +35,7 @@ def _has_peer(parent: nn.Module, name: str) -> bool:
 
 def _is_stage(block: nn.Module) -> bool:
     """A chain of blocks, such as a ResNet's `layer1`, is checkpointed block by block."""
-    return isinstance(block, nn.Sequential) and sum(hasattr(child, _FLAG) for child in block) > 1
+    return isinstance(block, nn.Sequential) and sum(map(_is_block, block)) > 1
 
 
 def set_checkpointing(blocks: list[nn.Module], enabled: bool) -> None:

@@ -120,7 +120,10 @@ def _children(module: nn.Module, with_weights: bool = True) -> tuple[_Entry, ...
 
 
 def _entry(name: str, module: nn.Module) -> _Entry:
-    children, settings = _children(module, isinstance(module, Part)), " ".join(module.extra_repr().split())
+    children, settings = (
+        _children(module, isinstance(module, Part) and not hasattr(module, "eps")),
+        " ".join(module.extra_repr().split()),
+    )
     kind = module._get_name() + (f"({settings})" if settings or not children else "")
     return _Entry(printable(name), kind, _count(module), children)
 

@@ -27,7 +27,6 @@ from onnx_mps.lowering.options import Options
 from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.tree import Tree
 from onnx_mps.nn.calling import Port, is_setting
-from onnx_mps.nn.containers import Part
 
 _PAYLOAD_FIELDS = (
     "raw_data", "float_data", "int32_data", "int64_data", "uint64_data", "double_data", "external_data",
@@ -151,9 +150,9 @@ class KeptGraph:
         state = module.state_dict(keep_vars=True)
         self.shapes = {path: tuple(state[path].shape) for path, _ in self.bindings}
         self.layers = {
-            path: Layer(type(layer).__name__, settings_of(layer), layer.training)
-            for path, layer in module.named_modules()
-            if not isinstance(layer, Part)
+            path: Layer(entry.layer.kind.__name__, settings_of(module.get_submodule(path)), entry.layer.training)
+            for path, entry in tree.root.walk()
+            if entry.layer
         }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx_mps.ir import Graph
-from onnx_mps.passes import ranges, swaps
+from onnx_mps.passes import flattened_linears, ranges, swaps
 from onnx_mps.passes.cache_layouts import share_cache_layouts
 from onnx_mps.passes.cse import eliminate_common_subexpressions
 from onnx_mps.passes.expand import expand_operators
@@ -62,6 +62,7 @@ def run_passes(graph: Graph, *, optimize: bool, trainable: bool) -> None:
         eliminate_common_subexpressions(graph)
     recognize_layers(graph)
     lay_out_weights(graph)
+    apply_rules(graph, flattened_linears.RULES)
     if optimize and not trainable:
         fold_batch_norms(graph)
         pack_projections(graph)

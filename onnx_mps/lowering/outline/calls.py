@@ -19,6 +19,8 @@ from onnx_mps.lowering.outline.nodes import NodeFacts
 from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.tree import is_under
 
+_LONGEST_SHARED = 3  # steps from an activation that a block is given, to a result that its peers share
+
 
 @dataclass(eq=False)
 class Call:
@@ -57,6 +59,7 @@ class Calls:
 
     owner: the call that runs each node, except for floating nodes and weights.
     ambiguous: scopes of which the file does not show how often they were called.
+    is_stale: nodes were copied into scopes that have no call yet, so the calls must be found again.
     """
 
     def __init__(
@@ -65,6 +68,7 @@ class Calls:
         self.root = Call(path, None)
         self.owner: dict[fx.Node, Call] = {}
         self.ambiguous: set[str] = set()
+        self.is_stale = False
         self._facts, self._exported = facts, exported
         scoped = [node for node in graph.nodes if STACK in node.meta and node not in facts.floating]
         stacks = {
@@ -77,7 +81,7 @@ class Calls:
         for node in reversed(list(graph.nodes)):
             if node not in self.owner and node not in facts.floating and not program.is_weight(node):
                 self.owner[node] = self._owner_of_helper(node)
-            if node not in facts.learned and node in self.owner:
+            if node in self.owner and STACK in node.meta and len(node.users) > 1:
                 self._undo_sharing(node)
         self.position = {node: index for index, node in enumerate(graph.nodes)}
         self._list_steps(graph)
@@ -133,23 +137,33 @@ class Calls:
 
     def _undo_sharing(self, node: fx.Node) -> None:
         """Exporters compute once what every layer computed, and leave it in the first. Give each its own copy."""
-        home = self.owner[node]
-        readers = [user for user in node.users if user in self.owner]
-        if STACK not in node.meta or not any(home in self.owner[user].chain() for user in readers):
-            return
-        others: dict[Call, list[fx.Node]] = defaultdict(list)
-        for user in readers:
-            chain = self.owner[user].chain()
-            if home not in chain and (twin := next((call for call in chain if _are_alike(call, home)), None)):
-                others[twin].append(user)
-        for call, users in others.items():
+        callers = self.owner[node].chain()
+        chains = {user: self.owner[user].chain() for user in node.users if user in self.owner}
+        others: dict[tuple[Call, Call], list[fx.Node]] = defaultdict(list)
+        for user, chain in chains.items():
+            left = [call for call in callers if call not in chain and any(call in each for each in chains.values())]
+            pairs = ((own, twin) for own in reversed(left) for twin in reversed(chain) if twin not in callers)
+            pair = next((pair for pair in pairs if _kind_of(pair[0]) == _kind_of(pair[1])), None)
+            if pair and self._follows_from_arguments(node, pair[0], _LONGEST_SHARED):
+                others[pair].append(user)
+        for (own, twin), users in others.items():
             with node.graph.inserting_before(min(users)):
                 copy = node.graph.node_copy(node)
-            copy.meta[STACK] = tuple(each.path for each in call.chain() if each.path)
-            self.owner[copy] = call
-            self._facts.activations.update([copy] if node in self._facts.activations else [])
+            inner = [twin.path + call.path.removeprefix(own.path) for call in callers[callers.index(own) + 1 :]]
+            copy.meta[STACK] = (*(call.path for call in twin.chain() if call.path), *inner)
+            self.owner[copy] = twin
+            self.is_stale |= bool(inner)
+            self._facts.add_copy(node, copy)
             for user in users:
                 user.replace_input_with(node, copy)
+
+    def _follows_from_arguments(self, node: fx.Node, call: Call, steps: int) -> bool:
+        """Whether none of the call's own weights go into the node, so that another call can compute it too."""
+        if program.PATH in node.meta or program.BODIES in node.meta:
+            return node in self.owner and call not in self.owner[node].chain()
+        if node not in self._facts.learned or call not in self.owner[node].chain():
+            return True
+        return steps > 0 and all(self._follows_from_arguments(each, call, steps - 1) for each in node.all_input_nodes)
 
     def _list_steps(self, graph: fx.Graph) -> None:
         for node in graph.nodes:
@@ -165,8 +179,9 @@ class Calls:
                 step, call = call, call.parent
 
 
-def _are_alike(first: Call, second: Call) -> bool:
-    return bool(first.parent) and re.sub(r"\d+", "", first.path) == re.sub(r"\d+", "", second.path)
+def _kind_of(call: Call) -> str:
+    """The module's own name without its numbers, which repeated modules share."""
+    return re.sub(r"[\d.]+$", "", call.path).rpartition(".")[2]
 
 
 def _period(items: list[Hashable]) -> int:

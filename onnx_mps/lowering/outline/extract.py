@@ -198,6 +198,8 @@ class Extractor:
         return copy
 
     def _relative(self, path: str) -> str:
+        if path == self.call.path:
+            return program.OWN_LAYER
         return path[len(self.call.path) + 1 :] if self.call.path else path
 
 

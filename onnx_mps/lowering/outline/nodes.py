@@ -55,6 +55,10 @@ class NodeFacts:
         elif not self.activations.isdisjoint(sources):
             self.activations.add(node)
 
+    def add_copy(self, node: fx.Node, copy: fx.Node) -> None:
+        for group in (self.learned, self.activations):
+            group.update([copy] if node in group else [])
+
     def pin(self, size: fx.Node) -> None:
         """Have a floating node, and what is made of it, computed in one place and passed on."""
         pending = [size]

@@ -27,14 +27,14 @@ def outline(flat: Program, tree: Tree, exported: ExportedModules) -> dict[str, C
     facts, inlined = NodeFacts([flat.graph, *flat.bodies.values()]), set()  # type: ignore[var-annotated]
     while True:
         attempt = _Attempt(flat, tree, exported, facts, inlined)
-        if not attempt.failed and not attempt.moved_sizes:
+        if not attempt.failed and not attempt.is_stale:
             attempt.mark_repeated_work()
             return {path: callees[0] for path, callees in attempt.callees.items()}
         inlined |= attempt.failed
 
 
 class _Attempt:
-    """failed: the scopes that turned out not to be functions. moved_sizes: a block must return another size."""
+    """failed: the scopes that turned out not to be functions. is_stale: the flat graph has changed under it."""
 
     def __init__(
         self, flat: Program, tree: Tree, exported: ExportedModules, facts: NodeFacts, inlined: set[str]
@@ -42,7 +42,7 @@ class _Attempt:
         self.flat, self.tree, self.exported, self.facts, self.inlined = flat, tree, exported, facts, inlined
         self.callees: dict[str, list[Callee]] = defaultdict(list)
         self.failed: set[str] = set()
-        self.moved_sizes = False
+        self.is_stale = False
         self.copies: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         self.callees[""].append(self._program(self._graph(flat.graph, ""), ""))
         # One module has one program, whichever of its calls runs it.
@@ -59,7 +59,8 @@ class _Attempt:
         self.failed |= calls.ambiguous
         for node in repeated_work(flat, self.facts):
             node.meta[program.REUSED] = True
-        _find_outputs(flat, calls)
+        self.is_stale |= calls.is_stale
+        _find_outputs(flat, calls, self.facts)
         *inner, root = calls.root.walk()
         for call in inner:
             extractor = self._extract(call, calls, None)
@@ -87,7 +88,7 @@ class _Attempt:
                 size.meta[STACK] = tuple(each.path for each in calls.owner[tensor].chain() if each.path)
                 tensor.append(size.args[0])  # type: ignore[arg-type]
                 size.args[0].append(size)  # type: ignore[union-attr]
-                self.moved_sizes = True
+                self.is_stale = True
             return extractor
 
     def _layer(self, call: Call) -> LayerSpec | None:
@@ -113,8 +114,8 @@ class _Attempt:
         return result
 
 
-def _find_outputs(flat: fx.Graph, calls: Calls) -> None:
-    """What each call returns, in the order in which it is read. So the main activation comes first."""
+def _find_outputs(flat: fx.Graph, calls: Calls, facts: NodeFacts) -> None:
+    """What each call returns: activations first, in the order in which they are read, so the main one leads."""
     for user in flat.nodes:
         for node in user.all_input_nodes if user in calls.owner else ():
             if node not in calls.owner:
@@ -123,6 +124,8 @@ def _find_outputs(flat: fx.Graph, calls: Calls) -> None:
             while call is not meeting and call.parent:
                 call.outputs += [] if node in call.outputs else [node]
                 call = call.parent
+    for call in calls.root.walk():
+        call.outputs.sort(key=lambda node: node not in facts.activations)
 
 
 def _differ(first: Callee, others: list[Callee]) -> bool:

@@ -36,6 +36,12 @@ def call_layer(layer: Any, input: Any) -> Any:
         return layer(input)
 
 
+def run_as(kind: type[nn.Module], layer: nn.Module, input: Tensor) -> Tensor:
+    """What the stock class `kind` computes, for a layer of a subclass."""
+    result = _DIRECT[kind](layer, input)
+    return kind.forward(layer, input) if result is NotImplemented else result
+
+
 def is_watched(layer: nn.Module) -> bool:
     """Whether calling the module would do anything but run its class's `forward`."""
     return bool(

@@ -1,0 +1,102 @@
+"""Half precision narrows activations and weights, never positions or constants that it cannot hold."""
+
+import copy
+import functools
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from onnx import parser
+
+import onnx_mps
+from tests.nn.models import EXPORTERS, export
+from tests.nn.originals import Encoder
+
+HALVES = [torch.float16, torch.bfloat16]
+
+
+def loaded(body, inputs="float[N] x", **options):
+    return onnx_mps.load(
+        parser.parse_model(f'<ir_version: 10, opset_import: ["": 18]> g({inputs}) => (y) {{ {body} }}'), **options
+    )
+
+
+def run_in(module, dtype, autocast, device, *given):
+    module = module.to(device, None if autocast else dtype)
+    with torch.no_grad(), torch.autocast(device, dtype, enabled=autocast):
+        return module(*given).float().cpu()
+
+
+def number(name, value):
+    return f"{name} = Constant<value_float={value:e}>()"
+
+
+@pytest.mark.parametrize(
+    ("body", "x"),
+    [
+        (f"{number('k', 1e5)} y = Div(x, k)", [1000, 50000]),
+        (f"{number('k', -1e6)} y = Div(x, k)", [1000, 50000]),
+        (f"{number('k', 1e5)} y = Mul(x, k)", [0.01, -0.5]),
+        (f"{number('k', 1e-10)} s = Add(x, k)  y = Log(s)", [0, 2]),
+        (f"{number('k', 1e-12)} s = Max(x, k)  y = Div(x, s)", [0, 2]),
+        (f"{number('k', 1e-9)} s = Clip(x, k)  y = Div(x, s)", [0, 2]),
+        (f"{number('k', 1e-10)} q = Mul(x, x)  s = Add(q, k)  r = Sqrt(s)  y = Div(x, r)", [0, 2]),
+        ("k = Constant<value=float[2]{1e5, 1e-9}>()  s = Mul(x, k)  y = Div(s, k)", [3, 2]),
+        (f"{number('k', 1000)} a = Mul(x, k)  y = Sin(a)", [0.9871, 0.1234]),
+        ("i = Cast<to=7>(x)  k = Constant<value_int=10>()  m = Mod(i, k)  y = Cast<to=1>(m)", [999, 2051]),
+    ],
+)
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("trainable", [True, False])
+def test_constants_and_angles_survive(body, x, dtype, trainable, device):
+    module, x = loaded(body, trainable=trainable).to(device), torch.tensor(x, dtype=torch.float32)
+    expected = module(x)
+    result = module.to(dtype)(x)
+    assert result.dtype == dtype
+    torch.testing.assert_close(result.float(), expected, rtol=2 * torch.finfo(dtype).eps, atol=0)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(module))(x), result, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_float_brings_constants_back_exactly(dtype, device):
+    module = loaded("k = Constant<value=float[3]{0.1, 0.5, 1234.567}>()  y = Sub(k, x)")
+    x = torch.zeros(3)
+    expected = module(x)
+    assert torch.equal(module.to(device).to(dtype).float()(x).cpu(), expected)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_positions_are_counted_exactly(dtype, autocast, device):
+    body = """f = Cast<to=1>(p)  k = Constant<value=float[1,2]{1, 0.01}>()  a = MatMul(f, k)  s = Sin(a)
+              y = Mul(s, x)"""
+    positions, x = torch.arange(4090, 4096)[:, None], torch.ones(2)
+    result = run_in(loaded(body, "int64[N,1] p, float[2] x"), dtype, autocast, device, positions, x)
+    expected = (positions * torch.tensor([1, 0.01])).sin()
+    torch.testing.assert_close(result, expected, rtol=0, atol=torch.finfo(dtype).eps)
+
+
+@functools.cache
+def llama(exporter):
+    torch.manual_seed(0)
+    model = Encoder("llama", layers=2, use_cache=False, max_position_embeddings=4096, initializer_range=0.2).eval()
+    ids = torch.randint(60, (2, 9))
+    return model, export(model, (ids, torch.ones_like(ids)), exporter, [(0, 1), (0, 1)])
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS)
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_decoder_errs_at_most_twice_as_much_as_its_original(exporter, dtype, autocast):
+    model, file = llama(exporter)
+    ids = torch.randint(60, (1, 1100), generator=torch.Generator().manual_seed(0))
+    given = ids, torch.ones_like(ids)
+    exact, narrowed = model(*given).detach(), copy.deepcopy(model)
+    # As `from_pretrained(dtype=...)` gives it: only the weights are narrowed, and not the rotary frequencies.
+    for parameter in () if autocast else narrowed.parameters():
+        parameter.data = parameter.data.to(dtype)
+    with torch.no_grad(), torch.autocast("cpu", dtype, enabled=autocast):
+        theirs = narrowed(*given).float()
+    ours = run_in(onnx_mps.load(file), dtype, autocast, "cpu", *given)
+    assert np.linalg.norm(ours - exact) <= 2 * np.linalg.norm(theirs - exact)
