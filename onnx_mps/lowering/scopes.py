@@ -110,7 +110,9 @@ class Scopes:
 
 
 def _is_work(node: Node) -> bool:
-    """Whether the node computes on more than sizes and stored tensors."""
+    """Whether the node computes on more than sizes and stored tensors. Exporters spell plain norms with the others."""
+    if node.kind in ("Cast", "Reshape"):
+        return False
     return node.output.facts.contents is None and any(value.data is None for value in node.present_inputs)
 
 
