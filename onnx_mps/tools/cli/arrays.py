@@ -5,19 +5,24 @@ from __future__ import annotations
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from onnx_mps.errors import InputError, SaveError
 
 
-def read_inputs(arguments: Sequence[str]) -> dict[str, np.ndarray] | list[np.ndarray] | None:
-    """Each argument is FILE.npz, NAME=FILE.npy, or FILE.npy for the next input in the graph's order."""
-    named: dict[str, np.ndarray] = {}
+def read_inputs(arguments: Sequence[str]) -> dict[str, Any] | list[np.ndarray] | None:
+    """Each argument is FILE.npz, NAME=FILE.npy, NAME=NUMBER, or FILE.npy for the next input in the graph's order."""
+    named: dict[str, Any] = {}
     listed: list[np.ndarray] = []
     for argument in arguments:
         name, _, path = ("", "", argument) if Path(argument).exists() else argument.rpartition("=")
+        if name and not Path(path).exists() and (number := _number(path)) is not None:
+            named[name] = number
+            continue
         try:
             contents = np.load(Path(path).expanduser(), allow_pickle=False)
             if isinstance(contents, np.ndarray):
@@ -37,6 +42,13 @@ def read_inputs(arguments: Sequence[str]) -> dict[str, np.ndarray] | list[np.nda
     if named and listed:
         raise InputError("Give every input a name (NAME=FILE.npy), or none of them.")
     return named or listed or None
+
+
+def _number(text: str) -> float | None:
+    for parse in (int, float):
+        with suppress(ValueError):
+            return parse(text)
+    return {"true": True, "false": False}.get(text.lower())
 
 
 def read_dims(arguments: Sequence[str]) -> dict[str, int]:

@@ -26,7 +26,7 @@ Inputs = Annotated[
         "--input",
         "-i",
         metavar="FILE",
-        help="FILE.npz, FILE.npy or NAME=FILE.npy; repeatable. By default seeded inputs are made up.",
+        help="FILE.npz, FILE.npy, NAME=FILE.npy or NAME=NUMBER; repeatable. Inputs that are left out are made up.",
     ),
 ]
 Dims = Annotated[
@@ -39,7 +39,7 @@ Device = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Seed = Annotated[int, typer.Option(min=0, help="For made-up inputs.")]
-_EXIT_CODES = {"agrees": AGREE, "disagrees": DISAGREE, "unchecked": CANNOT_RUN}
+_EXIT_CODES = {"agrees": AGREE, "rounding": AGREE, "disagrees": DISAGREE, "unchecked": CANNOT_RUN}
 
 
 @app.callback()

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto
 
 from onnx_mps.api import load
 from onnx_mps.errors import ExecutionError, InputError
+from onnx_mps.importer.files import open_model
 from onnx_mps.mps.devices import choose_device
 from onnx_mps.nn.module import OnnxModule
-from onnx_mps.tools.parity.inputs import as_feeds, ask_for_inputs, made_up_inputs
+from onnx_mps.tools.parity.inputs import InputMaker, Style
+from onnx_mps.tools.parity.report import first_few
 from onnx_mps.tools.reports import Grid, Line, Markup, Report
 
 
@@ -22,16 +23,17 @@ from onnx_mps.tools.reports import Grid, Line, Markup, Report
 class RunReport(Report):
     device: str
     arrays: Mapping[str, np.ndarray]
-    made_up_inputs: bool
+    made_up: Mapping[str, list[int]]
 
     def to_dict(self) -> dict[str, Any]:
         outputs = [
             {"name": name, "dtype": str(x.dtype), "shape": x.shape, **_summary(x)} for name, x in self.arrays.items()
         ]
-        return {"device": self.device, "made_up_inputs": self.made_up_inputs, "outputs": outputs}
+        return {"device": self.device, "made_up_inputs": bool(self.made_up), "outputs": outputs}
 
     def blocks(self) -> Iterator[Line | Grid | Markup]:
-        yield Line(f"Ran on {self.device}" + (" with made-up inputs" if self.made_up_inputs else ""))
+        shapes = first_few([f"{name} {shape}" for name, shape in self.made_up.items()])
+        yield Line(f"Ran on {self.device}" + (f" with made-up inputs: {shapes}" if self.made_up else ""))
         rows = [
             (name, f"{x.dtype}{list(x.shape)}", *(f"{n:.4g}" for n in _summary(x).values()))
             for name, x in self.arrays.items()
@@ -53,21 +55,22 @@ def run_once(
     progress("loading")
     module = load(path, trainable=False).to(target)
     progress(f"running on {target}")
-    if inputs is None:
-        results = _run_on_made_up_inputs(module, dims, seed)
-    else:
-        results = module.run_numpy(as_feeds(module.onnx_inputs, inputs))
-    return RunReport(str(target), dict(_flattened(dict(zip(module.output_names, results)))), inputs is None)
+    maker = InputMaker(module.onnx_inputs, open_model(path).proto.graph, inputs, dims, seed)
+    feeds, results = _first_that_runs(module, maker)
+    made_up = {name: list(getattr(feeds[name], "shape", ())) for name in maker.made_up}
+    return RunReport(str(target), dict(_flattened(dict(zip(module.output_names, results)))), made_up)
 
 
-def _run_on_made_up_inputs(module: OnnxModule, dims: Mapping[str, int], seed: int) -> list[Any]:
-    graph, failures = ModelProto.FromString(module.onnx_source.skeleton).graph, []
-    for feeds in made_up_inputs(module.onnx_inputs, graph, dims, seed):
+def _first_that_runs(module: OnnxModule, maker: InputMaker) -> tuple[dict[str, Any], list[Any]]:
+    failures = []
+    for feeds in maker.candidates(Style()):
         try:
-            return module.run_numpy(feeds)
-        except ExecutionError as failure:
+            return feeds, module.run_numpy(feeds)
+        except (ExecutionError, InputError) as failure:
+            if not maker.made_up:
+                raise
             failures.append(failure)
-    raise InputError(f"{ask_for_inputs(module.onnx_inputs)} {failures[0]}")
+    raise InputError(f"{maker.ask_for_inputs()} {failures[0]}")
 
 
 def _flattened(outputs: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:

@@ -1,65 +1,109 @@
-"""When outputs differ although every node is right: is it rounding that no runtime could avoid?"""
+"""When outputs differ although every node is right: is it rounding that no runtime could avoid?
+
+How much may be allowed is fixed here or measured on the reference alone. It never comes from the module, because a
+wrong module differs from its own variants too.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import copy
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from onnx import TensorProto
 
-from onnx_mps.errors import ExecutionError
-from onnx_mps.lowering.program import ANCHORS
-from onnx_mps.nn.module import OnnxModule
 from onnx_mps.tools.parity import tolerances
-from onnx_mps.tools.parity.comparison import compare
+from onnx_mps.tools.parity.comparison import Difference, Measure, compare, is_float
 from onnx_mps.tools.parity.reference import Reference, ReferenceFailure
-from onnx_mps.tools.parity.report import ParityReport
+from onnx_mps.tools.parity.steps import Step
 
-# A runtime must differ from itself by at least this share of our difference.
-_CHAOS_SHARE = 0.25
-# onnxruntime's distance from float64 must explain at least this share of it.
-_ROUNDING_SHARE = 0.75
-# What a long float32 sum may be off by. Beyond it a node may hold a small fault, which our own variants would share.
-_PURE_ROUNDING = 2e-5
+# We may be this many times as far from onnxruntime as it is from itself.
+_MARGIN = 4
+_NUDGES = 3
+# A long float32 sum is off by several last bits. Half precision sums in float32, and loses only its own last bit.
+_SUM_BITS = 8
 
 
-def excuse(module: OnnxModule, reference: Reference, report: ParityReport, theirs: Mapping[str, Any]) -> str | None:
-    failed = {output.name: output for output in report.outputs if not output.ok}
-    if any(output.flaw for output in failed.values()):
-        return None
-    if all(output.largest <= tolerances.NOISE for output in failed.values()):
-        return "The outputs differ only by rounding around zero."
-    if reference.drawn:
-        return None
-
-    def explained(first: Mapping[str, Any], second: Mapping[str, Any], share: float) -> float:
-        """How far two runs are apart, or 0 if that is too little."""
-        spreads = {name: compare(first[name], second[name]).error for name in failed}
-        return max(spreads.values()) * all(spreads[name] >= share * output.error for name, output in failed.items())
-
-    def run(variant: OnnxModule) -> dict[str, Any]:
-        return dict(zip(module.output_names, variant.run_numpy(report.inputs)))
-
-    last_bit = torch.finfo(module.get_buffer(ANCHORS[TensorProto.FLOAT]).dtype).eps
-    floats = [step for step in report.steps if step.tolerance < tolerances.QUANTIZED]
-    with contextlib.suppress(ExecutionError, ReferenceFailure):
-        if spread := explained(reference.session(failed, optimized=True).run(report.inputs), theirs, _CHAOS_SHARE):
-            return f"The model amplifies rounding: onnxruntime differs from itself, optimised, by {spread:.1e}."
-        if any(step.own.error > max(_PURE_ROUNDING, 2 * last_bit) for step in floats):
-            return None
-        if spread := explained(run(_nudged(module, last_bit)), run(module), _CHAOS_SHARE):
-            return f"The model amplifies rounding: the last bit of its weights moves its outputs by {spread:.1e}."
-        if spread := explained(run(copy.deepcopy(module).cpu().double()), theirs, _ROUNDING_SHARE):
-            return f"The model amplifies rounding: onnxruntime is {spread:.1e} from the result in float64."
+def fixed_allowance(difference: Difference, steps: Sequence[Step]) -> str | None:
+    """Why a difference is rounding on any model whose nodes all agree."""
+    if difference.flaw is None and difference.largest <= tolerances.NOISE:
+        return f"is off by no more than {difference.largest:.1e}, which is rounding around zero"
+    first = next((step for step in steps if not step.inherited.within(step.standard.tolerance)), None)
+    # Everything before that node is within the tolerance, so only a value on a boundary can have crossed it.
+    is_boundary = (
+        first.standard.jumps if first else any(step.standard.jumps and step.inherited.flipped for step in steps)
+    )
+    if difference.is_one_step and is_boundary:
+        return f"is one step off in {difference.flipped:.2%} of its elements, which lie on a rounding boundary"
     return None
 
 
-def _nudged(module: OnnxModule, amount: float) -> OnnxModule:
-    nudged, generator = copy.deepcopy(module), torch.Generator().manual_seed(0)
-    for weight in nudged.parameters():
-        steps = torch.randint(-1, 2, weight.shape, generator=generator, device="cpu")
-        weight.data *= (1 + amount * steps).to(weight)
-    return nudged
+def measured_allowances(
+    reference: Reference,
+    feeds: Mapping[str, Any],
+    ours: Mapping[str, Any],
+    theirs: Mapping[str, Any],
+    measure: Measure,
+    dtype: torch.dtype,
+) -> dict[str, str]:
+    """For those of our outputs that onnxruntime's own rounding explains, the figures that show it."""
+    found: dict[str, str] = {}
+    for cause, run in _variants(reference, feeds, dtype):
+        unexplained = [name for name in ours if name not in found]
+        if not unexplained:
+            break
+        with contextlib.suppress(ReferenceFailure):
+            for name, variant in run(unexplained).items():
+                if figures := _explained(ours[name], variant, theirs[name], measure):
+                    found[name] = f"{figures} when {cause}"
+    return found
+
+
+def _variants(
+    reference: Reference, feeds: Mapping[str, Any], dtype: torch.dtype
+) -> Iterator[tuple[str, Callable[[list[str]], dict[str, Any]]]]:
+    """Runs of onnxruntime that differ from the reference only by rounding."""
+    yield "its optimisations are on", partial(reference.run, feeds=feeds, optimized=True)
+    amount = torch.finfo(dtype).eps * (1 if dtype.itemsize == 2 else _SUM_BITS)
+
+    def run_nudged(seed: int, names: list[str]) -> dict[str, Any]:
+        nudge = partial(_nudged, amount=amount, rng=np.random.default_rng(seed))
+        return reference.with_floats_changed(nudge).run(names, {name: nudge(x) for name, x in feeds.items()})
+
+    for seed in range(_NUDGES):
+        yield f"its weights and inputs move by {amount:.0e}", partial(run_nudged, seed)
+
+
+def _nudged(value: Any, amount: float, rng: np.random.Generator) -> Any:
+    """Round numbers are left alone: they are exponents, scales of sizes, indices and masks."""
+    if not (isinstance(value, np.ndarray) and is_float(value) and value.dtype.kind != "c"):
+        return value
+    wide = value if value.dtype == np.float64 else value.astype(np.float32)
+    with np.errstate(invalid="ignore", over="ignore"):
+        may_move = wide % (1 / 256) > 0
+        moved = wide + wide * wide.dtype.type(amount) * rng.integers(-1, 2, value.shape, np.int8)
+        return np.where(may_move, moved, wide).astype(value.dtype)
+
+
+def _explained(ours: Any, variant: Any, theirs: Any, measure: Measure) -> str | None:
+    if isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray) and ours.shape != theirs.shape:
+        spreads = [abs(size - expected) for size, expected in zip(variant.shape, theirs.shape)]
+        gaps = [abs(size - expected) for size, expected in zip(ours.shape, theirs.shape)]
+        if ours.ndim != theirs.ndim or any(gap > _MARGIN * spread for gap, spread in zip(gaps, spreads)):
+            return None
+        return (
+            f"has shape {list(ours.shape)}, and onnxruntime's goes from {list(theirs.shape)} to {list(variant.shape)}"
+        )
+    mine, spread = compare(ours, theirs, measure), compare(variant, theirs, measure)
+    if mine.flaw and mine.flipped and mine.flipped <= _MARGIN * spread.flipped:
+        return f"differs in {mine.flipped:.2%} of its elements, and onnxruntime from itself in {spread.flipped:.2%}"
+    if mine.flaw is None and mine.error <= _MARGIN * spread.error and math.isfinite(mine.error):
+        return f"differs by {mine.error:.1e}, and onnxruntime from itself {_how(spread)}"
+    return None
+
+
+def _how(spread: Difference) -> str:
+    return f"({spread.flaw})" if spread.flaw else f"by {spread.error:.1e}"

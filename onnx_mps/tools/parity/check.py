@@ -4,33 +4,26 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
 import torch
-from onnx import helper
 from torch import nn
 
 from onnx_mps.api import load
 from onnx_mps.errors import InputError
 from onnx_mps.export import current_model
 from onnx_mps.importer.files import ModelSource
-from onnx_mps.ir.arrays import to_numpy
-from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS
-from onnx_mps.lowering.program import ANCHORS, PATH, origins_of
+from onnx_mps.lowering.program import PATH, origins_of
 from onnx_mps.mps.devices import choose_device
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.wrappers import unwrap
-from onnx_mps.tools.parity import tolerances
-from onnx_mps.tools.parity.allowance import excuse
-from onnx_mps.tools.parity.comparison import Difference, compare, is_float
-from onnx_mps.tools.parity.extract import extract_case
-from onnx_mps.tools.parity.inputs import as_feeds, ask_for_inputs, made_up_inputs
-from onnx_mps.tools.parity.locating import run_with_draws, trace, value_sizes
-from onnx_mps.tools.parity.reference import Intermediates, Reference, ReferenceFailure, Session, draft_of_file
-from onnx_mps.tools.parity.report import Divergence, OutputCheck, ParityReport
+from onnx_mps.tools.parity.branches import Coverage
+from onnx_mps.tools.parity.inputs import BOLDER_STYLES, InputMaker, Style
+from onnx_mps.tools.parity.reference import Reference, ReferenceFailure
+from onnx_mps.tools.parity.report import OutputCheck, ParityReport
+from onnx_mps.tools.parity.stored import draft_of_file
+from onnx_mps.tools.parity.verdict import Judge
 
 
 def check_parity(
@@ -46,7 +39,8 @@ def check_parity(
 ) -> ParityReport:
     """Compare a model with onnxruntime's CPU provider. A module is left as it is.
 
-    inputs: a dict by name, a sequence in the graph's order, or one value. By default seeded ones are made up.
+    inputs: a dict by name, a sequence in the graph's order, or one value. A number fills a whole input, and seeded
+        values are made up for those that are left out.
     device: by default the module's own, or for a file the best one present.
     reference: the ONNX model that onnxruntime runs; by default the module's graph with its current weights.
     tolerance: the relative error allowed; by default it follows the dtype and quantisation.
@@ -62,13 +56,13 @@ def check_parity(
     else:
         target = choose_device(device)
         module, draft = load(model).to(target), draft_of_file(model if reference is None else reference)
-    check = _Check(module, Reference(draft), tolerance, progress)
+    theirs = Reference.of(draft)
+    for name in set(module.output_names).difference(theirs.values, theirs.outputs):
+        raise InputError(f"The reference has no value named {name!r}, which is an output of the model.")
+    maker = InputMaker(module.onnx_inputs, theirs.graph, inputs, dims or {}, seed)
     # TF32 is a shortcut of NVIDIA's convolutions, and would hide small faults.
-    with (
-        _as_in_the_file(module, check.reference),
-        torch.backends.cudnn.flags(torch.backends.cudnn.enabled, allow_tf32=False),
-    ):
-        return check.run(inputs, dims or {}, seed)
+    with _as_in_the_file(module, theirs), torch.backends.cudnn.flags(torch.backends.cudnn.enabled, allow_tf32=False):
+        return _Check(Judge(module, theirs, tolerance, progress), maker).run()
 
 
 @contextmanager
@@ -94,102 +88,72 @@ def _as_in_the_file(module: OnnxModule, reference: Reference) -> Iterator[None]:
 
 
 class _Check:
-    def __init__(
-        self, module: OnnxModule, reference: Reference, tolerance: float | None, progress: Callable[[str], object]
-    ) -> None:
-        self.module, self.reference, self.given_tolerance, self.progress = module, reference, tolerance, progress
-        self.tolerance = tolerances.of_model(reference.draft.skeleton, module) if tolerance is None else tolerance
-        self.report = ParityReport(str(module.device), self.tolerance)
+    """Tries sets of inputs until one shows a disagreement, or there is nothing more that made-up ones can reach."""
 
-    def run(self, inputs: Any, dims: Mapping[str, int], seed: int) -> ParityReport:
-        report, reference, names = self.report, self.reference, self.module.output_names
-        if missing := [name for name in names if name not in reference.values and name not in reference.outputs]:
-            raise InputError(f"The reference has no value named {missing[0]!r}, which is an output of the model.")
-        self.progress("running onnxruntime")
+    def __init__(self, judge: Judge, maker: InputMaker) -> None:
+        self.judge, self.maker, self.coverage = judge, maker, Coverage(judge.module)
+        self.report = ParityReport(str(judge.module.device), judge.tolerance, made_up=maker.made_up)
+
+    def run(self) -> ParityReport:
+        report = self.report
+        first, *others = self.maker.styles()
         try:
-            theirs = self._run_reference(reference.session([*names, *reference.drawn]), inputs, dims, seed)
+            self.judge.reference.load(self.judge.wanted)
+            self._try(first)
         except ReferenceFailure as failure:
             report.unchecked = str(failure)
             return report
-        self.progress(f"running on {report.device}")
-        report.outputs = self._compare_outputs(theirs)
-        compared = [theirs[output.name] for output in report.outputs if output.compared]
-        if not all(output.ok for output in report.outputs):
-            self._locate(theirs)
-        elif not compared:
-            report.unchecked = "every output is random, so only shapes and dtypes were compared, and they agree"
-        elif any(isinstance(x, np.ndarray) and is_float(x) and x.size and np.isnan(x).all() for x in compared):
-            report.unchecked = "an output is all NaN, in onnxruntime too; check the weights, or pass other inputs"
+        for style in (*others, *BOLDER_STYLES):
+            is_needed = style in others or (report.made_up and any(output.unchecked for output in report.outputs))
+            if report.ok and is_needed:
+                with suppress(ReferenceFailure):  # then what it would have tested is reported as untested
+                    self._try(style)
+        if report.ok:
+            report.never_ran = self.coverage.never_ran()
+            report.unchecked = self._why_unchecked()
         return report
 
-    def _run_reference(self, session: Session, inputs: Any, dims: Mapping[str, int], seed: int) -> dict[str, Any]:
-        ports, failures = self.module.onnx_inputs, []
-        if inputs is not None:
-            self.report.inputs = as_feeds(ports, inputs)
-            return session.run(self.report.inputs)
-        for feeds in made_up_inputs(ports, self.reference.graph, dims, seed):
-            self.report.inputs = feeds
-            try:
-                return session.run(feeds)
-            except ReferenceFailure as failure:
-                failures.append(failure)
-        raise ReferenceFailure(f"{ask_for_inputs(ports)} {failures[0]}")
-
-    def _compare_outputs(self, theirs: Mapping[str, Any]) -> list[OutputCheck]:
-        module, feeds = self.module, self.report.inputs
-        if draws := {name: theirs[name] for name in self.reference.drawn}:
-            self.report.notes.append("Random operators were given onnxruntime's numbers.")
-            results = run_with_draws(module, feeds, draws)
-            ours = [to_numpy(result, port.onnx_type) for result, port in zip(results, module.onnx_outputs)]
+    def _try(self, style: Style) -> None:
+        report = self.report
+        feeds, theirs = self._run_reference(style)
+        report.trials.append({name: getattr(value, "shape", None) for name, value in feeds.items()})
+        verdict = self.judge.judge(feeds, theirs, made_up=bool(report.made_up))
+        if all(output.ok for output in verdict.outputs):
+            self.coverage.add_run(feeds)
+            report.inputs = report.inputs or feeds
+            earlier = report.outputs or verdict.outputs
+            report.outputs = [max(pair, key=_telling) for pair in zip(earlier, verdict.outputs)]
+            report.steps = report.steps or verdict.steps
+            report.notes += [note for note in verdict.notes if note not in report.notes]
         else:
-            ours = module.run_numpy(feeds)
-        checks = []
-        for port, result in zip(module.onnx_outputs, ours):
-            expected, compared = theirs[port.name], port.name not in self.reference.inherit_chance
-            difference = self._wrong_dtype(result, expected) or compare(
-                result, expected, rounded=self.tolerance >= tolerances.QUANTIZED, values=compared
+            report.inputs, report.outputs, report.steps, report.notes = (
+                feeds,
+                verdict.outputs,
+                verdict.steps,
+                verdict.notes,
             )
-            checks.append(OutputCheck(port.name, *difference, difference.within(self.tolerance), compared))
-        return checks
+            report.first_divergence, report.make_case = verdict.divergence, verdict.make_case
 
-    def _wrong_dtype(self, ours: Any, theirs: Any) -> Difference | None:
-        """After `.half()` or `.float()`, the floats of the file are rightly of another type."""
-        if not (isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray)) or ours.dtype == theirs.dtype:
-            return None
-        code = helper.np_dtype_to_tensor_dtype(theirs.dtype)
-        if code in CONVERTIBLE_FLOATS and to_numpy(self.module.get_buffer(ANCHORS[code])).dtype == ours.dtype:
-            return None
-        narrowed = theirs.dtype == np.float64 and all(port.onnx_type != code for port in self.module.onnx_outputs)
-        return None if narrowed else Difference(np.inf, np.inf, f"dtype {ours.dtype} instead of {theirs.dtype}")
+    def _run_reference(self, style: Style) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The first inputs that onnxruntime accepts, and its results."""
+        self.judge.progress("running onnxruntime")
+        failures = []
+        for feeds in self.maker.candidates(style):
+            try:
+                return feeds, self.judge.reference.run(self.judge.wanted, feeds)
+            except ReferenceFailure as failure:
+                failures.append(str(failure))
+        raise ReferenceFailure(f"{self.maker.ask_for_inputs()} {failures[0]}" if self.maker.made_up else failures[0])
 
-    def _locate(self, outputs: Mapping[str, Any]) -> None:
-        report, reference = self.report, self.reference
-        self.progress("comparing node by node")
-        sizes = value_sizes(self.module, report.inputs)
-        theirs = Intermediates(
-            reference, report.inputs, {name: n for name, n in sizes.items() if name in reference.values}
-        )
-        random = {*reference.drawn, *reference.inherit_chance}
-        steps_on = partial(trace, feeds=report.inputs, theirs=theirs, random=random, tolerance=self.given_tolerance)
-        try:
-            report.steps = steps_on(self.module)
-        except ReferenceFailure as failure:
-            report.notes.append(f"The nodes could not be compared: {failure}")
-            return
-        step = next((step for step in report.steps if step.at_fault), None)
-        on_cpu: bool | None = None
-        if step is not None:
-            self.progress("repeating on the CPU")
-            cpu_steps = report.steps if report.device == "cpu" else steps_on(copy.deepcopy(self.module).cpu())
-            on_cpu = any(other.at_fault for other in cpu_steps if other.value == step.value)
-        elif self.given_tolerance is None and (note := excuse(self.module, reference, report, outputs)):
-            report.notes.append(f"Every node agrees. {note}")
-            report.outputs = [output._replace(ok=True) for output in report.outputs]
-            return
-        else:
-            step = next((step for step in report.steps if not step.inherited.within(self.tolerance)), None)
-        if step is None:
-            report.notes.append("Every node agrees, so the difference comes from outside the graph, such as a hook.")
-        else:
-            report.first_divergence = Divergence.of(step, on_cpu, report.device)
-            report.make_case = partial(extract_case, reference, report.inputs, step.value, list(theirs))
+    def _why_unchecked(self) -> str | None:
+        outputs = self.report.outputs
+        if not any(output.compared for output in outputs):
+            return "every output is random, so only shapes and dtypes were compared, and they agree"
+        if blank := next((output for output in outputs if output.unchecked), None):
+            return f"output {blank.name!r} {blank.unchecked}, so its agreement shows nothing. Pass other inputs."
+        return None
+
+
+def _telling(output: OutputCheck) -> tuple[bool, bool, float]:
+    """Of an output's results on several inputs, the report keeps the worst of those that tested it."""
+    return not output.unchecked, bool(output.allowance), output.error

@@ -7,90 +7,142 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnx_mps.tools.parity.magnitudes import typical_magnitudes
+from onnx_mps.tools.parity.tolerances import NOISE
+
 # Past this a number is a mask's "minus infinity", which half precision holds as its own largest number.
 _MASK, _HALF_MASK = 1e30, 6e4
-# One element may be off by this many tolerances of the largest; a norm alone would hide it among millions.
+# The worst element may be off by this many tolerances of the largest; a norm alone would hide it among millions.
 _OUTLIER = 10
+# Any element may be off by one tolerance of itself and this many of the typical size around it.
+_NEIGHBOURS = 5
+# A lenient comparison allows each element this many times as much.
+_LENIENCY = 5
+# Where values lie close together far from zero, their spread is the scale, down to this share of their size.
+_LEAST_SPREAD, _ENOUGH_FOR_A_SPREAD = 0.05, 8
 
 
 class Difference(NamedTuple):
-    """error: ‖ours − theirs‖ / ‖theirs‖, raised to a tenth of the worst element's error over the largest element.
+    """error: the relative error, over the whole value or in its worst element, whichever is more.
 
     largest: the largest absolute difference.
     flaw: what is wrong whatever the tolerance: the shape, the dtype, a NaN, an integer.
+    flipped: for whole numbers, the share of them that differ.
+    worst: the element that decides the error, if one does.
     """
 
     error: float
     largest: float = 0.0
     flaw: str | None = None
+    flipped: float = 0.0
+    worst: str | None = None
 
     def within(self, tolerance: float) -> bool:
         return self.flaw is None and self.error <= tolerance
 
+    @property
+    def is_one_step(self) -> bool:
+        """Whether whole numbers differ, and each by no more than one."""
+        return self.flipped > 0 and self.largest <= 1
 
-def _flawed(flaw: str, largest: float = math.inf) -> Difference:
-    return Difference(math.inf, largest, flaw)
+
+class Measure(NamedTuple):
+    """How two values are compared.
+
+    lenient: single elements are judged less strictly, as suits half precision and quantised activations.
+    floor: a difference below this share of the largest element counts only towards the norm.
+    codes: 8-bit integers are quantised values, and are compared like floats.
+    values: False for random results, of which only the shapes can be compared.
+    """
+
+    lenient: bool = False
+    floor: float = 0.0
+    codes: bool = False
+    values: bool = True
+
+
+def _flawed(flaw: str) -> Difference:
+    return Difference(math.inf, math.inf, flaw)
 
 
 def is_float(array: np.ndarray) -> bool:
     return array.dtype.kind in "fc" or "float" in array.dtype.name
 
 
-def compare(ours: Any, theirs: Any, *, rounded: bool = False, values: bool = True) -> Difference:
-    """rounded: 8-bit integers are quantised values, which may be a step off. values: False for random results."""
+def compare(ours: Any, theirs: Any, measure: Measure = Measure()) -> Difference:  # noqa: B008 (it is immutable)
     if isinstance(theirs, dict) and isinstance(ours, dict) and ours.keys() == theirs.keys():
         ours, theirs = (np.array([mapping[key] for key in theirs]) for mapping in (ours, theirs))
     if isinstance(theirs, list) and isinstance(ours, list):
         if len(ours) != len(theirs):
             return _flawed(f"a sequence of {len(ours)} instead of {len(theirs)}")
-        return max(
-            (compare(*pair, rounded=rounded, values=values) for pair in zip(ours, theirs)),
-            key=lambda d: d.error,
-            default=Difference(0),
-        )
+        differences = (compare(*pair, measure) for pair in zip(ours, theirs))
+        return max(differences, key=lambda each: (each.error, each.largest), default=Difference(0))
     if not (isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray)):
-        return (
-            Difference(0)
-            if ours is theirs
-            else _flawed(f"a {type(ours).__name__} instead of a {type(theirs).__name__}")
-        )
+        if ours is theirs:
+            return Difference(0)
+        return _flawed(f"a {type(ours).__name__} instead of a {type(theirs).__name__}")
     if ours.shape != theirs.shape:
         return _flawed(f"shape {list(ours.shape)} instead of {list(theirs.shape)}")
-    if not values or not theirs.size:
+    if not measure.values or not theirs.size:
         return Difference(0)
-    if is_float(theirs) or (rounded and theirs.dtype in (np.int8, np.uint8)):
-        return _compare_numbers(ours, theirs)
-    wrong = int(np.count_nonzero(ours != theirs))
-    return _flawed(f"{wrong:,} of {theirs.size:,} exact values differ") if wrong else Difference(0)
+    if is_float(theirs) or (measure.codes and theirs.dtype in (np.int8, np.uint8)):
+        return _compare_numbers(ours, theirs, measure)
+    return _compare_exactly(ours, theirs)
 
 
-def _compare_numbers(ours: np.ndarray, theirs: np.ndarray) -> Difference:
+def _compare_exactly(ours: np.ndarray, theirs: np.ndarray) -> Difference:
+    wrong = np.asarray(ours != theirs)
+    if not (count := int(wrong.sum())):
+        return Difference(0)
+    is_text = theirs.dtype.kind in "OSU" or ours.dtype.kind in "OSU"
+    largest = math.inf if is_text else float(abs(ours[wrong].astype(float) - theirs[wrong].astype(float)).max())
+    return Difference(math.inf, largest, f"{count:,} of {theirs.size:,} exact values differ", count / theirs.size)
+
+
+def _compare_numbers(ours: np.ndarray, theirs: np.ndarray, measure: Measure) -> Difference:
     is_half = ours.dtype == np.float16
     wide = theirs.dtype if theirs.dtype.kind == "c" or theirs.dtype == np.float64 else np.dtype(np.float32)
-    ours, theirs = ours.astype(wide, copy=False).ravel(), theirs.astype(wide, copy=False).ravel()
+    ours, theirs = np.atleast_1d(ours.astype(wide, copy=False), theirs.astype(wide, copy=False))
     if abs(ours).max() < _MASK and abs(theirs).max() < _MASK:
-        return _compare_finite(ours, theirs)
+        return _compare_finite(ours, theirs, measure)
     if (np.isnan(ours) != np.isnan(theirs)).any():
         return _flawed(f"{np.isnan(ours).sum():,} NaN where the reference has {np.isnan(theirs).sum():,}")
     with np.errstate(invalid="ignore", over="ignore"):
-        alike = (
-            (abs(ours) >= _HALF_MASK) & (np.sign(ours) == np.sign(theirs))
-            if is_half
-            else np.isclose(ours, theirs, 1e-2)
-        )
-    kept = ~(alike & (abs(theirs) >= _MASK) | np.isnan(theirs))
-    ours, theirs = ours[kept], theirs[kept]
+        if is_half:
+            alike = (abs(ours) >= _HALF_MASK) & (np.sign(ours) == np.sign(theirs))
+        else:
+            alike = np.isclose(ours, theirs, 1e-2)
+    settled = alike & (abs(theirs) >= _MASK) | np.isnan(theirs)
+    ours, theirs = np.where(settled, 0, ours), np.where(settled, 0, theirs)
     if np.isinf(ours).any() or np.isinf(theirs).any():
         counts = f"{np.isinf(ours).sum():,} infinite values where the reference has {np.isinf(theirs).sum():,}"
         return _flawed(counts + ", a float16 overflow" * bool(is_half and np.isinf(ours).any()))
-    return _compare_finite(ours, theirs)
+    exact = np.promote_types(wide, np.float64)  # in which what is left of the huge values cannot overflow
+    return _compare_finite(ours.astype(exact), theirs.astype(exact), measure)
 
 
-def _compare_finite(ours: np.ndarray, theirs: np.ndarray) -> Difference:
+def _compare_finite(ours: np.ndarray, theirs: np.ndarray, measure: Measure) -> Difference:
     gap, size = abs(ours - theirs), abs(theirs)
-    largest, scale = float(gap.max(initial=0)), float(size.max(initial=0))
-    if not largest or not scale:
+    largest, top = float(gap.max()), float(size.max())
+    if not largest or not top:
         return Difference(math.inf if largest else 0, largest)
     # Each is scaled to at most 1, so that its squares neither overflow nor vanish.
-    spread = float(np.linalg.norm(gap / largest) / np.linalg.norm(size / scale))
-    return Difference(largest / scale * max(spread, 1 / _OUTLIER), largest)
+    norm = float(np.linalg.norm(size / top))
+    if not measure.lenient and theirs.size >= _ENOUGH_FOR_A_SPREAD:
+        scaled = theirs / top
+        norm = max(float(np.linalg.norm(scaled - scaled.mean())), _LEAST_SPREAD * norm)
+    error = largest / top * float(np.linalg.norm(gap / largest)) / norm
+    is_whole = largest % 1 == 0 and not (abs(theirs) % 1).any() and not (gap % 1).any()
+    overall = Difference(error, largest, flipped=np.count_nonzero(gap) / gap.size * is_whole)
+
+    floor = max(measure.floor * top, NOISE * min(top, 1))
+    if largest <= floor:
+        return overall
+    allowed = (size + _NEIGHBOURS * typical_magnitudes(size)) * (_LENIENCY if measure.lenient else 1)
+    with np.errstate(over="ignore"):
+        errors = (gap - floor) / np.minimum(allowed, _OUTLIER * top)
+    index = np.unravel_index(errors.argmax(), errors.shape)
+    if errors[index] <= error:
+        return overall
+    worst = f"{ours[index]:.6g} instead of {theirs[index]:.6g} at {list(map(int, index))}"
+    return overall._replace(error=float(errors[index]), worst=worst)

@@ -1,34 +1,130 @@
-"""Inputs for a check: the user's, or seeded ones made up from the declared shapes, the names and what reads them."""
+"""Inputs for a check: the user's, and for the rest seeded ones, made up from their names and what reads them."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from onnx import GraphProto, TensorProto, helper
 
+from onnx_mps.analysis.kinds import VIEWS
 from onnx_mps.errors import InputError
 from onnx_mps.importer.protos import walk
 from onnx_mps.ir.arrays import to_numpy
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.nn.calling import Port, bind_inputs
+from onnx_mps.tools.parity.sizes import Shape, cache_length, candidate_shapes, check_dims, has_cache
 
-# For open sizes, tried in turn: of a sequence or signal, of an image's side, and of an attention head.
-_SIZES = [(16, 64, 64), (16, 224, 128), (512, 224, 96), (16, 640, 256), (3000, 32, 80), (1, 32, 32)]
 _NAMES_SHOWN = 6
 # Operator: the position of each index input, and of the table that it indexes.
 _LOOKUPS = {"Gather": {1: 0}, "GatherBlockQuantized": {1: 0}, "EmbedLayerNormalization": {0: 2, 1: 4, 8: 3}}
-_KEEP_VALUES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Expand"}
+_KEEP_VALUES = VIEWS | {"Cast", "Identity"}
 
 
-def as_feeds(ports: Sequence[Port], inputs: Any) -> dict[str, Any]:
-    """NumPy values by name, in the declared dtypes."""
-    named = dict(inputs) if isinstance(inputs, Mapping) else {}
-    listed = [] if isinstance(inputs, Mapping) else list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-    values = bind_inputs(ports, (listed + [None] * len(ports))[: len(ports)], listed[len(ports) :], named)
+class Style(NamedTuple):
+    """other_way: caches are filled, and flags and rates have their other value, so that other branches run.
+
+    texture: of float tensors. Faint noise suits most models; the others are for those that see nothing in it.
+    """
+
+    other_way: bool = False
+    texture: Literal["faint", "strokes", "loud", "pixels"] = "faint"
+
+
+BOLDER_STYLES = (Style(texture="strokes"), Style(texture="loud"), Style(texture="pixels"))
+
+
+class InputMaker:
+    """inputs: a dict by name, a sequence in the graph's order, one value, or None. A number fills a whole input.
+
+    made_up: the names of the inputs that were not given.
+    """
+
+    def __init__(
+        self, ports: Sequence[Port], graph: GraphProto, inputs: Any, dims: Mapping[str, int], seed: int
+    ) -> None:
+        check_dims(ports, dims)
+        self._ports, self._dims, self._seed = ports, dims, seed
+        given = _by_name(ports, inputs)
+        self._fills = {port.name: given.pop(port.name) for port in ports if _is_fill(given.get(port.name), port)}
+        self._given = _as_feeds(ports, given)
+        self._missing = [port for port in ports if port.name not in self._given and "optional" not in port.containers]
+        self.made_up = [port.name for port in self._missing if port.name not in self._fills]
+        for port in self._missing:
+            if port.onnx_type is None or (port.shape is None and not port.containers) or "map" in port.containers:
+                raise InputError(
+                    f"The file does not declare the type and rank of input {port.name!r}. Pass a value for it."
+                )
+        self._tables = _table_sizes(graph) if self.made_up else {}
+        self._has_branches = any(node.op_type == "If" for node in walk(graph.node))
+
+    def styles(self) -> list[Style]:
+        """Those that every check of this model should try."""
+        made_up = [port for port in self._missing if port.name in self.made_up]
+        has_other_way = has_cache(made_up) or (self._has_branches and any(map(_is_switch, made_up)))
+        return [Style(), Style(other_way=True)] if has_other_way else [Style()]
+
+    def candidates(self, style: Style) -> Iterator[dict[str, Any]]:
+        """Whole sets of inputs at different sizes, the likeliest first."""
+        arrays = [(port, self._given.get(port.name)) for port in self._ports]
+        given = [(port, value.shape) for port, value in arrays if isinstance(value, np.ndarray)]
+        fill_cache = style.other_way or any(self._is_set(port) for port in self._ports if "cache" in port.name)
+        for shapes in candidate_shapes(self._missing, given, self._dims, fill_cache and has_cache(self._missing)):
+            every_shape = [*given, *zip(self._missing, shapes)]
+            values = _Values(style, np.random.default_rng(self._seed), self._tables, every_shape)
+            made = {
+                port.name: values.make(port, shape, self._fills.get(port.name))
+                for port, shape in zip(self._missing, shapes)
+            }
+            yield {port.name: None for port in self._ports} | self._given | made
+
+    def _is_set(self, port: Port) -> bool:
+        return _is_switch(port) and bool(np.any(self._fills.get(port.name, self._given.get(port.name))))
+
+    def ask_for_inputs(self) -> str:
+        """Names those whose made-up value is most likely at fault."""
+        unsure = [
+            port.name
+            for port in self._missing
+            if port.onnx_type != TensorProto.FLOAT or not all(isinstance(size, int) for size in port.shape or ())
+        ]
+        names = [name for name in unsure if name in self.made_up] or self.made_up
+        needed = ", ".join(map(repr, names[:_NAMES_SHOWN])) + ", ..." * (len(names) > _NAMES_SHOWN)
+        return f"Made-up inputs do not fit this model; pass real values for {needed}."
+
+
+def _by_name(ports: Sequence[Port], inputs: Any) -> dict[str, Any]:
+    if isinstance(inputs, Mapping):
+        return {name: value for name, value in inputs.items() if value is not None}
+    listed = [] if inputs is None else list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    if len(listed) > len(ports):
+        bind_inputs(ports, listed[: len(ports)], listed[len(ports) :], {})  # raises, with what the model takes
+    return {port.name: value for port, value in zip(ports, listed) if value is not None}
+
+
+def _is_fill(value: Any, port: Port) -> bool:
+    """Whether it is one number that stands for a whole tensor."""
+    if not isinstance(value, int | float) or port.onnx_type in (None, TensorProto.STRING):
+        return False
+    dtype = helper.tensor_dtype_to_np_dtype(port.onnx_type or 0)
+    with np.errstate(invalid="ignore", over="ignore"):
+        if dtype.kind in "iub" and np.array(value).astype(dtype) != value:
+            raise InputError(f"Input {port.name!r} must be {port.description}, which cannot hold {value}.")
+    return port.shape is not None and not port.containers
+
+
+def _is_switch(port: Port) -> bool:
+    is_single = port.shape is not None and all(size == 1 for size in port.shape)
+    return is_single and port.onnx_type in (TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64)
+
+
+def _as_feeds(ports: Sequence[Port], given: Mapping[str, Any]) -> dict[str, Any]:
+    """NumPy values in the declared dtypes."""
+    left_out = [index for index, port in enumerate(ports) if port.name not in given]
+    values = bind_inputs(ports, [None] * len(ports), (), given, left_out)
 
     def declared(value: Any, port: Port) -> Any:
         if isinstance(value, list):
@@ -37,108 +133,67 @@ def as_feeds(ports: Sequence[Port], inputs: Any) -> dict[str, Any]:
             value = value.cpu().to(dtype=TORCH_TYPES.get(port.onnx_type or 0))
         return to_numpy(value, port.onnx_type)
 
-    return {port.name: declared(value, port) for port, value in zip(ports, values)}
+    return {port.name: declared(value, port) for port, value in zip(ports, values) if port.name in given}
 
 
-def made_up_inputs(
-    ports: Sequence[Port], graph: GraphProto, dims: Mapping[str, int], seed: int
-) -> Iterator[dict[str, Any]]:
-    """Candidates at different sizes, the likeliest first."""
-    named = {size for port in ports for size in port.shape or () if isinstance(size, str)} - {"?"}
-    for name, size in dims.items():
-        if name not in named or size < 0:
-            raise InputError(f"Cannot set {name!r} to {size}. The model's named dimensions are: {sorted(named)}.")
-    for port in ports:
-        if "optional" not in port.containers and (
-            port.onnx_type is None or (port.shape is None and not port.containers)
-        ):
-            raise InputError(
-                f"The file does not declare the type and rank of input {port.name!r}. Pass a value for it."
-            )
-    tables, seen = _table_sizes(graph), []
-    for sizes in _SIZES:
-        chosen, rng = dict(dims), np.random.default_rng(seed)
-        shapes = [_shape(port, chosen, *sizes) for port in ports]
-        length = next((shape[-1] for shape in shapes if len(shape) > 1), 1)
-        if shapes not in seen:
-            seen.append(shapes)
-            yield {
-                port.name: _value(port, shape, tables.get(port.name), length, rng) for port, shape in zip(ports, shapes)
-            }
+class _Values:
+    """Makes the values of one set of inputs. `tables` has, for each input that indexes a table, the table's rows."""
 
+    def __init__(
+        self, style: Style, rng: np.random.Generator, tables: Mapping[str, int], shapes: Sequence[tuple[Port, Shape]]
+    ) -> None:
+        self.style, self.rng, self.tables = style, rng, tables
+        self.length = next((shape[-1] for _, shape in shapes if len(shape) > 1), 1)
+        self.past = cache_length(shapes)
 
-def ask_for_inputs(ports: Sequence[Port]) -> str:
-    """Names those whose made-up value is most likely at fault."""
-    unsure = [
-        p.name for p in ports if p.onnx_type != TensorProto.FLOAT or not all(isinstance(n, int) for n in p.shape or ())
-    ]
-    names = unsure or [port.name for port in ports]
-    needed = ", ".join(map(repr, names[:_NAMES_SHOWN])) + ", ..." * (len(names) > _NAMES_SHOWN)
-    return f"Made-up inputs do not fit this model; pass real values for {needed}."
+    def make(self, port: Port, shape: Shape, fill: float | None) -> Any:
+        if port.onnx_type == TensorProto.STRING:
+            array = np.asarray(self.rng.choice(["one", "two words", "Three"], shape)).astype(object)
+        else:
+            dtype = helper.tensor_dtype_to_np_dtype(port.onnx_type or 0)
+            array = np.asarray(self._numbers(port, dtype, shape) if fill is None else fill).astype(dtype)
+        array = np.broadcast_to(array, shape).copy()
+        return [array] if port.containers else array
 
-
-def _shape(port: Port, chosen: dict[str, int], length: int, side: int, head: int) -> tuple[int, ...]:
-    declared = port.shape if port.shape is not None else (None,)
-    rank = len(declared)
-
-    def open_size(name: str, axis: int) -> int:
-        if re.search(r"(?i)head_?(size|dim)|cache_dim", name):
-            return head
-        if re.search(r"(?i)past|cache", name) and not re.search(r"(?i)total|\+", name):
-            return 0
-        if re.search(r"(?i)seq|len|time|frame|token|sample", name):
-            return length
-        if axis == 0 or re.search(r"(?i)batch", name):
+    def _numbers(self, port: Port, dtype: np.dtype, shape: Shape) -> Any:
+        name, table, other_way = port.name.lower(), self.tables.get(port.name), self.style.other_way
+        if "mask" in name:
             return 1
-        if rank >= 4:
-            return 3 if axis == 1 and declared[-1] not in (1, 3) else side
-        return length if axis == rank - 1 or (port.onnx_type == TensorProto.FLOAT and not _is_state(port)) else 1
+        if dtype.kind == "b":
+            return other_way if _is_switch(port) else self.rng.integers(0, 2, shape)
+        if dtype.kind not in "iu":
+            # Scalars tend to be speeds, scales and temperatures.
+            return self.rng.uniform(0.9, 1, shape) if len(shape) <= 1 else self._texture(shape)
+        if "position" in name and shape:
+            positions = self.past + np.arange(shape[-1])
+            return positions % table if table else positions
+        if table:
+            return self.rng.integers(0, min(table, np.iinfo(dtype).max), shape)
+        if re.fullmatch(r"sr|.*rate", name):
+            return 8000 if other_way else 16000
+        if "len" in name and len(shape) <= 1:
+            return self.past if "past" in name else self.length
+        if _is_switch(port):
+            return int(not other_way)
+        if dtype.itemsize == 1 and self.style.texture == "strokes" and len(shape) > 1:
+            return self._strokes(shape) * 127
+        return self.rng.integers(0, 128 if dtype.itemsize == 1 else 2, shape)
 
-    return tuple(
-        size
-        if isinstance(size, int)
-        else chosen.setdefault(size, open_size(size, axis))
-        if size not in (None, "?")
-        else open_size("", axis)
-        for axis, size in enumerate(declared)
-    )
+    def _texture(self, shape: Shape) -> np.ndarray:
+        if self.style.texture == "strokes":
+            return 2 * self._strokes(shape) - 1 + self.rng.normal(0, 0.02, shape)
+        if self.style.texture == "pixels":
+            return 200 * self._strokes(shape) + self.rng.uniform(0, 55, shape)
+        return self.rng.standard_normal(shape, np.float32) * (0.25 if self.style.texture == "faint" else 4)
 
-
-def _is_state(port: Port) -> bool:
-    return bool(re.fullmatch(r"(?i).*state.*|[hc]\d?", port.name))
-
-
-def _value(port: Port, shape: tuple[int, ...], table: int | None, length: int, rng: np.random.Generator) -> Any:
-    if "optional" in port.containers:
-        return None
-    if port.onnx_type == TensorProto.STRING:
-        array = rng.choice(["one", "two words", "Three"], shape).astype(object)
-    else:
-        dtype = helper.tensor_dtype_to_np_dtype(port.onnx_type or 0)
-        array = np.asarray(_numbers(port.name.lower(), dtype, shape, table, length, rng)).astype(dtype)
-    array = np.broadcast_to(array, shape).copy()
-    return [array] if port.containers else array
-
-
-def _numbers(
-    name: str, dtype: np.dtype, shape: tuple[int, ...], table: int | None, length: int, rng: np.random.Generator
-) -> Any:
-    if "mask" in name:
-        return 1
-    if dtype.kind == "b":
-        return "cache" not in name and rng.integers(0, 2, shape)
-    if dtype.kind not in "iu":
-        # Scalars tend to be speeds, scales and temperatures.
-        return rng.uniform(0.9, 1, shape) if len(shape) <= 1 else rng.normal(0, 0.25, shape)
-    if "position" in name and shape:
-        return np.arange(shape[-1]) % (table or shape[-1] or 1)
-    if table:
-        return rng.integers(0, min(table, np.iinfo(dtype).max), shape)
-    if re.fullmatch(r"sr|.*rate", name):
-        return 16000
-    if "len" in name and len(shape) <= 1:
-        return length
-    return rng.integers(0, 128 if dtype.itemsize == 1 else 2, shape) if shape else 1
+    def _strokes(self, shape: Shape) -> np.ndarray:
+        """Ones, with bands of short dashes of zeros like lines of print."""
+        channels_last = len(shape) > 2 and shape[-1] <= 4
+        height, width = shape[-3:-1] if channels_last else shape[-2:]
+        cells = self.rng.random((height // 3 + 1, width // 2 + 1)) < 0.5
+        rows, columns = np.ogrid[:height, :width]
+        ink = cells[rows // 3, columns // 2] & (rows % 32 >= 9) & (rows % 32 < 24) & (columns % 10 < 8)
+        return 1.0 - (ink[..., None] if channels_last else ink)
 
 
 def _table_sizes(graph: GraphProto) -> dict[str, int]:
@@ -152,7 +207,7 @@ def _table_sizes(graph: GraphProto) -> dict[str, int]:
             shapes[node.output[0]] = list(node.attribute[0].t.dims)
         elif node.op_type in ("DequantizeLinear", "Cast", "Identity") and node.input[0] in shapes:
             shapes[node.output[0]] = shapes[node.input[0]]
-        elif node.op_type in _KEEP_VALUES:
+        elif node.op_type in _KEEP_VALUES and node.input:
             sources[node.output[0]] = sources.get(node.input[0], node.input[0])
         for index, table in _LOOKUPS.get(node.op_type, {}).items():
             if max(index, table) < len(node.input) and (shape := shapes.get(node.input[table])):

@@ -2,49 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, fx
 
+from onnx_mps.errors import ExecutionError
 from onnx_mps.ir.arrays import from_numpy, to_numpy
 from onnx_mps.lowering.program import VALUE, origins_of
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.stepping import describe, run_stepwise
-from onnx_mps.tools.parity import tolerances
+from onnx_mps.tools.parity.branches import describe_subgraph
 from onnx_mps.tools.parity.comparison import Difference, compare
+from onnx_mps.tools.parity.extract import Case, extract_case
+from onnx_mps.tools.parity.intermediates import Intermediates
+from onnx_mps.tools.parity.steps import Standard, Step
+
+# Each run of a loop's body is a run of onnxruntime. A fault that shows only later is laid to the loop itself.
+_MOST_ITERATIONS = 32
+_NOT_REACHED = Difference(math.inf, flaw="not reached")
 
 
-class Step(NamedTuple):
-    """A value of the file, and the node or fused nodes that give it."""
+class Trace(NamedTuple):
+    """steps: in execution order, a subgraph's before its node's.
 
-    value: str
-    nodes: tuple[str, ...]
-    text: str
-    own: Difference
-    inherited: Difference
-    tolerance: float
-    noisy_at_zero: bool
+    outputs: what the module returns once every node has given the reference's value; None if it did not get there.
+    make_case: for the first step that is at fault.
+    """
 
-    @property
-    def at_fault(self) -> bool:
-        is_noise = self.noisy_at_zero and self.own.largest <= tolerances.NOISE
-        return not (self.own.within(self.tolerance) or is_noise)
+    steps: list[Step]
+    outputs: list[Any] | None
+    make_case: Callable[[], Case] | None
 
 
-def value_sizes(module: OnnxModule, feeds: Mapping[str, Any]) -> dict[str, int]:
+def value_sizes(module: OnnxModule, feeds: Mapping[str, Any], draws: Mapping[str, Any]) -> dict[str, int]:
     """The bytes of each of the file's values that the module computes, in execution order."""
-    sizes = {node.meta[VALUE]: 0 for node in module.onnx_program.nodes() if VALUE in node.meta}
+    sizes: dict[str, int] = {}
 
     def watch(node: fx.Node, run: Callable[[], Any]) -> Any:
-        result = run()
+        result = _with_draws(draws, node, run)
         if VALUE in node.meta:
             sizes[node.meta[VALUE]] = getattr(result, "nbytes", 0)
         return result
 
-    run_stepwise(module, feeds, watch)
+    run_stepwise(module, feeds, watch, lambda node, index, arguments, run: run())
     return sizes
 
 
@@ -62,66 +68,92 @@ def substitute(ours: Any, theirs: Any) -> Any:
 
 
 def run_with_draws(module: OnnxModule, feeds: Mapping[str, Any], draws: Mapping[str, Any]) -> list[Any]:
-    """With the reference's random numbers in place of ours, all else can be compared."""
-
-    def watch(node: fx.Node, run: Callable[[], Any]) -> Any:
-        name = node.meta.get(VALUE, "")
-        return substitute(run(), draws[name]) if name in draws else run()
-
-    return run_stepwise(module, feeds, watch)
+    """The NumPy outputs. With the reference's random numbers in place of ours, all else can be compared."""
+    if not draws:
+        return module.run_numpy(feeds)
+    return _as_arrays(module, run_stepwise(module, feeds, partial(_with_draws, draws)))
 
 
-def trace(
-    module: OnnxModule,
-    feeds: Mapping[str, Any],
-    theirs: Mapping[str, Any],
-    random: Container[str],
-    tolerance: float | None,
-) -> list[Step]:
-    inherited = _differences(module, feeds, theirs, random, forced=False)
-    steps = []
-    for node, (own, dtypes) in _differences(module, feeds, theirs, random, forced=True).items():
-        origins = origins_of(node)
-        ops = " ".join(origin.op for origin in origins)
-        limit = tolerance or (
-            tolerances.QUANTIZED if tolerances.rounds_activations(ops) else tolerances.of_dtypes(dtypes)
-        )
-        steps.append(
-            Step(
-                node.meta[VALUE],
-                tuple(origin.name or origin.output for origin in origins),
-                describe(node),
-                own,
-                inherited[node][0] if node in inherited else Difference(float("inf"), flaw="not reached"),
-                limit,
-                bool(tolerances.NOISY_AT_ZERO.search(ops)),
-            )
-        )
-    return steps
+def _with_draws(draws: Mapping[str, Any], node: fx.Node, run: Callable[[], Any]) -> Any:
+    name = node.meta.get(VALUE, "")
+    return substitute(run(), draws[name]) if name in draws else run()
 
 
-def _differences(
-    module: OnnxModule, feeds: Mapping[str, Any], theirs: Mapping[str, Any], random: Container[str], forced: bool
-) -> dict[fx.Node, tuple[Difference, list[torch.dtype]]]:
-    """For each node that computes a value of the reference: how far it is, and the dtypes that it worked in."""
-    found: dict[fx.Node, tuple[Difference, list[torch.dtype]]] = {}
-    dtypes: dict[fx.Node, torch.dtype] = {}
+def _as_arrays(module: OnnxModule, results: Sequence[Any]) -> list[Any]:
+    return [to_numpy(result, port.onnx_type) for result, port in zip(results, module.onnx_outputs)]
 
-    def watch(node: fx.Node, run: Callable[[], Any]) -> Any:
+
+def trace(module: OnnxModule, theirs: Intermediates, tolerance: float | None) -> Trace:
+    free, forced = _Comparer(theirs, tolerance, forced=False), _Comparer(theirs, tolerance, forced=True)
+    free.run(module)
+    outputs = forced.run(module)
+    steps = [
+        step._replace(inherited=free.steps[key].own if key in free.steps else _NOT_REACHED)
+        for key, step in forced.steps.items()
+    ]
+    return Trace(steps, outputs, next((forced.cases[key] for key in forced.steps if key in forced.cases), None))
+
+
+class _Comparer:
+    """One run of the module, in which each value that the reference also has is compared with it.
+
+    forced: the run goes on from the reference's value.
+    """
+
+    def __init__(self, theirs: Intermediates, tolerance: float | None, forced: bool) -> None:
+        self.tolerance, self.forced = tolerance, forced
+        # From the main graph inwards: the reference's values, if it can tell them, and the subgraph's description.
+        self.scopes: list[tuple[Intermediates | None, str]] = [(theirs, "")]
+        self.feeds = theirs.feeds
+        # By subgraph and value. Of a loop's iterations, the first at fault is kept, or else the worst.
+        self.steps: dict[tuple[str, str], Step] = {}
+        self.cases: dict[tuple[str, str], Callable[[], Case]] = {}
+        self.dtypes: dict[fx.Node, torch.dtype] = {}
+        self.entries: Counter[str] = Counter()
+
+    def run(self, module: OnnxModule) -> list[Any] | None:
+        try:
+            return _as_arrays(module, run_stepwise(module, self.feeds, self.watch, self.enter))
+        except (ExecutionError, IndexError, RuntimeError, ValueError):
+            # After a fault, sizes that came from data may no longer fit. The nodes so far hold the answer.
+            if not self.steps:
+                raise
+            return None
+
+    def enter(self, node: fx.Node, index: int, arguments: Sequence[Any], run: Callable[[], Any]) -> Any:
+        outer, around = self.scopes[-1]
+        place = f", in {describe_subgraph(node, index)}{around}"
+        self.entries[place] += 1
+        inner = None
+        if outer is not None and self.entries[place] <= _MOST_ITERATIONS:
+            inner = outer.inside(origins_of(node)[0].output, index, arguments)
+        self.scopes.append((inner, place))
+        try:
+            return run()
+        finally:
+            self.scopes.pop()
+
+    def watch(self, node: fx.Node, run: Callable[[], Any]) -> Any:
         ours, name = run(), node.meta.get(VALUE, "")
+        theirs, place = self.scopes[-1]
         if isinstance(ours, Tensor):
-            dtypes[node] = ours.dtype
+            self.dtypes[node] = ours.dtype
         is_copy = any(source.meta.get(VALUE) == name for source in node.all_input_nodes)
-        if name not in theirs or is_copy or node.op == "placeholder":
+        if theirs is None or name not in theirs or is_copy or node.op == "placeholder":
             return ours
-        difference = compare(to_numpy(ours), theirs[name], rounded=True, values=name not in random)
-        found[node] = difference, [dtypes[each] for each in (node, *node.all_input_nodes) if each in dtypes]
-        return substitute(ours, theirs[name]) if forced or name in random else ours
+        is_random = name in theirs.reference.drawn or name in theirs.reference.inherit_chance
+        origins = origins_of(node)
+        dtypes = [self.dtypes[each] for each in (node, *node.all_input_nodes) if each in self.dtypes]
+        standard = Standard.of([origin.op for origin in origins], dtypes, self.tolerance)
+        difference = compare(to_numpy(ours), theirs[name], standard.measure._replace(values=not is_random))
+        nodes = tuple(origin.name or origin.output for origin in origins)
+        self._record(Step(name, nodes, describe(node) + place, difference, difference, standard), theirs, place)
+        return substitute(ours, theirs[name]) if self.forced or is_random else ours
 
-    try:
-        run_stepwise(module, feeds, watch)
-    except (IndexError, RuntimeError, ValueError):
-        # After a fault, sizes that came from data may no longer fit. The nodes so far hold the answer.
-        if not found:
-            raise
-    return found
+    def _record(self, step: Step, theirs: Intermediates, place: str) -> None:
+        key = place, step.value
+        earlier = self.steps.get(key)
+        if earlier is None or (not earlier.at_fault and (step.at_fault or step.own.error > earlier.own.error)):
+            self.steps[key] = step
+            if step.at_fault and self.forced:
+                self.cases[key] = partial(extract_case, theirs.reference, theirs.feeds, step.value, list(theirs))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from onnx_mps.tools.parity.locating import Step
+from onnx_mps.tools.parity.steps import Step
 from onnx_mps.tools.reports import escaped
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 50, 700, 28, 208

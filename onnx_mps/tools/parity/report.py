@@ -10,13 +10,21 @@ from typing import Any, NamedTuple
 
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.tools.parity.extract import Case
-from onnx_mps.tools.parity.locating import Step
 from onnx_mps.tools.parity.plot import error_plot
+from onnx_mps.tools.parity.steps import Step
 from onnx_mps.tools.reports import Grid, Line, Markup, Report
+
+_COLOURS = {"agrees": "green", "rounding": "green", "disagrees": "red", "unchecked": "yellow"}
+_ITEMS_SHOWN = 6
 
 
 class OutputCheck(NamedTuple):
-    """See `Difference` for the measures. `compared` is False if the values are random and only the shape counts."""
+    """An output beside onnxruntime's. See `Difference` for the measures.
+
+    compared: False if the values are random, so that only the shape counts.
+    allowance: why a difference beyond the tolerance is rounding.
+    unchecked: why agreement says nothing, as when the output is all zeros.
+    """
 
     name: str
     error: float
@@ -24,6 +32,21 @@ class OutputCheck(NamedTuple):
     flaw: str | None
     ok: bool
     compared: bool
+    worst: str | None = None
+    allowance: str | None = None
+    unchecked: str | None = None
+
+    @property
+    def status(self) -> str:
+        return (
+            "disagrees"
+            if not self.ok
+            else "unchecked"
+            if self.unchecked
+            else "rounding"
+            if self.allowance
+            else "agrees"
+        )
 
 
 @dataclass(frozen=True)
@@ -46,6 +69,7 @@ class Divergence:
     def of(cls, step: Step, on_cpu: bool | None, device: str) -> Divergence:
         difference = step.inherited if on_cpu is None else step.own
         found = difference.flaw or f"relative error {difference.error:.1e}"
+        found += f" ({difference.worst})" if difference.worst else ""
         verdict = {
             None: "From the reference's inputs this node is right, so it amplifies small errors of earlier nodes.",
             True: "It is the node's own error and also shows on the CPU, so the cause is onnx-mps's translation, "
@@ -58,13 +82,21 @@ class Divergence:
 
 @dataclass(repr=False)
 class ParityReport(Report):
-    """unchecked: why there is no verdict. steps: the errors along the graph, gathered only after a mismatch."""
+    """inputs: those that showed a disagreement, or else the first that were tried.
+
+    made_up: the names of the inputs that were made up. trials: the shapes of each set of inputs that was tried.
+    unchecked: why there is no verdict. never_ran: the subgraphs that no input reached.
+    steps: the errors along the graph, gathered only after a mismatch.
+    """
 
     device: str
     tolerance: float
     inputs: dict[str, Any] = field(default_factory=dict)
+    made_up: list[str] = field(default_factory=list)
+    trials: list[dict[str, tuple[int, ...] | None]] = field(default_factory=list)
     outputs: list[OutputCheck] = field(default_factory=list)
     unchecked: str | None = None
+    never_ran: list[str] = field(default_factory=list)
     first_divergence: Divergence | None = None
     steps: list[Step] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -79,7 +111,20 @@ class ParityReport(Report):
 
     @property
     def status(self) -> str:
-        return "unchecked" if self.unchecked else "agrees" if self.ok else "disagrees"
+        """One of "agrees", "rounding", "disagrees" and "unchecked". The first two are `ok`."""
+        if not self.ok:
+            return "unchecked" if self.unchecked else "disagrees"
+        return "rounding" if any(output.allowance for output in self.outputs) else "agrees"
+
+    @property
+    def headline(self) -> str:
+        if self.unchecked:
+            return f"Unchecked: {self.unchecked}"
+        verdict = f"with onnxruntime on {self.device} (tolerance {self.tolerance:.0e})"
+        if self.status != "rounding":
+            return f"{self.status.capitalize()} {verdict}"
+        allowed = max((output for output in self.outputs if output.allowance), key=lambda output: output.error)
+        return f"Agrees up to rounding {verdict}: {allowed.name!r} {allowed.allowance}"
 
     def write_test_case(self, folder: str | os.PathLike[str]) -> Path:
         """The first divergent node, its inputs and onnxruntime's result, as an ONNX test case in a new folder."""
@@ -92,11 +137,15 @@ class ParityReport(Report):
         return {
             "ok": self.ok,
             "status": self.status,
+            "headline": self.headline,
             "unchecked": self.unchecked,
             "device": self.device,
             "tolerance": self.tolerance,
             "inputs": {name: getattr(value, "shape", None) for name, value in self.inputs.items()},
-            "outputs": [output._asdict() for output in self.outputs],
+            "made_up": self.made_up,
+            "trials": self.trials,
+            "outputs": [output._asdict() | {"status": output.status} for output in self.outputs],
+            "never_ran": self.never_ran,
             "first_divergence": self.first_divergence and asdict(self.first_divergence),
             "steps": [
                 {"nodes": step.nodes, "value": step.value, "own": step.own.error, "inherited": step.inherited.error}
@@ -106,13 +155,14 @@ class ParityReport(Report):
         }
 
     def blocks(self) -> Iterator[Line | Grid | Markup]:
-        if self.unchecked:
-            yield Line(f"Unchecked: {self.unchecked}", "yellow")
-        else:
-            verdict = f"{self.status.capitalize()} with onnxruntime on {self.device} (tolerance {self.tolerance:.0e})"
-            yield Line(verdict, "green" if self.ok else "red")
+        yield Line(self.headline, _COLOURS[self.status])
+        for number, shapes in enumerate(self.trials if self.made_up else ()):
+            made_up = [f"{name} {list(shapes[name] or ())}" for name in self.made_up]
+            yield Line(f"{'Then' if number else 'Inputs were'} made up: {first_few(made_up)}")
         if self.outputs:
             yield Grid(("output", "relative error", "largest difference", "result"), list(map(_row, self.outputs)))
+        if self.never_ran:
+            yield Line(f"Not tested, since these inputs never ran it: {first_few(self.never_ran, '; ')}", "yellow")
         if self.first_divergence:
             yield Line(f"First divergence: {self.first_divergence}")
             yield Line("To save it as a small test case: report.write_test_case(FOLDER), or --write-case FOLDER.")
@@ -121,7 +171,18 @@ class ParityReport(Report):
             yield Markup(error_plot(self.steps, self.tolerance))
 
 
+def first_few(items: list[str], separator: str = ", ") -> str:
+    more = len(items) - _ITEMS_SHOWN
+    return separator.join(items[:_ITEMS_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
 def _row(output: OutputCheck) -> tuple[str, ...]:
-    if output.flaw or not output.compared:
-        return output.name, "", "", output.flaw or "random: shape and dtype agree"
-    return output.name, f"{output.error:.1e}", f"{output.largest:.1e}", "ok" if output.ok else "differs"
+    if output.status == "disagrees":
+        result = output.flaw or "differs" + (f": {output.worst}" if output.worst else "")
+    elif output.status == "unchecked":
+        result = f"unchecked: it {output.unchecked}"
+    else:
+        result = "rounding" if output.allowance else "ok" if output.compared else "random: shape and dtype agree"
+    if output.flaw or output.unchecked or not output.compared:
+        return output.name, "", "", result
+    return output.name, f"{output.error:.1e}", f"{output.largest:.1e}", result

@@ -1,0 +1,188 @@
+"""The verdict on one set of inputs."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from onnx_mps.ir.arrays import to_numpy
+from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS
+from onnx_mps.lowering.program import ANCHORS
+from onnx_mps.nn.module import OnnxModule
+from onnx_mps.tools.parity import tolerances
+from onnx_mps.tools.parity.allowance import fixed_allowance, measured_allowances
+from onnx_mps.tools.parity.comparison import Difference, Measure, compare, is_float
+from onnx_mps.tools.parity.extract import Case, extract_case
+from onnx_mps.tools.parity.intermediates import Intermediates
+from onnx_mps.tools.parity.locating import Trace, run_with_draws, trace, value_sizes
+from onnx_mps.tools.parity.reference import Reference, ReferenceFailure
+from onnx_mps.tools.parity.report import Divergence, OutputCheck
+from onnx_mps.tools.parity.steps import Step
+
+_OUTSIDE = "Every node agrees, so the difference comes from outside the graph, such as a hook."
+
+
+@dataclass
+class Verdict:
+    outputs: list[OutputCheck] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    divergence: Divergence | None = None
+    make_case: Callable[[], Case] | None = None
+
+
+class Judge:
+    """Compares a module's outputs with the reference's, and goes node by node where they leave a doubt.
+
+    wanted: the names of the reference's values that `judge` needs.
+    """
+
+    def __init__(
+        self, module: OnnxModule, reference: Reference, tolerance: float | None, progress: Callable[[str], object]
+    ) -> None:
+        self.module, self.reference, self.progress, self._given_tolerance = module, reference, progress, tolerance
+        self.wanted = [*module.output_names, *reference.drawn]
+        self._dtype = tolerances.float_type(reference.model, module)
+        self._float_tolerance = tolerances.BY_DTYPE[self._dtype]
+        is_quantized = tolerances.rounds_activations(reference.model)
+        usual = tolerances.QUANTIZED if is_quantized else self._float_tolerance
+        self.tolerance = usual if tolerance is None else tolerance
+        self._measure = Measure(lenient=usual > tolerances.FLOAT32, codes=is_quantized)
+        # A quantised model's tolerance is wide enough to hide a fault, so beyond float32's the nodes are compared too.
+        # In half precision a node may be far off and yet right, so there the outputs have to decide.
+        looks_closer = is_quantized and tolerance is None and self._float_tolerance <= tolerances.FLOAT32
+        self._beyond_doubt = tolerances.FLOAT32 if looks_closer else self.tolerance
+
+    def judge(self, feeds: Mapping[str, Any], theirs: Mapping[str, Any], made_up: bool) -> Verdict:
+        self.progress(f"running on {self.module.device}")
+        draws = {name: theirs[name] for name in self.reference.drawn}
+        ours = dict(zip(self.module.output_names, run_with_draws(self.module, feeds, draws)))
+        differences = self._differences(ours, theirs)
+        doubtful = {name: found for name, found in differences.items() if not found.within(self._beyond_doubt)}
+        verdict = Verdict()
+        passed = self._look_closer(verdict, feeds, ours, theirs, doubtful) if doubtful else {}
+        for name in self.module.output_names:
+            found, is_ok = differences[name], name not in doubtful or name in passed
+            compared = name not in self.reference.inherit_chance
+            check = OutputCheck(name, found.error, found.largest, found.flaw, is_ok, compared, found.worst)
+            blank = _blank(theirs[name], made_up, name in doubtful, len(ours) == 1) if is_ok and compared else None
+            verdict.outputs.append(check._replace(allowance=None if blank else passed.get(name), unchecked=blank))
+        if draws:
+            verdict.notes.append("Random operators were given onnxruntime's numbers.")
+        return verdict
+
+    def _differences(self, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Difference]:
+        return {
+            name: self._wrong_dtype(value, theirs[name])
+            or compare(value, theirs[name], self._measure._replace(values=name not in self.reference.inherit_chance))
+            for name, value in ours.items()
+        }
+
+    def _wrong_dtype(self, ours: Any, theirs: Any) -> Difference | None:
+        """After `.half()` or `.float()`, or under autocast, the floats of the file are rightly of another type."""
+        if not (isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray)) or ours.dtype == theirs.dtype:
+            return None
+        code = helper.np_dtype_to_tensor_dtype(theirs.dtype)
+        if code in CONVERTIBLE_FLOATS:
+            anchor = self.module.get_buffer(ANCHORS[code])
+            if ours.dtype in (to_numpy(anchor).dtype, to_numpy(anchor.cpu().to(self._dtype)).dtype):
+                return None
+        narrowed = theirs.dtype == np.float64 and all(port.onnx_type != code for port in self.module.onnx_outputs)
+        return None if narrowed else Difference(math.inf, math.inf, f"dtype {ours.dtype} instead of {theirs.dtype}")
+
+    def _look_closer(
+        self,
+        verdict: Verdict,
+        feeds: Mapping[str, Any],
+        ours: Mapping[str, Any],
+        theirs: Mapping[str, Any],
+        doubtful: Mapping[str, Difference],
+    ) -> dict[str, str | None]:
+        """Fills in what the nodes show. Gives the doubtful outputs that pass, each with the allowance that it needs."""
+        self.progress("comparing node by node")
+        draws = {name: theirs[name] for name in self.reference.drawn}
+        values = Intermediates(self.reference, feeds, value_sizes(self.module, feeds, draws))
+        passed: dict[str, str | None] = {name: None for name, found in doubtful.items() if found.within(self.tolerance)}
+        try:
+            traced = trace(self.module, values, self._given_tolerance)
+        except ReferenceFailure as failure:
+            verdict.notes.append(f"The nodes could not be compared: {failure}")
+            return passed
+        verdict.steps, device = traced.steps, str(self.module.device)
+        if step := next((step for step in traced.steps if step.at_fault), None):
+            verdict.divergence, verdict.make_case = (
+                Divergence.of(step, self._on_cpu(step, values), device),
+                traced.make_case,
+            )
+            return {}
+        if traced.outputs is not None and self._is_changed_outside(traced, theirs):
+            verdict.notes.append(_OUTSIDE)
+            return {}
+        if traced.outputs is not None:
+            failed = {name: found for name, found in doubtful.items() if name not in passed}
+            passed |= self._allowances(failed, traced, feeds, ours, theirs)
+        if passed.keys() == doubtful.keys():
+            verdict.notes += ["Every node agrees, but the model amplifies rounding."] * any(passed.values())
+        elif step := next((step for step in traced.steps if not step.inherited.within(self.tolerance)), None):
+            verdict.divergence = Divergence.of(step, None, device)
+            if step.value in values:
+                verdict.make_case = partial(extract_case, self.reference, feeds, step.value, list(values))
+        else:
+            verdict.notes.append("Every node agrees, but their errors add up to more than onnxruntime's rounding does.")
+        return passed
+
+    def _on_cpu(self, fault: Step, values: Intermediates) -> bool:
+        if self.module.device.type == "cpu":
+            return True
+        self.progress("repeating on the CPU")
+        steps = trace(copy.deepcopy(self.module).cpu(), values, self._given_tolerance).steps
+        return any(step.at_fault for step in steps if step.value == fault.value)
+
+    def _is_changed_outside(self, traced: Trace, theirs: Mapping[str, Any]) -> bool:
+        """Once every node has given the reference's value, the outputs are the reference's unless something meddles."""
+        differences = self._differences(dict(zip(self.module.output_names, traced.outputs or ())), theirs)
+        return not all(found.within(self._float_tolerance) for found in differences.values())
+
+    def _allowances(
+        self,
+        failed: Mapping[str, Difference],
+        traced: Trace,
+        feeds: Mapping[str, Any],
+        ours: Mapping[str, Any],
+        theirs: Mapping[str, Any],
+    ) -> dict[str, str]:
+        """A tolerance that the user set is never exceeded, though an integer may still round the other way."""
+        is_fixed = self._given_tolerance is not None
+        allowed = {
+            name: reason
+            for name, found in failed.items()
+            if (found.is_one_step or not is_fixed) and (reason := fixed_allowance(found, traced.steps))
+        }
+        rest = {name: ours[name] for name in failed if name not in allowed}
+        if rest and not is_fixed:
+            self.progress("measuring onnxruntime's own rounding")
+            allowed |= measured_allowances(self.reference, feeds, rest, theirs, self._measure, self._dtype)
+        return allowed
+
+
+def _blank(theirs: Any, made_up: bool, is_doubtful: bool, is_only_output: bool) -> str | None:
+    """How an output of the reference holds nothing that a fault could have changed, if it does."""
+    arrays = [x for x in (theirs if isinstance(theirs, list) else [theirs]) if isinstance(x, np.ndarray) and x.size]
+    if arrays and all(is_float(x) and np.isnan(x).all() for x in arrays):
+        return "is all NaN, in onnxruntime too"
+    if not made_up or not isinstance(theirs, np.ndarray | list):
+        return None
+    if not arrays:
+        return None if isinstance(theirs, list) and theirs and isinstance(theirs[0], dict) else "is left empty"
+    if arrays[0].dtype.kind in "OSU" or (arrays[0].size == 1 and not is_float(arrays[0]) and not is_only_output):
+        return None  # class 0 beside its probabilities is a result like any other
+    # Tiny values count as tested where they agree in proportion.
+    zero = tolerances.NOISE if is_doubtful else 0
+    return "is left at zero" if all(abs(x.astype(complex)).max() <= zero for x in arrays) else None
