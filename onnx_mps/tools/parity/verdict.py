@@ -129,8 +129,8 @@ class Judge:
             failed = {name: found for name, found in doubtful.items() if name not in passed}
             passed |= self._allowances(failed, traced, feeds, ours, theirs)
         if passed.keys() == doubtful.keys():
-            verdict.notes += ["Every node agrees, but the model amplifies rounding."] * any(passed.values())
-        elif step := next((step for step in traced.steps if not step.inherited.within(self.tolerance)), None):
+            return passed
+        if step := next((step for step in traced.steps if not step.inherited.within(self.tolerance)), None):
             verdict.divergence = Divergence.of(step, None, device)
             if step.value in values:
                 verdict.make_case = partial(extract_case, self.reference, feeds, step.value, list(values))

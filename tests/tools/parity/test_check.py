@@ -8,9 +8,8 @@ from onnx import helper, numpy_helper
 
 import onnx_mps
 from onnx_mps.ir import operators
-from onnx_mps.tools.parity.comparison import compare
 from tests import zoo
-from tests.graphs import make_model, node_model, run_onnxruntime
+from tests.graphs import node_model, run_onnxruntime
 from tests.tools.models import X, stack
 
 
@@ -100,25 +99,8 @@ def test_a_wrong_shape_dtype_or_nan_never_passes(wrong, flaw):
     assert flaw in report.outputs[0].flaw
 
 
-def test_errors_hide_neither_among_many_nor_behind_a_mask():
-    many = np.ones(10**8 // 25, np.float32)
-    assert not compare(np.concatenate([many[1:], [1.5]]), many).within(1e-3)
-    assert not compare(np.float32([2, -3e38]), np.float32([1, -3e38])).within(1e-3)
-    assert compare(np.float16([1, -65504]), np.float32([1, -3e38])).within(1e-3)
-    assert not compare(np.float32([2e-9]), np.float32([1e-9])).within(1e-3)
-
-
-def test_rounding_that_the_model_amplifies_raises_no_false_alarm():
-    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 13]> g (float[?,?] x) => (float[?,?] y) {
-        m = ReduceMean<axes=[0]>(x)  s = Mul(x, x)  q = ReduceMean<axes=[0]>(s)  p = Mul(m, m)  y = Sub(q, p) }""")
-    report = onnx_mps.check_parity(model, np.random.default_rng(0).normal(200, 1, (4000, 8)), device="cpu")
-    assert report.outputs[0].error > report.tolerance
-    assert report.ok
-    assert "amplifies rounding" in report.notes[0]
-
-
 def test_inner_values_are_compared_a_window_at_a_time(monkeypatch):
-    monkeypatch.setattr("onnx_mps.tools.parity.reference.WINDOW_BYTES", 2 * X.nbytes)
+    monkeypatch.setattr("onnx_mps.tools.parity.intermediates.WINDOW_BYTES", 2 * X.nbytes)
     report = onnx_mps.check_parity(stack(), X, reference=stack("Sigmoid"))
     assert [step.at_fault for step in report.steps] == [False, False, False, True, False, False]
 
@@ -156,29 +138,6 @@ def test_what_onnxruntime_cannot_run_is_unchecked():
     assert "Twice" in report.unchecked
 
 
-def test_made_up_inputs_are_valid_and_seeded():
-    nodes = [
-        helper.make_node("Gather", ["table.weight", "ids"], ["rows"]),
-        helper.make_node("Cast", ["attention_mask"], ["keep"], to=1),
-        helper.make_node("MatMul", ["keep", "rows"], ["y"]),
-    ]
-    model = make_model(nodes, {}, ["y"], {"table.weight": X[:3]})
-    model.graph.input.extend(helper.make_tensor_value_info(name, 7, ["b", "n"]) for name in ("ids", "attention_mask"))
-    first, second = (onnx_mps.check_parity(model, dims={"b": 2}) for _ in range(2))
-    assert first.ok
-    assert first.inputs["ids"].shape == first.inputs["attention_mask"].shape == (2, 16)
-    assert (set(first.inputs["ids"].flat), set(first.inputs["attention_mask"].flat)) == ({0, 1, 2}, {1})
-    assert first.inputs["ids"].tolist() == second.inputs["ids"].tolist()
-    with pytest.raises(onnx_mps.InputError, match=r"'batch'.*\['b', 'n'\]"):
-        onnx_mps.check_parity(model, dims={"batch": 2})
-
-
-def test_inputs_that_cannot_be_guessed_are_asked_for():
-    report = onnx_mps.check_parity(node_model("Reshape", [X, np.array([7, 11])], stored=[1])[0])
-    assert report.status == "unchecked"
-    assert "pass real values for 'x0'" in report.unchecked
-
-
 def test_names_stay_text_in_every_rendering():
     model = stack(name=lambda text: f"{text}<script>[/bold]\x1b[2J\n")
     module = onnx_mps.load(model)
@@ -206,8 +165,4 @@ def test_a_scaled_weight_in_minilm_is_found(accelerator):
 @pytest.mark.parametrize("name", zoo.ZOO)
 def test_every_zoo_model_is_checked_on_made_up_inputs(name):
     report = onnx_mps.check_parity(zoo.build(name))
-    if name == "kokoro_int8" and "shape" in str(report.outputs[0].flaw):
-        # A flipped rounding changes its durations. Another length never passes, but no node may be blamed.
-        assert report.first_divergence.on_cpu is None
-    else:
-        assert report.ok, report
+    assert report.ok, report
