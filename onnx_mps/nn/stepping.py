@@ -2,41 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import fx, nn
 
-from onnx_mps.lowering.program import CALLEE, PATH, Program, origins_of
+from onnx_mps.lowering.program import BODIES, CALLEE, PATH, Program, origins_of
 from onnx_mps.nn.block import Block
-from onnx_mps.nn.calling import bind_inputs
 from onnx_mps.nn.containers import Sequential
 from onnx_mps.nn.layers.dispatch import call_layer, is_watched
 from onnx_mps.nn.module import OnnxModule
 
 # Gets the node and a function that runs it; returns the value to go on with.
 Watcher = Callable[[fx.Node, Callable[[], Any]], Any]
+# Gets a control-flow node, which of its subgraphs is about to run, that run's arguments, and a function that runs it.
+SubgraphWatcher = Callable[[fx.Node, int, Sequence[Any], Callable[[], Any]], Any]
 
 
 class _Stepper(fx.Interpreter):
-    def __init__(self, module: nn.Module, graph: fx.Graph, watch: Watcher) -> None:
+    def __init__(
+        self, module: nn.Module, program: Program, graph: fx.Graph, watch: Watcher, enter: SubgraphWatcher | None
+    ) -> None:
         super().__init__(module, graph=graph)
-        self.extra_traceback, self.watch = False, watch
+        self.extra_traceback, self.program, self.watch, self.enter = False, program, watch, enter
 
     def run_node(self, n: fx.Node) -> Any:
         if CALLEE in n.meta and _runs_as_lowered(block := self.fetch_attr(str(n.target)), n.meta[CALLEE]):
-            return _Stepper(block, n.meta[CALLEE].graph, self.watch).run(*self.fetch_args_kwargs_from_env(n)[0])
-        return self.watch(n, lambda: fx.Interpreter.run_node(self, n))
+            inside = _Stepper(block, n.meta[CALLEE], n.meta[CALLEE].graph, self.watch, self.enter)
+            if not is_watched(block):
+                return inside.run(*self.fetch_args_kwargs_from_env(n)[0])
+            # Its hooks run around its nodes, and what they make of the result is a step of its own.
+            with _with_attribute(block, "forward", inside.run):
+                return self.watch(n, partial(super().run_node, n))
+        if BODIES in n.meta and self.enter:
+            (_, *arguments), keywords = self.fetch_args_kwargs_from_env(n)
+            return self.watch(n, partial(cast(Any, n.target), partial(self._run_subgraph, n), *arguments, **keywords))
+        return self.watch(n, partial(super().run_node, n))
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
         module = self.fetch_attr(target)
         return call_layer(module, args[0]) if len(args) == 1 and not kwargs else module(*args, **kwargs)
 
+    def _run_subgraph(self, node: fx.Node, number: int, *arguments: Any) -> Any:
+        assert self.enter is not None
+        inside = _Stepper(self.module, self.program, self.program.bodies[number], self.watch, self.enter)
+        return self.enter(node, node.meta[BODIES].index(number), arguments, partial(inside.run, *arguments))
+
 
 def _runs_as_lowered(module: nn.Module, program: Program) -> bool:
-    """Only then can its nodes be run in its place. A block that was replaced, edited or hooked is one step."""
-    if is_watched(module):
+    """Only then can its nodes be run in its place. A block that was replaced or edited is one step."""
+    if "forward" in vars(module):
         return False
     called = [node.target for node in program.graph.nodes if node.op == "call_module"]
     if isinstance(module, Sequential):
@@ -47,15 +66,33 @@ def _runs_as_lowered(module: nn.Module, program: Program) -> bool:
     return own == [node.meta[PATH] for node in program.graph.nodes if PATH in node.meta]
 
 
-def run_stepwise(module: OnnxModule, feeds: Mapping[str, Any], watch: Watcher) -> list[Any]:
-    inputs = bind_inputs(module.onnx_inputs, [None] * len(module.onnx_inputs), (), feeds)
-    with torch.no_grad():
-        results = _Stepper(module, module.onnx_program.graph, watch).run(*inputs)
+def run_stepwise(
+    module: OnnxModule, feeds: Mapping[str, Any], watch: Watcher, enter: SubgraphWatcher | None = None
+) -> list[Any]:
+    """The module is called as usual, hooks and all. Without `enter`, an If, Loop or Scan is one step."""
+    program, code = module.onnx_program, copy.copy(module._onnx_code)
+    code.function = lambda module, *inputs: _Stepper(module, program, program.graph, watch, enter).run(*inputs)
+    with torch.no_grad(), _with_attribute(module, "_onnx_code", code):
+        results = module(**feeds)
     return [results] if len(module.onnx_outputs) == 1 else list(results)
+
+
+@contextmanager
+def _with_attribute(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    attributes = vars(module)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
 
 
 def describe(node: fx.Node) -> str:
     """The file's nodes behind an fx node."""
+    if CALLEE in node.meta:
+        return f"block {node.meta[PATH]}, with what was added to it or put in its place"
     first, *fused = [str(origin) for origin in origins_of(node)] or [node.name]
     layer = f" in layer {node.meta.get(PATH, node.target)}" if node.op == "call_module" else ""
     return first + layer + (f", fused with {', '.join(fused)}" if fused else "")

@@ -112,7 +112,9 @@ class _Check:
             report.never_ran = self.coverage.never_ran()
             report.unchecked = self._why_unchecked()
         if report.status == "rounding":
-            report.notes.insert(0, "Every node agrees when it is fed onnxruntime's inputs; the model amplifies rounding.")
+            report.notes.insert(
+                0, "Every node agrees when it is fed onnxruntime's inputs; the model amplifies rounding."
+            )
         return report
 
     def _try(self, style: Style) -> None:

@@ -19,7 +19,9 @@ _NEIGHBOURS = 5
 # A lenient comparison allows each element this many times as much.
 _LENIENCY = 5
 # Where values lie close together far from zero, their spread is the scale, down to this share of their size.
-_LEAST_SPREAD, _ENOUGH_FOR_A_SPREAD = 0.05, 8
+_LEAST_SPREAD = 0.05
+# Fewer than this have no meaningful spread or median.
+_ENOUGH_ELEMENTS = 8
 
 
 class Difference(NamedTuple):
@@ -51,12 +53,14 @@ class Measure(NamedTuple):
 
     lenient: single elements are judged less strictly, as suits half precision and quantised activations.
     floor: a difference below this share of the largest element counts only towards the norm.
+    channels: an axis along which each channel's median error counts too, whatever the floor.
     codes: 8-bit integers are quantised values, and are compared like floats.
     values: False for random results, of which only the shapes can be compared.
     """
 
     lenient: bool = False
     floor: float = 0.0
+    channels: int | None = None
     codes: bool = False
     values: bool = True
 
@@ -128,12 +132,14 @@ def _compare_finite(ours: np.ndarray, theirs: np.ndarray, measure: Measure) -> D
         return Difference(math.inf if largest else 0, largest)
     # Each is scaled to at most 1, so that its squares neither overflow nor vanish.
     norm = float(np.linalg.norm(size / top))
-    if not measure.lenient and theirs.size >= _ENOUGH_FOR_A_SPREAD:
+    if not measure.lenient and theirs.size >= _ENOUGH_ELEMENTS:
         scaled = theirs / top
         norm = max(float(np.linalg.norm(scaled - scaled.mean())), _LEAST_SPREAD * norm)
     error = largest / top * float(np.linalg.norm(gap / largest)) / norm
     is_whole = largest % 1 == 0 and not (abs(theirs) % 1).any() and not (gap % 1).any()
     overall = Difference(error, largest, flipped=np.count_nonzero(gap) / gap.size * is_whole)
+    if measure.channels is not None and gap.ndim > 1:
+        overall = max(overall, _worst_channel(overall, gap, size, measure.channels), key=lambda each: each.error)
 
     floor = max(measure.floor * top, NOISE * min(top, 1))
     if largest <= floor:
@@ -142,7 +148,17 @@ def _compare_finite(ours: np.ndarray, theirs: np.ndarray, measure: Measure) -> D
     with np.errstate(over="ignore"):
         errors = (gap - floor) / np.minimum(allowed, _OUTLIER * top)
     index = np.unravel_index(errors.argmax(), errors.shape)
-    if errors[index] <= error:
+    if errors[index] <= overall.error:
         return overall
     worst = f"{ours[index]:.6g} instead of {theirs[index]:.6g} at {list(map(int, index))}"
     return overall._replace(error=float(errors[index]), worst=worst)
+
+
+def _worst_channel(overall: Difference, gap: np.ndarray, size: np.ndarray, axis: int) -> Difference:
+    """Flipped roundings are scattered, while a wrong weight or scale moves most elements of its channel."""
+    relative = np.divide(gap, size, out=np.zeros_like(gap), where=size > 0)
+    channels = np.moveaxis(relative, axis, 0).reshape(gap.shape[axis], -1)
+    if channels.shape[1] < _ENOUGH_ELEMENTS:
+        return overall
+    medians = np.median(channels, axis=1)
+    return overall._replace(error=float(medians.max()), worst=f"most of channel {medians.argmax()}")

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from onnx_mps.errors import ExecutionError
 from onnx_mps.ir.arrays import from_numpy, to_numpy
-from onnx_mps.lowering.program import VALUE, origins_of
+from onnx_mps.lowering.program import GIVES, PATH, VALUE, origins_of
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.stepping import describe, run_stepwise
 from onnx_mps.tools.parity.branches import describe_subgraph
@@ -40,14 +40,20 @@ class Trace(NamedTuple):
     make_case: Callable[[], Case] | None
 
 
+def _value_of(node: fx.Node) -> str:
+    """The file's name for what the node gives, or "". A block is seen only if it is no longer as it was loaded."""
+    results = node.meta.get(GIVES, ())
+    return node.meta.get(VALUE, results[0] if len(results) == 1 else "")
+
+
 def value_sizes(module: OnnxModule, feeds: Mapping[str, Any], draws: Mapping[str, Any]) -> dict[str, int]:
     """The bytes of each of the file's values that the module computes, in execution order."""
     sizes: dict[str, int] = {}
 
     def watch(node: fx.Node, run: Callable[[], Any]) -> Any:
         result = _with_draws(draws, node, run)
-        if VALUE in node.meta:
-            sizes[node.meta[VALUE]] = getattr(result, "nbytes", 0)
+        if name := _value_of(node):
+            sizes[name] = getattr(result, "nbytes", 0)
         return result
 
     run_stepwise(module, feeds, watch, lambda node, index, arguments, run: run())
@@ -75,7 +81,7 @@ def run_with_draws(module: OnnxModule, feeds: Mapping[str, Any], draws: Mapping[
 
 
 def _with_draws(draws: Mapping[str, Any], node: fx.Node, run: Callable[[], Any]) -> Any:
-    name = node.meta.get(VALUE, "")
+    name = _value_of(node)
     return substitute(run(), draws[name]) if name in draws else run()
 
 
@@ -134,7 +140,7 @@ class _Comparer:
             self.scopes.pop()
 
     def watch(self, node: fx.Node, run: Callable[[], Any]) -> Any:
-        ours, name = run(), node.meta.get(VALUE, "")
+        ours, name = run(), _value_of(node)
         theirs, place = self.scopes[-1]
         if isinstance(ours, Tensor):
             self.dtypes[node] = ours.dtype
@@ -146,7 +152,7 @@ class _Comparer:
         dtypes = [self.dtypes[each] for each in (node, *node.all_input_nodes) if each in self.dtypes]
         standard = Standard.of([origin.op for origin in origins], dtypes, self.tolerance)
         difference = compare(to_numpy(ours), theirs[name], standard.measure._replace(values=not is_random))
-        nodes = tuple(origin.name or origin.output for origin in origins)
+        nodes = tuple(origin.name or origin.output for origin in origins) or (node.meta.get(PATH, name),)
         self._record(Step(name, nodes, describe(node) + place, difference, difference, standard), theirs, place)
         return substitute(ours, theirs[name]) if self.forced or is_random else ours
 

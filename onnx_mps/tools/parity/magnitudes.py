@@ -14,6 +14,8 @@ _SMALLEST_CHANNEL = 8
 _BAND_GAP = 5
 # In a tensor larger than this, a lone small element is near zero by chance and not a band of its own.
 _FEW = 16
+# About this many elements are enough for a median.
+_SAMPLE = 1 << 16
 
 
 def typical_magnitudes(magnitudes: np.ndarray) -> np.ndarray:
@@ -34,7 +36,7 @@ def _band_medians(magnitudes: np.ndarray, non_zero: np.ndarray) -> np.ndarray:
     occupied = np.flatnonzero(np.bincount(exponents - exponents.min())) + exponents.min()
     starts = occupied[1:][np.diff(occupied) > _BAND_GAP]
     if not starts.size:
-        return np.median(non_zero)
+        return np.median(non_zero[:: non_zero.size // _SAMPLE | 1])
     bands = np.searchsorted(starts, exponents, side="right")
     medians: list[float] = []
     for band in reversed(range(starts.size + 1)):

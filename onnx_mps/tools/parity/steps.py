@@ -15,6 +15,8 @@ from onnx_mps.tools.parity.comparison import Difference, Measure
 # Operators whose result jumps where their input crosses a boundary.
 _ROUNDS_FLOATS = frozenset({"Round", "Floor", "Ceil"})
 _JUMPS = _ROUNDS_FLOATS | ROUNDING | {"Cast", "Sign", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+# These divide the very floats that the reference does, so they give the same codes.
+_ONLY_QUANTIZING = frozenset({"QuantizeLinear", "DynamicQuantizeLinear", "DequantizeLinear", "Relu", "Clip", "Cast"})
 _PRODUCT = re.compile(r"Conv|MatMul|Gemm")
 # A sum's rounding follows its terms, not its result: this many last bits of the largest element are forgiven.
 _LAST_BITS = 64
@@ -41,18 +43,22 @@ class Standard(NamedTuple):
     def of(cls, ops: Sequence[str], dtypes: Iterable[torch.dtype], tolerance: float | None) -> Standard:
         """ops: the file's operators that the node stands for. tolerance: the user's, if any."""
         dtype, text = tolerances.coarsest(dtypes), " ".join(ops)
-        limit, floor = (
-            tolerances.BY_DTYPE[dtype],
-            min(_LAST_BITS * torch.finfo(dtype).eps, 4 * tolerances.BY_DTYPE[dtype]),
-        )
+        limit = tolerances.BY_DTYPE[dtype]
         is_half, is_fused, jumps = limit > tolerances.FLOAT32, len(ops) > 1, not _JUMPS.isdisjoint(ops)
         # Half precision has already moved its input, and a fused node computes the float that it then rounds.
-        flips = jumps * (1.0 if is_half else _RARE if is_fused else 0.0)
-        if not ROUNDING.isdisjoint(ops) or (not _ROUNDS_FLOATS.isdisjoint(ops) and (is_fused or is_half)):
-            is_close = bool(_PRODUCT.search(text)) and not is_half
-            limit, flips = (_QUANTIZED_PRODUCT, _RARE) if is_close else (tolerances.QUANTIZED, 1.0)
-            floor = _ONE_CODE
-        measure = Measure(lenient=True, floor=floor, codes=is_half and not ROUNDING.isdisjoint(ops))
+        rounds_other_floats = is_half or is_fused
+        is_quantized = not ROUNDING.isdisjoint(ops)
+        if is_quantized and _PRODUCT.search(text) and not is_half:
+            measure = Measure(lenient=True, floor=_ONE_CODE, channels=1 if "Conv" in text else -1)
+            limit, flips = _QUANTIZED_PRODUCT, _RARE
+        elif is_quantized and _ONLY_QUANTIZING.issuperset(ops) and not is_half:
+            measure, flips = Measure(lenient=True, floor=_ONE_CODE), _RARE
+        elif is_quantized or (rounds_other_floats and not _ROUNDS_FLOATS.isdisjoint(ops)):
+            measure = Measure(lenient=True, floor=_ONE_CODE, codes=is_half)
+            limit, flips = tolerances.QUANTIZED, 1.0
+        else:
+            measure = Measure(lenient=True, floor=min(_LAST_BITS * torch.finfo(dtype).eps, _ONE_CODE))
+            flips = 0.0 if not (jumps and rounds_other_floats) else 1.0 if is_half else _RARE
         return cls(measure, tolerance or limit, flips, jumps, bool(tolerances.NOISY_AT_ZERO.search(text)))
 
     def accepts(self, difference: Difference) -> bool:

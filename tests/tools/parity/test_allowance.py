@@ -57,14 +57,15 @@ def test_an_integer_that_is_one_off_for_another_reason_is_an_alarm():
     assert onnx_mps.check_parity(model(1), 4 * X.reshape(1, 64), reference=model(2)).status == "disagrees"
 
 
-def test_a_quantised_models_wide_tolerance_hides_no_fault(device):
-    def model(scale):
+@pytest.mark.parametrize("spoilt", [(0.0204, 0.01), (0.02, 0.0102)])
+def test_a_quantised_models_wide_tolerance_hides_no_fault(spoilt, device):
+    def model(inputs=0.02, weights=0.01):
         text = """g(float[N,16] x) => (y) {
             q = QuantizeLinear(x, s)  d = DequantizeLinear(q, s)  w = DequantizeLinear(codes, t)  y = MatMul(d, w) }"""
-        return graph(text, s=np.float32(0.02), t=np.float32(scale), codes=(normal(16, 8) * 30).astype(np.int8))
+        return graph(text, s=np.float32(inputs), t=np.float32(weights), codes=(normal(16, 8) * 30).astype(np.int8))
 
-    assert onnx_mps.check_parity(model(0.01), X, device=device).status == "agrees"
-    report = onnx_mps.check_parity(model(0.0102), X, device=device, reference=model(0.01))
+    assert onnx_mps.check_parity(model(), X, device=device).status == "agrees"
+    report = onnx_mps.check_parity(model(*spoilt), X, device=device, reference=model())
     assert report.outputs[0].error < report.tolerance
     assert report.status == "disagrees"
 

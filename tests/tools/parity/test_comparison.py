@@ -47,3 +47,10 @@ def test_rounding_passes_in_dead_channels_and_near_zero():
         noisy = values + rng.normal(0, 3e-6, values.shape).astype("f")
         assert compare(noisy, values).within(1e-3)
         assert compare(noisy.clip(0), values.clip(0)).within(1e-3)
+
+
+def test_a_scaled_channel_is_told_from_scattered_flips():
+    theirs, measure = normal(32, 512), Measure(lenient=True, floor=1 / 16, channels=-1)
+    flipped = theirs + 0.03 * (np.random.default_rng(0).random(theirs.shape) < 0.01)
+    assert compare(flipped, theirs, measure).within(5e-3)
+    assert compare(theirs * (1 + 0.02 * (np.arange(512) == 7)), theirs, measure).worst == "most of channel 7"

@@ -1,10 +1,16 @@
+import io
 import re
+from collections import OrderedDict
 
 import numpy as np
 import onnx
+import pytest
+import torch
+from torch import nn
 
 import onnx_mps
 from tests.graphs import run_onnxruntime
+from tests.tools.models import X
 from tests.tools.parity.models import graph, normal
 
 
@@ -73,3 +79,27 @@ def test_a_fault_is_found_inside_a_scan():
         return graph(text, k=np.float32(factor))
 
     assert onnx_mps.check_parity(model(2), reference=model(3)).first_divergence.value == "m"
+
+
+@pytest.fixture(scope="module")
+def nested():
+    torch.manual_seed(0)
+    block = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16))
+    model = nn.Sequential(OrderedDict(stem=nn.Linear(16, 16), block=block, act=nn.Sigmoid()))
+    torch.onnx.export(model, (torch.from_numpy(X),), file := io.BytesIO(), dynamo=False)
+    return file.getvalue()
+
+
+def test_a_fault_is_found_inside_a_block_that_a_hook_watches(nested):
+    module, seen = onnx_mps.load(nested), []
+    module.block.register_forward_hook(lambda block, inputs, output: seen.append(output))
+    module.block[2].weight.data *= 1.1
+    assert "in layer block.2" in onnx_mps.check_parity(module, X, reference=nested).first_divergence.text
+    assert seen
+    assert "forward" not in vars(module.block)
+
+
+def test_a_hook_that_changes_a_blocks_result_is_laid_to_the_block(nested):
+    module = onnx_mps.load(nested)
+    module.block.register_forward_hook(lambda block, inputs, output: -output)
+    assert onnx_mps.check_parity(module, X).first_divergence.nodes == ("block",)
