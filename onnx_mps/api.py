@@ -24,6 +24,7 @@ from onnx_mps.lowering.options import Options
 from onnx_mps.nn.building import build_tree
 from onnx_mps.nn.kept import KeptGraph, roles_of, weights_consulted
 from onnx_mps.nn.module import OnnxModule
+from onnx_mps.passes.dequantize.file import dequantize_file
 from onnx_mps.text import printable
 
 
@@ -34,6 +35,7 @@ def load(
     trainable: bool = True,
     optimize: bool = True,
     float64: Literal["exact", "narrow"] = "exact",
+    dequantize: bool = False,
 ) -> OnnxModule:
     """Translate an ONNX model into a module, on the CPU and in eval mode.
 
@@ -42,10 +44,11 @@ def load(
     trainable: with False the weights are frozen and the model becomes one function, which allows more rewrites.
     optimize: with False, no rewrite for speed is made.
     float64: "exact" runs float64 nodes on the host; "narrow" computes them in float32 on the device.
+    dequantize: give the float model of a quantised file, with stock layers and no rounding of activations.
     """
     if float64 not in ("exact", "narrow"):
         raise InputError(f'float64 must be "exact" or "narrow", not {float64!r}.')
-    options = Options(trainable, optimize, float64)
+    options = Options(trainable, optimize, float64, dequantize)
     # A surrounding context must not decide where or how the weights are made.
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False), malformed_as_file_error():
         return build_module(*read_graph(source, outputs, options), options)
@@ -67,6 +70,8 @@ def read_graph(source: ModelSource, outputs: Sequence[str] | str | None, options
     """The file after the edits that a saved file has too, and its graph."""
     file = open_model(source)
     store_densely(file)
+    if options.dequantize:
+        dequantize_file(file)
     restore_ties(file)
     if outputs is not None:
         names = [outputs] if isinstance(outputs, str) else list(outputs)
