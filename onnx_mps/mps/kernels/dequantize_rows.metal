@@ -1,5 +1,7 @@
 #include "integers.h"
 
+constant constexpr long PACKED_ZEROS = 1;
+constant constexpr long FLOAT_ZEROS = 2;
 constant constexpr long HALF = 1;
 constant constexpr long BFLOAT = 2;
 
@@ -12,9 +14,6 @@ kernel void dequantize_rows(
     device const void* chosen_rows [[buffer(4)]],
     device const void* block_of_column [[buffer(5)]],
     constant long* sizes [[buffer(6)]],
-    constant long* options [[buffer(7)]],
-    constant long* code_type [[buffer(8)]],
-    constant long* zero_type [[buffer(9)]],
     uint run_index [[thread_position_in_grid]]) {
   const long rows = sizes[0];
   const uint columns = uint(sizes[1]);
@@ -23,11 +22,12 @@ kernel void dequantize_rows(
   const uint block_log2 = uint(sizes[4]);
   const uint codes_per_row = uint(sizes[5]);
   const uint zeros_per_row = uint(sizes[6]);
-  const bool has_chosen_rows = options[0] != 0;
-  const bool has_block_of_column = options[1] != 0;
-  const bool has_float_zeros = options[2] != 0;
-  const float default_zero = float(int(options[3]));
-  const long out_type = options[4];
+  const bool has_chosen_rows = sizes[7] != 0;
+  const bool has_block_of_column = sizes[8] != 0;
+  const long zero_kind = sizes[9];
+  const float default_zero = float(int(sizes[10]));
+  const long out_type = sizes[11];
+  const IntegerType type = integer_type(sizes + 12);
 
   const uint out_row = run_index / runs_per_row;
   const uint column = (run_index - out_row * runs_per_row) * RUN;
@@ -39,7 +39,7 @@ kernel void dequantize_rows(
   for (uint j = 0; j < RUN; ++j) value[j] = 0.0f;
   if (row >= 0 && row < rows) {
     int code[RUN];
-    load_integers(code, codes, uint(row) * codes_per_row + column, count, integer_type(code_type));
+    load_integers(code, codes, uint(row) * codes_per_row + column, count, type);
     float scale = 0.0f;
     float zero = default_zero;
     for (uint j = 0; j < RUN; ++j) {
@@ -48,10 +48,10 @@ kernel void dequantize_rows(
         uint block = column >> block_log2;
         if (has_block_of_column) block = min(((device const uint*)block_of_column)[column + j], blocks - 1u);
         scale = float(scales[uint(row) * blocks + block]);
-        if (has_float_zeros) {
+        if (zero_kind == FLOAT_ZEROS) {
           zero = float(((device const T*)zeros)[uint(row) * blocks + block]);
-        } else if (zero_type[0] != 0) {
-          zero = float(integer_at(zeros, uint(row) * zeros_per_row + block, integer_type(zero_type)));
+        } else if (zero_kind == PACKED_ZEROS) {
+          zero = float(integer_at(zeros, uint(row) * zeros_per_row + block, type));
         }
       }
       value[j] = (float(code[j]) - zero) * scale;

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,11 +9,12 @@ import torch
 from torch import Tensor
 
 from onnx_mps.mps.kernels.granularity import align
-from onnx_mps.mps.kernels.integers import GROUP, describe, random_integers, random_scales, runs, unpack
+from onnx_mps.mps.kernels.integers import GROUP, random_integers, random_scales, runs, unpack
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
 
 # As in the shader.
+_NO_ZEROS, _PACKED_ZEROS, _FLOAT_ZEROS = range(3)
 _OUT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
@@ -46,7 +46,8 @@ def _twin(
         codes, scales = codes.index_select(0, picked), scales.index_select(0, picked).masked_fill(missing, 0)
         zeros = None if zeros is None else zeros.index_select(0, picked)
     # Even bfloat16 holds the difference of two bytes exactly.
-    exact = torch.float32 if zeros is not None and zeros.is_floating_point() else scales.dtype
+    is_mixed = (zeros is not None and zeros.is_floating_point()) or dtype not in (None, scales.dtype)
+    exact = torch.float32 if is_mixed else scales.dtype
     parameters = [scales]
     if zeros is not None:
         parameters.append((zeros if zeros.is_floating_point() else unpack(zeros, bits, signed)[:, :blocks]).to(exact))
@@ -75,11 +76,17 @@ def _launch(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     rows, blocks = scales.shape
-    out = scales.new_empty((rows if chosen_rows is None else chosen_rows.shape[0], columns), dtype=dtype)
-    codes_per_row = math.prod(codes.shape[1:]) * 8 // bits
-    zeros_per_row = 0 if zeros is None else zeros.shape[1] * 8 // bits
-    float_zeros = zeros is not None and zeros.is_floating_point()
-    out_type = _OUT_TYPES[out.dtype]
+    out_rows, runs_per_row = rows if chosen_rows is None else chosen_rows.shape[0], runs(columns)
+    out = scales.new_empty((out_rows, columns), dtype=dtype)
+    # fmt: off
+    sizes = (
+        rows, columns, runs_per_row, blocks, block.bit_length() - 1,
+        codes.numel() // (rows or 1) * 8 // bits, 0 if zeros is None else zeros.shape[1] * 8 // bits,
+        0 if chosen_rows is None else 1, 0 if block_of_column is None else 1,
+        _NO_ZEROS if zeros is None else _FLOAT_ZEROS if zeros.is_floating_point() else _PACKED_ZEROS,
+        default_zero, _OUT_TYPES[out.dtype], bits, 1 << (bits - 1) if signed else 0,
+    )
+    # fmt: on
     library.dequantize_rows(
         out,
         codes,
@@ -87,11 +94,8 @@ def _launch(
         codes if zeros is None else zeros,
         codes if chosen_rows is None else chosen_rows,
         codes if block_of_column is None else block_of_column,
-        (rows, columns, runs(columns), blocks, block.bit_length() - 1, codes_per_row, zeros_per_row),
-        (int(chosen_rows is not None), int(block_of_column is not None), int(float_zeros), default_zero, out_type),
-        describe(codes, bits, signed),
-        describe(zeros, bits, signed),
-        threads=out.shape[0] * runs(columns),
+        sizes,
+        threads=out_rows * runs_per_row,
         group_size=GROUP,
     )
     return out

@@ -65,7 +65,7 @@ kernel void find_ranges(
 }
 
 // One thread per run of elements, in whole threadgroups.
-kernel void round_to_codes(
+kernel void dynamic_quantize(
     device uchar* codes [[buffer(0)]],
     device float* scale [[buffer(1)]],
     device uchar* zero [[buffer(2)]],
@@ -88,7 +88,7 @@ kernel void round_to_codes(
 }
 
 // The first `sizes[2]` threads, in whole threadgroups, round a run of x each. The others dequantise the weights.
-kernel void round_and_dequantize(
+kernel void dynamic_operands(
     device T* rounded [[buffer(0)]],
     device T* weight [[buffer(1)]],
     device const T* x [[buffer(2)]],

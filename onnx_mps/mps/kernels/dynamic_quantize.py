@@ -52,7 +52,7 @@ def _launch_codes(library: Library, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     ranges, sizes = _find_ranges(library, x)
     codes = torch.empty_like(x, dtype=torch.uint8)
     scale, zero = ranges.new_empty(()), codes.new_empty(())
-    library.round_to_codes(codes, scale, zero, x, ranges, sizes, threads=sizes[2], group_size=GROUP)
+    library.dynamic_quantize(codes, scale, zero, x, ranges, sizes, threads=sizes[2], group_size=GROUP)
     return codes, scale, zero
 
 
@@ -73,7 +73,7 @@ def _launch_operands(
     ranges, sizes = _find_ranges(library, x)
     scale = readable_scale(scale, x.dtype)
     rounded, weight = torch.empty_like(x), x.new_empty(codes.shape)
-    library.round_and_dequantize(
+    library.dynamic_operands(
         rounded,
         weight,
         x,

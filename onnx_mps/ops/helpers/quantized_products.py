@@ -18,7 +18,7 @@ from onnx_mps.mps.kernels.kernel import wants_gradient
 from onnx_mps.mps.kernels.matmul_nbits import matmul_nbits
 from onnx_mps.mps.workarounds.conv import convolve, convolve_transposed
 from onnx_mps.mps.workarounds.matmul import linear
-from onnx_mps.ops.helpers.quantized_weights import WeightFormat, as_stored, dequantized, nbits_matrices
+from onnx_mps.ops.helpers.quantized_weights import WeightFormat, as_stored, dequantized, nbits_matrices, nbits_rows
 from onnx_mps.ops.standard.integer_codes import real_values, straight_through
 
 # Each row costs the packed kernel a pass over the weights; dequantising moves the bytes of at least this many passes.
@@ -102,11 +102,12 @@ def _compute(
     if input_scale:
         bias_scale = scale
 
-    if format.scheme == "nbits" and bias_scale is None and groups is None and _has_few_rows(x, format.shape[1]):
-        stored = nbits_matrices(format.shape[0], codes, scale, zero_point, x.dtype)
-        return matmul_nbits(x, *stored, _as_type(bias, x.dtype), format.block_size, format.bits)
-
-    if dynamic:
+    if format.scheme == "nbits":
+        if bias_scale is None and groups is None and _has_few_rows(x, format.shape[1]):
+            stored = nbits_matrices(format.shape[0], codes, scale, zero_point, x.dtype)
+            return matmul_nbits(x, *stored, _as_type(bias, x.dtype), format.block_size, format.bits)
+        weight = nbits_rows(format, codes, scale, zero_point, groups, x.dtype)
+    elif dynamic:
         if floors_bias and bias is not None:
             bias = _floored(bias, dynamic_quantize(x.detach())[1] * scale.float().flatten())
         x, weight = dynamic_operands(x, codes, scale, zero_point, format.channel_distance)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from onnx import TensorProto
 
 from onnx_mps.analysis.inference import infer
+from onnx_mps.analysis.kinds import MOVING
 from onnx_mps.ir import INTERNAL, Graph, Node, Value, constant
 from onnx_mps.ir.dtypes import CODED_FLOATS
 from onnx_mps.ir.editing import set_inputs
@@ -22,16 +23,6 @@ _PLAIN, _TRACKED, _VALUES, _PRODUCT = (
     f"{INTERNAL}.{name}" for name in ("PlainCodes", "CodesWithGradient", "ValuesWithGradient", "ScaledIntegerProduct")
 )
 _QUANTIZERS = QUANTIZE | {"DynamicQuantizeLinear"}
-# They only select and rearrange elements, so they do to floats what they do to integers. Each with its data inputs.
-_SELECTING = {
-    **dict.fromkeys(
-        """Clip DepthToSpace Expand Flatten Gather GatherElements GatherND GlobalMaxPool MaxPool Pad ReduceMax ReduceMin
-        Relu Reshape Resize Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze com.microsoft.NhwcMaxPool
-        """.split(),  # noqa: SIM905
-        slice(1),
-    ),
-    "Concat": slice(None),
-}
 # The inputs that are codes, and the zero point that tells the result's type. Without that, the result is a float.
 _QUANTIZED: dict[str, tuple[slice, int | None]] = {
     "QLinearConv": (slice(0, 4, 3), 7),
@@ -51,6 +42,10 @@ _QUANTIZED: dict[str, tuple[slice, int | None]] = {
     "com.microsoft.QLinearSoftmax": (slice(1), 4),
     "com.microsoft.QLinearWhere": (slice(1, 5, 3), 8),
 }
+
+# They only select and rearrange elements, so they do to floats what they do to integers. Each with its data inputs.
+_COMPARING = ("Clip", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin", "Relu", "com.microsoft.NhwcMaxPool")
+_SELECTING = {**dict.fromkeys([*MOVING - {"Trilu"}, *_COMPARING, "Resize"], slice(1)), "Concat": slice(None)}
 
 
 def connect_quantized_gradients(graph: Graph) -> None:

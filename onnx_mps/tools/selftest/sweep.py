@@ -69,6 +69,7 @@ _FAMILIES = [
 
 _KERNELS = [
     _discrete("QuantizeLinear", _IMAGE, uniform(4, low=0.01, high=0.02), _bytes(4)),
+    _discrete("DynamicQuantizeLinear", normal(40, 576), outputs=3),
     Case("DequantizeLinear", _bytes(70, 96), uniform(70, 3), _bytes(70, 3), block_size=32, gradient=False),
     _microsoft("MatMulNBits", normal(1, 576), *_FOUR_BIT, K=576, N=100, block_size=32, note="one row"),
     _microsoft("MatMulNBits", normal(40, 576), *_FOUR_BIT, K=576, N=100, block_size=32, note="many rows"),
