@@ -13,6 +13,7 @@ from onnx_mps.errors import OnnxMpsError
 from onnx_mps.mps.workarounds.threads import using_device
 from onnx_mps.nn.checkpointing import run_checkpointed
 from onnx_mps.nn.conversion import apply_to_tree
+from onnx_mps.nn.on_mps import moving
 from onnx_mps.nn.running import call_in_turn
 
 _FROZEN = "the model was loaded with trainable=False, which fuses it into one function"
@@ -34,7 +35,8 @@ class Part(nn.Module):
     _onnx_is_flat = False
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        apply_to_tree(self, fn, recurse)
+        with moving(fn):
+            apply_to_tree(self, fn, recurse)
         return self
 
     def __getattr__(self, name: str) -> Any:

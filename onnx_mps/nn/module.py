@@ -12,11 +12,11 @@ from torch import nn
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.ir.arrays import to_numpy
 from onnx_mps.lowering.program import ANCHORS, Program
-from onnx_mps.mps.workarounds.threads import using_device
 from onnx_mps.nn import display
 from onnx_mps.nn.block import Block, Traits, class_for
 from onnx_mps.nn.calling import Port, bind_inputs
 from onnx_mps.nn.checkpointing import repeated_blocks, set_checkpointing
+from onnx_mps.nn.on_mps import reading_results, running
 from onnx_mps.nn.running import one_pass
 from onnx_mps.text import attribute_name, unique
 
@@ -58,7 +58,7 @@ class OnnxModule(Block):
 
     def _onnx_run(self, given: Sequence[Any], extra: Sequence[Any], named: Mapping[str, Any]) -> Any:
         inputs = bind_inputs(self.onnx_inputs, given, extra, named, self._onnx_code.unread_inputs)
-        with using_device(self.device.type == "mps"):
+        with running(self._onnx_kept, self.device):
             return one_pass(Block.forward, self, *inputs)
 
     def run_numpy(self, feeds: Mapping[str, Any]) -> list[Any]:
@@ -66,7 +66,8 @@ class OnnxModule(Block):
         with torch.no_grad():
             results = self(**feeds)
         results = [results] if len(self.onnx_outputs) == 1 else results
-        return [to_numpy(result, port.onnx_type) for result, port in zip(results, self.onnx_outputs)]
+        with reading_results(self.device):
+            return [to_numpy(result, port.onnx_type) for result, port in zip(results, self.onnx_outputs)]
 
     def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: Mapping[str, Any] | None = None) -> None:
         """Have the repeated blocks run again in backward, in place of keeping their activations.

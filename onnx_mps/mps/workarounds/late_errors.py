@@ -1,7 +1,7 @@
 """An index out of range raises only when the host next waits, which is often in the caller's code, as in `.cpu()`.
 
-Checking indices sooner would cost every call a wait or a launch. So the error itself is given the likely cause: once
-something is watched, a `torch.AcceleratorError` about an index asks the watchers about the size that it mentions.
+Checking indices sooner would cost every call a wait or a launch. So the error itself is given the likely cause: as a
+`torch.AcceleratorError` about an index is made, it asks the models that ran last about the size that it mentions.
 """
 
 from __future__ import annotations
@@ -16,6 +16,8 @@ import torch
 # Every indexing kernel of the backend words its complaint so.
 _COMPLAINT = re.compile(r"index (-?\d+) is out of bounds for dimension (?:\d+ )?with size (\d+)")
 
+_MOST_ASKED = 4
+
 # Gets what is watched, the bad index and the axis's size. Gives a sentence, or None if it has no such axis.
 Explain = Callable[[Any, int, int], str | None]
 
@@ -23,9 +25,11 @@ _watched: weakref.WeakKeyDictionary[Any, Explain] = weakref.WeakKeyDictionary()
 
 
 def watch(subject: Any, explain: Explain) -> None:
-    """For as long as `subject` lives, add what `explain` says to late errors about an index."""
+    """`subject` is about to run. While it lives, what `explain` says of it may be added to a late error."""
+    _watched.pop(subject, None)  # so that the latest to run comes last
     _watched[subject] = explain
-    torch.AcceleratorError.__init__ = _initialise_with_causes  # type: ignore[method-assign]
+    if torch.AcceleratorError.__init__ is not _initialise_with_causes:
+        torch.AcceleratorError.__init__ = _initialise_with_causes  # type: ignore[method-assign]
 
 
 def is_late_index_error(error: BaseException) -> bool:
@@ -35,7 +39,8 @@ def is_late_index_error(error: BaseException) -> bool:
 def _initialise_with_causes(error: RuntimeError, *arguments: Any) -> None:
     message = arguments[0] if len(arguments) == 1 else None
     if isinstance(message, str) and (found := _COMPLAINT.search(message)):
-        causes = [explain(subject, int(found[1]), int(found[2])) for subject, explain in list(_watched.items())]
-        new = [cause for cause in dict.fromkeys(causes) if cause and cause not in message]
-        arguments = ("\n".join([message, *new]),)
+        latest = list(_watched.items())[: -_MOST_ASKED - 1 : -1]
+        causes = (explain(subject, int(found[1]), int(found[2])) for subject, explain in latest)
+        if (cause := next(filter(None, causes), None)) and cause not in message:
+            arguments = (f"{message}\n{cause}",)
     RuntimeError.__init__(error, *arguments)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from onnx_mps.testing.counts import COUNTS
+from onnx_mps.testing.device import stream
 from onnx_mps.testing.shaders.arguments import bind, grid
 from onnx_mps.testing.shaders.binary import Binary
 from onnx_mps.testing.shaders.signatures import Signature, parse_kernels
@@ -55,7 +56,8 @@ class Kernel:
         fault = run(self._number, buffers, total, group)
         if fault is None and error_buf_idx is not None:
             count, _, _, message, _ = FIRST_REPORT.unpack_from(buffers[error_buf_idx].numpy().data)
-            fault = message.partition(b"\0")[0].decode() if count else None
+            if count:
+                stream.report(message.partition(b"\0")[0].decode())
         if fault is not None:
             raise RuntimeError(f"virtual mps: kernel {self._name} failed: {fault}")
 
