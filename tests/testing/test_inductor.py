@@ -57,5 +57,6 @@ def test_generated_shaders_agree_with_the_cpu(function, counts):
 
 def test_shader_reports_through_the_error_buffer():
     *floats, index = (tensor.to("mps") for tensor in operands())
-    with pytest.raises(RuntimeError, match="Index 99 out of range"):
+    with pytest.raises(torch.AcceleratorError, match="Index 99 out of range"):
         torch.compile(pointwise, fullgraph=True)(*floats, torch.full_like(index, 99))
+        torch.mps.synchronize()
