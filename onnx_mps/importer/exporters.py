@@ -15,6 +15,11 @@ _SCOPES = "pkg.torch.onnx.name_scopes"
 _TRACED_CALL = "pkg.torch.onnx.fx_node"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _LITERAL = re.compile(r"Constant(OfShape)?(_\d+)?_output_0$")
+# The traced calls that leave a parameter's values as they are. `val` stands for a step inside one call.
+_REARRANGING = {
+    "_to_copy", "_unsafe_view", "alias", "clone", "contiguous", "detach", "expand", "flatten", "numpy_t", "permute",
+    "reshape", "squeeze", "t", "to", "transpose", "type_as", "unsqueeze", "val", "view",
+}  # fmt: skip
 
 
 def _quoted(properties: Iterable[StringStringEntryProto], key: str) -> list[str] | None:
@@ -47,7 +52,7 @@ class ExportRecord:
         self._targets = dict(re.findall(r"(\w+): \w+ target='([^']*)'", signature))
         self._folded_from = {
             value.name: sources
-            for value in (model.graph.value_info if signature else ())
+            for value in ((*model.graph.initializer, *model.graph.value_info) if signature else ())
             if (sources := _quoted(value.metadata_props, _FOLDED_FROM))
         }
 
@@ -60,6 +65,20 @@ class ExportRecord:
         if node.op_type == "InstanceNormalization" and "group_norm" in call:  # it only standardises
             return []
         return [self._targets[name] for name in re.findall(r"%(\w+)", call) if name in self._targets]
+
+    def folded_steps(self, name: str) -> set[str]:
+        """The kinds of call by which the dynamo exporter computed a stored tensor, such as `exp` or `permute`."""
+        sources = [*self._folded_from[name], name] if name in self._folded_from else []
+        return {re.sub(r"_\d+$", "", source) for source in sources if source not in self.is_parameter}
+
+    def is_changed(self, name: str, rank: int) -> bool:
+        """Whether a stored tensor was computed from one parameter, and holds other values than that does."""
+        parameters = [source for source in self._folded_from.get(name, ()) if self.is_parameter.get(source)]
+        if len(parameters) != 1 or name in self.is_parameter:
+            return False
+        # Whisper's encoder looks up every row of its table, in order.
+        is_whole_table = rank == 2 and parameters[0].endswith("encoder.embed_positions.weight")
+        return not is_whole_table and not self.folded_steps(name) <= _REARRANGING
 
     def describe(self, name: str, tensor: TensorProto) -> tuple[str, Provenance]:
         """The tensor's original name, and where it came from."""

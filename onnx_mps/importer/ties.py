@@ -14,23 +14,26 @@ from onnx import NodeProto, TensorProto, helper
 
 from onnx_mps.importer.exporters import ExportRecord, mark_as_constant, scope_of
 from onnx_mps.importer.files import ModelFile
-from onnx_mps.importer.protos import names_read
+from onnx_mps.importer.protos import names_read, subgraphs, walk
 from onnx_mps.importer.tensors import tensor_data
 from onnx_mps.ir.data import Provenance
 from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS
 from onnx_mps.ir.names import is_generated
 from onnx_mps.text import unique
 
+# Starts the `doc_string` of a tensor that modules of format 1 did not tell from its source.
+COPY_OF = "onnx_mps: a copy of "
+
 
 def restore_ties(file: ModelFile) -> None:
-    if file.proto.producer_name != "pytorch":
-        return
     ties = _Ties(file)
-    if ties.record.is_parameter:
+    if file.proto.producer_name == "pytorch" and ties.record.is_parameter:
         ties.part_by_arguments()
         ties.join_transposed()
-    else:
+        return
+    if file.proto.producer_name == "pytorch":
         ties.part_identities()
+    ties.part_remaining_identities()
 
 
 class _Ties:
@@ -46,11 +49,7 @@ class _Ties:
 
     def part_identities(self) -> None:
         """The TorchScript exporter keeps each further name on an Identity node."""
-        seconds = [
-            (index, node)
-            for index, node in enumerate(self.graph.node)
-            if node.op_type == "Identity" and re.fullmatch(r"Identity_\d+", node.name) and node.input[0] in self.weights
-        ]
+        seconds = [(index, node) for index, node in enumerate(self.graph.node) if self._is_second_name(node)]
         by_scope = {
             (node.input[0], self._scope(name)): name for _, node in seconds for name in (node.input[0], node.output[0])
         }
@@ -62,6 +61,43 @@ class _Ties:
             else:
                 self._copy(node.input[0], node.output[0])
                 del self.graph.node[index]
+
+    def part_remaining_identities(self) -> None:
+        """The same nodes in a file that another tool has been over, such as the branches of optimum's merged decoders.
+
+        Both branches are exports of one model, so nodes of one name read one parameter.
+        """
+        graphs = [self.graph, *(graph for node in walk(self.graph.node) for graph in subgraphs(node))]
+        places: dict[tuple[str, str, int], str] = {}  # by source, the name of a reader and its position
+        copies: dict[tuple[str, str], str] = {}  # by source and the original's name
+        for graph in graphs:
+            seconds = {node.output[0]: node.input[0] for node in graph.node if self._is_second_name(node)}
+            for node in graph.node:
+                if not node.name.startswith("/"):
+                    continue
+                for position, name in enumerate(node.input):
+                    if name in seconds and not is_generated(name):
+                        if (key := (seconds[name], name)) not in copies:
+                            copies[key] = self._marked_copy(seconds[name], name)
+                        places[seconds[name], node.name, position] = node.input[position] = copies[key]
+        for graph in graphs if places else ():
+            for node in graph.node:
+                for position, name in enumerate(node.input):
+                    node.input[position] = places.get((name, node.name, position), name)
+            read = {name for node in graph.node for name in names_read(node)} | {value.name for value in graph.output}
+            for index, node in reversed(list(enumerate(graph.node))):
+                if self._is_second_name(node) and node.output[0] not in read:
+                    del graph.node[index]
+
+    def _is_second_name(self, node: NodeProto) -> bool:
+        is_identity = node.op_type == "Identity" and re.fullmatch(r"Identity_\d+", node.name)
+        return bool(is_identity and node.input and node.output and node.input[0] in self.weights)
+
+    def _marked_copy(self, source: str, name: str) -> str:
+        """Under a name of optimum's kind, since a branch may not define the name of an outer value again."""
+        copy = self._copy(source, unique(f"{name}_merged_0", self.names.__contains__))
+        copy.doc_string = COPY_OF + source
+        return copy.name
 
     def part_by_arguments(self) -> None:
         """The dynamo exporter leaves on each node the parameters that it was traced with."""

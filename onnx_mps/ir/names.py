@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
+FOLDED = "_folded"  # ends the name of a tensor that an exporter computed from the parameter of that name
+
 # Steps that TensorFlow adds to the path of a layer or its variable.
 _TENSORFLOW_NOISE = re.compile(r"(Stateful)?PartitionedCall(_\d+)?|ReadVariableOp(_\d+)?|resource|read")
 _GENERATED = re.compile(r"^onnx::|^_?v?(al)?_?\d+$|_output_\d+$|(?i:const)(ant)?(?![a-z])|\.tmp_\d|^input\.\d+$|^$")

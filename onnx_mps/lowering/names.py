@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from onnx_mps.analysis.kinds import QUANTIZED
 from onnx_mps.ir import Node, Value
-from onnx_mps.ir.names import dotted_path, is_generated
+from onnx_mps.ir.names import FOLDED, dotted_path, is_generated
 from onnx_mps.ir.quantizers import float_node_name
 from onnx_mps.lowering.layer_specs import LayerSpec
 
@@ -45,7 +45,8 @@ def layer_paths(specs: Mapping[Node, LayerSpec], loose: Iterable[str]) -> dict[N
         }
         unusual = [owner for attribute, (owner, _, name) in originals.items() if name != attribute]
         is_crowded = occupants[path] > 1 or not (node.scope or all(unusual))
-        if (originals and path in containers) or (unusual and is_crowded):
+        is_changed = any(value.data and value.data.name.endswith(FOLDED) for _, value in spec.weights)
+        if (originals and path in containers) or (unusual and is_crowded) or is_changed:
             continue
         paths[node] = f"{path}.{default_stem(spec.kind.__name__)}" if path in containers else path
     return paths
@@ -61,12 +62,14 @@ def _layer_path(node: Node, spec: LayerSpec, holders: Mapping[Value, set[LayerSp
     shared = any(other.kind is not spec.kind for value in values for other in holders[value])
     names = [_weight_path(value) for value in values]
     owners = [name.rpartition(".")[0] for name in names]
+    # A parent may hold its layer's weight under a second name, as BERT's head does with its decoder's bias.
+    is_held_above = all(node.scope.startswith(f"{owner}.") for owner in owners if owner) and not all(owners)
     if any("ReadVariableOp" in value.name for value in values):
         owners = [re.sub(r"\.batchnorm$", "", owner) for owner in owners]
     stems = [match[1] for name in names if (match := _SUFFIX.fullmatch(name))]
     node_name = float_node_name(node.origins[0].name) if node.kind in QUANTIZED else node.origins[0].name
     own_name = "" if _GENERATED_NODE.fullmatch(node_name) else node_name
-    return next(filter(None, [node.scope if shared else "", *owners, node.scope, *stems, own_name]), "")
+    return next(filter(None, [node.scope if shared or is_held_above else "", *owners, node.scope, *stems, own_name]), "")
 
 
 def default_stem(kind: str) -> str:

@@ -1,38 +1,212 @@
-"""What users have stored with an earlier release still opens."""
+"""What users have stored with an earlier release still opens. `stored/cases.py` says what each fixture is."""
 
-import json
+import copy
+import io
 import pickle
+import tarfile
+from functools import cache
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
+from torch import nn
 
 import onnx_mps
+from onnx_mps.ir import operators
 from onnx_mps.nn.storage import pickling
 from tests.graphs import assert_same, run_onnxruntime
 from tests.nn.models import loaded
+from tests.nn.stored import cases
+from tests.nn.stored.cases import CASES
 
-FOLDERS = [Path(__file__).parent / "stored" / f"format-{number + 1}" for number in range(pickling.FORMAT)]
-each_format = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+STORED = Path(__file__).parent / "stored"
+each_format = pytest.mark.parametrize("number", [1], ids="format-{}".format)
+each_case = pytest.mark.parametrize("name", CASES)
+# A step of the last place for each of a few layers, as the order of sums may change.
+LIMITS = {"half": 1e-2, "bfloat16": 5e-2}
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    monkeypatch.setattr(operators, "_TABLE", dict(operators._TABLE))
+
+
+@cache
+def archive(number):
+    with tarfile.open(STORED / f"format-{number}.tar.xz") as files:
+        return {entry.name: files.extractfile(entry).read() for entry in files}
+
+
+def read(name, file, number=1, **options):
+    return torch.load(io.BytesIO(archive(number)[f"{name}/{file}.pt"]), weights_only=False, **options)
+
+
+def fresh(name, number=1):
+    return CASES[name].load(archive(number)[f"{name}/model.onnx"]).eval()
+
+
+def unpickled(name, number=1, **options):
+    if name == "custom":
+        cases.register_operator()
+    return read(name, "module", number, **options)
+
+
+def assert_gives_the_stored_results(module, name, number=1):
+    run = read(name, "run", number)
+    with torch.no_grad():
+        results = module(*run["inputs"])
+    scale = max(float(result.abs().max()) for result in torch.utils._pytree.tree_leaves(run["results"]))
+    limit = LIMITS.get(name, 1e-5) * scale
+    torch.testing.assert_close(results, run["results"], rtol=0, atol=limit, check_device=False)
 
 
 @each_format
-def test_a_stored_module_runs_and_saves(folder, device, path):
+@each_case
+def test_a_stored_state_dict_loads_strictly(name, number):
+    module, state = fresh(name, number), read(name, "state", number)
+    # safetensors keeps neither the order nor the metadata.
+    module.load_state_dict(dict(sorted(state.items())))
+    assert_gives_the_stored_results(module, name, number)
+    again = fresh(name, number)
+    again.load_state_dict(module.state_dict())
+    assert_gives_the_stored_results(again, name, number)
+
+
+@each_format
+@each_case
+def test_a_stored_module_runs_and_can_be_stored_again(name, number):
+    module = unpickled(name, number)
+    assert_gives_the_stored_results(module, name, number)
+    assert_gives_the_stored_results(pickle.loads(pickle.dumps(module)), name, number)
+    module.load_state_dict(read(name, "state", number))
+    assert_gives_the_stored_results(copy.deepcopy(module), name, number)
+
+
+@each_format
+@pytest.mark.parametrize("name", ["vision", "frozen_text", "four_bit", "lora", "edited_text", "half"])
+def test_a_stored_module_opens_on_the_device(name, number, device):
+    module = unpickled(name, number, map_location=device)
+    assert {tensor.device.type for tensor in (*module.parameters(), *module.buffers())} == {device}
+    assert_gives_the_stored_results(module, name, number)
+
+
+@each_format
+@pytest.mark.parametrize("way", ["pickle", "state_dict"])
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.saves])
+def test_what_was_stored_still_saves(name, way, number, path):
+    module = unpickled(name, number) if way == "pickle" else fresh(name, number)
+    if way == "state_dict":
+        module.load_state_dict(read(name, "state", number))
+    onnx_mps.save_onnx(module, path)
+    if name == "custom":  # which onnxruntime lacks
+        assert_gives_the_stored_results(onnx_mps.load(path), name, number)
+        return
+    run = read(name, "run", number)
+    feeds = {value.name: x.numpy() for value, x in zip(onnx.load(path).graph.input, run["inputs"])}
+    for ours, theirs in zip(run_onnxruntime(path, feeds), torch.utils._pytree.tree_leaves(run["results"]), strict=True):
+        limit = LIMITS.get(name, 5e-2 if "int8" in name else 1e-4)
+        assert np.linalg.norm(ours - theirs.double().numpy()) <= limit * np.linalg.norm(ours)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("edited")])
+def test_a_stored_module_becomes_one_of_today(name):
+    model = next(each for each in unpickled(name).modules() if isinstance(each, onnx_mps.OnnxModule))
+    assert not any(getattr(each, "onnx_graph_edited", False) or "forward" in vars(each) for each in model.modules())
+    if name != "unoptimized":  # without a rewrite, nothing shows that it was frozen
+        assert CASES[name].options.get("trainable", True) == model.onnx_source.options.trainable
+
+
+def test_a_stored_module_gains_blocks_and_keeps_what_the_user_set():
+    module, seen = unpickled("partly_frozen"), []
+    module.model.model[1].register_forward_hook(lambda block, inputs, output: seen.append(output.shape))
+    assert_gives_the_stored_results(module, "partly_frozen")
+    assert (seen, module.note) == ([(2, 4, 4, 4)], "mine")
+    assert sum(p.requires_grad for p in module.parameters()) == read("partly_frozen", "run")["trained"]
+
+
+@pytest.mark.parametrize("name", ["vision", "text", "frozen_text", "dynamo_text", "frozen_four_bit", "subgraphs"])
+def test_the_state_of_a_migrated_module_fits_a_loaded_one(name):
+    module = fresh(name)
+    module.load_state_dict(unpickled(name).state_dict())
+    assert_gives_the_stored_results(module, name)
+
+
+def test_an_edited_graph_stays_edited(path):
+    with pytest.raises(onnx_mps.SaveError, match="edited"):
+        onnx_mps.save_onnx(unpickled("edited"), path)
+
+
+def test_a_custom_operator_must_be_registered_first():
+    with pytest.raises(onnx_mps.UnsupportedError, match="register it before unpickling"):
+        read("custom", "module")
+
+
+@pytest.mark.parametrize("name", ["vision", "text", "frozen_text", "dynamic_int8"])
+def test_a_state_dict_that_lacks_a_key_is_reported(name):
+    for state in (read(name, "state"), fresh(name).state_dict()):
+        for key in [key for key in state if not key.endswith(("num_batches_tracked", "relative_position_index"))]:
+            lacking = copy.copy(state)
+            del lacking[key]
+            with pytest.raises(RuntimeError, match="Missing key"):
+                fresh(name).load_state_dict(lacking)
+
+
+def test_new_keys_keep_the_files_values():
+    module = fresh("vision")
+    before = module.log_std.detach().clone()
+    module.load_state_dict(read("vision", "state"))
+    assert torch.equal(module.log_std, before)
+
+
+def test_an_adapter_alone_finds_its_renamed_layers():
+    module, state = fresh("lora"), read("lora", "state")
+    assert not module.load_state_dict({k: v for k, v in state.items() if "lora_" in k}, strict=False).unexpected_keys
+    assert cases.layer(module, "block_0").lora_B["default"].weight.any()
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, nn.DataParallel, lambda module: nn.ModuleDict({"a": module})])
+def test_a_state_dict_is_mapped_inside_a_wrapper(wrap):
+    wrapper = wrap(module := fresh("text"))
+    prefix = next(iter(wrapper.state_dict())).removesuffix(next(iter(module.state_dict())))
+    wrapper.load_state_dict({prefix + key: value for key, value in read("text", "state").items()})
+    assert_gives_the_stored_results(module, "text")
+
+
+def test_copies_that_are_still_equal_stay_one():
+    module, state = fresh("dynamo_text"), read("dynamo_text", "state")
+    index, table = module.block.relative_position_index, torch.randn(9, 2)
+    state["block.relative_position_bias_table"] = table[index].T.reshape(1, 2, 4, 4)
+    state["token"][1] = state["token"][0]
+    module.load_state_dict(state)
+    assert torch.equal(module.block.relative_position_bias_table, table)
+    assert torch.equal(module.token, state["token"][:1])
+    module, state = fresh("text"), read("text", "state")
+    module.load_state_dict(state | {"head.weight": state["embed.weight"].clone()})
+    assert module.head.weight is module.embed.weight
+
+
+@pytest.mark.parametrize("name", ["text", "dynamo_text"])
+def test_the_originals_weight_is_not_taken_for_a_folded_one(name):
+    state = read(name, "state")
+    state["block.norm.weight"] -= 1
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*block\.norm\.weight"):
+        fresh(name).load_state_dict(state)
+
+
+def test_the_first_fixture_runs_and_saves(device, path):
+    folder, x = STORED / "format-1", np.random.default_rng(0).standard_normal((3, 3, 5, 4), np.float32)
     module = torch.load(folder / "module.pt", map_location=device, weights_only=False)
     onnx_mps.save_onnx(module, path)
-    x = np.random.default_rng(0).standard_normal((3, 3, 5, 4), np.float32)
+    onnx_mps.load(folder / "model.onnx").load_state_dict(module.state_dict())
     for flag in (True, False):
         feeds = {"x": x, "ids": np.array([[0], [8], [-2]]), "flag": np.array(flag)}
         expected = run_onnxruntime(folder / "model.onnx", feeds)
         assert_same(module.run_numpy(feeds), expected)
         assert_same(run_onnxruntime(path, feeds), expected, 0, 0)
-
-
-@each_format
-def test_a_stored_state_dict_still_fits(folder):
-    state = onnx_mps.load(folder / "model.onnx").state_dict()
-    assert {key: list(tensor.shape) for key, tensor in state.items()} == json.loads((folder / "state.json").read_text())
 
 
 def test_a_newer_format_is_refused(monkeypatch):

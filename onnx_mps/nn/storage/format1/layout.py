@@ -1,0 +1,120 @@
+"""Where a module holds the tensors of its file, and how to carry them from one such layout to another."""
+
+from __future__ import annotations
+
+import io
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import BinaryIO
+
+import numpy as np
+import torch
+from onnx import ModelProto, TensorProto
+from torch import Tensor
+
+from onnx_mps.importer.files import ModelFile, Region
+from onnx_mps.importer.protos import stored_tensors
+from onnx_mps.importer.tensors import byte_count
+from onnx_mps.ir import Binding
+from onnx_mps.ir.dtypes import SUB_BYTE_BITS, TORCH_TYPES
+from onnx_mps.lowering.program import CALLEE, PATH, origins_of
+from onnx_mps.nn.kept import KeptGraph
+
+
+@dataclass
+class Layout:
+    """bindings: by a weight's path, the stored tensors that it holds. There are several if it is packed.
+
+    layers, origins: by a layer's path, the name of its class, and the outputs of the file's nodes that it runs.
+    """
+
+    bindings: dict[str, list[Binding]] = field(default_factory=dict)
+    layers: dict[str, str] = field(default_factory=dict)
+    origins: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+
+    @classmethod
+    def of(cls, kept: KeptGraph) -> Layout:
+        layout = cls(grouped(kept.bindings), {path: layer.kind for path, layer in kept.layers.items()})
+        for node in kept.lowered.programs[""].nodes():
+            if node.op == "call_module" and CALLEE not in node.meta and PATH in node.meta:
+                layout.origins[node.meta[PATH]].update(origin.output for origin in origins_of(node))
+        return layout
+
+    def contents(self) -> dict[str, frozenset[object]]:
+        """By a layer's path, all that makes it that layer."""
+        contents: dict[str, set[object]] = {path: {kind} for path, kind in self.layers.items()}
+        for path, bindings in self.bindings.items():
+            owner, _, name = path.rpartition(".")
+            contents.get(owner, set()).add((name, *bindings))
+        return {path: frozenset(content) for path, content in contents.items()}
+
+    def holders(self) -> dict[int, tuple[str, Binding]]:
+        """By site, the first weight that holds the tensor."""
+        pairs = [(path, binding) for path, bindings in self.bindings.items() for binding in bindings]
+        return {binding.site: (path, binding) for path, binding in reversed(pairs)}
+
+
+def grouped(bindings: Iterable[tuple[str, Binding]]) -> dict[str, list[Binding]]:
+    by_path: dict[str, list[Binding]] = {}
+    for path, binding in bindings:
+        by_path.setdefault(path, []).append(binding)
+    return by_path
+
+
+def same_layers(old: Layout, new: Layout) -> dict[str, str]:
+    """For each new layer that the old layout has too, its old path. Shared weights make several layers alike."""
+    alike = defaultdict(list)
+    for path, content in old.contents().items():
+        alike[content].append(path)
+    matches = {}
+    for path, content in new.contents().items():
+        running_it = [other for other in alike[content] if old.origins[other] & new.origins[path]]
+        # A layer without weights is known only by its node.
+        if candidates := running_it or (alike[content] if len(content) > 1 else []):
+            matches[path] = path if path in candidates else candidates[0]
+    return matches
+
+
+def as_stored(weight: Tensor, binding: Binding) -> Tensor:
+    """The part of a weight that is one stored tensor, with the file's order of elements."""
+    part = weight.detach() if binding.rows is None else weight.detach()[slice(*binding.rows)]
+    return part.reshape(binding.shape[::-1]).T if binding.transposed else part
+
+
+def rearranged(current: Tensor, parts: Iterable[tuple[Binding, Tensor]]) -> Tensor:
+    """A weight like `current`, with the given stored tensors in their places."""
+    result = None
+    for binding, stored in parts:
+        result = current.detach().to(stored, copy=True).contiguous() if result is None else result
+        target = result if binding.rows is None else result[slice(*binding.rows)]
+        target.copy_((stored.reshape(binding.shape).T if binding.transposed else stored).reshape(target.shape))
+    return current if result is None else result
+
+
+def file_of(
+    skeleton: bytes, kept: Mapping[int, np.ndarray], layout: Layout, weight_at: Callable[[str], Tensor | None]
+) -> ModelFile:
+    """The file again, reading its weights from a module."""
+    file = ModelFile(proto=ModelProto.FromString(skeleton))
+    tensors = stored_tensors(file.proto)
+    readers = {site: partial(_contents, tensors[site], weight_at, *at) for site, at in layout.holders().items()}
+    for site, read in (readers | {site: array.tobytes for site, array in kept.items()}).items():  # type: ignore[operator]
+        tensors[site].MergeFrom(file.stand_in(Region(partial(_open, read), 0, byte_count(tensors[site]))))
+    return file
+
+
+def _open(read: Callable[[], bytes]) -> BinaryIO:
+    return io.BytesIO(read())
+
+
+def _contents(tensor: TensorProto, weight_at: Callable[[str], Tensor | None], path: str, binding: Binding) -> bytes:
+    """Zeros where the module has lost the weight, as with a new head."""
+    weight, size = weight_at(path), byte_count(tensor)
+    dtype = torch.uint8 if tensor.data_type in SUB_BYTE_BITS else TORCH_TYPES[tensor.data_type]
+    if weight is None or weight.is_meta or torch.nn.parameter.is_lazy(weight) or weight.layout != torch.strided:
+        return bytes(size)
+    if (weight if binding.rows is None else weight[slice(*binding.rows)]).numel() * dtype.itemsize != size:
+        return bytes(size)
+    return as_stored(weight, binding).cpu().to(dtype).contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()

@@ -1,0 +1,81 @@
+"""Opens a pickled module of format 1: builds today's module from its graph, and moves the user's things into it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from onnx_mps.analysis.roles import assign_roles
+from onnx_mps.analysis.support import require_support
+from onnx_mps.importer.converters import restore_converted
+from onnx_mps.importer.importer import import_graph
+from onnx_mps.importer.naming import restore_names
+from onnx_mps.ir import Role
+from onnx_mps.ir.dtypes import TORCH_TYPES
+from onnx_mps.lowering.options import Options
+from onnx_mps.lowering.program import ANCHORS
+from onnx_mps.nn.building import build_tree
+from onnx_mps.nn.kept import KeptGraph, Layer, roles_of, weights_consulted
+from onnx_mps.nn.module import OnnxModule
+from onnx_mps.nn.storage.format1.pickled import Pickled
+from onnx_mps.nn.storage.format1.transplant import Transplant
+
+
+class Unopened(nn.Module):
+    """What pickle makes first. Others may refer to it by the time it gets its state, so it turns into the module."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.no_grad():
+            module = _opened(Pickled(state))
+        self.__class__, self.__dict__ = type(module), vars(module)  # type: ignore[assignment]
+
+
+def _opened(old: Pickled) -> OnnxModule:
+    options = old.options()
+    # Where today's passes merge or open a layer that the user has hooked or replaced, those of then are used.
+    for attempt in () if old.is_edited else (options, replace(options, format1_layers=True)):
+        module = _built(old, attempt)
+        if (transplant := Transplant(old, module)).loses_nothing:
+            transplant.run()
+            return module
+    return _with_old_code(old, _built(old, replace(options, format1_layers=True)))
+
+
+def _built(old: Pickled, options: Options) -> OnnxModule:
+    """As `load` does, except that what was a parameter or a buffer stays one."""
+    file = old.file()
+    graph = import_graph(file, options.float64 == "narrow")
+    restore_converted(graph, old.converted)
+    require_support(graph)
+    assign_roles(graph, by_convention=options.format1_layers)
+    holders = old.layout.holders()
+    for data in (leaf.data for leaf in graph.leaves() if leaf.data and leaf.data.bindings):
+        if data.bindings[0].site in holders:
+            data.role = Role.LEARNED if old.was_learned(holders[data.bindings[0].site][0]) else Role.FROZEN
+    if not options.format1_layers:
+        restore_names(graph, file.proto)
+    kept = KeptGraph(options, roles_of(graph), old.converted)
+    with weights_consulted(graph) as consulted:
+        tree = kept.lower(file, graph)
+    module = build_tree(tree, kept)
+    kept.keep(file, tree, module, consulted)
+
+    # The anchors show what `.half()` and `.to()` have done.
+    anchors = {TORCH_TYPES[code]: old.root.get_buffer(name) for code, name in ANCHORS.items()}
+    if any(anchor.dtype != dtype for dtype, anchor in anchors.items()):
+        module.to(anchors[torch.float32].dtype)
+    return module.to(anchors[torch.float32].device)
+
+
+def _with_old_code(old: Pickled, module: OnnxModule) -> OnnxModule:
+    """An edited fx graph cannot be made again from the file, so it stays flat, over the tree that it was written for."""
+    kept = module.onnx_source
+    kept.bindings = tuple((path, each) for path, bindings in old.layout.bindings.items() for each in bindings)
+    kept.shapes = old.state["source"]["shapes"]
+    kept.layers = {path: Layer(*layer) for path, layer in old.state["source"]["layers"].items()}
+    Transplant(old, module).take_whole_tree()
+    module._onnx_install(old.program(), edited=True)
+    return module

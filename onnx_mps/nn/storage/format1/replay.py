@@ -1,0 +1,64 @@
+"""Works out the layout that a file had as a module of format 1, by loading it as it was loaded then."""
+
+from __future__ import annotations
+
+import io
+from functools import partial
+from typing import Any
+
+from onnx import TensorProto
+
+from onnx_mps.analysis.roles import assign_roles
+from onnx_mps.importer.converters import restore_converted
+from onnx_mps.importer.files import ModelFile, Region
+from onnx_mps.importer.importer import import_graph
+from onnx_mps.importer.protos import all_nodes, stored_tensors
+from onnx_mps.importer.tensors import byte_count, tensor_data
+from onnx_mps.importer.ties import COPY_OF
+from onnx_mps.importer.unfolding import UNFOLDED
+from onnx_mps.ir import Graph
+from onnx_mps.lowering.options import Options
+from onnx_mps.passes.format1 import run_format1_passes
+
+
+def replayed(file: ModelFile, options: Options, converted: dict[str, Any]) -> Graph:
+    graph = import_graph(file, options.float64 == "narrow")
+    restore_converted(graph, converted)
+    assign_roles(graph, by_convention=True)
+    for node in graph.walk():
+        node.stack = ()  # there were no blocks to hold a rewrite back
+    run_format1_passes(graph, optimize=options.optimize, trainable=options.trainable)
+    return graph
+
+
+def share_copies(file: ModelFile) -> dict[int, int]:
+    """Takes back the copies that format 1 did not make. Returns the site of each one's source, by its own."""
+    initializers = file.proto.graph.initializer
+    sites = {tensor.name: site for site, tensor in enumerate(initializers)}
+    marked = {t.name: t.doc_string.removeprefix(COPY_OF) for t in initializers if t.doc_string.startswith(COPY_OF)}
+    sources = {copy: source for copy, source in marked.items() if source in sites}
+    for node in all_nodes(file.proto) if sources else ():
+        node.input[:] = [sources.get(name, name) for name in node.input]
+    return {sites[copy]: sites[source] for copy, source in sources.items()}
+
+
+def fold_again(file: ModelFile) -> dict[int, tuple[int, ...]]:
+    """Takes back `unfold_parameters`, with zeros for values. Returns, by site, the shape of each folded tensor."""
+    graph, tensors = file.proto.graph, stored_tensors(file.proto)
+    sites = {tensor.name: site for site, tensor in enumerate(graph.initializer)}
+    producers = {node.output[0]: node for node in graph.node if node.output}
+    folded = {}
+    for last in [node for node in graph.node if node.doc_string == UNFOLDED]:
+        chain = [last]
+        while chain[-1].input[0] in producers:
+            chain.append(producers[chain[-1].input[0]])
+        site, sizes = sites[chain[-1].input[0]], next(node for node in chain if node.op_type in ("Reshape", "Expand"))
+        shape = tensor_data(tensors[sites[sizes.input[1]]], file).array.tolist()
+        folded[site] = tuple(shape[axis] for axis in last.attribute[0].ints) if last.attribute else tuple(shape)
+        tensor = TensorProto(name=last.output[0], data_type=tensors[site].data_type, dims=folded[site])
+        size = byte_count(tensor)
+        tensor.MergeFrom(file.stand_in(Region(partial(io.BytesIO, bytes(size)), 0, size)))
+        tensors[site].CopyFrom(tensor)
+        for node in chain:
+            graph.node.remove(node)
+    return folded

@@ -1,0 +1,54 @@
+"""The passes that decided which layers and weights a module of format 1 had, in their order of then.
+
+Stored data is mapped by running them again. A new pass does not belong here.
+"""
+
+from __future__ import annotations
+
+from onnx_mps.ir import Graph
+from onnx_mps.passes import ranges, swaps
+from onnx_mps.passes.cse import eliminate_common_subexpressions
+from onnx_mps.passes.fold import fold_constants
+from onnx_mps.passes.frozen.batch_norm import fold_batch_norms
+from onnx_mps.passes.frozen.hoisting import hoist_weight_arithmetic
+from onnx_mps.passes.frozen.packing import pack_projections
+from onnx_mps.passes.fuse import (
+    activations,
+    affine,
+    attention,
+    biases,
+    einsum,
+    group_norm,
+    log_softmax,
+    no_ops,
+    norms,
+    padding,
+    rotary,
+)
+from onnx_mps.passes.fuse.matching import apply_rules
+from onnx_mps.passes.layers import recognize_layers
+from onnx_mps.passes.layouts import lay_out_weights
+from onnx_mps.passes.quantized_gradients import connect_quantized_gradients
+from onnx_mps.passes.unfuse import unfuse_layers
+
+
+def run_format1_passes(graph: Graph, *, optimize: bool, trainable: bool) -> None:
+    unfuse_layers(graph)
+    fold_constants(graph)
+    connect_quantized_gradients(graph)
+    if optimize:
+        eliminate_common_subexpressions(graph)
+    layer_rules = [*norms.RULES, *group_norm.RULES, *affine.RULES, *log_softmax.RULES]
+    apply_rules(graph, [rule._replace(crosses_modules=True) for rule in layer_rules])
+    if optimize:
+        apply_rules(graph, [*no_ops.RULES, *einsum.RULES, *ranges.RULES])
+        apply_rules(graph, [*activations.RULES, *attention.RULES, *rotary.RULES, *padding.RULES, *biases.RULES])
+        eliminate_common_subexpressions(graph)
+    recognize_layers(graph)
+    lay_out_weights(graph)
+    if optimize and not trainable:
+        fold_batch_norms(graph)
+        pack_projections(graph)
+        hoist_weight_arithmetic(graph)
+    if optimize:
+        apply_rules(graph, swaps.RULES)

@@ -1,0 +1,139 @@
+"""Parameters have the names, shapes and gradients of the original's, tensor by tensor."""
+
+from collections import OrderedDict
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import onnx_mps
+from tests.graphs import assert_same, run_onnxruntime
+from tests.nn.stored import models
+
+each_exporter = pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def gradients(model, x):
+    y = model(x)
+    (y * torch.linspace(-1, 1, y.numel(), device=y.device).view(y.shape)).sum().backward()
+    return {name: p.grad.cpu() for name, p in model.named_parameters(remove_duplicate=False) if p.grad is not None}
+
+
+def assert_trains_alike(model, x, dynamo=False, renamed=(), device="cpu"):
+    module = onnx_mps.load(models.exported(model, x, dynamo)[0]).to(device)
+    expected = {dict(renamed).get(name, name): gradient for name, gradient in gradients(model, x).items()}
+    torch.testing.assert_close(gradients(module, x), expected, rtol=1e-4, atol=1e-4)
+    return module
+
+
+@each_exporter
+def test_ties_tables_and_tokens_are_restored_and_a_changed_weight_is_renamed(dynamo, device):
+    renamed = {"block.norm.weight": "block.norm.weight_folded"}
+    module = assert_trains_alike(models.Text(), torch.randint(11, (2, 3)), dynamo, renamed, device)
+    assert module.head.weight is module.embed.weight
+
+
+def test_a_restored_table_is_saved(path):
+    model, feeds = models.text()
+    module = onnx_mps.load(model)
+    module.block.relative_position_bias_table.data.normal_()
+    onnx_mps.save_onnx(module, path)
+    assert_same(module.run_numpy(feeds), run_onnxruntime(path, feeds))
+    assert onnx_mps.load(path).state_dict().keys() == module.state_dict().keys()
+
+
+def test_torchvisions_swin_takes_the_originals_state():
+    from torchvision.models import SwinTransformer
+
+    model = SwinTransformer([4, 4], 8, [2], [2], [2, 3], num_classes=3)
+    assert_trains_alike(model, torch.randn(2, 3, 16, 24)).load_state_dict(model.state_dict())
+
+
+def test_distances_are_not_taken_for_a_table_of_biases():
+    class Alibi(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("bias", -0.3 * (torch.arange(9.0)[:, None] - torch.arange(9)).abs())
+
+        def forward(self, x):
+            return x + self.bias[None, None]
+
+    state = onnx_mps.load(models.exported(Alibi(), torch.randn(1, 1, 9, 9))[0]).state_dict()
+    assert not any("relative_position" in key for key in state)
+
+
+class Net(nn.Module):
+    """Its layers without a bias lose their weights' names in a TorchScript export."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4, bias=False)
+        self.model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Tanh(), nn.Linear(4, 4))
+        self.decoder = nn.Sequential(OrderedDict(k_proj=nn.Linear(4, 4, bias=False), v_proj=nn.Linear(4, 4)))
+
+    def features(self, x):
+        return self.last(self.norm(self.first(x)))
+
+    def forward(self, x):
+        for layer in self.model:
+            x = layer(x)
+        return x
+
+
+class Wrapper(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.model, self.call = Net(), call
+
+    def forward(self, x):
+        return self.call(self.model, x)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [nn.Module.__call__, Net.features, lambda net, x: net.decoder(x), lambda net, x: net.model(x)],
+    ids=["a list named like its owner", "a method", "a child", "a chain named like its owner"],
+)
+def test_modules_that_were_never_called_stay_in_the_path(call):
+    assert_trains_alike(Wrapper(call), torch.randn(2, 3, 4))
+
+
+def test_a_bias_that_the_parent_holds_too_does_not_move_its_layer():
+    class Head(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bias, self.decoder = nn.Parameter(torch.randn(5)), nn.Linear(4, 5)
+            self.decoder.bias = self.bias
+
+        def forward(self, x):
+            return self.decoder(x)
+
+    assert_trains_alike(nn.Sequential(OrderedDict(predictions=Head())), torch.randn(2, 3, 4))
+
+
+def test_both_branches_of_a_merged_decoder_have_the_same_separate_biases():
+    def branch(tag):
+        return f"""{tag}() => (float[2,4] {tag}y) {{ [Identity_1] "b.bias" = Identity("a.bias_merged_0")
+            ["/a/MatMul"] p = MatMul(x, "onnx::MatMul_1")  ["/a/Add"] q = Add(p, "a.bias_merged_0")
+            ["/b/MatMul"] r = MatMul(q, "onnx::MatMul_2")  ["/b/Add"] {tag}y = Add(r, "b.bias") }}"""
+
+    text = f"g(float[2,4] x, bool c) => (y) {{ y = If(c)<then_branch={branch('u')}, else_branch={branch('v')}> }}"
+    weights = {f"onnx::MatMul_{n}": models.values(4, 4) for n in (1, 2)} | {"a__bias_merged_0": np.zeros(4, "f")}
+    module = onnx_mps.load(models.written(text, **weights))
+    assert list(dict(module.named_parameters())) == ["a.weight", "a.bias", "b.weight", "b.bias"]
+
+
+def test_gemmas_norms_from_onnxruntimes_builder_are_renamed():
+    text = """g(int64[N] ids) => (y) { e = Gather("model.embed_tokens.weight", ids)
+              k = Constant<value_float=2.83>()  ["/model/embed_tokens/Mul"] h = Mul(e, k)
+              y = SimplifiedLayerNormalization(h, "model.norm.weight") }"""
+    model = models.written(text, model__embed_tokens__weight=models.values(5, 8), model__norm__weight=models.values(8))
+    assert "model.norm.weight" in onnx_mps.load(model).state_dict()
+    model.producer_name = "onnxruntime-genai"
+    assert set(onnx_mps.load(model).state_dict()) == {"model.embed_tokens.weight", "model.norm.weight_folded"}
