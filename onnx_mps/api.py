@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Literal
@@ -15,16 +15,20 @@ from onnx_mps.errors import InputError, ModelFileError
 from onnx_mps.importer.converters import apply_converters
 from onnx_mps.importer.files import ModelFile, ModelSource, open_model
 from onnx_mps.importer.importer import import_graph
+from onnx_mps.importer.naming import restore_names
 from onnx_mps.importer.preparing import cut, store_densely
 from onnx_mps.importer.ties import restore_ties
+from onnx_mps.importer.unfolding import unfold_parameters
 from onnx_mps.ir import Graph
 from onnx_mps.ir.schemas import type_proto
 from onnx_mps.lowering.module_outputs import name_module_outputs
 from onnx_mps.lowering.options import Options
+from onnx_mps.lowering.overrides import RoleName, default_keys, make_buffers, override_roles
 from onnx_mps.nn.building import build_tree
 from onnx_mps.nn.kept import KeptGraph, roles_of, weights_consulted
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.passes.dequantize.file import dequantize_file
+from onnx_mps.nn.ties import tie_embeddings
 from onnx_mps.text import printable
 
 
@@ -36,6 +40,7 @@ def load(
     optimize: bool = True,
     float64: Literal["exact", "narrow"] = "exact",
     dequantize: bool = False,
+    roles: Mapping[str, RoleName] | None = None,
 ) -> OnnxModule:
     """Translate an ONNX model into a module, on the CPU and in eval mode.
 
@@ -45,13 +50,14 @@ def load(
     optimize: with False, no rewrite for speed is made.
     float64: "exact" runs float64 nodes on the host; "narrow" computes them in float32 on the device.
     dequantize: give the float model of a quantised file, with stock layers and no rounding of activations.
+    roles: by name or pattern, the stored tensors that are to be a "parameter", a "buffer" or a "constant".
     """
     if float64 not in ("exact", "narrow"):
         raise InputError(f'float64 must be "exact" or "narrow", not {float64!r}.')
     options = Options(trainable, optimize, float64, dequantize)
     # A surrounding context must not decide where or how the weights are made.
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False), malformed_as_file_error():
-        return build_module(*read_graph(source, outputs, options), options)
+        return build_module(*read_graph(source, outputs, options), options, roles)
 
 
 @contextmanager
@@ -73,6 +79,8 @@ def read_graph(source: ModelSource, outputs: Sequence[str] | str | None, options
     if options.dequantize:
         dequantize_file(file)
     restore_ties(file)
+    if options.trainable:
+        unfold_parameters(file)
     if outputs is not None:
         names = [outputs] if isinstance(outputs, str) else list(outputs)
         name_module_outputs(file, names, replace(options, trainable=True))
@@ -85,13 +93,19 @@ def read_graph(source: ModelSource, outputs: Sequence[str] | str | None, options
     return file, graph
 
 
-def build_module(file: ModelFile, graph: Graph, options: Options) -> OnnxModule:
+def build_module(
+    file: ModelFile, graph: Graph, options: Options, roles: Mapping[str, RoleName] | None = None
+) -> OnnxModule:
     converted = apply_converters(graph)
     require_support(graph)
     assign_roles(graph)
+    buffers = override_roles(graph, roles, default_keys(file, options, converted)) if roles else set()
+    restore_names(graph, file.proto)
     kept = KeptGraph(options, roles_of(graph), converted)
     with weights_consulted(graph) as consulted:
         tree = kept.lower(file, graph)
     module = build_tree(tree, kept)
     kept.keep(file, tree, module, consulted)
+    tie_embeddings(module, kept, file.proto)
+    make_buffers(module, [path for path, binding in kept.bindings if binding.site in buffers])
     return module

@@ -56,7 +56,7 @@ def restore_converted(graph: Graph, served: dict[str, list[int | None]]) -> None
     """For lowering a graph again, when the converters' modules exist already."""
     for node in list(graph.walk()) if served else ():
         infer(node)
-        if node.operator is None and node.origins[0].output in served:
+        if node.origins[0].output in served:
             _serve(node, nn.Identity(), served[node.origins[0].output])
     prune(graph)
 

@@ -54,4 +54,6 @@ def _offsets_norms(model: ModelProto, graph: Graph) -> bool:
     widths = [value.shape[0] for value in graph.leaves() if value.name.endswith("norm.weight") and value.shape]
     if factor is None or factor.size != 1:
         return False
-    return any(math.isclose(float(factor.item()) ** 2, width, rel_tol=0.02) for width in widths if isinstance(width, int))
+    return any(
+        math.isclose(float(factor.item()) ** 2, width, rel_tol=0.02) for width in widths if isinstance(width, int)
+    )

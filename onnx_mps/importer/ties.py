@@ -27,18 +27,20 @@ COPY_OF = "onnx_mps: a copy of "
 
 def restore_ties(file: ModelFile) -> None:
     ties = _Ties(file)
-    if file.proto.producer_name == "pytorch" and ties.record.is_parameter:
+    if ties.record.is_parameter:
         ties.part_by_arguments()
-        ties.join_transposed()
-        return
-    if file.proto.producer_name == "pytorch":
-        ties.part_identities()
-    ties.part_remaining_identities()
+        if ties.is_untouched:
+            ties.join_transposed()
+    else:
+        if ties.is_untouched:
+            ties.part_identities()
+        ties.part_remaining_identities()
 
 
 class _Ties:
     def __init__(self, file: ModelFile) -> None:
         self.file, self.graph, self.record = file, file.proto.graph, ExportRecord(file.proto)
+        self.is_untouched = file.proto.producer_name == "pytorch"  # quantisers and optimisers put their own name
         self.weights = {t.name: t for t in self.graph.initializer if t.data_type in CONVERTIBLE_FLOATS}
         self.readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
         for node in self.graph.node:
@@ -78,7 +80,9 @@ class _Ties:
                 for position, name in enumerate(node.input):
                     if name in seconds and not is_generated(name):
                         if (key := (seconds[name], name)) not in copies:
-                            copies[key] = self._marked_copy(seconds[name], name)
+                            # Named as optimum would, since a branch may not define an outer value's name again.
+                            free = unique(f"{name}_merged_0", self.names.__contains__)
+                            copies[key] = self._copy(seconds[name], free, marked=True).name
                         places[seconds[name], node.name, position] = node.input[position] = copies[key]
         for graph in graphs if places else ():
             for node in graph.node:
@@ -93,12 +97,6 @@ class _Ties:
         is_identity = node.op_type == "Identity" and re.fullmatch(r"Identity_\d+", node.name)
         return bool(is_identity and node.input and node.output and node.input[0] in self.weights)
 
-    def _marked_copy(self, source: str, name: str) -> str:
-        """Under a name of optimum's kind, since a branch may not define the name of an outer value again."""
-        copy = self._copy(source, unique(f"{name}_merged_0", self.names.__contains__))
-        copy.doc_string = COPY_OF + source
-        return copy.name
-
     def part_by_arguments(self) -> None:
         """The dynamo exporter leaves on each node the parameters that it was traced with."""
         claims = {name: list(self._claims(name)) for name in self.weights if self._is_shared_state(name)}
@@ -106,15 +104,21 @@ class _Ties:
             places = {self._original(name): name}
             for (node, position), target in zip(self.readers[name], wanted):
                 if target not in places and target and target not in self.names:
-                    places[target] = self._copy(name, target).name
-                elif target not in places and not target and any(wanted) and self._is_uniform(name):
+                    places[target] = self._copy(name, target, marked=not self.is_untouched).name
+                elif (
+                    target not in places and not target and any(wanted) and self._is_uniform(name) and self.is_untouched
+                ):
                     # Such as the ones of a norm without weights, which a fresh scale happened to equal.
                     constant = self._copy(name, unique(f"{name}_constant", self.names.__contains__))
                     mark_as_constant(constant)
                     places[target] = constant.name
                 node.input[position] = places.get(target, name)
         read = {name for node in self.graph.node for name in names_read(node)} if claims else set()
-        for name in claims.keys() - read - {value.name for value in (*self.graph.input, *self.graph.output)}:
+        for name in (
+            (claims.keys() if self.is_untouched else set())
+            - read
+            - {value.name for value in (*self.graph.input, *self.graph.output)}
+        ):
             self._remove(name)
 
     def join_transposed(self) -> None:
@@ -156,10 +160,12 @@ class _Ties:
         array = self._array(name).ravel()
         return bool((array == array[:1]).all())
 
-    def _copy(self, source: str, name: str) -> TensorProto:
+    def _copy(self, source: str, name: str, marked: bool = False) -> TensorProto:
         self.graph.initializer.append(self.weights[source])
         self.weights[name] = copy = self.graph.initializer[-1]
         copy.name = name
+        if marked:
+            copy.doc_string = COPY_OF + source
         self.names.add(name)
         return copy
 

@@ -16,6 +16,7 @@ from onnx_mps.lowering.outline.outliner import outline
 from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.scopes import Scopes
 from onnx_mps.lowering.tree import Tree
+from onnx_mps.passes.format1 import run_format1_passes
 from onnx_mps.passes.pipeline import run_passes
 
 
@@ -27,7 +28,8 @@ def lower(graph: Graph, options: Options, exported: ExportedModules, settings: l
     in_file = {scope for stack in {node.stack for node in graph.walk()} for scope in stack}
     for node in graph.walk() if options.flat else ():
         node.stack = ()
-    run_passes(graph, optimize=options.optimize, trainable=options.trainable)
+    passes = run_format1_passes if options.format1_layers else run_passes
+    passes(graph, optimize=options.optimize, trainable=options.trainable)
 
     tree = Tree(graph, exported.from_pytorch)
     scopes = Scopes(graph, tree, exported)

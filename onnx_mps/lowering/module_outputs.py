@@ -10,6 +10,7 @@ from onnx_mps.analysis.roles import assign_roles
 from onnx_mps.errors import InputError
 from onnx_mps.importer.files import ModelFile
 from onnx_mps.importer.importer import import_graph
+from onnx_mps.importer.naming import restore_names
 from onnx_mps.importer.scopes import exported_modules
 from onnx_mps.lowering import program
 from onnx_mps.lowering.lower import lower
@@ -25,6 +26,7 @@ def name_module_outputs(file: ModelFile, names: Sequence[str], options: Options)
         return
     graph = import_graph(file, options.float64 == "narrow")
     assign_roles(graph)
+    restore_names(graph, file.proto)
     tree = lower(graph, options, exported_modules(file.proto), [])
     assert tree.root.program
     calls = [node.meta for node in tree.root.program.nodes() if node.op == "call_module"]

@@ -13,6 +13,7 @@ class Options:
     optimize: bool = True
     float64: str = "exact"
     dequantize: bool = False
+    format1_layers: bool = False  # for a migrated module with a hook or an adapter on a layer that would now be merged
 
     @property
     def flat(self) -> bool:

@@ -6,20 +6,42 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from typing import Literal, get_args
+from typing import Literal
+
+from torch import nn
 
 from onnx_mps.analysis.kinds import FLOATS
+from onnx_mps.analysis.roles import assign_roles
 from onnx_mps.analysis.roles.uses import reads_of
 from onnx_mps.errors import InputError
+from onnx_mps.importer.converters import restore_converted
+from onnx_mps.importer.files import ModelFile
+from onnx_mps.importer.importer import import_graph
+from onnx_mps.importer.naming import restore_names
+from onnx_mps.importer.scopes import exported_modules
 from onnx_mps.ir import Binding, Graph, Role, Value
+from onnx_mps.lowering.lower import lower
+from onnx_mps.lowering.options import Options
 
 RoleName = Literal["parameter", "buffer", "constant"]
+_ROLES = {"parameter": Role.LEARNED, "buffer": Role.FROZEN, "constant": Role.CONSTANT}
+
+
+def default_keys(
+    file: ModelFile, options: Options, converted: dict[str, list[int | None]]
+) -> list[tuple[str, Binding]]:
+    """The `state_dict` keys that the file's tensors have without an override."""
+    graph = import_graph(file, options.float64 == "narrow")
+    restore_converted(graph, converted)
+    assign_roles(graph)
+    restore_names(graph, file.proto)
+    return lower(graph, options, exported_modules(file.proto), []).bindings
 
 
 def override_roles(graph: Graph, roles: Mapping[str, RoleName], keys: Iterable[tuple[str, Binding]]) -> set[int]:
     """Returns the sites of the learned tensors that are to be buffers. They keep their role, and so their layer.
 
-    keys: the `state_dict` keys that the tensors have by default. Of several names that fit one tensor, the last wins.
+    A tensor goes by its name in the file and by its `keys`. Of several entries that fit one tensor, the last wins.
     """
     leaves = {leaf.data.bindings[0].site: leaf for leaf in graph.leaves() if leaf.data and leaf.data.bindings}
     sites = defaultdict(set)
@@ -29,7 +51,7 @@ def override_roles(graph: Graph, roles: Mapping[str, RoleName], keys: Iterable[t
         sites[key].add(binding.site)
     wanted = {}
     for pattern, role in roles.items():
-        if role not in get_args(RoleName):
+        if role not in _ROLES:
             raise InputError(f'The role of {pattern!r} must be "parameter", "buffer" or "constant", not {role!r}.')
         names = [pattern] if pattern in sites else [name for name in sites if fnmatchcase(name, pattern)]
         if not names:
@@ -52,7 +74,12 @@ def override_roles(graph: Graph, roles: Mapping[str, RoleName], keys: Iterable[t
     return buffers
 
 
-_ROLES = {"parameter": Role.LEARNED, "buffer": Role.FROZEN, "constant": Role.CONSTANT}
+def make_buffers(module: nn.Module, paths: Iterable[str]) -> None:
+    """Turns Parameters into buffers, under every name that they have."""
+    buffers = {id(weight): weight.detach() for weight in map(module.get_parameter, paths)}
+    for holder in module.modules() if buffers else ():
+        for name in [name for name, weight in holder._parameters.items() if id(weight) in buffers]:
+            holder._buffers[name] = buffers[id(holder._parameters.pop(name))]
 
 
 def _obstacle(leaf: Value, role: RoleName) -> str:

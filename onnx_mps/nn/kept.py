@@ -18,6 +18,7 @@ from onnx_mps.errors import OnnxMpsError
 from onnx_mps.importer.converters import restore_converted
 from onnx_mps.importer.files import ModelFile, Region
 from onnx_mps.importer.importer import import_graph
+from onnx_mps.importer.naming import restore_names
 from onnx_mps.importer.protos import stored_tensors
 from onnx_mps.importer.scopes import exported_modules
 from onnx_mps.importer.tensors import byte_count, tensor_bytes
@@ -93,10 +94,13 @@ class KeptGraph:
 
     def graph(self, file: ModelFile | None = None) -> Graph:
         """The file's graph before any pass, with the roles of its tensors."""
-        graph = import_graph(file or self.file(), self.options.float64 == "narrow")
+        file = file or self.file()
+        graph = import_graph(file, self.options.float64 == "narrow")
         restore_converted(graph, self.converted)
         for data in (leaf.data for leaf in graph.leaves() if leaf.data and leaf.data.bindings):
             data.role = Role[self.roles.get(data.bindings[0].site, Role.CONSTANT.name)]
+        if not self.options.format1_layers:
+            restore_names(graph, file.proto)
         return graph
 
     def lower(self, file: ModelFile, graph: Graph) -> Tree:

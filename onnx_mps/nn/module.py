@@ -18,6 +18,8 @@ from onnx_mps.nn.calling import Port, bind_inputs
 from onnx_mps.nn.checkpointing import repeated_blocks, set_checkpointing
 from onnx_mps.nn.on_mps import reading_results, running
 from onnx_mps.nn.running import one_pass
+from onnx_mps.nn.storage.pickling import FORMAT
+from onnx_mps.nn.ties import untie_where_different
 from onnx_mps.text import attribute_name, unique
 
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ class OnnxModule(Block):
 
     onnx_inputs: tuple[Port, ...]
     onnx_outputs: tuple[Port, ...]
+    _version = FORMAT  # torch writes it into a state_dict's metadata
 
     @property
     def input_names(self) -> list[str]:
@@ -88,6 +91,14 @@ class OnnxModule(Block):
     @property
     def is_gradient_checkpointing(self) -> bool:
         return any(vars(module).get("_onnx_checkpointed") for module in self.modules())
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+        """torch calls this before it loads any child, with a dictionary that we may edit."""
+        from onnx_mps.nn.storage.format1.state_dicts import upgrade  # few programs need it
+
+        upgrade(self, self._onnx_kept, state, prefix, may_be_old=metadata.get("version", 1) == 1)
+        untie_where_different(self, self._onnx_kept, state, prefix)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return empty_module, (tuple(self._onnx_traits),), self.__getstate__()

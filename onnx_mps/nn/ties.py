@@ -7,21 +7,26 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from onnx import ModelProto
 from torch import Tensor, nn
 
-from onnx_mps.nn.kept import KeptGraph
+from onnx_mps.importer.exporters import ExportRecord
+
+if TYPE_CHECKING:
+    from onnx_mps.nn.kept import KeptGraph
 
 
-def tie_embeddings(module: nn.Module) -> None:
-    """Only where the values are equal bit for bit."""
-    layers = list(module.modules())
+def tie_embeddings(module: nn.Module, kept: KeptGraph, model: ModelProto) -> None:
+    """Only where the values are equal bit for bit, and the exporter has not recorded which parameters were one."""
+    layers = [] if ExportRecord(model).is_parameter else [module.get_submodule(path) for path in kept.layers]
     tables = [layer.weight for layer in layers if type(layer) is nn.Embedding]
     for layer in layers if tables else ():
         if type(layer) is nn.Linear:
-            layer.weight = next((table for table in tables if _is_same_matrix(table, layer.weight)), layer.weight)  # type: ignore[assignment]
+            for table in [table for table in tables if _is_same_matrix(table, layer.weight)][:1]:
+                layer.weight = table
 
 
 def _is_same_matrix(table: Tensor, matrix: Tensor) -> bool:

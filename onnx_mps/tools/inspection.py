@@ -25,6 +25,7 @@ from onnx_mps.nn.calling import Port
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.wrappers import unwrap
 from onnx_mps.tools.reports import Grid, Line, Markup, Report
+from onnx_mps.tools.tensor_roles import TensorRole, describe_roles, tensor_roles
 
 TORCH, SHADER, FUSED, FOLDED, HOST, UNSUPPORTED, UNKNOWN_PLACE = (
     "torch",
@@ -61,6 +62,7 @@ class Inspection(Report):
     waits: list[Wait] = field(default_factory=list)
     unsupported: list[str] = field(default_factory=list)
     every_node: bool = False
+    tensors: list[TensorRole] = field(default_factory=list)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -72,6 +74,7 @@ class Inspection(Report):
             "outputs": [{"name": port.name, "type": port.description} for port in self.outputs],
             "counts": self.counts,
             "nodes": [node._asdict() for node in self.nodes],
+            "tensors": [tensor._asdict() for tensor in self.tensors],
             "waits": [wait._asdict() for wait in self.waits],
             "unsupported": self.unsupported,
         }
@@ -97,6 +100,7 @@ class Inspection(Report):
                 for group, ops in sorted(groups.items())
             ]
             yield Grid(("runs as", "reason", "operators"), rows)
+        yield from describe_roles(self.tensors, self.every_node)
         if self.waits:
             yield Line(f"Waits for the GPU: {len(self.waits)}", "yellow")
             yield Grid(("at", "because"), self.waits)
@@ -106,7 +110,7 @@ class Inspection(Report):
 
 
 def inspect(model: ModelSource | nn.Module) -> Inspection:
-    """Where each node runs on mps, and why. It also works on a model that `load` refuses."""
+    """Where each node runs on mps and why, and which tensors train. It also works on a model that `load` refuses."""
     if isinstance(model, nn.Module):
         return _of_module(unwrap(model), {})
     try:
@@ -162,7 +166,7 @@ def _of_module(module: OnnxModule, causes: dict[Origin, str]) -> Inspection:
             unplaced = FOLDED, "it is known at load"
         nodes.append(_placed(origin, *found.get((origin.name, origin.output), unplaced)))
     problems = [f"{origin}: {cause}" for origin, cause in causes.items()]
-    return Inspection(module.onnx_inputs, module.onnx_outputs, nodes, waits, problems)
+    return Inspection(module.onnx_inputs, module.onnx_outputs, nodes, waits, problems, tensors=tensor_roles(module))
 
 
 def _operator(step: fx.Node) -> Operator | None:

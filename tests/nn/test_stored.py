@@ -116,8 +116,8 @@ def test_what_was_stored_still_saves(name, way, number, path):
 def test_a_stored_module_becomes_one_of_today(name):
     model = next(each for each in unpickled(name).modules() if isinstance(each, onnx_mps.OnnxModule))
     assert not any(getattr(each, "onnx_graph_edited", False) or "forward" in vars(each) for each in model.modules())
-    if name != "unoptimized":  # without a rewrite, nothing shows that it was frozen
-        assert CASES[name].options.get("trainable", True) == model.onnx_source.options.trainable
+    if name != "frozen_static_int8":  # it has no Parameter, so nothing shows that it was frozen
+        assert (CASES[name].options or {}).get("trainable", True) == model.onnx_source.options.trainable
 
 
 def test_a_stored_module_gains_blocks_and_keeps_what_the_user_set():

@@ -16,7 +16,9 @@ FEEDS = {"ids": np.array([1, 5])}
 
 
 def model(table=TABLE, matrix=TABLE.T):
-    text = 'g(int64[N] ids) => (float[N,6] y) { h = Gather("embed.weight", ids)  ["/head/MatMul"] y = MatMul(h, val_1) }'
+    text = (
+        'g(int64[N] ids) => (float[N,6] y) { h = Gather("embed.weight", ids)  ["/head/MatMul"] y = MatMul(h, val_1) }'
+    )
     return onnx_mps.load(written(text, embed__weight=table, val_1=matrix))
 
 

@@ -1,4 +1,4 @@
-"""What users did to a module before they stored it. Stored modules name the classes and functions here, so keep them."""
+"""What users did to a module before they stored it. Pickles name the classes and functions here, so keep them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -64,7 +64,9 @@ def own_head(module):
 def lora(module):
     import peft
 
-    return peft.get_peft_model(module, peft.LoraConfig(r=2, target_modules=r".*(block.0|code_?)", modules_to_save=["fc"]))
+    return peft.get_peft_model(
+        module, peft.LoraConfig(r=2, target_modules=r".*(block.0|code_?)", modules_to_save=["fc"])
+    )
 
 
 def lora_on_text(module):
@@ -116,14 +118,14 @@ class Case(NamedTuple):
     """change: edits the loaded module, or gives another. saves: whether `save_onnx` can write the result."""
 
     model: Callable
-    options: dict = {}
+    options: dict | None = None
     change: Callable = lambda module: None
     saves: bool = True
     register: Callable = lambda: None
 
     def load(self, file):
         self.register()
-        module = onnx_mps.load(file, **self.options)
+        module = onnx_mps.load(file, **self.options or {})
         return self.change(module) or module
 
 

@@ -71,7 +71,7 @@ def _built(old: Pickled, options: Options) -> OnnxModule:
 
 
 def _with_old_code(old: Pickled, module: OnnxModule) -> OnnxModule:
-    """An edited fx graph cannot be made again from the file, so it stays flat, over the tree that it was written for."""
+    """An edited fx graph cannot be made again from the file, so it stays flat, with the tree that it calls."""
     kept = module.onnx_source
     kept.bindings = tuple((path, each) for path, bindings in old.layout.bindings.items() for each in bindings)
     kept.shapes = old.state["source"]["shapes"]

@@ -26,7 +26,9 @@ _RESERVED_AT_ROOT = {
     "install", "meta", "output_names", "print_readable", "recompile", "run_numpy", "run_subgraph", "shape_env",
     "to_folder", "_code", "_graph",
 }  # fmt: skip
-_LAYERS = re.compile(r"Linear|Conv(Transpose)?\dd|Embedding|(Layer|RMS|Group)Norm|(Instance|Batch)Norm\dd|PReLU|Dropout")
+_LAYERS = re.compile(
+    r"Linear|Conv(Transpose)?\dd|Embedding|(Layer|RMS|Group)Norm|(Instance|Batch)Norm\dd|PReLU|Dropout"
+)
 
 
 def layout_of(graph: Graph) -> Layout:

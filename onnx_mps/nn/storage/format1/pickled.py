@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from onnx import TensorProto
 from torch import Tensor, nn
@@ -23,7 +22,7 @@ from onnx_mps.lowering.program import Constant, Program
 from onnx_mps.nn.storage.format1.layout import Layout, file_of, grouped
 from onnx_mps.nn.storage.format1.names import layout_of
 from onnx_mps.nn.storage.format1.replay import replayed
-from onnx_mps.nn.storage.tables import Step, graph_of
+from onnx_mps.nn.storage.tables import graph_of
 
 _OPTIMIZED = {"FusedAttention", "SwapAxes"}  # operators that only `optimize=True` made
 
@@ -128,7 +127,9 @@ class Pickled:
 
     def _positions(self, node: Node, arguments: list[Row | None]) -> list[int | None]:
         inputs = {position: value for position, value in enumerate(node.inputs) if value}
-        known = [next((at for at, value in inputs.items() if row and self._gives(row, value)), None) for row in arguments]
+        known = [
+            next((at for at, value in inputs.items() if row and self._gives(row, value)), None) for row in arguments
+        ]
         # A value whose name a rewrite has dropped is taken to be in the file's order.
         others = (at for at in sorted(inputs, key=lambda at: inputs[at].data is not None) if at not in known)
         return [next(others, None) if row and at is None else at for row, at in zip(arguments, known)]

@@ -64,6 +64,8 @@ def upgrade(module: nn.Module, kept: KeptGraph, state: State, prefix: str, may_b
     with torch.no_grad():
         upgraded = _renamed(keys, live, given, may_be_old)
         for key, shape in keys.folded.items():
+            if key not in upgraded and key + FOLDED in upgraded:  # from a migrated or frozen module
+                upgraded[key] = upgraded.pop(key + FOLDED)
             if isinstance(upgraded.get(key), Tensor) and key in live:
                 _fit_unfolded(module, key, shape, live, upgraded)
     for key in given:

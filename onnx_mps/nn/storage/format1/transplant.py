@@ -84,7 +84,10 @@ class Transplant:
         wrappers = {path: group for path in self.scopes if hasattr(group := self.old.at(path), "original_module")}
         for path, wrapper in wrappers.items():
             place = self.scopes[path]
-            holders = [(wrapper, "original_module"), *((wrapper.modules_to_save, name) for name in wrapper.modules_to_save)]
+            holders = [
+                (wrapper, "original_module"),
+                *((wrapper.modules_to_save, name) for name in wrapper.modules_to_save),
+            ]
             for holder, name in holders:
                 twin = copy.deepcopy(self.module.get_submodule(place))
                 self._fill(twin, place, holder._modules[name], path)
@@ -107,7 +110,9 @@ class Transplant:
         for path, bindings in self.today.bindings.items():
             parts = [(each, *self.holders[each.site]) for each in bindings if each.site in self.holders]
             if parts and is_wanted(path) and path.rpartition(".")[0] not in self.layers:
-                self._move_weight(target, _relative(path, place), [(a, old_at(at), b) for a, at, b in parts], len(bindings))
+                self._move_weight(
+                    target, _relative(path, place), [(a, old_at(at), b) for a, at, b in parts], len(bindings)
+                )
         for path, old_path in self.layers.items():
             if is_wanted(path):
                 own, layer = vars(target.get_submodule(_relative(path, place))), old_at(old_path)
