@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from onnx_mps.analysis.kinds import ELEMENTWISE
 from onnx_mps.ir import Graph, Node, Role, Value
 from onnx_mps.passes.fold import fold_constants
 
 # A hoisted weight is held twice, as its result and for saving, so only small ones are.
 _LARGEST = 1 << 14
+# A hoisted weight leaves the state_dict, where stored ones still have it. So never add to these operators.
+_HOISTED = {
+    "Abs", "Add", "Ceil", "Clip", "Cos", "Div", "Equal", "Exp", "Floor", "Greater", "GreaterOrEqual", "IsInf", "IsNaN",
+    "Less", "LessOrEqual", "Log", "Max", "Min", "Mod", "Mul", "Neg", "Pow", "Reciprocal", "Relu", "Round", "Sign",
+    "Sin", "Sqrt", "Sub", "Sum", "Where",
+}  # fmt: skip
 
 
 def hoist_weight_arithmetic(graph: Graph) -> None:
@@ -23,6 +28,6 @@ def hoist_weight_arithmetic(graph: Graph) -> None:
 
 
 def _is_foldable(user: Node | Graph, hoisted: set[Value]) -> bool:
-    if not isinstance(user, Node) or user.kind not in ELEMENTWISE or user.op == "Cast":
+    if not isinstance(user, Node) or user.kind not in _HOISTED:
         return False
     return all(value.is_constant or value in hoisted for value in user.present_inputs)

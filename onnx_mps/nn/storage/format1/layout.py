@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -75,6 +76,12 @@ def same_layers(old: Layout, new: Layout) -> dict[str, str]:
         if candidates := running_it or (alike[content] if len(content) > 1 else []):
             matches[path] = path if path in candidates else candidates[0]
     return matches
+
+
+def fits(weight: Tensor, binding: Binding) -> bool:
+    """Whether the weight has as many values as the stored tensor, or as many bytes if that packs several into one."""
+    count = (weight if binding.rows is None else weight[slice(*binding.rows)]).numel()
+    return count == math.prod(binding.shape) or weight.dtype == torch.uint8
 
 
 def as_stored(weight: Tensor, binding: Binding) -> Tensor:

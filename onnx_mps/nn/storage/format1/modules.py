@@ -72,10 +72,10 @@ def _built(old: Pickled, options: Options) -> OnnxModule:
 
 def _with_old_code(old: Pickled, module: OnnxModule) -> OnnxModule:
     """An edited fx graph cannot be made again from the file, so it stays flat, with the tree that it calls."""
+    Transplant(old, module).take_whole_tree()
     kept = module.onnx_source
     kept.bindings = tuple((path, each) for path, bindings in old.layout.bindings.items() for each in bindings)
     kept.shapes = old.state["source"]["shapes"]
     kept.layers = {path: Layer(*layer) for path, layer in old.state["source"]["layers"].items()}
-    Transplant(old, module).take_whole_tree()
     module._onnx_install(old.program(), edited=True)
     return module

@@ -16,7 +16,7 @@ from onnx_mps.importer.unfolding import INDEX, TABLE
 from onnx_mps.ir import Binding
 from onnx_mps.ir.names import FOLDED
 from onnx_mps.nn.kept import KeptGraph
-from onnx_mps.nn.storage.format1.layout import Layout, as_stored, file_of, rearranged, same_layers
+from onnx_mps.nn.storage.format1.layout import Layout, as_stored, file_of, fits, rearranged, same_layers
 from onnx_mps.nn.storage.format1.names import layout_of
 from onnx_mps.nn.storage.format1.replay import fold_again, replayed, share_copies
 
@@ -103,8 +103,12 @@ def _renamed(keys: _KeyMap, live: State, given: State, may_be_old: bool) -> Stat
 
 def _converted(keys: _KeyMap, key: str, current: Tensor, given: State) -> Any:
     (binding, old, old_binding), *others = parts = keys.weights[key]
-    if key in keys.folded or (not others and binding == old_binding) or not isinstance(given[old], Tensor):
+    if key in keys.folded or not isinstance(given[old], Tensor):
         return given[old]
+    if not others and binding == old_binding and current.shape == given[old].shape:
+        return given[old]
+    if not all(fits(given[old], old_binding) for _, old, old_binding in parts):
+        return given[old]  # torch reports its shape
     return rearranged(current, [(binding, as_stored(given[old], old_binding)) for binding, old, old_binding in parts])
 
 

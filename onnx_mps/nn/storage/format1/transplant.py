@@ -18,7 +18,7 @@ from onnx_mps.nn.containers import Group, Part
 from onnx_mps.nn.conversion import ON_HOST, PINS
 from onnx_mps.nn.kept import settings_of
 from onnx_mps.nn.module import OnnxModule
-from onnx_mps.nn.storage.format1.layout import Layout, as_stored, rearranged, same_layers
+from onnx_mps.nn.storage.format1.layout import Layout, as_stored, fits, rearranged, same_layers
 from onnx_mps.nn.storage.format1.pickled import Pickled
 
 _TABLES = ("_modules", "_parameters", "_buffers")
@@ -131,7 +131,7 @@ class Transplant:
         assert current is not None
         if weight is None or (isinstance(current, nn.Parameter) and not isinstance(weight, nn.Parameter)):
             del table[name]  # removed, or pruned and so computed by a hook
-        elif count == 1 and binding == old_binding:
+        elif count == 1 and binding == old_binding and (weight.shape == current.shape or not fits(weight, binding)):
             table[name] = weight
         else:
             current.data = rearranged(current, [(new, as_stored(each, old)) for new, each, old in parts])
