@@ -27,8 +27,8 @@ from onnx_mps.lowering.overrides import RoleName, default_keys, make_buffers, ov
 from onnx_mps.nn.building import build_tree
 from onnx_mps.nn.kept import KeptGraph, roles_of, weights_consulted
 from onnx_mps.nn.module import OnnxModule
-from onnx_mps.passes.dequantize.file import dequantize_file
 from onnx_mps.nn.ties import tie_embeddings
+from onnx_mps.passes.dequantize.file import dequantize_file
 from onnx_mps.text import printable
 
 

@@ -69,7 +69,9 @@ def _layer_path(node: Node, spec: LayerSpec, holders: Mapping[Value, set[LayerSp
     stems = [match[1] for name in names if (match := _SUFFIX.fullmatch(name))]
     node_name = float_node_name(node.origins[0].name) if node.kind in QUANTIZED else node.origins[0].name
     own_name = "" if _GENERATED_NODE.fullmatch(node_name) else node_name
-    return next(filter(None, [node.scope if shared or is_held_above else "", *owners, node.scope, *stems, own_name]), "")
+    return next(
+        filter(None, [node.scope if shared or is_held_above else "", *owners, node.scope, *stems, own_name]), ""
+    )
 
 
 def default_stem(kind: str) -> str:

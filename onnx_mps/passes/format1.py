@@ -5,9 +5,11 @@ Stored data is mapped by running them again. A new pass does not belong here.
 
 from __future__ import annotations
 
-from onnx_mps.ir import Graph
+from onnx_mps.analysis.kinds import VIEWS
+from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.passes import ranges, swaps
 from onnx_mps.passes.cse import eliminate_common_subexpressions
+from onnx_mps.passes.expand import expand_operators
 from onnx_mps.passes.fold import fold_constants
 from onnx_mps.passes.frozen.batch_norm import fold_batch_norms
 from onnx_mps.passes.frozen.hoisting import hoist_weight_arithmetic
@@ -28,11 +30,15 @@ from onnx_mps.passes.fuse import (
 from onnx_mps.passes.fuse.matching import apply_rules
 from onnx_mps.passes.layers import recognize_layers
 from onnx_mps.passes.layouts import lay_out_weights
-from onnx_mps.passes.quantized_gradients import connect_quantized_gradients
+from onnx_mps.passes.quantized.gradients import connect_quantized_gradients
 from onnx_mps.passes.unfuse import unfuse_layers
+
+_ATTENTION = {"onnx_mps.FusedAttention", "Attention", "com.microsoft.MultiHeadAttention"}
+_ON_THE_WAY = VIEWS | {"Concat", "Mul", "RMSNormalization", "RotaryEmbedding", "onnx_mps.AddProduct"}
 
 
 def run_format1_passes(graph: Graph, *, optimize: bool, trainable: bool) -> None:
+    expand_operators(graph)
     unfuse_layers(graph)
     fold_constants(graph)
     connect_quantized_gradients(graph)
@@ -48,7 +54,20 @@ def run_format1_passes(graph: Graph, *, optimize: bool, trainable: bool) -> None
     lay_out_weights(graph)
     if optimize and not trainable:
         fold_batch_norms(graph)
-        pack_projections(graph)
+        pack_projections(graph, _query_key_value)
         hoist_weight_arithmetic(graph)
     if optimize:
         apply_rules(graph, swaps.RULES)
+
+
+def _query_key_value(node: Node, alike: list[Node]) -> tuple[str, list[Node]]:
+    is_projection = node.kind == "onnx_mps.Linear" and _feeds_attention(node.output)
+    return "qkv", [each for each in alike if _feeds_attention(each.output)] if is_projection else []
+
+
+def _feeds_attention(value: Value, steps: int = 8) -> bool:
+    users = [user for user in value.users if isinstance(user, Node)] if steps else []
+    return any(
+        user.kind in _ATTENTION or (user.kind in _ON_THE_WAY and _feeds_attention(user.output, steps - 1))
+        for user in users
+    )

@@ -114,7 +114,8 @@ def test_a_bias_that_the_parent_holds_too_does_not_move_its_layer():
         def forward(self, x):
             return self.decoder(x)
 
-    assert_trains_alike(nn.Sequential(OrderedDict(predictions=Head())), torch.randn(2, 3, 4))
+    model = models.exported(nn.Sequential(OrderedDict(predictions=Head())), torch.randn(2, 3, 4))[0]
+    assert onnx_mps.load(model).predictions.decoder.bias.shape == (5,)
 
 
 def test_both_branches_of_a_merged_decoder_have_the_same_separate_biases():

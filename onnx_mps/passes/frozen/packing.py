@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
@@ -26,7 +26,8 @@ _GATES = {"Mul", "SwiGLU", "GeGLU"}
 _LONGEST_ACTIVATION = 2
 
 
-def pack_projections(graph: Graph) -> None:
+def pack_projections(graph: Graph, choose: Callable[[Node, list[Node]], tuple[str, list[Node]]] | None = None) -> None:
+    """choose: which of the layers that are like a given one are packed with it, and under what name."""
     # Nodes of other graphs may run at other times, or never.
     position = {node: index for index, node in enumerate(graph.nodes)}
     packed: dict[Node, Value] = {}
@@ -38,7 +39,7 @@ def pack_projections(graph: Graph) -> None:
             alike = sorted(
                 (user for user in readers if user.inputs[0] is x and _form(user) == form), key=position.__getitem__
             )
-            name, group = _group(node, alike)
+            name, group = (choose or _group)(node, alike)
             if len(group) > 1:
                 packed.update(zip(group, _pack(group, name, editor)))
         if node in packed:
