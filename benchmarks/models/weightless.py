@@ -11,6 +11,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from onnx_mps.analysis.kinds import ROUNDING
+
 _LARGEST_KEPT, _SAMPLE = 8192, 1024
 _SAMPLED = "sampled"
 
@@ -19,7 +21,9 @@ def strip(source: Path, target: Path) -> None:
     """Copy a folder of the zoo. Each big tensor leaves only a random sample of its elements."""
     target.mkdir(parents=True, exist_ok=True)
     model = onnx.load(source / "model.onnx")
-    for tensor in model.graph.initializer:
+    # Random weights would amplify each flipped rounding step, so a file that rounds its activations stays whole.
+    rounds = any(node.op_type in ROUNDING for node in model.graph.node)
+    for tensor in () if rounds else model.graph.initializer:
         if math.prod(tensor.dims) > _LARGEST_KEPT:
             sample = np.random.default_rng(0).choice(numpy_helper.to_array(tensor).ravel(), _SAMPLE)
             stub = onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
