@@ -17,6 +17,8 @@ from onnx_mps.text import printable
 class Folder:
     """A folder on disk. `names` are the paths of its files, relative to it and with forward slashes."""
 
+    is_whole = True  # not so what is in the cache of a repository
+
     def __init__(self, root: Path) -> None:
         self.root, self.label = root, str(root)
         self.names: list[str] = []
@@ -97,5 +99,5 @@ def open_folder(
         raise ModelFileError(
             f"{folder_or_id!r} is not a folder, is not in Hugging Face's cache, and cannot be downloaded ({reason})."
         ) from None
-    cached.label = folder_or_id
+    cached.label, cached.is_whole = folder_or_id, False
     return cached

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import posixpath
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -58,6 +59,12 @@ def choose_layout(folder: Folder, file_name: str | Sequence[str] | None = None, 
             if posixpath.dirname(layout.model) == directory and _parse(layout.model)[1] == "":
                 return layout
     if len({(posixpath.dirname(layout.model), _parse(layout.model)[1]) for layout in candidates}) == 1:
+        if not folder.is_whole:
+            warnings.warn(
+                f"Using {candidates[0].model!r}, the only model of {folder.label!r} in the cache. The repository "
+                "may have a plain one too. Pass file_name to choose.",
+                stacklevel=3,
+            )
         return candidates[0]
     raise ModelFileError(
         f"{folder.label!r} has several models and no plain one. Pass one of these as file_name:"

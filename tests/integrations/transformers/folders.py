@@ -247,6 +247,18 @@ def genai_folder(folder, four_bit=False, window=None, last_logits=False):
     return model
 
 
+def in_four_bits(folder, build):
+    """As transformers.js makes its `_q4` files. The original that is returned is not rounded."""
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    model = build(folder)
+    for path in list(folder.rglob("*.onnx")):
+        quantizer = MatMulNBitsQuantizer(onnx.load(path), block_size=16, is_symmetric=True)
+        quantizer.process()
+        onnx.save(quantizer.model.model, path.with_stem(f"{path.stem}_q4"))
+    return model
+
+
 def save_tokenizer(folder):
     """The words are `w0` to `w63`."""
     from tokenizers import Tokenizer, models, pre_tokenizers

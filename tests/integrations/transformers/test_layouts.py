@@ -88,6 +88,17 @@ def test_only_the_needed_files_are_downloaded(folder, tmp_path, monkeypatch):
     assert set(Folder(tmp_path / "cache").names) == needed
 
 
+def test_offline_the_cache_is_used(folder, tmp_path):
+    repository, commit = tmp_path / "cache/models--someone--tiny", "0" * 40
+    snapshot = shutil.copytree(folder, repository / "snapshots" / commit)
+    (snapshot / "model.onnx").rename(snapshot / "model_q4.onnx")
+    with pytest.warns(UserWarning, match="the only model of 'someone/tiny' in the cache"):
+        model = onnx_mps.from_pretrained(
+            "someone/tiny", revision=commit, local_files_only=True, cache_dir=repository.parent
+        )
+    assert model.can_generate()
+
+
 def test_a_name_that_is_nowhere(tmp_path):
     with pytest.raises(onnx_mps.ModelFileError, match="not a folder, is not in Hugging Face's cache"):
         onnx_mps.from_pretrained("someone/tiny", local_files_only=True, cache_dir=tmp_path)

@@ -24,7 +24,7 @@ def labelled(name):
         "tagger": text | {"labels": words.clamp(max=4)},
         "answers": text | {"start_positions": torch.tensor([1, 2]), "end_positions": torch.tensor([3, 2])},
         "whisper": {"input_features": torch.randn(2, 8, 20, generator=torch.manual_seed(0)), "labels": words},
-    }.get(name, text | {"labels": words})
+    }.get(name.removesuffix(" in 4 bits"), text | {"labels": words})
 
 
 @pytest.mark.parametrize("name", ["classifier", "tagger", "masked", "answers", "gpt2", "genai", "t5", "whisper"])
@@ -148,6 +148,9 @@ def test_label_smoothing_shifts_a_decoders_labels(built, tmp_path):
         ("genai in 4 bits", None, "CAUSAL_LM", None),
         ("genai in 4 bits", None, "CAUSAL_LM", "all-linear"),
         ("classifier", None, "SEQ_CLS", None),
+        ("classifier in 4 bits", "model_q4.onnx", "SEQ_CLS", None),
+        ("t5 in 4 bits", "decoder_model_merged_q4.onnx", "SEQ_2_SEQ_LM", None),
+        ("t5 in 4 bits", "decoder_model_q4.onnx", "SEQ_2_SEQ_LM", None),
         ("t5", "decoder_model_merged.onnx", "SEQ_2_SEQ_LM", None),
         ("t5", "decoder_model.onnx", "SEQ_2_SEQ_LM", "all-linear"),
     ],
@@ -174,8 +177,9 @@ def test_lora_trains_reloads_and_saves(built, name, file_name, task, targets, tm
         torch.testing.assert_close(cached, afresh, **CLOSE)
 
 
-def test_lora_for_feature_extraction(built, device):
-    model = onnx_mps.from_pretrained(built("bert")[0]).to(device)
+@pytest.mark.parametrize("file_name", ["model.onnx", "model_q4.onnx"])
+def test_lora_for_feature_extraction(built, file_name, device):
+    model = onnx_mps.from_pretrained(built("bert in 4 bits")[0], file_name).to(device)
     tuned = peft.get_peft_model(model, peft.LoraConfig(task_type="FEATURE_EXTRACTION"))
     tuned(**BatchEncoding(labelled("bert")).to(device)).last_hidden_state[:, 0, 0].sum().backward()
     assert [weight.grad.any().item() for key, weight in tuned.named_parameters() if "lora_B" in key] == [True] * 4
