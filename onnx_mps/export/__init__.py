@@ -1,38 +1,93 @@
-"""From a module back to a file: the original graph, patched. Exporting again would bake in shapes."""
+"""From a module back to a file.
+
+A loaded model is saved by editing the graph that it kept (`loaded_modules`), since exporting it again would bake in
+shapes and lose fused and quantised operators. Only a user's own modules go through PyTorch's exporter (`own_modules`).
+Each kind may hold the other, so the two builders call each other through `_build`.
+"""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import nn
 
-from onnx_mps.export.changes import refuse_changed_behaviour
+from onnx_mps.errors import SaveError
+from onnx_mps.export.calls import Call
+from onnx_mps.export.changes import refuse_missing_values, refuse_unsavable
 from onnx_mps.export.draft import Draft
 from onnx_mps.export.files import check_target, write_model
-from onnx_mps.export.patching import patch
-from onnx_mps.export.snapshot import Snapshot
+from onnx_mps.export.loaded_modules import build_loaded
+from onnx_mps.export.own_modules import build_own
+from onnx_mps.export.pieces import Piece, Request
+from onnx_mps.export.refusal import ask_for_example, label
+from onnx_mps.export.sites import home_of
+from onnx_mps.export.unwrapping import unwrapped
+from onnx_mps.mps.devices import present_devices
 
 __all__ = ["Draft", "current_model", "save_onnx", "write_model"]
 
 
-def save_onnx(module: nn.Module, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
-    """Write the graph that `module` was loaded from, with its current weights. The module is left as it is.
+def save_onnx(
+    module: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    example_inputs: Any = None,
+    dynamic_batch: bool = False,
+    overwrite: bool = False,
+) -> Path:
+    """Write a file that computes what `module` does in eval mode. The module is left as it is.
 
-    module: what `load` returned, also inside peft, DistributedDataParallel or torch.compile.
+    module: what `load` returned, a block of it, or a module of your own that contains such; also inside peft,
+        DistributedDataParallel or torch.compile. The loaded parts keep their nodes, with their current weights.
     path: past 2 GB the weights go into a new data file beside it.
+    example_inputs: the inputs of one call: a tensor, a tuple of arguments, or a dict of them by name. They are needed
+        where there is new code to export, such as a head of several layers.
+    dynamic_batch: open the batch axis of a model that was exported for one batch size.
     overwrite: replace a file that is already at `path`.
 
     Raises `SaveError`, and writes nothing, if the file could not compute what the module does.
     """
+    if not isinstance(module, nn.Module):
+        raise SaveError(f"Expected a module, such as one from onnx_mps.load, not a {type(module).__name__}.")
     target = Path(path).expanduser()
     check_target(target, overwrite)
-    snapshot = Snapshot(module)
-    refuse_changed_behaviour(snapshot)
-    write_model(patch(snapshot), target, overwrite)
+    with _own_context():
+        refuse_unsavable(module)
+        example = None if example_inputs is None else Call.of(example_inputs)
+        model = _build(Request(module, example, dynamic_batch=dynamic_batch)).model
+        write_model(Draft.of(model), target, overwrite)
     return target
 
 
 def current_model(module: nn.Module) -> Draft:
-    """The module's graph with its current weights, whatever hooks or edits make the module compute instead."""
-    return patch(Snapshot(module))
+    """A loaded model's graph with its current weights, whatever hooks or edits make the module compute instead."""
+    with _own_context():
+        refuse_missing_values(module)
+        return Draft.of(_build(Request(module, None, replaces=False)).model)
+
+
+def _build(request: Request) -> Piece:
+    inner = unwrapped(request.module, request.path)
+    if home := home_of(inner):
+        return build_loaded(request, home, _build)
+    if request.example is None:
+        raise ask_for_example(f"{label(request.path)} is not a loaded model but a {type(inner).__name__}")
+    return build_own(request, _build)
+
+
+@contextmanager
+def _own_context() -> Iterator[None]:
+    """The caller's modes must not decide what is saved, and running an example must not use up random numbers."""
+    with ExitStack() as stack:
+        for device in present_devices():
+            stack.enter_context(torch.autocast(device, enabled=False))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.random.fork_rng([]))
+        stack.enter_context(torch.device("cpu"))
+        yield

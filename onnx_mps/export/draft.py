@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from onnx import ModelProto, TensorProto
 
 from onnx_mps.importer.protos import stored_tensors
 from onnx_mps.importer.tensors import byte_count
+from onnx_mps.ir.model import Model
+from onnx_mps.ir.writer import raw_bytes, write
 
 # Gives a tensor's raw bytes, as a flat array.
 Payload = Callable[[], np.ndarray]
@@ -20,6 +23,13 @@ class Draft(NamedTuple):
 
     skeleton: ModelProto
     payloads: dict[int, Payload]
+
+    @classmethod
+    def of(cls, model: Model) -> Draft:
+        skeleton, pending = write(model)
+        contents = {id(tensor): leaf.data for tensor, leaf in pending}
+        found = ((site, contents.get(id(tensor))) for site, tensor in enumerate(stored_tensors(skeleton)))
+        return cls(skeleton, {site: partial(raw_bytes, data) for site, data in found if data})
 
     @property
     def size(self) -> int:

@@ -1,132 +1,117 @@
-"""The few edits to the file's nodes that a new head needs: other sizes, and a bias where there was none."""
+"""The edits for a layer that is of the file's class and settings, but has other sizes or a bias that the file lacks."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from onnx_mps.export.refusal import refusal
-from onnx_mps.export.snapshot import Snapshot
-from onnx_mps.importer.protos import all_nodes, origin_of, subgraphs, walk
-from onnx_mps.ir import Binding
-from onnx_mps.lowering import program
+from onnx_mps.export.grafting import add_node, attach, detach
+from onnx_mps.export.sites import Boundaries
+from onnx_mps.export.snapshot import Snapshot, takes_bias
+from onnx_mps.export.weight_data import weight_data
+from onnx_mps.export.weights import Weights
+from onnx_mps.ir import Binding, Graph, Node, Value, constant
+from onnx_mps.ir.editing import set_inputs
+from onnx_mps.ir.model import Model
 from onnx_mps.nn.kept import Layer
-from onnx_mps.text import unique
 
 _WITH_BIAS_INPUT = ("Conv", "ConvTranspose", "Gemm", "FusedConv", "FusedGemm", "NhwcConv")
 _BARE_PRODUCTS = ("MatMul", "Gemm")
 
 
-def takes_bias(layer: Layer) -> bool:
-    return layer.kind == "Linear" or layer.kind.startswith("Conv")
+class Heads:
+    def __init__(self, model: Model, snapshot: Snapshot, boundaries: Boundaries) -> None:
+        self.model, self.snapshot, self.kept = model, snapshot, snapshot.kept
+        self.boundaries = boundaries
 
+    def misfits(self) -> Iterator[tuple[str, str]]:
+        """The modules whose weights these edits cannot place, each with the reason."""
+        for path, binding in self.kept.bindings:
+            weight, loaded = self.snapshot.weights.get(path), self.kept.shapes[path]
+            owner = path.rpartition(".")[0]
+            if weight is None and owner in self.kept.layers and owner in self.snapshot.modules:
+                if not (path.endswith(".bias") and f"{owner}.weight" in self.snapshot.weights):
+                    yield owner, f"the weight {path!r} was removed"
+            elif weight is not None and weight.shape != loaded and not self._can_resize(path, binding, weight.dim()):
+                yield owner, f"{path!r} has shape {list(weight.shape)}, but the file can only hold {list(loaded)} there"
+        for path in self._with_new_bias():
+            if not all(node and self._place_of_bias(node[1], result) for node, result in self._calls(path)):
+                yield path, f"{path!r} has a bias, for which the file's node has no place"
 
-class HeadEditor:
-    """`resized` has the paths of the weights whose shape changed, by their names in the file."""
-
-    def __init__(self, model: ModelProto, snapshot: Snapshot) -> None:
-        self.model, self.snapshot = model, snapshot
-        self.resized: dict[str, str] = {}
-
-    def resize(self, tensor: TensorProto, path: str, binding: Binding, shape: tuple[int, ...]) -> Binding:
-        loaded = self.snapshot.source.shapes[path]
+    def _can_resize(self, path: str, binding: Binding, rank: int) -> bool:
+        leaf, loaded = self.model.stored[binding.site], self.kept.shapes[path]
         stored = binding.shape[::-1] if binding.transposed else binding.shape
-        layer = self.snapshot.source.layers.get(path.rpartition(".")[0])
-        is_bias = layer is not None and takes_bias(layer) and path.endswith(".bias")
-        name = self._name_of(tensor)
-        reshapes = [node for node in all_nodes(self.model) if node.op_type == "Reshape" and node.input[0] == name]
-        fits = is_bias or (stored == loaded and not reshapes)
-        if not fits or not name or binding.rows or len(shape) != len(loaded):
-            raise refusal(f"{path!r} has shape {list(shape)}, but the file can only hold {list(loaded)} there")
-        if is_bias and layer:
-            along_channels = self._along_channels(layer, shape[0])
-            for node in reshapes:
-                node.input[1] = self._store(numpy_helper.from_array(np.array(along_channels), f"{path}_shape")).name
-            leading = len(stored) - len(along_channels)
+        fits = self._layer_of_bias(path) or (stored == loaded and not _reshapes(leaf))
+        in_function = self.model.functions and leaf not in self.model.graph.leaves()
+        return bool(fits) and not in_function and not binding.rows and rank == len(loaded)
+
+    def resize(self, path: str, leaf: Value, binding: Binding, shape: tuple[int, ...]) -> Binding:
+        """Gives the weight's new place in its leaf."""
+        if layer := self._layer_of_bias(path):
+            along_channels = _along_channels(layer, shape[0])
+            for node in _reshapes(leaf):
+                set_inputs(node, [leaf, constant(along_channels, np.int64)])
+            leading = len(binding.shape) - len(along_channels)
             shape = (1,) * leading + along_channels if leading >= 0 else shape
-        tensor.dims[:] = shape[::-1] if binding.transposed else shape
-        self.resized[name] = path
-        return binding._replace(shape=tuple(tensor.dims))
+        return binding._replace(shape=shape[::-1] if binding.transposed else shape)
 
-    def add_bias(self, path: str, onnx_type: int, size: int) -> Iterator[TensorProto]:
-        """Gives the new tensors, still empty: one for each call of the layer."""
-        layer = self.snapshot.source.layers[path]
-        for graph, node, result in self._calls(path):
-            # A Gemm whose result is the layer's has at most a bias of zeros.
-            in_place = node.op_type in _WITH_BIAS_INPUT and (not any(node.input[2:3]) or result == node.output[0])
-            if not in_place and node.op_type not in _BARE_PRODUCTS:
-                raise refusal(f"{path!r} has a bias, for which {origin_of(node)} has no place")
-            dims = (size,) if in_place else self._along_channels(layer, size)
-            bias = self._store(TensorProto(name=f"{path}.bias", data_type=onnx_type, dims=dims))
-            if in_place:
-                node.input[2:3] = [bias.name]
-                _remove_attribute(node, "beta")
-            else:
-                output, node.output[0] = node.output[0], self._fresh(f"{node.output[0]}_product")
-                add = helper.make_node("Add", [node.output[0], bias.name], [output], self._fresh(f"{node.name}_bias"))
-                graph.node.insert(list(graph.node).index(node) + 1, add)
-            yield bias
+    def add_biases(self, weights: Weights) -> None:
+        for path in self._with_new_bias():
+            name, layer = f"{path}.bias", self.kept.layers[path]
+            onnx_type = next(leaf.dtype for each, leaf, _ in weights.bound if each == f"{path}.weight") or 0
+            bias, leaves = weights.tensors[name], {}
+            for (graph, node), result in ((found, result) for found, result in self._calls(path) if found):
+                as_input = self._place_of_bias(node, result) == "input"
+                shape = (len(bias),) if as_input else _along_channels(layer, len(bias))
+                leaf = leaves.setdefault(shape, Value(name, data=weight_data(name, bias, Binding(0, shape), onnx_type)))
+                if as_input:
+                    set_inputs(node, [*node.inputs[:2], leaf, *node.inputs[3:]])
+                    node.attributes.pop("beta", None)
+                else:
+                    output, scope = node.output, node.origins[0].name
+                    attach(graph, add_node(graph, scope and f"{scope}_bias", "Add", detach(output), leaf), output)
 
-    def stop_training(self, path: str) -> None:
-        """For a Dropout or BatchNorm that the file runs in training mode, and the module no longer does."""
-        for _, node, _ in self._calls(path):
-            if node.op_type == "Dropout":
-                del node.input[2:]
-            else:
-                del node.output[1:]
-                _remove_attribute(node, "training_mode")
-
-    def _calls(self, path: str) -> Iterator[tuple[GraphProto, NodeProto, str | None]]:
-        """The nodes that give the layer's results, each with its graph, and the name of the result."""
-        for call in self.snapshot.root.onnx_program.nodes():
-            if call.op != "call_module" or call.meta[program.PATH] != path:
+    def stop_training(self) -> Iterator[str]:
+        """For each Dropout or BatchNorm that the file runs in training mode, and the module no longer does."""
+        for path, module in self.snapshot.modules.items():
+            if path not in self.kept.layers or not self.kept.layers[path].training or module.training:
                 continue
-            origin = call.meta[program.ORIGINS][0]
-            found = [(graph, node) for graph in self._graphs for node in graph.node if origin_of(node) == origin]
-            if len(found) != 1:
-                raise refusal(f"the change to {path!r} needs an edit of {origin}, which is in a function or ambiguous")
-            yield *found[0], call.meta.get(program.VALUE)
+            for found, _ in self._calls(path):
+                if found is None:
+                    yield f"{path!r} left training mode, but its node is in a function"
+                elif (node := found[1]).op == "Dropout":
+                    set_inputs(node, node.inputs[:2])
+                else:
+                    del node.outputs[1:]
+                    node.attributes.pop("training_mode", None)
 
-    @cached_property
-    def _graphs(self) -> list[GraphProto]:
-        return [self.model.graph, *(graph for node in walk(self.model.graph.node) for graph in subgraphs(node))]
+    def _with_new_bias(self) -> Iterator[str]:
+        for path, layer in self.kept.layers.items():
+            is_new = f"{path}.bias" in self.snapshot.weights and f"{path}.bias" not in self.kept.shapes
+            if is_new and takes_bias(layer) and f"{path}.weight" in self.kept.shapes:
+                yield path
 
-    @cached_property
-    def _names(self) -> set[str]:
-        names = {name for node in walk(self.model.graph.node) for name in (node.name, *node.output)}
-        return names | {value.name for graph in self._graphs for value in (*graph.input, *graph.initializer)}
+    def _layer_of_bias(self, path: str) -> Layer | None:
+        layer = self.kept.layers.get(path.removesuffix(".bias"))
+        return layer if layer and takes_bias(layer) else None
 
-    def _fresh(self, wanted: str) -> str:
-        name = unique(wanted, self._names.__contains__)
-        self._names.add(name)
-        return name
-
-    def _name_of(self, tensor: TensorProto) -> str:
-        """What nodes call the tensor; nothing for one in a function."""
-        for graph in self._graphs:
-            if any(stored is tensor for stored in graph.initializer):
-                return tensor.name
-            for node in graph.node:
-                if node.op_type == "Constant" and node.attribute[0].t is tensor:
-                    return node.output[0]
-        return ""
-
-    def _store(self, tensor: TensorProto) -> TensorProto:
-        graph = self.model.graph
-        tensor.name = self._fresh(tensor.name)
-        graph.initializer.append(tensor)
-        if self.model.ir_version < 4:  # where every initializer is an input too
-            graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
-        return graph.initializer[-1]
+    def _calls(self, path: str) -> Iterator[tuple[tuple[Graph, Node] | None, str]]:
+        """For each call of a layer, the node that gives its result (None inside a function), and the result's name."""
+        for site in self.snapshot.sites_of(path):
+            yield self.boundaries.node(site), "".join(site.gives[:1])
 
     @staticmethod
-    def _along_channels(layer: Layer, size: int) -> tuple[int, ...]:
-        return (size,) + (1,) * len(layer.settings.get("kernel_size", ()))
+    def _place_of_bias(node: Node, result: str) -> str:
+        # A Gemm whose result is the layer's has at most a bias of zeros.
+        if node.op in _WITH_BIAS_INPUT and (node.input(2) is None or result == node.output.name):
+            return "input"
+        return "after" if node.op in _BARE_PRODUCTS else ""
 
 
-def _remove_attribute(node: NodeProto, name: str) -> None:
-    for attribute in [attribute for attribute in node.attribute if attribute.name == name]:
-        node.attribute.remove(attribute)
+def _reshapes(leaf: Value) -> list[Node]:
+    return [user for user in leaf.users if isinstance(user, Node) and user.kind == "Reshape" and user.inputs[0] is leaf]
+
+
+def _along_channels(layer: Layer, size: int) -> tuple[int, ...]:
+    return (size,) + (1,) * len(layer.settings.get("kernel_size", ()))

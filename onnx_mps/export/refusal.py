@@ -1,10 +1,11 @@
-"""The error for changes that a file cannot express."""
+"""The error for a module that no file can express."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
 from onnx_mps.errors import SaveError
+from onnx_mps.text import printable
 
 _MOST_LISTED = 10
 
@@ -13,7 +14,7 @@ def refusal(*problems: str) -> SaveError:
     lines = list(problems[:_MOST_LISTED])
     if len(problems) > _MOST_LISTED:
         lines.append(f"and {len(problems) - _MOST_LISTED} more")
-    return SaveError("The original graph cannot express this module:" + "".join(f"\n  - {line}" for line in lines))
+    return SaveError("The file would not compute what the module does:" + "".join(f"\n  - {line}" for line in lines))
 
 
 def refuse_any(problems: Iterable[str]) -> None:
@@ -23,3 +24,15 @@ def refuse_any(problems: Iterable[str]) -> None:
 
 def label(path: str) -> str:
     return repr(path) if path else "the module"
+
+
+def brief(error: BaseException) -> str:
+    """Its class and its first line."""
+    return printable(f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}")
+
+
+def ask_for_example(*reasons: str) -> SaveError:
+    request = "To have the new code exported, pass example_inputs=... with the inputs of one call."
+    if any(".Identity," in reason for reason in reasons):
+        request += " To cut off a head instead, use load(path, outputs=[...])."
+    return SaveError(f"{refusal(*reasons)}\n{request}")

@@ -133,7 +133,9 @@ class _Writer:
                 self._claim(value, value.name, taken)
         for value in others:
             if value not in self.names:
-                self._claim(value, value.name or f"{'val' if value.producer else 'const'}_{len(self.names)}", taken)
+                # As PyTorch's exporters spell them, so that a constant is not taken for a weight.
+                made_up = f"val_{len(self.names)}" if value.producer else f"Constant_{len(self.names)}_output_0"
+                self._claim(value, value.name or made_up, taken)
         return ports
 
     def _claim(self, value: Value, wanted: str, taken: MutableMapping[str, Value]) -> None:

@@ -16,7 +16,7 @@ from onnx_mps.nn.block import Block, Traits, empty_block
 from onnx_mps.nn.containers import Group, GroupList, LayerList, Numbered, Part, Sequential
 from onnx_mps.nn.conversion import ON_HOST, PINS, WIDE
 from onnx_mps.nn.kept import KeptGraph
-from onnx_mps.nn.layers.quantized import QUANTIZED_CLASSES, mark_device
+from onnx_mps.nn.layers.quantized import QUANTIZED_CLASSES, QuantizedLayer, mark_device
 from onnx_mps.nn.module import OnnxModule, empty_module
 
 # GraphModule keeps these on the instance.
@@ -39,7 +39,10 @@ class _Builder:
 
     def module(self, entry: Entry, path: str) -> nn.Module:
         if entry.layer is not None and entry.program is None:
-            return self._layer(entry.layer)
+            layer = self._layer(entry.layer)
+            if isinstance(layer, QuantizedLayer):  # like a block, it is saved as its own nodes wherever it is put
+                vars(layer).update(_onnx_kept=self.kept, _onnx_path=path)
+            return layer
         module = self._block(entry, path) if entry.program and not (entry.is_chain and path) else _container(entry)
         module.training = bool(entry.layer and entry.layer.training)
         if entry.absent:

@@ -15,6 +15,7 @@ from torch.nn.utils import parametrizations, prune
 
 import onnx_mps
 from onnx_mps import SaveError, save_onnx
+from tests.export import models as networks
 from tests.graphs import assert_same, make_model, node_model, run_onnxruntime
 from tests.nn.models import EXPORTERS, EXPORTS, assert_file_matches, exported, inputs, loaded, perturbed
 
@@ -165,8 +166,8 @@ class Scaled(nn.Linear):
     [
         (lambda m: setattr(m, "fc", nn.Sequential(nn.Linear(12, 3))), "'fc' is a .*Sequential"),
         (lambda m: setattr(m, "fc", Scaled(12, 5)), "'fc' is a .*Scaled"),
-        (lambda m: setattr(m, "fc", nn.LazyLinear(5)), "'fc' is a .*LazyLinear"),
-        (lambda m: setattr(m, "fc", nn.Identity()), "'fc'.*outputs="),
+        (lambda m: setattr(m, "fc", nn.LazyLinear(5)), r"'fc\.weight' has no values"),
+        (lambda m: setattr(m, "fc", nn.Identity()), "(?s)'fc'.*outputs="),
         (lambda m: setattr(m, "fc", nn.Linear(13, 5)), r"'fc\.weight' does not fit"),
         (lambda m: setattr(m, "fc", nn.Linear(12, 5, device="meta")), r"'fc\.weight' has no values"),
         (lambda m: setattr(m, "mix", nn.Conv2d(6, 12, 3, bias=False)), "'mix' has kernel_size"),
@@ -192,12 +193,45 @@ def test_what_the_graph_cannot_express_is_refused(change, named, path):
     assert not list(path.parent.iterdir())
 
 
-def test_a_model_around_the_module_is_refused(path):
-    with pytest.raises(SaveError, match="not a Sequential"):
-        save_onnx(nn.Sequential(loaded("vision"), nn.Softmax(1)), path)
+@pytest.mark.parametrize("number", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("name", ["fc.weight", "stem.2.running_var"])
+def test_weights_that_diverged_are_refused(name, number, device, path):
+    module = loaded("vision")
+    module.state_dict()[name].view(-1)[0] = number
+    with pytest.raises(SaveError, match=f"'{name}' holds NaN or infinity"):
+        save_onnx(module.to(device), path)
 
 
-def test_shared_weights_may_be_untied_only_while_they_are_equal(path):
+@pytest.mark.parametrize("classes", [12, 5])
+@pytest.mark.parametrize("reader", ["Reshape", "Expand"])
+def test_a_new_head_before_a_view_that_the_module_skips(reader, classes, path):
+    nodes = [
+        node("Gemm", ["x", "fc.weight", "fc.bias"], ["h"], transB=1),
+        node(reader, ["h", "shape"], ["r"]),
+        node("Softmax", ["r"], ["y"]),
+    ]
+    weights = {"fc.weight": values(6, 4), "fc.bias": values(6), "shape": [-1 if reader == "Reshape" else 1, 6]}
+    module = onnx_mps.load(make_model(nodes, feeds := {"x": values(2, 4)}, ["y"], weights))
+    module.fc = nn.Linear(4, classes)
+    assert_saved_alike(module, path, feeds)
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_a_stem_for_other_channels_changes_the_declared_input(exporter, path):
+    module = networks.loaded("network", exporter)
+    module.stem[0] = nn.Conv2d(1, networks.WIDTH, 3)
+    networks.assert_file_agrees(module, save_onnx(module, path), (torch.randn(2, 1, 9, 8),))
+    assert networks.declared(onnx.load(path).graph.input[0])[1] == 1
+
+
+def test_a_stem_that_the_nodes_before_it_do_not_feed_is_refused(path):
+    module = loaded("vision")
+    module.stem[0] = nn.Conv2d(1, 8, 3, 2, 1)
+    with pytest.raises(SaveError, match=r"'stem\.0\.weight' does not fit the graph: .* 1 channels"):
+        save_onnx(module, path)
+
+
+def test_shared_weights_are_parted_once_they_differ(path):
     nodes = [
         node("Gather", ["words.weight", "x"], ["h"]),
         node("Gemm", ["h", "words.weight"], ["y"], "/head/Gemm", transB=1),
@@ -205,8 +239,10 @@ def test_shared_weights_may_be_untied_only_while_they_are_equal(path):
     module = onnx_mps.load(make_model(nodes, feeds := {"x": np.array([1, 2])}, ["y"], {"words.weight": values(5, 3)}))
     module.head.weight = nn.Parameter(perturbed(module).words.weight.detach().clone())
     assert_saved_alike(module, path, feeds)
-    with pytest.raises(SaveError, match=r"'words\.weight' and 'head\.weight'"):
-        save_onnx(perturbed(module), path, overwrite=True)
+    assert len(onnx.load(path).graph.initializer) == 1
+    assert_saved_alike(perturbed(module), path.with_name("parted.onnx"), feeds)
+    module.head = nn.Linear(3, 2)
+    assert_saved_alike(module, path.with_name("resized.onnx"), feeds)
 
 
 def test_an_overflow_of_the_files_dtype_is_refused(path):

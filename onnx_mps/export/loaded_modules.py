@@ -1,0 +1,150 @@
+"""The graph of a loaded model or block: the kept graph, edited to compute what the module does now."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from onnx_mps.export.batches import open_batch
+from onnx_mps.export.branches import add_branches
+from onnx_mps.export.examples import wants_open_batch
+from onnx_mps.export.grafting import extract, sort_nodes, tidy
+from onnx_mps.export.heads import Heads
+from onnx_mps.export.naming import lift
+from onnx_mps.export.pieces import Build, Piece, Request
+from onnx_mps.export.ports import declare_block_inputs, name_block_ports
+from onnx_mps.export.refusal import label, refusal, refuse_any
+from onnx_mps.export.resizing import follow_channels, follow_views, mismatched_channels
+from onnx_mps.export.shapes import conflict_in, declare_again, downstream, infer_as_declared, shapes_in
+from onnx_mps.export.sites import Boundaries, Home, Site, sites_in
+from onnx_mps.export.snapshot import Snapshot
+from onnx_mps.export.splicing import Splicer
+from onnx_mps.export.weights import Weights
+from onnx_mps.importer.importer import import_model
+from onnx_mps.ir import Value
+from onnx_mps.ir.model import Model
+from onnx_mps.ir.writer import write
+from onnx_mps.lowering.tree import is_under
+from onnx_mps.nn.running import fetch
+
+
+def build_loaded(request: Request, home: Home, build: Build) -> Piece:
+    site = _own_site(request, home)
+    code = site.callee if site else home.kept.lowered.programs[""]
+    snapshot = Snapshot(request.module, home, code, [site] if site else [], request.replaces)
+    if request.replaces:
+        refuse_any([*snapshot.problems, *_bypassed_modules(snapshot)])
+    piece = _unedited(request, home, site)
+    if not request.dynamic_batch and wants_open_batch(request, snapshot, piece.model.graph):
+        request = replace(request, dynamic_batch=True)
+        piece = _unedited(request, home, site)
+
+    weights = _edit(piece.model, snapshot, request, build)
+    refuse_any(weights.missing(piece.model.graph))
+    if site:
+        lift(piece.model.graph, home.path)
+    if site and not request.path:
+        if piece.is_tied:
+            raise refusal(f"{home.path!r} reads values of its file that are not its arguments; save a block around it")
+        name_block_ports(piece.model.graph)
+    return piece
+
+
+def _unedited(request: Request, home: Home, site: Site | None) -> Piece:
+    """The file's graph, or for a block, the part of it between the block's arguments and results."""
+    model = import_model(home.kept.file(), inline=bool(request.dynamic_batch or request.path or site))
+    if request.dynamic_batch:
+        open_batch(model, home.kept)
+    if site is None:
+        return Piece(model)
+    size_names = infer_as_declared(model.graph)
+    if (boundary := Boundaries(model.graph).find(site)) is None:
+        raise refusal(f"the file has no value for what {label(request.path)} returns, so it cannot be cut out")
+    model.graph, others = extract(boundary.graph, boundary.arguments, boundary.results)
+    declare_block_inputs(model.graph, size_names)
+    captured = {formal: formal.name for formal in model.graph.inputs[len(boundary.arguments) :]}
+    return Piece(model, captured, is_tied=bool(others) or None in boundary.arguments)
+
+
+def _own_site(request: Request, home: Home) -> Site | None:
+    """The call whose nodes stand for a block: the one at which it is being saved, or else its first."""
+    if request.slot and home == (request.slot.kept, request.slot.site.path):
+        return request.slot.site
+    return next((site for site in sites_in(home.kept.lowered.programs[""]) if site.path == home.path), None)
+
+
+def _bypassed_modules(snapshot: Snapshot) -> Iterator[str]:
+    """Where the graph also reads a layer's weight directly, that reader misses what was put around the layer."""
+    for path, reader in dict.fromkeys(snapshot.direct_reads()):
+        owner = path.rpartition(".")[0]
+        if snapshot.is_replaced(reader) or not is_under(path, snapshot.home.path):
+            continue
+        if snapshot.is_replaced(owner):
+            yield f"the graph also reads {path!r} directly, so the module that holds it cannot be replaced"
+        elif path in snapshot.weights and snapshot.in_tree[owner] is not snapshot.modules[owner]:
+            weight, read = snapshot.weights[path].cpu(), fetch(snapshot.in_tree[owner], (path.rpartition(".")[2],))
+            if not torch.equal(read.cpu().to(weight.dtype), weight):
+                yield f"{path!r} has an adapter, but the graph also reads it without; merge the adapter first"
+
+
+def _edit(model: Model, snapshot: Snapshot, request: Request, build: Build) -> Weights:
+    graph, boundaries = model.graph, Boundaries(model.graph)
+    heads = Heads(model, snapshot, boundaries)
+    for path, reason in list(heads.misfits()):
+        if not request.replaces or path not in snapshot.kept.layers:
+            raise refusal(reason)
+        if not snapshot.is_replaced(path):
+            snapshot.replace(path, reason)
+    weights = Weights(model, snapshot)
+    resized = [path for path, _, _ in weights.bound if weights.tensors[path].shape != snapshot.kept.shapes[path]]
+    open_shapes = shapes_in(graph)
+    if changes_sizes := bool(resized or snapshot.replaced or snapshot.lengths):
+        infer_as_declared(graph)
+    before = shapes_in(graph)
+
+    changed = _put_weights(weights, heads, boundaries, resized)
+    if request.path or snapshot.home.path:
+        weights.name_by_paths()
+    add_branches(snapshot.adapters, snapshot.sites, boundaries)
+    refuse_any(heads.stop_training())
+    problems: list[str] = []
+    if resized:
+        sort_nodes(graph)
+        unsupplied = list(follow_channels(graph, changed, downstream(graph, changed), open_shapes))
+        problems += [] if snapshot.replaced else unsupplied  # a new module may give the channels
+    splicer = Splicer(request, model, snapshot, boundaries, build)
+    changed += splicer.run()
+    affected = downstream(graph, changed)
+    if changed:
+        infer_as_declared(graph)
+        problems += follow_views(graph, snapshot, affected, before)
+    if (changes_sizes or any(node.source is None for node in graph.walk())) and not tidy(graph):
+        problems.append("a new module reads a size from a value that is computed after it")
+    if changed:
+        declare_again(graph, affected, splicer.ranks)
+        # An example that ran has shown that the channels fit.
+        problems += ([] if splicer.ranks else mismatched_channels(graph, affected)) or _conflicts(model)
+    names = ", ".join(map(repr, [*resized, *snapshot.replaced, *snapshot.lengths]))
+    refuse_any(f"the new size of {names} does not fit the graph: {problem}" for problem in problems[:1])
+    return weights
+
+
+def _put_weights(weights: Weights, heads: Heads, boundaries: Boundaries, resized: list[str]) -> list[Value]:
+    """Gives the leaves that changed their size."""
+    weights.untie(boundaries)
+    changed = []
+    for path, leaf, binding in weights.bound:
+        if path in resized:
+            binding = heads.resize(path, leaf, binding, tuple(weights.tensors[path].shape))
+            changed.append(leaf)
+        weights.assign(path, leaf, binding)
+    heads.add_biases(weights)
+    return changed
+
+
+def _conflicts(model: Model) -> list[str]:
+    """What onnx's own inference finds wrong, unless the file was so before."""
+    conflict = conflict_in(write(model).proto) if model.graph.source else ""
+    return [conflict] if conflict and not conflict_in(model.header) else []

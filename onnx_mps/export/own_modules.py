@@ -1,0 +1,171 @@
+"""The graph of a user's own module: its code as PyTorch exports it, around the nodes of the loaded parts in it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from onnx import ModelProto, helper
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from onnx_mps.export.calls import Axis, Call, evaluating, tensors_in
+from onnx_mps.export.grafting import converted, insert, tidy
+from onnx_mps.export.naming import adopt, stack_to
+from onnx_mps.export.pieces import Build, Piece, Request, SharedWeights, absorb, halves_to_widen
+from onnx_mps.export.ports import declare_ports, fixed_axes, part_arguments
+from onnx_mps.export.probes import PartTakesOneSize, Probe, groups_of, probe, probe_sizes
+from onnx_mps.export.refusal import brief, label, refusal
+from onnx_mps.export.shapes import dimensions, infer_as_declared
+from onnx_mps.export.sites import home_of
+from onnx_mps.export.stand_ins import HostCopy, PartCall, Run
+from onnx_mps.export.tracing import DEFAULT_OPSET, HARNESSED, export_run
+from onnx_mps.export.unwrapping import unwrapped
+from onnx_mps.ir import Graph, Value, constant
+from onnx_mps.ir.editing import replace_uses
+from onnx_mps.ir.model import Model
+from onnx_mps.lowering.tree import join
+
+
+def build_own(request: Request, build: Build) -> Piece:
+    assert request.example
+    module, slot, path = request.module, request.slot, request.path
+    host = HostCopy(module, halves_to_widen(slot.types if slot else _types_of_loaded_parts(module)))
+    with evaluating(module):
+        try:
+            run = host.run(request.example)
+        except Exception as error:
+            raise refusal(f"{label(path)} fails on the example inputs: {brief(error)}") from error
+        if not run.outputs or any(isinstance(leaf, int | float) for leaf in pytree.tree_leaves(run.result)):
+            raise refusal(f"{label(path)} must return tensors, and no Python numbers")
+    pieces = [
+        build(replace(request, module=each.part, example=each.call, path=join(path, each.path))) for each in run.parts
+    ]
+    opset = slot.opset if slot else max((piece.model.opsets[""] for piece in pieces), default=DEFAULT_OPSET)
+    with evaluating(module):
+        traced, open_axes, probes = _explore(host, run, pieces, request)
+        model = export_run(host, traced, open_axes, probes, opset, path, hides=slot is not None)
+    adopt(model.graph, HARNESSED)
+    piece = _join(model, traced, pieces, request)
+    if slot is None:
+        model.header, model.opsets[""] = _header(opset, [each.model for each in pieces]), opset
+    return piece
+
+
+def _types_of_loaded_parts(module: nn.Module) -> set[int | None]:
+    lowered = [home.kept.lowered for home in filter(None, map(home_of, module.modules()))]
+    return {port.onnx_type for each in lowered for port in (*each.inputs, *each.outputs)}
+
+
+def _explore(host: HostCopy, run: Run, pieces: list[Piece], request: Request) -> tuple[Run, set[Axis], list[Probe]]:
+    """The run to export, the open axes of its inputs, and runs at other sizes to check the export with."""
+    limits = [] if request.slot else [_fixed_by_file(*pair) for pair in zip(run.parts, pieces)]
+
+    def check(number: int, call: Call) -> None:
+        tensors = call.tensors
+        if any(tensors[position].shape[axis] != size for (position, axis), size in limits[number].items()):
+            raise PartTakesOneSize
+
+    every = {(position, axis) for position, x in enumerate(run.call.tensors) for axis in range(x.dim())}
+    open_axes = set(request.slot.open_axes) if request.slot else every
+    probes, fixed = probe_sizes(host, run.call, open_axes, check if limits else lambda *_: None)
+    open_axes -= fixed
+
+    # An exporter cannot tell an open size of 1 from one that broadcasts.
+    traced = run
+    for group in groups_of(run.call, [(i, axis) for i, axis in open_axes if run.call.tensors[i].shape[axis] == 1]):
+        if any(each.axes == group for each in probes) and (wider := probe(host, traced.call, group, 2)):
+            traced = wider.run if len(wider.run.parts) == len(run.parts) else traced
+    probes += [Probe(frozenset(), 1, run)] if traced is not run else []
+
+    position = len(run.call.tensors)
+    for each, piece in zip(traced.parts, pieces):
+        infer_as_declared(piece.model.graph)
+        for tensor, value in zip(tensors_in(each.result), piece.model.graph.outputs):
+            known = value.shape if value.rank == tensor.dim() else (None,) * tensor.dim()
+            open_axes |= {(position, axis) for axis, size in enumerate(tensor.shape) if size != (known or ())[axis]}
+            position += 1
+    return traced, open_axes, probes
+
+
+def _fixed_by_file(each: PartCall, piece: Piece) -> dict[Axis, int]:
+    """The axes of a part's call that its file fixes at the example's size."""
+    fixed, tensors = fixed_axes(each.part, each.call, piece.model.graph, each.path), each.call.tensors
+    return {(position, axis): size for (position, axis), _, size in fixed if tensors[position].shape[axis] == size}
+
+
+def _join(model: Model, run: Run, pieces: list[Piece], request: Request) -> Piece:
+    """Put each part's nodes between the outputs and inputs that stand for its call."""
+    graph, count = model.graph, len(run.call.tensors)
+    inputs, supplied = graph.inputs[:count], iter(graph.inputs[count:])
+    returned = at = len(tensors_in(run.result))
+    piece, weights = Piece(model, mutated=run.mutated), SharedWeights()
+    size_names: dict[object, str] = {}
+    for each, part in zip(run.parts, pieces):
+        path, inner = join(request.path, each.path), part.model.graph
+        call = each.call.with_tensors(graph.outputs[at : at + len(each.call.tensors)])  # type: ignore[arg-type]
+        at += len(each.call.tensors)
+        if part.is_tied and not _is_in_its_slot(each, call, run.call.with_tensors(inputs), request):  # type: ignore[arg-type]
+            raise refusal(
+                f"{path!r} reads values of its file besides its arguments, so it can only be saved in its place"
+            )
+        if len(inner.outputs) != len(tensors_in(each.result)):
+            raise refusal(f"{path!r} returns something other than tensors")
+        given = part_arguments(each.part, call, path)
+        formals = [formal for formal in inner.inputs if formal not in part.captured]
+        arguments = [_as_value(*pair, path) for pair in zip([*given, *[None] * len(formals)], formals)]
+        for value, formal in zip(arguments, formals):
+            named = zip((value and value.shape) or (), dimensions(formal.declared))
+            size_names |= {size: declared.dim_param for size, declared in named if declared.dim_param}
+        weights.move(each.part, inner, stack_to(request.module, each.path))
+        absorb(model, part.model)
+        piece.captured |= part.captured
+        for result, stand_in in zip(insert(graph, inner, arguments, "/Cast"), islice(supplied, len(inner.outputs))):
+            replace_uses(stand_in, converted(graph, result, stand_in.dtype, "/Cast"))
+
+    model.graph = Graph([*inputs, *piece.captured], graph.nodes, graph.outputs[:returned])
+    for value in graph.outputs:
+        value.users.pop(graph, None)
+    if not tidy(model.graph):
+        raise refusal(f"the export of {label(request.path)} reads a size from a loaded part before that has run")
+    if request.slot is None:
+        declare_ports(model.graph, _named_arguments(request.module, run.call), run.result, size_names)
+    return piece
+
+
+def _is_in_its_slot(each: PartCall, call: Call, own: Call, request: Request) -> bool:
+    home = home_of(each.part)
+    return bool(request.slot and home and request.slot.suits(home)) and call == own
+
+
+def _as_value(argument: Any, formal: Value, path: str) -> Value | None:
+    if isinstance(argument, Value) or not formal.users:
+        return argument if isinstance(argument, Value) else None
+    if argument is None or not formal.dtype or formal.facts.containers or pytree.tree_any(_is_value, argument):
+        raise refusal(f"{path!r} must be given a tensor for its input {formal.name!r}")
+    return constant(argument, helper.tensor_dtype_to_np_dtype(formal.dtype))
+
+
+def _is_value(leaf: Any) -> bool:
+    return isinstance(leaf, Value)
+
+
+def _named_arguments(module: nn.Module, call: Call) -> dict[str, Any]:
+    """In the order of the call, under the names of the parameters of `forward`."""
+    parameters = inspect.signature(unwrapped(module, "").forward).parameters.values()
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    names += [f"input_{index}" for index in range(len(names), len(call.args))]
+    return dict(zip(names, call.args)) | call.kwargs
+
+
+def _header(opset: int, parts: Sequence[Model]) -> ModelProto:
+    """It takes the metadata of the loaded models, such as their labels."""
+    opsets = [helper.make_opsetid("", opset)]
+    versions = [helper.find_min_ir_version_for(opsets), *(part.header.ir_version for part in parts)]
+    header = ModelProto(ir_version=max(versions), producer_name="pytorch", opset_import=opsets)
+    metadata = {entry.key: entry.value for part in reversed(parts) for entry in part.header.metadata_props}
+    helper.set_model_props(header, metadata)
+    return header

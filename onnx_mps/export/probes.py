@@ -1,0 +1,125 @@
+"""Checks an export against the module that it was made from, at the example's sizes and at others.
+
+An exporter follows one run. Where the module's code turns a size into a Python number, the graph holds for that size
+alone, and nothing in it would say so.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from onnx import ModelProto
+from torch import Tensor
+
+from onnx_mps.export.calls import Axis, Call
+from onnx_mps.export.stand_ins import HostCopy, Run
+
+# Of an output's norm: well above rounding, and far below a fault.
+_TOLERANCES = {torch.float16: 2e-2, torch.float32: 1e-3, torch.float64: 1e-3}
+_MOST_FLIPPED = 0.01  # the share of integers that may differ, since rounding can decide a tie
+
+
+class Probe(NamedTuple):
+    """A run with the example's `axes` at another size."""
+
+    axes: frozenset[Axis]
+    size: int
+    run: Run
+
+
+class PartTakesOneSize(Exception):
+    """A probe reached a loaded part with another size on an axis that its file fixes."""
+
+
+def groups_of(call: Call, axes: Iterable[Axis]) -> list[frozenset[Axis]]:
+    """The axes that may have to change together: those of one size and position, then those of one size."""
+    narrow, wide, tensors = defaultdict(set), defaultdict(set), call.tensors
+    for position, axis in axes:
+        narrow[tensors[position].shape[axis], axis].add((position, axis))
+        wide[tensors[position].shape[axis]].add((position, axis))
+    return list(dict.fromkeys(map(frozenset, (*narrow.values(), *wide.values()))))
+
+
+def probe_sizes(
+    host: HostCopy, call: Call, axes: Collection[Axis], check: Callable[[int, Call], None]
+) -> tuple[list[Probe], set[Axis]]:
+    """Runs at a smaller and at a larger size of each open axis; and the axes that a loaded part turned out to fix."""
+    probes: list[Probe] = []
+    fixed: set[Axis] = set()
+    for group in groups_of(call, axes):
+        position, axis = min(group)
+        size, is_narrow = call.tensors[position].shape[axis], len({axis for _, axis in group}) == 1
+        try:
+            for choices in ([1 if axis == 0 else size // 2], [size + 1, 2 * size]) if fixed.isdisjoint(group) else ():
+                found = (probe(host, call, group, other, check) for other in choices if 0 < other != size and size)
+                probes += [first] if (first := next(filter(None, found), None)) else []
+        except PartTakesOneSize:
+            fixed |= group if is_narrow else set()
+    return [each for each in probes if fixed.isdisjoint(each.axes)], fixed
+
+
+def probe(
+    host: HostCopy, call: Call, axes: frozenset[Axis], size: int, check: Callable[[int, Call], None] = lambda *_: None
+) -> Probe | None:
+    """None if the module itself does not take that size."""
+    try:
+        return Probe(axes, size, host.run(call.resized(axes, size), check))
+    except PartTakesOneSize:
+        raise
+    except Exception:  # a user's code may refuse a size with any error
+        return None
+
+
+def disagreements(proto: ModelProto, example: Run, again: Run, probes: Sequence[Probe]) -> Iterator[str]:
+    """Where the export differs from the module. `again` repeats the example, to tell which results are random."""
+    for each in probes:
+        if [call.path for call in each.run.parts] != [call.path for call in example.parts]:
+            yield f"it calls other parts {_at(each)}"
+    run = _session(proto, example)
+    is_random = [not _agree(first.numpy(), second) for first, second in zip(example.outputs, again.outputs) if run]
+    for where, case in [("on the example", example), *((_at(each), each.run) for each in probes)] if run else ():
+        try:
+            results = run({port.name: tensor.numpy() for port, tensor in zip(proto.graph.input, case.inputs)})
+        except Exception as error:  # onnxruntime's errors share no base class
+            yield f"its export fails {where}: {error}"
+            continue
+        if len(results) != len(case.outputs) or not all(map(_agree, results, case.outputs, is_random)):
+            yield f"its export computes something else {where}"
+
+
+def _at(each: Probe) -> str:
+    return f"on inputs of shape {', '.join(str(list(tensor.shape)) for tensor in each.run.call.tensors)}"
+
+
+def _session(proto: ModelProto, example: Run) -> Callable[[dict[str, np.ndarray]], list[Any]] | None:
+    """None where onnxruntime has no kernel for a type on the CPU, which says nothing against the graph."""
+    # The compiled module, because `onnxruntime.InferenceSession` may have been patched to run on this package.
+    from onnxruntime.capi import onnxruntime_pybind11_state as compiled
+
+    if any(tensor.dtype == torch.bfloat16 or tensor.is_complex() for tensor in (*example.inputs, *example.outputs)):
+        return None
+    options = compiled.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    try:
+        session = compiled.InferenceSession(options, proto.SerializeToString(), False, False)
+        session.initialize_session(["CPUExecutionProvider"], [{}], set())
+    except compiled.NotImplemented:
+        return None
+    return lambda feeds: session.run([port.name for port in proto.graph.output], feeds, None)
+
+
+def _agree(got: np.ndarray, expected: Tensor, is_random: bool = False) -> bool:
+    """Axes of size 1 are left aside: `squeeze()` drops a batch of one, which no graph of one rank can."""
+    wanted = expected.numpy().squeeze()
+    if (got := got.squeeze()).shape != wanted.shape or is_random or not wanted.size:
+        return got.shape == wanted.shape
+    if not expected.is_floating_point():
+        return bool((got != wanted).mean() <= _MOST_FLIPPED)
+    finite = np.isfinite(wanted)
+    got, wanted = got[finite].astype(np.float64), wanted[finite].astype(np.float64)
+    noise = torch.finfo(expected.dtype).eps * np.sqrt(wanted.size)  # for a result that cancels to nothing
+    return bool(np.linalg.norm(got - wanted) <= _TOLERANCES[expected.dtype] * np.linalg.norm(wanted) + 16 * noise)

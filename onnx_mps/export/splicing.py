@@ -1,0 +1,206 @@
+"""Puts the graphs of new modules into a loaded model's graph, in place of the nodes of those that they replaced."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from onnx_mps.export.calls import Call, record_calls, tensors_in
+from onnx_mps.export.examples import at_declared_sizes
+from onnx_mps.export.grafting import attach, cone, converted, detach, insert, measure_instead, sort_nodes
+from onnx_mps.export.naming import node_name, stack_to
+from onnx_mps.export.pieces import Build, Piece, Request, SharedWeights, Slot, absorb
+from onnx_mps.export.refusal import ask_for_example, brief, label, refusal
+from onnx_mps.export.shapes import infer_as_declared
+from onnx_mps.export.sites import Boundaries, Boundary, Site, home_of
+from onnx_mps.export.snapshot import Snapshot
+from onnx_mps.export.unwrapping import unwrapped
+from onnx_mps.importer.scopes import Stack, exported_modules
+from onnx_mps.ir import Node, Value
+from onnx_mps.ir.model import Model
+from onnx_mps.lowering.tree import is_under, join
+
+
+class _Step(NamedTuple):
+    """The module at `path` runs at `site`, or with `follows`, on its result. With no module the site is skipped."""
+
+    site: Site
+    path: str
+    module: nn.Module | None
+    follows: bool = False
+
+
+class Splicer:
+    """ranks: those of the results on the example, if one was run."""
+
+    def __init__(
+        self, request: Request, model: Model, snapshot: Snapshot, boundaries: Boundaries, build: Build
+    ) -> None:
+        self.request, self.model, self.snapshot, self.boundaries = request, model, snapshot, boundaries
+        self.build, self.weights = build, SharedWeights()
+        self.ranks: list[int | None] = []
+
+    def run(self) -> list[Value]:
+        """Gives the new values whose types or sizes may not be those of the values that they replace."""
+        steps = list(self._steps())
+        calls, counts, results = self._example_calls(steps), Counter[str](), []
+        for step, call in zip(steps, calls):
+            if (boundary := self.boundaries.find(step.site)) is None:
+                raise refusal(
+                    f"{self._reason(step)}, and its result is no value of the file's graph, since it lies inside a "
+                    "function or a fused operator. Replace a block around it instead"
+                )
+            sort_nodes(self.model.graph)
+            infer_as_declared(self.model.graph)
+            results += self._splice(step, boundary, call, counts[step.path])
+            counts[step.path] += 1
+        if steps:
+            sort_nodes(self.model.graph)
+            infer_as_declared(self.model.graph)
+        return [new for old, new in results if (old.dtype, old.shape) != (new.dtype, new.shape) or new.shape is None]
+
+    def _steps(self) -> Iterator[_Step]:
+        """In running order."""
+        snapshot, waiting = self.snapshot, list[_Step]()
+        for site in snapshot.sites:
+            if waiting and not is_under(site.path, waiting[0].site.path):
+                yield from waiting
+                waiting = []
+            parent, _, name = site.path.rpartition(".")
+            length = snapshot.lengths.get(parent) if site.in_list else None
+            if site.path in snapshot.replaced:
+                yield _Step(site, site.path, snapshot.replaced[site.path].module)
+            elif length is not None and int(name) >= length:
+                yield _Step(site, site.path, None)
+            if length is not None and int(name) == snapshot.members(parent) - 1:
+                added = (join(parent, str(number)) for number in range(int(name) + 1, length))
+                waiting = [_Step(site, path, snapshot.replaced[path].module, follows=True) for path in added]
+        yield from waiting
+
+    def _reason(self, step: _Step) -> str:
+        return self.snapshot.replaced[step.path].reason if step.module is not None else f"{step.path!r} was removed"
+
+    def _example_calls(self, steps: list[_Step]) -> list[Call | None]:
+        new = [step for step in steps if step.module is not None]
+        example, path = self.request.example, self.request.path
+        if example is None or not new:
+            own = [step for step in new if step.module is not None and not home_of(unwrapped(step.module, step.path))]
+            if own:
+                raise ask_for_example(*dict.fromkeys(map(self._reason, own)))
+            return [None] * len(steps)
+        part = self.snapshot.modules[self.snapshot.home.path]
+        example = example.moved_to(part)
+        expected = Counter(step.module for step in new if step.module is not None)
+        try:
+            if not self.request.slot:
+                example = at_declared_sizes(part, example, self.model.graph, path)
+            calls, result = record_calls(part, example, list(expected))
+        except Exception as error:
+            raise refusal(f"{label(path)} fails on the example inputs: {brief(error)}") from error
+        self.ranks = [tensor.dim() for tensor in tensors_in(result)]
+        for step in new:
+            made, wanted = len(calls[step.module]), expected[step.module]  # type: ignore[index]
+            if not made or (wanted > 1 and made != wanted):  # a loop may run one call many times
+                raise refusal(f"the example inputs make {made} calls of {step.path!r}, of the {wanted} in the graph")
+        return [None if step.module is None else calls[step.module].pop(0) for step in steps]
+
+    def _splice(self, step: _Step, boundary: Boundary, call: Call | None, number: int) -> list[tuple[Value, Value]]:
+        """Gives each old result with the new."""
+        graph, _, arguments, results = boundary
+        arguments = [results[0], *arguments[1:]] if step.follows else arguments
+        piece = None if step.module is None else self._piece(step, step.module, call, arguments, results)
+        old_nodes = {} if step.follows else cone(results, arguments)
+        _measure_elsewhere(old_nodes, boundary)
+        old = list(map(detach, results))
+        arguments = [old[0], *arguments[1:]] if step.follows else arguments
+        new = arguments[:1] if piece is None else self._insert(step, piece, boundary, arguments, call, number)
+        if len(new) != len(results) or None in new:
+            raise refusal(f"{step.path!r} must give {len(results)} of the file's tensors, as its caller expects")
+        for position in piece.mutated if piece else ():
+            _check_sole_reader(step.path, _tensor_arguments(arguments, call)[position], old_nodes, piece)  # type: ignore[arg-type]
+        name = node_name(self._stack(step.path, number), "Cast")
+        fitted = [converted(graph, y, result.dtype, name) for y, result in zip(filter(None, new), results)]
+        for source, result in zip(fitted, results):
+            attach(graph, source, result)
+        return list(zip(old, fitted))
+
+    def _piece(
+        self, step: _Step, module: nn.Module, call: Call | None, arguments: list[Value | None], results: list[Value]
+    ) -> Piece:
+        open_axes = {
+            (position, axis)
+            for position, (tensor, value) in enumerate(
+                zip(call.tensors if call else (), _tensor_arguments(arguments, call))
+            )
+            for axis, size in enumerate(tensor.shape)
+            if value is None or value.rank != tensor.dim() or (value.shape or ())[axis] != size
+        }
+        if call is None and arguments[0] and not isinstance((arguments[0].shape or (None,))[0], int):
+            open_axes.add((0, 0))
+        types = frozenset(value.dtype for value in (*arguments, *results) if value)
+        slot = Slot(self.snapshot.kept, step.site, frozenset(open_axes), types, self.model.opsets[""])
+        path = join(self.request.path, self._relative(step.path))
+        piece = self.build(replace(self.request, module=module, example=call, path=path, slot=slot))
+        home = home_of(unwrapped(module, path))
+        if home and piece.is_tied and not slot.suits(home):
+            raise refusal(
+                f"{path!r} reads values of its file besides its arguments, so it can only be saved in its place"
+            )
+        return piece
+
+    def _insert(
+        self,
+        step: _Step,
+        piece: Piece,
+        boundary: Boundary,
+        arguments: list[Value | None],
+        call: Call | None,
+        number: int,
+    ) -> list[Value | None]:
+        assert step.module is not None
+        inner, stack = piece.model.graph, self._stack(step.path, number)
+        given = arguments if home_of(unwrapped(step.module, step.path)) else _tensor_arguments(arguments, call)
+        formals = [formal for formal in inner.inputs if formal not in piece.captured]
+        given = [*given, *[None] * len(formals)][: len(formals)]
+        given += [boundary.visible.get(name) for name in piece.captured.values()]
+        if any(value is None and formal.users for value, formal in zip(given, inner.inputs)):
+            raise refusal(f"{self._reason(step)}, and it reads an argument that is no value of the file's graph")
+        self.weights.move(step.module, inner, stack)
+        absorb(self.model, piece.model)
+        return list(insert(boundary.graph, inner, given, node_name(stack, "Cast")))
+
+    def _relative(self, path: str) -> str:
+        return path.removeprefix(f"{self.snapshot.home.path}.") if self.snapshot.home.path else path
+
+    def _stack(self, path: str, number: int) -> Stack:
+        """Counted from the whole model, as the nodes around it are."""
+        home = self.snapshot.home.path
+        stack = [join(home, each) for each in stack_to(self.snapshot.modules[home], self._relative(path))]
+        has_weights = any(True for _ in self.snapshot.replaced[path].module.parameters()) if number else False
+        if number and not has_weights and exported_modules(self.model.header).numbers_calls:
+            stack[-1] += f"_{number}"
+        return (home, *stack) if home else tuple(stack)
+
+
+def _tensor_arguments(arguments: list[Value | None], call: Call | None) -> list[Value | None]:
+    given = call.args if call else ()
+    return [value if isinstance(x, Tensor) else None for value, x in zip(arguments, given) for _ in tensors_in(x)]
+
+
+def _measure_elsewhere(old_nodes: dict[Node, None], boundary: Boundary) -> None:
+    """A size that other nodes read from inside the old module must now come from its boundary."""
+    ends = [value for value in (*boundary.arguments, *boundary.results) if value]
+    for value in [value for node in old_nodes for value in node.outputs if value not in boundary.results]:
+        for user in [user for user in value.users if isinstance(user, Node) and user.kind == "Shape"]:
+            measure_instead(boundary.graph, user, ends)
+
+
+def _check_sole_reader(path: str, argument: Value | None, old_nodes: dict[Node, None], piece: Piece) -> None:
+    inside = {*old_nodes, *piece.model.graph.walk()}
+    for user in argument.users if argument else ():
+        if user not in inside and not (isinstance(user, Node) and user.kind in ("Shape", "Size")):
+            raise refusal(f"{path!r} changes its input in place, and the graph reads that tensor again")

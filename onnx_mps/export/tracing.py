@@ -1,0 +1,128 @@
+"""Exports a user's module with PyTorch's exporter, and checks the result before anything is built on it."""
+
+from __future__ import annotations
+
+import logging
+import math
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from onnx_mps.export.calls import Axis
+from onnx_mps.export.probes import Probe, disagreements, groups_of, probe
+from onnx_mps.export.refusal import brief, label, refusal
+from onnx_mps.export.stand_ins import Harness, HostCopy, Run
+from onnx_mps.importer.files import open_model
+from onnx_mps.importer.importer import import_model
+from onnx_mps.ir import Role
+from onnx_mps.ir.editing import prune
+from onnx_mps.ir.model import Model
+from onnx_mps.passes.fold import fold_constants
+
+HARNESSED = "module"  # the path of the user's module in what is exported
+
+# The exporter's operators are written for the first, and with the second it has Gelu. `ir.versions` does the rest.
+DEFAULT_OPSET, _LATER_OPSET = 18, 20
+_LARGEST_PROBE = 4096
+
+Bounds = tuple[float, float]
+
+
+def export_run(
+    host: HostCopy, run: Run, open_axes: Collection[Axis], probes: Sequence[Probe], opset: int, path: str, hides: bool
+) -> Model:
+    """The graph from the run's inputs to its outputs, for any size of the `open_axes` of those inputs.
+
+    hides: the arguments that are not tensors change from call to call, so the module may only pass them on.
+    """
+    inputs = [tensor.clone() for tensor in run.inputs]
+    dynamic = [
+        {
+            axis: torch.export.Dim.AUTO
+            for axis, size in enumerate(tensor.shape)
+            if size and (position, axis) in open_axes
+        }
+        for position, tensor in enumerate(inputs)
+    ]
+    hidden = pytree.tree_map(lambda leaf: leaf if isinstance(leaf, Tensor) else _Hidden(), run.call)
+    try:
+        with _quiet():
+            # Without the optimiser, which would fold, merge and rename the weights.
+            program = torch.onnx.export(
+                Harness(host, run._replace(call=hidden) if hides else run).eval(),
+                (inputs,),
+                dynamic_shapes=(dynamic,),
+                opset_version=_LATER_OPSET if opset >= _LATER_OPSET else DEFAULT_OPSET,
+                dynamo=True,
+                optimize=False,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise refusal(f"PyTorch cannot export {label(path)}: {brief(error.__cause__ or error)}") from error
+    assert program
+    proto = program.model_proto
+    bounds = _bounds(program.exported_program)
+    for position, axis in sorted(axis for each in probes for axis in each.axes):
+        if bounds[position][axis][0] == bounds[position][axis][1]:
+            raise refusal(
+                f"{label(path)} runs at other sizes of axis {axis} of its input, but its code takes that size for a "
+                "constant, as `len(x)`, `int(x.shape[0])` or a loop over the axis does"
+            )
+    probes = [*probes, *_past_the_bounds(bounds, host, run, open_axes)]
+    if problem := next(disagreements(proto, run, host.run(run.call), probes), None):
+        raise refusal(f"{label(path)} cannot be exported: {problem}")
+
+    model = import_model(open_model(proto), inline=True)
+    for leaf in model.graph.leaves():
+        if leaf.data and leaf.name.startswith(f"{HARNESSED}."):
+            leaf.data.role = Role.LEARNED  # so that it is not folded
+    fold_constants(model.graph)
+    prune(model.graph)
+    for value in (*model.graph.leaves(), *(y for n in model.graph.walk() for y in n.outputs)):
+        value.declared = None
+    return model
+
+
+class _Hidden:
+    """A size that the loaded model computes as it runs, and that an export must not take for a constant."""
+
+
+def _bounds(program: Any) -> list[list[Bounds]]:
+    """For each axis of each input, the least and the greatest size for which the trace holds."""
+
+    def bounds(size: int | torch.SymInt) -> Bounds:
+        if isinstance(size, int) or size.node.expr.is_number:
+            return int(size), int(size)
+        known = program.range_constraints.get(size.node.expr)
+        return (0, math.inf) if known is None else (float(known.lower), float(known.upper))
+
+    names = program.graph_signature.user_inputs
+    inputs = [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+    return [[bounds(size) for size in node.meta["val"].shape] for node in inputs]
+
+
+def _past_the_bounds(bounds: list[list[Bounds]], host: HostCopy, run: Run, axes: Collection[Axis]) -> Iterator[Probe]:
+    """Code such as `if x.shape[1] > 100` leaves a bound on that size, beyond which the export may be wrong."""
+    for group in groups_of(run.call, [axis for axis in axes if axis[0] < len(run.call.tensors)]):
+        position, axis = min(group)
+        least, greatest = bounds[position][axis]
+        beyond = [int(size) for size in (least - 1, greatest + 1) if 1 < size <= _LARGEST_PROBE and least < greatest]
+        yield from filter(None, (probe(host, run.call, group, size) for size in beyond))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter's remarks are about the harness, of which the user knows nothing."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,125 @@
+"""Gives the leaves of the file's graph the module's weights."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from onnx_mps.export.grafting import add_node, cone
+from onnx_mps.export.refusal import refusal, refuse_any
+from onnx_mps.export.sites import Boundaries
+from onnx_mps.export.snapshot import Snapshot, takes_bias
+from onnx_mps.export.weight_data import weight_data
+from onnx_mps.ir import Binding, Graph, Role, Value
+from onnx_mps.ir.editing import set_inputs
+from onnx_mps.ir.facts import Facts
+from onnx_mps.ir.model import Model
+from onnx_mps.passes.weights import is_view
+
+
+class Weights:
+    """bound: for each weight that the module still has, its leaf and its place in it. Some may share a leaf."""
+
+    def __init__(self, model: Model, snapshot: Snapshot) -> None:
+        self.model, self.snapshot = model, snapshot
+        self.tensors = _removed_biases(snapshot) | snapshot.weights
+        self.bound: list[tuple[str, Value, Binding]] = []
+        self._paths: dict[Value, str] = {}
+        for path, binding in snapshot.kept.bindings:
+            leaf = model.stored[binding.site]
+            assert leaf.data
+            leaf.data.role = Role.LEARNED
+            self._paths.setdefault(leaf, path)
+            if path in self.tensors:
+                self.bound.append((path, leaf, binding))
+        refuse_any(
+            f"the weight {path!r} is sparse or quantised, unlike the file's"
+            for path, weight in self.tensors.items()
+            if weight.layout != torch.strided or weight.is_quantized
+        )
+
+    def untie(self, boundaries: Boundaries) -> None:
+        """A layer whose weight was another's, and now differs from it, gets a tensor of its own."""
+        holders: dict[Value, list[str]] = defaultdict(list)
+        for index, (path, leaf, binding) in enumerate(self.bound):
+            holders[leaf].append(path)
+            if _is_equal(self.tensors[first := holders[leaf][0]], self.tensors[path]):
+                continue
+            calls = [boundaries.find(site) for site in self.snapshot.sites_of(path.rpartition(".")[0])]
+            if not calls or not all(call and all(call.arguments) for call in calls):
+                raise refusal(f"{first!r} and {path!r} are one tensor in the file, but now differ")
+            own = Value(path, data=leaf.data)
+            self.bound[index] = path, own, binding
+            for call in filter(None, calls):
+                for node in cone(call.results, call.arguments):
+                    if not is_view(node):
+                        set_inputs(node, [_viewed_instead(call.graph, value, leaf, own) for value in node.inputs])
+
+    def assign(self, path: str, leaf: Value, binding: Binding) -> None:
+        assert leaf.data
+        data = weight_data(path, self.tensors[path], binding, leaf.data.onnx_type)
+        leaf.data, leaf.facts = replace(data, name=leaf.data.name), Facts(data.onnx_type, data.shape)
+        self._paths.pop(leaf, None)
+
+    def missing(self, graph: Graph) -> Iterator[str]:
+        """The weights that the graph still reads, and the module no longer has."""
+        read = set(graph.leaves())
+        for leaf, path in self._paths.items():
+            if leaf in read or (self.model.functions and leaf.users):
+                yield f"the weight {path!r} was removed, but the file's other nodes read it"
+
+    def name_by_paths(self) -> None:
+        """For a graph that becomes part of another, where an exporter's names would no longer lead to the paths."""
+        weights = {leaf for _, leaf, _ in self.bound}
+        from_pytorch = self.model.header.producer_name == "pytorch"
+        for leaf in self.model.stored:
+            assert leaf.data
+            leaf.name, leaf.declared = leaf.data.name or leaf.name, None
+            if leaf in weights:
+                leaf.source = None
+            elif from_pytorch and not leaf.data.provenance.is_module_state:
+                leaf.name = ""  # a name would make it a weight, without the exporter's list of those
+        for path, leaf, binding in reversed(self.bound):
+            is_float = isinstance(self.tensors[path], nn.Parameter) or ".running_" in path
+            if is_float and not binding.rows:
+                leaf.name = path
+
+
+def _viewed_instead(graph: Graph, value: Value | None, old: Value, new: Value) -> Value | None:
+    """If `value` is the leaf `old` or a view of it, the same of `new`."""
+    view = value and value.producer
+    if view is None or not is_view(view):
+        return new if value is old else value
+    source = _viewed_instead(graph, view.inputs[0], old, new)
+    if source is view.inputs[0]:
+        return value
+    copy = add_node(graph, view.origins[0].name, view.op, source, *view.inputs[1:], **view.attributes)
+    assert copy.producer
+    copy.producer.opset = view.opset
+    return copy
+
+
+def _removed_biases(snapshot: Snapshot) -> dict[str, Tensor]:
+    """A layer without a bias computes what one with a bias of zero does."""
+    zeros = {}
+    for path, loaded in snapshot.kept.layers.items():
+        layer, weight = snapshot.modules.get(path), snapshot.weights.get(f"{path}.weight")
+        if weight is not None and f"{path}.bias" in snapshot.kept.shapes and f"{path}.bias" not in snapshot.weights:
+            if loaded.kind.startswith("ConvTranspose"):
+                zeros[f"{path}.bias"] = torch.zeros(weight.shape[1] * getattr(layer, "groups", 1))
+            else:
+                zeros[f"{path}.bias"] = torch.zeros(weight.shape[:1] if takes_bias(loaded) else weight.shape)
+    return zeros
+
+
+def _is_equal(a: Tensor, b: Tensor) -> bool:
+    if a.shape != b.shape:
+        return False
+    if a.device == b.device and a.data_ptr() == b.data_ptr() and a.stride() == b.stride():
+        return True
+    dtype = torch.promote_types(a.dtype, b.dtype)
+    return torch.equal(a.cpu().to(dtype), b.cpu().to(dtype))
