@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from onnx_mps.integrations.onnxruntime.patching import patch_onnxruntime
     from onnx_mps.integrations.onnxruntime.serving import SessionFallbackWarning
     from onnx_mps.integrations.onnxruntime.session import InferenceSession, get_available_providers
-    from onnx_mps.integrations.transformers.loading import from_pretrained
+    from onnx_mps.integrations.transformers.pretrained import from_pretrained
     from onnx_mps.mps.kernels import MetalKernel, ShaderFallbackWarning
     from onnx_mps.mps.workarounds.threads import device_lock
     from onnx_mps.nn.module import OnnxModule
@@ -34,7 +34,7 @@ _MODULES = {
     "check_parity": "tools.parity",
     "convert": "integrations.onnx2torch",
     "device_lock": "mps.workarounds.threads",
-    "from_pretrained": "integrations.transformers.loading",
+    "from_pretrained": "integrations.transformers.pretrained",
     "get_available_providers": "integrations.onnxruntime.session",
     "inspect": "tools.inspection",
     "load": "api",

@@ -92,6 +92,15 @@ class OnnxPreTrainedModel(PreTrainedModel):
     def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
         self.onnx_module.set_submodule(str(self._output_embeddings), new_embeddings)
 
+    def resize_token_embeddings(self, *arguments: Any, **options: Any) -> nn.Module:
+        """As in transformers, which would tie the output layer again by names that a file does not have."""
+        weight, output = self.get_input_embeddings().weight, self.get_output_embeddings()
+        was_tied = output is not None and output.weight is weight
+        embeddings = super().resize_token_embeddings(*arguments, **options)
+        if was_tied:
+            self.get_output_embeddings().weight = embeddings.weight  # type: ignore[union-attr]
+        return embeddings
+
     def activation_checkpointing_enable(
         self, activation_checkpointing_kwargs: Json | None = None, every_n_layers: int = 1, offload: bool = False
     ) -> None:

@@ -52,6 +52,10 @@ class HubFolder(Folder):
     def __init__(self, repo_id: str, names: list[str], options: dict[str, Any]) -> None:
         self.label, self.names, self.options = repo_id, names, options
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A model keeps its folder, and a pickle of it must not hold the user's token."""
+        return vars(self) | {"options": self.options | {"token": None}}
+
     def fetch(self, name: str) -> Path:
         from huggingface_hub import hf_hub_download
 

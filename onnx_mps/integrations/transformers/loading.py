@@ -1,10 +1,9 @@
-"""`from_pretrained`: a folder's way to a transformers model."""
+"""A folder's way to a transformers model."""
 
 from __future__ import annotations
 
-import os
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -21,8 +20,8 @@ from onnx_mps.integrations.transformers.base import OnnxPreTrainedModel
 from onnx_mps.integrations.transformers.configs import CONFIG, GENERATION_CONFIG, Json
 from onnx_mps.integrations.transformers.decoders import OnnxEncoder, OnnxModelForCausalLM, OnnxModelForSeq2SeqLM
 from onnx_mps.integrations.transformers.feeding import Feeder
-from onnx_mps.integrations.transformers.folders import Folder, open_folder
-from onnx_mps.integrations.transformers.layouts import GENAI_CONFIG, Layout, choose_layout, nearest
+from onnx_mps.integrations.transformers.folders import Folder
+from onnx_mps.integrations.transformers.layouts import GENAI_CONFIG, Layout, nearest
 from onnx_mps.integrations.transformers.saving import Origin, current_settings
 from onnx_mps.integrations.transformers.split_decoders import Interface, join
 from onnx_mps.text import printable
@@ -38,37 +37,15 @@ _HEADS: dict[str, type[OnnxPreTrainedModel]] = {
 }
 
 
-def from_pretrained(
-    folder_or_id: str | os.PathLike[str],
-    file_name: str | Sequence[str] | None = None,
-    *,
-    subfolder: str = "",
-    revision: str | None = None,
-    token: str | bool | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
-    local_files_only: bool = False,
-    **load_options: Any,
-) -> OnnxPreTrainedModel:
-    """Open a folder of optimum, transformers.js or onnxruntime-genai as a transformers model, on the CPU.
-
-    folder_or_id: a folder, or the name of a repository on the Hugging Face hub.
-    file_name: the ONNX file to use, such as "model_q4.onnx". One part of an encoder-decoder brings the others of its
-        variant with it, and a list names the parts one by one.
-    subfolder: where in the folder to look.
-    revision, token, cache_dir, local_files_only: as in huggingface_hub.
-    load_options: as in `load`.
-    """
-    folder = open_folder(
-        folder_or_id, revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only
-    )
-    layout = choose_layout(folder, file_name, subfolder)
+def build_model(folder: Folder, layout: Layout, load_options: Mapping[str, Any]) -> OnnxPreTrainedModel:
+    """Load the layout's files, and wrap them in the class that suits their inputs and outputs."""
     origin = _read_origin(folder, layout)
     settings, generation, names = _read_settings(origin.files, folder.label)
     try:
         config = configs.model_config(settings)
     except Exception as error:  # each architecture validates its settings in its own way
         raise ModelFileError(f"The {CONFIG} of {folder.label!r} is not valid: {printable(str(error))}") from error
-    config.name_or_path = os.fspath(folder_or_id)
+    config.name_or_path = folder.label
 
     source: Any = folder.fetch_model(layout.model)
     file = open_model(source)
@@ -109,6 +86,8 @@ def _read_origin(folder: Folder, layout: Layout) -> Origin:
         )
     home = posixpath.dirname(main)
     places = {name: posixpath.join(home, name) for name in (CONFIG, GENERATION_CONFIG, GENAI_CONFIG)}
+    if places[GENAI_CONFIG] not in folder.names:
+        places[GENERATION_CONFIG] = nearest(folder, layout, GENERATION_CONFIG) or GENERATION_CONFIG
     files = {name: folder.read_json(place) for name, place in places.items() if place in folder.names}
     return Origin(folder, home, layout, files)
 

@@ -24,10 +24,11 @@ from onnx_mps.integrations.transformers.folders import Folder, HubFolder
 from onnx_mps.integrations.transformers.layouts import GENAI_CONFIG, Layout
 from onnx_mps.integrations.transformers.split_decoders import Interface, part
 
-# The files of tokenizers and processors, which a runtime expects beside the model.
+# The files of tokenizers, processors and sentence-transformers' further modules, which runtimes expect.
 _COMPANIONS = (
     "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.spm",
     "*.tiktoken", "chat_template.*", "*processor_config.json", "normalizer.json", "quant*_config.json",
+    "modules.json", "*sentence*.json", "*_Pooling/config.json", "*_Dense/*.json", "*_Dense/*.safetensors",
 )  # fmt: skip
 # `Trainer` turns the cache off for training, and other runtimes would then generate without it.
 _NOT_SAVED = ("use_cache", "transformers_version", "_name_or_path", "_from_model_config")
@@ -47,12 +48,8 @@ class Origin:
         self.loaded: dict[str, Json] = {}
         self.interfaces: list[Interface] = []
         self._folder = folder
-        self._companions = {
-            posixpath.basename(name): name
-            for name in folder.names
-            if posixpath.dirname(name) == home
-            and any(fnmatch.fnmatch(posixpath.basename(name), pattern) for pattern in _COMPANIONS)
-        }
+        # An export in a subfolder often leaves the tokenizer at the top.
+        self._companions = _companions_in(folder, home) or _companions_in(folder, "")
         # A local folder may be gone by the time of saving. A hub's files are not downloaded before they are needed.
         self._read = {} if isinstance(folder, HubFolder) else {name: self._fetch(name) for name in self._companions}
 
@@ -65,10 +62,23 @@ class Origin:
         """A folder on disk with the tokenizer's files, downloaded if need be."""
         if not any(name.startswith(("tokenizer", "vocab")) or name.endswith(".model") for name in self._companions):
             raise ModelFileError(f"{self._folder.label!r} has no tokenizer.")
-        return [self._folder.fetch(name) for name in self._companions.values()][-1].parent
+        return [self._folder.fetch(name) for relative, name in self._companions.items() if "/" not in relative][
+            -1
+        ].parent
 
     def _fetch(self, name: str) -> bytes:
         return self._folder.fetch(self._companions[name]).read_bytes()
+
+
+def _companions_in(folder: Folder, home: str) -> dict[str, str]:
+    """Their names in the folder, by their names within `home`."""
+    inside = {posixpath.relpath(name, home or "."): name for name in folder.names}
+    return {
+        relative: name
+        for relative, name in inside.items()
+        if not relative.startswith("..")
+        and any(fnmatch.fnmatch(relative, each) and relative.count("/") == each.count("/") for each in _COMPANIONS)
+    }
 
 
 def current_settings(model: Any) -> dict[str, Json]:
@@ -88,6 +98,7 @@ def save_folder(model: Any, directory: str | os.PathLike[str]) -> None:
             for name, settings in _json_files(model, staged).items():
                 (staged / name).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
             for name, content in origin.companions(skipping=target).items():
+                (staged / name).parent.mkdir(exist_ok=True)
                 (staged / name).write_bytes(content)
             for path in [path for path in staged.rglob("*") if path.is_file()]:
                 destination = target / path.relative_to(staged)

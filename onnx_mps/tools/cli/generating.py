@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoTokenizer, TextStreamer
 
 from onnx_mps.errors import InputError, ModelFileError
-from onnx_mps.integrations.transformers.loading import from_pretrained
+from onnx_mps.integrations.transformers.pretrained import from_pretrained
 from onnx_mps.mps.devices import choose_device
 from onnx_mps.text import printable
 

@@ -1,6 +1,7 @@
 """Which files are chosen and downloaded, and what is never run."""
 
 import json
+import pickle
 import shutil
 
 import huggingface_hub
@@ -83,7 +84,8 @@ def test_only_the_needed_files_are_downloaded(folder, tmp_path, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: Folder(folder).names)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert onnx_mps.from_pretrained("someone/tiny", "model_q4.onnx", revision="v2")(ids(3)).logits.shape[:2] == (2, 3)
+    loaded = onnx_mps.from_pretrained("someone/tiny", "model_q4.onnx", revision="v2", token="made-up token")
+    assert loaded(ids(3)).logits.shape[:2] == (2, 3) and b"made-up token" not in pickle.dumps(loaded)
     needed = {"config.json", "generation_config.json", "onnx/model_q4.onnx", "onnx/model_q4.onnx_data"}
     assert set(Folder(tmp_path / "cache").names) == needed
 

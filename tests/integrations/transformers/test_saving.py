@@ -84,6 +84,17 @@ def test_the_folder_is_whole_after_its_source_is_gone(built, tmp_path):
     torch.testing.assert_close(dict(onnx_mps.from_pretrained(tmp_path / "saved")(ids(4))), dict(model(ids(4))))
 
 
+@pytest.mark.parametrize("name", ["gpt2", "t5", "masked"])
+def test_added_tokens_are_used_and_saved(built, name, tmp_path):
+    model = onnx_mps.from_pretrained(built(name)[0])
+    model.resize_token_embeddings(70, mean_resizing=False)
+    assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    model.save_pretrained(tmp_path)
+    reopened, batch = onnx_mps.from_pretrained(tmp_path), {"input_ids": ids(4) + 6, "labels": ids(4) + 6}
+    assert reopened.config.vocab_size == model(**batch).logits.shape[2] == 70
+    torch.testing.assert_close(reopened(**batch).logits, model(**batch).logits)
+
+
 def test_links_are_replaced_and_a_tokenizer_is_kept(built, tmp_path):
     source = shutil.copytree(built("gpt2")[0], tmp_path / "blobs")
     save_tokenizer(source)

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 from torch import nn
-from transformers import BatchEncoding, Trainer, TrainingArguments
+from transformers import BatchEncoding, Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
 
 import onnx_mps
 from tests.integrations.transformers.folders import WIDTH, ids, mask
@@ -129,6 +129,19 @@ def test_checkpointing_keeps_less_and_changes_no_gradient(built, name):
         gradients.append(torch.autograd.grad(loss, model.get_input_embeddings().weight))
     assert kept[1] < kept[0]
     torch.testing.assert_close(*gradients)
+
+
+def test_seq2seq_trainer_predicts_by_generating(built, tmp_path):
+    folder, original = built("t5")
+    batch = labelled("t5")
+    rows = [{key: value[row] for key, value in batch.items()} for row in range(2)]
+    arguments = Seq2SeqTrainingArguments(tmp_path, predict_with_generate=True, generation_max_length=6, use_cpu=True)
+    ours, theirs = (
+        Seq2SeqTrainer(model, arguments).predict(rows)
+        for model in (onnx_mps.from_pretrained(folder), copy.deepcopy(original))
+    )
+    assert ours.predictions.tolist() == theirs.predictions.tolist()
+    assert ours.metrics["test_loss"] == pytest.approx(theirs.metrics["test_loss"], rel=1e-4)
 
 
 def test_label_smoothing_shifts_a_decoders_labels(built, tmp_path):

@@ -1,0 +1,49 @@
+"""`from_pretrained`. It can be imported without transformers, which is an extra."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from onnx_mps.api import load
+from onnx_mps.errors import InputError
+from onnx_mps.integrations.transformers.folders import open_folder
+from onnx_mps.integrations.transformers.layouts import choose_layout
+
+if TYPE_CHECKING:
+    from onnx_mps.integrations.transformers.base import OnnxPreTrainedModel
+
+
+def from_pretrained(
+    folder_or_id: str | os.PathLike[str],
+    file_name: str | Sequence[str] | None = None,
+    *,
+    subfolder: str = "",
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
+    **load_options: Any,
+) -> OnnxPreTrainedModel:
+    """Open a folder of optimum, transformers.js or onnxruntime-genai as a transformers model, on the CPU.
+
+    folder_or_id: a folder, or the name of a repository on the Hugging Face hub.
+    file_name: the ONNX file to use, such as "model_q4.onnx". One part of an encoder-decoder brings the others of its
+        variant with it, and a list names the parts one by one.
+    subfolder: where in the folder to look.
+    revision, token, cache_dir, local_files_only: as in huggingface_hub.
+    load_options: as in `load`.
+    """
+    if find_spec("transformers") is None:
+        raise ImportError("from_pretrained needs transformers. Install it with: pip install 'onnx-mps[transformers]'")
+    if unknown := load_options.keys() - inspect.signature(load).parameters.keys():
+        raise InputError(f"from_pretrained has no option {min(unknown)!r}. For a device or a dtype, call `.to()`.")
+    from onnx_mps.integrations.transformers.loading import build_model
+
+    folder = open_folder(
+        folder_or_id, revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only
+    )
+    return build_model(folder, choose_layout(folder, file_name, subfolder), load_options)
