@@ -29,13 +29,14 @@ class Precision:
     """wide: the nodes that keep float32.
 
     masks: values that may hold a mask's finite "minus infinity", which must stay finite when it is narrowed.
+    learned: the values that depend on a weight.
     """
 
     def __init__(self, graph: Graph, layers: Container[Node]) -> None:
         self.wide: set[Node] = set()
         self.masks: set[Value] = set()
         self._exact: set[Value] = set()
-        self._learned: set[Value] = set()
+        self.learned: set[Value] = set()
         self._steps_left: dict[Value, int] = {}
         self._layers = layers
         nodes = list(graph.walk())
@@ -59,8 +60,8 @@ class Precision:
 
     def _follow(self, node: Node) -> None:
         inputs = node.present_inputs
-        if node.subgraphs or any(value in self._learned or (value.data and not value.is_constant) for value in inputs):
-            self._learned.update(node.outputs)
+        if node.subgraphs or any(value in self.learned or (value.data and not value.is_constant) for value in inputs):
+            self.learned.update(node.outputs)
         if not self._can_be_wide(node):
             return
         is_exact = all(map(self._is_exact, inputs)) and not (node.operator and node.operator.random)
@@ -88,7 +89,7 @@ class Precision:
     def _counts_with_floats(self, node: Node) -> bool:
         """Whether it makes an integer of a float input, such as a timestep that indexes a table."""
         is_to_integer = node.kind == "Cast" and node.output.dtype in (TensorProto.INT64, TensorProto.INT32)
-        return is_to_integer and node.output not in self._learned
+        return is_to_integer and node.output not in self.learned
 
     def _widen_sources(self, reader: Node) -> None:
         """Everything on the way to `reader`, back to the last learned layer."""
@@ -98,7 +99,7 @@ class Precision:
             if not self._can_be_wide(node):
                 continue
             is_arithmetic = node.kind in ELEMENTWISE or node.kind in MOVING or node is reader
-            if node.output in self._learned and not (is_arithmetic and node.stack == reader.stack):
+            if node.output in self.learned and not (is_arithmetic and node.stack == reader.stack):
                 continue
             self.wide.add(node)
             sources = {value.producer for value in node.present_inputs if value.producer and value.dtype in FLOATS}

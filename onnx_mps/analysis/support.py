@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from onnx import TensorProto, TypeProto
+from torch import nn
 
 from onnx_mps.errors import UnsupportedError
-from onnx_mps.importer.converters import converted_module
 from onnx_mps.ir import INTERNAL, Graph, Node
 from onnx_mps.ir.operators import CUSTOM, Operator
 from onnx_mps.ir.schemas import find_schema, node_proto
@@ -38,6 +38,12 @@ def needs_reference(node: Node) -> bool:
 
 def unsupported(graph: Graph) -> list[tuple[Node, str]]:
     return [(node, cause) for node in graph.walk() for cause in _causes(node)]
+
+
+def converted_module(node: Node) -> nn.Module | None:
+    """The module that an onnx2torch converter made for the node, if one did."""
+    module = node.attributes.get("module")
+    return module if isinstance(module, nn.Module) else None
 
 
 def require_support(graph: Graph) -> None:

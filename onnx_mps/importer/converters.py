@@ -17,11 +17,6 @@ from onnx_mps.ir.schemas import type_proto
 CONVERTED = "onnx_converted"  # the child that holds the converters' modules
 
 
-def converted_module(node: Node) -> nn.Module | None:
-    module = node.attributes.get("module")
-    return module if isinstance(module, nn.Module) else None
-
-
 def apply_converters(graph: Graph) -> dict[str, list[int | None]]:
     """Returns, by the name of each served node's output, which of the node's inputs its module takes."""
     served: dict[str, list[int | None]] = {}

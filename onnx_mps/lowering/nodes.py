@@ -15,8 +15,8 @@ from onnx_mps.analysis import symbols
 from onnx_mps.analysis.binding import bind, input_forms
 from onnx_mps.analysis.kinds import GROWING, SIZE_KEEPING
 from onnx_mps.analysis.placement import METADATA, Location, host_only_reason
-from onnx_mps.analysis.support import needs_reference
-from onnx_mps.importer.converters import CONVERTED, converted_module
+from onnx_mps.analysis.support import converted_module, needs_reference
+from onnx_mps.importer.converters import CONVERTED
 from onnx_mps.ir import INTERNAL, Node, Value
 from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS
 from onnx_mps.ir.facts import Symbol

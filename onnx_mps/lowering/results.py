@@ -18,15 +18,17 @@ _FRESH = (ELEMENTWISE - {"Cast", "CastLike", "Ceil", "Clip", "Floor", "Round", "
 
 def results_of(builder: GraphBuilder, outputs: list[Value]) -> list[fx.Node]:
     results: list[fx.Node] = []
-    holders: dict[Value, list[fx.Node]] = {}
+    holders: dict[Value | None, list[fx.Node]] = {}
     for value in outputs:
         result, sources = builder.tensor(value, DEVICE), _possible_sources(builder, value)
-        others = list(dict.fromkeys(other for source in sources for other in holders.get(source, ())))
+        # Blocks share their work on anything but weights as the model runs. None stands for all of that.
+        keys = [source if source in builder.shared.precision.learned else None for source in sources]
+        others = list(dict.fromkeys(other for source in keys for other in holders.get(source, ())))
         if any(source.data is not None for source in sources):
             result = builder.call(runtime.copy_of, result)
         elif others or value.facts.containers:
             result = builder.call(runtime.apart_from, result, others)
-        for source in sources:
+        for source in dict.fromkeys(keys):
             holders.setdefault(source, []).append(result)
         results.append(builder.call(runtime.as_float8, result, value.dtype) if value.dtype in FLOAT8_VIEWS else result)
     return results

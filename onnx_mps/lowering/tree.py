@@ -122,6 +122,12 @@ class Tree:
             path.append(step)
         return ".".join(path)
 
+    def can_be_block(self, path: str) -> bool:
+        """Whether no layer or weight stands at the path, or on the way to it."""
+        steps = path.split(".")
+        entries = (self.find(".".join(steps[: depth + 1])) for depth in range(len(steps)))
+        return self.place(steps) == path and not any(entry and entry.layer for entry in entries)
+
     def _add_layers(self, nodes: list[Node]) -> None:
         specs = {node: spec for node in nodes if (spec := layer_spec(node))}
         held = {value for spec in specs.values() for _, value in spec.weights}

@@ -17,7 +17,6 @@ from onnx_mps.nn.block import Block, Traits, class_for
 from onnx_mps.nn.calling import Port, bind_inputs
 from onnx_mps.nn.checkpointing import repeated_blocks, set_checkpointing
 from onnx_mps.nn.on_mps import reading_results, running
-from onnx_mps.nn.running import one_pass
 from onnx_mps.nn.storage.pickling import FORMAT
 from onnx_mps.nn.ties import untie_where_different
 from onnx_mps.text import attribute_name, unique
@@ -62,7 +61,7 @@ class OnnxModule(Block):
     def _onnx_run(self, given: Sequence[Any], extra: Sequence[Any], named: Mapping[str, Any]) -> Any:
         inputs = bind_inputs(self.onnx_inputs, given, extra, named, self._onnx_code.unread_inputs)
         with running(self._onnx_kept, self.device):
-            return one_pass(Block.forward, self, *inputs)
+            return Block.forward(self, *inputs)
 
     def run_numpy(self, feeds: Mapping[str, Any]) -> list[Any]:
         """Inputs by name to a list of NumPy outputs, without gradients."""

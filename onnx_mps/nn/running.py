@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from onnx_mps.nn.layers.dispatch import call_layer
+from onnx_mps.mps.workarounds.threads import memo_of_pass
+from onnx_mps.nn.layers.dispatch import call_layer, is_watched
+
+_MOST_REMEMBERED = 16
+_WITHOUT_SETTINGS = {nn.SiLU: F.silu, nn.ReLU: F.relu, nn.Mish: F.mish}
 
 
 def fetch(module: Any, path: tuple[str, ...]) -> Any:
@@ -35,35 +39,14 @@ def without_autocast(function: Callable[..., Any], /, *arguments: Any, **keyword
         return function(*arguments, **keywords)
 
 
-class _Pass(threading.local):
-    """While a model runs: for each function, its last calls as (arguments, versions of their tensors, result)."""
-
-    calls: dict[Callable[..., Any], list[tuple[Any, list[int], Any]]] | None = None
-
-
-_PASS = _Pass()
-_MOST_REMEMBERED = 16
-
-
-def one_pass(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Run a model's code, during which `reuse` remembers."""
-    if torch.compiler.is_compiling():
-        return function(*arguments)
-    outer, _PASS.calls = _PASS.calls, {}
-    try:
-        return function(*arguments)
-    finally:
-        _PASS.calls = outer
-
-
 def reuse(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     """The function's result, which an earlier block may have computed from these very tensors.
 
     So each layer can take the mask that the original's takes, and yet the mask is prepared once.
     """
-    if torch.compiler.is_compiling() or _PASS.calls is None:
+    if torch.compiler.is_compiling():
         return function(*arguments, **keywords)
-    given, calls = (*arguments, *keywords.items()), _PASS.calls.setdefault(function, [])
+    given, calls = (*arguments, *keywords.items()), memo_of_pass().setdefault((reuse, function), [])
     for earlier, versions, result in calls:
         if _are_same(earlier, given) and versions == _versions((given, result)):
             return result
@@ -72,6 +55,12 @@ def reuse(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> 
     if not any(tensor.requires_grad for tensor in _tensors(given)):
         calls[:] = [(given, _versions((given, result)), result), *calls[: _MOST_REMEMBERED - 1]]
     return result
+
+
+def reuse_activation(layer: nn.Module, x: Tensor) -> Any:
+    """`call_layer`, where many blocks activate one input alike, as a U-Net's do with the time."""
+    function = _WITHOUT_SETTINGS.get(type(layer))
+    return call_layer(layer, x) if function is None or layer.inplace or is_watched(layer) else reuse(function, x)
 
 
 def _are_same(first: Any, second: Any) -> bool:

@@ -99,6 +99,16 @@ class Grower:
             self.values[name] = first
 
 
+def scatter_over_scopes(model, rng):
+    """Names as an exporter might give them, but with scopes that are entered and left at random."""
+    stack = []
+    for node in model.graph.node:
+        if rng.random() < 0.5:
+            stack = stack[: rng.integers(len(stack) + 1)]
+            stack += rng.choice(["a", "a_1", "b", "0", "1", "layers.0", "layers.1"], rng.integers(3)).tolist()
+        node.name = "/".join(["", *stack, node.output[0]]) if rng.random() < 0.9 else ""
+
+
 @pytest.mark.parametrize("seed", range(25))
 def test_random_graphs_agree(seed, accelerator):
     grower = Grower(seed)
@@ -106,6 +116,8 @@ def test_random_graphs_agree(seed, accelerator):
         grower.grow()
     read = {name for node in grower.nodes for name in node.input}
     model = grower.model(grower.nodes, [name for name in grower.values if name not in read])
+    if seed % 5:
+        scatter_over_scopes(model, grower.rng)
     for device, options in (("cpu", {"optimize": False}), (accelerator, {}), (accelerator, {"trainable": False})):
         module = onnx_mps.load(model, **options).to(device)
         for feeds in grower.feeds:

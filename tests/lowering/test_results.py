@@ -50,6 +50,12 @@ def test_changing_a_result_changes_nothing_else(body, trainable, device):
     torch.testing.assert_close(results(), expected)
 
 
+def test_two_blocks_that_share_their_work_do_not_share_their_results():
+    model = model_of("y = Neg(x)  z = Neg(x)")
+    model.graph.node[0].name, model.graph.node[1].name = "/first/Neg", "/second/Neg"
+    assert not np.shares_memory(*onnx_mps.load(model).run_numpy(FEEDS))
+
+
 def test_results_that_are_apart_are_not_copied(counts):
     module = onnx_mps.load(model_of("y = Tanh(x)  z = ReduceSum(y)")).to("mps")
     x = torch.ones(3, device="mps")

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import reduce
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from torch import fx
 
@@ -15,9 +15,9 @@ from onnx_mps.importer.scopes import ExportedModules, Stack
 from onnx_mps.lowering import program
 from onnx_mps.lowering.builder import SOURCE, STACK
 from onnx_mps.lowering.layer_specs import LayerSpec
-from onnx_mps.lowering.outline.nodes import NodeFacts
+from onnx_mps.lowering.outline.nodes import NodeFacts, is_pure
 from onnx_mps.lowering.program import Program
-from onnx_mps.lowering.tree import is_under
+from onnx_mps.lowering.tree import Tree, is_under
 
 _LONGEST_SHARED = 3  # steps from an activation that a block is given, to a result that its peers share
 
@@ -63,13 +63,13 @@ class Calls:
     """
 
     def __init__(
-        self, graph: fx.Graph, path: str, facts: NodeFacts, exported: ExportedModules, inlined: set[str]
+        self, graph: fx.Graph, path: str, tree: Tree, facts: NodeFacts, exported: ExportedModules, inlined: set[str]
     ) -> None:
         self.root = Call(path, None)
         self.owner: dict[fx.Node, Call] = {}
         self.ambiguous: set[str] = set()
         self.is_stale = False
-        self._facts, self._exported = facts, exported
+        self._tree, self._facts, self._exported = tree, facts, exported
         scoped = [node for node in graph.nodes if STACK in node.meta and node not in facts.floating]
         stacks = {
             stack: tuple(scope for scope in stack if is_under(scope, path) and scope not in inlined)
@@ -144,12 +144,14 @@ class Calls:
             left = [call for call in callers if call not in chain and any(call in each for each in chains.values())]
             pairs = ((own, twin) for own in reversed(left) for twin in reversed(chain) if twin not in callers)
             pair = next((pair for pair in pairs if _kind_of(pair[0]) == _kind_of(pair[1])), None)
-            if pair and self._follows_from_arguments(node, pair[0], _LONGEST_SHARED):
+            if pair and is_pure(node) and self._follows_from_arguments(node, pair[0], _LONGEST_SHARED):
                 others[pair].append(user)
         for (own, twin), users in others.items():
+            node.meta[program.REUSED] = True
             with node.graph.inserting_before(min(users)):
                 copy = node.graph.node_copy(node)
             inner = [twin.path + call.path.removeprefix(own.path) for call in callers[callers.index(own) + 1 :]]
+            inner = list(takewhile(self._tree.can_be_block, inner))
             copy.meta[STACK] = (*(call.path for call in twin.chain() if call.path), *inner)
             self.owner[copy] = twin
             self.is_stale |= bool(inner)

@@ -88,7 +88,13 @@ class NodeFacts:
 
 
 def _is_cheap(node: fx.Node) -> bool:
-    return SOURCE not in node.meta or node.meta.get(program.PLACE) == HOST
+    return SOURCE not in node.meta or (node.meta.get(program.PLACE) == HOST and is_pure(node))
+
+
+def is_pure(node: fx.Node) -> bool:
+    """Whether it gives the same result whenever it is given the same arguments."""
+    source = node.meta.get(SOURCE)
+    return source is None or (source.operator is not None and not source.operator.random)
 
 
 def repeated_work(graph: fx.Graph, facts: NodeFacts) -> set[fx.Node]:
@@ -99,11 +105,9 @@ def repeated_work(graph: fx.Graph, facts: NodeFacts) -> set[fx.Node]:
     numbers: dict[fx.Node, Hashable] = {}
     alike: dict[Hashable, list[fx.Node]] = defaultdict(list)
     for node in graph.nodes:
-        source = node.meta.get(SOURCE)
-        is_pure = source is None or (source.operator is not None and not source.operator.random)
         if node in facts.floating:
             numbers[node] = node.target if node.op == "get_attr" else None
-        elif node.op != "call_function" or node in facts.learned or not is_pure:
+        elif node.op != "call_function" or node in facts.learned or not is_pure(node):
             numbers[node] = node
         else:
             group = alike[node.target, repr(fx.node.map_arg((node.args, node.kwargs), lambda a: id(numbers[a])))]

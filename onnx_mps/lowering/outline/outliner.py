@@ -55,7 +55,7 @@ class _Attempt:
                 copy.meta[program.REUSED] = True
 
     def _graph(self, flat: fx.Graph, path: str) -> fx.Graph:
-        calls = Calls(flat, path, self.facts, self.exported, self.inlined)
+        calls = Calls(flat, path, self.tree, self.facts, self.exported, self.inlined)
         self.failed |= calls.ambiguous
         for node in repeated_work(flat, self.facts):
             node.meta[program.REUSED] = True

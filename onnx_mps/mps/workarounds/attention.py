@@ -119,7 +119,7 @@ def _once_a_pass(compute: Callable[[], Tensor], q: Tensor, mask: Tensor | None, 
         # Layers often get views of their own, so the memory identifies a mask. The memo keeps it from being reused.
         version = None if mask.is_inference() else mask._version
         key = (*settings, mask.data_ptr(), mask.shape, mask.stride(), mask.dtype, version)
-    memo = memo_of_pass()
+    memo = memo_of_pass().setdefault("masks", {})
     key = (*key, torch.is_inference_mode_enabled())
     if key not in memo:
         # Only the latest few stay, or a model with a mask for each layer would hold them all.

@@ -12,40 +12,50 @@ import torch
 device_lock = threading.RLock()
 
 
-class _Pass:
-    """A call of a module on mps, with the calls of its blocks. It holds the lock, and results that it may reuse."""
+class _Thread(threading.local):
+    """depth: how many calls of modules this thread is in. memo: results that those calls may reuse."""
 
     def __init__(self) -> None:
         self.depth = 0
-        self.thread: int | None = None
         self.memo: dict[Any, Any] = {}
 
+
+_THREAD = _Thread()
+
+
+class _Pass:
+    """A call of a module, with the calls of its blocks."""
+
     def __enter__(self) -> None:
-        device_lock.acquire()
-        self.depth += 1
-        self.thread = threading.get_ident()
+        _THREAD.depth += 1
 
     def __exit__(self, *error: object) -> None:
-        self.depth -= 1
-        if self.depth == 0:
-            self.thread = None
-            self.memo.clear()
+        _THREAD.depth -= 1
+        if _THREAD.depth == 0:
+            _THREAD.memo.clear()
+
+
+class _LockedPass(_Pass):
+    def __enter__(self) -> None:
+        device_lock.acquire()
+        _Pass.__enter__(self)
+
+    def __exit__(self, *error: object) -> None:
+        _Pass.__exit__(self)
         device_lock.release()
 
 
-_PASS = _Pass()
-_NOTHING = contextlib.nullcontext()
+_PASS, _LOCKED_PASS, _NOTHING = _Pass(), _LockedPass(), contextlib.nullcontext()
 
 
 def using_device(on_mps: bool) -> contextlib.AbstractContextManager[None]:
-    """The context to run a module in. On other devices it does nothing, so threads run in parallel there."""
-    if not on_mps or torch.compiler.is_compiling():
-        return _NOTHING
+    """The context to run a module in. On other devices it takes no lock, so threads run in parallel there."""
     # Autograd's own thread runs checkpointed blocks again, while the thread that waits for it may hold the lock.
-    in_backward = torch._C._current_graph_task_id() != -1
-    return _NOTHING if in_backward else _PASS
+    if torch.compiler.is_compiling() or torch._C._current_graph_task_id() != -1:
+        return _NOTHING
+    return _LOCKED_PASS if on_mps else _PASS
 
 
 def memo_of_pass() -> dict[Any, Any]:
     """A dictionary that lasts until the outermost module call returns. Outside a call it is a new one each time."""
-    return _PASS.memo if _PASS.thread == threading.get_ident() else {}
+    return _THREAD.memo if _THREAD.depth else {}
