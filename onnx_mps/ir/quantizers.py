@@ -50,6 +50,9 @@ QLINEAR = {
     "com.microsoft.QLinearWhere": QLinearForm("Where", slice(1, 5, 3), 7),
 }
 
+# Of QEmbedLayerNormalization: where the codes, scale and zero point are of its three tables, its gamma and its beta.
+EMBEDDING_TENSORS = tuple((position, position + 6, position + 11) for position in range(2, 7))
+
 
 def float_name(name: str) -> str:
     """What a quantised tensor was called in the float model: `fc.weight_quantized` was `fc.weight`."""

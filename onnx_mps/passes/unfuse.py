@@ -66,7 +66,7 @@ def _is_product(value: Value | None) -> bool:
     return bool(value and value.producer and value.producer.kind == "MatMul")
 
 
-def _embeddings(node: Node, editor: Editor) -> None:
+def open_embeddings(node: Node, editor: Editor) -> None:
     ids, segment_ids, words, positions, segments, gamma, beta, mask, position_ids = map(node.input, range(9))
     if position_ids is None:
         length = editor.add("Gather", editor.add("Shape", ids), constant(1, "int64"))
@@ -121,7 +121,7 @@ _RULES = {
     "Attention": _attention,
     "BiasAdd": _bias_add,
     "BiasGelu": _bias_gelu,
-    "EmbedLayerNormalization": _embeddings,
+    "EmbedLayerNormalization": open_embeddings,
     "FastGelu": _bias_gelu,
     "FusedConv": _activated,
     "FusedGemm": _activated,

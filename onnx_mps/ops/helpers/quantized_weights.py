@@ -31,6 +31,7 @@ class WeightFormat(NamedTuple):
     shape: of the weight as it is stored.
     block_size: how many elements share a scale. With 0 a whole channel does.
     transposed: the matrix is stored as MatMul reads it, which is the transpose of what `nn.Linear` holds.
+    zeros_outside: a row outside the table reads as zeros, as in GatherBlockQuantized, and is no error.
     """
 
     scheme: Literal["linear", "nbits", "fp4", "nf4"]
@@ -40,6 +41,7 @@ class WeightFormat(NamedTuple):
     onnx_type: int = TensorProto.UINT8
     axis: int = 0
     transposed: bool = False
+    zeros_outside: bool = False
 
     @property
     def layer_shape(self) -> tuple[int, ...]:

@@ -95,13 +95,22 @@ def quantized_rows(
     if format.scheme == "nbits":
         zeros = None if zero_point is None else unpacked(zero_point)
         rows = nbits_rows(format, unpacked(codes), scale, zeros, None, dtype, chosen.long())
-    elif isinstance(codes, Packed) and format.block_size >= 16 and format.block_size.bit_count() == 1:
-        rows = gather_block_quantized(codes, chosen, scale, zero_point, block_size=format.block_size).to(dtype)
+    elif format.zeros_outside:
+        settings = {"block_size": format.block_size, "input_types": (format.onnx_type,)}
+        rows = gather_block_quantized(codes, chosen, scale, zero_point, **settings).to(dtype)  # type: ignore[arg-type]
     else:
         if scale.numel() > 1 and (format.block_size or format.axis == 0):
             scale, zero_point = scale[chosen], None if zero_point is None else unpacked(zero_point)[chosen]
-        rows = dequantized(format, unpacked(codes)[chosen], scale, zero_point, None, dtype)
+        rows = dequantized(format, _chosen_codes(format, codes, chosen), scale, zero_point, None, dtype)
     return rows.reshape(*indices.shape, columns)
+
+
+def _chosen_codes(format: WeightFormat, codes: Tensor | Packed, chosen: Tensor) -> Tensor | Packed:
+    """Packed rows that end with a byte are looked up as they are, and the rest of the table is not touched."""
+    rows, columns = format.shape
+    if not isinstance(codes, Packed) or columns * format.bits % 8:
+        return unpacked(codes)[chosen]
+    return Packed(codes.data.reshape(rows, -1)[chosen].flatten(), (chosen.shape[0], columns), codes.onnx_type)
 
 
 @op(

@@ -13,7 +13,7 @@ from onnx_mps.analysis.binding import run_on_host
 from onnx_mps.ir import Node, Role, Value, constant
 from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.facts import Facts
-from onnx_mps.ir.quantizers import DEQUANTIZE, QLINEAR, QUANTIZE, float_name, float_node_name
+from onnx_mps.ir.quantizers import DEQUANTIZE, EMBEDDING_TENSORS, QLINEAR, QUANTIZE, float_name, float_node_name
 from onnx_mps.ops.standard.integer_codes import real_values
 from onnx_mps.passes.dequantize.activations import restore_activation
 from onnx_mps.passes.dequantize.values import FloatValues, contents
@@ -134,6 +134,12 @@ def _attention(floats: FloatValues, node: Node, editor: Editor) -> None:
     _replace_keeping_outputs(node, "Attention", [*operands, node.input(2), node.input(5), node.input(8)])
 
 
+def _fused_embeddings(floats: FloatValues, node: Node, editor: Editor) -> None:
+    stored = [[node.input(position) for position in positions] for positions in EMBEDDING_TENSORS]
+    tensors = [codes and scale and floats.of(editor, codes, scale, zero_point) for codes, scale, zero_point in stored]
+    _replace_keeping_outputs(node, "EmbedLayerNormalization", [*node.inputs[:2], *tensors, node.input(7)])
+
+
 def _lstm(floats: FloatValues, node: Node, editor: Editor) -> None:
     def weight(codes: Value, scale: Value, zero_point: Value) -> Value:
         def read() -> Tensor:
@@ -196,4 +202,5 @@ RULES: dict[str, Callable[[FloatValues, Node, Editor], None]] = {
     "com.microsoft.MatMulIntegerToFloat": _integer_matmul_to_float,
     "com.microsoft.MatMulNBits": _matmul_blocks,
     "com.microsoft.QAttention": _attention,
+    "com.microsoft.QEmbedLayerNormalization": _fused_embeddings,
 }

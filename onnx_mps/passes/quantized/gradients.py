@@ -95,7 +95,7 @@ def _granularity(node: Node) -> dict[str, int]:
     return {name: node.attributes[name] for name in ("axis", "block_size") if name in node.attributes}
 
 
-def _copy(node: Node, inputs: Sequence[Value | None], editor: Editor) -> list[Value]:
+def add_copy(node: Node, inputs: Sequence[Value | None], editor: Editor) -> list[Value]:
     """Insert the same operator, of the same opset, on other inputs."""
     outputs = [Value("") for _ in node.outputs]
     copy = Node(node.op, inputs, outputs, dict(node.attributes), node.domain, node.opset, node.origins, node.scope)
@@ -110,7 +110,7 @@ def _pass_codes(node: Node, editor: Editor, codes: slice) -> None:
     inputs[codes] = [_tracked(value, editor) for value in inputs[codes]]
     if inputs == node.inputs:
         return
-    results = _copy(node, inputs, editor)
+    results = add_copy(node, inputs, editor)
     results = [editor.add(_PLAIN, value, to=value.dtype) if value.dtype in BYTES else value for value in results]
     for old, new in zip(node.outputs, results):
         new.name, new.facts = old.name, old.facts
@@ -120,14 +120,14 @@ def _pass_codes(node: Node, editor: Editor, codes: slice) -> None:
 def _dequantize(node: Node, editor: Editor) -> None:
     codes = _tracked(node.inputs[0], editor)
     if codes is not node.inputs[0]:
-        editor.become(_VALUES, _copy(node, node.inputs, editor)[0], codes, node.inputs[1], **_granularity(node))
+        editor.become(_VALUES, add_copy(node, node.inputs, editor)[0], codes, node.inputs[1], **_granularity(node))
 
 
 def _interpolate(node: Node, editor: Editor) -> None:
     """Resize rounds integers, so the codes come from one Resize and their gradient from another."""
     codes = _tracked(node.inputs[0], editor)
     if codes is not node.inputs[0] and node.output.dtype in BYTES:
-        exact, smooth = (_copy(node, [x, *node.inputs[1:]], editor)[0] for x in (node.inputs[0], codes))
+        exact, smooth = (add_copy(node, [x, *node.inputs[1:]], editor)[0] for x in (node.inputs[0], codes))
         editor.become(_PLAIN, editor.add(_TRACKED, exact, smooth, constant(1, "float32")), to=node.output.dtype)
 
 

@@ -10,7 +10,8 @@ from collections.abc import Callable
 
 from onnx_mps.analysis.kinds import QUANTIZED
 from onnx_mps.ir import INTERNAL, Graph, Node, Value
-from onnx_mps.ir.quantizers import DEQUANTIZE, QLINEAR
+from onnx_mps.ir.editing import set_inputs
+from onnx_mps.ir.quantizers import DEQUANTIZE, EMBEDDING_TENSORS, QLINEAR
 from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.quantized.building import (
     CONV,
@@ -36,6 +37,7 @@ from onnx_mps.passes.quantized.weights import (
     produced_by,
     stored_size,
 )
+from onnx_mps.passes.unfuse import open_embeddings
 from onnx_mps.passes.weights import learned_shape, lies_along, reshaped
 
 _ROUND = f"{INTERNAL}.DynamicFakeQuantize"
@@ -49,6 +51,7 @@ def recognize_integer_products(graph: Graph) -> None:
 def recognize_quantized_layers(graph: Graph) -> None:
     if not any(node.kind in QUANTIZED for node in graph.walk()):
         return
+    rewrite(graph, _open_fused_embeddings)
     had_qlinear_layers = False
 
     def visit(node: Node, editor: Editor) -> None:
@@ -125,6 +128,15 @@ def _dequantized_rows(node: Node, editor: Editor) -> None:
         return
     if stored_size(node.input(1)) == 1 and (table := linear_weight(gather.inputs[0], node.input(1), node.input(2))):
         replace_by_layer(editor, add_embedding(editor, gather.present_inputs[1], table), gather)
+
+
+def _open_fused_embeddings(node: Node, editor: Editor) -> None:
+    """QEmbedLayerNormalization holds three tables. They become Gather nodes behind DequantizeLinear nodes."""
+    if node.kind == "com.microsoft.QEmbedLayerNormalization":
+        stored = [[node.input(position) for position in positions] for positions in EMBEDDING_TENSORS]
+        floats = [tensors[0] and editor.add("DequantizeLinear", *tensors) for tensors in stored]
+        set_inputs(node, [*node.inputs[:2], *floats, node.input(7)])
+        open_embeddings(node, editor)
 
 
 # Dynamic quantisation.

@@ -10,6 +10,7 @@ from onnx_mps.ir.dtypes import CODED_FLOATS
 from onnx_mps.ir.quantizers import DEQUANTIZE, QUANTIZE, code_range
 from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.fuse.matching import number_in
+from onnx_mps.passes.quantized.gradients import add_copy
 from onnx_mps.passes.quantized.weights import dequantizing_node, produced_by
 
 FAKE_QUANTIZE = f"{INTERNAL}.FakeQuantize"
@@ -22,19 +23,31 @@ def fold_quantize_pairs(graph: Graph) -> None:
 
 
 def _visit(node: Node, editor: Editor) -> None:
-    quantize = produced_by(node.inputs[0], *QUANTIZE) if node.kind in DEQUANTIZE else None
+    if node.kind not in DEQUANTIZE:
+        return
+    selections, codes = [], node.present_inputs[0]
+    # Files of QLinear operators pool and reshape their codes.
+    while codes.producer and codes.producer.kind in _SELECTING and len(codes.producer.outputs) == 1:
+        selections.append(codes.producer)
+        codes = codes.producer.present_inputs[0]
+    quantize = produced_by(codes, *QUANTIZE)
     if quantize is None or not dequantizing_node(node.output):
         return
-    x, code_type = quantize.present_inputs[0], quantize.output.dtype
+    x, steps = quantize.present_inputs[0], _steps(quantize, codes.dtype)
     if x.dtype != TensorProto.FLOAT or quantize.attributes.get("precision", 0) not in (0, TensorProto.FLOAT):
         return
-    steps = _steps(quantize, code_type)
-    if steps is None or steps != _steps(node, code_type):
+    if steps is None or steps != _steps(node, codes.dtype) or any(each.stack != node.stack for each in selections):
         return
-    if _is_rounded(x, steps, node):
+    if _is_rounded(x, steps, node) and not selections:
         editor.forward(x)
-    else:
+    elif not selections:
         editor.become(FAKE_QUANTIZE, x, **steps)
+    else:
+        y = editor.add(FAKE_QUANTIZE, x, **steps)
+        for selection in reversed(selections):
+            (y,) = add_copy(selection, [y, *selection.inputs[1:]], editor)
+        y.name = node.output.name
+        editor.forward(y)
 
 
 def _steps(node: Node, code_type: int | None) -> dict[str, float] | None:

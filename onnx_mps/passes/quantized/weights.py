@@ -167,7 +167,10 @@ def block_quantized_table(node: Node) -> QuantizedWeight | None:
     if shape is None or len(shape) != 2 or get("gather_axis", 0) not in (0, -2) or get("quantize_axis", 1) % 2 != 1:
         return None
     if table.dtype != TensorProto.UINT8:
-        return linear_weight(table, node.input(2), node.input(3), 1, block) if block else None
+        weight = linear_weight(table, node.input(2), node.input(3), 1, block)
+        if weight is None or not weight.format.block_size:
+            return None
+        return weight._replace(format=weight.format._replace(zeros_outside=True))
     reshape = produced_by(table, "Reshape")
     codes = reshape.inputs[0] if reshape else table
     return _nbits_weight(codes, node.input(2), node.input(3), (shape[0], shape[1] * 8 // bits), block, bits)

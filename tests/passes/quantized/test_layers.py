@@ -127,6 +127,27 @@ def test_a_table_and_the_head_that_is_tied_to_it(to, scales, layout, device):
     assert module.head.weight_quantized.numel() == (96 if to == TensorProto.UINT4 else 192)
 
 
+@pytest.mark.parametrize("to", [TensorProto.INT8, TensorProto.INT4])
+def test_a_row_outside_the_table_is_an_error(to, device):
+    weights = {"q": np.ones((6, 32), tensor_dtype_to_np_dtype(to)), "s": np.ones((6, 2), np.float32)}
+    nodes = [make_node("DequantizeLinear", ["q", "s"], ["w"], block_size=16), make_node("Gather", ["w", "x"], ["y"])]
+    inputs = {"x": np.array([6])}
+    with pytest.raises((onnx_mps.ExecutionError, torch.AcceleratorError), match="out of"):
+        onnx_mps.load(make_model(nodes, inputs, ["y"], weights)).to(device).run_numpy(inputs)
+
+
+def test_the_tables_of_a_fused_embedding(device):
+    shapes = {"words": (9, 8), "positions": (5, 8), "segments": (2, 8), "gamma": (8,), "beta": (8,)}
+    weights = {f"{name}.weight_quantized": codes(RNG, np.uint8, *shape) for name, shape in shapes.items()}
+    inputs = {"x": np.array([[1, 8, 3]], np.int32), "kinds": np.array([[0, 1, 1]], np.int32)}
+    names = [*inputs, *weights, "", *["s"] * 5, *["z"] * 5]
+    node = make_node("QEmbedLayerNormalization", names, ["y", "counts"], domain=MICROSOFT, epsilon=1e-5)
+    model = make_model([node], inputs, ["y"], weights | {"s": np.float32(0.01), "z": np.uint8(128)})
+    for dequantize in (False, True):
+        assert_matches_onnxruntime(model, inputs, device, dequantize=dequantize)
+        assert layers_of(onnx_mps.load(model, dequantize=dequantize)).keys() == {"words", "positions", "segments"}
+
+
 def test_a_bias_that_is_floored_at_run_time(device):
     """As onnxruntime's quantiser wrote a dynamic convolution before version 1.17."""
     weights = {"w": codes(RNG, np.uint8, 3, 2, 3), "ws": np.float32(0.05), "wz": np.uint8(128)}
