@@ -38,13 +38,13 @@ def _quantized(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Workl
     per_axis = (codes(*head), scales(512), codes(512), head, 0, 0, 0, 0, True)
     yield Workload("dequantize", "ResNet-18 weight, 512×512×3×3, int8 per axis", per_axis)
     yield Workload("fake_quantize", activations, (normal(*stem), 0.02, -128.0, 127.0))
-    bias = random_integers((512,), torch.int32, generator), scales(512), None, 1.0
+    bias = random_integers((512,), torch.int32, generator), scales(512), None
     layer = (normal(1), *per_axis[:3], 512 * 9, *bias)
     yield Workload("dequantize_layer", "ResNet-18 weight, 512×512×3×3, with its bias", layer)
     tokens_in = normal(128, 1536)
     yield Workload("dynamic_quantize", "MiniLM activations, 128×1536", (tokens_in,))
-    operands = (tokens_in, codes(1536, 384), scales(384), codes(384), 1)
-    yield Workload("dynamic_operands", "the same, with an int8 weight of 1536×384", operands)
+    operands = (tokens_in, codes(1536, 384), scales(384), codes(384), normal(384), True, [], 0.0, 0.0, False)
+    yield Workload("integer_layer", "the same, times an int8 weight of 1536×384", operands)
     nibbles = codes(4096 * 4096 // 2).view(torch.uint8)
     blocked = (nibbles, scales(128, 4096), None, [4096, 4096], 0, 32, 4, 0, True)
     yield Workload("dequantize", "4096×4096 weight, int4 in blocks of 32", blocked)

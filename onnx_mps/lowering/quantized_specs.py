@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from onnx_mps.ir import Node, Role, Value
-from onnx_mps.ir.dtypes import TORCH_TYPES
+from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS, TORCH_TYPES
 from onnx_mps.ops.helpers.quantized_products import Product, Window
 from onnx_mps.ops.helpers.quantized_weights import WeightFormat
 
@@ -28,8 +28,7 @@ Fields = tuple[type[nn.Module], tuple[tuple[str, Any], ...], tuple[tuple[str, Va
 def quantized_layer(node: Node) -> Fields | None:
     """None unless all its tensors are stored."""
     tensors = {name: value for name, value in zip(_TENSORS, node.inputs[1:]) if value is not None}
-    get = node.attributes.get
-    if "bias_quantized" in tensors and "bias_quantized_scale" not in tensors and not get("input_scale"):
+    if (bias := node.input(4)) and bias.dtype in CONVERTIBLE_FLOATS:
         tensors["bias"] = tensors.pop("bias_quantized")
     for name, value in tensors.items():
         if value.data is None or value.data.role is (Role.FROZEN if name == "bias" else Role.LEARNED):
@@ -38,7 +37,7 @@ def quantized_layer(node: Node) -> Fields | None:
     format: WeightFormat = node.attributes["format"]
     kind, arguments = _stock_form(node, format.layer_shape)
     arguments |= {
-        "product": Product(format, None, get("dynamic", False), get("floors_bias", False), get("input_scale", 0.0)),
+        "product": Product(**{name: value for name, value in node.attributes.items() if name not in ("window", "to")}),
         "compute_dtype": TORCH_TYPES[tensors["weight_scale"].dtype or 0],
         "constants": tuple(_constant(name, value) for name, value in tensors.items() if value.is_constant),
     }

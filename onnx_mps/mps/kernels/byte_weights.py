@@ -24,11 +24,17 @@ def describe_bytes(codes: Tensor, scale: Tensor, zero: Tensor | None, distance: 
     return codes.numel(), scale.numel(), distance, sign, int(zero is not None), int(scale.dtype is torch.float32)
 
 
+def centered_bytes(codes: Tensor, zero: Tensor | None, distance: int) -> Tensor:
+    """The codes less their zero points, as a fresh float32 tensor."""
+    steps = codes.float()
+    if zero is None:
+        return steps
+    return steps.reshape(-1, zero.numel(), distance).sub_(zero.reshape(-1, 1).float()).reshape(codes.shape)
+
+
 def dequantized_bytes(codes: Tensor, scale: Tensor, zero: Tensor | None, distance: int, dtype: torch.dtype) -> Tensor:
-    steps = codes.reshape(-1, scale.numel(), distance).float()
-    if zero is not None:
-        steps -= zero.reshape(-1, 1).float()
-    # `steps` is a fresh copy, and each further one would be as large as the float weights.
+    steps = centered_bytes(codes, zero, distance).reshape(-1, scale.numel(), distance)
+    # In place, since each further copy would be as large as the float weights.
     return steps.mul_(scale.reshape(-1, 1).float()).to(dtype).reshape(codes.shape)
 
 

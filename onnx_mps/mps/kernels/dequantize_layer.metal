@@ -13,16 +13,15 @@ kernel void dequantize_layer(
     device const void* bias_zeros [[buffer(7)]],
     constant long* layout [[buffer(8)]],
     constant long* bias_layout [[buffer(9)]],
-    constant float& bias_factor [[buffer(10)]],
     uint index [[thread_position_in_grid]]) {
   const uint runs = (uint(layout[0]) + RUN - 1) / RUN;
   if (index < runs) {
-    dequantize_run(weight, codes, scales, zeros, layout, index * RUN);
+    dequantize_run(weight, codes, scales, zeros, layout, index * RUN, true);
     return;
   }
   const uint feature = index - runs;
   const uint channel = bias_layout[0] == 1 ? 0u : feature;
   const int zero = bias_layout[1] != 0 ? ((device const int*)bias_zeros)[channel] : 0;
-  const float step = scale_at(bias_scales, channel, bias_layout[2] != 0) * bias_factor;
+  const float step = scale_at(bias_scales, channel, bias_layout[2] != 0);
   bias[feature] = T(float(int(((device const uint*)bias_codes)[feature] - uint(zero))) * step);
 }

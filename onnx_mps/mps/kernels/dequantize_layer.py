@@ -23,9 +23,8 @@ def _twin(
     bias: Tensor | None,
     bias_scale: Tensor,
     bias_zero: Tensor | None,
-    bias_factor: float,
 ) -> tuple[Tensor, Tensor]:
-    """The weights (see `byte_weights`) and `(bias - bias_zero) * bias_scale * bias_factor`, in the dtype of `like`.
+    """The weights (see `byte_weights`) and `(bias - bias_zero) * bias_scale`, in the dtype of `like`.
 
     Without a bias the second result is empty.
     """
@@ -33,7 +32,7 @@ def _twin(
     if bias is None:
         return weight, like.new_empty(0)
     steps = (bias if bias_zero is None else bias - bias_zero).float()
-    return weight, (steps * (bias_scale.float() * bias_factor)).to(like.dtype)
+    return weight, (steps * bias_scale.float()).to(like.dtype)
 
 
 def _launch(
@@ -46,7 +45,6 @@ def _launch(
     bias: Tensor | None,
     bias_scale: Tensor,
     bias_zero: Tensor | None,
-    bias_factor: float,
 ) -> tuple[Tensor, Tensor]:
     scale, bias_scale = readable_scale(scale, like.dtype), readable_scale(bias_scale, like.dtype)
     features = 0 if bias is None else bias.shape[0]
@@ -62,7 +60,6 @@ def _launch(
         codes if bias_zero is None else bias_zero,
         describe_bytes(codes, scale, zero, distance),
         (bias_scale.numel(), int(bias_zero is not None), int(bias_scale.dtype is torch.float32)),
-        bias_factor,
         threads=runs(codes.numel()) + features,
         group_size=GROUP,
     )
@@ -73,9 +70,9 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
     like = torch.zeros(1, dtype=dtype)
     each, one, without = random_bytes(dtype, generator)
     bias, zero = (random_integers((5,), torch.int32, generator) for _ in range(2))
-    yield like, *each, bias, random_scales((5,), 1e-6, torch.float32, generator), zero, 1.0
-    yield like, *one, bias, random_scales((), 1e-3, dtype, generator), None, 2.0**-10
-    yield like, *without, None, without[1], None, 1.0
+    yield like, *each, bias, random_scales((5,), 1e-6, torch.float32, generator), zero
+    yield like, *one, bias // 1024, random_scales((), 1e-3, dtype, generator), None
+    yield like, *without, None, without[1], None
 
 
 dequantize_layer = MetalKernel(

@@ -85,8 +85,9 @@ class QuantizedLayer(nn.Module):
         return float_weight(self.product.format, like, *stored).contiguous()
 
     def _float_bias(self) -> Tensor:
-        input_scale = self.product.input_scale
-        scale = self.weight_scale.float() * input_scale if input_scale else self.bias_quantized_scale
+        scale = self.bias_quantized_scale
+        if scale is None:
+            scale = self.weight_scale.float() * self.product.input_scale
         return real_values(self.bias_quantized, scale, self.bias_quantized_zero_point).to(self.compute_dtype)
 
     def _multiply(self, product: Product, input: Tensor) -> Tensor:
@@ -147,10 +148,9 @@ class QuantizedConv(QuantizedLayer):
     def forward(self, input: Tensor) -> Tensor:
         if self.padding_mode != "zeros" or isinstance(self.padding, str):
             raise OnnxMpsError("A quantised convolution pads with zeros only, by a number of places for each axis.")
-        format, _, dynamic, floors_bias, input_scale = self.product
         output_padding = self.output_padding if self.transposed else None
         window = Window(self.stride, self.padding, self.dilation, self.groups, output_padding)
-        return self._multiply(Product(format, window, dynamic, floors_bias, input_scale), input)
+        return self._multiply(Product(self.product.format, window, *self.product[2:]), input)
 
 
 class QuantizedConv1d(QuantizedConv, nn.Conv1d):

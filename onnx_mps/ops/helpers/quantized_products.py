@@ -13,13 +13,13 @@ from torch import Tensor
 
 from onnx_mps.ir.dtypes import Packed
 from onnx_mps.mps.kernels.dequantize_layer import dequantize_layer
-from onnx_mps.mps.kernels.dynamic_quantize import dynamic_operands, dynamic_quantize
+from onnx_mps.mps.kernels.integer_layer import integer_layer
 from onnx_mps.mps.kernels.kernel import wants_gradient
 from onnx_mps.mps.kernels.matmul_nbits import matmul_nbits
 from onnx_mps.mps.workarounds.conv import convolve, convolve_transposed
 from onnx_mps.mps.workarounds.matmul import linear
 from onnx_mps.ops.helpers.quantized_weights import WeightFormat, as_stored, dequantized, nbits_matrices, nbits_rows
-from onnx_mps.ops.standard.integer_codes import real_values, straight_through
+from onnx_mps.ops.standard.integer_codes import real_values
 
 # Each row costs the packed kernel a pass over the weights; dequantising moves the bytes of at least this many passes.
 FEW_ROWS = 8
@@ -41,7 +41,8 @@ class Product(NamedTuple):
     window: None for a matrix product.
     dynamic: the input is first rounded to 256 steps that span its range, as by DynamicQuantizeLinear.
     floors_bias: the bias is rounded down to a whole number of the product's steps, as older dynamic files do.
-    input_scale: if not 0, the bias is integers whose scale is this times the weights'.
+    input_scale: if not 0, the input is codes of this scale, and an int32 bias is in steps of the product.
+    result_scale: if not 0, a QLinear operator goes on to round the result to this scale.
     """
 
     format: WeightFormat
@@ -49,6 +50,7 @@ class Product(NamedTuple):
     dynamic: bool = False
     floors_bias: bool = False
     input_scale: float = 0.0
+    result_scale: float = 0.0
 
 
 def quantized_product(
@@ -75,7 +77,7 @@ def float_weight(
 ) -> Tensor:
     """From the tensors as a module holds them, in the dtype of `like`."""
     if format.is_bytes:
-        weight, _ = dequantize_layer(like, codes, scale, zero_point, format.channel_distance, None, scale, None, 1.0)
+        weight, _ = dequantize_layer(like, codes, scale, zero_point, format.channel_distance, None, scale, None)
         return weight.t() if format.transposed else weight
     if format.scheme != "linear":
         return dequantized(format, codes, scale, zero_point, groups, like.dtype)
@@ -94,33 +96,31 @@ def _compute(
     bias_zero_point: Tensor | None,
     groups: Tensor | None,
 ) -> Tensor:
-    format, window, dynamic, floors_bias, input_scale = product
+    format, window, dynamic, floors_bias, input_scale, result_scale = product
     if not x.is_floating_point():
         raise ValueError(f"the input must be floats, not {x.dtype}")
     if window is None and x.shape[-1:] != (columns := format.shape[0 if format.transposed else 1],):
         raise ValueError(f"the input has shape {list(x.shape)}, but the weights need a last axis of {columns}")
-    if input_scale:
-        bias_scale = scale
+    if bias is not None and bias_scale is not None and (dynamic or input_scale or not _is_plain(format, bias)):
+        bias, bias_scale = real_values(bias, bias_scale, bias_zero_point), None
+    if bias is not None and bias.dtype is not x.dtype and bias.is_floating_point():
+        bias = bias.to(x.dtype)
 
+    if dynamic or input_scale:
+        geometry = [] if window is None else [*window.stride, *window.padding, *window.dilation, window.groups]
+        settings = format.transposed, geometry, input_scale, result_scale, floors_bias
+        return integer_layer(x, codes, scale, zero_point, bias, *settings)
     if format.scheme == "nbits":
-        if bias_scale is None and groups is None and _has_few_rows(x, format.shape[1]):
+        if groups is None and _has_few_rows(x, format.shape[1]):
             stored = nbits_matrices(format.shape[0], codes, scale, zero_point, x.dtype)
-            return matmul_nbits(x, *stored, _as_type(bias, x.dtype), format.block_size, format.bits)
+            return matmul_nbits(x, *stored, bias, format.block_size, format.bits)
         weight = nbits_rows(format, codes, scale, zero_point, groups, x.dtype)
-    elif dynamic:
-        if floors_bias and bias is not None:
-            bias = _floored(bias, dynamic_quantize(x.detach())[1] * scale.float().flatten())
-        x, weight = dynamic_operands(x, codes, scale, zero_point, format.channel_distance)
-        weight = weight.t() if format.transposed else weight
-    elif format.is_bytes and bias is not None and bias.dtype is torch.int32:
-        stored_bias = bias, bias_scale, bias_zero_point, input_scale or 1.0
+    elif bias_scale is not None:
+        stored_bias = bias, bias_scale, bias_zero_point
         weight, bias = dequantize_layer(x, codes, scale, zero_point, format.channel_distance, *stored_bias)
         weight = weight.t() if format.transposed else weight
     else:
         weight = float_weight(format, x, codes, scale, zero_point, groups)
-    if bias is not None and bias_scale is not None and not bias.is_floating_point():
-        bias = real_values(bias, bias_scale, bias_zero_point)
-    bias = _as_type(bias, x.dtype)
 
     if window is None:
         return linear(x, weight, bias)
@@ -136,13 +136,9 @@ def _has_few_rows(x: Tensor, columns: int) -> bool:
     return x.is_mps and isinstance(elements, int) and elements <= FEW_ROWS * columns
 
 
-def _as_type(bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return bias if bias is None or bias.dtype is dtype else bias.to(dtype)
-
-
-def _floored(bias: Tensor, step: Tensor) -> Tensor:
-    floored = (bias.detach().float() / step).floor() * step
-    return straight_through(floored, bias) if wants_gradient(bias) else floored
+def _is_plain(format: WeightFormat, bias: Tensor) -> bool:
+    """Whether one launch can dequantise the weights and the bias."""
+    return format.is_bytes and bias.dtype is torch.int32
 
 
 class _FrozenWeights(torch.autograd.Function):

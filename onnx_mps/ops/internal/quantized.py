@@ -37,8 +37,9 @@ def quantized_linear(
     dynamic: bool = False,
     floors_bias: bool = False,
     input_scale: float = 0.0,
+    result_scale: float = 0.0,
 ) -> Tensor:
-    product = Product(WeightFormat(*format), None, dynamic, floors_bias, input_scale)
+    product = Product(WeightFormat(*format), None, dynamic, floors_bias, input_scale, result_scale)
     return quantized_product(product, x, codes, scale, zero_point, bias, bias_scale, bias_zero_point, groups)
 
 
@@ -57,8 +58,9 @@ def quantized_conv(
     dynamic: bool = False,
     floors_bias: bool = False,
     input_scale: float = 0.0,
+    result_scale: float = 0.0,
 ) -> Tensor:
-    product = Product(WeightFormat(*format), Window(*window), dynamic, floors_bias, input_scale)
+    product = Product(WeightFormat(*format), Window(*window), dynamic, floors_bias, input_scale, result_scale)
     return quantized_product(product, x, codes, scale, zero_point, bias, bias_scale, bias_zero_point)
 
 

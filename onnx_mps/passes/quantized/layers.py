@@ -13,6 +13,7 @@ from onnx_mps.ir import INTERNAL, Graph, Node, Value
 from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.quantizers import DEQUANTIZE, EMBEDDING_TENSORS, QLINEAR
 from onnx_mps.passes.editor import Editor, rewrite
+from onnx_mps.passes.fuse.matching import number_in
 from onnx_mps.passes.quantized.building import (
     CONV,
     LINEAR,
@@ -162,10 +163,10 @@ def _scaled_product(node: Node, editor: Editor) -> None:
         return
     if (weight := integer_weight(weight_codes, scale, weight_zero_point, 0 if is_conv else 1)) is None:
         return
-    settings = {"dynamic": True, "floors_bias": bias is not None} if x else {}
+    settings = {"dynamic": True, "floors_bias": bias is not None} if x else {"input_scale": number_in(x_scale)}
     if x is None:
         # Codes with a fixed scale, such as the rows of a quantised table.
-        if bias or codes is None or stored_size(x_scale) != 1 or (zero_point and stored_size(zero_point) != 1):
+        if bias or codes is None or not settings["input_scale"] or (zero_point and stored_size(zero_point) != 1):
             return
         x = editor.add("DequantizeLinear", *filter(None, (codes, x_scale, zero_point)))
     if is_conv:

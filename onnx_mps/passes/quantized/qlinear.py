@@ -11,6 +11,7 @@ from onnx import TensorProto
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.quantizers import BYTES, QLINEAR
 from onnx_mps.passes.editor import Editor, rewrite
+from onnx_mps.passes.fuse.matching import number_in
 from onnx_mps.passes.quantized.building import add_conv, add_linear, replace_by_layer
 from onnx_mps.passes.quantized.weights import integer_weight, stored_size
 
@@ -54,11 +55,14 @@ def open_qlinear_layer(node: Node, editor: Editor) -> bool:
         return False
     weight = weight if has_rows_of_features else weight.flipped()
     bias = {"Conv": node.input(8), "Gemm": node.input(6)}.get(form.op)
-    if bias is not None and (bias.data is None or bias.shape != weight.format.layer_shape[:1]):
+    if bias is not None and (
+        bias.data is None or bias.dtype != TensorProto.INT32 or bias.shape != weight.format.layer_shape[:1]
+    ):
         return False
 
-    x, input_scale = _dequantized(editor, node, 0), node.present_inputs[1].constant
-    settings = {} if bias is None or input_scale is None else {"input_scale": input_scale.item()}
+    x, settings = _dequantized(editor, node, 0), {"input_scale": number_in(node.input(1))}
+    if not gives_floats:
+        settings["result_scale"] = number_in(node.input(form.result))
     if form.op == "Conv":
         layer = add_conv(editor, node, x, weight, (bias, None, None), **settings)
     else:

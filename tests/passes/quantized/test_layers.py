@@ -38,6 +38,17 @@ def test_agrees_with_onnxruntime(name, way, options, device):
     assert error(ours, theirs) < (1e-3 if "4" in way else 5e-2)
 
 
+@pytest.mark.parametrize("way", ["dynamic", "qlinear"])
+def test_integer_layers_round_as_integer_arithmetic_does(way, device):
+    """Dequantised operands would be off in the last bits of nearly every element."""
+    model, inputs = onnx.load_from_string(quantized("vision", way)), feeds("vision")
+    stem = next(node for node in model.graph.node if node.op_type in ("QLinearConv", "Add"))
+    pooled = next(node for node in model.graph.node if node.input[:1] == stem.output[:1])
+    model.graph.output[0].CopyFrom(onnx.ValueInfoProto(name=pooled.output[0]))
+    assert isinstance(onnx_mps.load(model).stem, QuantizedLayer)
+    assert_matches_onnxruntime(model, inputs, device, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(("name", "way"), CASES)
 def test_layers_are_the_float_models(name, way):
     module, original = onnx_mps.load(quantized(name, way)), onnx_mps.load(exported(name))
@@ -137,7 +148,7 @@ def test_a_row_outside_the_table_is_an_error(to, device):
 
 
 def test_the_tables_of_a_fused_embedding(device):
-    shapes = {"words": (9, 8), "positions": (5, 8), "segments": (2, 8), "gamma": (8,), "beta": (8,)}
+    shapes = {"words": (9, 80), "positions": (5, 80), "segments": (2, 80), "gamma": (80,), "beta": (80,)}
     weights = {f"{name}.weight_quantized": codes(RNG, np.uint8, *shape) for name, shape in shapes.items()}
     inputs = {"x": np.array([[1, 8, 3]], np.int32), "kinds": np.array([[0, 1, 1]], np.int32)}
     names = [*inputs, *weights, "", *["s"] * 5, *["z"] * 5]
