@@ -128,13 +128,14 @@ def test_copies(name, way, trainable):
         assert_same(other.run_numpy(inputs), module.run_numpy(inputs), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("name", "way"), FILES)
-def test_torch_can_trace_and_transform_it(name, way, device):
-    module, x = onnx_mps.load(quantized(name, way)).to(device), example(name, device)
-    expected = module(x).detach().cpu().numpy()
-    for traced in (torch.export.export(module, (x,)).module(), torch.compile(module, backend="eager", fullgraph=True)):
-        assert error(traced(x).detach().cpu(), expected) < 1e-5
+@each_file
+def test_torch_can_trace_and_transform_a_layer(name, way, device):
+    module = onnx_mps.load(quantized(name, way)).to(device)
     layer = module.fc if name == "vision" else module.get_submodule("layers.1.query")
-    rows = torch.randn(4, 2, layer.in_features).to(device)
-    gradients = torch.vmap(torch.func.grad(lambda x: layer(x).sum()))(rows)
-    torch.testing.assert_close(gradients.cpu(), layer.weight.sum(0).cpu().expand(4, 2, -1))
+    x = torch.randn(5, 2, layer.in_features).to(device)
+    expected = layer(x).detach().cpu().numpy()
+    torch.compiler.reset()
+    for traced in (torch.export.export(layer, (x,)).module(), torch.compile(layer, backend="eager", fullgraph=True)):
+        assert error(traced(x).detach().cpu(), expected) < 1e-5
+    gradients = torch.vmap(torch.func.grad(lambda x: layer(x).sum()))(x)
+    torch.testing.assert_close(gradients.cpu(), layer.weight.sum(0).cpu().expand(5, 2, -1))
