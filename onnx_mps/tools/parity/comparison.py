@@ -20,6 +20,8 @@ _NEIGHBOURS = 5
 _LENIENCY = 5
 # Where values lie close together far from zero, their spread is the scale, down to this share of their size.
 _LEAST_SPREAD = 0.05
+# What a float32 sum may be off by, as a share of the largest, in a channel where its terms cancel.
+_SUM_NOISE = 1e-5
 # Fewer than this have no meaningful spread or median.
 _ENOUGH_ELEMENTS = 8
 
@@ -137,9 +139,10 @@ def _compare_finite(ours: np.ndarray, theirs: np.ndarray, measure: Measure) -> D
         norm = max(float(np.linalg.norm(scaled - scaled.mean())), _LEAST_SPREAD * norm)
     error = largest / top * float(np.linalg.norm(gap / largest)) / norm
     is_whole = largest % 1 == 0 and not (abs(theirs) % 1).any() and not (gap % 1).any()
-    overall = Difference(error, largest, flipped=np.count_nonzero(gap) / gap.size * is_whole)
-    if measure.channels is not None and gap.ndim > 1:
-        overall = max(overall, _worst_channel(overall, gap, size, measure.channels), key=lambda each: each.error)
+    overall = Difference(error, largest, flipped=float(np.mean(gap > 0)) if is_whole else 0.0)
+    if measure.channels is not None and gap.ndim > 1 and largest > _SUM_NOISE * top:
+        channel = _worst_channel(overall, gap - _SUM_NOISE * top, size, measure.channels)
+        overall = max(overall, channel, key=lambda each: each.error)
 
     floor = max(measure.floor * top, NOISE * min(top, 1))
     if largest <= floor:

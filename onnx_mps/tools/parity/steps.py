@@ -48,8 +48,9 @@ class Standard(NamedTuple):
         # Half precision has already moved its input, and a fused node computes the float that it then rounds.
         rounds_other_floats = is_half or is_fused
         is_quantized = not ROUNDING.isdisjoint(ops)
-        if is_quantized and _PRODUCT.search(text) and not is_half:
-            measure = Measure(lenient=True, floor=_ONE_CODE, channels=1 if "Conv" in text else -1)
+        channels = None if is_half or not _PRODUCT.search(text) else 1 if "Conv" in text else -1
+        if is_quantized and channels is not None:
+            measure = Measure(lenient=True, floor=_ONE_CODE, channels=channels)
             limit, flips = _QUANTIZED_PRODUCT, _RARE
         elif is_quantized and _ONLY_QUANTIZING.issuperset(ops) and not is_half:
             measure, flips = Measure(lenient=True, floor=_ONE_CODE), _RARE
@@ -57,7 +58,8 @@ class Standard(NamedTuple):
             measure = Measure(lenient=True, floor=_ONE_CODE, codes=is_half)
             limit, flips = tolerances.QUANTIZED, 1.0
         else:
-            measure = Measure(lenient=True, floor=min(_LAST_BITS * torch.finfo(dtype).eps, _ONE_CODE))
+            floor = min(_LAST_BITS * torch.finfo(dtype).eps, _ONE_CODE)
+            measure = Measure(lenient=True, floor=floor, channels=channels)
             flips = 0.0 if not (jumps and rounds_other_floats) else 1.0 if is_half else _RARE
         return cls(measure, tolerance or limit, flips, jumps, bool(tolerances.NOISY_AT_ZERO.search(text)))
 
