@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from onnx_mps.ir import Origin
 from onnx_mps.ir.facts import UNKNOWN
 from onnx_mps.ir.operators import CUSTOM, Operator, find
 from onnx_mps.lowering.options import Options
-from onnx_mps.lowering.program import OPERATOR, PLACE, REASON, origins_of
+from onnx_mps.lowering.program import OPERATOR, PATH, PLACE, REASON, origins_of
 from onnx_mps.nn.calling import Port
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.wrappers import unwrap
@@ -143,11 +143,12 @@ def _of_module(module: OnnxModule, causes: dict[Origin, str]) -> Inspection:
     steps = [node for node in module.onnx_program.nodes() if PLACE in node.meta]
     waits = [Wait(str(next(iter(origins_of(step)), "an output")), reason) for step in steps if (reason := _wait(step))]
     found: dict[tuple[str, str], tuple[str, str]] = {}
+    modules = dict(module.named_modules(remove_duplicate=False))
     # Later entries win: a node that also works on the device is not just shape arithmetic.
     for step in sorted(
         (step for step in steps if step.meta[PLACE] in ("host", "device")), key=lambda s: s.meta[PLACE] != "host"
     ):
-        found |= {(origin.name, origin.output): _placement(module, step) for origin in origins_of(step)}
+        found |= {(origin.name, origin.output): _placement(modules, step) for origin in origins_of(step)}
     found |= {(origin.name, origin.output): (UNSUPPORTED, cause) for origin, cause in causes.items()}
 
     nodes, from_data = [], set(module.input_names)
@@ -180,7 +181,7 @@ def _wait(step: fx.Node) -> str | None:
     return operator.waits if operator and step.meta[PLACE] == "device" else None
 
 
-def _placement(module: OnnxModule, step: fx.Node) -> tuple[str, str]:
+def _placement(modules: Mapping[str, nn.Module], step: fx.Node) -> tuple[str, str]:
     if step.meta[PLACE] == "host":
         return HOST, step.meta[REASON]
     operator = _operator(step)
@@ -191,13 +192,11 @@ def _placement(module: OnnxModule, step: fx.Node) -> tuple[str, str]:
     ):
         return SHADER, f"Metal kernel {operator.shader}"
     is_layer = step.op == "call_module"
-    what = (
-        f"{type(module.get_submodule(str(step.target))).__name__} {step.target}"
-        if is_layer
-        else operator.name
-        if operator
-        else step.name
-    )
+    if is_layer:
+        path = step.meta.get(PATH, step.target)
+        what = f"{type(modules[path]).__name__} {path}" if path in modules else f"{path}, since removed"
+    else:
+        what = operator.name if operator else step.name
     if len(origins_of(step)) > 1:
         return FUSED, f"part of {what}"
     return TORCH, f"layer {what}" if is_layer else "torch operator"

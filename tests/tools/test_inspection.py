@@ -4,6 +4,7 @@ import torch
 from onnx import helper
 
 import onnx_mps
+from onnx_mps.demo_model import export_unet
 from tests.graphs import make_model, node_model
 from tests.tools.models import X, stack
 
@@ -78,3 +79,10 @@ def test_a_model_that_cannot_be_read_still_shows_its_ports():
     report = onnx_mps.inspect(make_model([helper.make_node("Relu", ["x"], ["y"])], {"x": X}, ["y"], opset=999))
     assert "opset 999" in report.unsupported[0]
     assert (report.inputs[0].name, placements(report)) == ("x", {"y": "unknown"})
+
+
+def test_a_layer_inside_a_block_is_named_by_its_whole_path(path):
+    export_unet(path)
+    report = onnx_mps.inspect(path)
+    assert not report.unsupported
+    assert any(node.reason.endswith("Conv2d mid.0") for node in report.nodes)
