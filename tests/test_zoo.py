@@ -13,14 +13,12 @@ from tests.graphs import run_onnxruntime
 
 pytestmark = pytest.mark.download
 
-QUICK = {"minilm", "minilm_q4", "resnet18_bn", "unet_dynamo", "ppocr_cls", "silero_vad"}
+QUICK = {"minilm", "minilm_int8", "minilm_q4", "resnet18_bn", "unet_dynamo", "ppocr_cls", "silero_vad"}
 # Their shapes depend on their data, or they branch on an input.
 MUST_WAIT = {"kokoro", "kokoro_int8", "piper", "silero_vad", "fasterrcnn_ts"}
-# onnxruntime often misses the limits against itself when one input or weight moves by its last bit.
-CHAOTIC = {
-    "kokoro": "it feeds on the phases of STFT bins whose imaginary part is only rounding noise",
-    "kokoro_int8": "besides, one flipped rounding in its quantised text encoder changes the durations",
-}
+# Their waveform is chaotic: it feeds on the phases of STFT bins whose imaginary part is only rounding noise, and in
+# int8 one flipped rounding changes the durations. So they are held to how they sound, and node by node.
+CHAOTIC = ("kokoro", "kokoro_int8")
 
 
 def models(names):
@@ -44,25 +42,27 @@ def expected(name, variant):
     return run_onnxruntime(model, zoo.feeds(name, variant))
 
 
-def assert_sounds_alike(ours, theirs, slack):
-    """The waveform's phase is chaotic: onnxruntime differs from itself by 50% between optimisation levels."""
-    assert abs(ours.size - theirs.size) <= slack
-    frames = min(ours.size, theirs.size) // 600
-    loudness = [wave.ravel()[: frames * 600].reshape(frames, 600).std(1) for wave in (ours, theirs)]
-    assert np.corrcoef(*loudness)[0, 1] > 0.9
+def band_levels(wave):
+    """The mean power spectrum in decibels: a Hann window of 512, a hop of 256, and 32 bands of 8 bins."""
+    frames = np.lib.stride_tricks.sliding_window_view(wave.ravel(), 512)[::256]
+    power = abs(np.fft.rfft(frames * np.hanning(512))[:, :256]) ** 2
+    return 10 * np.log10(power.mean(0).reshape(32, 8).mean(1))
+
+
+def assert_sounds_alike(ours, theirs, length_slack):
+    assert abs(ours.size - theirs.size) <= length_slack * theirs.size
+    assert abs(band_levels(ours) - band_levels(theirs)).mean() <= 2
 
 
 @pytest.mark.parametrize("name", models(zoo.ZOO))
-def test_agrees_with_onnxruntime(name, accelerator, request):
-    if name in CHAOTIC:
-        request.applymarker(pytest.mark.xfail(reason=CHAOTIC[name], raises=AssertionError, strict=False))
+def test_agrees_with_onnxruntime(name, accelerator):
     module = onnx_mps.load(zoo.build(name))
     for device in ("cpu", accelerator):
         for variant in (0, 1):
             results = module.to(device).run_numpy(zoo.feeds(name, variant))
             for ours, theirs in zip(results, expected(name, variant), strict=True):
-                if name.startswith("kokoro"):
-                    assert_sounds_alike(ours, theirs, slack=1200 if name.endswith("_int8") else 0)
+                if name in CHAOTIC:
+                    assert_sounds_alike(ours, theirs, length_slack=0.1 if name.endswith("_int8") else 0)
                     continue
                 assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
                 assert np.linalg.norm(ours.astype(float) - theirs) <= limit(name) * np.linalg.norm(theirs.astype(float))
@@ -88,6 +88,7 @@ def test_a_chaotic_model_has_no_faulty_node(name, variant, accelerator):
     report = onnx_mps.check_parity(zoo.build(name), zoo.feeds(name, variant), device=accelerator)
     assert len(report.steps) > 1000
     assert [step.text for step in report.steps if step.at_fault] == []
+    assert report.status == "rounding"
 
 
 @pytest.mark.parametrize("name", ["resnet18_qdq", "minilm_int8", "minilm_q4"])

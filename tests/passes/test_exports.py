@@ -40,6 +40,25 @@ def launches(module, arguments, counts):
     return counts.launches.total()
 
 
+def assert_same_gradients(module, model):
+    """Each tensor of the original is found by its values, since exporters rename, transpose and split them."""
+    ours = [(p.detach().cpu(), p.grad.cpu()) for p in module.parameters() if p.grad is not None]
+    ours += [(weight.T, gradient.T) for weight, gradient in ours if weight.ndim == 2]
+    theirs = {name: p for name, p in model.named_parameters() if p.grad is not None}
+    # A key's bias has no effect, so its gradient is only the rounding of the others.
+    noise = 1e-5 * max(p.grad.norm() for p in theirs.values())
+
+    def gradient_of(values):
+        return next((gradient for weight, gradient in ours if torch.equal(weight, values)), None)
+
+    for name, parameter in theirs.items():
+        gradient = gradient_of(parameter)
+        if gradient is None and "in_proj" in name:
+            gradient = torch.cat([gradient_of(part) for part in parameter.chunk(3)])
+        assert gradient is not None, name
+        assert (gradient - parameter.grad).norm() <= 1e-3 * parameter.grad.norm() + noise, name
+
+
 @pytest.mark.parametrize(("name", "attention", "dynamo"), EXPORTS)
 def test_results_and_gradients_are_the_originals(name, attention, dynamo, device):
     file, arguments = exported(name, attention, dynamo), other_inputs(name)
@@ -50,9 +69,7 @@ def test_results_and_gradients_are_the_originals(name, attention, dynamo, device
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
     for result in (ours, theirs):
         result.sin().sum().backward()
-    # Exporters transpose matrices, and merge equal vectors.
-    norms = [sum(p.grad.square().sum().cpu() for p in m.parameters() if p.grad is not None) for m in (module, model)]
-    torch.testing.assert_close(*norms, rtol=1e-3, atol=0)
+    assert_same_gradients(module, model)
 
 
 @pytest.mark.parametrize(("name", "attention", "dynamo"), [c for c in CASES if c not in SLOW and c[0] != "multihead"])
