@@ -18,6 +18,7 @@ from benchmarks.models.contenders import COMPILED, CONVERTERS, FLOOR, FROZEN, OR
 from benchmarks.models.profiling import print_profile
 from benchmarks.models.timing import Row, Step, take_turns
 from benchmarks.models.workloads import Workload
+from tests import zoo
 
 
 @dataclass
@@ -44,6 +45,10 @@ class Bench:
         files += [(file, limit, {file: CONVERTERS[FROZEN]}) for file, limit in workload.quantized.items()]
         for file, limit, converters in files:
             session, samples = reference_session(paths[file]), [workload.inputs(batch) for batch in (1, 2)]
+            if limit > FLOAT_LIMIT:
+                # That limit holds for the zoo's inputs. On 128 random tokens, onnxruntime's own optimisation levels
+                # differ by up to 13% on the 8-bit MiniLM.
+                samples = [list(zoo.feeds(file, variant).values()) for variant in (0, 1)]
             expected = [first_output(session, arrays) for arrays in samples]
             for name, convert in converters.items():
                 with _recording(failures, name):
