@@ -27,7 +27,7 @@ from onnx_mps.lowering.overrides import RoleName, default_keys, make_buffers, ov
 from onnx_mps.nn.building import build_tree
 from onnx_mps.nn.kept import KeptGraph, roles_of, weights_consulted
 from onnx_mps.nn.module import OnnxModule
-from onnx_mps.nn.ties import tie_embeddings
+from onnx_mps.nn.ties import add_second_names, tie_embeddings
 from onnx_mps.passes.dequantize.file import dequantize_file
 from onnx_mps.text import printable
 
@@ -107,5 +107,6 @@ def build_module(
     module = build_tree(tree, kept)
     kept.keep(file, tree, module, consulted)
     tie_embeddings(module, kept, file.proto)
+    add_second_names(module, tree)
     make_buffers(module, [path for path, binding in kept.bindings if binding.site in buffers])
     return module

@@ -21,6 +21,7 @@ from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.tree import is_under, join
 from onnx_mps.nn.containers import Sequential
 from onnx_mps.nn.kept import Layer, settings_of
+from onnx_mps.nn.ties import SECOND_NAMES
 
 _IDLE_IN_EVAL_MODE = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
@@ -118,6 +119,8 @@ class Snapshot:
                 self.problems.append(f"{inner!r} was added, and the graph never uses it")
 
     def _may_be_added(self, path: str, name: str) -> bool:
+        if name in vars(self.modules[path]).get(SECOND_NAMES, ()):
+            return True
         layer = self.kept.layers.get(path)
         is_float = layer is not None and takes_bias(layer) and f"{path}.weight" in self.kept.shapes
         return (layer is not None and name == "num_batches_tracked") or (is_float and name == "bias")

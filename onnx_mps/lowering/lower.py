@@ -32,7 +32,7 @@ def lower(graph: Graph, options: Options, exported: ExportedModules, settings: l
     passes(graph, optimize=options.optimize, trainable=options.trainable)
 
     tree = Tree(graph, exported.from_pytorch)
-    scopes = Scopes(graph, tree, exported)
+    scopes = Scopes(graph, tree, exported, norm_blocks=not options.format1_layers)
     placement = Placement(graph, settings)
     flat = translate(graph, tree, placement, scopes, exported.size_names)
     if options.optimize:

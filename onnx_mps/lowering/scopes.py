@@ -20,8 +20,8 @@ class Scopes:
     classes: by path, the name of the original's class, where the file has it.
     """
 
-    def __init__(self, graph: Graph, tree: Tree, exported: ExportedModules) -> None:
-        self._tree = tree
+    def __init__(self, graph: Graph, tree: Tree, exported: ExportedModules, norm_blocks: bool = True) -> None:
+        self._tree, self._norm_blocks = tree, norm_blocks
         self._full_paths: dict[str, list[str]] = {}
         self._placed: dict[str, str] = {}
         nodes = [node for node in graph.walk() if node.stack]
@@ -62,7 +62,9 @@ class Scopes:
         paths: list[str] = []
         for path in map(self.path, stack):
             layers = filter(None, map(self._layer_at, (*ancestors(path), path)))
-            if path in self._emptied or not all("Norm" in layer.kind.__name__ for layer in layers):
+            if path in self._emptied or not all(
+                self._norm_blocks and "Norm" in layer.kind.__name__ for layer in layers
+            ):
                 break
             if path and (not paths or is_under(path, paths[-1])):
                 paths.append(path)

@@ -1,6 +1,6 @@
-"""Ties a language model's output matrix to its embedding. The TorchScript exporter stores such a matrix twice.
+"""Weights that have several names, above all an output matrix that the file stores again as an embedding.
 
-Each of the two layers stays bound to its own tensor of the file, so they can part again and still be saved.
+Each of those two layers stays bound to its own tensor of the file, so they can part again and still be saved.
 """
 
 from __future__ import annotations
@@ -14,9 +14,12 @@ from onnx import ModelProto
 from torch import Tensor, nn
 
 from onnx_mps.importer.exporters import ExportRecord
+from onnx_mps.lowering.tree import Tree, is_under
 
 if TYPE_CHECKING:
     from onnx_mps.nn.kept import KeptGraph
+
+SECOND_NAMES = "_onnx_second_names"  # an attribute of a module: the weights that it holds only for their name
 
 
 def tie_embeddings(module: nn.Module, kept: KeptGraph, model: ModelProto) -> None:
@@ -35,6 +38,23 @@ def _is_same_matrix(table: Tensor, matrix: Tensor) -> bool:
     first, second = (weight.detach().view(torch.uint8) for weight in (table, matrix))
     # Two matrices that were merely filled with one number are equal by chance.
     return torch.equal(first, second) and bool(table.amin() < table.amax())
+
+
+def add_second_names(module: nn.Module, tree: Tree) -> None:
+    """Where the file names a layer's weight after a module further up, that module holds it too, as in the original.
+
+    BERT's `cls.predictions.bias` is its `cls.predictions.decoder.bias`. Nothing reads the second name.
+    """
+    for value, path in tree.paths.items():
+        owner, _, name = value.data.name.rpartition(".") if value.data else ("", "", "")
+        if owner and is_under(path.rpartition(".")[0], owner) and name == path.rpartition(".")[2]:
+            holder, weight = (
+                module.get_submodule(owner),
+                getattr(module.get_submodule(path.rpartition(".")[0]), name, None),
+            )
+            if isinstance(weight, nn.Parameter) and not hasattr(holder, name):
+                holder._parameters[name] = weight
+                vars(holder).setdefault(SECOND_NAMES, set()).add(name)
 
 
 def untie_where_different(module: nn.Module, kept: KeptGraph, state: Mapping[str, Any], prefix: str) -> None:

@@ -104,7 +104,7 @@ def test_modules_that_were_never_called_stay_in_the_path(call):
     assert_trains_alike(Wrapper(call), torch.randn(2, 3, 4))
 
 
-def test_a_bias_that_the_parent_holds_too_does_not_move_its_layer():
+def test_a_bias_that_the_parent_holds_too_has_both_names(path):
     class Head(nn.Module):
         def __init__(self):
             super().__init__()
@@ -114,8 +114,9 @@ def test_a_bias_that_the_parent_holds_too_does_not_move_its_layer():
         def forward(self, x):
             return self.decoder(x)
 
-    model = models.exported(nn.Sequential(OrderedDict(predictions=Head())), torch.randn(2, 3, 4))[0]
-    assert onnx_mps.load(model).predictions.decoder.bias.shape == (5,)
+    module = assert_trains_alike(nn.Sequential(OrderedDict(predictions=Head())), torch.randn(2, 3, 4))
+    onnx_mps.save_onnx(module, path)
+    assert onnx_mps.load(path).state_dict().keys() == module.state_dict().keys()
 
 
 def test_both_branches_of_a_merged_decoder_have_the_same_separate_biases():

@@ -101,11 +101,11 @@ def test_what_was_stored_still_saves(name, way, number, path):
     module = unpickled(name, number) if way == "pickle" else fresh(name, number)
     if way == "state_dict":
         module.load_state_dict(read(name, "state", number))
-    onnx_mps.save_onnx(module, path)
+    run = read(name, "run", number)
+    onnx_mps.save_onnx(module, path, **{"example_inputs": tuple(run["inputs"])} if name == "own_head" else {})
     if name == "custom":  # which onnxruntime lacks
         assert_gives_the_stored_results(onnx_mps.load(path), name, number)
         return
-    run = read(name, "run", number)
     feeds = {value.name: x.numpy() for value, x in zip(onnx.load(path).graph.input, run["inputs"])}
     for ours, theirs in zip(run_onnxruntime(path, feeds), torch.utils._pytree.tree_leaves(run["results"]), strict=True):
         limit = LIMITS.get(name, 5e-2 if "int8" in name else 1e-4)

@@ -93,6 +93,17 @@ def hooked_norm(module):
     module.block.norm.register_forward_hook(double)
 
 
+def hooked_norms(module):
+    module.channels.register_forward_hook(double)
+    module.norm.register_forward_pre_hook(negate)
+
+
+def saved_group(module):
+    import peft
+
+    return peft.get_peft_model(module, peft.LoraConfig(r=2, target_modules=["fc"], modules_to_save=["classifier"]))
+
+
 def hooked_gate(module):
     module.block.gate.register_forward_hook(double)
 
@@ -132,7 +143,7 @@ class Case(NamedTuple):
 FROZEN = {"trainable": False}
 _PLAIN = [
     models.vision, models.folded_vision, models.text, models.dynamo_text, models.fused, models.dynamic_int8,
-    models.static_int8, models.four_bit, models.subgraphs, models.nameless,
+    models.static_int8, models.four_bit, models.subgraphs, models.nameless, models.head,
 ]  # fmt: skip
 
 CASES = {model.__name__: Case(model) for model in _PLAIN}
@@ -144,11 +155,14 @@ CASES |= {
     "half": Case(models.vision, change=nn.Module.half),
     "bfloat16": Case(models.text, change=nn.Module.bfloat16),
     "new_head": Case(models.vision, change=new_head),
-    "own_head": Case(models.vision, change=own_head, saves=False),
+    "own_head": Case(models.vision, change=own_head),
     "lora": Case(models.vision, change=lora),
     "lora_on_text": Case(models.text, change=lora_on_text),
     "hooks": Case(models.vision, change=hooks, saves=False),
     "hooked_norm": Case(models.text, change=hooked_norm, saves=False),
+    "hooked_norms": Case(models.head, change=hooked_norms, saves=False),
+    "hooked_frozen_norms": Case(models.head, FROZEN, hooked_norms, saves=False),
+    "saved_group": Case(models.head, change=saved_group),
     "hooked_frozen_gate": Case(models.text, FROZEN, hooked_gate, saves=False),
     "pruned": Case(models.vision, change=pruned),
     "partly_frozen": Case(models.vision, change=partly_frozen),

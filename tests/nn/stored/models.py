@@ -98,6 +98,27 @@ class Text(nn.Module):
         return self.head(self.block(torch.cat([self.token.expand(2, -1, -1), self.embed(x)], 1)))
 
 
+class ChannelNorm(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.transpose(1, 2)).transpose(1, 2)
+
+
+class Head(nn.Module):
+    """A norm that does more than normalise, one after a sum, and a group of layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.channels, self.norm = nn.Linear(4, 4), ChannelNorm(3), nn.LayerNorm(4)
+        self.classifier = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
+
+    def forward(self, x):
+        return self.classifier(self.norm(x + self.channels(self.fc(x))))
+
+
+def head():
+    return exported(Head(), torch.randn(2, 3, 4))
+
+
 def vision():
     return exported(Vision(), torch.randn(2, 3, 6, 6), do_constant_folding=False)
 

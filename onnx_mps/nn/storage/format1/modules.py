@@ -17,11 +17,13 @@ from onnx_mps.ir import Role
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.lowering.options import Options
 from onnx_mps.lowering.program import ANCHORS
+from onnx_mps.lowering.tree import Tree
 from onnx_mps.nn.building import build_tree
 from onnx_mps.nn.kept import KeptGraph, Layer, roles_of, weights_consulted
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.storage.format1.pickled import Pickled
 from onnx_mps.nn.storage.format1.transplant import Transplant
+from onnx_mps.nn.ties import add_second_names
 
 
 class Unopened(nn.Module):
@@ -37,14 +39,15 @@ def _opened(old: Pickled) -> OnnxModule:
     options = old.options()
     # Where today's passes merge or open a layer that the user has hooked or replaced, those of then are used.
     for attempt in () if old.is_edited else (options, replace(options, format1_layers=True)):
-        module = _built(old, attempt)
+        module, tree = _built(old, attempt)
         if (transplant := Transplant(old, module)).loses_nothing:
             transplant.run()
+            add_second_names(module, tree)
             return module
-    return _with_old_code(old, _built(old, replace(options, format1_layers=True)))
+    return _with_old_code(old, _built(old, replace(options, format1_layers=True))[0])
 
 
-def _built(old: Pickled, options: Options) -> OnnxModule:
+def _built(old: Pickled, options: Options) -> tuple[OnnxModule, Tree]:
     """As `load` does, except that what was a parameter or a buffer stays one."""
     file = old.file()
     graph = import_graph(file, options.float64 == "narrow")
@@ -67,7 +70,7 @@ def _built(old: Pickled, options: Options) -> OnnxModule:
     anchors = {TORCH_TYPES[code]: old.root.get_buffer(name) for code, name in ANCHORS.items()}
     if any(anchor.dtype != dtype for dtype, anchor in anchors.items()):
         module.to(anchors[torch.float32].dtype)
-    return module.to(anchors[torch.float32].device)
+    return module.to(anchors[torch.float32].device), tree
 
 
 def _with_old_code(old: Pickled, module: OnnxModule) -> OnnxModule:

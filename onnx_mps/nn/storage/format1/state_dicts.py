@@ -64,8 +64,11 @@ def upgrade(module: nn.Module, kept: KeptGraph, state: State, prefix: str, may_b
     with torch.no_grad():
         upgraded = _renamed(keys, live, given, may_be_old)
         for key, shape in keys.folded.items():
-            if key not in upgraded and key + FOLDED in upgraded:  # from a migrated or frozen module
-                upgraded[key] = upgraded.pop(key + FOLDED)
+            # A migrated module still holds the tensor folded, under a name of today.
+            owner = key.rpartition(".")[0]
+            beside = [each for each in upgraded.keys() - live.keys() if each.rpartition(".")[0] == owner]
+            if key not in upgraded and [_shape(upgraded[each]) for each in beside] == [shape]:
+                upgraded[key] = upgraded.pop(beside[0])
             if isinstance(upgraded.get(key), Tensor) and key in live:
                 _fit_unfolded(module, key, shape, live, upgraded)
     for key in given:

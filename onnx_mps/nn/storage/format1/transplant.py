@@ -52,7 +52,8 @@ class Transplant:
     @property
     def loses_nothing(self) -> bool:
         sites = {binding.site for bindings in self.today.bindings.values() for binding in bindings}
-        dissolved = self.old.layout.layers.keys() - set(self.layers.values())
+        moved = {old for new, old in self.layers.items() if not isinstance(self.module.get_submodule(new), Part)}
+        dissolved = self.old.layout.layers.keys() - moved
         return sites >= self.holders.keys() and all(map(self._is_untouched, dissolved))
 
     def _is_untouched(self, path: str) -> bool:
@@ -94,7 +95,7 @@ class Transplant:
                 holder._modules[name] = twin
         self._fill(self.module, "", self.old.root, "", skipped=[self.scopes[path] for path in wrappers])
         for path, wrapper in wrappers.items():
-            _put(self.module, self.scopes[path], wrapper, "_modules")
+            _put(self.module, self.scopes[path], wrapper)
         if CONVERTED in self.old.root._modules:
             self.module._modules[CONVERTED] = self.old.root._modules[CONVERTED]
 
@@ -115,10 +116,7 @@ class Transplant:
                 )
         for path, old_path in self.layers.items():
             if is_wanted(path):
-                own, layer = vars(target.get_submodule(_relative(path, place))), old_at(old_path)
-                if layer is not None:
-                    vars(layer).update({name: value for name, value in own.items() if name.startswith("_onnx_")})
-                _put(target, _relative(path, place), layer, "_modules")
+                _move_layer(target, _relative(path, place), old_at(old_path))
         for old_path, path in self.scopes.items():
             if is_wanted(path) and isinstance(group := old_at(old_path), nn.Module):
                 self._move_additions(group, old_path, target.get_submodule(_relative(path, place)))
@@ -161,6 +159,18 @@ class Transplant:
             vars(self.old.at(owner, self.module) or nn.Module()).setdefault(PINS, {})[name] = ON_HOST
 
 
+def _move_layer(root: nn.Module, path: str, layer: nn.Module | None) -> None:
+    current = root.get_submodule(path)
+    if layer is not None and isinstance(current, Part):  # a norm that is now a block, since it does more than normalise
+        current._parameters.update(layer._parameters)
+        current._buffers.update(layer._buffers)
+        _take_attributes(layer, current)
+        return
+    if layer is not None:
+        vars(layer).update({name: value for name, value in vars(current).items() if name.startswith("_onnx_")})
+    _put(root, path, layer)
+
+
 def _take_attributes(source: nn.Module, target: nn.Module) -> None:
     ours = (*_TABLES, "_non_persistent_buffers_set", "_onnx_host_weights")
     taken = {name: value for name, value in vars(source).items() if name not in ours}
@@ -172,6 +182,6 @@ def _relative(path: str, ancestor: str) -> str:
     return path.removeprefix(ancestor).removeprefix(".") if ancestor else path
 
 
-def _put(root: nn.Module, path: str, value: Any, table: str) -> None:
+def _put(root: nn.Module, path: str, module: nn.Module | None) -> None:
     owner, _, name = path.rpartition(".")
-    vars(root.get_submodule(owner))[table][name] = value
+    root.get_submodule(owner)._modules[name] = module
