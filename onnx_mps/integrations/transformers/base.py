@@ -86,7 +86,7 @@ class OnnxPreTrainedModel(PreTrainedModel):
         self.get_input_embeddings()
         self.onnx_module.set_submodule(str(self._input_embeddings), value)
 
-    def get_output_embeddings(self) -> nn.Module | None:
+    def get_output_embeddings(self) -> Any:
         return None if self._output_embeddings is None else self.onnx_module.get_submodule(self._output_embeddings)
 
     def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
@@ -98,7 +98,10 @@ class OnnxPreTrainedModel(PreTrainedModel):
         was_tied = output is not None and output.weight is weight
         embeddings = super().resize_token_embeddings(*arguments, **options)
         if was_tied:
-            self.get_output_embeddings().weight = embeddings.weight  # type: ignore[union-attr]
+            output, rows = self.get_output_embeddings(), len(embeddings.weight)
+            output.weight, output.out_features = embeddings.weight, rows
+            if output.bias is not None:
+                output.bias.data = nn.functional.pad(output.bias.data, (0, rows - len(output.bias)))
         return embeddings
 
     def activation_checkpointing_enable(
