@@ -32,5 +32,9 @@ class ExecutionError(OnnxMpsError):
     """A node failed while the model ran."""
 
 
+class SizeError(InputError, ExecutionError):
+    """A node failed, and an input has another size than the file was exported for."""
+
+
 class SaveError(OnnxMpsError):
     """The module cannot be written as an ONNX file."""

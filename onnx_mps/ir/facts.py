@@ -27,6 +27,16 @@ class Symbol:
         return f"s{id(self) >> 4 & 0xFFF:03x}"
 
 
+class Declared(Symbol):
+    """The size of an input's axis for which the file declares a number. Callers may pass another."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.number = number
+
+
 Shape = tuple[int | Symbol, ...]
 
 
@@ -64,8 +74,8 @@ def declared_facts(proto: TypeProto) -> Facts:
     containers, tensor = unwrap(proto)
     if tensor is None:
         return Facts(containers=containers)
-    has_rank = tensor.HasField("shape") and not containers
-    return Facts(tensor.elem_type or None, unknown_sizes(len(tensor.shape.dim) if has_rank else None), containers)
+    shape = tuple(Declared(axis.dim_value) if axis.dim_value > 0 else Symbol() for axis in tensor.shape.dim)
+    return Facts(tensor.elem_type or None, shape if tensor.HasField("shape") and not containers else None, containers)
 
 
 def either(first: Facts, second: Facts) -> Facts:

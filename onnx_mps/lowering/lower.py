@@ -29,9 +29,10 @@ def lower(graph: Graph, options: Options, exported: ExportedModules, settings: l
     for node in graph.walk() if options.flat else ():
         node.stack = ()
     passes = run_format1_passes if options.format1_layers else run_passes
-    passes(graph, optimize=options.optimize, trainable=options.trainable)
+    size_rules = passes(graph, optimize=options.optimize, trainable=options.trainable)
 
     tree = Tree(graph, exported.from_pytorch)
+    tree.size_rules = size_rules
     scopes = Scopes(graph, tree, exported, norm_blocks=not options.format1_layers)
     placement = Placement(graph, settings)
     flat = translate(graph, tree, placement, scopes, exported.size_names)

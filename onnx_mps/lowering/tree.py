@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from onnx_mps.analysis.kinds import scale_inputs
+from onnx_mps.analysis.size_rules import SizeRules
 from onnx_mps.ir import Binding, Graph, Node, Value
 from onnx_mps.lowering.layer_specs import LayerSpec, layer_spec
 from onnx_mps.lowering.names import DEEPEST_PATH, default_stem, layer_paths, loose_weight_path
@@ -75,6 +76,7 @@ class Tree:
 
     def __init__(self, graph: Graph, keeps_hyphens: bool) -> None:
         self.root = Entry()
+        self.size_rules = SizeRules()
         self.calls: dict[Node, tuple[str, int]] = {}
         self.paths: dict[Value, str] = {}
         self.bindings: list[tuple[str, Binding]] = []

@@ -13,6 +13,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 from torch import Tensor, nn
 
+from onnx_mps.analysis.size_rules import SizeRules
 from onnx_mps.analysis.support import require_support
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.importer.converters import restore_converted
@@ -56,6 +57,7 @@ class Lowered(NamedTuple):
     programs: dict[str, Program]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    sizes: SizeRules
 
 
 @dataclass(eq=False)
@@ -108,7 +110,7 @@ class KeptGraph:
         settings = [value for value, port in zip(graph.inputs, inputs) if is_setting(port)]
         tree = lower(graph, self.options, exported_modules(file.proto), settings)
         programs = {path: entry.program for path, entry in tree.root.walk() if entry.program}
-        self.lowered = Lowered(programs, *_ports(file.proto.graph, graph))
+        self.lowered = Lowered(programs, *_ports(file.proto.graph, graph), tree.size_rules)
         return tree
 
     @cached_property

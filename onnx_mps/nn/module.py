@@ -9,6 +9,7 @@ import torch
 from onnx import TensorProto
 from torch import nn
 
+from onnx_mps.analysis.size_rules import SizeRules
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.ir.arrays import to_numpy
 from onnx_mps.lowering.program import ANCHORS, Program
@@ -17,6 +18,7 @@ from onnx_mps.nn.block import Block, Traits, class_for
 from onnx_mps.nn.calling import Port, bind_inputs
 from onnx_mps.nn.checkpointing import repeated_blocks, set_checkpointing
 from onnx_mps.nn.on_mps import reading_results, running
+from onnx_mps.nn.sizes import run_at_any_size
 from onnx_mps.nn.storage.pickling import FORMAT
 from onnx_mps.nn.ties import untie_where_different
 from onnx_mps.text import attribute_name, unique
@@ -50,6 +52,10 @@ class OnnxModule(Block):
     def onnx_source(self) -> KeptGraph:
         return self._onnx_kept
 
+    @property
+    def onnx_sizes(self) -> SizeRules:
+        return self._onnx_kept.lowered.sizes
+
     def _onnx_install(self, program: Program, edited: bool = False) -> None:
         super()._onnx_install(program, edited)
         self.onnx_inputs, self.onnx_outputs = self._onnx_kept.lowered.inputs, self._onnx_kept.lowered.outputs
@@ -61,7 +67,7 @@ class OnnxModule(Block):
     def _onnx_run(self, given: Sequence[Any], extra: Sequence[Any], named: Mapping[str, Any]) -> Any:
         inputs = bind_inputs(self.onnx_inputs, given, extra, named, self._onnx_code.unread_inputs)
         with running(self._onnx_kept, self.device):
-            return Block.forward(self, *inputs)
+            return run_at_any_size(self, Block.forward, inputs)
 
     def run_numpy(self, feeds: Mapping[str, Any]) -> list[Any]:
         """Inputs by name to a list of NumPy outputs, without gradients."""

@@ -6,8 +6,10 @@ Stored data is mapped by running them again. A new pass does not belong here.
 from __future__ import annotations
 
 from onnx_mps.analysis.kinds import VIEWS
+from onnx_mps.analysis.size_rules import SizeRules
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.passes import ranges, swaps
+from onnx_mps.passes.batch.opening import open_batch
 from onnx_mps.passes.cse import eliminate_common_subexpressions
 from onnx_mps.passes.expand import expand_operators
 from onnx_mps.passes.fold import fold_constants
@@ -37,10 +39,11 @@ _ATTENTION = {"onnx_mps.FusedAttention", "Attention", "com.microsoft.MultiHeadAt
 _ON_THE_WAY = VIEWS | {"Concat", "Mul", "RMSNormalization", "RotaryEmbedding", "onnx_mps.AddProduct"}
 
 
-def run_format1_passes(graph: Graph, *, optimize: bool, trainable: bool) -> None:
+def run_format1_passes(graph: Graph, *, optimize: bool, trainable: bool) -> SizeRules:
     expand_operators(graph)
     unfuse_layers(graph)
     fold_constants(graph)
+    size_rules = open_batch(graph)  # it changes no layer, and the module must be right at any size
     connect_quantized_gradients(graph)
     if optimize:
         eliminate_common_subexpressions(graph)
@@ -58,6 +61,7 @@ def run_format1_passes(graph: Graph, *, optimize: bool, trainable: bool) -> None
         hoist_weight_arithmetic(graph)
     if optimize:
         apply_rules(graph, swaps.RULES)
+    return size_rules
 
 
 def _query_key_value(node: Node, alike: list[Node]) -> tuple[str, list[Node]]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from onnx_mps.analysis.size_rules import SizeRules
 from onnx_mps.ir import Graph
 from onnx_mps.passes import flattened_linears, ranges, swaps
+from onnx_mps.passes.batch.opening import open_batch
 from onnx_mps.passes.cache_layouts import share_cache_layouts
 from onnx_mps.passes.cse import eliminate_common_subexpressions
 from onnx_mps.passes.expand import expand_operators
@@ -44,11 +46,12 @@ _FUSING_RULES = [
 ]
 
 
-def run_passes(graph: Graph, *, optimize: bool, trainable: bool) -> None:
+def run_passes(graph: Graph, *, optimize: bool, trainable: bool) -> SizeRules:
     expand_operators(graph)
     unfuse_layers(graph)
     recognize_integer_products(graph)
     fold_constants(graph)
+    size_rules = open_batch(graph)
     recognize_quantized_layers(graph)
     if optimize:
         fold_quantize_pairs(graph)
@@ -71,3 +74,4 @@ def run_passes(graph: Graph, *, optimize: bool, trainable: bool) -> None:
         share_cache_layouts(graph)
         apply_rules(graph, heads.LATE_RULES)
         apply_rules(graph, swaps.RULES)
+    return size_rules

@@ -13,6 +13,7 @@ from onnx_mps.analysis.inference import infer
 from onnx_mps.analysis.sizes import Broadcast, Product
 from onnx_mps.api import read_graph
 from onnx_mps.ir.facts import Symbol
+from onnx_mps.lowering.options import Options
 from tests import zoo
 from tests.graphs import assert_matches_onnxruntime
 from tests.ops.test_conformance import CASES, as_arrays
@@ -28,6 +29,10 @@ def parsed(text, opset=18, **weights):
     model = parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1]> {text}')
     model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in weights.items())
     return model
+
+
+def graph_of(source, outputs=None):
+    return read_graph(source, outputs, Options())[1]
 
 
 def meaning(size, known):
@@ -79,7 +84,7 @@ def test_node_cases_with_their_sizes_opened():
         arrays, results = map(as_arrays, case.data_sets[0])
         for model, inputs in ((case.model, arrays), with_settings_stored(case.model, arrays)):
             for chance in (0, 0.5, 1):
-                claims = wrong_claims(read_graph(model)[1], inputs, results, lambda chance=chance: draw() < chance)
+                claims = wrong_claims(graph_of(model), inputs, results, lambda chance=chance: draw() < chance)
                 wrong.update(f"{name}: {claim}" for claim in claims)
         checked += 1
     assert checked > 1000
@@ -114,7 +119,7 @@ def test_a_batch_that_is_merged_and_split_again_is_the_same_symbol():
     text = """g(float[B,T,C] x, float[M,T,8] mask) => (y) {
               h = MatMul(x, w)  m = Add(h, mask)  again = Add(m, mask)  rows = Reshape(again, flat)
               q = com.microsoft.QuickGelu(rows)  s = Shape(m)  y = Reshape(q, s) }"""
-    graph = read_graph(parsed(text, w=normal(8, 8), flat=[-1, 8]))[1]
+    graph = graph_of(parsed(text, w=normal(8, 8), flat=[-1, 8]))
     assert graph.outputs[0].shape == graph.nodes[1].output.shape
 
 
@@ -122,7 +127,7 @@ def test_a_batch_that_is_merged_and_split_again_is_the_same_symbol():
 @pytest.mark.parametrize("name", ["minilm_fused", "minilm_q4", "minilm_int8", "smollm2_q4_cache", "distilgpt2_ts"])
 def test_every_value_of_a_real_model(name):
     path, feeds = zoo.build(name), zoo.feeds(name, 1)
-    names = [value.name for node in read_graph(path)[1].nodes for value in node.outputs if value.users and value.name]
+    names = [value.name for node in graph_of(path).nodes for value in node.outputs if value.users and value.name]
     results = onnx_mps.load(path, outputs=names, optimize=False).run_numpy(feeds)
-    graph = read_graph(path, names)[1]
+    graph = graph_of(path, names)
     assert not list(wrong_claims(graph, [feeds[value.name] for value in graph.inputs], results, lambda: False))

@@ -93,8 +93,12 @@ def transpose_of_flattened(match: Match, editor: Editor) -> bool:
 @rule(op("Reshape", op("Reshape", _X) | op("Flatten", _X) | op("Unsqueeze", _X), anything("shape")))
 def reshapes(match: Match, editor: Editor) -> bool:
     shape, attributes = match.names["shape"], editor.current.attributes
-    # Otherwise a zero copies a size of the value in between.
-    if literal := bool(attributes.get("allowzero") or (shape.constant is not None and shape.constant.all())):
+    # A zero copies a size of the value in between.
+    source, between = match.names["x"].shape or (), match.nodes[1].output.shape or ()
+    same = [axis for axis, (first, second) in enumerate(zip(source, between)) if first == second]
+    sizes = shape.constant
+    copies_alike = sizes is not None and all(size or axis in same for axis, size in enumerate(sizes.flat))
+    if literal := bool(attributes.get("allowzero") or copies_alike):
         editor.become("Reshape", match.names["x"], shape, **attributes)
     return literal
 

@@ -1,0 +1,160 @@
+"""Follows the input axes whose sizes the file declares: which other sizes change when one of those does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from onnx_mps.analysis.example import Example
+from onnx_mps.analysis.sizes import Derived
+from onnx_mps.analysis.symbols import SMALL, contents_of
+from onnx_mps.ir import Graph, Node, Value
+from onnx_mps.ir.facts import Declared, Symbol
+
+Axes = frozenset[Declared]
+NO_AXES: Axes = frozenset()
+
+# Each axis of the result follows from the same axis of the inputs of its rank.
+_AXIS_BY_AXIS = frozenset(
+    """AveragePool Concat Conv ConvInteger ConvTranspose DeformConv DepthToSpace LpPool MaxPool NhwcConv NhwcMaxPool Pad
+    QLinearAveragePool QLinearConcat QLinearConv FusedConv Resize Slice SpaceToDepth Split Tile Upsample
+    """.split()  # noqa: SIM905
+)
+_SIZED_BY_A_VECTOR = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Resize": 3, "Tile": 1}
+
+
+def union(sets: Iterable[Axes]) -> Axes:
+    return NO_AXES.union(*sets)
+
+
+class Dependence:
+    """Inference gives a new symbol to each size that it cannot express. This notes the axes behind each of them."""
+
+    def __init__(self, graph: Graph, example: Example) -> None:
+        self._example = example
+        self._symbols: dict[Symbol, Axes] = {}
+        self._of_unknown_rank: dict[Value, Axes] = {}
+        self._measures: dict[Value, Axes] = {}
+        for value in graph.inputs:
+            for size in value.shape or ():
+                if isinstance(size, Symbol):
+                    self._symbols[size] = frozenset([size]) if isinstance(size, Declared) else NO_AXES
+        self._inputs = {n: value for value in graph.inputs for n in value.shape or () if isinstance(n, Declared)}
+        self._follow(graph)
+
+    def with_twins(self, axes: Axes) -> Axes:
+        """Also the equal sizes of other inputs: a length that is read from the tokens serves their mask too."""
+        known = [(axis.number, self._inputs[axis]) for axis in axes]
+        return axes.union(
+            axis
+            for axis, owner in self._inputs.items()
+            if any(axis.number == number and owner is not other for number, other in known)
+        )
+
+    def of_size(self, size: Any) -> Axes:
+        if not isinstance(size, Symbol):
+            return NO_AXES
+        if size not in self._symbols:
+            parts = size.parts if isinstance(size, Derived) else size.operands
+            self._symbols[size] = union(map(self.of_size, parts))
+        return self._symbols[size]
+
+    def of_axes(self, value: Value) -> list[Axes]:
+        """For each axis that the value has in the example."""
+        if value.shape is not None:
+            return [self.of_size(size) for size in value.shape]
+        return [self._of_unknown_rank.get(value, NO_AXES)] * len(self._example.shape(value) or ())
+
+    def of_shape(self, value: Value) -> Axes:
+        return self._of_unknown_rank.get(value, NO_AXES) if value.shape is None else union(self.of_axes(value))
+
+    def of_contents(self, value: Value | None) -> Axes:
+        """Of a value that is computed from sizes."""
+        return self._measures.get(value, NO_AXES) if value else NO_AXES
+
+    def is_measure(self, value: Value) -> bool:
+        """Whether the value follows from sizes and constants alone."""
+        return value.is_constant or value in self._measures
+
+    def of_items(self, vector: Value) -> list[Axes | None] | None:
+        """For each item of a vector of sizes; None for an item that is a constant."""
+        if (contents := contents_of(vector)) is not None:
+            return [self.of_size(item) if isinstance(item, Symbol) else None for item in contents.flat]
+        if (node := vector.producer) and node.kind == "Concat":
+            parts = [self._alike(part) for part in node.present_inputs]
+            return None if None in parts else [item for part in parts for item in part or ()]
+        return self._alike(vector)
+
+    def _alike(self, vector: Value) -> list[Axes | None] | None:
+        length = (self._example.shape(vector) or (None,))[0]
+        if contents_of(vector) is not None:
+            return self.of_items(vector)
+        return [self.of_contents(vector)] * length if isinstance(length, int) and length <= SMALL else None
+
+    def _follow(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            for subgraph in node.subgraphs.values():
+                self._note(subgraph.inputs, union(map(self.of_shape, node.present_inputs)))
+                self._follow(subgraph)
+            if node.outputs:
+                self._measure(node)
+            if any(value.shape is None or not all(map(self._is_known, value.shape)) for value in node.outputs):
+                self._explain(node)
+
+    def _is_known(self, size: Any) -> bool:
+        if isinstance(size, Derived):
+            return size in self._symbols or all(map(self._is_known, size.parts))
+        return not isinstance(size, Symbol) or size in self._symbols
+
+    def _measure(self, node: Node) -> None:
+        for value in node.outputs:
+            if value.facts.contents is not None:
+                axes = union(map(self.of_size, value.facts.contents.flat))
+            elif node.kind in ("Shape", "Size"):
+                axes = union(map(self.of_shape, node.present_inputs))
+            elif all(map(self.is_measure, node.present_inputs)) and not node.subgraphs:
+                axes = union(map(self.of_contents, node.present_inputs))
+            else:
+                continue
+            self._measures[value] = axes
+
+    def _explain(self, node: Node) -> None:
+        """Find the axes behind the new symbols of a node's results."""
+        inputs = node.present_inputs + [value for graph in node.subgraphs.values() for value in graph.outputs]
+        vector = node.input(_SIZED_BY_A_VECTOR[node.kind]) if node.kind in _SIZED_BY_A_VECTOR else None
+        items = (self.of_items(vector) if vector else None) or []
+        settings = union(self.of_contents(value) for value in inputs[1:] or inputs if value is not vector or not items)
+        for value in node.outputs:
+            if value.shape is None:
+                everything = [*map(self.of_shape, inputs), *map(self.of_contents, inputs)]
+                self._note([value], union(everything))
+                continue
+            kept = {size for size in value.shape if self._is_known(size)}
+            for axis, size in enumerate(value.shape):
+                if self._is_known(size):
+                    continue
+                if len(items) == value.rank and (item := items[axis]) is not None:
+                    axes = item | (
+                        self.of_size(inputs[0].shape[axis]) if node.op == "Tile" and inputs[0].shape else item
+                    )
+                elif node.op in _AXIS_BY_AXIS:
+                    peers = [each for each in inputs if each.rank in (value.rank, None)]
+                    axes = union(self.of_size(x.shape[axis]) if x.shape else self.of_shape(x) for x in peers)
+                    axes |= NO_AXES if node.op == "Concat" else settings
+                else:
+                    lost = [self.of_size(n) for each in inputs for n in each.shape or () if n not in kept]
+                    lost += [self.of_shape(each) for each in inputs if each.shape is None]
+                    axes = union(lost) - union(filter(None, items)) | settings
+                self._note_size(size, axes)
+
+    def _note(self, values: Iterable[Value], axes: Axes) -> None:
+        for value in values:
+            if value.shape is None:
+                self._of_unknown_rank[value] = axes
+            for size in value.shape or ():
+                self._note_size(size, axes)
+
+    def _note_size(self, size: Any, axes: Axes) -> None:
+        if isinstance(size, Symbol) and not self._is_known(size):
+            for part in size.parts if isinstance(size, Derived) else (size,):
+                self._symbols.setdefault(part, axes)

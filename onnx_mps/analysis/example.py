@@ -1,0 +1,119 @@
+"""A graph's sizes when its inputs have the sizes that the file declares: those of the example that was exported."""
+
+from __future__ import annotations
+
+import copy
+import math
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from onnx_mps.analysis.binding import run_on_host
+from onnx_mps.analysis.inference import infer
+from onnx_mps.analysis.kinds import GROWING, SIZE_KEEPING
+from onnx_mps.analysis.shapes import listed
+from onnx_mps.analysis.sizes import Size
+from onnx_mps.analysis.symbols import SMALL
+from onnx_mps.ir import Data, Graph, Node, Value
+from onnx_mps.ir.arrays import to_array
+from onnx_mps.ir.facts import Declared, Shape, Symbol
+
+_PLAIN_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
+
+
+class Example:
+    """Inference runs again on copies of the values, in which arithmetic on sizes becomes constants."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._copies: dict[Value, Value] = {}
+        for value in graph.inputs:
+            if any(isinstance(size, Declared) for size in value.shape or ()):
+                shape = tuple(size.number if isinstance(size, Declared) else size for size in value.shape or ())
+                self._copy(value).facts = value.facts._replace(shape=shape)
+        for node in graph.walk():
+            if node.subgraphs:
+                self._take_branch(node)
+            elif node.outputs and self._may_differ(node):
+                self._infer(node)
+
+    def value(self, value: Value) -> Value:
+        """The value with the example's facts. It has `data` if it is small and follows from sizes and constants."""
+        return self._copies.get(value, value)
+
+    def shape(self, value: Value) -> Shape | None:
+        return self.value(value).shape
+
+    def listed(self, value: Value | None) -> list[Size] | None:
+        return listed(value and self.value(value))
+
+    def node(self, node: Node) -> Node:
+        """For reading its arguments. The graph does not know of it."""
+        twin = copy.copy(node)
+        twin.inputs = [value and self.value(value) for value in node.inputs]
+        twin.outputs = [self.value(value) for value in node.outputs]
+        return twin
+
+    def branch_taken(self, node: Node) -> Graph | None:
+        """Of an If whose condition follows from sizes, as when an axis is squeezed if it is 1."""
+        condition = (
+            self.value(node.inputs[0]).constant if node.kind == "If" and node.inputs and node.inputs[0] else None
+        )
+        return None if condition is None else node.subgraphs.get("then_branch" if condition.any() else "else_branch")
+
+    def _copy(self, value: Value) -> Value:
+        twin = self._copies[value] = copy.copy(value)
+        return twin
+
+    def _may_differ(self, node: Node) -> bool:
+        inputs = node.present_inputs
+        if node.kind in ("Shape", "Size") or any(value in self._copies for value in inputs):
+            return True
+        return node.output.facts.contents is not None or all(value.is_constant for value in inputs)
+
+    def _take_branch(self, node: Node) -> None:
+        if branch := self.branch_taken(node):
+            self._copies.update((value, self.value(result)) for value, result in zip(node.outputs, branch.outputs))
+
+    def _infer(self, node: Node) -> None:
+        for value in node.outputs:
+            self._copy(value)
+        twin = self.node(node)
+        infer(twin)
+        arrays = [_known_contents(value) for value in twin.outputs]
+        if arrays[0] is None:
+            arrays = _evaluate(twin) or arrays
+        for value, result, array in zip(node.outputs, twin.outputs, arrays):
+            if array is not None:
+                result.data = Data.of(array)
+            elif result.facts.contents is None and result.shape == value.shape:
+                del self._copies[value]
+
+
+def _known_contents(value: Value) -> np.ndarray | None:
+    contents = value.facts.contents
+    if contents is None or value.dtype is None or any(isinstance(item, Symbol) for item in contents.flat):
+        return None
+    return contents.astype(helper.tensor_dtype_to_np_dtype(value.dtype))
+
+
+def static_size(shape: Shape | None) -> int | None:
+    """The number of elements, if it is known."""
+    numbers = [size for size in shape or () if isinstance(size, int)]
+    return math.prod(numbers) if shape is not None and len(numbers) == len(shape) else None
+
+
+def _evaluate(node: Node) -> list[np.ndarray | None] | None:
+    """Sizes are also scaled and rounded as floats, which symbols do not follow."""
+    inputs = node.present_inputs
+    if node.kind == "Size" and inputs and (count := static_size(inputs[0].shape)) is not None:
+        return [np.array(count, np.int64)] if count < 2**63 else None
+    if not all(value.is_constant for value in inputs) or not (node.kind in SIZE_KEEPING or node.kind in GROWING):
+        return None
+    sizes = [static_size(value.shape) if value.dtype in _PLAIN_TYPES else None for value in inputs + node.outputs]
+    if any(size is None or size > SMALL for size in sizes):
+        return None
+    try:
+        results = run_on_host(node, [value.data.read() if value and value.data else None for value in node.inputs])
+    except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
+        return None  # it may sit in a branch that never runs; if it does run, it fails under its own name
+    return [to_array(result, value.dtype) for result, value in zip(results, node.outputs)]

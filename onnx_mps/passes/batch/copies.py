@@ -1,0 +1,92 @@
+"""Tells whether a value that does not depend on the inputs is the same for each of the file's samples.
+
+A class token that is expanded to two samples is, and a table with two rows is not. The value is computed with random
+numbers in the place of the weights, so the answer holds however they are trained, and none of them is read.
+
+The dynamo exporter stores such a token already expanded, as a weight with a row for each sample. Only its values show
+that, so this is the one case in which a small weight is read. The samples then take its rows in turn, which stays the
+file's result if training moves the rows apart.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from onnx_mps.analysis.binding import run_on_host
+from onnx_mps.analysis.example import static_size
+from onnx_mps.analysis.kinds import FLOATS, MOVING
+from onnx_mps.ir import Value
+from onnx_mps.ir.dtypes import TORCH_TYPES
+from onnx_mps.passes.batch.layout import Layout
+from onnx_mps.passes.batch.plan import Plan
+
+_MOST_ELEMENTS = 1 << 24
+_MOST_READ = 1 << 20
+_MOST_NODES = 300
+
+
+def same_for_all_samples(plan: Plan, value: Value, layout: Layout, rank: int, as_stored: bool = False) -> bool:
+    """`layout` counts the axes of the value as broadcast to `rank`. With `as_stored`, weights are read."""
+    assert layout.axis is not None
+    node, from_end = value.producer, layout.axis - rank
+    if node and node.kind in ("ConstantOfShape", "Expand"):
+        source = plan.shape(node.present_inputs[0]) if node.kind == "Expand" else ()
+        if source is not None and (len(source) < -from_end or source[from_end] == 1):
+            return True
+    tensor = stand_in(plan, value, as_stored)
+    if tensor is None or not isinstance(layout.outer, int):
+        return False
+    samples = tensor.reshape(math.prod(tensor.shape[:from_end]) * layout.outer, plan.size, -1)
+    if not tensor.is_floating_point():
+        return bool((samples == samples[:, :1]).all())
+    # A product may round each of its rows in its own way.
+    tolerance, scale = 0 if value.data else 1e-5, float(samples.nan_to_num(0, 0, 0).abs().median())
+    return torch.allclose(samples.float(), samples[:, :1].float(), tolerance, tolerance * scale, equal_nan=True)
+
+
+def stand_in(plan: Plan, value: Value, as_stored: bool = False) -> Tensor | None:
+    """The value in the example, with random weights and inputs. None if that is too much work, or no proof."""
+    generator = torch.Generator().manual_seed(0)
+    known: dict[Value | None, Tensor | None] = {None: None}
+    drawn: set[Value] = set()
+    pending = [value]
+    while pending:
+        current = pending[-1]
+        node, twin = current.producer, plan.example.value(current)
+        if not (size := static_size(twin.shape)) or len(known) > _MOST_NODES or current in plan.layouts:
+            return None
+        if twin.data and (twin.is_constant or (as_stored and size <= _MOST_READ)):
+            known[pending.pop()] = twin.data.read()
+        elif node is None and twin.dtype in TORCH_TYPES:
+            drawn.add(current)
+            known[pending.pop()] = _random(cast(tuple[int, ...], twin.shape), TORCH_TYPES[twin.dtype], generator)
+        elif node is None or size > _MOST_ELEMENTS or node.subgraphs or (node.operator and node.operator.random):
+            return None
+        elif missing := [each for each in node.present_inputs if each not in known]:
+            pending += missing
+        else:
+            if not drawn.isdisjoint(node.inputs):
+                # Truth values and positions are often equal by chance.
+                if current.dtype not in FLOATS and node.kind not in MOVING:
+                    return None
+                drawn.update(node.outputs)
+            try:
+                known.update(zip(node.outputs, run_on_host(node, [known[each] for each in node.inputs])))
+            except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):
+                return None
+            pending.pop()
+    return known[value]
+
+
+def _random(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """A big table varies along its rows only, which takes no memory. Small floats saturate no activation."""
+    varying = shape if math.prod(shape) <= _MOST_ELEMENTS // 16 else (shape[0], *[1] * (len(shape) - 1))
+    if dtype.is_floating_point:
+        return (0.1 * torch.randn(varying, generator=generator, device="cpu")).to(dtype).expand(shape)
+    return (
+        torch.randperm(math.prod(varying), generator=generator, device="cpu").reshape(varying).to(dtype).expand(shape)
+    )

@@ -1,0 +1,84 @@
+"""Carries out a plan."""
+
+from __future__ import annotations
+
+from onnx_mps.analysis.inference import infer
+from onnx_mps.analysis.sizes import product, quotient
+from onnx_mps.ir import Graph, Node, Origin, Value
+from onnx_mps.ir.editing import prune
+from onnx_mps.ir.facts import Symbol
+from onnx_mps.passes.batch.builder import Builder
+from onnx_mps.passes.batch.layout import STACKED, Layout
+from onnx_mps.passes.batch.plan import Plan
+
+
+def carry_out(plan: Plan, graph: Graph) -> None:
+    for value in plan.layouts:
+        plan.shape(value)  # from the facts of the file, before they change
+    for node in graph.walk() if plan.edits else ():
+        for value in node.present_inputs if node in plan.edits else ():
+            plan.shape(value)
+    editor = _Editor(plan)
+    for value in plan.inputs:
+        editor.open_facts(value)
+    editor.edit(graph, is_model=True)
+    prune(graph)
+
+
+class _Editor:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.count = Symbol()
+
+    def edit(self, graph: Graph, is_model: bool = False) -> None:
+        nodes: list[Node] = []
+        for node in graph.nodes:
+            for subgraph in node.subgraphs.values():
+                self.edit(subgraph)
+            if node in self.plan.edits and not node.removed:
+                outputs, builder = list(node.outputs), Builder(self.plan, node, node.present_inputs)
+                for edit in self.plan.edits[node]:
+                    edit(builder)
+                nodes += builder.nodes if builder.placed else [*builder.nodes, node]
+            else:
+                outputs = node.outputs
+                nodes.append(node)
+            if not node.removed and (node.kind == "Shape" or node.output.facts.contents is not None):
+                infer(node)  # sizes of the batch have become constants
+            for value in outputs:
+                self.open_facts(value)
+        for position, layout in self.plan.results[graph].items():
+            nodes += self._edit_result(graph, position, layout, is_model)
+        graph.nodes = nodes
+
+    def open_facts(self, value: Value) -> None:
+        """All other sizes stay as they were, so nothing needs to be inferred again."""
+        layout, shape = self.plan.layouts.get(value), value.shape
+        if layout is None or shape is None:
+            return
+        if layout.axis is None:
+            shape = (self.count, *shape)
+        elif layout.axis < len(shape):
+            each = quotient((self.plan.shape(value) or shape)[layout.axis], self.plan.size)
+            size = product([self.count, each]) if isinstance(each, int) else Symbol()
+            shape = (*shape[: layout.axis], size, *shape[layout.axis + 1 :])
+        value.facts = value.facts._replace(shape=shape, contents=None)
+
+    def _edit_result(self, graph: Graph, position: int, layout: Layout, is_model: bool) -> list[Node]:
+        """The new nodes belong to no module: a block returns what it always did."""
+        value = graph.outputs[position]
+        origins = value.producer.origins if value.producer else [Origin("", "Identity", value.name)]
+        builder = Builder(self.plan, Node("Identity", [], [Value("")], {}, "", self.plan.opset, origins), [value])
+        operand, result = self.plan.operand(value), value
+        if operand.layout != layout:
+            result = builder.arranged(operand, layout, operand.shape)
+        if layout == STACKED and is_model:
+            result = builder.add("Squeeze", result)
+        if value.producer:
+            result.name, value.name = value.name, ""
+        graph.outputs[position] = result
+        result.add_user(graph)
+        value.users[graph] -= 1
+        if not value.users[graph]:
+            del value.users[graph]
+        return builder.nodes

@@ -1,0 +1,46 @@
+"""Where the samples of a batch lie in a tensor."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from onnx_mps.analysis.sizes import Size
+from onnx_mps.ir import Value
+from onnx_mps.ir.facts import Shape
+
+
+class Layout(NamedTuple):
+    """The batch is part of `axis`, which counts through `outer` things, then the samples, then whatever is left.
+
+    Images `[batch, C, H, W]` have `Layout(0)`, and so have heads `[batch * heads, T, D]`. Rows `[T * batch, C]` have
+    `Layout(0, T)`. With no axis, the file has dropped it, and the opened tensor has one more in front: `STACKED`.
+    """
+
+    axis: int | None
+    outer: Size = 1
+
+    def at(self, axis: int) -> Layout:
+        return Layout(axis, self.outer)
+
+
+STACKED = Layout(None)
+LEADING = Layout(0)
+
+
+class Operand(NamedTuple):
+    """A value, its shape in the file, and its layout. One that is the same for all samples has none.
+
+    The ints of the shape hold for every call that the model takes.
+    """
+
+    value: Value
+    shape: Shape
+    layout: Layout | None
+
+
+class LostError(Exception):
+    """The batch cannot be followed through a node. The message says why, as a clause about that node."""
+
+
+MIXES = "works across the samples"
+UNKNOWN_SIZES = "has sizes that are not known before it runs"

@@ -1,0 +1,73 @@
+"""What following a batch through a graph finds out. Nothing is changed until the whole graph has been followed."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from onnx_mps.analysis.dependence import Axes, Dependence
+from onnx_mps.analysis.example import Example
+from onnx_mps.ir import Graph, Node, Value
+from onnx_mps.ir.facts import Shape, Symbol
+from onnx_mps.passes.batch.layout import Layout, Operand
+
+if TYPE_CHECKING:
+    from onnx_mps.passes.batch.builder import Builder
+
+Edit = Callable[["Builder"], object]
+
+
+class Plan:
+    """size: the number of samples that the file was exported for.
+
+    inputs: the graph's inputs that have a batch, each with its axis.
+    fixed: the input axes that have their declared sizes in every call, counting one batch of `size`.
+    layouts: of each value that depends on the samples.
+    edits: what must be done around each node.
+    results: the layouts that a graph's outputs must be brought to, by position.
+    moves: the nodes for which the batch must go to another axis, which hints that an input's axis was misjudged.
+    repeats: whether something without a batch must be repeated for each sample.
+    numbered: the nodes whose indices count the samples; see `numbering`.
+    obstacle: the first node that the batch cannot be followed through, and why; `progress` counts the nodes before it.
+    wider: the plan that gave more inputs a batch, and met an obstacle.
+    """
+
+    def __init__(
+        self, example: Example, dependence: Dependence, fixed: Axes, size: int, inputs: dict[Value, int], opset: int
+    ) -> None:
+        self.example, self.dependence, self.fixed = example, dependence, fixed
+        self.size, self.inputs, self.opset = size, inputs, opset
+        self.layouts = {value: Layout(axis) for value, axis in inputs.items()}
+        self.edits: dict[Node, list[Edit]] = defaultdict(list)
+        self.results: dict[Graph, dict[int, Layout]] = defaultdict(dict)
+        self.moves: list[Node] = []
+        self.progress = 0
+        self.repeats = False
+        self.numbered: set[Node] = set()
+        self.obstacle: tuple[Node, str] | None = None
+        self.wider: Plan | None = None
+        self._shapes: dict[Value, Shape | None] = {}
+
+    def shape(self, value: Value) -> Shape | None:
+        """The example's shape, with symbols for the sizes that a call may change."""
+        if value not in self._shapes:
+            shape = self.example.shape(value)
+            if shape is not None and shape != value.shape:
+                symbols = value.shape or [Symbol() for _ in shape]
+                triples = zip(shape, symbols, self.dependence.of_axes(value))
+                shape = tuple(size if axes <= self.fixed else symbol for size, symbol, axes in triples)
+            self._shapes[value] = shape
+        return self._shapes[value]
+
+    @property
+    def reason(self) -> str | None:
+        """The obstacle, as a clause."""
+        return self.obstacle and f"{self.obstacle[0].origins[0]} {self.obstacle[1]}"
+
+    def operand(self, value: Value) -> Operand:
+        return Operand(value, self.shape(value) or (), self.layouts.get(value))
+
+    def note(self, value: Value, shape: Shape, layout: Layout) -> None:
+        """Of a value that an edit adds."""
+        self._shapes[value], self.layouts[value] = shape, layout

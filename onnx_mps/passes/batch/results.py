@@ -1,0 +1,44 @@
+"""How a model's results hold a batch: as the results of its samples, joined."""
+
+from __future__ import annotations
+
+from onnx_mps.analysis.size_rules import Join
+from onnx_mps.ir import Graph, Node, Value
+from onnx_mps.passes.batch.copies import same_for_all_samples
+from onnx_mps.passes.batch.layout import LEADING, STACKED, Layout, LostError
+from onnx_mps.passes.batch.plan import Plan
+from onnx_mps.passes.batch.step import check_movable
+
+
+def plan_results(plan: Plan, graph: Graph) -> tuple[Join, ...]:
+    joins = []
+    for position, value in enumerate(graph.outputs):
+        current, wanted = plan.layouts.get(value), _joined_layout(plan, value)
+        if wanted and (wanted != current or wanted == STACKED):
+            plan.results[graph][position] = wanted
+            try:
+                check_movable(plan.shape(value) or (), current)
+            except LostError as error:
+                assert isinstance(value.producer, Node)
+                plan.obstacle = plan.obstacle or (value.producer, str(error))
+        join: Join = "same" if wanted is None else "stack" if wanted.axis is None else wanted.axis
+        joins.append(join)
+    return tuple(joins)
+
+
+def _joined_layout(plan: Plan, value: Value) -> Layout | None:
+    layout, shape = plan.layouts.get(value), plan.shape(value)
+    if shape is None:
+        return layout
+    if layout is None:
+        # A result such as a mask of ones does not depend on the samples, but has a row for each.
+        has_rows = len(shape) > 1 and shape[0] == plan.size
+        return (
+            LEADING if has_rows and (plan.size == 1 or same_for_all_samples(plan, value, LEADING, len(shape))) else None
+        )
+    if plan.size > 1 or (layout.axis is not None and shape[layout.axis :][:1] == (1,)):
+        return layout
+    # With one sample the result must be the file's. Only Squeeze drops an axis just then, and it drops every other 1.
+    if layout == STACKED and all(isinstance(size, int) and size != 1 for size in shape):
+        return STACKED
+    return LEADING

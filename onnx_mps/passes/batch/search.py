@@ -1,0 +1,113 @@
+"""Finds which axes of a graph's inputs are its batch. A file does not mark them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from onnx.defs import onnx_opset_version
+
+from onnx_mps.analysis.baked import baked_axes
+from onnx_mps.analysis.dependence import Dependence
+from onnx_mps.analysis.example import Example
+from onnx_mps.ir import Graph, Value
+from onnx_mps.ir.facts import Declared
+from onnx_mps.passes.batch.following import follow
+from onnx_mps.passes.batch.plan import Plan
+
+_RECURRENT = ("GRU", "LSTM", "RNN")
+_HAS_EXPAND = 8  # the first opset that has every operator that the edits use
+
+
+def _declared(value: Value, axis: int) -> int | None:
+    size = value.shape[axis] if value.shape and axis < len(value.shape) else None
+    return size.number if isinstance(size, Declared) else None
+
+
+def _is_exact(plan: Plan | None) -> bool:
+    """And with the batch where each operator expects it."""
+    return plan is not None and not plan.obstacle and not plan.moves
+
+
+class Search:
+    """Tries the likely axes in turn, and follows each through the graph.
+
+    given_up: the plan for what looks like a batch of several samples, if it cannot be opened.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.example = Example(graph)
+        self.dependence = Dependence(graph, self.example)
+        self.baked = baked_axes(graph, self.example, self.dependence)
+        self.inputs = [value for value in graph.inputs if value.shape and value.users]
+        self.given_up: Plan | None = None
+        standard = [node.opset for node in graph.walk() if not node.domain]
+        self.opset = max(min(standard, default=onnx_opset_version()), _HAS_EXPAND)
+
+    def best_plan(self) -> Plan | None:
+        """None if the graph has no fixed batch, or can take another as it is, or cannot be made to."""
+        tensors = [value for value in self.inputs if value.rank != 1] or self.inputs
+        plan = self._with_open_axis(tensors) if not all(_declared(x, 0) for x in tensors) else self._fixed(tensors)
+        if plan is None or (plan.obstacle and plan.size > 1):  # only a file for one sample can run sample by sample
+            self.given_up = plan
+            return None
+        is_for_one_sample = plan.size == 1 and any(value.rank != 1 for value in plan.inputs)
+        return plan if is_for_one_sample or plan.repeats or self.is_baked(plan) else None
+
+    def is_baked(self, plan: Plan) -> bool:
+        return any(value.shape and value.shape[axis] in self.baked for value, axis in plan.inputs.items())
+
+    def _fixed(self, tensors: list[Value]) -> Plan | None:
+        """The first axis of the first input; else its second, as in `[time, batch, features]`; else another's first."""
+        main = tensors[0]
+        first = self._plan(main, 0)
+        if _is_exact(first):
+            return first
+        size = _declared(main, 1)
+        # A first axis of 1 is time only if a recurrent layer takes it so, as in a model that is fed step by step.
+        may_be_time = first.size > 1 or (size == 1 and any(node.op in _RECURRENT for node in first.moves[:1]))
+        if size and main.rank != 2 and may_be_time:
+            second = self._plan(main, 1)
+            if _is_exact(second) or (first.size > size == 1 and not second.moves and second.progress > first.progress):
+                return second
+        single = next((value for value in tensors if _declared(value, 0) == 1), None)
+        if first.obstacle and first.size > 1 and single and not (third := self._plan(single, 0)).obstacle:
+            return third
+        return first
+
+    def _with_open_axis(self, tensors: list[Value]) -> Plan | None:
+        """An open first axis is the batch itself, unless it is time, and the graph ties the 1 that follows it."""
+        sequences = [value for value in tensors if not _declared(value, 0)]
+        if not all(value.rank != 2 and _declared(value, 1) == 1 for value in sequences):
+            return None
+        plan = self._plan(sequences[0], 1)
+        return plan if _is_exact(plan) and (plan.repeats or self.is_baked(plan)) else None
+
+    def _plan(self, main: Value, axis: int) -> Plan:
+        """The best plan in which the batch is this axis of this input."""
+        size = _declared(main, axis)
+        assert size
+        plans: list[Plan] = []
+        for inputs in self._assignments(main, axis, size):
+            if any(plan.inputs == inputs for plan in plans):
+                continue
+            sizes = [value.shape[at] for value, at in inputs.items() if value.shape]
+            fixed = frozenset(self.baked).union(each for each in sizes if isinstance(each, Declared))
+            plans.append(Plan(self.example, self.dependence, fixed, size, inputs, self.opset))
+            follow(plans[-1], self.graph, past_obstacles=size == 1)
+            if _is_exact(plans[-1]):
+                break
+        # An input is taken to have no batch only if that is what lets the others through.
+        best = min(plans, key=lambda plan: (1, 0, 0) if plan.obstacle else (0, -len(plan.inputs), len(plan.moves)))
+        if len(best.inputs) < len(plans[0].inputs):
+            best.wider = plans[0]
+        return best
+
+    def _assignments(self, main: Value, axis: int, size: int) -> Iterator[dict[Value, int]]:
+        """Each other input's batch axis: like the main input's, or its second, as in an LSTM's state, or none."""
+        fitting = {value: [at for at in (0, 1) if _declared(value, at) == size] for value in self.inputs}
+        others = {value: axes for value, axes in fitting.items() if axes and value is not main}
+        yield {main: axis} | {value: axis if axis in axes else axes[0] for value, axes in others.items()}
+        yield {main: axis} | {value: axes[-1] if value.rank == 3 else axes[0] for value, axes in others.items()}
+        yield {main: axis} | {value: axes[0] for value, axes in others.items() if value.rank != 1}
+        yield {main: axis} | {value: axis for value, axes in others.items() if axis in axes and value.rank == main.rank}
