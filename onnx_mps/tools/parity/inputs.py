@@ -15,6 +15,7 @@ from onnx_mps.errors import InputError
 from onnx_mps.importer.protos import walk
 from onnx_mps.ir.arrays import to_numpy
 from onnx_mps.ir.dtypes import TORCH_TYPES
+from onnx_mps.ir.facts import UNKNOWN
 from onnx_mps.nn.calling import Port, bind_inputs
 from onnx_mps.tools.parity.sizes import Shape, cache_length, candidate_shapes, check_dims, has_cache
 
@@ -47,6 +48,7 @@ class InputMaker:
         self, ports: Sequence[Port], graph: GraphProto, inputs: Any, dims: Mapping[str, int], seed: int
     ) -> None:
         check_dims(ports, dims)
+        ports = [_with_fixed_sizes(port, graph) for port in ports]
         self._ports, self._dims, self._seed = ports, dims, seed
         given = _by_name(ports, inputs)
         self._fills = {port.name: given.pop(port.name) for port in ports if _is_fill(given.get(port.name), port)}
@@ -94,6 +96,14 @@ class InputMaker:
         names = [name for name in unsure if name in self.made_up] or self.made_up
         needed = ", ".join(map(repr, names[:_NAMES_SHOWN])) + ", ..." * (len(names) > _NAMES_SHOWN)
         return f"Made-up inputs do not fit this model; pass real values for {needed}."
+
+
+def _with_fixed_sizes(port: Port, graph: GraphProto) -> Port:
+    """The graph's fixed sizes win, since it may be another file, or have a new stem with other channels."""
+    declared = next((Port.read(info, UNKNOWN).shape for info in graph.input if info.name == port.name), None)
+    if declared is None or port.shape is None or len(declared) != len(port.shape):
+        return port
+    return port._replace(shape=tuple(new if isinstance(new, int) else old for old, new in zip(port.shape, declared)))
 
 
 def _by_name(ports: Sequence[Port], inputs: Any) -> dict[str, Any]:

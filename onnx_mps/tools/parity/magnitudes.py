@@ -31,17 +31,22 @@ def typical_magnitudes(magnitudes: np.ndarray) -> np.ndarray:
 
 
 def _band_medians(magnitudes: np.ndarray, non_zero: np.ndarray) -> np.ndarray:
-    """Zeros count as part of the lowest band."""
+    """Bands are peeled off from the top. Zeros count as part of what is left."""
     exponents = np.frexp(non_zero)[1]
     occupied = np.flatnonzero(np.bincount(exponents - exponents.min())) + exponents.min()
-    starts = occupied[1:][np.diff(occupied) > _BAND_GAP]
-    if not starts.size:
-        return np.median(non_zero[:: non_zero.size // _SAMPLE | 1])
-    bands = np.searchsorted(starts, exponents, side="right")
-    medians: list[float] = []
-    for band in reversed(range(starts.size + 1)):
-        members = non_zero[bands == band]
-        is_stray = bool(medians) and members.size == 1 and magnitudes.size > _FEW
-        medians.insert(0, medians[0] if is_stray else float(np.median(members)))
-    edges = np.ldexp(0.5, starts)
-    return np.array(medians, magnitudes.dtype)[np.searchsorted(edges, magnitudes, side="right")]
+    rest, bands = non_zero, []
+    for edge in reversed(np.ldexp(0.5, occupied[1:][np.diff(occupied) > _BAND_GAP])):
+        above, below = rest[rest >= edge], rest[rest < edge]
+        # Values that trail off towards zero leave such a gap by chance, with more of their own beneath it.
+        trails_off = edge * 2**_BAND_GAP < _median(above)
+        if trails_off or (below.size == 1 and magnitudes.size > _FEW):
+            break
+        rest, bands = below, [(edge, _median(above)), *bands]
+    medians = _median(rest)
+    for edge, median in bands:
+        medians = np.where(magnitudes >= edge, median, medians)
+    return medians
+
+
+def _median(values: np.ndarray) -> np.ndarray:
+    return np.median(values[:: values.size // _SAMPLE | 1])

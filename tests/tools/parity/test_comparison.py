@@ -54,3 +54,12 @@ def test_a_scaled_channel_is_told_from_scattered_flips():
     flipped = theirs + 0.03 * (np.random.default_rng(0).random(theirs.shape) < 0.01)
     assert compare(flipped, theirs, measure).within(5e-3)
     assert compare(theirs * (1 + 0.02 * (np.arange(512) == 7)), theirs, measure).worst == "most of channel 7"
+
+
+def test_an_element_near_zero_is_not_taken_for_part_of_a_dead_channel():
+    theirs = normal(24, 384)
+    theirs[:, 0] *= 1e-9
+    theirs[5, 100] = 1e-9
+    ours = theirs.copy()
+    ours[5, 100] = 1e-5
+    assert compare(ours, theirs).within(1e-3)
