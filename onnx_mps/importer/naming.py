@@ -9,12 +9,14 @@ from __future__ import annotations
 import math
 import re
 
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto
 
 from onnx_mps.importer.exporters import ExportRecord
 from onnx_mps.importer.module_paths import complete_module_paths
 from onnx_mps.ir import Graph, Node, Value
-from onnx_mps.ir.names import FOLDED
+from onnx_mps.ir.data import Provenance
+from onnx_mps.ir.names import FOLDED, is_generated
+from onnx_mps.ir.quantizers import float_name
 
 _MERGED = re.compile(r"_merged(_\d+)+$")  # optimum's mark on a weight that both branches of a merged decoder read
 _FOLDED_SCALE = re.compile(r"onnx::(Mul|LayerNormalization)_\d+")
@@ -29,11 +31,21 @@ def restore_names(graph: Graph, model: ModelProto) -> None:
     record, offsets_norms = ExportRecord(model), _offsets_norms(model, graph)
     for value, data in weights:
         if not value.is_learned:
+            data.name = _quantized_parameter(value.name, record) or data.name
             continue
         if record.is_changed(value.name, len(data.shape)) or (offsets_norms and re.search(r"norm\.weight$", data.name)):
             data.name += FOLDED
         elif _FOLDED_SCALE.fullmatch(data.name) and (scope := _scope_of_changed_scale(value)):
             data.name = f"{scope}.weight{FOLDED}"
+
+
+def _quantized_parameter(name: str, record: ExportRecord) -> str:
+    """A quantiser renames the dynamo exporter's `val_12`, but leaves the note of what that was folded from."""
+    folded = float_name(name)
+    if folded == name or not is_generated(folded):
+        return ""
+    parameter, provenance = record.describe(folded, TensorProto())
+    return f"{parameter}_quantized" if provenance is Provenance.PARAMETER and parameter != folded else ""
 
 
 def _scope_of_changed_scale(value: Value) -> str:

@@ -61,9 +61,10 @@ def test_layers_are_the_float_models(name, way):
             assert error(layer.weight.numpy(), original.get_submodule(path).weight.detach().numpy()) < 0.15
 
 
+@pytest.mark.parametrize("dynamo", [False, True])
 @pytest.mark.parametrize("way", ["dynamic", "4-bit"])
-def test_blocks_are_the_float_models(way):
-    modules = onnx_mps.load(quantized("text", way)), onnx_mps.load(exported("text"))
+def test_blocks_are_the_float_models(way, dynamo):
+    modules = onnx_mps.load(quantized("text", way, dynamo)), onnx_mps.load(exported("text", dynamo))
     ours, theirs = ({path: type(part).__name__ for path, part in module.named_modules()} for module in modules)
     assert {path: kind.removeprefix("Quantized") for path, kind in ours.items()} == theirs
 
