@@ -18,6 +18,7 @@ from onnx_mps.nn.checkpointing import run_checkpointed
 from onnx_mps.nn.code import Code
 from onnx_mps.nn.containers import Numbered, Part
 from onnx_mps.nn.conversion import constant_as
+from onnx_mps.nn.exporting import is_exported_from_mps, run_on_host
 from onnx_mps.nn.failures import explain
 from onnx_mps.nn.layers.dispatch import run_as
 from onnx_mps.nn.storage import pickling
@@ -59,6 +60,8 @@ class Block(Part, fx.GraphModule):
         del self._graph
 
     def forward(self, *inputs: Any) -> Any:
+        if is_exported_from_mps(self, inputs):
+            return run_on_host(self, Block.forward, inputs)
         try:
             with using_device(bool(inputs) and getattr(inputs[0], "is_mps", False)):
                 if self._onnx_checkpointed:

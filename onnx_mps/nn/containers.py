@@ -14,6 +14,7 @@ from onnx_mps.mps.workarounds.threads import using_device
 from onnx_mps.nn.checkpointing import run_checkpointed
 from onnx_mps.nn.conversion import apply_to_tree
 from onnx_mps.nn.on_mps import moving
+from onnx_mps.nn.exporting import is_exported_from_mps, run_on_host
 from onnx_mps.nn.running import call_in_turn
 
 _FROZEN = "the model was loaded with trainable=False, which fuses it into one function"
@@ -88,6 +89,8 @@ class Sequential(Part, nn.Sequential):
     _onnx_checkpointed = False
 
     def forward(self, input: Any) -> Any:
+        if is_exported_from_mps(self, (input,)):
+            return run_on_host(self, Sequential.forward, (input,))
         with using_device(getattr(input, "is_mps", False)):
             return run_checkpointed(self, call_in_turn, input) if self._onnx_checkpointed else call_in_turn(self, input)
 

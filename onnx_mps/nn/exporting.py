@@ -1,0 +1,36 @@
+"""Runs a module on the CPU while `torch.onnx.export` traces it.
+
+On mps our code avoids the backend's limits by comparing sizes, and launches shaders. An ONNX file needs neither: each
+comparison would bake a size into it, and a shader has no ONNX operator. Moving a tensor leaves no node in the file.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+
+def is_exported_from_mps(module: nn.Module, inputs: Sequence[Any]) -> bool:
+    # The first test is the cheap one, and is all that an ordinary call pays.
+    if not (torch.compiler.is_exporting() or torch.jit.is_tracing()) or not torch.onnx.is_in_onnx_export():
+        return False
+    return any(isinstance(x, Tensor) and x.is_mps for x in chain(inputs, module.parameters(), module.buffers()))
+
+
+def run_on_host(module: nn.Module, forward: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    """`forward(module, *inputs)`, with the module's tensors on the CPU meanwhile. The results go back to mps."""
+    tables: list[Any] = [table for inner in module.modules() for table in (inner._parameters, inner._buffers)]
+    originals = [dict(table) for table in tables]
+    try:
+        for table in tables:
+            table.update(tree_map_only(Tensor, Tensor.cpu, dict(table)))
+        results = forward(module, *tree_map_only(Tensor, Tensor.cpu, list(inputs)))
+    finally:
+        for table, original in zip(tables, originals):
+            table.update(original)
+    return tree_map_only(Tensor, lambda y: y if y.dtype == torch.float64 else y.to("mps"), results)
