@@ -13,8 +13,8 @@ from onnx_mps.errors import OnnxMpsError
 from onnx_mps.mps.workarounds.threads import using_device
 from onnx_mps.nn.checkpointing import run_checkpointed
 from onnx_mps.nn.conversion import apply_to_tree
-from onnx_mps.nn.on_mps import moving
 from onnx_mps.nn.exporting import is_exported_from_mps, run_on_host
+from onnx_mps.nn.on_mps import moving
 from onnx_mps.nn.running import call_in_turn
 
 _FROZEN = "the model was loaded with trainable=False, which fuses it into one function"
