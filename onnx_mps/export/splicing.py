@@ -15,7 +15,7 @@ from onnx_mps.export.grafting import attach, cone, converted, detach, insert, me
 from onnx_mps.export.naming import node_name, stack_to
 from onnx_mps.export.pieces import Build, Piece, Request, SharedWeights, Slot, absorb
 from onnx_mps.export.refusal import ask_for_example, brief, label, refusal
-from onnx_mps.export.shapes import infer_as_declared
+from onnx_mps.export.shapes import infer_as_declared, numbers
 from onnx_mps.export.sites import Boundaries, Boundary, Site, home_of
 from onnx_mps.export.snapshot import Snapshot
 from onnx_mps.export.unwrapping import unwrapped
@@ -131,14 +131,19 @@ class Splicer:
     def _piece(
         self, step: _Step, module: nn.Module, call: Call | None, arguments: list[Value | None], results: list[Value]
     ) -> Piece:
-        open_axes = {
-            (position, axis)
-            for position, (tensor, value) in enumerate(
-                zip(call.tensors if call else (), _tensor_arguments(arguments, call))
-            )
-            for axis, size in enumerate(tensor.shape)
-            if value is None or value.rank != tensor.dim() or (value.shape or ())[axis] != size
-        }
+        open_axes = set()
+        for position, (tensor, value) in enumerate(
+            zip(call.tensors if call else (), _tensor_arguments(arguments, call))
+        ):
+            sizes = numbers(value and value.shape)
+            if sizes is not None and not self.request.slot and not _can_be(sizes, tensor):
+                raise refusal(
+                    f"{step.path!r} is given shape {list(tensor.shape)}, since the module has a batch axis where the "
+                    "file has none. Save it with dynamic_batch=True"
+                )
+            is_known = sizes is not None and len(sizes) == tensor.dim()
+            fixed = {axis for axis, size in enumerate(sizes or ()) if is_known and size == tensor.shape[axis]}
+            open_axes |= {(position, axis) for axis in range(tensor.dim()) if axis not in fixed}
         if call is None and arguments[0] and not isinstance((arguments[0].shape or (None,))[0], int):
             open_axes.add((0, 0))
         types = frozenset(value.dtype for value in (*arguments, *results) if value)
@@ -184,6 +189,10 @@ class Splicer:
         if number and not has_weights and exported_modules(self.model.header).numbers_calls:
             stack[-1] += f"_{number}"
         return (home, *stack) if home else tuple(stack)
+
+
+def _can_be(sizes: tuple[int | None, ...], tensor: Tensor) -> bool:
+    return len(sizes) == tensor.dim() and all(size in (None, found) for size, found in zip(sizes, tensor.shape))
 
 
 def _tensor_arguments(arguments: list[Value | None], call: Call | None) -> list[Value | None]:

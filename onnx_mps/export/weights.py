@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+from onnx import TensorProto
 from torch import Tensor, nn
 
 from onnx_mps.export.grafting import add_node, cone
@@ -18,6 +19,7 @@ from onnx_mps.ir import Binding, Graph, Role, Value
 from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.facts import Facts
 from onnx_mps.ir.model import Model
+from onnx_mps.ir.sources import LeafSource
 from onnx_mps.passes.weights import is_view
 
 
@@ -79,9 +81,9 @@ class Weights:
         for leaf in self.model.stored:
             assert leaf.data
             leaf.name, leaf.declared = leaf.data.name or leaf.name, None
-            if leaf in weights:
-                leaf.source = None
-            elif from_pytorch and not leaf.data.provenance.is_module_state:
+            if leaf in weights and leaf.source and leaf.source.tensor:  # without the exporter's note of its old name
+                leaf.source = LeafSource(leaf.source.data, TensorProto(doc_string=leaf.source.tensor.doc_string))
+            elif leaf not in weights and from_pytorch and not leaf.data.provenance.is_module_state:
                 leaf.name = ""  # a name would make it a weight, without the exporter's list of those
         for path, leaf, binding in reversed(self.bound):
             is_float = isinstance(self.tensors[path], nn.Parameter) or ".running_" in path

@@ -97,7 +97,7 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    return group_norm(input, input.shape[1], weight, bias, eps) if running_mean is None else NotImplemented
+    return group_norm(input, int(input.shape[1]), weight, bias, eps) if running_mean is None else NotImplemented
 
 
 def max_pool(

@@ -106,7 +106,7 @@ def group_normalization_18(
 
 @op("InstanceNormalization", since=6, weights=("scale", "b"))
 def instance_normalization(input: Tensor, scale: Tensor, b: Tensor, *, epsilon: float = EPSILON) -> Tensor:
-    return group_normalization(input, scale, b, num_groups=input.shape[1], epsilon=epsilon)
+    return group_normalization(input, scale, b, num_groups=int(input.shape[1]), epsilon=epsilon)
 
 
 @op("BatchNormalization", since=14, outputs=3, weights=("scale", "b"))
