@@ -29,12 +29,16 @@ def home_of(module: nn.Module) -> Home | None:
     return Home(state["_onnx_kept"], state["_onnx_path"]) if "_onnx_kept" in state else None
 
 
+Branch = tuple[Origin, str]
+
+
 class Site(NamedTuple):
     """One call of the module at `path`. Values go by their names in the file, which are empty where it has none.
 
     origin: for a layer, the file's node that gives its result.
     callee: for a block or a chain, its program with the names of this very call.
     in_list: the caller runs the list that holds the module, however long that is.
+    branch: the If that holds the call, and which of its subgraphs. A merged decoder has the same names in both.
     """
 
     path: str
@@ -43,6 +47,7 @@ class Site(NamedTuple):
     origin: Origin | None
     callee: Program | None
     in_list: bool
+    branch: Branch | None = None
 
     @property
     def has_own_results(self) -> bool:
@@ -50,11 +55,22 @@ class Site(NamedTuple):
         return bool(self.gives) and all(name and name not in self.reads for name in self.gives)
 
 
-def sites_in(code: Program) -> Iterator[Site]:
+def sites_in(code: Program, outer: Branch | None = None) -> Iterator[Site]:
     """In running order, each block before the modules that it calls."""
-    for node in code.nodes():
+    branches = {
+        code.bodies[number]: (origin, name)
+        for node in code.own_nodes()
+        if len(node.meta.get(program.BODIES, ())) == 2
+        for origin in program.origins_of(node)[:1]
+        for number, name in zip(node.meta[program.BODIES], ("then_branch", "else_branch"))
+        if number in code.bodies
+    }
+    for node in code.own_nodes():
+        branch = branches.get(node.graph, outer)
         if node.op == "call_module" and program.PATH in node.meta:
-            yield _site(node)
+            yield _site(node)._replace(branch=branch)
+        if program.CALLEE in node.meta:
+            yield from sites_in(node.meta[program.CALLEE], branch)
 
 
 def _site(node: fx.Node) -> Site:
@@ -92,10 +108,16 @@ class Boundaries:
     def node(self, site: Site) -> tuple[Graph, Node] | None:
         """The node that gives a layer's result, with its graph. None if it is inside a function."""
         found = self._nodes.get(site.origin, []) if site.origin else []
+        if len(found) > 1:
+            found = [(graph, node) for graph, node in found if self._is_branch_of(site, graph)]
         return found[0] if len(found) == 1 else None
 
+    def _is_branch_of(self, site: Site, graph: Graph) -> bool:
+        switches = self._nodes.get(site.branch[0], []) if site.branch else []
+        return bool(site.branch and len(switches) == 1 and switches[0][1].subgraphs.get(site.branch[1]) is graph)
+
     def find(self, site: Site) -> Boundary | None:
-        """None if a result is not in the file, or only inside a function, or has its name in several subgraphs.
+        """None if a result is not in the file, or only inside a function, or cannot be told from its namesakes.
 
         Where a quantised layer has no floats at its ends, this adds them to the graph.
         """
@@ -103,6 +125,8 @@ class Boundaries:
             x, y = open_qlinear(*found)
             return Boundary(found[0], {}, [x], [y])
         holders = [(graph, names) for graph, names in self._scopes if all(name in names.maps[0] for name in site.gives)]
+        if len(holders) > 1:
+            holders = [(graph, names) for graph, names in holders if self._is_branch_of(site, graph)]
         if len(holders) != 1 or not site.has_own_results:
             return None
         ((graph, visible),) = holders
