@@ -95,6 +95,13 @@ def _product(first: int, second: int) -> Callable[..., Shapes]:
     return rule
 
 
+def _integer_product(node: Node, a: Shape, b: Shape, *others: Shape | None) -> Shapes:
+    """A bias or a scale may add axes."""
+    if any(shape is not None and len(shape) > len(a) for shape in others):
+        return []
+    return [(a[0], b[0], *(Symbol() for _ in a[2:])) if node.attributes["convolve"] else matrix_product(a, b)]
+
+
 def _swap_axes(node: Node, x: Shape) -> Shapes:
     sizes, first, second = list(x), node.attributes["first"], node.attributes["second"]
     sizes[first], sizes[second] = sizes[second], sizes[first]
@@ -147,6 +154,7 @@ _RULES: dict[str, Callable[..., Shapes]] = {
     "onnx_mps.QuantizedConv": _quantized_conv,
     "onnx_mps.QuantizedEmbedding": lambda node, indices, *_: [(*indices, node.attributes["format"].shape[1])],
     "onnx_mps.QuantizedLinear": lambda node, x, *_: [(*x[:-1], node.attributes["format"].layer_shape[0])],
+    "onnx_mps.ScaledIntegerProduct": _integer_product,
     "onnx_mps.SwapAxes": _swap_axes,
     "onnx_mps.TokenCounts": lambda node, ids, *_: [ids[:1]],
 }

@@ -1,11 +1,66 @@
-"""Opens the batch axis of a graph that was exported for one batch size."""
+"""Opens the batch axis of a graph that was exported for one batch size, and declares it so."""
 
 from __future__ import annotations
 
+from onnx import TensorShapeProto, ValueInfoProto
+
 from onnx_mps.export.refusal import refusal
+from onnx_mps.export.shapes import dimensions, fixed_sizes
+from onnx_mps.ir import Graph, Role
+from onnx_mps.ir.facts import Symbol
 from onnx_mps.ir.model import Model
 from onnx_mps.nn.kept import KeptGraph
+from onnx_mps.passes.batch.editing import carry_out
+from onnx_mps.passes.batch.layout import STACKED, Layout
+from onnx_mps.passes.batch.plan import Plan
+from onnx_mps.passes.batch.results import plan_results
+from onnx_mps.passes.batch.search import Search
+from onnx_mps.text import unique
 
 
 def open_batch(model: Model, kept: KeptGraph) -> None:
-    raise refusal("the batch axis of this graph cannot be opened")
+    """A graph whose batch is open already stays as it is."""
+    graph = model.graph
+    # Weights may change, so nothing may be concluded from their values.
+    for data in (leaf.data for leaf in graph.leaves() if leaf.data and leaf.data.bindings):
+        data.role = Role[kept.roles.get(data.bindings[0].site, Role.CONSTANT.name)]
+    if (plan := Search(graph).best_plan()) is None:
+        return
+    plan_results(plan, graph)
+    if plan.obstacle:
+        raise refusal(f"its batch axis cannot be opened, because {plan.reason}")
+    _declare(graph, plan)
+    carry_out(plan, graph)
+
+
+def _declare(graph: Graph, plan: Plan) -> None:
+    taken = {each.dim_param for value in graph.inputs for each in dimensions(value.declared)}
+    name = unique("batch", taken.__contains__)
+    for value in plan.layouts:
+        declared = value.declared if value in plan.inputs else None
+        value.declared = declared and _opened(declared, plan.layouts[value], plan, name)
+    # An input that nothing reads is fed the batch too.
+    for value in graph.inputs:
+        if not value.users and value.declared and fixed_sizes(value).get(0) == plan.size:
+            value.declared = _opened(value.declared, Layout(0), plan, name)
+            value.facts = value.facts._replace(shape=value.shape and (Symbol(), *value.shape[1:]))
+    for each in (graph, *(body for node in graph.walk() for body in node.subgraphs.values())):
+        ports = each.source.outputs if each.source else []
+        for position, (port, value) in enumerate(zip(ports, each.outputs)):
+            if layout := plan.results[each].get(position) or plan.layouts.get(value):
+                ports[position] = _opened(port, layout, plan, name)
+
+
+def _opened(info: ValueInfoProto, layout: Layout, plan: Plan, name: str) -> ValueInfoProto:
+    opened = ValueInfoProto()
+    opened.CopyFrom(info)
+    sizes = dimensions(opened) if opened.type.tensor_type.HasField("shape") else None
+    if sizes is not None and layout == STACKED:
+        opened.type.tensor_type.shape.dim.insert(0, TensorShapeProto.Dimension(dim_param=name))
+    elif sizes and layout.axis is not None and layout.axis < len(sizes):
+        size = sizes[layout.axis]
+        if size.dim_value == plan.size:
+            size.dim_param = name
+        else:  # the batch shares the axis
+            size.Clear()
+    return opened

@@ -71,7 +71,8 @@ def stand_in(plan: Plan, value: Value, as_stored: bool = False) -> Tensor | None
         else:
             if not drawn.isdisjoint(node.inputs):
                 # Truth values and positions are often equal by chance.
-                if current.dtype not in FLOATS and node.kind not in MOVING:
+                is_same = node.kind in MOVING or (node.kind == "Cast" and node.input_types[0] == current.dtype)
+                if current.dtype not in FLOATS and not is_same:
                     return None
                 drawn.update(node.outputs)
             try:

@@ -74,8 +74,6 @@ class _Editor:
             result = builder.arranged(operand, layout, operand.shape)
         if layout == STACKED and is_model:
             result = builder.add("Squeeze", result)
-        if value.producer:
-            result.name, value.name = value.name, ""
         graph.outputs[position] = result
         result.add_user(graph)
         value.users[graph] -= 1

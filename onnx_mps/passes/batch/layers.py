@@ -101,3 +101,12 @@ def rotary(step: Step) -> Layout:
         return batch_first("cos_cache", "sin_cache")(step)
     is_offset = len(step.shape(_positions(step, ["position_ids"])[0])) < 2
     return batch_first()(step) if is_offset else batch_first("position_ids")(step)
+
+
+def integer_product(step: Step) -> Layout:
+    if step.node.attributes.get("convolve"):
+        return batch_first()(step)
+    step.only(0)
+    if len(step.shape(1)) != 2:
+        raise LostError("multiplies integer matrices that may be laid out by sample")
+    return rows()(step)

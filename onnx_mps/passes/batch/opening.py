@@ -28,15 +28,22 @@ def open_batch(graph: Graph) -> SizeRules:
         return SizeRules()
     search = Search(graph)
     plan = search.best_plan()
-    batch = plan and _open(graph, plan, search)
-    lost = search.given_up
-    reasons = {(graph.inputs.index(value), axis): lost.reason for value, axis in lost.inputs.items()} if lost else {}
+    batch, reasons = None, {}
+    if plan and plan.obstacle and plan.size > 1:  # only a file for one sample can run sample by sample
+        reasons = {(graph.inputs.index(value), axis): plan.reason for value, axis in plan.inputs.items()}
+    elif plan and (search.is_needed(plan) or _is_for_one_sample(plan)):
+        batch = _open(graph, plan, search)
     baked = [
         BakedSize(*declared[size], size.number, str(node.origins[0]), reasons.get(declared[size]))
         for size, node in search.baked.items()
         if not (batch and declared[size] in batch.axes.items())
     ]
     return SizeRules(tuple(sorted(baked)), batch)
+
+
+def _is_for_one_sample(plan: Plan) -> bool:
+    """Then even a graph with nothing baked in must not mix the samples, as a mean over all axes would."""
+    return plan.size == 1 and any(value.rank != 1 for value in plan.inputs)
 
 
 def _open(graph: Graph, plan: Plan, search: Search) -> Batch:

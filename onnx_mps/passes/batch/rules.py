@@ -78,6 +78,7 @@ _RULES: dict[str, Rule] = {
     "Attention": batch_first("k", "v", *_CACHES, "nonpad_kv_seqlen", broadcast={"attn_mask": 4}),
     "GroupQueryAttention": batch_first(*_CACHES, "seqlens_k", "position_ids", broadcast={"attention_bias": 4}),
     "MultiHeadAttention": batch_first(*_CACHES, "key_padding_mask", broadcast={"attention_bias": 4}),
+    "ScaledIntegerProduct": layers.integer_product,
     "RotaryEmbedding": layers.rotary,
     **_named("com.microsoft.Attention PackedAttention", layers.packed_attention),
 }

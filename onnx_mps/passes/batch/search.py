@@ -29,10 +29,7 @@ def _is_exact(plan: Plan | None) -> bool:
 
 
 class Search:
-    """Tries the likely axes in turn, and follows each through the graph.
-
-    given_up: the plan for what looks like a batch of several samples, if it cannot be opened.
-    """
+    """Tries the likely axes in turn, and follows each through the graph."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -40,19 +37,19 @@ class Search:
         self.dependence = Dependence(graph, self.example)
         self.baked = baked_axes(graph, self.example, self.dependence)
         self.inputs = [value for value in graph.inputs if value.shape and value.users]
-        self.given_up: Plan | None = None
         standard = [node.opset for node in graph.walk() if not node.domain]
         self.opset = max(min(standard, default=onnx_opset_version()), _HAS_EXPAND)
 
     def best_plan(self) -> Plan | None:
-        """None if the graph has no fixed batch, or can take another as it is, or cannot be made to."""
+        """None if the graph has no fixed batch. The plan may have met an obstacle."""
         tensors = [value for value in self.inputs if value.rank != 1] or self.inputs
-        plan = self._with_open_axis(tensors) if not all(_declared(x, 0) for x in tensors) else self._fixed(tensors)
-        if plan is None or (plan.obstacle and plan.size > 1):  # only a file for one sample can run sample by sample
-            self.given_up = plan
+        if not tensors:
             return None
-        is_for_one_sample = plan.size == 1 and any(value.rank != 1 for value in plan.inputs)
-        return plan if is_for_one_sample or plan.repeats or self.is_baked(plan) else None
+        return self._fixed(tensors) if all(_declared(value, 0) for value in tensors) else self._with_open_axis(tensors)
+
+    def is_needed(self, plan: Plan) -> bool:
+        """Whether another number of samples would go wrong in the graph as it is."""
+        return plan.repeats or self.is_baked(plan)
 
     def is_baked(self, plan: Plan) -> bool:
         return any(value.shape and value.shape[axis] in self.baked for value, axis in plan.inputs.items())
@@ -81,7 +78,7 @@ class Search:
         if not all(value.rank != 2 and _declared(value, 1) == 1 for value in sequences):
             return None
         plan = self._plan(sequences[0], 1)
-        return plan if _is_exact(plan) and (plan.repeats or self.is_baked(plan)) else None
+        return plan if _is_exact(plan) and self.is_needed(plan) else None
 
     def _plan(self, main: Value, axis: int) -> Plan:
         """The best plan in which the batch is this axis of this input."""
