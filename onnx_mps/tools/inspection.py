@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from onnx import GraphProto, ModelProto
 from torch import fx, nn
 
+from onnx_mps.analysis.size_rules import SizeRules
 from onnx_mps.analysis.support import unsupported
 from onnx_mps.api import build_module, malformed_as_file_error, read_graph
 from onnx_mps.errors import ModelFileError, UnsupportedError
@@ -25,6 +26,7 @@ from onnx_mps.nn.calling import Port
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.wrappers import unwrap
 from onnx_mps.tools.reports import Grid, Line, Markup, Report
+from onnx_mps.tools.size_report import describe_sizes, sizes_as_dict
 from onnx_mps.tools.tensor_roles import TensorRole, describe_roles, tensor_roles
 
 TORCH, SHADER, FUSED, FOLDED, HOST, UNSUPPORTED, UNKNOWN_PLACE = (
@@ -63,6 +65,7 @@ class Inspection(Report):
     unsupported: list[str] = field(default_factory=list)
     every_node: bool = False
     tensors: list[TensorRole] = field(default_factory=list)
+    sizes: SizeRules = field(default_factory=SizeRules)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -75,6 +78,7 @@ class Inspection(Report):
             "counts": self.counts,
             "nodes": [node._asdict() for node in self.nodes],
             "tensors": [tensor._asdict() for tensor in self.tensors],
+            "sizes": sizes_as_dict(self.sizes, self.inputs),
             "waits": [wait._asdict() for wait in self.waits],
             "unsupported": self.unsupported,
         }
@@ -101,6 +105,7 @@ class Inspection(Report):
             ]
             yield Grid(("runs as", "reason", "operators"), rows)
         yield from describe_roles(self.tensors, self.every_node)
+        yield from describe_sizes(self.sizes, self.inputs)
         if self.waits:
             yield Line(f"Waits for the GPU: {len(self.waits)}", "yellow")
             yield Grid(("at", "because"), self.waits)
@@ -167,7 +172,15 @@ def _of_module(module: OnnxModule, causes: dict[Origin, str]) -> Inspection:
             unplaced = FOLDED, "it is known at load"
         nodes.append(_placed(origin, *found.get((origin.name, origin.output), unplaced)))
     problems = [f"{origin}: {cause}" for origin, cause in causes.items()]
-    return Inspection(module.onnx_inputs, module.onnx_outputs, nodes, waits, problems, tensors=tensor_roles(module))
+    return Inspection(
+        module.onnx_inputs,
+        module.onnx_outputs,
+        nodes,
+        waits,
+        problems,
+        tensors=tensor_roles(module),
+        sizes=module.onnx_sizes,
+    )
 
 
 def _operator(step: fx.Node) -> Operator | None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from onnx import TensorProto
+
 from onnx_mps.analysis.inference import infer
+from onnx_mps.analysis.shapes import ALL_THE_WAY
 from onnx_mps.analysis.sizes import product, quotient
 from onnx_mps.ir import Graph, Node, Origin, Value
 from onnx_mps.ir.editing import prune
@@ -10,6 +13,7 @@ from onnx_mps.ir.facts import Symbol
 from onnx_mps.passes.batch.builder import Builder
 from onnx_mps.passes.batch.layout import STACKED, Layout
 from onnx_mps.passes.batch.plan import Plan
+from onnx_mps.passes.batch.results import can_squeeze
 
 
 def carry_out(plan: Plan, graph: Graph) -> None:
@@ -72,11 +76,18 @@ class _Editor:
         operand, result = self.plan.operand(value), value
         if operand.layout != layout:
             result = builder.arranged(operand, layout, operand.shape)
-        if layout == STACKED and is_model:
-            result = builder.add("Squeeze", result)
+        if layout == STACKED and is_model:  # with one sample, the result must be the file's
+            result = (
+                builder.add("Squeeze", result) if can_squeeze(operand.shape) else _unstacked_if_one(builder, result)
+            )
         graph.outputs[position] = result
         result.add_user(graph)
         value.users[graph] -= 1
         if not value.users[graph]:
             del value.users[graph]
         return builder.nodes
+
+
+def _unstacked_if_one(new: Builder, stack: Value) -> Value:
+    is_one = new.add("Cast", new.add("Equal", new.vector([new.count]), new.vector([1])), to=TensorProto.INT64)
+    return new.add("Reshape", stack, new.add("Slice", new.add("Shape", stack), is_one, new.vector([ALL_THE_WAY])))

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from onnx_mps.analysis.dependence import Axes, Dependence
 from onnx_mps.analysis.example import Example
+from onnx_mps.analysis.sizes import Product, Size, product
 from onnx_mps.ir import Graph, Node, Value
-from onnx_mps.ir.facts import Shape, Symbol
+from onnx_mps.ir.facts import Declared, Shape, Symbol
 from onnx_mps.passes.batch.layout import Layout, Operand
 
 if TYPE_CHECKING:
@@ -56,9 +57,15 @@ class Plan:
             if shape is not None and shape != value.shape:
                 symbols = value.shape or [Symbol() for _ in shape]
                 triples = zip(shape, symbols, self.dependence.of_axes(value))
-                shape = tuple(size if axes <= self.fixed else symbol for size, symbol, axes in triples)
+                shape = tuple(size if axes <= self.fixed else self._pinned(symbol) for size, symbol, axes in triples)
             self._shapes[value] = shape
         return self._shapes[value]
+
+    def _pinned(self, size: Size) -> Size:
+        """With numbers for the factors that no call changes."""
+        if isinstance(size, Product):
+            return product([size.coefficient, *map(self._pinned, size.parts)])
+        return size.number if isinstance(size, Declared) and size in self.fixed else size
 
     @property
     def reason(self) -> str | None:

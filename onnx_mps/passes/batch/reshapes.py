@@ -110,7 +110,9 @@ def unsqueeze(step: Step) -> Layout:
 def squeeze(step: Step) -> Layout:
     step.only(0)
     layout, shape, named = step.layouts[0], step.shape(0), step.argument("axes", 1)
-    if named is None and not all(isinstance(size, int) for size in shape):
+    # An open size is taken not to be 1 if the example's is not: the nodes that follow rely on their input's rank.
+    example = step.plan.example.shape(step.node.present_inputs[0]) or ()
+    if named is None and not all(size == 1 or (isinstance(n, int) and n != 1) for size, n in zip(shape, example)):
         raise LostError(UNKNOWN_SIZES)
     gone = [axis for axis, size in enumerate(shape) if size == 1] if named is None else step.axes(np.ravel(named))
     kept: list[int | None] = [axis for axis in range(len(shape)) if axis not in gone]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from onnx_mps.analysis.size_rules import Join
 from onnx_mps.ir import Graph, Node, Value
+from onnx_mps.ir.facts import Shape
+from onnx_mps.passes.batch.builder import HAS_RANGE
 from onnx_mps.passes.batch.copies import same_for_all_samples
 from onnx_mps.passes.batch.layout import LEADING, STACKED, Layout, LostError
 from onnx_mps.passes.batch.plan import Plan
@@ -38,7 +40,14 @@ def _joined_layout(plan: Plan, value: Value) -> Layout | None:
         )
     if plan.size > 1 or (layout.axis is not None and shape[layout.axis :][:1] == (1,)):
         return layout
-    # With one sample the result must be the file's. Only Squeeze drops an axis just then, and it drops every other 1.
-    if layout == STACKED and all(isinstance(size, int) and size != 1 for size in shape):
-        return STACKED
-    return LEADING
+    # A result that starts with a 1 has an axis for the samples after all.
+    return (
+        STACKED
+        if layout == STACKED and shape[:1] != (1,) and (can_squeeze(shape) or plan.opset >= HAS_RANGE)
+        else LEADING
+    )
+
+
+def can_squeeze(shape: Shape) -> bool:
+    """Whether a Squeeze without axes would drop only the batch's axis from a stack of one such result."""
+    return all(isinstance(size, int) and size != 1 for size in shape)
