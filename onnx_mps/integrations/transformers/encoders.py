@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, ClassVar
 
 import torch
@@ -13,6 +14,7 @@ from transformers.utils import ModelOutput
 
 from onnx_mps.errors import InputError
 from onnx_mps.integrations.transformers.base import OnnxPreTrainedModel, as_output
+from onnx_mps.nn.layers.quantized import QuantizedLayer
 
 
 class OnnxModel(OnnxPreTrainedModel):
@@ -67,7 +69,15 @@ class _Classifier(OnnxModel):
         return F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten())
 
     def _follow_head(self, logits: Tensor) -> None:
-        """The user may have put in a head with another number of labels."""
+        """The user may have put in a head with another number of labels, or asked peft to train a quantised one."""
+        for name, child in self.onnx_module.named_children():
+            copies = getattr(child, "modules_to_save", {})
+            if torch.is_grad_enabled() and any(isinstance(layer, QuantizedLayer) for layer in copies.values()):
+                warnings.warn(
+                    f"The weight of {name!r} is quantised, so peft cannot train it. Before get_peft_model, set "
+                    f"model.{name} = nn.Linear(...), or load with dequantize=True.",
+                    stacklevel=2,
+                )
         if self.config.num_labels != logits.shape[-1]:
             self.config.num_labels = logits.shape[-1]
 

@@ -26,7 +26,7 @@ BUILDERS = {
     "masked": partial(folders.encoder_folder, name="BertForMaskedLM", outputs=["logits"]),
     "answers": partial(folders.encoder_folder, name="BertForQuestionAnswering", outputs=["start_logits", "end_logits"]),
 }
-for _name in ("bert", "classifier", "t5"):
+for _name in ("bert", "classifier", "tagger", "t5"):
     BUILDERS[f"{_name} in 4 bits"] = partial(folders.in_four_bits, build=BUILDERS[_name])
 
 

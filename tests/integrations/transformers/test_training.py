@@ -190,6 +190,21 @@ def test_lora_trains_reloads_and_saves(built, name, file_name, task, targets, tm
         torch.testing.assert_close(cached, afresh, **CLOSE)
 
 
+def test_a_quantised_head_is_not_silently_left_untrained(built, tmp_path):
+    folder, batch = built("tagger in 4 bits")[0], labelled("tagger")
+    tuned = peft.get_peft_model(
+        onnx_mps.from_pretrained(folder, "model_q4.onnx"), peft.LoraConfig(task_type="TOKEN_CLS")
+    )
+    with pytest.warns(UserWarning, match="'classifier' is quantised"):
+        tuned(**batch)
+
+    model = onnx_mps.from_pretrained(folder, "model_q4.onnx")
+    model.classifier = nn.Linear(WIDTH, 5)
+    trainer_for(peft.get_peft_model(model, peft.LoraConfig(task_type="TOKEN_CLS")), "tagger", tmp_path).train()
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(onnx_mps.from_pretrained(tmp_path)(**batch).logits, model(**batch).logits, **CLOSE)
+
+
 @pytest.mark.parametrize("file_name", ["model.onnx", "model_q4.onnx"])
 def test_lora_for_feature_extraction(built, file_name, device):
     model = onnx_mps.from_pretrained(built("bert in 4 bits")[0], file_name).to(device)
