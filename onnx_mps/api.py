@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -11,7 +10,7 @@ import torch
 
 from onnx_mps.analysis.roles import assign_roles
 from onnx_mps.analysis.support import require_support
-from onnx_mps.errors import InputError, ModelFileError
+from onnx_mps.errors import InputError
 from onnx_mps.importer.converters import apply_converters
 from onnx_mps.importer.files import ModelFile, ModelSource, open_model
 from onnx_mps.importer.importer import import_graph
@@ -29,7 +28,6 @@ from onnx_mps.nn.kept import KeptGraph, roles_of, weights_consulted
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.ties import add_second_names, tie_embeddings
 from onnx_mps.passes.dequantize.file import dequantize_file
-from onnx_mps.text import printable
 
 
 def load(
@@ -56,20 +54,8 @@ def load(
         raise InputError(f'float64 must be "exact" or "narrow", not {float64!r}.')
     options = Options(trainable, optimize, float64, dequantize)
     # A surrounding context must not decide where or how the weights are made.
-    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), malformed_as_file_error():
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         return build_module(*read_graph(source, outputs, options), options, roles)
-
-
-@contextmanager
-def malformed_as_file_error() -> Iterator[None]:
-    """A graph can break ONNX's rules in more ways than are worth a check each."""
-    try:
-        yield
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise ModelFileError(
-            f"The graph is malformed ({type(error).__name__}: {printable(str(error))}). Run onnx.checker.check_model "
-            "on it; if that passes, please report this as a fault of onnx-mps."
-        ) from error
 
 
 def read_graph(source: ModelSource, outputs: Sequence[str] | str | None, options: Options) -> tuple[ModelFile, Graph]:

@@ -54,7 +54,7 @@ def save_onnx(
     """
     if not isinstance(module, nn.Module):
         raise SaveError(f"Expected a module, such as one from onnx_mps.load, not a {type(module).__name__}.")
-    target = Path(path).expanduser()
+    target = Path(os.path.expanduser(path))
     check_target(target, overwrite)
     with _own_context():
         refuse_unsavable(module)

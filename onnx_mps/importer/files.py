@@ -132,6 +132,7 @@ def _parse(file: ModelFile, label: str, buffer: Any, opener: Callable[[], Binary
         raise ModelFileError(
             f"{label} {TRUNCATED if truncated else 'is not an ONNX model, or is corrupt.'} {DAMAGED}"
         ) from None
+    wire.mend_text(file.proto)
     return file
 
 

@@ -9,10 +9,12 @@ from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto
 
 from onnx_mps.errors import ModelFileError
 from onnx_mps.importer.protos import walk
+from onnx_mps.importer.validation import malformed
 from onnx_mps.ir import Value
 from onnx_mps.ir.facts import UNKNOWN
 from onnx_mps.ir.operators import find
 from onnx_mps.ir.schemas import find_schema, type_proto
+from onnx_mps.text import printable
 
 MOST_NESTING = 64  # function calls and subgraphs inside each other
 MOST_EXPANDED_NODES = 250_000  # nodes that function calls add
@@ -72,9 +74,13 @@ def standard_body(
         given = [*inputs, *[None] * (len(node.input) - len(inputs))]
         types = [type_proto(value.facts if value else UNKNOWN).SerializeToString() for value in given]
         version = _nearest(schema.context_dependent_function_opset_versions, opset)
-        body.ParseFromString(
-            schema.get_context_dependent_function_with_opset_version(version, resolved.SerializeToString(), types)
-        )
+        try:
+            text = schema.get_context_dependent_function_with_opset_version(
+                version, resolved.SerializeToString(), types
+            )
+        except ValueError as error:  # onnx's way to say that the node does not fit its operator
+            raise malformed(node, printable(str(error)).rstrip(".")) from None
+        body.ParseFromString(text)
     body.attribute_proto.extend(
         formal.default_value for formal in schema.attributes.values() if formal.default_value.name
     )

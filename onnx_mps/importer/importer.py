@@ -26,6 +26,7 @@ from onnx_mps.importer.opsets import effective_opset, read_opsets
 from onnx_mps.importer.protos import in_execution_order, origin_of, stored_tensors
 from onnx_mps.importer.scopes import Stack, fill_in_stacks, stack_of
 from onnx_mps.importer.tensors import narrowed, tensor_data
+from onnx_mps.importer.validation import check_inputs, check_node
 from onnx_mps.ir import Binding, Data, Graph, Node, Origin, Value
 from onnx_mps.ir.editing import prune
 from onnx_mps.ir.facts import UNKNOWN, Facts, declared_facts, unknown_sizes
@@ -153,6 +154,12 @@ class _Importer:
         domain = "" if proto.domain == "ai.onnx" else proto.domain
         if self.inlines:  # these are annotations, which ONNX's checker ignores too
             attributes = {name: attribute for name, attribute in attributes.items() if not name.startswith("__")}
+        opset = effective_opset(domain, proto.op_type, scope.opsets.get(domain, 1))
+        if find(CUSTOM + domain, proto.op_type, opset):
+            domain = CUSTOM + domain
+        own = self.functions.get((domain, proto.op_type, proto.overload))
+        if own is None:
+            check_node(proto, attributes, domain, opset)
         if proto.op_type == "Constant" and not domain and len(attributes) == 1 and proto.output:
             leaf = self.constant(proto.output[0], *attributes.popitem())
             if leaf.source and not scope.caller:
@@ -167,12 +174,10 @@ class _Importer:
         ]
         while inputs and inputs[-1] is None:
             inputs.pop()
+        if own is None:
+            check_inputs(proto, attributes, inputs, domain, opset)
         module = scope_of(proto) or scope.module
         stack = scope.stack if scope.caller else stack_of(proto)
-        opset = effective_opset(domain, proto.op_type, scope.opsets.get(domain, 1))
-        if find(CUSTOM + domain, proto.op_type, opset):
-            domain = CUSTOM + domain
-        own = self.functions.get((domain, proto.op_type, proto.overload))
         body_results = None
         if function := own or standard_body(domain, proto, opset, attributes, inputs):
             # A standard body may hold the node's subgraph, which reads outer values.

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 BIG = 4096  # bytes
 
@@ -82,3 +82,21 @@ def _read_varint(buffer: Any, at: int, end: int) -> tuple[int, int]:
 
 def _varint(value: int) -> bytes:
     return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
+
+
+def mend_text(message: Any) -> None:
+    """protobuf gives bytes for a string that is not UTF-8, such as a name in Latin-1. Those bytes become escapes."""
+    for field, value in message.ListFields():
+        if field.type == field.TYPE_MESSAGE:
+            for child in [value] if isinstance(value, Message) else value:
+                mend_text(child)
+        elif field.type != field.TYPE_STRING or isinstance(value, str):
+            continue
+        elif isinstance(value, bytes):
+            setattr(message, field.name, _escaped(value))
+        elif bytes in map(type, value):
+            value[:] = [_escaped(text) if isinstance(text, bytes) else text for text in value]
+
+
+def _escaped(text: bytes) -> str:
+    return text.decode(errors="backslashreplace")

@@ -12,7 +12,7 @@ from torch import fx, nn
 
 from onnx_mps.analysis.size_rules import SizeRules
 from onnx_mps.analysis.support import unsupported
-from onnx_mps.api import build_module, malformed_as_file_error, read_graph
+from onnx_mps.api import build_module, read_graph
 from onnx_mps.errors import ModelFileError, UnsupportedError
 from onnx_mps.importer.converters import apply_converters
 from onnx_mps.importer.files import ModelSource, open_model
@@ -119,15 +119,14 @@ def inspect(model: ModelSource | nn.Module) -> Inspection:
     if isinstance(model, nn.Module):
         return _of_module(unwrap(model), {})
     try:
-        with malformed_as_file_error():
-            file, graph = read_graph(model, None, Options())
-            apply_converters(graph)
-            causes = {}
-            for node, cause in unsupported(graph):
-                causes[node.origins[0]] = cause
-                # A stand-in that is never run, so that the rest can be placed.
-                node.domain, node.op, node.attributes, node.subgraphs = CUSTOM, "", {"module": nn.Identity()}, {}
-            return _of_module(build_module(file, graph, Options()), causes)
+        file, graph = read_graph(model, None, Options())
+        apply_converters(graph)
+        causes = {}
+        for node, cause in unsupported(graph):
+            causes[node.origins[0]] = cause
+            # A stand-in that is never run, so that the rest can be placed.
+            node.domain, node.op, node.attributes, node.subgraphs = CUSTOM, "", {"module": nn.Identity()}, {}
+        return _of_module(build_module(file, graph, Options()), causes)
     except (ModelFileError, UnsupportedError) as error:
         problems = list(error.problems) if isinstance(error, UnsupportedError) else [str(error)]
         return _of_unreadable(open_model(model).proto.graph, problems)

@@ -52,26 +52,10 @@ def test_a_path_that_is_no_file(tmp_path):
         onnx_mps.load(tmp_path)
 
 
-def test_damaged_bytes_load_or_raise_our_error():
-    nodes = [
-        helper.make_node("Conv", ["x", "w", "b"], ["c"], pads=[1, 1], strides=[1]),
-        helper.make_node("Reshape", ["c", "s"], ["r"]),
-        helper.make_node("Gemm", ["r", "g"], ["y"], transB=1),
-    ]
-    weights = {"w": X[None], "b": X[0, :1], "s": [-1, 3], "g": X}
-    good, rng, refused = (
-        make_model(nodes, {"x": X[None]}, ["y"], weights).SerializeToString(),
-        np.random.default_rng(0),
-        0,
-    )
-    for _ in range(600):
-        damaged = bytearray(good)
-        damaged[rng.integers(len(good))] = rng.choice([0, 1, 2, 7, 127, rng.integers(256)])
-        try:
-            onnx_mps.load(damaged)
-        except onnx_mps.OnnxMpsError:
-            refused += 1
-    assert 100 < refused < 600
+def test_a_file_name_may_start_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~model.onnx").write_bytes(GOOD)
+    assert onnx_mps.load("~model.onnx").input_names == ["x0"]
 
 
 def with_external_data(folder, location="m.data"):

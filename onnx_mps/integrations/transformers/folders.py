@@ -80,7 +80,7 @@ def open_folder(
     local_files_only: bool = False,
 ) -> Folder:
     """The folder at that path, or else the hub's repository of that name. Offline, that is its cached files."""
-    path = Path(folder_or_id).expanduser()
+    path = Path(os.path.expanduser(folder_or_id))
     if path.is_dir():
         return Folder(path.absolute())
     if path.exists():

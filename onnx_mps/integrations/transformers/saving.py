@@ -89,7 +89,7 @@ def current_settings(model: Any) -> dict[str, Json]:
 
 def save_folder(model: Any, directory: str | os.PathLike[str]) -> None:
     """Everything is written aside first, so a model that cannot be saved leaves the folder as it was."""
-    target, origin = Path(directory).expanduser(), model.origin
+    target, origin = Path(os.path.expanduser(directory)), model.origin
     try:
         target.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".onnx_mps-", dir=target) as staging:
@@ -111,7 +111,7 @@ def save_folder(model: Any, directory: str | os.PathLike[str]) -> None:
 def save_checkpoint(state: Mapping[str, Tensor], directory: str | os.PathLike[str]) -> None:
     """safetensors takes no tensors that share memory, so each is copied."""
     copies = {name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in state.items()}
-    save_file(copies, Path(directory).expanduser() / "model.safetensors", metadata={"format": "pt"})
+    save_file(copies, Path(os.path.expanduser(directory)) / "model.safetensors", metadata={"format": "pt"})
 
 
 def _write_graphs(model: Any, staged: Path) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -24,7 +25,7 @@ def read_inputs(arguments: Sequence[str]) -> dict[str, Any] | list[np.ndarray] |
             named[name] = number
             continue
         try:
-            contents = np.load(Path(path).expanduser(), allow_pickle=False)
+            contents = np.load(Path(os.path.expanduser(path)), allow_pickle=False)
             if isinstance(contents, np.ndarray):
                 contents = {name: contents} if name else {"arr_0": contents}
             for key, array in contents.items():

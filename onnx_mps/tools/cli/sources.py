@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,7 +17,7 @@ from onnx_mps.tools.reports import to_json
 
 def model_files(model: str, file_name: str | None, needs_one: bool = False) -> list[Path]:
     """The ONNX files to work on: several for an encoder-decoder, unless `file_name` picks one."""
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))
     is_repository = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and not (path.exists() or path.suffix == ".onnx")
     if not (path.is_dir() or is_repository):
         if file_name:
