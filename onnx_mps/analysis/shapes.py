@@ -25,7 +25,8 @@ def refined_shape(node: Node) -> Shape | None:
     if node.kind == "Squeeze" and node.argument("axes", 1) in ([], ()):
         # That means every axis of size 1, where onnx takes it for none.
         source = node.present_inputs[0].shape
-        return None if source is None or Symbol in map(type, source) else tuple(n for n in source if n != 1)
+        is_known = source is not None and all(isinstance(n, int) for n in source)
+        return tuple(n for n in source or () if n != 1) if is_known else None
     rule = _RULES.get(node.kind)
     if rule is None or not node.inputs or any(value.shape is None for value in node.present_inputs):
         return node.output.shape

@@ -17,7 +17,7 @@ import torch
 from torch import fx
 
 from onnx_mps.api import load
-from onnx_mps.integrations.onnxruntime.real import RealSession, real_providers
+from onnx_mps.integrations.onnxruntime.real import CPU, RealSession, real_providers
 from onnx_mps.ir.arrays import from_numpy
 from onnx_mps.ir.dtypes import HOST_ONLY
 from onnx_mps.lowering.program import PLACE, origins_of
@@ -26,9 +26,12 @@ from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.stepping import run_stepwise
 from onnx_mps.ops import runtime
 from onnx_mps.tools.parity import ParityReport, check_parity
+from onnx_mps.tools.parity.comparison import compare
 from onnx_mps.tools.reports import Grid, Line, Markup, Report
 
-_PROVIDERS = {"CPUExecutionProvider": "onnxruntime CPU", "CoreMLExecutionProvider": "onnxruntime CoreML"}
+_COREML = "CoreMLExecutionProvider"
+# By default onnxruntime uses CoreML's deprecated NeuralNetwork format.
+_COREML_OPTIONS = {"ModelFormat": "MLProgram"}
 _SLOWEST_SHOWN = 8
 _PROFILED_PASSES = 3
 
@@ -125,14 +128,32 @@ def bench(
         }
         report.timings.append(timed(f"onnx-mps {device.type}", partial(_run, module, placed), parity.status))
         report.slowest = report.slowest or _slowest_nodes(module, placed)
-    for provider in (name for name in _PROVIDERS if name in real_providers()):
+    feeds = {name: value for name, value in inputs.items() if value is not None}
+    expected = None
+    for provider, runner in ((CPU, "onnxruntime CPU"), (_COREML, "onnxruntime CoreML")):
+        if provider not in real_providers():
+            continue
+        progress(f"preparing {runner}", 0, None)
         try:
-            session = RealSession(path, provider=provider)
-            feeds = {name: value for name, value in inputs.items() if value is not None}
-            report.timings.append(timed(_PROVIDERS[provider], partial(session.run, None, feeds), ""))
+            session = RealSession(path, None, provider, _COREML_OPTIONS if provider == _COREML else None)
+            results = session.run(None, feeds)
+            if provider == CPU:
+                expected = results
+            note = "" if provider == CPU else _parity_of_results(results, expected, report.parity[0].tolerance)
+            report.timings.append(timed(runner, partial(session.run, None, feeds), note))
         except Exception as error:  # onnxruntime's errors share no base class
-            report.timings.append(Timing(_PROVIDERS[provider], note=f"failed: {error}"))
+            report.timings.append(Timing(runner, note=f"failed: {error}"))
     return report
+
+
+def _parity_of_results(results: list[Any], expected: list[Any] | None, tolerance: float) -> str:
+    """CoreML may compute in half precision, or get a model wrong, so its time means little without this."""
+    if expected is None:
+        return "unchecked"
+    difference = compare(results, expected)
+    if difference.within(tolerance):
+        return "agrees"
+    return f"disagrees: {difference.flaw or f'relative error {difference.error:.1e}'}"
 
 
 def _milliseconds(work: Callable[[], object]) -> float:

@@ -47,6 +47,13 @@ def test_a_wait_of_ours_raises_our_error(counts):
     assert "NonZero" not in str(caught.value)
 
 
+def test_a_session_names_a_bad_token(counts):
+    node = helper.make_node("Gather", ["words", "ids"], ["y"], name="lookup")
+    model = make_model([node], {"ids": IDS}, ["y"], {"words": np.ones((50, 4), np.float32)})
+    with pytest.raises(onnx_mps.ExecutionError, match=r"'lookup'.* input 'ids'"):
+        onnx_mps.InferenceSession(model.SerializeToString()).run(None, {"ids": IDS + 60})
+
+
 def test_a_sequence_that_is_too_long_is_named(counts):
     with pytest.raises(onnx_mps.OnnxMpsError, match=r"'/places/Gather'"):
         embeddings().run_numpy({"ids": np.ones((1, 9), np.int64)})

@@ -31,10 +31,16 @@ def quiet_options(optimized: bool = False) -> Any:
 class RealSession:
     """A session that onnxruntime runs. It raises onnxruntime's errors, which share no base class."""
 
-    def __init__(self, model: str | os.PathLike[str] | bytes, options: Any = None, provider: str = CPU) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | bytes,
+        options: Any = None,
+        provider: str = CPU,
+        provider_options: Mapping[str, str] | None = None,
+    ) -> None:
         is_path = not isinstance(model, bytes)
         self._session = compiled.InferenceSession(options or SessionOptions(), os.fspath(model), is_path, False)
-        self._session.initialize_session([provider], [{}], set())
+        self._session.initialize_session([provider], [dict(provider_options or {})], set())
         self.input_shapes = {port.name: port.shape for port in self._session.inputs_meta}
         self.default_names = [port.name for port in self._session.overridable_initializers]
         self.output_names = [port.name for port in self._session.outputs_meta]

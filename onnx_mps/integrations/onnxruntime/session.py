@@ -89,7 +89,8 @@ class InferenceSession:
 
     def run(self, output_names: Names, input_feed: Mapping[str, Any], run_options: Any = None) -> list[Any]:
         """NumPy arrays for the named outputs, or for all."""
-        return [value.numpy() for value in self.run_with_ort_values(output_names, input_feed, run_options)]
+        with turn_on(self._device):  # throughout, so that a late error reaches the thread that caused it
+            return [value.numpy() for value in self.run_with_ort_values(output_names, input_feed, run_options)]
 
     def run_with_ort_values(
         self, output_names: Names, input_dict_ort_values: Mapping[str, Any], run_options: Any = None

@@ -22,6 +22,7 @@ from onnx_mps.ir.arrays import from_numpy, onnx_type_of, to_numpy
 from onnx_mps.ir.dtypes import HOST_ONLY, TORCH_TYPES
 from onnx_mps.mps.devices import choose_device
 from onnx_mps.mps.workarounds.threads import device_lock
+from onnx_mps.nn.on_mps import reading_results
 from onnx_mps.ops.runtime import move
 
 
@@ -81,7 +82,7 @@ class DeviceValue(OrtValue):
             return DeviceValue(move(self.value, choose_device(device), None), self.onnx_type)
 
     def numpy(self) -> Any:
-        with turn_on(self.device_name()):
+        with reading_results(torch.device(self.device_name())):
             return to_numpy(self.value, self.onnx_type)
 
     def update_inplace(self, data: Any) -> None:
