@@ -9,7 +9,7 @@ from typing import Any
 
 from onnx_mps.export.grafting import add_node, attach, detach
 from onnx_mps.ir import Graph, Node, Value
-from onnx_mps.ir.quantizers import QLINEAR
+from onnx_mps.ir.quantizers import DEQUANTIZE, QLINEAR
 from onnx_mps.passes.quantized.products import scaled_product
 
 _WINDOW = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
@@ -55,3 +55,9 @@ def dequantized_input(graph: Graph, result: Value) -> Value | None:
             inputs = filter(None, (found.node.input(0), found.first_scale, found.node.input(2)))
             return add_node(graph, "", "DequantizeLinear", *inputs)
     return None
+
+
+def shares_its_codes(result: Value) -> bool:
+    """Whether other nodes read the rows of a quantised table as integers, and so would miss a change of `result`."""
+    node = result.producer
+    return bool(node and node.kind in DEQUANTIZE and node.present_inputs[0].only_user is not node)

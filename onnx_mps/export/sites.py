@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import fx, nn
 
-from onnx_mps.export.float_ends import dequantized_input, is_qlinear_layer, open_qlinear
+from onnx_mps.export.float_ends import dequantized_input, is_qlinear_layer, open_qlinear, shares_its_codes
 from onnx_mps.export.grafting import scopes_of
 from onnx_mps.ir import Graph, Node, Origin, Value
 from onnx_mps.lowering import program
@@ -131,6 +131,8 @@ class Boundaries:
             return None
         ((graph, visible),) = holders
         arguments, results = [visible.get(name) for name in site.reads], [visible[name] for name in site.gives]
+        if not site.callee and shares_its_codes(results[0]):
+            return None
         if not site.callee and arguments == [None]:
             arguments = [dequantized_input(graph, results[0])]
         return Boundary(graph, visible, arguments, results)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import cast
+from typing import Any, cast
 
 import torch
 from onnx import TensorProto
@@ -74,7 +74,7 @@ class _Builder:
         return block
 
     def _layer(self, spec: LayerSpec) -> nn.Module:
-        arguments = dict(spec.arguments) | ({"device": "meta"} if spec.weights else {})
+        arguments: dict[str, Any] = dict(spec.arguments) | ({"device": "meta"} if spec.weights else {})
         if spec.kind is nn.Embedding:
             # Initialising it, even on the meta device, would import torch's compiler.
             arguments["_weight"] = torch.empty(arguments["num_embeddings"], arguments["embedding_dim"], device="meta")

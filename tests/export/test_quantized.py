@@ -106,3 +106,8 @@ def test_quantised_layers_that_changed_places_keep_their_own_scales(path):
     layer.query, layer.value = layer.value, layer.query
     _, swapped = assert_saved_alike(module, "text", "dynamic", path)
     assert not np.allclose(swapped, onnx_mps.load(quantized("text", "dynamic")).run_numpy(feeds("text", 5))[0], 0.01)
+
+
+def test_an_adapter_on_a_table_whose_codes_go_straight_into_a_product_is_refused(path):
+    with pytest.raises(onnx_mps.SaveError, match="no float input and result of 'embed'"):
+        save_onnx(with_lora("text", "dynamic", ["embed"]), path)

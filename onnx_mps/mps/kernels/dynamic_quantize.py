@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +30,7 @@ def dynamic_codes(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return ((x / scale).round() + zero).clamp(0, 255), scale, zero
 
 
-def find_ranges(library: Library, x: Tensor) -> tuple[Tensor, tuple[int, int, int]]:
+def find_ranges(library: Library, x: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
     """The ranges, with a spare place behind them, and the `sizes` of dynamic_range.h."""
     elements = x.numel()
     groups = elements // (RUN * GROUP) + 1

@@ -148,6 +148,8 @@ class QuantizedConv(QuantizedLayer):
     def forward(self, input: Tensor) -> Tensor:
         if self.padding_mode != "zeros" or isinstance(self.padding, str):
             raise OnnxMpsError("A quantised convolution pads with zeros only, by a number of places for each axis.")
+        if input.dim() == len(self.product.format.shape) - 1:  # one sample, without a batch axis
+            return self.forward(input[None])[0]
         output_padding = self.output_padding if self.transposed else None
         window = Window(self.stride, self.padding, self.dilation, self.groups, output_padding)
         return self._multiply(Product(self.product.format, window, *self.product[2:]), input)
@@ -165,15 +167,15 @@ class QuantizedConv3d(QuantizedConv, nn.Conv3d):
     float_class = nn.Conv3d
 
 
-class QuantizedConvTranspose1d(QuantizedConv, nn.ConvTranspose1d):
+class QuantizedConvTranspose1d(QuantizedConv, nn.ConvTranspose1d):  # type: ignore[misc]
     float_class = nn.ConvTranspose1d
 
 
-class QuantizedConvTranspose2d(QuantizedConv, nn.ConvTranspose2d):
+class QuantizedConvTranspose2d(QuantizedConv, nn.ConvTranspose2d):  # type: ignore[misc]
     float_class = nn.ConvTranspose2d
 
 
-class QuantizedConvTranspose3d(QuantizedConv, nn.ConvTranspose3d):
+class QuantizedConvTranspose3d(QuantizedConv, nn.ConvTranspose3d):  # type: ignore[misc]
     float_class = nn.ConvTranspose3d
 
 
@@ -207,5 +209,7 @@ def mark_device(model: nn.Module) -> None:
 
 # By the stock class.
 QUANTIZED_CLASSES: dict[type[nn.Module], type[QuantizedLayer]] = {
-    kind.float_class: kind for kind in (QuantizedLinear, QuantizedEmbedding, *QuantizedConv.__subclasses__())
+    nn.Linear: QuantizedLinear,
+    nn.Embedding: QuantizedEmbedding,
+    **{kind.float_class: kind for kind in QuantizedConv.__subclasses__()},
 }

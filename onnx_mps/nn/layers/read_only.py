@@ -53,12 +53,12 @@ class ReadOnlyTensor(Tensor):
         # A view must be as read-only as its base.
         return tree_map(lambda view: cls(view.contiguous, view.shape, view.dtype, view.device), run())
 
-    data = property(Tensor.detach, refuse_change)  # type: ignore[assignment]
+    data = property(Tensor.detach, refuse_change)
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         return refuse_change() if requires_grad else self
 
-    requires_grad = property(lambda self: False, requires_grad_)  # type: ignore[assignment]
+    requires_grad = property(lambda self: False, requires_grad_)  # type: ignore[arg-type]
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.compute().numpy(force=force)
@@ -68,7 +68,7 @@ class ReadOnlyTensor(Tensor):
     def tolist(self) -> Any:
         return self.compute().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.compute())
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -25,6 +25,7 @@ from onnx_mps.passes.quantized.weights import (
     matmul_nbits_weight,
     produced_by,
 )
+from onnx_mps.passes.weights import static_shape
 
 # The float operators of the QLinear family are spelt as in this version, where ReduceMean has its axes as an attribute.
 _QLINEAR_OPSET = 13
@@ -146,7 +147,7 @@ def _lstm(floats: FloatValues, node: Node, editor: Editor) -> None:
             parameters = (contents(value).reshape(directions, 1, -1) for value in (scale, zero_point))
             return real_values(contents(codes), *parameters).mT.contiguous()
 
-        directions, inputs, gates = codes.shape or ()
+        directions, inputs, gates = static_shape(codes) or ()
         return floats.leaf(codes, Facts(scale.dtype, (directions, gates, inputs)), read)
 
     stored = [

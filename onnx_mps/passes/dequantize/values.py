@@ -77,7 +77,7 @@ class FloatValues:
 
     def _stored(self, codes: Value, scale: Value, zero_point: Value | None, axis: int, block_size: int) -> Value:
         def read() -> Tensor:
-            stored = contents(codes), contents(scale), zero_point and contents(zero_point)
+            stored = contents(codes), contents(scale), _contents_if_any(zero_point)
             return dequantize_linear(*stored, axis=axis, block_size=block_size, input_types=(codes.dtype,))
 
         key = codes, scale, zero_point, stored_size(scale) == 1 or axis % (codes.rank or 1)
@@ -90,7 +90,7 @@ class FloatValues:
         format, key = weight.format, (weight.codes, weight.scale, weight.format.shape)
 
         def read() -> Tensor:
-            zero_point, groups = (value and contents(value) for value in (weight.zero_point, weight.groups))
+            zero_point, groups = _contents_if_any(weight.zero_point), _contents_if_any(weight.groups)
             scale = contents(weight.scale)
             return dequantized(format, contents(weight.codes), scale, zero_point, groups, scale.dtype).contiguous()
 
@@ -113,3 +113,7 @@ class FloatValues:
 def contents(leaf: Value) -> Tensor:
     assert leaf.data
     return leaf.data.read()
+
+
+def _contents_if_any(leaf: Value | None) -> Tensor | None:
+    return None if leaf is None else contents(leaf)

@@ -46,7 +46,7 @@ _ROUND = f"{INTERNAL}.DynamicFakeQuantize"
 
 def recognize_integer_products(graph: Graph) -> None:
     """Apart from the rest, because folding constants would merge two fixed scales into one."""
-    rewrite(graph, lambda node, editor: node.kind == "Mul" and _scaled_product(node, editor))
+    rewrite(graph, _scaled_product)
 
 
 def recognize_quantized_layers(graph: Graph) -> None:
@@ -151,7 +151,7 @@ def _rounded_input(codes: Value | None, scale: Value | None, zero_point: Value |
 
 def _scaled_product(node: Node, editor: Editor) -> None:
     """`Cast(integer product) * (input's scale * weights' scale)`."""
-    if (found := scaled_product(node)) is None:
+    if node.kind != "Mul" or (found := scaled_product(node)) is None:
         return
     product, x_scale, scale, bias = found
     codes, weight_codes, zero_point, weight_zero_point = map(product.input, range(4))

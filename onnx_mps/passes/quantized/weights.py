@@ -141,8 +141,8 @@ def _nbits_weight(
 
 def matmul_nbits_weight(node: Node) -> QuantizedWeight | None:
     get, groups = node.attributes.get, node.input(4)
-    shape = get("N"), get("K")
-    weight = _nbits_weight(node.input(1), node.input(2), node.input(3), shape, get("block_size"), get("bits", 4))
+    shape, block = (node.attributes["N"], node.attributes["K"]), node.attributes["block_size"]
+    weight = _nbits_weight(node.input(1), node.input(2), node.input(3), shape, block, get("bits", 4))
     if weight is None or (groups is not None and (stored_size(groups) or 0) < shape[1]):
         return None
     return weight._replace(groups=groups)
@@ -150,7 +150,7 @@ def matmul_nbits_weight(node: Node) -> QuantizedWeight | None:
 
 def bnb4_weight(node: Node) -> QuantizedWeight | None:
     (_, codes, absmax), get = node.present_inputs, node.attributes.get
-    shape, block = (get("N"), get("K")), get("block_size")
+    shape, block = (node.attributes["N"], node.attributes["K"]), node.attributes["block_size"]
     size = math.prod(shape)
     if not (_is_weight(codes) and _is_scale(absmax)) or block < 1:
         return None
