@@ -20,7 +20,7 @@ class AttentionNodes(NamedTuple):
 
     @classmethod
     def of(cls, graph: GraphProto) -> AttentionNodes:
-        counts_tokens, windows = False, {}
+        counts_tokens, windows = False, dict[str, int]()
         sums: set[str] = set()  # and what is computed from them
         for node in walk(graph.node):
             if node.op_type == "GroupQueryAttention":

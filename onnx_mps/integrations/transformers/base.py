@@ -92,7 +92,7 @@ class OnnxPreTrainedModel(PreTrainedModel):
     def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
         self.onnx_module.set_submodule(str(self._output_embeddings), new_embeddings)
 
-    def resize_token_embeddings(self, *arguments: Any, **options: Any) -> nn.Module:
+    def resize_token_embeddings(self, *arguments: Any, **options: Any) -> Any:
         """As in transformers, which would tie the output layer again by names that a file does not have."""
         weight, output = self.get_input_embeddings().weight, self.get_output_embeddings()
         was_tied = output is not None and output.weight is weight
@@ -125,7 +125,7 @@ class OnnxPreTrainedModel(PreTrainedModel):
     def enable_input_require_grads(self) -> None:
         """Only reentrant checkpoints need the hook that transformers adds, and a hooked model cannot be saved."""
 
-    def save_pretrained(
+    def save_pretrained(  # type: ignore[override]
         self,
         save_directory: str | os.PathLike[str],
         is_main_process: bool = True,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -75,7 +75,7 @@ class CachePorts:
     def read(self, cache: Cache | None, batch: int, new_tokens: int, device: torch.device) -> dict[str, Tensor]:
         """The graph's inputs for a step."""
         past = 0 if cache is None else cache.get_seq_length()
-        feeds = self._stored(cache) if past else self._empty(batch, device)
+        feeds = self._stored(cache) if cache is not None and past else self._empty(batch, device)
         for layer in self._windowed:
             rows = max(past + new_tokens, layer.window)
             for name in layer.past:
@@ -111,7 +111,7 @@ class CachePorts:
             # transformers makes some layers drop what leaves a sliding window, but a graph expects every position.
             for layers, part in parts:
                 part.layers[:] = [DynamicLayer() for _ in layers]
-            if self.cross:
+            if isinstance(cache, EncoderDecoderCache):
                 cache.is_updated = dict.fromkeys(range(len(self.cross)), True)
         for layers, part in parts:
             for index, (ports, layer) in enumerate(zip(layers, part.layers)):
@@ -121,7 +121,7 @@ class CachePorts:
                 if not layer.is_initialized:
                     layer.is_initialized, layer.device = True, layer.keys.device
 
-    def _parts(self, cache: Cache) -> list[tuple[list[_Layer], DynamicCache]]:
+    def _parts(self, cache: Cache) -> list[tuple[list[_Layer], Any]]:
         parts = [(self.own, cache)]
         if isinstance(cache, EncoderDecoderCache):
             parts = [(self.own, cache.self_attention_cache), (self.cross, cache.cross_attention_cache)]

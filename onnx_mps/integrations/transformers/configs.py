@@ -33,8 +33,8 @@ _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 def model_config(settings: Json) -> PreTrainedConfig:
     """The class that transformers has for the model's type, or its base class for a type that it does not know."""
     settings = {key: value for key, value in copy.deepcopy(settings).items() if key.lstrip("_") not in _ABOUT_CODE}
-    model_type = settings.get("model_type")
-    kind = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
+    model_type = str(settings.get("model_type"))
+    kind: Any = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
     return kind(**settings, attn_implementation="eager")
 
 

@@ -24,7 +24,7 @@ class _Decoder(OnnxPreTrainedModel, GenerationMixin):
 
     def _prepare_generation_config(self, *arguments: Any, **options: Any) -> tuple[GenerationConfig, dict[str, Any]]:
         """A file without a cache is given the whole text at each step."""
-        config, model_arguments = super()._prepare_generation_config(*arguments, **options)
+        config, model_arguments = super()._prepare_generation_config(*arguments, **options)  # type: ignore[misc]
         if not self.feeder.cache:
             config.use_cache = False
         return config, model_arguments

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import modeling_outputs
 from transformers.loss import loss_utils
 from transformers.utils import ModelOutput
@@ -68,8 +68,23 @@ class _Classifier(OnnxModel):
     def _loss(self, logits: Tensor, labels: Tensor, inputs: dict[str, Any]) -> Tensor:
         return F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten())
 
+
+class _Labeller(_Classifier):
+    """A classifier whose labels the configuration counts."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A new head may have another number of labels."""
+        super().__setattr__(name, value)
+        if name in ("classifier", "score") and isinstance(value, nn.Module):
+            widths = [layer.out_features for layer in value.modules() if isinstance(layer, nn.Linear)]
+            self._count_labels(widths[-1] if widths else self.config.num_labels)
+
+    def _count_labels(self, count: int) -> None:
+        if self.config.num_labels != count:
+            self.config.num_labels = count
+
     def _follow_head(self, logits: Tensor) -> None:
-        """The user may have put in a head with another number of labels, or asked peft to train a quantised one."""
+        self._count_labels(logits.shape[-1])
         for name, child in self.onnx_module.named_children():
             copies = getattr(child, "modules_to_save", {})
             if torch.is_grad_enabled() and any(isinstance(layer, QuantizedLayer) for layer in copies.values()):
@@ -78,11 +93,9 @@ class _Classifier(OnnxModel):
                     f"model.{name} = nn.Linear(...), or load with dequantize=True.",
                     stacklevel=2,
                 )
-        if self.config.num_labels != logits.shape[-1]:
-            self.config.num_labels = logits.shape[-1]
 
 
-class OnnxModelForSequenceClassification(_Classifier):
+class OnnxModelForSequenceClassification(_Labeller):
     """Labels or scores for a whole text, image or sound."""
 
     output_class = modeling_outputs.SequenceClassifierOutput
@@ -92,7 +105,7 @@ class OnnxModelForSequenceClassification(_Classifier):
         return loss_utils.ForSequenceClassificationLoss(labels, logits.float(), self.config)
 
 
-class OnnxModelForTokenClassification(_Classifier):
+class OnnxModelForTokenClassification(_Labeller):
     """A label for each token."""
 
     output_class = modeling_outputs.TokenClassifierOutput

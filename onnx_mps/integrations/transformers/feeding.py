@@ -41,11 +41,28 @@ class Feeder:
         self.model_type = config.model_type
         logits = self.outputs.get("logits")
         self.gives_only_last_logits = bool(self.cache and logits and (logits.shape or ())[1:-1] == (1,))
+        self._last_call: list[tuple[torch.Size, torch.dtype] | None] | None = None
 
     @property
     def needs_positions(self) -> bool:
         """Whether positions matter: a graph either takes them, or would be wrong if they were not the usual ones."""
         return "position_ids" in self.inputs or self.model_type in _LEARNED_POSITIONS
+
+    def example(self, device: torch.device) -> tuple[Tensor | None, ...] | None:
+        """Made-up inputs for the graph, with which `save_onnx` exports layers that the user has put in.
+
+        They are shaped like those of the last call without a past. Before any call, only text can be made up.
+        """
+        if self._last_call is None:
+            if "input_ids" not in self.inputs or "encoder_hidden_states" in self.inputs:
+                return None
+            feeds = {"input_ids": torch.ones(2, 3, dtype=torch.long, device=device)}
+            self._supply(feeds, feeds["input_ids"], 0)
+            return tuple(map((feeds | self.cache.read(None, 2, 3, device)).get, self.inputs))
+        return tuple(
+            form and torch.full(form[0], name not in (SWITCH, "token_type_ids"), dtype=form[1], device=device)
+            for name, form in zip(self.inputs, self._last_call)
+        )
 
     def run(
         self,
@@ -58,7 +75,7 @@ class Feeder:
     ) -> dict[str, Tensor]:
         """The graph's outputs by name, without the cache's: those go into `cache`. None in `given` is left out."""
         feeds = {name: value for name, value in given.items() if value is not None}
-        tokens = feeds.get("input_ids", feeds.get("inputs_embeds"))
+        tokens: Any = feeds.get("input_ids", feeds.get("inputs_embeds"))
         if cache is not None and not self.cache:
             raise InputError("This file was exported without a cache. Pass use_cache=False and no cache.")
         past = 0 if cache is None else cache.get_seq_length()
@@ -82,7 +99,10 @@ class Feeder:
             is_simple = packing is None and isinstance(logits_to_keep, int)
             feeds["num_logits_to_keep"] = torch.tensor(logits_to_keep if is_simple else 0, device="cpu")
 
-        returned = module(*[feeds.get(name) for name in self.inputs])
+        arguments = [feeds.get(name) for name in self.inputs]
+        returned = module(*arguments)
+        if not past:
+            self._last_call = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in arguments]
         outputs = dict(zip(self.outputs, [returned] if len(self.outputs) == 1 else returned))
         results = {name: outputs[name] for name in self.results}
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep

@@ -119,14 +119,18 @@ def _write_graphs(model: Any, staged: Path) -> None:
     for name in layout.files:
         (staged / name).parent.mkdir(parents=True, exist_ok=True)
     if layout.encoder:
-        _name_data_for_hub(save_onnx(model.encoder.onnx_module, staged / layout.encoder))
-    path = save_onnx(model.onnx_module, staged / layout.model)
+        _name_data_for_hub(_save_graph(model.encoder, staged / layout.encoder))
+    path = _save_graph(model, staged / layout.model)
     if GENAI_CONFIG not in model.origin.files:
         _name_data_for_hub(path)
     if layout.with_past:
         joined = onnx.load(path, load_external_data=False)
         onnx.save(part(joined, interfaces[0], with_past=False), path)
         onnx.save(part(joined, interfaces[1], with_past=True), staged / layout.with_past)
+
+
+def _save_graph(model: Any, path: Path) -> Path:
+    return save_onnx(model.onnx_module, path, example_inputs=model.feeder.example(model.device))
 
 
 def _name_data_for_hub(path: Path) -> None:

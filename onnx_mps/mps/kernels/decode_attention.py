@@ -105,7 +105,8 @@ def _launch(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     heads, total, capacity, end, window, interleaved = sizes
     batch, kv_heads, rows, size = past_keys.shape
-    flags, table_rows, pairs, bias_strides = _SPARE | interleaved * _INTERLEAVED, 0, 0, (0, 0)
+    flags, table_rows, pairs = _SPARE | interleaved * _INTERLEAVED, 0, 0
+    bias_strides: tuple[int, ...] = (0, 0)
     if keys is None or values is None:
         # Tensors made in inference mode do not count their changes, which whoever reuses them must know about.
         with torch.inference_mode(False):

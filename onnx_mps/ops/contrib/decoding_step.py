@@ -37,7 +37,8 @@ def decode_step(
         return None
     _, _, rows, size = past_key.shape
     rows, factors = max(rows, total), (float(factors[0] or size**-0.5), *factors[1:])
-    capacity, end, spare, reused = capacity_for(rows), total, None, (None, None, None)
+    capacity, end, spare = capacity_for(rows), total, None
+    reused: Operands = (None, None, None)
     if step := claim(past_key, past_value):
         past_key, past_value, spare = step.buffers.keys, step.buffers.values, step.spare
         if spare and spare.capacity >= rows and spare.is_free():

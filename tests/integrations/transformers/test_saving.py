@@ -95,6 +95,15 @@ def test_added_tokens_are_used_and_saved(built, name, tmp_path):
     torch.testing.assert_close(reopened(**batch).logits, model(**batch).logits)
 
 
+def test_a_head_of_the_users_own_is_exported(built, tmp_path):
+    model = onnx_mps.from_pretrained(built("classifier")[0])
+    model.classifier = torch.nn.Sequential(torch.nn.Linear(32, 8), torch.nn.Tanh(), torch.nn.Linear(8, 4))
+    model.save_pretrained(tmp_path)
+    reopened = onnx_mps.from_pretrained(tmp_path)
+    torch.testing.assert_close(reopened(ids(5)[:1]).logits, model(ids(5)[:1]).logits)
+    assert reopened.config.num_labels == 4
+
+
 def test_links_are_replaced_and_a_tokenizer_is_kept(built, tmp_path):
     source = shutil.copytree(built("gpt2")[0], tmp_path / "blobs")
     save_tokenizer(source)
