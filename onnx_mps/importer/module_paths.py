@@ -27,10 +27,10 @@ def complete_module_paths(graph: Graph) -> None:
     """Sets the scope and the stack of each node whose name leaves a module out."""
     steps = {node: _steps(node) for node in graph.walk() if node.origins[0].name.startswith("/")}
     gaps: dict[Steps, Gap] = {}
-    for node, own in steps.items():
+    # The outer modules first, since a weight of their own says exactly where they are.
+    for node, own in sorted(steps.items(), key=lambda item: len(item[1])):
         for owner in _owners(node):
-            for depth, gap in enumerate(_align(own, owner), 1):
-                gaps.setdefault(own[:depth], gap)
+            gaps.update((own[:depth], gap) for depth, gap in enumerate(_align(own, owner, gaps), 1))
     siblings: dict[Steps, dict[str, None]] = defaultdict(dict)
     for own in dict.fromkeys(steps.values()):
         for depth, step in enumerate(own):
@@ -57,7 +57,7 @@ def _owners(node: Node) -> Iterator[str]:
             yield value.data.name.rpartition(".")[0]
 
 
-def _align(steps: Steps, owner: str) -> list[Gap]:
+def _align(steps: Steps, owner: str, known: dict[Steps, Gap]) -> list[Gap]:
     """The gap before each step in the owner's path, or nothing if the steps do not lead to that module."""
 
     @cache
@@ -71,13 +71,11 @@ def _align(steps: Steps, owner: str) -> list[Gap]:
             for start in range(reached, len(names))
             if names[start : start + len(own)] in (own, steps[depth].split("."))
         ]
-        # The members of a list are called by its owner; any other module is taken to sit as deep as it can.
-        if depth + 1 == len(steps) or not _repeats(steps[depth], steps[depth + 1]):
-            options.reverse()
         if depth and _repeats(steps[depth - 1], steps[depth]):
             added = steps[depth].removeprefix(steps[depth - 1]).count(".")
             if names[reached : reached + added] == own[-added:]:
                 options.append((None, reached + added))
+        options = [(gap, end) for gap, end in options if known.get(steps[: depth + 1], gap) == gap]
         return next(((gap, *later) for gap, end in options if (later := rest(depth + 1, end)) is not None), None)
 
     names = owner.split(".", 2 * _DEEPEST)

@@ -75,6 +75,7 @@ def test_a_parameter_trains_whatever_it_is_called(name, tensor, use):
     [
         ("pe", torch.cat([ANGLES.sin(), ANGLES.cos()], 1), torch.add, False),
         ("table", 3 * (ANGLES.repeat(1, 2) + 1).cos(), torch.mul, False),
+        ("weights", torch.cat([ANGLES.sin(), ANGLES.cos()], 1), lambda x, w: x + w[x.argmax(-1)], False),
         ("mask", torch.ones(8, 8).tril(), torch.mul, False),
         ("mask", torch.ones(8), torch.mul, False),
         ("penalty", torch.full((8, 8), -1e9).triu(1), torch.add, False),

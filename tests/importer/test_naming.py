@@ -104,6 +104,18 @@ def test_modules_that_were_never_called_stay_in_the_path(call):
     assert_trains_alike(Wrapper(call), torch.randn(2, 3, 4))
 
 
+def test_a_module_is_not_moved_into_its_child_of_the_same_name():
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model, self.head = Net(), nn.Linear(4, 4, bias=False)
+
+        def forward(self, x):
+            return self.head(self.model.decoder(x))
+
+    assert_trains_alike(nn.Sequential(OrderedDict(model=Outer())), torch.randn(2, 3, 4))
+
+
 def test_a_bias_that_the_parent_holds_too_has_both_names(path):
     class Head(nn.Module):
         def __init__(self):

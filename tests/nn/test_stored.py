@@ -197,6 +197,17 @@ def test_the_originals_weight_is_not_taken_for_a_folded_one(name):
         fresh(name).load_state_dict(state)
 
 
+def test_a_model_that_was_trained_from_new_weights_is_not_taken_for_the_original():
+    module, state = fresh("text"), read("text", "state")
+    for tensor in state.values():
+        tensor.normal_(0, 0.02, generator=torch.Generator().manual_seed(0))
+    module.load_state_dict(state)
+    assert torch.equal(module.block.norm.weight_folded, state["block.norm.weight"])
+    state._metadata["block.act_fn"] = {"version": 1}
+    with pytest.raises(RuntimeError, match="Unexpected key"):
+        fresh("text").load_state_dict(state)
+
+
 def test_the_first_fixture_runs_and_saves(device, path):
     folder, x = STORED / "format-1", np.random.default_rng(0).standard_normal((3, 3, 5, 4), np.float32)
     module = torch.load(folder / "module.pt", map_location=device, weights_only=False)

@@ -18,7 +18,7 @@ _MEAN = re.compile(r"(?i)(?<![a-z])(means?|avg)$")
 _DEVIATION = re.compile(r"(?i)(?<!log_)(?<![a-z])(stds?|stddev|var|variance)$")
 _NEVER_FRESH = re.compile(r"(?i)(?<![a-z])(mask|eps|epsilon|buffer|window|grid|inv_freq)$")
 _PREPROCESSING = {"Cast", "Transpose", "Identity", "Flatten", "Reshape", "Resize", "Slice", "Gather", *ARITHMETIC}
-_SMALLEST_TRANSFORM = 256
+_SMALLEST_TRANSFORM, _LARGEST_POSITION_TABLE = 256, 1 << 22
 
 
 class Evidence:
@@ -55,6 +55,8 @@ class Evidence:
     def _is_posing_as_weight(self) -> bool:
         if self._is_logits_offset():
             return True
+        if self.reads[0].node.kind == "Gather" and self.word != "weight" and len(self.data.shape) == 2:
+            return self.data.size <= _LARGEST_POSITION_TABLE and values.is_transform(self.array)
         if convention.is_named_as_weight(self.data) and not self.word.endswith("kernel"):
             return False
         read = next((read for read in self.reads if read.is_weight), None)

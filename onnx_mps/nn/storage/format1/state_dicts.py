@@ -62,7 +62,8 @@ def upgrade(module: nn.Module, kept: KeptGraph, state: State, prefix: str, may_b
         _KEY_MAPS[kept] = _key_map(module, kept)
     keys = _KEY_MAPS[kept]
     with torch.no_grad():
-        upgraded = _renamed(keys, live, given, may_be_old)
+        refused = _from_the_original(keys, live, given, _lists_weightless_modules(state, prefix, keys))
+        upgraded = _renamed(keys, live, given, may_be_old, refused)
         for key, shape in keys.folded.items():
             # A migrated module still holds the tensor folded, under a name of today.
             owner = key.rpartition(".")[0]
@@ -84,7 +85,7 @@ def _lacks_index(live: State, given: State) -> bool:
     return any(key.endswith(INDEX) for key in live.keys() - given.keys())
 
 
-def _renamed(keys: _KeyMap, live: State, given: State, may_be_old: bool) -> State:
+def _renamed(keys: _KeyMap, live: State, given: State, may_be_old: bool, refused: set[str]) -> State:
     sources = {key: keys.old_keys(key) for key in live}
     old_keys = {old for olds in sources.values() for old in olds}
     # A key may now name another weight than it did. It has its old meaning if all the others are old, too.
@@ -92,7 +93,7 @@ def _renamed(keys: _KeyMap, live: State, given: State, may_be_old: bool) -> Stat
     is_whole = may_be_old and not has_new_keys and old_keys <= given.keys()
     is_old = is_whole or (may_be_old and not has_new_keys and any(key not in live for key in old_keys & given.keys()))
     usable = {key for key in old_keys & given.keys() if is_old or key not in live}
-    usable -= _from_the_original(keys, live, given)
+    usable -= refused
 
     upgraded, used = {}, set()
     for key, olds in sources.items():
@@ -115,7 +116,7 @@ def _converted(keys: _KeyMap, key: str, current: Tensor, given: State) -> Any:
     return rearranged(current, [(binding, as_stored(given[old], old_binding)) for binding, old, old_binding in parts])
 
 
-def _from_the_original(keys: _KeyMap, live: State, given: State) -> set[str]:
+def _from_the_original(keys: _KeyMap, live: State, given: State, has_other_modules: bool) -> set[str]:
     """Format 1 offered `1 + weight` or `exp(log_std)` under the original's name, so the original's own state has the
     same keys. Those entries are told by their values, and are not taken.
     """
@@ -131,8 +132,17 @@ def _from_the_original(keys: _KeyMap, live: State, given: State) -> set[str]:
     stored, current = _samples(changed.values())
     is_offset = abs(float((stored - current).mean()) + 1) < 0.25
     drift = _drift(stored, current)
-    is_far = drift > 0.5 and drift > 2 * _drift(*_samples(pair for key, pair in pairs.items() if key not in changed))
-    return {keys.old_keys(key)[0] for key in changed} if is_offset or is_far else set()
+    others = _drift(*_samples(pair for key, pair in pairs.items() if key not in changed))
+    # Of a model that was trained from new weights, the values tell nothing.
+    is_original = (is_offset or drift > max(0.5, 2 * others)) and (others < 0.7 or has_other_modules)
+    return {keys.old_keys(key)[0] for key in changed} if is_original else set()
+
+
+def _lists_weightless_modules(state: State, prefix: str, keys: _KeyMap) -> bool:
+    """torch notes every module in a state's metadata. Format 1 had no activations or the like among its own."""
+    listed = {f"{path}." for path in getattr(state, "_metadata", ()) if path and path.startswith(prefix)}
+    known = [*state, *(f"{prefix}{path}." for path in keys.layers.values())]
+    return bool(listed - {key[: end + 1] for key in known for end, character in enumerate(key) if character == "."})
 
 
 def _samples(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
