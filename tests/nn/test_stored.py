@@ -135,6 +135,17 @@ def test_the_state_of_a_migrated_module_fits_a_loaded_one(name):
     assert_gives_the_stored_results(module, name)
 
 
+@pytest.mark.parametrize("name", ["frozen_text", "frozen_vision", "dynamic_int8"])
+def test_a_module_in_torchs_oldest_file_format_opens(name):
+    assert_gives_the_stored_results(read(name, "unzipped"), name)
+
+
+@pytest.mark.parametrize("name", ["vision", "text", "four_bit", "lora", "head"])
+def test_an_optimizer_that_was_stored_with_its_module_still_trains_it(name):
+    module, optimizer = read(name, "training")
+    assert set(optimizer.param_groups[0]["params"]) <= set(module.parameters())
+
+
 def test_an_edited_graph_stays_edited(path):
     with pytest.raises(onnx_mps.SaveError, match="edited"):
         onnx_mps.save_onnx(unpickled("edited"), path)
@@ -163,8 +174,11 @@ def test_new_keys_keep_the_files_values():
 
 
 def test_an_adapter_alone_finds_its_renamed_layers():
-    module, state = fresh("lora"), read("lora", "state")
-    assert not module.load_state_dict({k: v for k, v in state.items() if "lora_" in k}, strict=False).unexpected_keys
+    peft, module = pytest.importorskip("peft"), fresh("lora")
+    state = read("lora", "state")
+    adapter = {key.replace(".default", ""): value for key, value in state.items() if "lora_" in key}
+    head = {key: value for key, value in peft.get_peft_model_state_dict(module).items() if "lora_" not in key}
+    assert not peft.set_peft_model_state_dict(module, adapter | head).unexpected_keys
     assert cases.layer(module, "block_0").lora_B["default"].weight.any()
 
 

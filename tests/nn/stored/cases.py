@@ -118,6 +118,10 @@ def partly_frozen(module):
     module.note = "mine"
 
 
+def with_mapping(module):
+    module.fc.onnx_mapping = onnx_mps.convert(models.head()[0], attach_onnx_mapping=True).fc.onnx_mapping
+
+
 def edit_graph(module):
     output = next(node for node in module.graph.nodes if node.op == "output")
     with module.graph.inserting_before(output):
@@ -166,6 +170,7 @@ CASES |= {
     "hooked_frozen_gate": Case(models.text, FROZEN, hooked_gate, saves=False),
     "pruned": Case(models.vision, change=pruned),
     "partly_frozen": Case(models.vision, change=partly_frozen),
+    "with_mapping": Case(models.head, change=with_mapping),
     "owned": Case(models.vision, change=Owner, saves=False),
     "edited": Case(models.vision, change=edit_graph, saves=False),
     "edited_text": Case(models.text, change=edit_graph, saves=False),

@@ -22,8 +22,8 @@ def tune(module):
                 tensor.mul_(1 + torch.rand_like(tensor) / 5).add_(torch.rand_like(tensor) / 20 * (not tensor.any()))
 
 
-def stored(value):
-    torch.save(value, file := io.BytesIO())
+def stored(value, **options):
+    torch.save(value, file := io.BytesIO(), **options)
     return file.getvalue()
 
 
@@ -42,6 +42,8 @@ def files(case):
     return {
         "model.onnx": model.SerializeToString(),
         "module.pt": stored(module),
+        "unzipped.pt": stored(module, _use_new_zipfile_serialization=False),
+        "training.pt": stored((module, torch.optim.SGD([{"params": list(module.parameters())}], lr=0.1))),
         "state.pt": stored(module.state_dict()),
         "run.pt": stored({"inputs": inputs, "results": results, "trained": len(trained)}),
     }

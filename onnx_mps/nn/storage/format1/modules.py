@@ -38,13 +38,15 @@ class Unopened(nn.Module):
 def _opened(old: Pickled) -> OnnxModule:
     options = old.options()
     # Where today's passes merge or open a layer that the user has hooked or replaced, those of then are used.
-    for attempt in () if old.is_edited else (options, replace(options, format1_layers=True)):
+    as_then = replace(options, format1_layers=True)
+    attempts = [options, as_then] if old.has_values else [as_then]
+    for attempt in [] if old.is_edited else attempts:
         module, tree = _built(old, attempt)
         if (transplant := Transplant(old, module)).loses_nothing:
             transplant.run()
             add_second_names(module, tree)
             return module
-    return _with_old_code(old, _built(old, replace(options, format1_layers=True))[0])
+    return _with_old_code(old, _built(old, as_then)[0])
 
 
 def _built(old: Pickled, options: Options) -> tuple[OnnxModule, Tree]:

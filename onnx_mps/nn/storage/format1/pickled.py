@@ -64,6 +64,12 @@ class Pickled:
         for row in (row for row in self.rows if row.op == "call_module"):
             self.layout.origins[row.target].update(output for _, _, output in row.meta[program.ORIGINS])
 
+    @property
+    def has_values(self) -> bool:
+        """torch's oldest file format fills tensors after unpickling. Until then they can be moved, but not packed."""
+        tensors = (x for x in (*self.root.parameters(), *self.root.buffers()) if x.layout == torch.strided)
+        return not any(getattr(x.untyped_storage(), "_torch_load_uninitialized", False) for x in tensors)
+
     def at(self, path: str, start: nn.Module | None = None) -> Any:
         """None if the user has removed it."""
         found: Any = self.root if start is None else start

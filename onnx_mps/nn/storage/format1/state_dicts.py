@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -88,6 +89,7 @@ def _lacks_index(live: State, given: State) -> bool:
 def _renamed(keys: _KeyMap, live: State, given: State, may_be_old: bool, refused: set[str]) -> State:
     sources = {key: keys.old_keys(key) for key in live}
     old_keys = {old for olds in sources.values() for old in olds}
+    given = _with_adapter_names(given, old_keys - live.keys())
     # A key may now name another weight than it did. It has its old meaning if all the others are old, too.
     has_new_keys = any(key in live and key not in old_keys for key in given)
     is_whole = may_be_old and not has_new_keys and old_keys <= given.keys()
@@ -103,6 +105,14 @@ def _renamed(keys: _KeyMap, live: State, given: State, may_be_old: bool, refused
         elif is_whole and not olds:
             upgraded[key] = live[key].detach()
     return {key: value for key, value in given.items() if key not in used} | upgraded
+
+
+def _with_adapter_names(given: State, old_keys: set[str]) -> State:
+    """peft stores `lora_A.weight` for `lora_A.default.weight`, and completes only the keys whose layer it finds."""
+    completed = defaultdict(list)
+    for key in old_keys:
+        completed[re.sub(r"(\.lora_\w+)\.[^.]+", r"\1", key)].append(key)
+    return {completed[key][0] if len(completed[key]) == 1 else key: value for key, value in given.items()}
 
 
 def _converted(keys: _KeyMap, key: str, current: Tensor, given: State) -> Any:
