@@ -36,7 +36,7 @@ class _Stepper(fx.Interpreter):
             if not is_watched(block):
                 return inside.run(*self.fetch_args_kwargs_from_env(n)[0])
             # Its hooks run around its nodes, and what they make of the result is a step of its own.
-            with _with_attribute(block, "forward", inside.run):
+            with _stepped(block, forward=inside.run):
                 return self.watch(n, partial(super().run_node, n))
         if BODIES in n.meta and self.enter:
             (_, *arguments), keywords = self.fetch_args_kwargs_from_env(n)
@@ -72,20 +72,22 @@ def run_stepwise(
     """The module is called as usual, hooks and all. Without `enter`, an If, Loop or Scan is one step."""
     program, code = module.onnx_program, copy.copy(module._onnx_code)
     code.function = lambda module, *inputs: _Stepper(module, program, program.graph, watch, enter).run(*inputs)
-    with torch.no_grad(), _with_attribute(module, "_onnx_code", code):
+    with torch.no_grad(), _stepped(module, _onnx_code=code):
         results = module(**feeds)
     return [results] if len(module.onnx_outputs) == 1 else list(results)
 
 
 @contextmanager
-def _with_attribute(module: nn.Module, name: str, value: Any) -> Iterator[None]:
-    attributes = vars(module)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
+def _stepped(module: nn.Module, **stand_ins: Any) -> Iterator[None]:
+    """For a while the module has these attributes, and is not compiled."""
+    attributes, stand_ins = vars(module), stand_ins | {"_compiled_call_impl": None}
+    before = {name: attributes[name] for name in stand_ins if name in attributes}
+    attributes.update(stand_ins)
     try:
         yield
     finally:
-        del attributes[name]
+        for name in stand_ins:
+            del attributes[name]
         attributes.update(before)
 
 

@@ -36,7 +36,7 @@ def tensor_type_text(onnx_type: int) -> str:
 
 
 def _element_text(onnx_type: int) -> str:
-    return TensorProto.DataType.Name(onnx_type).lower()  # type: ignore[arg-type]
+    return TensorProto.DataType.Name(onnx_type).lower()
 
 
 def _type_text(kind: TypeProto) -> str:

@@ -168,11 +168,11 @@ def _from_shape(original: Callable[..., Any]) -> Any:
 
 @cache
 def _route_served_sessions() -> None:
-    """Two of onnxruntime's methods insist on a compiled session, so ours are led past them.
+    """A few of onnxruntime's methods insist on a compiled session, so ours are led past them.
 
     This is never undone, because a session outlives the patch that made it. Other sessions do not notice.
     """
-    bind, run = classes.IOBinding.__init__, classes.Session.run_with_ort_values
+    bind = classes.IOBinding.__init__
 
     @wraps(bind)
     def start_binding(binding: Any, session: Any) -> None:
@@ -182,10 +182,16 @@ def _route_served_sessions() -> None:
         else:
             bind(binding, session)
 
-    @wraps(run)
-    def run_with_ort_values(session: Any, *arguments: Any, **named: Any) -> Any:
-        if isinstance(session._sess, ServedSession):
-            return session._sess.run_with_ort_values(*arguments, **named)
-        return run(session, *arguments, **named)
+    classes.IOBinding.__init__ = start_binding
+    for name in ("run_with_ort_values", "create_ortvalue_from_shape_and_type"):
+        setattr(classes.Session, name, _routed(getattr(classes.Session, name)))
 
-    classes.IOBinding.__init__, classes.Session.run_with_ort_values = start_binding, run_with_ort_values
+
+def _routed(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def routed(session: Any, *arguments: Any, **named: Any) -> Any:
+        if isinstance(session._sess, ServedSession):
+            return getattr(session._sess, method.__name__)(*arguments, **named)
+        return method(session, *arguments, **named)
+
+    return routed

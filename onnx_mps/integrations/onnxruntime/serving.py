@@ -66,7 +66,11 @@ class ServedSession(InferenceSession):
     ) -> list[Any]:
         with turn_on(self._device):
             arrays = {name: to_numpy(plain_value(value)) for name, value in feeds.items()}
-        results = self._real.run(names, arrays, run_options)
+        try:
+            real = self._real
+        except Exception as error:  # the file may be gone by now
+            raise (failure or error) from None
+        results = real.run(names, arrays, run_options)
         if failure and not self._has_fallen_back:
             self._has_fallen_back = True
             self.set_providers([CPU])

@@ -135,6 +135,11 @@ class InferenceSession:
             raise InputError("Bind at least one output before the run.")
         iobinding.deliver(self.run_with_ort_values(list(iobinding.targets), iobinding.inputs, run_options))
 
+    def create_ortvalue_from_shape_and_type(
+        self, shape: Sequence[int], element_type: Any, device_type: str, device_id: int = 0, vendor_id: int = -1
+    ) -> DeviceValue:
+        return DeviceValue.zeros(shape, element_type, device_type)
+
     def get_inputs(self) -> list[NodeArg]:
         return list(self._inputs)
 

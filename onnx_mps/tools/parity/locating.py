@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from onnx_mps.errors import ExecutionError
+from onnx_mps.ir import Origin
 from onnx_mps.ir.arrays import from_numpy, to_numpy
 from onnx_mps.lowering.program import GIVES, PATH, VALUE, origins_of
 from onnx_mps.nn.module import OnnxModule
@@ -32,11 +33,13 @@ class Trace(NamedTuple):
     """steps: in execution order, a subgraph's before its node's.
 
     outputs: what the module returns once every node has given the reference's value; None if it did not get there.
+    free_outputs: likewise, when its nodes run one at a time on their own results.
     make_case: for the first step that is at fault.
     """
 
     steps: list[Step]
     outputs: list[Any] | None
+    free_outputs: list[Any] | None
     make_case: Callable[[], Case] | None
 
 
@@ -91,13 +94,13 @@ def _as_arrays(module: OnnxModule, results: Sequence[Any]) -> list[Any]:
 
 def trace(module: OnnxModule, theirs: Intermediates, tolerance: float | None) -> Trace:
     free, forced = _Comparer(theirs, tolerance, forced=False), _Comparer(theirs, tolerance, forced=True)
-    free.run(module)
-    outputs = forced.run(module)
+    free_outputs, outputs = free.run(module), forced.run(module)
     steps = [
         step._replace(inherited=free.steps[key].own if key in free.steps else _NOT_REACHED)
         for key, step in forced.steps.items()
     ]
-    return Trace(steps, outputs, next((forced.cases[key] for key in forced.steps if key in forced.cases), None))
+    make_case = next((forced.cases[key] for key in forced.steps if key in forced.cases), None)
+    return Trace(steps, outputs, free_outputs, make_case)
 
 
 class _Comparer:
@@ -152,8 +155,8 @@ class _Comparer:
         dtypes = [self.dtypes[each] for each in (node, *node.all_input_nodes) if each in self.dtypes]
         standard = Standard.of([origin.op for origin in origins], dtypes, self.tolerance)
         difference = compare(to_numpy(ours), theirs[name], standard.measure._replace(values=not is_random))
-        nodes = tuple(origin.name or origin.output for origin in origins) or (node.meta.get(PATH, name),)
-        self._record(Step(name, nodes, describe(node) + place, difference, difference, standard), theirs, place)
+        nodes, text = _named(node, theirs.reference.values[name])
+        self._record(Step(name, nodes, text + place, difference, difference, standard), theirs, place)
         return substitute(ours, theirs[name]) if self.forced or is_random else ours
 
     def _record(self, step: Step, theirs: Intermediates, place: str) -> None:
@@ -163,3 +166,14 @@ class _Comparer:
             self.steps[key] = step
             if step.at_fault and self.forced:
                 self.cases[key] = partial(extract_case, theirs.reference, theirs.feeds, step.value, list(theirs))
+
+
+def _named(node: fx.Node, producer: Origin) -> tuple[tuple[str, ...], str]:
+    """The names of the file's nodes behind a step, and the step in words. `producer` gives its value in the file."""
+    origins = origins_of(node)
+    if not origins:
+        return (node.meta.get(PATH, producer.name or producer.output),), describe(node)
+    if len(origins) == 1 and origins[0].op == producer.op and origins[0].output != producer.output:
+        # One part of layers that were packed into a single product.
+        return (producer.name or producer.output,), str(producer)
+    return tuple(origin.name or origin.output for origin in origins), describe(node)

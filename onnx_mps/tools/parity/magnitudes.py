@@ -34,7 +34,8 @@ def _band_medians(magnitudes: np.ndarray, non_zero: np.ndarray) -> np.ndarray:
     """Bands are peeled off from the top. Zeros count as part of what is left."""
     exponents = np.frexp(non_zero)[1]
     occupied = np.flatnonzero(np.bincount(exponents - exponents.min())) + exponents.min()
-    rest, bands = non_zero, []
+    rest = non_zero
+    bands: list[tuple[float, np.ndarray]] = []
     for edge in reversed(np.ldexp(0.5, occupied[1:][np.diff(occupied) > _BAND_GAP])):
         above, below = rest[rest >= edge], rest[rest < edge]
         # Values that trail off towards zero leave such a gap by chance, with more of their own beneath it.

@@ -10,7 +10,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoPro
 
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.export import Draft
-from onnx_mps.importer.protos import all_nodes, names_read
+from onnx_mps.importer.protos import all_nodes, names_read, origin_of
 from onnx_mps.integrations.onnxruntime.real import RealSession, quiet_options
 from onnx_mps.ir.arrays import onnx_type_of
 from onnx_mps.tools.parity.chance import seed_random_nodes
@@ -26,14 +26,14 @@ class ReferenceFailure(OnnxMpsError):
 class Reference:
     """A model for onnxruntime, any of whose values can be asked for.
 
-    values: the names of the values that the main graph's nodes give.
+    values: by name, each value that the main graph's nodes give, and its node.
     drawn: those that a random node gives. inherit_chance: those that depend on a draw inside a subgraph or function.
     """
 
     def __init__(self, model: ModelProto, store: WeightStore) -> None:
         self.model, self.graph, self.store = model, model.graph, store
         self.outputs = [port.name for port in self.graph.output]
-        self.values = {name for node in self.graph.node for name in node.output if name}
+        self.values = {name: origin_of(node) for node in self.graph.node for name in node.output if name}
         self.drawn, self.inherit_chance = seed_random_nodes(model)
         for attribute in (attribute for node in all_nodes(model) for attribute in node.attribute):
             if attribute.name == "accuracy_level":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -27,6 +27,10 @@ from onnx_mps.tools.parity.report import Divergence, OutputCheck
 from onnx_mps.tools.parity.steps import Step
 
 _OUTSIDE = "Every node agrees, so the difference comes from outside the graph, such as a hook."
+_FUSED = (
+    "Run one node at a time, the model agrees. So the cause is a kernel that runs several nodes in one launch, "
+    "or a hook that does not act alike on every call."
+)
 
 
 @dataclass
@@ -122,7 +126,8 @@ class Judge:
                 traced.make_case,
             )
             return {}
-        if traced.outputs is not None and self._is_changed_outside(traced, theirs):
+        # Once every node has given the reference's value, the outputs are the reference's unless something meddles.
+        if traced.outputs is not None and not self._are_within(traced.outputs, theirs, self._float_tolerance):
             verdict.notes.append(_OUTSIDE)
             return {}
         if traced.outputs is not None:
@@ -130,7 +135,9 @@ class Judge:
             passed |= self._allowances(failed, traced, feeds, ours, theirs)
         if passed.keys() == doubtful.keys():
             return passed
-        if step := next((step for step in traced.steps if not step.inherited.within(self.tolerance)), None):
+        if traced.free_outputs is not None and self._are_within(traced.free_outputs, theirs, self.tolerance):
+            verdict.notes.append(_FUSED)
+        elif step := next((step for step in traced.steps if not step.inherited.within(self.tolerance)), None):
             verdict.divergence = Divergence.of(step, None, device)
             if step.value in values:
                 verdict.make_case = partial(extract_case, self.reference, feeds, step.value, list(values))
@@ -145,10 +152,9 @@ class Judge:
         steps = trace(copy.deepcopy(self.module).cpu(), values, self._given_tolerance).steps
         return any(step.at_fault for step in steps if step.value == fault.value)
 
-    def _is_changed_outside(self, traced: Trace, theirs: Mapping[str, Any]) -> bool:
-        """Once every node has given the reference's value, the outputs are the reference's unless something meddles."""
-        differences = self._differences(dict(zip(self.module.output_names, traced.outputs or ())), theirs)
-        return not all(found.within(self._float_tolerance) for found in differences.values())
+    def _are_within(self, outputs: Sequence[Any], theirs: Mapping[str, Any], tolerance: float) -> bool:
+        differences = self._differences(dict(zip(self.module.output_names, outputs)), theirs)
+        return all(found.within(tolerance) for found in differences.values())
 
     def _allowances(
         self,

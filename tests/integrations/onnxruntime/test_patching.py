@@ -139,6 +139,7 @@ def test_bound_values_stay_on_the_device(patched, counts):
     binding.bind_ortvalue_output("y", result := OrtValue.ortvalue_from_shape_and_type(X.shape, np.float32, "mps"))
     session.run_with_iobinding(binding)
     np.testing.assert_array_equal(result.numpy(), 2 * X)
+    assert session.create_ortvalue_from_shape_and_type([2], np.int64, "mps").device_name() == "mps"
 
 
 def test_the_callers_own_buffers_are_read_and_written(patched):
