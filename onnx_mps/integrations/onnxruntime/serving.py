@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from onnx_mps.errors import OnnxMpsError, UnsupportedError
+from onnx_mps.errors import ExecutionError, OnnxMpsError, UnsupportedError
 from onnx_mps.integrations.onnxruntime.options import files_asked_for
 from onnx_mps.integrations.onnxruntime.real import CPU, RealSession
 from onnx_mps.integrations.onnxruntime.session import InferenceSession, Names
@@ -42,10 +42,9 @@ class ServedSession(InferenceSession):
         self.providers, self.provider_options = self.get_providers(), self.get_provider_options()
 
     def run(self, output_names: Names, input_feed: Mapping[str, Any], run_options: Any = None) -> list[Any]:
-        values = self.run_with_ort_values(output_names, input_feed, run_options)
         try:
-            return [value.numpy() for value in values]
-        except RuntimeError as error:  # a GPU reports a failure only when its results are read
+            return super().run(output_names, input_feed, run_options)
+        except ExecutionError as error:  # a GPU reports a failure only when its results are read
             return self._run_on_onnxruntime(output_names, input_feed, run_options, error)
 
     def run_with_ort_values(

@@ -25,6 +25,7 @@ from onnx_mps.integrations.onnxruntime.real import CPU, SessionOptions
 from onnx_mps.integrations.onnxruntime.values import DeviceValue, plain_value, turn_on
 from onnx_mps.mps.devices import present_devices
 from onnx_mps.nn.module import OnnxModule
+from onnx_mps.nn.on_mps import reading_results
 
 Provider = str | tuple[str, Mapping[str, Any]]
 Names = Sequence[str] | None
@@ -90,7 +91,9 @@ class InferenceSession:
     def run(self, output_names: Names, input_feed: Mapping[str, Any], run_options: Any = None) -> list[Any]:
         """NumPy arrays for the named outputs, or for all."""
         with turn_on(self._device):  # throughout, so that a late error reaches the thread that caused it
-            return [value.numpy() for value in self.run_with_ort_values(output_names, input_feed, run_options)]
+            values = self.run_with_ort_values(output_names, input_feed, run_options)
+            with reading_results(self.module.device):
+                return [value.numpy() for value in values]
 
     def run_with_ort_values(
         self, output_names: Names, input_dict_ort_values: Mapping[str, Any], run_options: Any = None

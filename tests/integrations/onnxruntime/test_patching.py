@@ -209,3 +209,12 @@ def test_the_oldest_onnxruntime_that_we_allow():
     assert f'"onnxruntime>={oldest}"' in (environments.ROOT / "pyproject.toml").read_text()
     python = environments.python_with(f"onnxruntime=={oldest}.0")
     environments.run(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/integrations/onnxruntime")
+
+
+def test_a_bad_index_that_the_device_reports_late_is_onnxruntimes_error(patched):
+    model, feeds = node_model("Gather", [X, np.array([[0, 99]])], stored=[0])
+    session = InferenceSession(model.SerializeToString())
+    with pytest.raises(InvalidArgument, match="out of data bounds"):
+        session.run(None, feeds)
+    np.testing.assert_array_equal(session.run(None, {"x1": np.array([[0, 1]])})[0][0], X[:2])
+    assert session.get_providers()[0] == MPS
