@@ -88,13 +88,13 @@ def _quiet_folder():
 
 
 @functools.cache
-def exported(name, dynamo=False):
+def exported(name, dynamo=False, batch=3):
     torch.manual_seed(0)
     model = MODELS[name]().eval()
     for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
         vector.data += 0.1 * torch.randn_like(vector)
     with _quiet_folder() as folder:
-        path, x = Path(folder, "model.onnx"), torch.from_numpy(feeds(name)["x"])
+        path, x = Path(folder, "model.onnx"), torch.from_numpy(feeds(name)["x"][:batch])
         torch.onnx.export(model, (x,), path, input_names=["x"], output_names=["y"], dynamo=dynamo, verbose=False)
         return onnx.load(path)
 
@@ -147,9 +147,9 @@ CASES = [
 
 
 @functools.cache
-def quantized(name, way, dynamo=False):
+def quantized(name, way, dynamo=False, batch=3):
     """The file's bytes."""
-    model = exported(name, dynamo)
+    model = exported(name, dynamo, batch)
     with _quiet_folder() as folder:
         source, target = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")
         onnx.save(model, source)

@@ -113,6 +113,12 @@ def _global_pool(node: Node, x: Shape, *_: Any) -> Shapes:
     return [(x[0], *ones, x[-1]) if node.attributes.get("channels_last") else (*x[:2], *ones)]
 
 
+def _quantized_lstm(node: Node, x: Shape, w: Shape, r: Shape, *_: Any) -> Shapes:
+    (steps, batch, _features), (directions, hidden, _gates) = x, r
+    state = (directions, batch, hidden)
+    return [(steps, *state), state, state]
+
+
 def _quantized_conv(node: Node, x: Shape | None, *_: Any) -> Shapes:
     weight, window = node.attributes["format"].shape, node.attributes["window"]
     features = weight[0] if window.output_padding is None else weight[1] * window.groups
@@ -141,6 +147,7 @@ _RULES: dict[str, Callable[..., Shapes]] = {
     ),
     ".Attention": _attention,
     "BiasSplitGelu": lambda node, x, *_: [(*x[:-1], _part(x[-1], 2))],
+    "DynamicQuantizeLSTM": _quantized_lstm,
     "GatherBlockQuantized": _gather_blocks,
     "MatMulNBits": lambda node, a, *_: [(*a[:-1], node.attributes["N"])],
     "MultiHeadAttention": _multi_head_attention,

@@ -82,13 +82,15 @@ _RULES: dict[str, Rule] = {
     "RotaryEmbedding": layers.rotary,
     **_named("com.microsoft.Attention PackedAttention", layers.packed_attention),
 }
-# These round their input to one scale, taken from all of it.
-_DYNAMIC = ("DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
 
 
 def follow_node(step: Step) -> Layouts:
     node = step.node
-    if node.op in _DYNAMIC and step.plan.size == 1:
+    if node.op == "DynamicQuantizeLSTM" and step.plan.size == 1:
+        # The samples must run apart. Where the batch lies in the results is known all the same, for joining them.
+        step.plan.obstacle = step.plan.obstacle or (node, "takes one scale from all that it is given")
+        return layers.recurrent(step)
+    if node.op == "DynamicQuantizeMatMul" and step.plan.size == 1:
         return along.dynamic_quantisation(step)
     if node.domain == "ai.onnx.ml":
         return layers.table_of_rows(step)

@@ -83,6 +83,12 @@ def test_a_frozen_module_packs_projections_and_saves_them_apart(way, path):
     np.testing.assert_equal(saved, original)
 
 
+def test_samples_of_a_quantised_lstm_are_joined_along_its_batch_axis():
+    model, x = onnx.load_from_string(quantized("speech", "dynamic", batch=1)), feeds("speech")["x"]
+    expected = np.concatenate([run_onnxruntime(model, {"x": sample[None]})[0] for sample in x], axis=1)
+    assert error(onnx_mps.load(model).run_numpy({"x": x})[0], expected) < 5e-2
+
+
 RNG = np.random.default_rng(0)
 
 
