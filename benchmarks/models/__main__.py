@@ -16,6 +16,7 @@ import typer
 from benchmarks.kernels.mac_path import take_mac_path
 from benchmarks.models import decoding, report, weightless
 from benchmarks.models.contenders import FROZEN, OURS
+from benchmarks.models.launching import measure_launches
 from benchmarks.models.measuring import Bench
 from benchmarks.models.starting import measure_start
 from benchmarks.models.timing import Row
@@ -54,7 +55,10 @@ def run(
 
     RIVALS adds torch.compile and the other converters, START the times of load and of the first call.
     """
-    bench, rows = Bench(device, seconds, rivals, profile), list[Row]()
+    bench, rows = (
+        Bench(device, seconds, rivals, profile),
+        _in_own_process(partial(measure_launches, device, 1.0), device),
+    )
     for name in model or FILES:
         with tempfile.TemporaryDirectory() as folder:
             for file in FILES[name] if graphs else ():

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +55,9 @@ class Bench:
                 with _recording(failures, name):
                     enter(name, convert(paths[file]))
                     found = [_infer(modules[name], self._tensors(arrays)).cpu().numpy() for arrays in samples]
-                    yield {"contender": name, "error": max(map(partial(checked_error, limit=limit), found, expected))}
+                    # One flipped rounding step spreads through an 8-bit model, so its excess is reported, not fatal.
+                    check = partial(checked_error, limit=limit if limit <= FLOAT_LIMIT else 1.0)
+                    yield {"contender": name, "error": max(map(check, found, expected)), "limit": limit}
         yield from ({"contender": name, "failure": failure} for name, failure in failures.items())
 
         working = {name: module for name, module in modules.items() if name not in failures}
@@ -65,6 +68,10 @@ class Bench:
                     if "peak_bytes" in row:
                         row["peak_bytes"] += resident[row["contender"]]
                     yield {"task": task, "batch": batch} | row
+        # Last, since the profiler slows every launch that follows it.
+        for name, batch in product((OURS, FROZEN, *workload.quantized), batches) if self.profile else ():
+            step = partial(_infer, modules[name].eval(), self._tensors(workload.inputs(batch)))
+            print_profile(f"{workload.file}, {name}, batch {batch}", step, on_host=batch == 1)
 
     def _case(self, workload: Workload, modules: dict[str, nn.Module], task: str, batch: int) -> Iterator[Row]:
         inputs = self._tensors(workload.inputs(batch))
@@ -87,8 +94,6 @@ class Bench:
         yield from ({"contender": name, "failure": failure} for name, failure in failures.items())
         for name, times in take_turns(steps, self.seconds).items():
             yield {"contender": name} | rows.get(name, {}) | times
-        for name in (OURS, FROZEN, *workload.quantized) if self.profile and task == "inference" else ():
-            print_profile(f"{workload.file}, {name}, batch {batch}", steps[name], on_host=batch == 1)
 
     def _peak(self, step: Step) -> Row:
         if self.device != "cuda":

@@ -122,14 +122,17 @@ def tables(rows: list[Row]) -> Iterator[str]:
     yield from _beside_original(rows, "inference", [OURS, FROZEN], [COMPILED, FLOOR])
     yield from _beside_original(rows, "training", [OURS], [])
     yield from (*_quantized(rows), *_decoding(rows), *_start(rows))
+    launches = ([row["contender"], f"{row['us']:.1f}"] for row in rows if row.get("task") == "launch")
+    yield from _table("one launch on the host", ["call", "µs"], launches)
     if any(row.get("contender") in PEERS for row in rows):
         yield from (*_peers(rows, "inference"), *_peers(rows, "training"))
     yield ""
     for row in rows:
         if "failure" in row:
-            yield f"{row['model']}, {row['contender']}, {row.get('task', 'any task')}: {row['failure']}"
+            yield f"{row.get('model')}, {row['contender']}, {row.get('task', 'any task')}: {row['failure']}"
         elif "error" in row and row["contender"] not in PEERS:
-            yield f"{row['model']}, {row['contender']}: differs from onnxruntime by {row['error']:.1e}"
+            verdict = f", OVER ITS LIMIT of {row['limit']}" if row["error"] > row.get("limit", 1) else ""
+            yield f"{row['model']}, {row['contender']}: differs from onnxruntime by {row['error']:.1e}{verdict}"
 
 
 def plot(rows: list[Row], title: str, path: Path) -> None:

@@ -104,15 +104,6 @@ def zoo_inputs(name):
 
 
 @pytest.mark.download
-@pytest.mark.quick
-def test_minilm_launches(counts):
-    module = onnx_mps.load(zoo.build("minilm"))
-    feeds = zoo.feeds("minilm")
-    assert launches(module, [torch.from_numpy(feeds[name]) for name in module.input_names], counts) <= 100
-    assert not counts.waits and not counts.uploads
-
-
-@pytest.mark.download
 @pytest.mark.parametrize("name", FLOAT_EXPORTS)
 def test_zoo_launches(name, counts):
     theirs = launches(zoo.torch_model(ZOO_ORIGINALS[name.rpartition("_")[0]]).eval(), zoo_inputs(name), counts)

@@ -140,14 +140,15 @@ class MetalKernel:
                 fits = False
             if not (self.strided or tensor.is_contiguous()):
                 ready[position] = tensor.contiguous()
-        if fits and (library := self._libraries.get(dtype) or self._library(dtype or torch.float32, arguments[0])):
+        if fits and (library := self._libraries.get(dtype) or self.library(dtype or torch.float32, arguments[0])):
             return self.launcher(library, *ready)
         # Like a shader's results, which the compiler was promised: fresh and contiguous.
         results = self.twin(*arguments)
         copies = tuple(result.clone(memory_format=torch.contiguous_format) for result in as_tuple(results))
         return copies[0] if isinstance(results, Tensor) else copies
 
-    def _library(self, dtype: torch.dtype, first: Tensor) -> Library | None:
+    def library(self, dtype: torch.dtype, first: Tensor) -> Library | None:
+        """The checked shader, probed on the device of `first`. None if the twin must do the work."""
         if dtype not in self._libraries:
             with self._lock:
                 if dtype not in self._libraries:

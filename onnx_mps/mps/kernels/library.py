@@ -51,6 +51,7 @@ class Library:
             if threads if isinstance(threads, int) else all(threads):
                 function(*arguments, **options)
 
+        launch.__wrapped__ = function  # type: ignore[attr-defined]
         # Each look-up on torch's library builds a pipeline.
         setattr(self, name, launch)
         return launch

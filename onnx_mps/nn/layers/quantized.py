@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.nn.layers.read_only import ReadOnlyTensor, refuse_change
+from onnx_mps.ops.helpers.block_products import block_product
 from onnx_mps.ops.helpers.quantized_products import Product, Window, float_weight, quantized_product
 from onnx_mps.ops.helpers.quantized_weights import WeightFormat, as_stored
 from onnx_mps.ops.internal.quantized import quantized_rows
@@ -139,6 +140,15 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):
     float_class = nn.Linear
 
     def forward(self, input: Tensor) -> Tensor:
+        stored: dict[str, Any] = self._buffers
+        format, parameters = self.product.format, self._parameters
+        if format.scheme == "nbits" and input.is_mps and stored["weight_groups"] is None and "bias" in parameters:
+            weight = stored["weight_quantized"], stored["weight_scale"], stored["weight_zero_point"]
+            if (
+                stored["bias_quantized"] is None
+                and (y := block_product(format, input, *weight, parameters["bias"])) is not None
+            ):
+                return y
         return self._multiply(self.product, input)
 
 

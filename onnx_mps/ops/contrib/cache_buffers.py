@@ -63,7 +63,10 @@ _steps: dict[int, Step] = {}
 
 def hand_out(buffers: Buffers, rows: int, written: Tensor, spare: Buffers | None) -> tuple[Tensor, Tensor]:
     """The first rows of the buffers, as a step's results."""
-    keys, values = buffers.keys.narrow(2, 0, rows), buffers.values.narrow(2, 0, rows)
+    # `narrow` gives the same views at over twice the cost.
+    (batch, heads, _, size), strides = buffers.keys.shape, buffers.keys.stride()
+    shape = batch, heads, rows, size
+    keys, values = buffers.keys.as_strided(shape, strides), buffers.values.as_strided(shape, strides)
     identity, forget = id(keys), _steps.pop
     key_view = weakref.ref(keys, lambda _: forget(identity, None))
     _steps[identity] = Step(buffers, written, spare, key_view, weakref.ref(values))
