@@ -12,6 +12,7 @@ from onnx_mps.analysis.roles import assign_roles
 from onnx_mps.analysis.support import require_support
 from onnx_mps.errors import InputError
 from onnx_mps.importer.converters import apply_converters
+from onnx_mps.importer.defaults import keep_defaults_open
 from onnx_mps.importer.files import ModelFile, ModelSource, open_model
 from onnx_mps.importer.importer import import_graph
 from onnx_mps.importer.naming import restore_names
@@ -85,13 +86,14 @@ def build_module(
     converted = apply_converters(graph)
     require_support(graph)
     assign_roles(graph)
+    defaults = keep_defaults_open(graph, file.proto)
     buffers = override_roles(graph, roles, default_keys(file, options, converted)) if roles else set()
     restore_names(graph, file.proto)
     kept = KeptGraph(options, roles_of(graph), converted)
     with weights_consulted(graph) as consulted:
         tree = kept.lower(file, graph)
     module = build_tree(tree, kept)
-    kept.keep(file, tree, module, consulted)
+    kept.keep(file, tree, module, consulted | defaults)  # importing reads what it takes for a constant
     tie_embeddings(module, kept, file.proto)
     add_second_names(module, tree)
     make_buffers(module, [path for path, binding in kept.bindings if binding.site in buffers])

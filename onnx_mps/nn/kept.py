@@ -17,6 +17,7 @@ from onnx_mps.analysis.size_rules import SizeRules
 from onnx_mps.analysis.support import require_support
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.importer.converters import restore_converted
+from onnx_mps.importer.defaults import forget_default_sizes
 from onnx_mps.importer.files import ModelFile, Region
 from onnx_mps.importer.importer import import_graph
 from onnx_mps.importer.naming import restore_names
@@ -29,6 +30,7 @@ from onnx_mps.lowering.options import Options
 from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.tree import Tree
 from onnx_mps.nn.calling import Port, is_setting
+from onnx_mps.nn.defaults import Default, defaults_of
 
 _PAYLOAD_FIELDS = (
     "raw_data", "float_data", "int32_data", "int64_data", "uint64_data", "double_data", "external_data",
@@ -58,6 +60,7 @@ class Lowered(NamedTuple):
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     sizes: SizeRules
+    defaults: dict[str, Default]
 
 
 @dataclass(eq=False)
@@ -108,9 +111,11 @@ class KeptGraph:
     def lower(self, file: ModelFile, graph: Graph) -> Tree:
         inputs = _ports(file.proto.graph, graph)[0]
         settings = [value for value, port in zip(graph.inputs, inputs) if is_setting(port)]
+        defaults = defaults_of(graph, file.proto)
+        forget_default_sizes(graph, file.proto)
         tree = lower(graph, self.options, exported_modules(file.proto), settings)
         programs = {path: entry.program for path, entry in tree.root.walk() if entry.program}
-        self.lowered = Lowered(programs, *_ports(file.proto.graph, graph), tree.size_rules)
+        self.lowered = Lowered(programs, *_ports(file.proto.graph, graph), tree.size_rules, defaults)
         return tree
 
     @cached_property

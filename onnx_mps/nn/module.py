@@ -17,6 +17,7 @@ from onnx_mps.nn import display
 from onnx_mps.nn.block import Block, Traits, class_for
 from onnx_mps.nn.calling import Port, bind_inputs
 from onnx_mps.nn.checkpointing import repeated_blocks, set_checkpointing
+from onnx_mps.nn.defaults import feeding
 from onnx_mps.nn.on_mps import reading_results, running
 from onnx_mps.nn.sizes import run_at_any_size
 from onnx_mps.nn.storage.pickling import FORMAT
@@ -65,6 +66,10 @@ class OnnxModule(Block):
             type(self).__call__ = _call_with_input_named_self  # type: ignore[method-assign]
 
     def _onnx_run(self, given: Sequence[Any], extra: Sequence[Any], named: Mapping[str, Any]) -> Any:
+        defaults = self._onnx_kept.lowered.defaults
+        if named and defaults and (fed := {name: named[name] for name in named if name in defaults}):
+            with feeding(self, {name: value for name, value in fed.items() if value is not None}):
+                return self._onnx_run(given, extra, {name: named[name] for name in named if name not in fed})
         inputs = bind_inputs(self.onnx_inputs, given, extra, named, self._onnx_code.unread_inputs)
         with running(self._onnx_kept, self.device):
             return run_at_any_size(self, Block.forward, inputs)

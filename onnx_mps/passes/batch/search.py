@@ -73,12 +73,15 @@ class Search:
         return first
 
     def _with_open_axis(self, tensors: list[Value]) -> Plan | None:
-        """An open first axis is the batch itself, unless it is time, and the graph ties the 1 that follows it."""
+        """An open first axis is the batch itself, unless it is time, and the 1 that follows it is tied or recurs."""
         sequences = [value for value in tensors if not _declared(value, 0)]
         if not all(value.rank != 2 and _declared(value, 1) == 1 for value in sequences):
             return None
         plan = self._plan(sequences[0], 1)
-        return plan if _is_exact(plan) and self.is_needed(plan) else None
+        return plan if _is_exact(plan) and (self.is_needed(plan) or self._feeds_a_recurrence()) else None
+
+    def _feeds_a_recurrence(self) -> bool:
+        return any(node.op in _RECURRENT for node in self.graph.nodes)
 
     def _plan(self, main: Value, axis: int) -> Plan:
         """The best plan in which the batch is this axis of this input."""

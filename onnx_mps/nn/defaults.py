@@ -1,0 +1,91 @@
+"""Feeding an input that has a default value, which the module holds as a weight or a buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from onnx import ModelProto
+from torch import Tensor
+
+from onnx_mps.errors import InputError
+from onnx_mps.importer.defaults import listed_initializers
+from onnx_mps.ir import Graph, Role
+from onnx_mps.nn.calling import Port, bind_inputs
+
+if TYPE_CHECKING:
+    from onnx_mps.nn.module import OnnxModule
+
+
+class Default(NamedTuple):
+    """The stored tensor number `site`, as an input. Its shape is that of the stored one.
+
+    may_be_folded: whether a frozen module may hold it merged with a BatchNorm.
+    """
+
+    port: Port
+    site: int
+    may_be_folded: bool
+
+
+def defaults_of(graph: Graph, model: ModelProto) -> dict[str, Default]:
+    """Before any pass has changed the tensors."""
+    stored = [(leaf.name, leaf.data) for leaf in listed_initializers(graph, model) if leaf.data]
+    has_norms = bool(stored) and any(node.kind == "BatchNormalization" for node in graph.walk())
+    return {
+        name: Default(
+            Port(name, data.onnx_type, data.shape), data.bindings[0].site, has_norms and data.role is Role.LEARNED
+        )
+        for name, data in stored
+    }
+
+
+@contextmanager
+def feeding(module: OnnxModule, fed: Mapping[str, Any]) -> Iterator[None]:
+    """Meanwhile the module holds these values in the place of its own. Gradients flow to them."""
+    places = [place for name, value in fed.items() for place in _places(module, name, value)]
+    own = [(table, key, table[key]) for table, key, _ in places]
+    try:
+        for table, key, tensor in places:
+            table[key] = tensor
+        yield
+    finally:
+        for table, key, tensor in own:
+            table[key] = tensor
+
+
+def _places(module: OnnxModule, name: str, value: Any) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
+    """Each table of parameters or buffers that holds the default, its key there, and the value as it is held."""
+    kept = module.onnx_source
+    port, site, may_be_folded = kept.lowered.defaults[name]
+    (given,) = bind_inputs([port], [value], (), {})
+    bound = [(path, binding) for path, binding in kept.bindings if binding.site == site]
+
+    def refusal(reason: str) -> InputError:
+        return InputError(
+            f"The input {name!r} cannot be fed to this module, because {reason}. "
+            "onnx_mps.InferenceSession takes it, and so does the file once that initializer is removed."
+        )
+
+    if not bound:
+        raise refusal("its default was folded into the code")
+    if tuple(given.shape) != port.shape:
+        raise refusal(f"its shape {list(given.shape)} is not its default's, {port.description}")
+    if module.is_gradient_checkpointing:
+        raise refusal("checkpointed blocks would run again with the default")
+    paths = {path for path, _ in bound}
+    shares_a_tensor = any(path in paths and binding.site != site for path, binding in kept.bindings)
+    if shares_a_tensor or (may_be_folded and kept.options.flat):
+        raise refusal("its default was merged with other weights")
+    modules = dict(module.named_modules(remove_duplicate=False))
+    for path, binding in bound:
+        owner_path, _, key = path.rpartition(".")
+        owner = modules.get(owner_path)
+        tables: list[Any] = [owner._parameters, owner._buffers] if owner is not None else []
+        table = next((table for table in tables if table.get(key) is not None), None)
+        if table is None or table[key].numel() != given.numel():
+            raise refusal(f"{path!r} no longer holds its default as the file has it")
+        held = table[key]
+        laid_out = given.reshape(held.shape[::-1]).T if binding.transposed else given.reshape(held.shape)
+        yield table, key, laid_out.to(held.device, held.dtype)

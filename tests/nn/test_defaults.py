@@ -1,0 +1,75 @@
+"""An initializer that is also listed as an input is that input's default value."""
+
+import io
+import pickle
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import onnx_mps
+from tests.analysis.test_inferred_sizes import normal, parsed
+from tests.graphs import assert_same, run_onnxruntime
+
+GAIN = "g(float[2,3] x, float gain) => (y) { two = Add(gain, gain)  y = Mul(x, two) }"
+CASES = {
+    "scalar": (GAIN, {"gain": np.float32(0.5)}, {"gain": np.array(3, "f")}),
+    "flag": ("g(float[2,3] x, bool c) => (y) { n = Neg(x)  y = Where(c, x, n) }", {"c": True}, {"c": np.array(False)}),
+    "shape": (
+        "g(float[2,3] x, int64[2] s) => (y, t) { r = Reshape(x, s)  y = Reshape(r, k)  t = Shape(r) }",
+        {"s": [3, 2], "k": [3, 2]},
+        {"s": np.array([1, 6])},
+    ),
+    "weights": (
+        """g(float[2,3] x, float[3,4] w, float[4] b, float gain) => (y) {
+           p = MatMul(x, w)  h = Add(p, b)  y = Mul(h, gain) }""",
+        {"w": normal(3, 4), "b": normal(4), "gain": np.float32(1)},
+        {"w": normal(3, 4), "b": normal(4), "gain": np.array(2, "f")},
+    ),
+}
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+@pytest.mark.parametrize("name", CASES)
+def test_a_default_can_be_fed_and_comes_back(name, trainable, device):
+    text, defaults, others = CASES[name]
+    model, x = parsed(text, **defaults), {"x": normal(2, 3)}
+    module = pickle.loads(pickle.dumps(onnx_mps.load(model, trainable=trainable))).to(device)
+    assert module.input_names == ["x"]
+    for feeds in (x, x | others, *(x | {key: value} for key, value in others.items()), x):
+        assert_same(module.run_numpy(feeds), run_onnxruntime(model, feeds))
+
+
+def test_a_fed_value_gets_its_gradient():
+    module, gain = onnx_mps.load(parsed(GAIN, gain=np.float32(1))), torch.tensor(3.0, requires_grad=True)
+    module(torch.ones(2, 3), gain=gain).sum().backward()
+    assert gain.grad == 12
+
+
+def test_a_saved_file_keeps_its_default_and_an_older_state_dict_loads(path):
+    text = "g(float[2,3] x, float gain) => (y) { h = MatMul(x, w)  y = Mul(h, gain) }"
+    model, x = parsed(text, w=normal(3, 3), gain=np.float32(1)), {"x": normal(2, 3)}
+    module = onnx_mps.load(model)
+    module.load_state_dict({key: value for key, value in module.state_dict().items() if key != "gain"})
+    onnx_mps.save_onnx(module, path)
+    for feeds in (x, x | {"gain": np.array(2, "f")}):
+        assert_same(run_onnxruntime(path, feeds), run_onnxruntime(model, feeds))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_file_that_lists_every_weight_keeps_its_layers_and_ignores_no_feed():
+    original, x = nn.Sequential(nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3)).eval(), torch.randn(1, 2, 4)
+    options = {"keep_initializers_as_inputs": True, "do_constant_folding": False, "dynamo": False}
+    torch.onnx.export(original, (x,), file := io.BytesIO(), **options)
+    assert len(onnx.load_from_string(file.getvalue()).graph.input) == 7
+    module, zeros = onnx_mps.load(file.getvalue()), {"0.weight": torch.zeros(3, 2, 1)}
+    assert [type(layer) for layer in module.children()] == [nn.Conv1d, nn.BatchNorm1d]
+    assert dict(module.named_parameters()).keys() == dict(original.named_parameters()).keys()
+    torch.testing.assert_close(module(x, **zeros), torch.func.functional_call(original, zeros, x))
+
+    with pytest.raises(onnx_mps.InputError, match=r"'0.weight' cannot be fed.*shape \[3, 2, 2\]"):
+        module(x, **{"0.weight": torch.zeros(3, 2, 2)})
+    with pytest.raises(onnx_mps.InputError, match=r"'0.weight' cannot be fed.*merged"):
+        onnx_mps.load(file.getvalue(), trainable=False)(x, **zeros)
