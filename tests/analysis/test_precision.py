@@ -1,7 +1,10 @@
 """Half precision narrows activations and weights, never positions or constants that it cannot hold."""
 
 import copy
+import difflib
 import functools
+import inspect
+import itertools
 import pickle
 
 import numpy as np
@@ -10,6 +13,7 @@ import torch
 from onnx import parser
 
 import onnx_mps
+from tests import zoo
 from tests.nn.models import EXPORTERS, export
 from tests.nn.originals import Encoder
 
@@ -80,7 +84,9 @@ def test_positions_are_counted_exactly(dtype, autocast, device):
 @functools.cache
 def llama(exporter):
     torch.manual_seed(0)
-    model = Encoder("llama", layers=2, use_cache=False, max_position_embeddings=4096, initializer_range=0.2).eval()
+    model = Encoder(
+        "llama", layers=1, num_attention_heads=2, use_cache=False, max_position_embeddings=4096, initializer_range=0.2
+    ).eval()
     ids = torch.randint(60, (2, 9))
     return model, export(model, (ids, torch.ones_like(ids)), exporter, [(0, 1), (0, 1)])
 
@@ -90,7 +96,7 @@ def llama(exporter):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_decoder_errs_at_most_twice_as_much_as_its_original(exporter, dtype, autocast):
     model, file = llama(exporter)
-    ids = torch.randint(60, (1, 1100), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(60, (1, 4096), generator=torch.Generator().manual_seed(0))
     given = ids, torch.ones_like(ids)
     exact, narrowed = model(*given).detach(), copy.deepcopy(model)
     # As `from_pretrained(dtype=...)` gives it: only the weights are narrowed, and not the rotary frequencies.
@@ -100,3 +106,23 @@ def test_a_decoder_errs_at_most_twice_as_much_as_its_original(exporter, dtype, a
         theirs = narrowed(*given).float()
     ours = run_in(onnx_mps.load(file), dtype, autocast, "cpu", *given)
     assert np.linalg.norm(ours - exact) <= 2 * np.linalg.norm(theirs - exact)
+
+
+@pytest.mark.download
+def test_smollm2_errs_at_most_twice_as_much_as_in_transformers():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = zoo.torch_model(name).eval()
+    model.model.config._attn_implementation = "eager"
+    ids = AutoTokenizer.from_pretrained(name)(inspect.getdoc(difflib.SequenceMatcher), return_tensors="pt").input_ids
+    given, example = (ids[:, :600], torch.ones(1, 600, dtype=torch.int64)), ids[:, :16].reshape(2, 8)
+    file = export(model, (example, torch.ones_like(example)), "torchscript", [(0, 1), (0, 1)])
+    exact = model(*given).detach()
+    for dtype, autocast in itertools.product(HALVES, (False, True)):
+        original = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32 if autocast else dtype)
+        with torch.no_grad(), torch.autocast("cpu", dtype, enabled=autocast):
+            results = run_in(onnx_mps.load(file), dtype, autocast, "cpu", *given), original(*given).logits.float()
+        ours, theirs = (float((result - exact).norm() / exact.norm()) for result in results)
+        print(f"{dtype} {autocast=}: ours {ours:.4f}, transformers {theirs:.4f}")
+        assert ours <= 2 * theirs

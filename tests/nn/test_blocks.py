@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import re
 import weakref
 
 import pytest
@@ -12,6 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import onnx_mps
+from onnx_mps.lowering.program import PATH
+from tests import zoo
 from tests.nn.models import EXPORTERS, assert_close
 from tests.nn.originals import arguments, pair
 
@@ -285,3 +288,23 @@ def test_a_shallow_copy_of_a_layer_uses_its_own_weights():
     layer = copy.copy(pair("resnet")[0].fc)
     layer._parameters = {"weight": torch.zeros(5, 32), "bias": torch.zeros(5)}  # as DataParallel's replicas do
     assert not layer(torch.ones(2, 32)).any()
+
+
+@pytest.mark.download
+def test_the_scopes_of_the_zoos_pytorch_exports_are_callable():
+    """A scope counts if the file has a node in it that computes on more than sizes, and is not a folded BatchNorm's."""
+    names = ["minilm", "piper", "kokoro", "yolov8_nudenet", "resnet18_bn"]
+    names += [name for name in zoo.ZOO if name.endswith(("_ts", "_dynamo"))]
+    total, missing = 0, []
+    for name in names:
+        module = onnx_mps.load(zoo.build(name))
+        nodes = [node for node in module.onnx_source.graph().walk() if node.output.facts.contents is None]
+        scopes = {scope for node in nodes for scope in node.stack[: -1 if node.op == "Conv" else None]}
+        scopes |= {path for path, layer in module.named_modules() if isinstance(layer, nn.modules.conv._ConvNd)}
+        called = {node.meta[PATH] for node in module.onnx_program.nodes() if node.op == "call_module"}
+        # A second call is named like `relu_1`, and a scope lacks the modules that were passed through without a call.
+        suffixes = {path.split(".", depth)[-1] for path in called for depth in range(path.count(".") + 1)}
+        total += len(scopes)
+        missing += [(name, scope) for scope in scopes if not {scope, re.sub(r"_\d+$", "", scope)} & suffixes]
+    print(f"{total - len(missing)} of {total} scopes are callable; not {sorted(missing)}")
+    assert len(missing) <= 0.05 * total
