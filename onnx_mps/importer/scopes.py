@@ -24,6 +24,7 @@ _SCOPES, _CLASSES = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarch
 class ExportedModules:
     """What a file says about the original's modules, beyond each node's stack.
 
+    called: the paths of the modules that the original called, also those of which a rewrite leaves nothing.
     classes: by path, the qualified name of the module's class. Only the dynamo exporter records it.
     size_names: by value, the name of each dynamic size. That exporter has proved sizes of one name equal.
     numbers_calls: a module's second call is named like `relu_1`, as the TorchScript exporter does.
@@ -31,6 +32,7 @@ class ExportedModules:
 
     from_pytorch: bool = False
     numbers_calls: bool = False
+    called: set[str] = field(default_factory=set)
     classes: dict[str, str] = field(default_factory=dict)
     size_names: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
@@ -45,7 +47,8 @@ def exported_modules(model: ModelProto) -> ExportedModules:
     size_names = {value.name: tuple(d.dim_param for d in value.type.tensor_type.shape.dim) for value in described}
     # Quantisers and optimisers put their own name on a PyTorch export, whose node names start with a slash.
     numbers_calls = not classes and any(node.name.startswith("/") for node in walk(model.graph.node))
-    return ExportedModules(from_pytorch or numbers_calls, numbers_calls, classes, size_names)
+    called = {path for stack in set(map(stack_of, walk(model.graph.node))) for path in stack or ()}
+    return ExportedModules(from_pytorch or numbers_calls, numbers_calls, called, classes, size_names)
 
 
 def _entry(node: NodeProto, key: str) -> str:

@@ -10,6 +10,7 @@ from torch import fx, nn
 from onnx_mps.lowering import program
 from onnx_mps.lowering.layer_specs import LayerSpec
 from onnx_mps.lowering.program import Program
+from onnx_mps.lowering.scopes import ancestors
 from onnx_mps.lowering.tree import Entry, Tree, join
 from onnx_mps.ops import runtime
 
@@ -19,7 +20,7 @@ _IDENTITY = LayerSpec(nn.Identity, (), ())
 _MOST_GAPS = 64  # a file can give a child any number
 
 
-def arrange(tree: Tree, scopes: Iterable[str], classes: Mapping[str, str]) -> None:
+def arrange(tree: Tree, scopes: set[str], classes: Mapping[str, str]) -> None:
     """`scopes` are the paths of all modules that the file shows, whether or not anything is left of them."""
     for path in scopes:
         parent, _, name = path.rpartition(".")
@@ -27,10 +28,12 @@ def arrange(tree: Tree, scopes: Iterable[str], classes: Mapping[str, str]) -> No
             entry.absent.add(name)
     assert tree.root.program
     _sort_children(tree)
+    around_scopes = {outer for path in scopes for outer in ancestors(path)}
     for path, entry in list(tree.root.walk()):
         is_sequential = entry.is_numbered or classes.get(path) == "torch.nn.modules.container.Sequential"
         entry.original_class = classes.get(path, "").rpartition(".")[2]
         entry.is_chain = is_sequential and _is_chain(entry, not path)
+        entry.was_never_called = path not in scopes and path in around_scopes
         if entry.is_numbered:
             _fill_gaps(entry, path)
     for _, entry in tree.root.walk():

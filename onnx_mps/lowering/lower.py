@@ -25,7 +25,6 @@ def lower(graph: Graph, options: Options, exported: ExportedModules, settings: l
 
     settings: the inputs, such as a sample rate, that callers tend to pass from the host.
     """
-    in_file = {scope for stack in {node.stack for node in graph.walk()} for scope in stack}
     for node in graph.walk() if options.flat else ():
         node.stack = ()
     passes = run_format1_passes if options.format1_layers else run_passes
@@ -45,7 +44,7 @@ def lower(graph: Graph, options: Options, exported: ExportedModules, settings: l
             tree.add(path).program = callee
         else:
             tree.add(path).layer = callee
-    arrange(tree, sorted(map(scopes.path, in_file)), scopes.classes)
+    arrange(tree, set(map(scopes.path, exported.called)), scopes.classes)
 
     # They would keep the graph alive, and through it the file.
     for node in tree.root.program.nodes() if tree.root.program else ():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from onnx import TensorProto
@@ -51,11 +51,16 @@ class HostConstants:
     """The constants that stay on the host. Not a module, so that `.to()` and `.half()` leave them alone."""
 
 
-class Constant(NamedTuple):
-    """A constant for the device, as the file has it. With `wide`, half precision never narrows it."""
+@dataclass(eq=False)
+class Constant:
+    """A constant for the device, as the file has it. With `wide`, half precision never narrows it.
+
+    in_use: by device and dtype, the copies that modules hold, so that all blocks hold the same one.
+    """
 
     tensor: Tensor
     wide: bool = False
+    in_use: WeakValueDictionary[tuple[torch.device, torch.dtype], Tensor] = field(default_factory=WeakValueDictionary)
 
 
 @dataclass(eq=False)

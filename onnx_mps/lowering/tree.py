@@ -36,6 +36,7 @@ class Entry:
     absent: the children that the original had here, and that were fused or folded away.
     is_chain: its program only passes one value through its children, in order.
     is_looped: a list whose members its caller runs in turn, however many they are.
+    was_never_called: the original only called what is inside it, as it does with an `nn.ModuleList`.
     """
 
     layer: LayerSpec | None = None
@@ -45,6 +46,7 @@ class Entry:
     absent: set[str] = field(default_factory=set)
     is_chain: bool = False
     is_looped: bool = False
+    was_never_called: bool = False
     original_class: str = ""
 
     @property

@@ -75,6 +75,12 @@ class Block(Part, fx.GraphModule):
     def _onnx_run_subgraph(self, number: int, *arguments: Any) -> tuple[Any, ...]:
         return self._onnx_bodies[number].function(self, *arguments)
 
+    def _onnx_check_addition(self, name: str) -> None:
+        """A child that was deleted may be put back."""
+        read = (str(node.target) for node in self._onnx_program.own_nodes() if node.op in ("call_module", "get_attr"))
+        if name not in (path.partition(".")[0] for path in read):
+            super()._onnx_check_addition(name)
+
     def _onnx_layer(self, input: Tensor) -> Tensor:
         return run_as(getattr(nn, self._onnx_traits.layer), self, input)
 

@@ -49,6 +49,8 @@ class _Builder:
             module._onnx_absent = frozenset(entry.absent)
         if self.kept.options.flat:
             module._onnx_is_flat = True
+        elif entry.was_never_called and isinstance(module, Group):
+            module._onnx_was_never_called = True
         # Straight into the tables, since a name may be that of an attribute.
         module._modules.update((name, self.module(child, join(path, name))) for name, child in entry.children.items())
         for name, value in entry.weights.items():

@@ -105,8 +105,21 @@ class LayerList(Part, nn.ModuleList):
         """Its caller runs whatever members it has."""
 
 
+def _hook_method(register: Callable[..., Any]) -> Any:
+    def method(group: Group, *args: Any, **kwargs: Any) -> Any:
+        return register(group, *args, **kwargs) if group._onnx_was_never_called else group._refuse()
+
+    return method
+
+
 class Group(Part):
-    """A module of the original that only holds its children here. It refuses all that needs a call of it."""
+    """A module of the original that only holds its children here. It refuses all that needs a call of it.
+
+    _onnx_was_never_called: nor did the original call it. It then takes hooks, as the original's does, since tools put
+        one on every module.
+    """
+
+    _onnx_was_never_called = False
 
     @property
     def _onnx_cause(self) -> str:
@@ -118,8 +131,12 @@ class Group(Part):
             "modules inside it, or get any value of the graph with onnx_mps.load(path, outputs=[...])."
         )
 
-    forward = compile = register_forward_hook = register_forward_pre_hook = _refuse
-    register_backward_hook = register_full_backward_hook = register_full_backward_pre_hook = _refuse
+    forward = compile = _refuse
+    register_forward_hook = _hook_method(nn.Module.register_forward_hook)
+    register_forward_pre_hook = _hook_method(nn.Module.register_forward_pre_hook)
+    register_backward_hook = _hook_method(nn.Module.register_backward_hook)
+    register_full_backward_hook = _hook_method(nn.Module.register_full_backward_hook)
+    register_full_backward_pre_hook = _hook_method(nn.Module.register_full_backward_pre_hook)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "forward":

@@ -42,7 +42,6 @@ class _Conversion:
         self.pins: dict[int, str] = {}
         self.variances: set[int] = set()
         self.constants: dict[int, Constant] = {}
-        self.converted_constants: dict[int, tuple[Tensor, Tensor]] = {}
         for module in modules:
             tensors: dict[str, Any] = module._parameters | module._buffers
             for name, pin in vars(module).get(PINS, {}).items():
@@ -55,10 +54,8 @@ class _Conversion:
     def __call__(self, tensor: Tensor) -> Tensor:
         key = id(tensor)
         if key in self.constants:
-            # Many blocks may hold the same one. Keeping the old tensor keeps its id from being used again.
-            if key not in self.converted_constants:
-                self.converted_constants[key] = tensor, self._constant(tensor, self.constants[key])
-            return self.converted_constants[key][1]
+            sample = self.function(tensor.new_empty(1))
+            return constant_as(self.constants[key], sample.device, sample.dtype)
         if self.pins.get(key) == ON_HOST and tensor.dtype == torch.float64:
             return tensor
         converted = self.function(tensor)
@@ -67,21 +64,19 @@ class _Conversion:
         stays_wide = self.pins.get(key) == WIDE or (key in self.variances and _overflows(converted))
         return tensor.to(converted.device) if stays_wide else converted
 
-    def _constant(self, tensor: Tensor, constant: Constant) -> Tensor:
-        converted = self.function(tensor)
-        is_same_type = converted.dtype == tensor.dtype and not tensor.is_meta
-        return converted if is_same_type else constant_as(constant, converted.device, converted.dtype)
-
 
 def constant_as(constant: Constant, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Always made from the file's own numbers, so `.float()` brings those back. A mask stays finite."""
     tensor = constant.tensor
     if not (tensor.is_floating_point() and dtype.is_floating_point) or (constant.wide and dtype.itemsize < 4):
-        return tensor.to(device)
-    limits = torch.finfo(dtype)
-    if limits.max < torch.finfo(tensor.dtype).max:
-        tensor = torch.where(tensor.isfinite(), tensor.float().clamp(limits.min, limits.max), tensor)
-    return tensor.to(dtype).to(device)
+        dtype = tensor.dtype
+    if (converted := constant.in_use.get((device, dtype))) is not None:
+        return converted
+    with torch.inference_mode(False):  # a module that trains may come to share it
+        if dtype != tensor.dtype and (limits := torch.finfo(dtype)).max < torch.finfo(tensor.dtype).max:
+            tensor = torch.where(tensor.isfinite(), tensor.float().clamp(limits.min, limits.max), tensor)
+        constant.in_use[device, dtype] = converted = tensor.to(dtype).to(device)
+    return converted
 
 
 def _overflows(variance: Tensor) -> bool:

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import onnx_mps
 from onnx_mps.lowering.program import PATH
 from tests import zoo
-from tests.nn.models import EXPORTERS, assert_close
+from tests.nn.models import EXPORTERS, assert_close, export
 from tests.nn.originals import arguments, pair
 
 FAMILIES = [
@@ -308,3 +308,16 @@ def test_the_scopes_of_the_zoos_pytorch_exports_are_callable():
         missing += [(name, scope) for scope in scopes if not {scope, re.sub(r"_\d+$", "", scope)} & suffixes]
     print(f"{total - len(missing)} of {total} scopes are callable; not {sorted(missing)}")
     assert len(missing) <= 0.05 * total
+
+
+def test_blocks_hold_one_copy_of_a_constant_and_get_it_back(accelerator):
+    class Shifted(nn.Module):
+        def forward(self, x):
+            return torch.maximum(x, torch.arange(80.0)).cumsum(-1)
+
+    x = torch.randn(2, 80)
+    module = onnx_mps.load(export(nn.Sequential(Shifted(), Shifted()), (x,), "torchscript"))
+    expected = module(x)
+    module = copy.deepcopy(module.to("meta").to_empty(device=accelerator))
+    assert len([buffer for buffer in module.buffers() if buffer.numel() == 80]) == 1
+    assert_close(module(x), expected)

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+import torchinfo
 from onnx import helper
 from torch import nn
 
@@ -119,3 +120,12 @@ def test_scopes_in_tensorflows_style_are_blocks_too():
     module = onnx_mps.load(named(*rows, weights=["net/first/dense/kernel", "net/second/dense_1/kernel"]))
     assert type(module.net.first.activation) is nn.ReLU
     torch.testing.assert_close(module.net.second(module.net.first(torch.tensor(X["x"]))), module(X["x"]))
+
+
+def test_a_list_takes_hooks_as_the_originals_does_but_keeps_its_length():
+    rows = [("/heads.0/Tanh", "x", "a"), ("/heads.1/Relu", "x", "b"), ("/Add", "a b", "y")]
+    module = onnx_mps.load(named(*rows))
+    assert isinstance(module.heads, nn.ModuleList)
+    assert len(torchinfo.summary(module, input_data=torch.ones(2, 4), verbose=0).summary_list) == 4
+    with pytest.raises(onnx_mps.OnnxMpsError, match="by its number"):
+        module.heads.append(nn.ReLU())

@@ -51,7 +51,7 @@ def _plain(program: Program) -> dict[str, Any]:
         "graph": table_of(program.graph),
         "bodies": {number: table_of(body) for number, body in program.bodies.items()},
         # As arrays, so that torch.load's map_location leaves them on the host.
-        "constants": {name: (to_numpy(tensor), wide) for name, (tensor, wide) in program.constants.items()},
+        "constants": {name: (to_numpy(each.tensor), each.wide) for name, each in program.constants.items()},
         "host": {name: to_numpy(x) if isinstance(x, Tensor) else x for name, x in vars(program.host).items()},
     }
 
