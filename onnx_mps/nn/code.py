@@ -10,9 +10,9 @@ import keyword
 import math
 import operator
 from collections.abc import Callable
-from functools import lru_cache, partial
-from types import CodeType
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import fx
 
@@ -23,6 +23,9 @@ from onnx_mps.nn import running
 from onnx_mps.nn.fusion.chains import fuse_chains
 from onnx_mps.nn.fusion.tables import remember_tables
 from onnx_mps.nn.layers.dispatch import call_layer
+
+# By their source and the ids of their globals, which they keep alive.
+_FUNCTIONS: WeakValueDictionary[tuple[Any, ...], Callable[..., Any]] = WeakValueDictionary()
 
 
 class Code:
@@ -48,8 +51,13 @@ class Code:
                 self.lines.append([node])
         header = f"def forward(self, {', '.join(self.variables[node] for node in inputs)}):"
         self.source = "\n    ".join([header, *self._statements()])
-        exec(_compiled(self.source), self._globals)
-        self.function: Callable[..., Any] = self._globals.pop("forward")
+        # Blocks that are alike get the very same function, so that torch.compile reuses its graph for them.
+        key = (self.source, *self._names)
+        if (function := _FUNCTIONS.get(key)) is None:
+            namespace = dict(self._globals)
+            exec(compile(self.source, "<onnx_mps graph>", "exec"), namespace)
+            function = _FUNCTIONS[key] = namespace.pop("forward")
+        self.function: Callable[..., Any] = function
 
     def computes_as(self, other: Code) -> bool:
         return self.source == other.source and self._globals == other._globals
@@ -107,11 +115,9 @@ class Code:
     def _text(self, argument: Any) -> str:
         if isinstance(argument, fx.Node):
             return self.variables[argument]
-        if (
-            argument is None
-            or type(argument) in (bool, int, str)
-            or (type(argument) is float and math.isfinite(argument))
-        ):
+        if type(argument) is float and not math.isfinite(argument):
+            return f"float('{argument}')"
+        if argument is None or type(argument) in (bool, int, float, str):
             return repr(argument)
         if isinstance(argument, list):
             return f"[{', '.join(map(self._text, argument))}]"
@@ -139,8 +145,3 @@ def _fused(graph: fx.Graph, remembers: bool) -> fx.Graph:
         remember_tables(copy, partial(Code, remembers=False))
     fuse_chains(copy)
     return copy
-
-
-@lru_cache(maxsize=256)
-def _compiled(source: str) -> CodeType:
-    return compile(source, "<onnx_mps graph>", "exec")

@@ -321,3 +321,13 @@ def test_blocks_hold_one_copy_of_a_constant_and_get_it_back(accelerator):
     module = copy.deepcopy(module.to("meta").to_empty(device=accelerator))
     assert len([buffer for buffer in module.buffers() if buffer.numel() == 80]) == 1
     assert_close(module(x), expected)
+
+
+def test_layers_that_are_compiled_one_by_one_share_their_graph():
+    torch.compiler.reset()
+    module, graphs = pair("bert")[0], []
+    expected = module(*arguments("bert"))
+    for layer in module.model.encoder.layer:
+        layer.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    assert_close(module(*arguments("bert")), expected)
+    assert len(graphs) == 1
