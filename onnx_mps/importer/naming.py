@@ -62,7 +62,7 @@ def _offsets_norms(model: ModelProto, graph: Graph) -> bool:
     """onnxruntime's model builder adds Gemma's 1 into its norms. Only Gemma scales embeddings by their width's root."""
     nodes = graph.nodes if model.producer_name == "onnxruntime-genai" else []
     scaling = next((node for node in nodes if node.origins[0].name == "/model/embed_tokens/Mul"), None)
-    factor = scaling and scaling.present_inputs[1].constant
+    factor = scaling.present_inputs[1].constant if scaling else None
     widths = [value.shape[0] for value in graph.leaves() if value.name.endswith("norm.weight") and value.shape]
     if factor is None or factor.size != 1:
         return False

@@ -49,7 +49,7 @@ def override_roles(graph: Graph, roles: Mapping[str, RoleName], keys: Iterable[t
         sites[leaf.name].add(site)
     for key, binding in keys:
         sites[key].add(binding.site)
-    wanted = {}
+    wanted: dict[int, RoleName] = {}
     for pattern, role in roles.items():
         if role not in _ROLES:
             raise InputError(f'The role of {pattern!r} must be "parameter", "buffer" or "constant", not {role!r}.')

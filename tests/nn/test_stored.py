@@ -22,7 +22,7 @@ from tests.nn.stored import cases
 from tests.nn.stored.cases import CASES
 
 STORED = Path(__file__).parent / "stored"
-each_format = pytest.mark.parametrize("number", [1], ids="format-{}".format)
+each_format = pytest.mark.parametrize("number", [1, 2], ids="format-{}".format)
 each_case = pytest.mark.parametrize("name", CASES)
 # A step of the last place for each of a few layers, as the order of sums may change.
 LIMITS = {"half": 1e-2, "bfloat16": 5e-2}

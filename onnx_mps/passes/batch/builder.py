@@ -168,6 +168,10 @@ class Builder:
         if in_turn:
             turns = self.add("Mod", self.sample_numbers(1, 0), self.vector([self.plan.size]))
             return self.add("Gather", x, turns, axis=axis - rank)
+        source = x.producer.present_inputs[0] if x.producer and x.producer.kind == "Expand" else None
+        if source and source.data and x.shape and axis == rank - len(x.shape) and source.shape == (1, *x.shape[1:]):
+            # A class token. It has a row for each sample after loading a state in which those have trained apart.
+            return self.expand(source, rank, {axis: self.count})
         first = x if self.plan.size == 1 else self.add("Gather", x, self.vector([0]), axis=axis - rank)
         return self.expand(first, rank, {axis: self.count})
 

@@ -107,7 +107,7 @@ def file_of(
     file = ModelFile(proto=ModelProto.FromString(skeleton))
     tensors = stored_tensors(file.proto)
     readers = {site: partial(_contents, tensors[site], weight_at, *at) for site, at in layout.holders().items()}
-    for site, read in (readers | {site: array.tobytes for site, array in kept.items()}).items():  # type: ignore[operator]
+    for site, read in (readers | {site: array.tobytes for site, array in kept.items()}).items():
         tensors[site].MergeFrom(file.stand_in(Region(partial(_open, read), 0, byte_count(tensors[site]))))
     return file
 

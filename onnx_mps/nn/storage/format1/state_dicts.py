@@ -169,7 +169,7 @@ def _fit_unfolded(module: nn.Module, key: str, folded_shape: tuple[int, ...], li
     value, current = state[key], live[key]
     index_key = key.removesuffix(TABLE) + INDEX
     if key.endswith(TABLE) and index_key in live:
-        index = state.get(index_key, live[index_key]).to(value.device)
+        index = (state if index_key in state else live)[index_key].to(value.device)
         if value.shape == folded_shape:
             pairs = value.reshape(folded_shape[1], -1).T
             value = pairs.new_zeros(current.shape).index_copy_(0, index, pairs)
