@@ -92,7 +92,7 @@ class _Rules(NamedTuple):
     attribute_types: dict[str, set[int]]
     required_attributes: list[str]
     required_inputs: list[str | None]
-    has_variadic_input: bool
+    variadic_from: int | None
 
 
 @cache
@@ -108,13 +108,13 @@ def _rules(schema: OpSchema | None, operator: Operator | None) -> _Rules:
         signature = operator and operator.signature
         attributes = [name for name, formal in signature.attributes.items() if formal.required] if signature else []
         inputs = [p.name if p.required and not p.optional else None for p in signature.inputs] if signature else []
-        return _Rules(operator is not None, types, attributes, inputs, False)
+        return _Rules(operator is not None, types, attributes, inputs, None)
     types |= {name: {int(formal.type)} for name, formal in schema.attributes.items()}
     attributes = [name for name, formal in schema.attributes.items() if formal.required]
     options = OpSchema.FormalParameterOption
     inputs = [None if formal.option == options.Optional else formal.name for formal in schema.inputs]
     is_variadic = any(formal.option == options.Variadic for formal in schema.inputs)
-    return _Rules(True, types, attributes, inputs[: schema.min_input], is_variadic)
+    return _Rules(True, types, attributes, inputs[: schema.min_input], len(inputs) - 1 if is_variadic else None)
 
 
 def _attribute_types(hint: Any) -> set[int]:
@@ -147,7 +147,7 @@ def _complaints(proto: NodeProto, attributes: Mapping[str, AttributeProto], rule
     for position, name in enumerate(rules.required_inputs):
         if name and name not in attributes and not any(proto.input[position : position + 1]):
             yield f"it lacks its input {name!r}"
-    if rules.has_variadic_input and not all(proto.input[max(len(rules.required_inputs), 1) - 1 :]):
+    if rules.variadic_from is not None and not all(proto.input[rules.variadic_from :]):
         yield "one of its inputs has no name"
     if not proto.output:
         yield "it has no output"
