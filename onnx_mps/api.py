@@ -12,15 +12,15 @@ from onnx_mps.analysis.roles import assign_roles
 from onnx_mps.analysis.support import require_support
 from onnx_mps.errors import InputError
 from onnx_mps.importer.converters import apply_converters
+from onnx_mps.importer.cutting import cut
 from onnx_mps.importer.defaults import keep_defaults_open
 from onnx_mps.importer.files import ModelFile, ModelSource, open_model
 from onnx_mps.importer.importer import import_graph
 from onnx_mps.importer.naming import restore_names
-from onnx_mps.importer.preparing import cut, store_densely
+from onnx_mps.importer.preparing import store_densely
 from onnx_mps.importer.ties import restore_ties
 from onnx_mps.importer.unfolding import unfold_parameters
 from onnx_mps.ir import Graph
-from onnx_mps.ir.schemas import type_proto
 from onnx_mps.lowering.module_outputs import name_module_outputs
 from onnx_mps.lowering.options import Options
 from onnx_mps.lowering.overrides import RoleName, default_keys, make_buffers, override_roles
@@ -71,13 +71,8 @@ def read_graph(source: ModelSource, outputs: Sequence[str] | str | None, options
     if outputs is not None:
         names = [outputs] if isinstance(outputs, str) else list(outputs)
         name_module_outputs(file, names, replace(options, trainable=True))
-        cut(file.proto.graph, names)
-    graph = import_graph(file, options.float64 == "narrow")
-    for info, value in zip(file.proto.graph.output, graph.outputs):
-        if outputs is not None and not info.HasField("type"):
-            # Only the rank: sizes that follow from weights change with a new head.
-            info.type.CopyFrom(type_proto(value.facts._replace(shape=value.shape and (None,) * len(value.shape))))  # type: ignore[arg-type]
-    return file, graph
+        cut(file, names)
+    return file, import_graph(file, options.float64 == "narrow")
 
 
 def build_module(

@@ -1,17 +1,15 @@
-"""Edits to our copy of the proto. They come before the graph is built, so a saved file has them too."""
+"""Brings the rarer ways of storing a tensor to the usual one, before the graph is built."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from difflib import get_close_matches
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, SparseTensorProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import AttributeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
-from onnx_mps.errors import InputError, ModelFileError
+from onnx_mps.errors import ModelFileError
 from onnx_mps.importer.files import ModelFile
-from onnx_mps.importer.protos import all_nodes, in_execution_order, names_read
+from onnx_mps.importer.protos import all_nodes
 from onnx_mps.importer.tensors import tensor_data
 
 MOST_SPARSE_ELEMENTS = 1 << 28
@@ -56,31 +54,3 @@ def store_densely(file: ModelFile) -> None:
     for graph in graphs:
         graph.initializer.extend(dense(sparse) for sparse in graph.sparse_initializer)
         graph.ClearField("sparse_initializer")
-
-
-def cut(graph: GraphProto, outputs: Sequence[str]) -> None:
-    """Keep what the named values need, and every input, so that the model is called as before."""
-    known = [value.name for value in graph.input] + [tensor.name for tensor in graph.initializer]
-    known += [name for node in graph.node for name in node.output if name]
-    if not outputs:
-        raise InputError("`outputs` is empty; name at least one value of the graph.")
-    for name in set(outputs).difference(known):
-        by_node = [output for node in graph.node if node.name == name for output in node.output]
-        similar = by_node or get_close_matches(str(name), known)
-        raise InputError(
-            f"The graph has no value named {name!r}." + (f" Did you mean one of {similar}?" if similar else "")
-        )
-    kept = in_execution_order(graph.node, outputs)
-    needed = {*outputs, *(name for node in kept for name in names_read(node))}
-    declared = {value.name: value for value in graph.output}
-    dropped = {tensor.name for tensor in graph.initializer} - needed
-    edited = GraphProto(
-        node=kept,
-        input=[value for value in graph.input if value.name not in dropped],
-        output=[declared.get(name, ValueInfoProto(name=name)) for name in outputs],
-        initializer=[tensor for tensor in graph.initializer if tensor.name in needed],
-        value_info=[value for value in graph.value_info if value.name in needed and value.name not in outputs],
-    )
-    for field in ("node", "input", "output", "initializer", "value_info"):
-        graph.ClearField(field)
-    graph.MergeFrom(edited)

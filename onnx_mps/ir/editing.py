@@ -39,6 +39,16 @@ def set_inputs(node: Node, inputs: Sequence[Value | None]) -> None:
         node.origins += [origin for origin in gone.origins if origin not in node.origins]
 
 
+def set_outputs(graph: Graph, outputs: Sequence[Value]) -> None:
+    """Also drops what the new outputs do not need."""
+    previous, graph.outputs = graph.outputs, list(outputs)
+    graph.declared_shapes = [[] for _ in outputs]
+    for value in outputs:
+        value.add_user(graph)
+    _release((graph, value) for value in previous)
+    prune(graph)
+
+
 def replace_uses(old: Value, new: Value) -> None:
     """The producer of `old` stays until `remove_if_unused`."""
     for user, count in old.users.items():
