@@ -12,8 +12,10 @@ from tests.conftest import COUNTS
 FOLDER = Path(__file__).parent.parent / "notebooks"
 CLAIMS = {
     "1-tour": "difference < 1e-4 and loss < 0.03",
-    "2-resnet-digits": "accuracy >= 0.95 and saved_accuracy >= 0.95",
+    "2-resnet-digits": "accuracy >= 0.95 and saved_accuracy >= 0.95 and maps.shape == (10, 1, 4, 4) and maps.any()",
     "3-minilm-lora": "after > before + 0.02",
+    "4-minilm-qlora": "after > before + 0.02 and abs(saved - after) < 0.005 and growth <= 1.05 "
+    "and memory_after < floats / 4",
 }
 
 
