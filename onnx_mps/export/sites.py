@@ -29,6 +29,12 @@ def home_of(module: nn.Module) -> Home | None:
     return Home(state["_onnx_kept"], state["_onnx_path"]) if "_onnx_kept" in state else None
 
 
+def home_of_chain(module: nn.Module) -> Home | None:
+    """Where a Sequential was loaded. Users edit those freely, so it says nothing about its children now."""
+    place = vars(module).get("_onnx_loaded_at")
+    return place and Home(*place)
+
+
 Branch = tuple[Origin, str]
 
 

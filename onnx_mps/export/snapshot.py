@@ -12,7 +12,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from onnx_mps.export.adapters import is_from_peft
 from onnx_mps.export.branches import is_plain_lora
-from onnx_mps.export.refusal import label, refusal
+from onnx_mps.export.refusal import ask_for_example, label, refusal
 from onnx_mps.export.sites import Home, Site, home_of, sites_in
 from onnx_mps.export.unwrapping import own_children, own_weights, unwrapped
 from onnx_mps.importer.converters import CONVERTED
@@ -75,7 +75,7 @@ class Snapshot:
     def replace(self, path: str, reason: str) -> None:
         """Where the file has no values at the module's boundary, the chain around it is new as a whole."""
         if path == self.home.path:
-            raise refusal(reason)
+            raise (refusal if home_of(unwrapped(self.in_tree[path], path)) else ask_for_example)(reason)
         parent, sites = path.rpartition(".")[0], self.sites_of(path)
         is_bounded = all(site.has_own_results and all(site.reads[:1]) for site in sites)
         if not is_bounded and parent != self.home.path and isinstance(self.modules.get(parent), nn.Sequential):

@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 from onnx_mps.export.calls import Axis
 from onnx_mps.export.probes import Probe, disagreements, groups_of, probe
 from onnx_mps.export.refusal import brief, label, refusal
+from onnx_mps.export.shapes import declare
 from onnx_mps.export.stand_ins import Harness, HostCopy, Run
 from onnx_mps.importer.files import open_model
 from onnx_mps.importer.importer import import_model
@@ -85,6 +86,8 @@ def export_run(
     prune(model.graph)
     for value in (*model.graph.leaves(), *(y for n in model.graph.walk() for y in n.outputs)):
         value.declared = None
+    for value, axes in zip(model.graph.inputs, bounds):
+        value.declared = declare(value.name, value.dtype, [int(low) if low == high else None for low, high in axes])
     return model
 
 

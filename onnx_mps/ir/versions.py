@@ -268,6 +268,11 @@ def _hard_swish(plan: _Plan, node: Node, low: int, high: int) -> bool:
     return plan.version < 14 and bool(plan.add("Mul", *node.inputs, plan.add("HardSigmoid", *node.inputs, alpha=1 / 6)))
 
 
+def _mish(plan: _Plan, node: Node, low: int, high: int) -> bool:
+    (x,) = node.inputs
+    return plan.version < 18 and bool(plan.add("Mul", x, plan.add("Tanh", plan.add("Softplus", x))))
+
+
 def _resize(plan: _Plan, node: Node, low: int, high: int) -> bool:
     """Before opset 13, `roi` and `scales` are empty where they do not apply, not absent."""
     if not low < 13 <= high:
@@ -309,6 +314,7 @@ _RULES: dict[str, Callable[[_Plan, Node, int, int], bool]] = {
     "GridSample": _grid_sample,
     "HardSwish": _hard_swish,
     "LayerNormalization": _layer_norm,
+    "Mish": _mish,
     "Pad": _pad,
     "Resize": _resize,
     "ScatterElements": _scatter,

@@ -45,6 +45,8 @@ class _Builder:
             return layer
         module = self._block(entry, path) if entry.program and not (entry.is_chain and path) else _container(entry)
         module.training = bool(entry.layer and entry.layer.training)
+        if isinstance(module, Sequential):  # as long as it is not edited, it can be saved as the file's nodes
+            vars(module)["_onnx_loaded_at"] = self.kept, path
         if entry.absent:
             module._onnx_absent = frozenset(entry.absent)
         if self.kept.options.flat:

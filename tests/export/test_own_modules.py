@@ -92,7 +92,8 @@ def test_a_chain_of_a_models_children(path):
     trunk = nn.Sequential(*list(loaded("network").children())[:-2])
     with pytest.raises(SaveError, match="example_inputs"):
         save_onnx(trunk, path)
-    assert declared(save_and_compare(trunk, "network", path).graph.output[0])[1:] == [WIDTH, 1, 1]
+    saved = save_and_compare(trunk, "network", path).graph
+    assert (declared(saved.input[0])[1], declared(saved.output[0])[1:]) == (3, [WIDTH, 1, 1])
 
 
 def test_the_sizes_that_a_loaded_model_fixes_stay_fixed(path):

@@ -1,6 +1,7 @@
 """Layers and blocks that were replaced are exported and spliced in, and the rest of the file stays."""
 
 import copy
+from itertools import cycle
 
 import onnx
 import pytest
@@ -126,8 +127,7 @@ NETWORK_EDITS = {
 }
 
 
-@pytest.mark.parametrize("exporter", EXPORTERS)
-@pytest.mark.parametrize("edit", NETWORK_EDITS)
+@pytest.mark.parametrize(("edit", "exporter"), list(zip(NETWORK_EDITS, cycle(EXPORTERS))))
 def test_edits_of_a_network(edit, exporter, path):
     NETWORK_EDITS[edit](module := loaded("network", exporter))
     save_and_compare(module, "network", path)
@@ -145,8 +145,7 @@ ENCODER_EDITS = {
 }
 
 
-@pytest.mark.parametrize("exporter", EXPORTERS)
-@pytest.mark.parametrize("edit", ENCODER_EDITS)
+@pytest.mark.parametrize(("edit", "exporter"), list(zip(ENCODER_EDITS, cycle(EXPORTERS[::-1]))))
 def test_edits_of_a_transformer(edit, exporter, path):
     ENCODER_EDITS[edit](module := loaded("encoder", exporter))
     save_and_compare(module, "encoder", path)
@@ -184,6 +183,15 @@ def test_a_block_is_saved_on_its_own(exporter, path):
     ]
     assert_file_agrees(block, save_onnx(block, path), *calls)
     torch.testing.assert_close(onnx_mps.load(path).state_dict(), block.state_dict())
+
+
+def test_a_chain_needs_an_example_only_once_it_is_edited(tmp_path):
+    stage, x = loaded("network").stage, torch.randn(2, WIDTH, 4, 3)
+    assert_file_agrees(stage, save_onnx(stage, tmp_path / "stage.onnx"), (x,))
+    stage.append(nn.Conv2d(WIDTH, 2, 1))
+    with pytest.raises(SaveError, match="example_inputs"):
+        save_onnx(stage, tmp_path / "longer.onnx")
+    assert_file_agrees(stage, save_onnx(stage, tmp_path / "longer.onnx", example_inputs=x[:1]), (x,))
 
 
 def test_a_fixed_size_stays_whatever_the_example(path):

@@ -52,6 +52,7 @@ def converted(op, inputs, opset, target, attributes):
         ("Split", [], 13, 18, {"axis": 1, "outputs": 2}),
         ("LayerNormalization", [ROW, -ROW], 17, 11, {"epsilon": 0.1, "outputs": 1}),
         ("HardSwish", [], 14, 11, {}),
+        ("Mish", [], 18, 11, {}),
         ("CastLike", [np.int32(0)], 15, 11, {}),
         ("Resize", [None, None, [2, 4, 6, 7]], 18, 11, {"mode": "linear", "antialias": 0}),
         ("Resize", [EMPTY, EMPTY, [2, 4, 6, 7]], 11, 18, {}),
