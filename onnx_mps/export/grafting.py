@@ -13,7 +13,6 @@ from onnx.defs import onnx_opset_version
 from onnx_mps.analysis.inference import infer
 from onnx_mps.ir import Graph, Node, Origin, Value, constant
 from onnx_mps.ir.editing import prune, replace_uses, set_inputs
-from onnx_mps.ir.graph import COMPUTED
 
 _MEASURING = ("Shape", "Size")
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
@@ -165,8 +164,7 @@ def measure_instead(graph: Graph, shape: Node, tensors: Sequence[Value]) -> bool
     """
     source, name = shape.present_inputs[0], shape.origins[0].name
     axes = range(source.rank or 0)[shape.attributes.get("start") : shape.attributes.get("end")]
-    picks = [user.argument("indices", 1) if _is_pick(user) else COMPUTED for user in shape.output.users]
-    needed = set(axes) if COMPUTED in picks else {axes[index] for pick in picks for index in np.ravel(pick)}
+    needed = {axis for user in shape.output.users for axis in _axes_read(user, axes)}
     places = {key: (x, axis) for x in reversed(tensors) for axis in range(x.rank or 0) for key in _keys(x, axis)}
     found = {axis: next((places[key] for key in _keys(source, axis) if key in places), None) for axis in axes}
     sizes = source.shape or ()
@@ -183,8 +181,10 @@ def measure_instead(graph: Graph, shape: Node, tensors: Sequence[Value]) -> bool
     return True
 
 
-def _is_pick(user: Node | Graph) -> bool:
-    return isinstance(user, Node) and user.kind == "Gather" and user.present_inputs[1].is_constant
+def _axes_read(user: Node | Graph, axes: Sequence[int]) -> Sequence[int]:
+    """Of the axes whose sizes a shape lists, those that a reader of it needs."""
+    picked = user.present_inputs[1].constant if isinstance(user, Node) and user.kind == "Gather" else None
+    return axes if picked is None else [axes[index] for index in picked.ravel()]
 
 
 def _keys(value: Value, axis: int) -> list[object]:

@@ -60,7 +60,7 @@ class Heads:
         for path in self._with_new_bias():
             name, layer = f"{path}.bias", self.kept.layers[path]
             onnx_type = next(leaf.dtype for each, leaf, _ in weights.bound if each == f"{path}.weight") or 0
-            bias, leaves = weights.tensors[name], {}
+            bias, leaves = weights.tensors[name], dict[tuple[int, ...], Value]()
             for (graph, node), result in ((found, result) for found, result in self._calls(path) if found):
                 as_input = self._place_of_bias(node, result) == "input"
                 shape = (len(bias),) if as_input else _along_channels(layer, len(bias))

@@ -106,9 +106,9 @@ def _join(model: Model, run: Run, pieces: list[Piece], request: Request) -> Piec
     size_names: dict[object, str] = {}
     for each, part in zip(run.parts, pieces):
         path, inner = join(request.path, each.path), part.model.graph
-        call = each.call.with_tensors(graph.outputs[at : at + len(each.call.tensors)])  # type: ignore[arg-type]
+        call = each.call.with_tensors(graph.outputs[at : at + len(each.call.tensors)])
         at += len(each.call.tensors)
-        if part.is_tied and not _is_in_its_slot(each, call, run.call.with_tensors(inputs), request):  # type: ignore[arg-type]
+        if part.is_tied and not _is_in_its_slot(each, call, run.call.with_tensors(inputs), request):
             raise refusal(
                 f"{path!r} reads values of its file besides its arguments, so it can only be saved in its place"
             )

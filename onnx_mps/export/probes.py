@@ -79,9 +79,10 @@ def disagreements(proto: ModelProto, example: Run, again: Run, probes: Sequence[
     for each in probes:
         if [call.path for call in each.run.parts] != [call.path for call in example.parts]:
             yield f"it calls other parts {_at(each)}"
-    run = _session(proto, example)
-    is_random = [not _agree(first.numpy(), second) for first, second in zip(example.outputs, again.outputs) if run]
-    for where, case in [("on the example", example), *((_at(each), each.run) for each in probes)] if run else ():
+    if (run := _session(proto, example)) is None:
+        return
+    is_random = [not _agree(first.numpy(), second) for first, second in zip(example.outputs, again.outputs)]
+    for where, case in [("on the example", example), *((_at(each), each.run) for each in probes)]:
         try:
             results = run({port.name: tensor.numpy() for port, tensor in zip(proto.graph.input, case.inputs)})
         except Exception as error:  # onnxruntime's errors share no base class

@@ -79,8 +79,9 @@ def follow_views(graph: Graph, snapshot: Snapshot, affected: Collection[Value], 
         if node.removed or not node.outputs:
             continue
         infer_node(node)
-        x = node.input(0)
-        if node.kind not in ("Reshape", "Expand") or x not in affected or node.output not in before or x not in before:
+        if node.kind not in ("Reshape", "Expand") or node.output not in before:
+            continue
+        if (x := node.present_inputs[0]) not in affected or x not in before:
             continue
         if weight_view(x) or numbers(x.shape) == numbers(before[x]):
             continue

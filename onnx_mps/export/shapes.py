@@ -72,7 +72,7 @@ def downstream(graph: Graph, changed: Iterable[Value]) -> set[Value]:
 
 
 def numbers(shape: Shape | None) -> tuple[int | None, ...] | None:
-    return shape and tuple(size if isinstance(size, int) else None for size in shape)
+    return None if shape is None else tuple(size if isinstance(size, int) else None for size in shape)
 
 
 def declare(name: str, dtype: int | None, sizes: Sequence[Size] | None) -> ValueInfoProto:

@@ -135,7 +135,7 @@ class Splicer:
         for position, (tensor, value) in enumerate(
             zip(call.tensors if call else (), _tensor_arguments(arguments, call))
         ):
-            sizes = numbers(value and value.shape)
+            sizes = numbers(value.shape) if value else None
             if sizes is not None and not self.request.slot and not _can_be(sizes, tensor):
                 raise refusal(
                     f"{step.path!r} is given shape {list(tensor.shape)}, since the module has a batch axis where the "

@@ -94,7 +94,8 @@ class HostCopy:
 
     def run(self, call: Call, check: Callable[[int, Call], None] = lambda *_: None) -> Run:
         """`check` sees each call of a part, with its number, before the part runs."""
-        call, parts = call.with_tensors(map(self.tensor, call.tensors)), []
+        call = call.with_tensors(map(self.tensor, call.tensors))
+        parts: list[PartCall] = []
 
         def answer(stand_in: _StandIn, given: Call) -> Any:
             check(len(parts), given)
@@ -130,7 +131,8 @@ class Harness(nn.Module):
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
         host, run = self._context()
-        supplied, parts, given = (tensor.clone() for tensor in tensors), iter(run.parts), []
+        supplied, parts = (tensor.clone() for tensor in tensors), iter(run.parts)
+        given: list[Tensor] = []
 
         def answer(stand_in: _StandIn, call: Call) -> Any:
             given.extend(tensor.clone() for tensor in call.tensors)

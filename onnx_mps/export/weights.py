@@ -93,7 +93,7 @@ class Weights:
 
 def _viewed_instead(graph: Graph, value: Value | None, old: Value, new: Value) -> Value | None:
     """If `value` is the leaf `old` or a view of it, the same of `new`."""
-    view = value and value.producer
+    view = value.producer if value else None
     if view is None or not is_view(view):
         return new if value is old else value
     source = _viewed_instead(graph, view.inputs[0], old, new)

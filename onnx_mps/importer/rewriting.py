@@ -28,4 +28,4 @@ def rewrite_file(file: ModelFile, model: Model) -> None:
 
 
 def _stream(data: Data) -> io.BytesIO:
-    return io.BytesIO(raw_bytes(data))
+    return io.BytesIO(raw_bytes(data).data)

@@ -105,7 +105,7 @@ class _Plan:
         if old is None or new is None or new.deprecated:
             raise _NoSuchForm
         first = next(filter(None, inputs), None)
-        result = Value("", Facts(dtype or (first and first.dtype)))
+        result = Value("", Facts(dtype or (first.dtype if first else None)))
         inputs, attributes = _arguments(old, new, inputs, attributes)
         # Axes count from the end only since opset 11.
         if self.version < 11 <= opset and min([attributes.get("axis", 0), *attributes.get("axes", ())]) < 0:
@@ -292,7 +292,8 @@ def _grid_sample(plan: _Plan, node: Node, low: int, high: int) -> bool:
     if plan.version < 20 and node.present_inputs[0].rank != 4:
         raise _NoSuchForm
     mode = f"bi{mode}" if plan.version < 20 and mode != "nearest" else mode
-    return bool(plan.add("GridSample", *node.inputs, **node.attributes | {"mode": mode}))
+    settings: dict[str, Any] = node.attributes | {"mode": mode}
+    return bool(plan.add("GridSample", *node.inputs, **settings))
 
 
 def _scatter(plan: _Plan, node: Node, low: int, high: int) -> bool:

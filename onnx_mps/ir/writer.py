@@ -45,8 +45,6 @@ def write(model: Model) -> Written:
     proto.opset_import.extend(
         helper.make_opsetid(domain, version) for domain, version in writer.opsets.items() if domain not in imported
     )
-    if writer.has_unlisted_initializers:
-        proto.ir_version = max(proto.ir_version, _FIRST_IR_WITH_UNLISTED_INITIALIZERS)
     return Written(proto, writer.pending)
 
 
@@ -68,7 +66,6 @@ class _Writer:
         self.model = model
         self.pending: list[tuple[TensorProto, Value]] = []
         self.opsets: dict[str, int] = {}
-        self.has_unlisted_initializers = False
         self.names: dict[Value, str] = {}
         self.by_tensor = {id(leaf.source.tensor): leaf for leaf in model.stored if leaf.source}
         nodes = list(model.graph.walk())
@@ -90,11 +87,12 @@ class _Writer:
 
         present = {*graph.inputs, *leaves}
         listed = dict.fromkeys([value for value in source.listed if value in present] + graph.inputs)
+        initializers = [leaf for leaf in leaves if not (leaf.source and leaf.source.constant)]
+        if graph is self.model.graph and 0 < self.model.header.ir_version < _FIRST_IR_WITH_UNLISTED_INITIALIZERS:
+            listed |= dict.fromkeys(initializers)
         proto.input.extend(self._info(value) for value in listed)
-        for leaf in leaves:
-            if not (leaf.source and leaf.source.constant):
-                self._tensor(leaf, proto.initializer.add(), self.names[leaf])
-                self.has_unlisted_initializers |= leaf not in listed
+        for leaf in initializers:
+            self._tensor(leaf, proto.initializer.add(), self.names[leaf])
         self._nodes(nodes, [leaf for leaf in leaves if leaf.source and leaf.source.constant], source, proto, visible)
         for value, port in zip(graph.outputs, ports):
             if self.names[value] != port.name and port.name not in (output.name for output in proto.output):

@@ -72,6 +72,14 @@ def test_a_head_of_several_layers(exporter, options, device, path):
     assert [type(layer) for layer in again.fc[1:]] == [type(layer) for layer in module.fc[1:]]
 
 
+def test_a_file_that_lists_every_initializer_lists_the_new_ones(path):
+    old = onnx.load_from_string(exported("network", "torchscript", opset_version=8))
+    module = onnx_mps.load(old)
+    module.fc = nn.Sequential(nn.Linear(WIDTH, 6), nn.ReLU(), nn.Linear(6, 3))
+    after = save_and_compare(module, "network", path)
+    assert (after.ir_version, after.opset_import) == (3, old.opset_import)
+
+
 def test_without_example_inputs_the_error_asks_for_them(path):
     module = loaded("network")
     module.fc = head()
