@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from onnx.helper import make_node
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import onnx_mps
 from onnx_mps.ops.contrib import cache_buffers
@@ -124,6 +125,18 @@ def test_a_dropped_cache_is_freed_at_once(decoder, counts):
     storage = weakref.ref(cache[0].untyped_storage())
     del cache
     assert storage() is None and len(cache_buffers._steps) == before
+
+
+def test_a_tracer_records_the_step(decoder):
+    qkv, cache = torch.randn(BATCH, 1, WIDTH).to(decoder.device), decoder.prompt(4)
+    last, total = torch.tensor([4, 2], dtype=torch.int32).to(decoder.device), torch.tensor(5, dtype=torch.int32)
+    traced = make_fx(lambda *tensors: decoder.ours(*tensors, total), _error_on_data_dependent_ops=False)(
+        qkv, *cache, last
+    )
+    ours, expected = (
+        [y.cpu() for y in ys] for ys in (traced(-qkv, *cache, last), decoder.ours(-qkv, *cache, last, total))
+    )
+    torch.testing.assert_close(ours, expected)
 
 
 def test_gradients_reach_the_cache(decoder):

@@ -21,6 +21,7 @@ from onnx_mps.nn.module import OnnxModule
 
 _INPUT_EMBEDDINGS = ("word_embeddings", "embed_tokens", "wte", "shared", "embed_in", "tok_embeddings", "embed")
 _OUTPUT_EMBEDDINGS = ("lm_head", "proj_out", "embed_out", "output_projection", "vocab_projector", "decoder")
+_ON_REQUEST = ("attentions", "hidden_states")
 # Arguments of transformers' own that say nothing about the result.
 _BOOKKEEPING = ("num_items_in_batch", "use_cache", "cache_position", "is_causal")
 
@@ -149,8 +150,9 @@ class OnnxPreTrainedModel(PreTrainedModel):
     def _run(self, given: Mapping[str, Any], *arguments: Any, **options: Any) -> dict[str, Any]:
         """`Feeder.run`, with outputs like `attentions.0` and `attentions.1` gathered in a tuple."""
         given = {name: value for name, value in given.items() if name not in _BOOKKEEPING}
-        for kind in ("attentions", "hidden_states"):
-            if given.pop(f"output_{kind}", None) and not any(kind in name for name in self.feeder.results):
+        unwanted = tuple(kind for kind in _ON_REQUEST if not given.pop(f"output_{kind}", None))
+        for kind in _ON_REQUEST:
+            if kind not in unwanted and not any(kind in name for name in self.feeder.results):
                 raise InputError(f"output_{kind} is not available, because the file has no such outputs.")
         if given.get("inputs_embeds") is not None and "inputs_embeds" not in self.feeder.inputs:
             results = self._run_on_embeddings(given, *arguments, **options)
@@ -162,7 +164,7 @@ class OnnxPreTrainedModel(PreTrainedModel):
                 gathered[numbered[1]] = (*gathered.get(numbered[1], ()), result)
             else:
                 gathered[name] = result
-        return gathered
+        return {name: y for name, y in gathered.items() if not (isinstance(y, tuple) and name.endswith(unwanted))}
 
     def _run_on_embeddings(self, given: dict[str, Any], *arguments: Any, **options: Any) -> dict[str, Tensor]:
         """A graph that only takes ids is fed row numbers, and its embedding layer looks those up in the caller's."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch._C import _get_dispatch_mode, _TorchDispatchModeKey
 
 from onnx_mps.mps.kernels.decode_attention import LARGEST_HEAD, decode_attention
 from onnx_mps.mps.kernels.kernel import wants_gradient
@@ -61,7 +61,7 @@ def _is_recorded(operands: Operands) -> bool:
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
         or is_transformed()
-        or get_proxy_mode() is not None
+        or _get_dispatch_mode(_TorchDispatchModeKey.PROXY) is not None  # make_fx
         or any(type(tensor) not in (Tensor, torch.nn.Parameter) for tensor in operands if tensor is not None)
     ):
         return True

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from onnx_mps.errors import InputError
 from onnx_mps.text import printable
 from onnx_mps.tools.cli.terminal import show
 from onnx_mps.tools.reports import to_json
+
+_CONFIGS = ("config.json", "genai_config.json")
 
 
 def model_files(model: str, file_name: str | None, needs_one: bool = False) -> list[Path]:
@@ -27,10 +30,13 @@ def model_files(model: str, file_name: str | None, needs_one: bool = False) -> l
         require_transformers("huggingface_hub")
 
     from onnx_mps.integrations.transformers.folders import open_folder
-    from onnx_mps.integrations.transformers.layouts import choose_layout
+    from onnx_mps.integrations.transformers.layouts import choose_layout, nearest
 
     folder = open_folder(model)
-    names = choose_layout(folder, file_name).files
+    layout = choose_layout(folder, file_name)
+    for config in filter(None, (nearest(folder, layout, name) for name in _CONFIGS)):
+        folder.fetch(config)  # for `known_dims`
+    names = layout.files
     if file_name:
         names = [name for name in names if Path(name).name == Path(file_name).name]
     if needs_one and len(names) > 1:
@@ -39,15 +45,29 @@ def model_files(model: str, file_name: str | None, needs_one: bool = False) -> l
 
 
 def known_dims(path: Path) -> dict[str, int]:
-    """onnxruntime-genai's files leave the size of a head open, and state it in the configuration beside them."""
+    """Sizes that a file leaves open although only one will do, from the configuration beside or above it."""
     from onnx_mps.importer.files import open_model
 
-    try:
-        size = int(json.loads(path.with_name("genai_config.json").read_bytes())["model"]["decoder"]["head_size"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return {}
-    shapes = (info.type.tensor_type.shape.dim for info in open_model(path).proto.graph.input)
-    return {"kv_cache_dim": size} if any(dim.dim_param == "kv_cache_dim" for shape in shapes for dim in shape) else {}
+    config, genai = (_settings(path, name) for name in _CONFIGS)
+    sizes: dict[tuple[str, str], Any] = {}  # by input and dimension
+    with suppress(KeyError, TypeError):
+        sizes["past_key_values.0.key", "kv_cache_dim"] = genai["model"]["decoder"]["head_size"]
+    with suppress(KeyError, TypeError):
+        sizes["input_features", "feature_size"] = config["num_mel_bins"]
+        sizes["input_features", "encoder_sequence_length"] = 2 * config["max_source_positions"]  # Whisper halves it
+    with suppress(KeyError, TypeError):
+        sizes["pixel_values", "height"] = sizes["pixel_values", "width"] = config["image_size"]
+        sizes["pixel_values", "num_channels"] = config["num_channels"]
+    inputs = open_model(path).proto.graph.input if sizes else ()
+    declared = [(info.name, dim.dim_param) for info in inputs for dim in info.type.tensor_type.shape.dim]
+    return {key[1]: sizes[key] for key in declared if isinstance(sizes.get(key), int)}
+
+
+def _settings(model: Path, name: str) -> Any:
+    for folder in model.absolute().parents[: 2 if model.parent.name == "onnx" else 1]:
+        with suppress(OSError, ValueError):
+            return json.loads((folder / name).read_bytes())
+    return {}
 
 
 def show_each(reports: dict[Path, Any], as_json: bool) -> None:

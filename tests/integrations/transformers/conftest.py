@@ -8,6 +8,7 @@ from tests.integrations.transformers import folders
 
 BUILDERS = {
     "gpt2": folders.gpt2_folder,
+    "gpt2 in two files": folders.split_gpt2_folder,
     "gpt2 without a cache": partial(folders.gpt2_folder, with_past=False),
     "gpt2 without positions": partial(folders.gpt2_folder, positions=False),
     "genai": folders.genai_folder,

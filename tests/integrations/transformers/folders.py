@@ -101,6 +101,20 @@ def gpt2_folder(folder, with_past=True, positions=True):
     return model
 
 
+def split_gpt2_folder(folder):
+    """As optimum wrote decoders before it wrote one `model.onnx`."""
+    model = gpt2_folder(folder)
+    (folder / "model.onnx").rename(folder / "decoder_with_past_model.onnx")
+
+    def call(**given):
+        output = model(**given, use_cache=True)
+        return output.logits, *(tensor for layer in output.cache for tensor in layer[:2])
+
+    inputs = {"input_ids": ids(5), "attention_mask": mask(5), "position_ids": mask(5).cumsum(1)}
+    export(model, call, inputs, ["logits", *cache_names("present")], folder / "decoder_model.onnx")
+    return model
+
+
 def t5():
     sizes = {"d_kv": WIDTH // HEADS, "d_ff": 48, "num_decoder_layers": LAYERS, "num_layers": LAYERS}
     return original(

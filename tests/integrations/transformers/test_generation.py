@@ -11,6 +11,7 @@ from tests.integrations.transformers.folders import ids
 
 DECODERS = [
     "gpt2",
+    "gpt2 in two files",
     "gpt2 without a cache",
     "genai",
     "genai in 4 bits",

@@ -9,8 +9,10 @@ import onnx
 import pytest
 import torch
 from transformers import AutoProcessor, AutoTokenizer, WhisperForConditionalGeneration
+from typer.testing import CliRunner
 
 import onnx_mps
+from onnx_mps.tools.cli.commands import app
 from tests import zoo
 from tests.graphs import run_onnxruntime
 from tests.integrations.transformers.folders import ids, save_tokenizer
@@ -42,6 +44,17 @@ def test_whisper_tiny_transcribes_as_the_original():
     for options in {}, {"language": "de", "return_timestamps": True}:
         ours, theirs = (model.generate(**batch, max_new_tokens=8, **options).tolist() for model in models)
         assert ours == theirs
+    # This file also has its attention weights as outputs, from which the times of single tokens are read.
+    options = {"max_new_tokens": 4, "return_token_timestamps": True, "attention_mask": torch.ones(1, 3000).long()}
+    ours, theirs = (model.generate(**batch, **options)["token_timestamps"] for model in models)
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_check_takes_an_id_and_finds_whispers_sizes():
+    result = CliRunner().invoke(
+        app, ["check", "Xenova/whisper-tiny", "--file-name", "encoder_model.onnx", "--device", "cpu"]
+    )
+    assert result.exit_code == 0, result.output
 
 
 def test_smollm2_gives_onnxruntimes_greedy_tokens(smollm2):
