@@ -1,36 +1,33 @@
-"""Every Python example in the manual runs, and every link between its pages leads somewhere."""
+"""Every Python example in the manual runs as pasted, in an empty folder, and every link leads somewhere."""
 
 import re
-import shutil
 from pathlib import Path
 
 import pytest
 
 import onnx_mps.ops  # noqa: F401 (fills the table of operators before it is copied)
-from onnx_mps.demo_model import export_unet
 from onnx_mps.ir import operators
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.fixture(scope="module")
-def unet(tmp_path_factory):
-    export_unet(path := tmp_path_factory.mktemp("docs") / "model.onnx")
-    return path
+def marks(page):
+    """A page that names a model of the hub fetches it."""
+    code = "".join(examples(page))
+    return [pytest.mark.download, pytest.mark.quick] if re.search(r'"(Xenova|HuggingFaceTB)/', code) else []
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples_run(page, unet, accelerator, tmp_path, monkeypatch, request):
+@pytest.mark.parametrize("page", [pytest.param(p, id=p.name, marks=marks(p)) for p in PAGES if examples(p)])
+def test_examples_run(page, accelerator, tmp_path, monkeypatch, request):
     if accelerator != "mps":
         pytest.skip("the examples are written for mps")
     if "install_virtual_mps" in "".join(examples(page)):
         request.getfixturevalue("counts")  # skips on a real Mac
-    shutil.copy(unet, tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(operators, "_TABLE", {key: dict(meanings) for key, meanings in operators._TABLE.items()})
     namespace = {"__name__": "example"}

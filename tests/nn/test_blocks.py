@@ -327,7 +327,12 @@ def test_layers_that_are_compiled_one_by_one_share_their_graph():
     torch.compiler.reset()
     module, graphs = pair("bert")[0], []
     expected = module(*arguments("bert"))
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
     for layer in module.model.encoder.layer:
-        layer.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+        layer.compile(backend=backend, fullgraph=True)
     assert_close(module(*arguments("bert")), expected)
     assert len(graphs) == 1
