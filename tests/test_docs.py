@@ -1,5 +1,6 @@
 """Every Python example in the manual runs as pasted, in an empty folder, and every link leads somewhere."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -40,3 +41,11 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?://)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_has_every_public_name_and_argument():
+    lines = (ROOT / "docs" / "api.md").read_text().splitlines()
+    for name in onnx_mps.__all__:
+        line = next(line for line in lines if re.search(rf"`{name}[`(]", line))
+        if inspect.isfunction(function := getattr(onnx_mps, name)):
+            assert [argument for argument in inspect.signature(function).parameters if argument not in line] == []
