@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-import onnx_mps.ops  # noqa: F401 (fills the table of operators before it is copied)
+import onnx_mps.ops
 from onnx_mps.ir import operators
 
 ROOT = Path(__file__).parent.parent
