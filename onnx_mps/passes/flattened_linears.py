@@ -8,17 +8,19 @@ from __future__ import annotations
 from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, anything, op, rule
 
+_ROWS = op("Reshape", anything("x"))
 
-@rule(op("Reshape", op("onnx_mps.Linear", op("Reshape", anything("x")))))
+
+@rule(op("Reshape", op("onnx_mps.Linear", _ROWS) | op("onnx_mps.QuantizedLinear", _ROWS)))
 def flattened_linear(match: Match, editor: Editor) -> bool:
     x, (parted, linear, joined) = match.names["x"], match.nodes
     before, after, rows = x.shape, parted.output.shape, joined.output.shape
     if not (before and after and rows and match.is_private()):
         return False
-    if before[-1] != rows[-1] or after != (*before[:-1], (linear.present_inputs[1].shape or (0,))[0]):
+    if before[-1] != rows[-1] or after != (*before[:-1], (linear.output.shape or (0,))[-1]):
         return False
     parted.scope, parted.origins = linear.scope, [*linear.origins, *parted.origins]
-    editor.become(linear.kind, x, *linear.inputs[1:])
+    editor.become(linear.kind, x, *linear.inputs[1:], **linear.attributes)
     return True
 
 

@@ -17,7 +17,6 @@ from onnx_mps.passes.fuse import (
     activations,
     affine,
     attention,
-    biases,
     einsum,
     group_norm,
     heads,
@@ -42,7 +41,7 @@ _LAYER_RULES = [
 ]
 _SIMPLIFYING_RULES = [*no_ops.RULES, *einsum.RULES, *ranges.RULES, *heads.RULES]
 _FUSING_RULES = [
-    rule for family in (activations, attention, reshaped_attention, rotary, padding, biases) for rule in family.RULES
+    rule for family in (activations, attention, reshaped_attention, rotary, padding) for rule in family.RULES
 ]
 
 

@@ -152,4 +152,5 @@ def test_quantisation_scales_are_not_learned():
     ]
     weights = {f"{stem}_quantized": (values(8, 6) * 20).astype(np.int8), f"{stem}_scale": values(6) ** 2}
     module = onnx_mps.load(make_model(nodes, {"x": values(2, 8)}, ["y"], weights))
-    assert (list(module.parameters()), set(module.state_dict())) == ([], {"fc.weight_quantized", "fc.weight_scale"})
+    assert not any(parameter.requires_grad or parameter.numel() for parameter in module.parameters())
+    assert set(module.state_dict()) == {"fc.weight_quantized", "fc.weight_scale"}

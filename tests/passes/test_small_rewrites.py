@@ -109,5 +109,5 @@ def test_bias_joins_a_block_quantized_product(device):
     stored = {"codes": codes, "scales": random(4), "bias": random(4, seed=1)}
     text = "y = Add(bias, com.microsoft.MatMulNBits<K=32,N=4,bits=4,block_size=32>(x, codes, scales))"
     model = model_of(text, feeds, stored)
-    assert operators(model) == ["MatMulNBits"]
+    assert operators(model) == ["QuantizedLinear"]
     assert_equivalent(model, feeds, device, atol=1e-4)

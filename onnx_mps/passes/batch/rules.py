@@ -64,11 +64,13 @@ _RULES: dict[str, Rule] = {
     ),
     **_named("AveragePool LpPool MaxPool NhwcMaxPool", layers.pool),
     **_named("GRU LSTM RNN", layers.recurrent),
-    **_named("MatMulNBits MatMulBnb4 BiasSplitGelu", rows()),
+    **_named("MatMulNBits MatMulBnb4 BiasSplitGelu QuantizedLinear", rows()),
     **_named("SkipLayerNormalization SkipSimplifiedLayerNormalization GatedRMSNorm", rows("skip", "gate")),
     **_named(
         "EmbedLayerNormalization QEmbedLayerNormalization", batch_first("segment_ids", "mask", broadcast=_POSITIONS)
     ),
+    **_named("QuantizedConv PadForConv", batch_first()),
+    "DynamicFakeQuantize": along.dynamic_quantisation,
     "AffineGrid": layers.affine_grid,
     "DeformConv": batch_first("offset", "mask"),
     "FusedConv": batch_first("z"),
@@ -90,7 +92,8 @@ def follow_node(step: Step) -> Layouts:
         # The samples must run apart. Where the batch lies in the results is known all the same, for joining them.
         step.plan.obstacle = step.plan.obstacle or (node, "takes one scale from all that it is given")
         return layers.recurrent(step)
-    if node.op == "DynamicQuantizeMatMul" and step.plan.size == 1:
+    is_dynamic = node.op in ("DynamicQuantizeMatMul", "DynamicFakeQuantize") or node.attributes.get("dynamic")
+    if is_dynamic and step.plan.size == 1:
         return along.dynamic_quantisation(step)
     if node.domain == "ai.onnx.ml":
         return layers.table_of_rows(step)

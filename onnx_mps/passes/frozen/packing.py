@@ -16,6 +16,7 @@ from onnx_mps.passes.frozen.stacking import stacked
 _LINEAR, _QUANTIZED_LINEAR = "onnx_mps.Linear", "onnx_mps.QuantizedLinear"
 _ATTENTION = {
     "onnx_mps.FusedAttention", "Attention", "com.microsoft.GroupQueryAttention", "com.microsoft.MultiHeadAttention",
+    "onnx_mps.ReshapedAttention",
 }  # fmt: skip
 _ON_THE_WAY = VIEWS | {
     "Concat", "Mul", "RMSNormalization", "RotaryEmbedding", "SimplifiedLayerNormalization",

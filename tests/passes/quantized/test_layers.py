@@ -83,6 +83,13 @@ def test_a_frozen_module_packs_projections_and_saves_them_apart(way, path):
     np.testing.assert_equal(saved, original)
 
 
+@pytest.mark.parametrize("name", ["text", "vision"])
+def test_a_dynamic_file_for_three_samples_takes_six(name):
+    module, x = onnx_mps.load(quantized(name, "dynamic")), feeds(name)["x"]
+    (three,), (six,) = module.run_numpy({"x": x}), module.run_numpy({"x": np.concatenate([x, x])})
+    assert error(six, np.concatenate([three, three])) < 5e-2
+
+
 def test_samples_of_a_quantised_lstm_are_joined_along_its_batch_axis():
     model, x = onnx.load_from_string(quantized("speech", "dynamic", batch=1)), feeds("speech")["x"]
     expected = np.concatenate([run_onnxruntime(model, {"x": sample[None]})[0] for sample in x], axis=1)
