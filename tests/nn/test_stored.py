@@ -19,15 +19,19 @@ from onnx_mps.nn.storage import pickling
 from tests.graphs import assert_same, run_onnxruntime
 from tests.nn.models import loaded
 from tests.nn.stored import cases
-from tests.nn.stored.cases import CASES
+from tests.nn.stored.cases import CASES, ONLY_FORMAT_1, cases_of
 
 STORED = Path(__file__).parent / "stored"
-each_format = pytest.mark.parametrize("number", [1, 2], ids="format-{}".format)
-each_case = pytest.mark.parametrize("name", CASES)
+FORMATS = range(1, pickling.FORMAT + 1)
 # A step of the last place for each of a few layers, as the order of sums may change.
 LIMITS = {"half": 1e-2, "bfloat16": 5e-2}
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+
+
+def each_case(fits=lambda name: True):
+    pairs = [(name, number) for number in FORMATS for name in cases_of(number) if fits(name)]
+    return pytest.mark.parametrize(("name", "number"), pairs)
 
 
 @pytest.fixture(autouse=True)
@@ -64,8 +68,7 @@ def assert_gives_the_stored_results(module, name, number=1):
     torch.testing.assert_close(results, run["results"], rtol=0, atol=limit, check_device=False)
 
 
-@each_format
-@pytest.mark.parametrize("name", [name for name in CASES if name != "hooked_frozen_gate"])  # that layer is now packed
+@each_case(lambda name: name not in ONLY_FORMAT_1)
 def test_a_stored_state_dict_loads_strictly(name, number):
     module, state = fresh(name, number), read(name, "state", number)
     # safetensors keeps neither the order nor the metadata.
@@ -76,8 +79,7 @@ def test_a_stored_state_dict_loads_strictly(name, number):
     assert_gives_the_stored_results(again, name, number)
 
 
-@each_format
-@each_case
+@each_case()
 def test_a_stored_module_runs_and_can_be_stored_again(name, number):
     module = unpickled(name, number)
     assert_gives_the_stored_results(module, name, number)
@@ -86,17 +88,15 @@ def test_a_stored_module_runs_and_can_be_stored_again(name, number):
     assert_gives_the_stored_results(copy.deepcopy(module), name, number)
 
 
-@each_format
-@pytest.mark.parametrize("name", ["vision", "frozen_text", "four_bit", "lora", "edited_text", "half"])
+@each_case(lambda name: name in ("vision", "frozen_text", "four_bit", "lora", "edited_text", "half"))
 def test_a_stored_module_opens_on_the_device(name, number, device):
     module = unpickled(name, number, map_location=device)
     assert {tensor.device.type for tensor in (*module.parameters(), *module.buffers())} == {device}
     assert_gives_the_stored_results(module, name, number)
 
 
-@each_format
 @pytest.mark.parametrize("way", ["pickle", "state_dict"])
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.saves])
+@each_case(lambda name: CASES[name].saves)
 def test_what_was_stored_still_saves(name, way, number, path):
     module = unpickled(name, number) if way == "pickle" else fresh(name, number)
     if way == "state_dict":
@@ -112,7 +112,7 @@ def test_what_was_stored_still_saves(name, way, number, path):
         assert np.linalg.norm(ours - theirs.double().numpy()) <= limit * np.linalg.norm(ours)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("edited")])
+@pytest.mark.parametrize("name", [name for name in cases_of(1) if not name.startswith("edited")])
 def test_a_stored_module_becomes_one_of_today(name):
     model = next(each for each in unpickled(name).modules() if isinstance(each, onnx_mps.OnnxModule))
     assert not any(getattr(each, "onnx_graph_edited", False) or "forward" in vars(each) for each in model.modules())

@@ -75,6 +75,18 @@ def lora_on_text(module):
     return peft.get_peft_model(module, peft.LoraConfig(r=2, target_modules=["q", "gate", "head"]))
 
 
+def lora_on_four_bit(module):
+    import peft
+
+    return peft.get_peft_model(module, peft.LoraConfig(r=2, target_modules=["fc1"]))
+
+
+def edited_blocks(module):
+    module.classifier[1] = nn.GELU()
+    module.classifier.register_forward_hook(double)
+    edit_graph(module.channels)
+
+
 def double(module, inputs, output):
     return 2 * output
 
@@ -177,3 +189,16 @@ CASES |= {
     "custom": Case(models.custom, register=register_operator),
     "converted": Case(models.converted, register=register_converter, saves=False),
 }
+ONLY_FORMAT_1 = {"hooked_frozen_gate"}  # that layer is now packed
+SINCE_FORMAT_2 = {
+    "roles": Case(models.vision, {"roles": {"center": "parameter", "fc.*": "buffer", "log_std": "constant"}}),
+    "dequantized": Case(models.static_int8, {"dequantize": True}),
+    "lora_on_four_bit": Case(models.four_bit, change=lora_on_four_bit),
+    "edited_blocks": Case(models.head, change=edited_blocks, saves=False),
+}
+CASES |= SINCE_FORMAT_2
+
+
+def cases_of(number):
+    left_out = SINCE_FORMAT_2 if number == 1 else ONLY_FORMAT_1
+    return {name: case for name, case in CASES.items() if name not in left_out}

@@ -1,4 +1,4 @@
-"""Writes the fixtures of one format: `python -m tests.nn.stored.make format-2.tar.xz`.
+"""Writes the fixtures of one format: `python -m tests.nn.stored.make 2`.
 
 Later releases must open what earlier ones stored, so add an archive for a new format, and make an old one only with
 the release that wrote it first on the path. `format-1.tar.xz` is from commit c28c581.
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from tests.nn.stored.cases import CASES
+from tests.nn.stored.cases import cases_of
 
 
 def tune(module):
@@ -50,8 +50,9 @@ def files(case):
 
 
 if __name__ == "__main__":
-    with tarfile.open(Path(__file__).parent / sys.argv[1], "x:xz") as archive:
-        for name, case in CASES.items():
+    number = int(sys.argv[1])
+    with tarfile.open(Path(__file__).parent / f"format-{number}.tar.xz", "x:xz") as archive:
+        for name, case in cases_of(number).items():
             for file, contents in files(case).items():
                 entry = tarfile.TarInfo(f"{name}/{file}")
                 entry.size = len(contents)

@@ -20,6 +20,7 @@ from onnx_mps.nn.kept import KeptGraph
 from onnx_mps.nn.storage.format1.layout import Layout, as_stored, file_of, fits, rearranged, same_layers
 from onnx_mps.nn.storage.format1.names import layout_of
 from onnx_mps.nn.storage.format1.replay import fold_again, replayed, share_copies
+from onnx_mps.nn.ties import SECOND_NAMES
 
 State = dict[str, Any]
 
@@ -206,6 +207,11 @@ def _key_map(module: nn.Module, kept: KeptGraph) -> _KeyMap:
         for _, old_path, _ in weights.get(f"{path}.weight", [])[:1]:
             if (owner := old_path.rpartition(".")[0]) in old.layers:
                 layers[path] = owner
+    for path, holder in module.named_modules():
+        for key in (f"{path}.{name}" for name in vars(holder).get(SECOND_NAMES, ())):
+            first = next((each for each in today.bindings if _weight_at(module, each) is _weight_at(module, key)), "")
+            if first and (binding := today.bindings[first][0]).site in holders:
+                weights[key] = [(binding, *holders[binding.site])]
     shapes = {path: folded[each.site] for path, (each, *_) in others.items() if each.site in folded}
     return _KeyMap(layers, dict(weights), others.keys() - weights.keys(), shapes)
 
