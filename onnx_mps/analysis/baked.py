@@ -174,7 +174,7 @@ def _index(finder: _Finder, node: Node, shape: Shape, axes: list[Axes]) -> Itera
     """Positions that do not grow with the axes that they point into."""
     indices = node.present_inputs[1]
     depth = (finder.example.shape(indices) or (None,))[-1] if node.op.endswith("ND") else len(shape)
-    moving = finder.dependence.of_shape(indices) | finder.dependence.of_contents(indices)
+    moving = finder.dependence.with_twins(finder.dependence.of_shape(indices) | finder.dependence.of_contents(indices))
     numbers = finder.numbers(indices)
     for axis, size in enumerate(shape[:depth] if isinstance(depth, int) else shape):
         if numbers is not None and numbers.size and node.op.endswith("ND") and isinstance(size, int) and size > 1:

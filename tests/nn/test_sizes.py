@@ -201,3 +201,10 @@ def test_a_first_axis_that_is_no_batch_is_refused(body):
     model = parsed(f"g(float[4,3] x) => (y) {{ {body} }}", table=normal(4, 3), zero=0, shape=[4, 3, 1])
     with pytest.raises(onnx_mps.InputError, match=r"size 8 on axis 0.* for 4.*cannot be opened as a batch"):
         onnx_mps.load(model)(torch.ones(8, 3))
+
+
+def test_rows_and_counts_that_depend_on_the_data_are_joined():
+    text = """g(float[1,3] x) => (found, count) {
+              row = Squeeze(x, zero)  places = NonZero(row)  found = Transpose(places)  count = Shape<end=1>(found) }"""
+    found, count = onnx_mps.load(parsed(text, zero=[0]))(torch.tensor([[1.0, 0, 0], [0, 1, 1]]))
+    assert (found.tolist(), count.tolist()) == ([[0], [1], [2]], [1, 2])

@@ -31,6 +31,9 @@ def follow(plan: Plan, graph: Graph, past_obstacles: bool) -> None:
 
 def _follow_plain(plan: Plan, node: Node) -> Layouts:
     if any(value in plan.layouts for value in node.inputs):
+        is_measure = node.kind in ("Shape", "Size")
+        if plan.obstacle and is_measure and static_size(plan.example.shape(node.present_inputs[0])) is None:
+            return LEADING  # past an obstacle, sizes may differ between the samples
         return follow_node(Step(plan, node))
     if node.kind in _NOISE:
         raise LostError("draws random numbers for the file's samples only")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnx_mps.analysis.example import static_size
 from onnx_mps.analysis.size_rules import Join
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Shape
@@ -38,8 +39,13 @@ def _joined_layout(plan: Plan, value: Value) -> Layout | None:
         return (
             LEADING if has_rows and (plan.size == 1 or same_for_all_samples(plan, value, LEADING, len(shape))) else None
         )
+    given = [size for each in plan.inputs for size in plan.shape(each) or ()] if plan.obstacle else shape
+    if not all(isinstance(size, int) or size in given for size in shape[: layout.axis or 0]):
+        return LEADING  # the data decides a size, so the axis was only guessed
     if plan.size > 1 or (layout.axis is not None and shape[layout.axis :][:1] == (1,)):
         return layout
+    if plan.obstacle and static_size(plan.example.shape(value)) is None:
+        return LEADING  # the samples may give different numbers of rows, as a detector's boxes do
     # A result that starts with a 1 has an axis for the samples after all.
     return (
         STACKED
