@@ -97,36 +97,47 @@ def _below(stack: Stack | None, path: str) -> Stack | None:
 def _restack(graph: Graph, move: Callable[[Stack], Stack], fit: Callable[[list[str], int], list[str]]) -> None:
     """`fit` makes a list of class names, from the root's on, as long as the new stack with its root."""
     for node in graph.walk():
-        if (stack := _stack(node)) is None:  # the importer places it by its neighbours
-            continue
-        stack, recorded = move(stack), _recorded(node)
-        if _SCOPES not in recorded:
-            _rename(node, node_name(stack, _name(node).rpartition("/")[2]))
-            continue
-        assert node.source
-        *classes, operator = _listed(recorded.get(_CLASSES, "['']"))
-        recorded[_SCOPES] = repr(["", *stack, _listed(recorded[_SCOPES])[-1]])
-        recorded[_CLASSES] = repr([*fit(classes, len(stack) + 1), operator])
-        proto = NodeProto()
-        proto.CopyFrom(node.source.proto)
-        # The exporter's other notes name the weights by their old paths.
-        del proto.metadata_props[:]
-        for key in (key for key in recorded if key in (_SCOPES, _CLASSES) or not key.startswith("pkg.torch.")):
-            proto.metadata_props.add(key=key, value=recorded[key])
-        node.source = node.source._replace(proto=proto)
+        moved = _moved(_placed(node), move, fit)
+        _rename(node, moved.name)
+        node.source = node.source and node.source._replace(proto=moved)
+    for leaf in graph.leaves():
+        if leaf.source and leaf.source.constant:
+            leaf.source = leaf.source._replace(constant=_moved(leaf.source.constant, move, fit))
+
+
+def _moved(node: NodeProto, move: Callable[[Stack], Stack], fit: Callable[[list[str], int], list[str]]) -> NodeProto:
+    if (stack := stack_of(node)) is None:  # the importer places it by its neighbours
+        return node
+    stack, recorded, proto = move(stack), {entry.key: entry.value for entry in node.metadata_props}, NodeProto()
+    proto.CopyFrom(node)
+    if _SCOPES not in recorded:
+        proto.name = node_name(stack, node.name.rpartition("/")[2])
+        return proto
+    *classes, operator = _listed(recorded.get(_CLASSES, ""))
+    recorded[_SCOPES] = repr(["", *stack, _listed(recorded[_SCOPES])[-1]])
+    recorded[_CLASSES] = repr([*fit(classes, len(stack) + 1), operator])
+    # The exporter's other notes name the weights by their old paths.
+    del proto.metadata_props[:]
+    for key in (key for key in recorded if key in (_SCOPES, _CLASSES) or not key.startswith("pkg.torch.")):
+        proto.metadata_props.add(key=key, value=recorded[key])
+    return proto
 
 
 def _listed(text: str) -> list[str]:
     return text.split("'")[1::2] or [""]
 
 
-def _recorded(node: Node) -> dict[str, str]:
-    return {entry.key: entry.value for entry in node.source.proto.metadata_props} if node.source else {}
+def _placed(node: Node) -> NodeProto:
+    """The node's proto, under the name that it has now."""
+    proto = NodeProto()
+    if node.source:
+        proto.CopyFrom(node.source.proto)
+    proto.name = _name(node)
+    return proto
 
 
 def _stack(node: Node) -> Stack | None:
-    metadata = node.source.proto.metadata_props if node.source else ()
-    return stack_of(NodeProto(name=_name(node), metadata_props=metadata))
+    return stack_of(_placed(node))
 
 
 def _name(node: Node) -> str:

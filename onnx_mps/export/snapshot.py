@@ -99,7 +99,10 @@ class Snapshot:
         for name, weight in own_weights(module).items():
             self.weights[join(path, name)] = weight
             if weight.numel() and join(path, name) not in self.kept.shapes and not self._may_be_added(path, name):
-                self.problems.append(f"{join(path, name)!r} was added, and the graph never uses it")
+                problem = f"{join(path, name)!r} was added, and the graph never uses it"
+                if self._replaces and path in self.kept.layers:  # its own code may, as a norm's does with a new bias
+                    return self.replace(path, problem)
+                self.problems.append(problem)
         children, loaded = own_children(module), self._children[path]
         if self._replaces and any(site.in_list for name in loaded for site in self.sites_of(join(path, name))):
             children = {str(number): child for number, child in enumerate(children.values())}

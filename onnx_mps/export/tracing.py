@@ -6,14 +6,14 @@ import logging
 import math
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from onnx_mps.export.calls import Axis
+from onnx_mps.export.calls import Axis, Call
 from onnx_mps.export.probes import Probe, disagreements, groups_of, probe
 from onnx_mps.export.refusal import brief, label, refusal
 from onnx_mps.export.shapes import declare
@@ -42,12 +42,10 @@ def export_run(
     hides: the arguments that are not tensors change from call to call, so the module may only pass them on.
     """
     inputs = [tensor.clone() for tensor in run.inputs]
+    if any(not inputs[position].shape[axis] for position, axis in open_axes):
+        raise refusal(f"{label(path)} meets an empty tensor on the example inputs; choose others")
     dynamic = [
-        {
-            axis: torch.export.Dim.AUTO
-            for axis, size in enumerate(tensor.shape)
-            if size and (position, axis) in open_axes
-        }
+        {axis: torch.export.Dim.AUTO for axis in range(tensor.dim()) if (position, axis) in open_axes}
         for position, tensor in enumerate(inputs)
     ]
     hidden = pytree.tree_map(lambda leaf: leaf if isinstance(leaf, Tensor) else _Hidden(), run.call)
@@ -74,6 +72,8 @@ def export_run(
                 f"{label(path)} runs at other sizes of axis {axis} of its input, but its code takes that size for a "
                 "constant, as `len(x)`, `int(x.shape[0])` or a loop over the axis does"
             )
+    if _fixes_a_result(bounds, host, run, open_axes):
+        raise refusal(f"{label(path)} takes a size of a loaded model's result for a constant, as a loop over it does")
     probes = [*probes, *_past_the_bounds(bounds, host, run, open_axes)]
     if problem := next(disagreements(proto, run, host.run(run.call), probes), None):
         raise refusal(f"{label(path)} cannot be exported: {problem}")
@@ -107,6 +107,18 @@ def _bounds(program: Any) -> list[list[Bounds]]:
     names = program.graph_signature.user_inputs
     inputs = [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]
     return [[bounds(size) for size in node.meta["val"].shape] for node in inputs]
+
+
+def _fixes_a_result(bounds: list[list[Bounds]], host: HostCopy, run: Run, axes: Collection[Axis]) -> bool:
+    """A size such as a detector's number of boxes follows from the data, so no probe of the inputs need change it."""
+    supplied, count = Call(tuple(run.inputs), {}), len(run.call.tensors)
+    fixed = [(at, axis) for at, axis in axes if at >= count and 1 < bounds[at][axis][0] == bounds[at][axis][1]]
+    for group in groups_of(supplied, fixed):
+        position, axis = min(group)
+        with suppress(Exception):  # if the module needs that size too, the export is right
+            Harness(host, run)(supplied.resized(group, run.inputs[position].shape[axis] + 1).tensors)
+            return True
+    return False
 
 
 def _past_the_bounds(bounds: list[list[Bounds]], host: HostCopy, run: Run, axes: Collection[Axis]) -> Iterator[Probe]:

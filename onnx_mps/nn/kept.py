@@ -168,7 +168,10 @@ class KeptGraph:
 
 
 def settings_of(layer: nn.Module) -> dict[str, Any]:
-    return {name: vars(layer)[name] for name in _SETTINGS if name in vars(layer)}
+    """They include its constants, such as a quantised layer's lone scale, which are not saved as weights are."""
+    constants = {name: layer._buffers.get(name) for name in layer._non_persistent_buffers_set if name[:1] != "_"}
+    settings = {name: x.tolist() for name, x in constants.items() if x is not None and x.numel() == 1}
+    return settings | {name: vars(layer)[name] for name in _SETTINGS if name in vars(layer)}
 
 
 def roles_of(graph: Graph) -> dict[int, str]:

@@ -45,6 +45,7 @@ def test_pooling_and_a_classifier_around_an_encoder(exporter, options, device, p
     assert declared(after.graph.input[0]) == declared(before.graph.input[0])
     again = onnx_mps.load(path)
     torch.testing.assert_close(again.state_dict(), model.cpu().state_dict())
+    assert [name for name, _ in again.named_children()] == ["encoder", "classifier"]
     assert again.encoder.layers[1].mlp(torch.ones(1, 2, WIDTH)).shape == (1, 2, WIDTH)
 
 
@@ -101,6 +102,32 @@ def test_the_sizes_that_a_loaded_model_fixes_stay_fixed(path):
     save_onnx(model, path, example_inputs=inputs("network"))
     assert declared(onnx.load(path).graph.input[0]) == [1, 3, 10, 10]
     assert_file_agrees(model, path, inputs("network"))
+
+
+class Found(nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        text = (
+            '<ir_version: 10, opset_import: ["" : 18]> g (float[N] x) => (int64[1, K] y) { r = Relu(x) y = NonZero(r) }'
+        )
+        self.finder, self.finish, self.gain = (
+            onnx_mps.load(onnx.parser.parse_model(text)),
+            finish,
+            nn.Parameter(torch.ones(1)),
+        )
+
+    def forward(self, x):
+        return self.gain * self.finish(self.finder(x)[0])
+
+
+def test_a_size_that_follows_from_the_data_stays_open_or_is_refused(path):
+    x = torch.tensor([1.0, -1, 2, 3])
+    model = Found(lambda found: found.cumsum(0))
+    assert_file_agrees(model, save_onnx(model, path, example_inputs=x), (-x,), (x.abs(),))
+    with pytest.raises(SaveError, match="empty tensor"):
+        save_onnx(model, path, example_inputs=-x.abs(), overwrite=True)
+    with pytest.raises(SaveError, match="size of a loaded model's result for a constant"):
+        save_onnx(Found(lambda found: found / len(found)), path, example_inputs=x, overwrite=True)
 
 
 def test_a_hook_inside_is_refused(path):

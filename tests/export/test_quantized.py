@@ -92,6 +92,13 @@ def test_new_layers_around_a_quantised_one(way, path):
     assert codes(saved) == codes(onnx.load_from_string(quantized("vision", way)))
 
 
+def test_a_changed_scale_that_is_a_constant_of_the_file_is_refused(path):
+    module = onnx_mps.load(quantized("text", "dynamic"))
+    module.head.weight_scale = 2 * module.head.weight_scale
+    with pytest.raises(onnx_mps.SaveError, match="'head' has weight_scale="):
+        save_onnx(module, path)
+
+
 def test_a_float_head_in_place_of_a_quantised_one(path):
     module = onnx_mps.load(quantized("text", "dynamic"))
     module.head = nn.Linear(32, 2)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import onnx_mps
 from onnx_mps import SaveError, save_onnx
 from tests.export.models import WIDTH, assert_file_agrees, declared, exported, inputs, loaded, save_and_compare
-from tests.nn.models import EXPORTERS
+from tests.nn.models import EXPORTERS, export, perturbed
 
 
 def head():
@@ -241,6 +241,12 @@ def test_code_that_an_export_would_get_wrong_is_refused(function, cause, path):
     with pytest.raises(SaveError, match=cause):
         save_onnx(module, path, example_inputs=inputs("network"))
     assert not path.exists()
+
+
+def test_a_norm_with_weights_that_the_files_lacks_is_exported(path):
+    module = onnx_mps.load(export(nn.Sequential(nn.LayerNorm(4, bias=False)), (x := torch.randn(2, 4),), "dynamo"))
+    setattr(module, "0", perturbed(nn.LayerNorm(4)))
+    assert_file_agrees(module, save_onnx(module, path, example_inputs=x), (torch.randn(3, 4),))
 
 
 def test_work_in_place_on_a_tensor_that_is_read_again_is_refused(path):

@@ -1,0 +1,147 @@
+"""The operators whose meaning changed between opsets, or that an older opset spells in several nodes.
+
+Each rule gets the lower and the higher of the two opsets, and says whether it made the plan.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from onnx_mps.ir.editing import constant
+from onnx_mps.ir.graph import Node
+from onnx_mps.ir.versions.plan import NoSuchForm, Plan
+
+_SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
+_FLOATS = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
+
+
+def _softmax(plan: Plan, node: Node, low: int, high: int) -> bool:
+    """Before opset 13 the axes from `axis` on were taken together."""
+    if not low < 13 <= high:
+        return False
+    x, is_old = node.present_inputs[0], node.opset < 13
+    axis = node.attributes.get("axis", 1 if is_old else -1)
+    if axis == -1 or axis + 1 == x.rank:
+        plan.add(node.op, x, axis=axis if x.rank is None else x.rank - 1)
+    elif is_old:
+        flat = plan.add(node.op, plan.add("Flatten", x, axis=axis), axis=1)
+        plan.add("Reshape", flat, plan.add("Shape", x, dtype=TensorProto.INT64))
+    elif x.rank is None:
+        raise NoSuchForm
+    else:
+        order = list(range(x.rank))
+        order[axis], order[-1] = order[-1], order[axis]
+        last = plan.add(node.op, plan.add("Transpose", x, perm=tuple(order)), axis=x.rank - 1)
+        plan.add("Transpose", last, perm=tuple(order))
+    return True
+
+
+def _shape(plan: Plan, node: Node, low: int, high: int) -> bool:
+    if plan.version >= 15 or not node.attributes:
+        return False
+    bounds = node.attributes.get("start", 0), node.attributes.get("end", np.iinfo(np.int64).max)
+    plan.add("Slice", plan.add("Shape", *node.inputs, dtype=TensorProto.INT64), *(constant([n]) for n in bounds))
+    return True
+
+
+def _split(plan: Plan, node: Node, low: int, high: int) -> bool:
+    """Parts of equal size need `num_outputs` from opset 18, and only since then may the last be smaller."""
+    if not low < 18 <= high or node.input(1) or "split" in node.attributes:
+        return False
+    x, axis, count = node.present_inputs[0], node.attributes.get("axis", 0), len(node.outputs)
+    if node.opset < 18:
+        plan.add("Split", x, axis=axis, num_outputs=count)
+    elif isinstance(size := x.shape and x.shape[axis], int):
+        part = -(-size // count)
+        plan.add("Split", x, constant([part] * (count - 1) + [size - part * (count - 1)]), axis=axis)
+    else:
+        raise NoSuchForm
+    return True
+
+
+def _layer_norm(plan: Plan, node: Node, low: int, high: int) -> bool:
+    x, axis = node.present_inputs[0], node.attributes.get("axis", -1)
+    if plan.version >= 17 or x.rank is None or x.dtype not in _FLOATS or any(y.users for y in node.outputs[1:]):
+        return False
+    wide = TensorProto.DOUBLE if x.dtype == TensorProto.DOUBLE else TensorProto.FLOAT
+    number = helper.tensor_dtype_to_np_dtype(wide)
+    axes = constant(range(axis % x.rank, x.rank))
+    y = x if x.dtype == wide else plan.add("Cast", x, dtype=wide, to=wide)
+    centred = plan.add("Sub", y, plan.add("ReduceMean", y, axes))
+    variance = plan.add("ReduceMean", plan.add("Pow", centred, constant(2, number)), axes)
+    deviation = plan.add("Sqrt", plan.add("Add", variance, constant(node.attributes.get("epsilon", 1e-5), number)))
+    y = plan.add("Div", centred, deviation)
+    y = plan.add("Mul", y if x.dtype == wide else plan.add("Cast", y, dtype=x.dtype, to=x.dtype), node.inputs[1])
+    if node.input(2):
+        plan.add("Add", y, node.inputs[2])
+    return True
+
+
+def _cast_like(plan: Plan, node: Node, low: int, high: int) -> bool:
+    x, like = node.present_inputs
+    return bool(plan.version < 15 and like.dtype and plan.add("Cast", x, to=like.dtype))
+
+
+def _hard_swish(plan: Plan, node: Node, low: int, high: int) -> bool:
+    return plan.version < 14 and bool(plan.add("Mul", *node.inputs, plan.add("HardSigmoid", *node.inputs, alpha=1 / 6)))
+
+
+def _mish(plan: Plan, node: Node, low: int, high: int) -> bool:
+    (x,) = node.inputs
+    return plan.version < 18 and bool(plan.add("Mul", x, plan.add("Tanh", plan.add("Softplus", x))))
+
+
+def _resize(plan: Plan, node: Node, low: int, high: int) -> bool:
+    """Before opset 13, `roi` and `scales` are empty where they do not apply, not absent."""
+    if not low < 13 <= high:
+        return False
+    x, *settings = map(node.input, range(4))
+    if node.opset < 13:
+        settings = [None if value and value.data and not value.data.size else value for value in settings]
+    else:
+        settings[:2] = [value or constant([], np.float32) for value in settings[:2]]
+    return bool(plan.add("Resize", x, *settings, **node.attributes))
+
+
+def _grid_sample(plan: Plan, node: Node, low: int, high: int) -> bool:
+    if not low < 20 <= high:
+        return False
+    mode = node.attributes.get("mode", "linear").removeprefix("bi")
+    if plan.version < 20 and node.present_inputs[0].rank != 4:
+        raise NoSuchForm
+    mode = f"bi{mode}" if plan.version < 20 and mode != "nearest" else mode
+    settings: dict[str, Any] = node.attributes | {"mode": mode}
+    return bool(plan.add("GridSample", *node.inputs, **settings))
+
+
+def _scatter(plan: Plan, node: Node, low: int, high: int) -> bool:
+    """Reductions other than sums and products came with opset 18."""
+    if plan.version < 18 and node.attributes.get("reduction") in ("min", "max"):
+        raise NoSuchForm
+    return False
+
+
+def _pad(plan: Plan, node: Node, low: int, high: int) -> bool:
+    if plan.version < 19 and node.attributes.get("mode") == "wrap":
+        raise NoSuchForm
+    return False
+
+
+RULES: dict[str, Callable[[Plan, Node, int, int], bool]] = {
+    **dict.fromkeys(_SOFTMAXES, _softmax),
+    "CastLike": _cast_like,
+    "GridSample": _grid_sample,
+    "HardSwish": _hard_swish,
+    "LayerNormalization": _layer_norm,
+    "Mish": _mish,
+    "Pad": _pad,
+    "Resize": _resize,
+    "ScatterElements": _scatter,
+    "ScatterND": _scatter,
+    "Shape": _shape,
+    "Split": _split,
+}
