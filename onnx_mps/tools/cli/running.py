@@ -55,7 +55,7 @@ def run_once(
     progress("loading")
     module = load(path, trainable=False).to(target)
     progress(f"running on {target}")
-    maker = InputMaker(module.onnx_inputs, open_model(path).proto.graph, inputs, dims, seed)
+    maker = InputMaker(module, open_model(path).proto.graph, inputs, dims, seed)
     feeds, results = _first_that_runs(module, maker)
     made_up = {name: list(getattr(feeds[name], "shape", ())) for name in maker.made_up}
     return RunReport(str(target), dict(_flattened(dict(zip(module.output_names, results)))), made_up)

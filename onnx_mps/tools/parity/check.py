@@ -22,8 +22,9 @@ from onnx_mps.tools.parity.branches import Coverage
 from onnx_mps.tools.parity.inputs import BOLDER_STYLES, InputMaker, Style
 from onnx_mps.tools.parity.reference import Reference, ReferenceFailure
 from onnx_mps.tools.parity.report import OutputCheck, ParityReport
+from onnx_mps.tools.parity.samples import split_batch
 from onnx_mps.tools.parity.stored import draft_of_file
-from onnx_mps.tools.parity.verdict import Judge
+from onnx_mps.tools.parity.verdict import Judge, Run
 
 
 def check_parity(
@@ -59,7 +60,7 @@ def check_parity(
     theirs = Reference.of(draft)
     for name in set(module.output_names).difference(theirs.values, theirs.outputs):
         raise InputError(f"The reference has no value named {name!r}, which is an output of the model.")
-    maker = InputMaker(module.onnx_inputs, theirs.graph, inputs, dims or {}, seed)
+    maker = InputMaker(module, theirs.graph, inputs, dims or {}, seed)
     # TF32 is a shortcut of NVIDIA's convolutions, and would hide small faults.
     with _as_in_the_file(module, theirs), torch.backends.cudnn.flags(torch.backends.cudnn.enabled, allow_tf32=False):
         return _Check(Judge(module, theirs, tolerance, progress), maker).run()
@@ -119,9 +120,12 @@ class _Check:
 
     def _try(self, style: Style) -> None:
         report = self.report
-        feeds, theirs = self._run_reference(style)
+        feeds, runs = self._run_reference(style)
         report.trials.append({name: getattr(value, "shape", None) for name, value in feeds.items()})
-        verdict = self.judge.judge(feeds, theirs, made_up=bool(report.made_up))
+        if len(runs) == 1:
+            verdict = self.judge.judge(*runs[0], made_up=bool(report.made_up))
+        else:
+            verdict = self.judge.judge_batch(feeds, runs)
         if all(output.ok for output in verdict.outputs):
             self.coverage.add_run(feeds)
             report.inputs = report.inputs or feeds
@@ -138,13 +142,14 @@ class _Check:
             )
             report.first_divergence, report.make_case = verdict.divergence, verdict.make_case
 
-    def _run_reference(self, style: Style) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The first inputs that onnxruntime accepts, and its results."""
+    def _run_reference(self, style: Style) -> tuple[dict[str, Any], list[Run]]:
+        """The first inputs that onnxruntime accepts, and its run on them, or its runs on each of their samples."""
         self.judge.progress("running onnxruntime")
         failures = []
         for feeds in self.maker.candidates(style):
             try:
-                return feeds, self.judge.reference.run(self.judge.wanted, feeds)
+                parts = split_batch(self.judge.module, feeds) or [feeds]
+                return feeds, [(part, self.judge.reference.run(self.judge.wanted, part)) for part in parts]
             except ReferenceFailure as failure:
                 failures.append(str(failure))
         raise ReferenceFailure(f"{self.maker.ask_for_inputs()} {failures[0]}" if self.maker.made_up else failures[0])
@@ -154,7 +159,7 @@ class _Check:
         if not any(output.compared for output in outputs):
             return "every output is random, so only shapes and dtypes were compared, and they agree"
         if blank := next((output for output in outputs if output.unchecked), None):
-            return f"output {blank.name!r} {blank.unchecked}, so its agreement shows nothing. Pass other inputs."
+            return f"output {blank.name!r} {blank.unchecked}, so nothing can be said of it. Pass other inputs."
         return None
 
 

@@ -17,6 +17,7 @@ from onnx_mps.ir.arrays import to_numpy
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.ir.facts import UNKNOWN
 from onnx_mps.nn.calling import Port, bind_inputs
+from onnx_mps.nn.module import OnnxModule
 from onnx_mps.tools.parity.sizes import Shape, cache_length, candidate_shapes, check_dims, has_cache
 
 _NAMES_SHOWN = 6
@@ -44,13 +45,13 @@ class InputMaker:
     made_up: the names of the inputs that were not given.
     """
 
-    def __init__(
-        self, ports: Sequence[Port], graph: GraphProto, inputs: Any, dims: Mapping[str, int], seed: int
-    ) -> None:
-        check_dims(ports, dims)
-        ports = [_with_fixed_sizes(port, graph) for port in ports]
+    def __init__(self, module: OnnxModule, graph: GraphProto, inputs: Any, dims: Mapping[str, int], seed: int) -> None:
+        check_dims(module.onnx_inputs, dims)
+        given = _by_name(module.onnx_inputs, inputs)
+        ports = [_with_fixed_sizes(port, graph) for port in module.onnx_inputs]
+        # An input with a default value is never made up.
+        ports += [default.port for name, default in module.onnx_source.lowered.defaults.items() if name in given]
         self._ports, self._dims, self._seed = ports, dims, seed
-        given = _by_name(ports, inputs)
         self._fills = {port.name: given.pop(port.name) for port in ports if _is_fill(given.get(port.name), port)}
         self._given = _as_feeds(ports, given)
         self._missing = [port for port in ports if port.name not in self._given and "optional" not in port.containers]

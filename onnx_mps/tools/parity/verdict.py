@@ -24,6 +24,7 @@ from onnx_mps.tools.parity.intermediates import Intermediates
 from onnx_mps.tools.parity.locating import Trace, run_with_draws, trace, value_sizes
 from onnx_mps.tools.parity.reference import Reference, ReferenceFailure
 from onnx_mps.tools.parity.report import Divergence, OutputCheck
+from onnx_mps.tools.parity.samples import join_results
 from onnx_mps.tools.parity.steps import Step
 
 _OUTSIDE = "Every node agrees, so the difference comes from outside the graph, such as a hook."
@@ -31,6 +32,9 @@ _FUSED = (
     "Run one node at a time, the model agrees. So the cause is a kernel that runs several nodes in one launch, "
     "or a hook that does not act alike on every call."
 )
+
+# Inputs by name, and the reference's results on them.
+Run = tuple[Mapping[str, Any], Mapping[str, Any]]
 
 
 @dataclass
@@ -80,6 +84,26 @@ class Judge:
             verdict.outputs.append(check._replace(allowance=None if blank else passed.get(name), unchecked=blank))
         if draws:
             verdict.notes.append("Random operators were given onnxruntime's numbers.")
+        return verdict
+
+    def judge_batch(self, feeds: Mapping[str, Any], samples: Sequence[Run]) -> Verdict:
+        """For a file that takes one sample: each sample alone, where a fault can be located, and then all at once."""
+        alone = [self.judge(*sample, made_up=False) for sample in samples]
+        if failed := next((each for each in alone if not all(output.ok for output in each.outputs)), None):
+            return failed
+        ours = dict(zip(self.module.output_names, self.module.run_numpy(feeds)))
+        differences = self._differences(ours, join_results(self.module, [results for _, results in samples]))
+        verdict = Verdict(notes=["The file takes one sample, so onnxruntime's results on each were joined."])
+        for checks in zip(*(each.outputs for each in alone)):
+            first, found = checks[0], differences[checks[0].name]
+            check = OutputCheck(first.name, found.error, found.largest, found.flaw, True, first.compared, found.worst)
+            if found.within(self.tolerance):
+                verdict.outputs.append(check._replace(unchecked=first.unchecked))
+            elif self.reference.drawn or any(each.allowance for each in checks):
+                verdict.outputs.append(check._replace(unchecked="can be judged only one sample at a time"))
+            else:
+                verdict.outputs.append(check._replace(ok=False))
+                verdict.notes[1:] = ["Each sample agrees on its own, so the fault lies in running them as a batch."]
         return verdict
 
     def _differences(self, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Difference]:

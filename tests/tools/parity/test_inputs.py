@@ -7,7 +7,7 @@ import onnx_mps
 from onnx_mps.tools.cli import app
 from tests.graphs import make_model, node_model
 from tests.tools.models import X
-from tests.tools.parity.models import graph
+from tests.tools.parity.models import graph, normal
 
 
 def test_made_up_inputs_are_valid_and_seeded():
@@ -73,3 +73,24 @@ def test_an_output_that_made_up_inputs_leave_at_zero_is_unchecked():
 def test_an_empty_output_is_unchecked():
     model = graph("g(float[N,64] x) => (y) { g = Greater(x, k)  y = NonZero(g) }", k=np.float32(1000))
     assert "is left empty" in onnx_mps.check_parity(model).unchecked
+
+
+def test_an_input_with_a_default_value_is_fed_to_both_sides():
+    def model(default):
+        return graph("g(float[N,16] x, float[16] w) => (y) { y = Mul(x, w) }", w=np.full(16, default, "f"))
+
+    assert onnx_mps.check_parity(model(2), reference=model(3)).status == "disagrees"
+    report = onnx_mps.check_parity(model(2), {"w": 5}, reference=model(3))
+    assert (report.status, report.made_up) == ("agrees", ["x"])
+
+
+def test_a_batch_for_a_file_of_one_sample_is_held_to_each_samples_result():
+    text = 'g(float[1,16] x) => (y) { r = Reshape(x, s)  m = MatMul(r, "fc.weight")  y = Softmax(m) }'
+    file = graph(text, s=np.array([1, 4, 4]), fc__weight=normal(4, 3))
+    module = onnx_mps.load(file)
+    assert onnx_mps.check_parity(module, X).status == "agrees"
+    mixing = module.register_forward_hook(lambda module, inputs, output: output.flip(0))
+    assert "as a batch" in onnx_mps.check_parity(module, X).notes[-1]
+    mixing.remove()
+    module.fc.weight.data *= 1.1
+    assert onnx_mps.check_parity(module, X, reference=file).first_divergence.value == "m"

@@ -1,0 +1,45 @@
+"""A batch for a file that was exported for one sample. It means the file's result on each sample, joined."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnx_mps.analysis.size_rules import Join
+from onnx_mps.nn.module import OnnxModule
+
+
+def split_batch(module: OnnxModule, feeds: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The inputs of each sample, or none if these inputs are no such batch."""
+    batch = module.onnx_sizes.batch
+    if batch is None or batch.size != 1:
+        return []
+    axes = {module.input_names[position]: axis for position, axis in batch.axes.items()}
+    grown = {name: axis for name, axis in axes.items() if feeds[name] is not None and feeds[name].shape[axis] > 1}
+    counts = {feeds[name].shape[axis] for name, axis in grown.items()}
+    if len(counts) != 1:
+        return []
+    return [
+        {**feeds, **{name: feeds[name].take([number], axis) for name, axis in grown.items()}}
+        for number in range(counts.pop())
+    ]
+
+
+def join_results(module: OnnxModule, results: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    assert module.onnx_sizes.batch is not None
+    joins = zip(module.output_names, module.onnx_sizes.batch.joins)
+    return {name: _joined([result[name] for result in results], join) for name, join in joins}
+
+
+def _joined(parts: list[Any], join: Join) -> Any:
+    if join == "same" or parts[0] is None:
+        return parts[0]
+    if isinstance(parts[0], list):
+        return [item for part in parts for item in part]
+    if not isinstance(parts[0], np.ndarray):
+        return parts
+    if join == "stack" or parts[0].ndim == 0:
+        return np.stack(parts)
+    return np.concatenate(parts, join if isinstance(join, int) and join < parts[0].ndim else 0)
