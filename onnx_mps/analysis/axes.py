@@ -24,7 +24,11 @@ _BROADCASTING = {
     "com.microsoft.QLinearSigmoid": (0,),
     "com.microsoft.QLinearWhere": (0, 1, 4),
     "onnx_mps.FusedActivation": (0,),
+    "onnx_mps.FindKeys": (0,),
     "onnx_mps.NumbersAsText": (0,),
+    "onnx_mps.Probit": (0,),
+    "onnx_mps.RequireCategory": (0,),
+    "onnx_mps.TakeEntries": (1,),
 }
 _MATMULS = {
     "MatMul": (0, 1),

@@ -33,7 +33,7 @@ _VALUE_FIELDS = frozenset(_FIELDS.values())
 _SCALARS = {float: _A.FLOAT, int: _A.INT, str: _A.STRING}
 _LISTS = {float: _A.FLOATS, int: _A.INTS, str: _A.STRINGS}
 # An integer does for a float.
-_ALSO = {_A.FLOAT: _A.INT, _A.FLOATS: _A.INTS}
+_ALSO: dict[int, int] = {_A.FLOAT: _A.INT, _A.FLOATS: _A.INTS}
 _ELEMENT_TYPES = frozenset(TensorProto.DataType.values())
 # Entries for each spatial axis, and the least value.
 _WINDOW = {"kernel_shape": (1, 1), "strides": (1, 1), "dilations": (1, 1), "pads": (2, None), "output_padding": (1, 0)}
@@ -109,7 +109,7 @@ def _rules(schema: OpSchema | None, operator: Operator | None) -> _Rules:
         attributes = [name for name, formal in signature.attributes.items() if formal.required] if signature else []
         inputs = [p.name if p.required and not p.optional else None for p in signature.inputs] if signature else []
         return _Rules(operator is not None, types, attributes, inputs, None)
-    types |= {name: {int(formal.type)} for name, formal in schema.attributes.items()}
+    types |= {name: {formal.type.value} for name, formal in schema.attributes.items()}
     attributes = [name for name, formal in schema.attributes.items() if formal.required]
     options = OpSchema.FormalParameterOption
     inputs = [None if formal.option == options.Optional else formal.name for formal in schema.inputs]
@@ -144,9 +144,9 @@ def _complaints(proto: NodeProto, attributes: Mapping[str, AttributeProto], rule
     if not rules.is_known:
         return
     yield from (f"it lacks the attribute {name!r}" for name in rules.required_attributes if name not in attributes)
-    for position, name in enumerate(rules.required_inputs):
-        if name and name not in attributes and not any(proto.input[position : position + 1]):
-            yield f"it lacks its input {name!r}"
+    for position, formal in enumerate(rules.required_inputs):
+        if formal and formal not in attributes and not any(proto.input[position : position + 1]):
+            yield f"it lacks its input {formal!r}"
     if rules.variadic_from is not None and not all(proto.input[rules.variadic_from :]):
         yield "one of its inputs has no name"
     if not proto.output:

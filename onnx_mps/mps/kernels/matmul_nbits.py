@@ -56,7 +56,7 @@ def _launch(
         aligned(codes),
         scales,
         codes if zeros is None else zeros,
-        scales if bias is None else bias,
+        x if bias is None else bias,
         (features, chunks, blocks, chunks_per_block_log2, zero_kind, is_wide, bits, has_bias),
         threads=(groups * _SIMD_GROUPS * _LANES, math.prod(leading)),
         group_size=(_SIMD_GROUPS * _LANES, 1),

@@ -29,7 +29,7 @@ def watch(subject: Any, explain: Explain) -> None:
     _watched.pop(subject, None)  # so that the latest to run comes last
     _watched[subject] = explain
     if torch.AcceleratorError.__init__ is not _initialise_with_causes:
-        torch.AcceleratorError.__init__ = _initialise_with_causes  # type: ignore[method-assign]
+        torch.AcceleratorError.__init__ = _initialise_with_causes  # type: ignore[method-assign, assignment]
 
 
 def is_late_index_error(error: BaseException) -> bool:

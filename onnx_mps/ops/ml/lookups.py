@@ -24,8 +24,8 @@ _LIST_TYPES = {"strings": object, "int64s": np.int64, "floats": np.float32}
 def find_keys(x: Any, keys: Any) -> Tensor:
     """The position of each element among the sorted keys, or their count where it is none of them."""
     if isinstance(x, np.ndarray):
-        places = np.searchsorted(keys, x).clip(max=len(keys) - 1)
-        return torch.from_numpy(np.where(keys[places] == x, places, len(keys)))
+        nearest = np.searchsorted(keys, x).clip(max=len(keys) - 1)
+        return torch.from_numpy(np.where(keys[nearest] == x, nearest, len(keys)))
     wanted = (order_keys(x) if x.is_floating_point() else x).long().flatten()
     places = torch.searchsorted(keys, wanted.contiguous()).clamp(max=len(keys) - 1)
     return places.masked_fill(keys[places] != wanted, len(keys)).reshape(x.shape)

@@ -92,7 +92,7 @@ class _Search(NamedTuple):
 def _keys_at_or_below(values: np.ndarray, dtype: type) -> tuple[np.ndarray, np.ndarray]:
     """For each value the key of the greatest number of `dtype` that is not above it, and whether the two are equal."""
     with np.errstate(over="ignore"):
-        rounded = values.astype(dtype)
+        rounded: np.ndarray = values.astype(dtype)
     keys = order_keys(torch.from_numpy(np.where(np.isnan(rounded), np.inf, rounded))).numpy().astype(np.int64)
     return keys - (rounded > values), rounded == values
 

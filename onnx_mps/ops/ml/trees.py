@@ -168,13 +168,13 @@ def tree_ensemble_classifier(
     """With two classes and votes for one alone, those votes are the second class's, whichever they name."""
     labels = class_labels(classlabels_int64s, classlabels_strings)
     classes, base = len(classlabels_strings or classlabels_int64s), _floats_of(lists, "base_values")
-    *trees, votes = _read_lists(lists, "class")
+    roots, branches, leaves, votes = _read_lists(lists, "class")
     voted_for = set(votes.targets.tolist())
     is_one_score = classes == 2 and voted_for == {0} and len(base) < 2
     targets = 1 if is_one_score else classes
     if len(base) == 1 < targets:
         base = np.pad(base, (0, targets - 1))
-    scores = _scores(graph, x, *trees, votes, targets=targets, aggregate="SUM", to=_float(x))
+    scores = _scores(graph, x, roots, branches, leaves, votes, targets=targets, aggregate="SUM", to=_float(x))
     scores = _with_base(graph, scores, base, targets)
     # Nothing but their signs tells a forest's probabilities from a booster's margins.
     is_probability = bool((votes.weights >= 0).all()) and post_transform != "LOGISTIC"
@@ -232,8 +232,8 @@ def _read_lists(lists: Mapping[str, Any], prefix: str) -> tuple[np.ndarray, Bran
         require((found >= 0).all(), "it refers to a node that its tree lacks")
         return found
 
-    children = [numbered(trees[inner], side[inner]) for side in (if_true, if_false)]
-    branches = Branches(modes[inner], features[inner], thresholds[inner], *children, missing_is_true[inner], [])
+    if_true, if_false = (numbered(trees[inner], side[inner]) for side in (if_true, if_false))
+    branches = Branches(modes[inner], features[inner], thresholds[inner], if_true, if_false, missing_is_true[inner], [])
     voters = numbered(ids(f"{prefix}_treeids"), ids(f"{prefix}_nodeids"))
     votes = Votes(voters, ids(f"{prefix}_ids"), _floats_of(lists, f"{prefix}_weights"))
     require(len({len(array) for array in votes}) == 1, "its lists of leaf attributes differ in length")

@@ -22,7 +22,7 @@ def follow_aligned(step: Step, alignment: Alignment) -> Layout:
     if is_concat:
         step.set_argument("axis", 0, alignment.result.index("whole") + 1)
     # A vector stays stacked, so that nothing comes between a product and its bias.
-    return step.unstacked(all_stacked or (len(alignment.result) == 1 and "k" in alignment.operands[0]))
+    return step.unstacked(all_stacked or (len(alignment.result) == 1 and "k" in alignment.operands.get(0, ())))
 
 
 def _can_stack(step: Step, alignment: Alignment) -> bool:

@@ -71,6 +71,7 @@ _RULES: dict[str, Rule] = {
     ),
     **_named("QuantizedConv PadForConv", batch_first()),
     "DynamicFakeQuantize": along.dynamic_quantisation,
+    **_named("CDist CouplePairs SoftmaxZero TreeScores", rows()),
     "AffineGrid": layers.affine_grid,
     "DeformConv": batch_first("offset", "mask"),
     "FusedConv": batch_first("z"),

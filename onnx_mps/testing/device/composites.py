@@ -1,5 +1,7 @@
 """Operators that are one kernel on a Mac, but that other builds of torch take apart before any kernel sees them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -48,8 +50,7 @@ def attention(
     enforce("scaled_dot_product_attention", Call(aten.scaled_dot_product_attention.default, arguments, {}, tensors))
     if not q.dtype == k.dtype == v.dtype:
         raise RuntimeError("virtual mps: query, key and value must have the same dtype")
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.where(mask, 0.0, torch.scalar_tensor(-torch.inf, dtype=q.dtype, device=q.device))
+    mask = None if mask is None else _as_penalties(mask, q)
     learns = _wants_gradient(*tensors)
     if dropout or _is_traced(q) or (learns and current_system().torch < (2, 16)):
         options = {"scale": scale, "enable_gqa": enable_gqa}
@@ -60,6 +61,22 @@ def attention(
         return aten._scaled_dot_product_efficient_attention(q, k, v, mask, True, 0.0, is_causal, scale=scale)[0]
     fused = aten._scaled_dot_product_attention_math_for_mps
     return fused(q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
+
+
+def decomposed_attention(original: Any, q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """For `vmap` and exporters, which take the operator apart. Before 2.16, torch on Linux cannot do so on mps."""
+    if not q.is_mps:
+        return original.call_boxed(torch._C.DispatchKeySet(torch.DispatchKey.CPU), q, *args, **kwargs)
+    k, v, *rest = args
+    if rest and rest[0] is not None:
+        rest[0] = _as_penalties(rest[0], q)
+    return aten._scaled_dot_product_attention_math(q, k, v, *rest, **kwargs)[0]
+
+
+def _as_penalties(mask: Tensor, q: Tensor) -> Tensor:
+    if mask.dtype != torch.bool:
+        return mask
+    return torch.where(mask, 0.0, torch.scalar_tensor(-torch.inf, dtype=q.dtype, device=q.device))
 
 
 def attention_backward(

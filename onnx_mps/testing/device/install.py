@@ -2,6 +2,7 @@
 
 import contextlib
 import platform
+import warnings
 from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
@@ -95,6 +96,12 @@ def _register_kernels() -> None:
         aten.impl("scaled_dot_product_attention", composites.attention, key)
         aten.impl("rms_norm", composites.rms_norm, key)
     aten.impl(ATTENTION_BACKWARD, composites.attention_backward, "MPS")
+    if current_system().torch < (2, 16):
+        original = torch.library.get_kernel("aten::scaled_dot_product_attention", "CPU")
+        with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
+            for key in ("CompositeImplicitAutograd", "FuncTorchVmapMode", "FuncTorchBatchedDecomposition"):
+                decomposed = partial(composites.decomposed_attention, original)
+                aten.impl("scaled_dot_product_attention", decomposed, key, allow_override=True)
     own = torch.library.Library("virtual_mps", "IMPL")
     own.impl("wait", stream.wait, "CompositeExplicitAutograd")
     rest.fallback(_refuse, "MPS")
@@ -103,7 +110,7 @@ def _register_kernels() -> None:
     # On a Mac these are C++, so torch.compile must not trace into them after a graph break.
     skip = eval_frame._FrameAction.SKIP
     kernels = (composites.linear, composites.attention, composites.attention_backward, composites.rms_norm)
-    for function in (kernel.run, stream.wait, *kernels, Kernel.__call__):
+    for function in (kernel.run, stream.wait, composites.decomposed_attention, *kernels, Kernel.__call__):
         eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 

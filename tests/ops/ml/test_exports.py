@@ -148,3 +148,14 @@ def test_numeric_models_stay_on_the_device(counts, make):
     counts.clear()
     assert all(y.is_mps for y in module(x))
     assert not counts.waits and not counts.uploads
+
+
+@pytest.mark.parametrize("name", ["logistic", "svc with probabilities", "forest"])
+def test_a_file_for_one_sample_takes_a_batch_at_once(device, name):
+    estimator = CLASSIFIERS[name]().fit(X, TARGETS["four names"])
+    types = [("X", skl2onnx.common.data_types.FloatTensorType([1, 5]))]
+    settings = {"options": {"zipmap": False}, "target_opset": {"": 21, "ai.onnx.ml": 3}}
+    module = onnx_mps.load(skl2onnx.convert_sklearn(estimator, initial_types=types, **settings)).to(device)
+    labels, probabilities = module.run_numpy({"X": X})
+    assert labels.tolist() == estimator.predict(X).tolist() and not module.onnx_sizes.batch.obstacle
+    np.testing.assert_allclose(probabilities, estimator.predict_proba(X), atol=1e-5)
