@@ -38,13 +38,11 @@ def write_model(draft: Draft, path: Path, overwrite: bool = False) -> None:
     staged = path.parent / f".onnx_mps-{secrets.token_hex(8)}.tmp"
     created: list[Path] = []
     try:
-        if draft.size <= LARGEST_SINGLE_FILE:
-            model = draft.to_proto()
-        else:
+        if draft.size > LARGEST_SINGLE_FILE:
             with _new_file(_free_data_path(path), path, created) as data:
-                model = draft.fill(partial(_append, data))
+                draft = Draft(draft.fill(partial(_append, data)), {})
         with _new_file(staged, path, created) as file:
-            file.write(model.SerializeToString())
+            draft.write_to(file)
         check_target(path, overwrite)
         os.replace(staged, path)
     except BaseException as error:

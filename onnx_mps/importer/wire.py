@@ -57,7 +57,7 @@ def without_payloads(buffer: Any, stand_in: Callable[[int, int], bytes]) -> byte
                 replacement, last = b"", stand_in(body, length)
             elif child := _CHILDREN[message].get(number):
                 inner = copy(child, body, at, depth + 1)
-                replacement = _varint(tag) + _varint(len(inner)) + inner
+                replacement = varint(tag) + varint(len(inner)) + inner
             else:
                 continue
             parts += [buffer[copied_to:field_start], replacement]
@@ -80,8 +80,8 @@ def _read_varint(buffer: Any, at: int, end: int) -> tuple[int, int]:
     raise DecodeError
 
 
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
+def varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + varint(value >> 7)
 
 
 def mend_text(message: Any) -> None:
