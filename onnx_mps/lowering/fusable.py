@@ -26,14 +26,14 @@ _INTEGERS = {TensorProto.INT64, TensorProto.INT32, TensorProto.INT16, TensorProt
 _EXACT_IN_FLOAT32 = 1 << 24
 
 
-def mark_fusable(calls: Iterable[fx.Node], placement: Placement, *, layers: bool) -> None:
+def mark_fusable(calls: Iterable[fx.Node], placement: Placement) -> None:
     for call in calls:
         node = call.meta.get(SOURCE)
         if node is None or (operator := node.operator) is None:
             continue
         is_on_device = call.meta.get(program.PLACE) == DEVICE
         if call.op == "call_module":
-            if layers and is_on_device and (kind := _layer_class(node)):
+            if is_on_device and (kind := _layer_class(node)):
                 call.meta[LAYER_CLASS] = kind
         elif call.target is operator.function and not (operator.random or operator.domain.startswith(CUSTOM)):
             call.meta[PURE] = operator
@@ -42,7 +42,13 @@ def mark_fusable(calls: Iterable[fx.Node], placement: Placement, *, layers: bool
 
 
 def _layer_class(node: Node) -> type[nn.Module] | None:
-    kind = spec.kind if (spec := layer_spec(node)) else None
+    if (spec := layer_spec(node)) is None:
+        return None
+    kind = spec.kind
+    if issubclass(kind, nn.Linear):
+        product = dict(spec.arguments).get("product")
+        can_leave_bias = "bias" in dict(spec.weights) and (product is None or product.format.scheme == "nbits")
+        return nn.Linear if can_leave_bias else None
     is_norm = kind in (nn.LayerNorm, nn.RMSNorm) and node.present_inputs[1].rank == 1
     return kind if is_norm or kind in (nn.Conv1d, nn.Conv2d) else None
 

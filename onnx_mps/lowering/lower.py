@@ -36,7 +36,7 @@ def lower(graph: Graph, options: Options, exported: ExportedModules, settings: l
     placement = Placement(graph, settings)
     flat = translate(graph, tree, placement, scopes, exported.size_names)
     if options.optimize:
-        mark_fusable(flat.own_nodes(), placement, layers=options.flat)
+        mark_fusable(flat.own_nodes(), placement)
     has_scopes = any(node.stack for node in graph.walk())
     callees = outline(flat, tree, replace(exported, classes=scopes.classes)) if has_scopes else {"": flat}
     for path, callee in callees.items():

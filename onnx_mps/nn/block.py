@@ -72,6 +72,15 @@ class Block(Part, fx.GraphModule):
                 raise explained from error
             raise
 
+    def _onnx_run_inside(self, inputs: tuple[Any, ...]) -> Any:
+        """`forward` for a caller that is a block itself, and so has already taken the device."""
+        try:
+            return self._onnx_code.function(self, *inputs)
+        except Exception as error:
+            if explained := explain(error, self, inputs):
+                raise explained from error
+            raise
+
     def _onnx_run_subgraph(self, number: int, *arguments: Any) -> tuple[Any, ...]:
         return self._onnx_bodies[number].function(self, *arguments)
 

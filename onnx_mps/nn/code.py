@@ -93,7 +93,9 @@ class Code:
             child = self._attribute(str(node.target))
             is_layer = program.CALLEE not in node.meta and len(node.args) == len(arguments) == 1
             caller = running.reuse_activation if node.meta.get(program.REUSED) else call_layer
-            return self._call(caller, [child, *arguments]) if is_layer else f"{child}({', '.join(arguments)})"
+            if node.kwargs:
+                return f"{child}({', '.join(arguments)})"
+            return self._call(caller if is_layer else running.call_block, [child, *arguments])
         if node.target is operator.getitem:
             return f"{arguments[0]}[{arguments[1]}]"
         if node.target is getattr and node.args[1:] in (("shape",), ("device",), ("dtype",)):

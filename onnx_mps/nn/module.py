@@ -33,6 +33,7 @@ _NOT_FOR_PARAMETERS = ("self", "extra_inputs", "named_inputs", "print")
 class OnnxModule(Block):
     """An ONNX model as a PyTorch module. Call it with its inputs in the graph's order, or by their ONNX names."""
 
+    _onnx_run_inside = None  # type: ignore[assignment]  # a model in a block's place still checks its inputs
     onnx_inputs: tuple[Port, ...]
     onnx_outputs: tuple[Port, ...]
     _version = FORMAT  # torch writes it into a state_dict's metadata

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._C import _is_tracing
 
 from onnx_mps.mps.workarounds.threads import memo_of_pass
 from onnx_mps.nn.layers.dispatch import call_layer, is_watched
@@ -24,10 +25,18 @@ def fetch(module: Any, path: tuple[str, ...]) -> Any:
     return module
 
 
+def call_block(block: Any, /, *inputs: Any) -> Any:
+    """`block` is whatever stands in a block's place now. One that nothing watches is spared the cost of a module call."""
+    run = None if torch.compiler.is_compiling() else getattr(type(block), "_onnx_run_inside", None)
+    if run is None or _is_tracing() or block._onnx_checkpointed or is_watched(block):
+        return block(*inputs)
+    return run(block, inputs)
+
+
 def call_in_turn(modules: Iterable[nn.Module], x: Any, *others: Any) -> Any:
     """Each module takes the last one's result, and the same further arguments."""
     for index, module in enumerate(modules):  # noqa: B007 - `failures` reads the index off this frame
-        x = module(x, *others) if others else call_layer(module, x)
+        x = call_block(module, x, *others) if others else call_layer(module, x)
     return x
 
 

@@ -72,5 +72,6 @@ def run_passes(graph: Graph, *, optimize: bool, trainable: bool) -> SizeRules:
     if optimize:
         share_cache_layouts(graph)
         apply_rules(graph, heads.LATE_RULES)
+        heads.split_packed_heads(graph)
         apply_rules(graph, swaps.RULES)
     return size_rules

@@ -232,9 +232,22 @@ def test_a_convolution_takes_its_chain_along(x, weight, attributes, launches, co
     assert counts.launches.total() == launches
 
 
-def test_a_trainable_module_calls_its_layers(counts):
-    onnx_mps.load(with_norm("Layer", 8)[0]).to("mps").run_numpy(with_norm("Layer", 8)[1])
-    assert counts.launches == {"add": 1, "native_layer_norm": 1}
+def with_linear():
+    feeds = {"x": random(2, 3, 8)}
+    shapes = {"fc_weight": (8, 8), "fc_bias": (8,), "norm_weight": (8,), "norm_bias": (8,)}
+    stored = {name: random(*shape, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+    text = "y = LayerNormalization(Sub(x, Tanh(Add(MatMul(x, fc_weight), fc_bias))), norm_weight, norm_bias)"
+    return model_of(text, feeds, stored), feeds
+
+
+def test_a_trainable_module_fuses_only_while_no_gradient_is_recorded(counts):
+    model, feeds = with_linear()
+    module = assert_equivalent(model, feeds, "mps")
+    assert [node.target for node in module.graph.find_nodes(op="call_module")] == ["fc", "norm"]
+    assert_same_gradients(model, feeds, "mps")
+    counts.clear()
+    module.run_numpy(feeds)
+    assert counts.launches == {"mm": 1, "strided_norm": 1}
 
 
 class Doubled(nn.Module):
@@ -259,16 +272,18 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS)
-@pytest.mark.parametrize("name", ["norm", "conv"])
+@pytest.mark.parametrize("name", ["norm", "conv", "fc"])
 def test_what_is_done_to_a_fused_layer_counts(name, edit, accelerator):
-    model, feeds = with_norm("Layer", 8) if name == "norm" else with_convolution((2, 3, 6, 6), (4, 3, 3, 3))
+    model, feeds = with_linear() if name != "conv" else with_convolution((2, 3, 6, 6), (4, 3, 3, 3))
     fused, plain = (onnx_mps.load(model, trainable=False, optimize=each).to(accelerator) for each in (True, False))
     before = fused.run_numpy(feeds)
     for module in fused, plain:
         EDITS[edit](module, name, module.get_submodule(name))
     after = fused.run_numpy(feeds)
     assert_same(after, plain.run_numpy(feeds))
-    assert before[0].shape != after[0].shape or not np.allclose(before[0], after[0])
+    assert (
+        (name, edit) == ("fc", "settings") or before[0].shape != after[0].shape or not np.allclose(before[0], after[0])
+    )
 
 
 def test_fused_layers_give_gradients_autocast_and_copies(device):

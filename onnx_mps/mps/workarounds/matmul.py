@@ -32,10 +32,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.is_floating_point():
         if not x.is_mps:
             return F.linear(x, weight, bias)
-        if x.dim() > 2:
+        shape, (columns, terms) = x.shape, weight.shape
+        if len(shape) > 2 and not torch.is_grad_enabled() and columns != 0 and 0 < terms < LONG_SUM and x.numel() != 0:
+            # What follows, in the fewest steps: every layer of a transformer comes this way.
+            return F.linear(x.flatten(0, -2), weight, bias).view(*shape[:-1], columns)
+        if len(shape) > 2:
             # Wrong on some Macs unless flattened.
             return torch.unflatten(linear(x.flatten(0, -2), weight, bias), 0, x.shape[:-1])
-        rows, (columns, terms) = x.shape[0], weight.shape
+        rows = shape[0]
         if (
             rows != 0
             and columns != 0

@@ -10,11 +10,13 @@ from weakref import WeakValueDictionary
 from torch import fx, nn
 
 from onnx_mps.lowering import program
+from onnx_mps.lowering.containers import LOOP
 from onnx_mps.lowering.fusable import LAYER_CLASS
 from onnx_mps.mps.kernels.generated.chain import Chain, Layer
 from onnx_mps.mps.kernels.generated.convolution import fuse_convolution
 from onnx_mps.mps.kernels.generated.normalization import fuse_norm
 from onnx_mps.mps.kernels.generated.pointwise import fuse_pointwise
+from onnx_mps.nn.fusion.biases import after_linear, with_bias
 from onnx_mps.nn.fusion.steps import CONVERSIONS, build_chain, operands_of, read_formula, types_of
 from onnx_mps.nn.layers.dispatch import call_layer, is_watched
 
@@ -27,7 +29,7 @@ _FUNCTIONS: WeakValueDictionary[Hashable, Callable[..., Any]] = WeakValueDiction
 
 
 def fuse_chains(graph: fx.Graph) -> None:
-    """A convolution before a chain, or a norm after one, joins it if lowering allows.
+    """A convolution or a Linear before a chain joins it, and so does a norm after it.
 
     The fused call is given that layer, and simply calls it if a hook, a wrapper or anything else has touched it.
     """
@@ -53,16 +55,21 @@ class _Fuser:
             return
         calls = self._grow(last)
         operands = operands_of(calls, self.formulas)
-        convolutions = [x for x in operands if _is_convolution(x) and all(user in calls for user in x.users)]
         takes_layers = not any(last.meta.get(key) for key in _WRAPPERS)
-        if takes_layers and (norm := next(filter(_is_norm, last.users), None)):
-            self._with_norm(norm, calls, operands)
-        elif takes_layers and convolutions:
-            self._with_convolution(max(convolutions, key=self.order.__getitem__), calls, operands)
-        elif sum(call.target not in CONVERSIONS for call in calls) > 1:
-            function = _function(fuse_pointwise, build_chain(operands, calls, self.formulas))
-            with self.graph.inserting_before(last):
-                self._replace(calls, {last: self._call(function, operands, calls[::-1])})
+        feeding = [x for x in operands if takes_layers and _layer_class(x) and all(user in calls for user in x.users)]
+        norm = next(filter(_is_norm, last.users), None) if takes_layers else None
+        convolution, linear = (
+            max(filter(is_kind, feeding), key=self.order.__getitem__, default=None)
+            for is_kind in (_is_convolution, _is_linear)
+        )
+        if convolution and not norm:
+            self._with_convolution(convolution, calls, operands)
+        elif (
+            norm
+            or (linear and calls[0].target not in CONVERSIONS)
+            or sum(call.target not in CONVERSIONS for call in calls) > 1
+        ):
+            self._between(linear, calls, operands, norm)
 
     def _grow(self, last: fx.Node) -> list[fx.Node]:
         """The calls, in order, whose results only lead to `last`."""
@@ -95,14 +102,24 @@ class _Fuser:
             fused = self._call(function, [self._layer(layer), layer.args[0], *others], members)
         self._replace(members, {members[-1]: fused})
 
-    def _with_norm(self, layer: fx.Node, calls: list[fx.Node], operands: list[fx.Node]) -> None:
-        last, members, keeps_result = calls[-1], [*calls, layer], len(calls[-1].users) > 1
-        chain = build_chain(operands, calls, self.formulas)
-        function = _function(fuse_norm, chain, layer.meta[LAYER_CLASS], keeps_result)
+    def _between(
+        self, linear: fx.Node | None, calls: list[fx.Node], operands: list[fx.Node], norm: fx.Node | None
+    ) -> None:
+        """A chain, with or without a Linear before it and a norm after it."""
+        last, others = calls[-1], [x for x in operands if x is not linear]
+        before, after = [linear] if linear else [], [norm] if norm else []
+        keeps_result = norm is not None and len(last.users) > 1
+        chain = build_chain(before + others, calls, self.formulas)
+        fuse, settings = (fuse_norm, (norm.meta[LAYER_CLASS], keeps_result)) if norm else (fuse_pointwise, ())
+        function = _function(fuse, chain, *settings)
+        if linear:
+            biased = _function(fuse, with_bias(chain), *settings)
+            function = _FUNCTIONS.setdefault((function, biased), after_linear(function, biased, norm is not None))
         with self.graph.inserting_before(last):
-            fused = self._call(function, [self._layer(layer), *operands], members)
+            leading = [self._layer(linear), linear.args[0]] if linear else []
+            fused = self._call(function, [*leading, *map(self._layer, after), *others], before + calls[::-1] + after)
             parts = [self.graph.call_function(operator.getitem, (fused, i)) for i in range(2 * keeps_result)]
-        self._replace(members, dict(zip([layer, last], parts or [fused])))
+        self._replace(before + calls + after, dict(zip([*after, last], parts or [fused])))
 
     def _layer(self, call: fx.Node) -> fx.Node:
         return self.graph.create_node("get_attr", call.target, name="layer")
@@ -127,12 +144,16 @@ class _Fuser:
 
 
 def _layer_class(call: fx.Node) -> type[nn.Module] | None:
-    is_plain_call = call.op == "call_module" and len(call.args) == 1 and not call.kwargs
+    is_plain_call = call.op == "call_module" and len(call.args) == 1 and not call.kwargs and LOOP not in call.meta
     return call.meta.get(LAYER_CLASS) if is_plain_call else None
 
 
 def _is_convolution(call: fx.Node) -> bool:
     return _layer_class(call) in (nn.Conv1d, nn.Conv2d)
+
+
+def _is_linear(call: fx.Node) -> bool:
+    return _layer_class(call) is nn.Linear
 
 
 def _is_norm(call: fx.Node) -> bool:

@@ -140,16 +140,19 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):
     float_class = nn.Linear
 
     def forward(self, input: Tensor) -> Tensor:
-        stored: dict[str, Any] = self._buffers
-        format, parameters = self.product.format, self._parameters
-        if format.scheme == "nbits" and input.is_mps and stored["weight_groups"] is None and "bias" in parameters:
-            weight = stored["weight_quantized"], stored["weight_scale"], stored["weight_zero_point"]
-            if (
-                stored["bias_quantized"] is None
-                and (y := block_product(format, input, *weight, parameters["bias"])) is not None
-            ):
-                return y
+        parameters = self._parameters
+        if "bias" in parameters and (y := self.block_product(input, parameters["bias"])) is not None:
+            return y
         return self._multiply(self.product, input)
+
+    def block_product(self, input: Tensor, bias: Tensor | None) -> Tensor | None:
+        """The short way for block-quantised weights on mps. None where it does not apply."""
+        stored: dict[str, Any] = self._buffers
+        format = self.product.format
+        if format.scheme == "nbits" and input.is_mps and stored["weight_groups"] is stored["bias_quantized"] is None:
+            codes, scale = stored["weight_quantized"], stored["weight_scale"]
+            return block_product(format, input, codes, scale, stored["weight_zero_point"], bias)
+        return None
 
 
 class QuantizedConv(QuantizedLayer):

@@ -39,6 +39,13 @@ def crop(x: Tensor, *, begins: Sequence[int], ends: Sequence[int]) -> Tensor:
     return pad_constant(x, [-n for n in begins], [-n for n in ends])
 
 
+@op("SplitHeads", domain="onnx_mps", outputs=None, view=True, ranks=lambda ranks, attributes: [4] * attributes["parts"])
+def split_heads(x: Tensor, *, parts: int, heads: int) -> Sequence[Tensor]:
+    """A packed projection, [batch, length, parts × heads × size], as its parts, each [batch, heads, length, size]."""
+    batch, length, width = x.shape
+    return x.view(batch, length, parts, heads, width // (parts * heads)).permute(2, 0, 3, 1, 4).unbind()
+
+
 @op("SwapAxes", domain="onnx_mps", ranks=lambda ranks, _: ranks[:1], view=True)
 def swap_axes(x: Tensor, *, first: int, second: int) -> Tensor:
     return x.transpose(first, second)

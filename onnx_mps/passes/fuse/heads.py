@@ -1,12 +1,13 @@
-"""The detours that `nn.MultiheadAttention` takes, which cost a copy or a launch each once it is exported."""
+"""Shorter ways from a packed projection to its heads, above all for an exported `nn.MultiheadAttention`."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from onnx_mps.analysis.shapes import intended_shape, listed
-from onnx_mps.ir import constant
-from onnx_mps.passes.editor import Editor
+from onnx_mps.ir import Graph, Node, Value, constant
+from onnx_mps.ir.editing import replace_uses
+from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.fuse.matching import Match, anything, is_float, op, rule
 from onnx_mps.passes.fuse.no_ops import permutation
 
@@ -43,6 +44,41 @@ def projection_by_part(match: Match, editor: Editor) -> bool:
     if fits := match.nodes[1].output.only_user is not None and (x.rank or 0) >= 2 and bias.shape == weight.shape[:1]:
         editor.become("onnx_mps.Linear", x, weight, bias)
     return fits
+
+
+def split_packed_heads(graph: Graph) -> None:
+    """Queries, keys and values that are cut from one projection get their heads in three views instead of seven."""
+    replacements: dict[Node, Value] = {}
+
+    def visit(node: Node, editor: Editor) -> None:
+        if node.kind == "Split" and node.output.rank == 3 and node.attributes.get("axis") in (-1, 2):
+            ends = [_as_heads(part) for part in node.outputs]
+            layouts = {end.output.shape[1::2] if end else None for end in ends}
+            if len(layouts) == 1 and None not in layouts:
+                ((heads, _),) = layouts
+                parts = editor.add_many("onnx_mps.SplitHeads", node.inputs[:1], len(ends), parts=len(ends), heads=heads)
+                for end, part in zip(ends, parts):
+                    part.name, part.facts = end.output.name, end.output.facts
+                    replace_uses(end.output, part)
+                    replacements[end] = part
+        elif node in replacements:
+            editor.forward(replacements[node])
+
+    rewrite(graph, visit)
+
+
+def _as_heads(part: Value) -> Node | None:
+    """The Transpose that makes [batch, heads, length, size] of a part, which nothing else may need."""
+    readers = [user for user in part.users if not (isinstance(user, Node) and user.kind == "Shape")]
+    split = readers[0] if len(readers) == 1 else None
+    if not isinstance(split, Node) or split.kind != "Reshape" or split.inputs[0] is not part:
+        return None
+    end, shape, sizes = split.output.only_user, intended_shape(split), part.shape
+    if end is None or end.kind != "Transpose" or permutation(end) != (0, 2, 1, 3) or not sizes or len(shape) != 4:
+        return None
+    is_fixed = all(isinstance(n, int) and n > 0 for n in (sizes[2], *shape[2:])) and end.output.rank == 4
+    in_one_module = part.producer is not None and part.producer.stack == split.stack == end.stack
+    return end if is_fixed and in_one_module and shape[:2] == sizes[:2] and shape[2] * shape[3] == sizes[2] else None
 
 
 RULES = (split_heads,)
