@@ -63,7 +63,7 @@ class Block(Part, fx.GraphModule):
         if is_exported_from_mps(self, inputs):
             return run_on_host(self, Block.forward, inputs)
         try:
-            with using_device(bool(inputs) and getattr(inputs[0], "is_mps", False)):
+            with using_device(len(inputs) > 0 and getattr(inputs[0], "is_mps", False)):
                 if self._onnx_checkpointed:
                     return run_checkpointed(self, self._onnx_code.function, *inputs)
                 return self._onnx_code.function(self, *inputs)

@@ -26,7 +26,7 @@ def fetch(module: Any, path: tuple[str, ...]) -> Any:
 
 
 def call_block(block: Any, /, *inputs: Any) -> Any:
-    """`block` is whatever stands in a block's place now. One that nothing watches is spared the cost of a module call."""
+    """`block` is whatever stands in a block's place now. One that nothing watches is spared the module call."""
     run = None if torch.compiler.is_compiling() else getattr(type(block), "_onnx_run_inside", None)
     if run is None or _is_tracing() or block._onnx_checkpointed or is_watched(block):
         return block(*inputs)
