@@ -18,7 +18,7 @@ from onnx_mps.lowering.nodes import translate_node
 from onnx_mps.lowering.results import results_of
 from onnx_mps.lowering.scopes import Scopes, stack_holding
 from onnx_mps.lowering.tree import Tree
-from onnx_mps.ops import runtime
+from onnx_mps.ops import control_flow
 
 
 def translate(
@@ -87,7 +87,7 @@ def _control(builder: GraphBuilder, node: Node) -> None:
     first_body = len(builder.shared.bodies)
     if node.kind == "If":
         branches = [_body(builder, node, name, sides) for name in ("then_branch", "else_branch")]
-        results = builder.call(runtime.run_if, run, builder.number(node.present_inputs[0]), *branches, **meta)
+        results = builder.call(control_flow.run_if, run, builder.number(node.present_inputs[0]), *branches, **meta)
     else:
         graph, is_loop = node.subgraphs["body"], node.kind == "Loop"
         skipped = 2 if is_loop else int(node.opset < 9)  # inputs of the node that steer it
@@ -108,12 +108,12 @@ def _control(builder: GraphBuilder, node: Node) -> None:
         carried, scanned = given[:count], given[count:]
         if is_loop:
             limit, condition = (value and builder.number(value) for value in (node.input(0), node.input(1)))
-            results = builder.call(runtime.run_loop, run, body, limit, condition, carried, empty, **meta)
+            results = builder.call(control_flow.run_loop, run, body, limit, condition, carried, empty, **meta)
         elif node.opset < 9:
             lengths = (value := node.input(0)) and builder.items(value)
             backwards = get("directions", [0] * len(scanned))
             results = builder.call(
-                runtime.run_batched_scan, run, body, carried, scanned, lengths, backwards, empty, **meta
+                control_flow.run_batched_scan, run, body, carried, scanned, lengths, backwards, empty, **meta
             )
         else:
             layout = [
@@ -121,7 +121,7 @@ def _control(builder: GraphBuilder, node: Node) -> None:
                 for end, values in (("input", scanned), ("output", stacked))
                 for what in ("axes", "directions")
             ]
-            results = builder.call(runtime.run_scan, run, body, carried, scanned, *layout, empty, **meta)
+            results = builder.call(control_flow.run_scan, run, body, carried, scanned, *layout, empty, **meta)
     results.meta[program.BODIES] = [body[0] for body in (branches if node.kind == "If" else [body])]
     # The block that runs the node must hold every layer and weight that its subgraphs use.
     inside = [builder.shared.bodies[number] for number in range(first_body, len(builder.shared.bodies))]

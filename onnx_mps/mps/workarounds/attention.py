@@ -14,7 +14,7 @@ from torch import Tensor
 from onnx_mps.mps.kernels.lighten_mask import lighten_mask
 from onnx_mps.mps.kernels.watching import is_watched
 from onnx_mps.mps.workarounds import faults
-from onnx_mps.mps.workarounds.empty import hollow
+from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.mps.workarounds.matmul import LONG_SUM, matmul
 from onnx_mps.mps.workarounds.threads import memo_of_pass
 
@@ -33,7 +33,7 @@ def attention(
     every device, and zero gradients. A float mask that may drown a whole row must first go through `level_mask`.
     """
     if q.numel() == 0 or v.numel() == 0:
-        return hollow((*q.shape[:-1], v.shape[-1]), q, k, v)
+        return zeros_from((*q.shape[:-1], v.shape[-1]), q, k, v)
     if q.is_mps and _is_too_long(q, k, v, mask):
         mask = restrict(mask, _causal(q, k)) if is_causal else mask
         return weigh_values(masked_softmax(apply_mask(scores(q, k, scale), mask)), v)

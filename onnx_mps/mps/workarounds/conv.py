@@ -14,7 +14,7 @@ from torch import Tensor
 
 from onnx_mps.mps.workarounds import faults
 from onnx_mps.mps.workarounds.depthwise import convolve_by_halves, overflows_tile
-from onnx_mps.mps.workarounds.empty import hollow
+from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.mps.workarounds.pad import pad_constant
 
 MAX_AXIS = 65536
@@ -122,7 +122,7 @@ def _extents(x: Tensor, weight: Tensor, dilation: Sequence[int]) -> list[int]:
 
 def _bias_alone(shape: Sequence[int], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The result for an input without elements, which padding can still give some."""
-    return add_bias(hollow([max(n, 0) for n in shape], x, weight), bias)
+    return add_bias(zeros_from([max(n, 0) for n in shape], x, weight), bias)
 
 
 def _slice(x: Tensor, axis: int, start: int, length: int) -> Tensor:

@@ -22,7 +22,7 @@ def unless_empty(function: Callable[..., Tensor], x: Tensor, *arguments: Any) ->
     return x if is_empty_on_mps(x) else function(x, *arguments)
 
 
-def hollow(shape: Sequence[int], first: Tensor, *others: Tensor) -> Tensor:
+def zeros_from(shape: Sequence[int], first: Tensor, *others: Tensor) -> Tensor:
     """Zeros of `shape`, typed like `first`. Backward through them works, and gives the sources zeros."""
     nothing = [source.flatten()[:0].to(first.dtype) for source in (first, *others)]
     return torch.cat([*nothing, first.new_zeros(math.prod(shape))]).reshape(shape)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from onnx_mps.ir.operators import Attributes
 from onnx_mps.mps.kernels.gates import ACTIVATIONS
-from onnx_mps.mps.workarounds.empty import hollow
+from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.mps.workarounds.matmul import linear
 
 Direction = Literal["forward", "reverse", "bidirectional"]
@@ -215,7 +215,7 @@ def recur(
         return [torch.cat([fused(rows, layer.direction(d))[0] for d, rows in enumerate(inputs)], 1)]
 
     if x.shape[0] == 0 or x.shape[1] == 0:
-        y = hollow((x.shape[0], *layer.states[0].shape), x, layer.w, layer.r, layer.b)
+        y = zeros_from((x.shape[0], *layer.states[0].shape), x, layer.w, layer.r, layer.b)
         finals = [y.sum(0)] * len(layer.states)
     elif fused is not None and lengths is None and direction != "reverse":
         y, *finals = fused(x, layer)

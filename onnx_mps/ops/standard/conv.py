@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnx_mps.mps.workarounds.conv import add_bias, convolve, convolve_transposed
-from onnx_mps.mps.workarounds.empty import hollow
+from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.mps.workarounds.pad import pad_constant
 from onnx_mps.ops.helpers.widening import widen
 from onnx_mps.ops.helpers.windows import AutoPad, PerAxis, conv_pads, extents, symmetric, transposed_conv_pads
@@ -110,7 +110,7 @@ def col2im(
     canvas = [n + begin + end for n, begin, end in zip(image_shape, begins, ends)]
     batch, channels = input.shape[0], input.shape[1] // math.prod(block_shape)
     if input.numel() == 0:
-        return hollow((batch, channels, *image_shape), input)
+        return zeros_from((batch, channels, *image_shape), input)
     blocks = widen(input) if input.is_floating_point() or input.is_complex() else input.long()
     if rank == 2 and blocks.is_floating_point():
         image = F.fold(blocks.contiguous(), tuple(canvas), tuple(block_shape), tuple(dilations), 0, tuple(strides))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from onnx_mps.mps.kernels.deform import MAX_RANK, deform_sample
-from onnx_mps.mps.workarounds.empty import hollow
+from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.mps.workarounds.matmul import matmul
 from onnx_mps.ops.registry import op
 
@@ -44,7 +44,7 @@ def deform_conv(
             raise ValueError(f"{name} must have shape {[batch, count, *sizes]}, but has {list(tensor.shape)}")
 
     if offset.numel() == 0:
-        y = hollow((batch, features, *sizes), x, w, offset)
+        y = zeros_from((batch, features, *sizes), x, w, offset)
     elif x.numel() == 0:
         y = x.new_zeros(batch, features, *sizes)
     else:

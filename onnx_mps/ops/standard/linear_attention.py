@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from onnx_mps.mps.workarounds.empty import hollow
+from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.mps.workarounds.matmul import matmul
 from onnx_mps.ops.registry import op
 from onnx_mps.ops.standard.attention import merge_heads, split_heads
@@ -55,8 +55,8 @@ def linear_attention(
     if initial.shape != state_shape:
         raise ValueError(f"past_state must have shape {list(state_shape)}")
     if batch == 0 or tokens == 0:
-        output = hollow((batch, tokens, heads * q.shape[2] * v.shape[-1]), query)
-        return output, initial, hollow((batch, tokens, *state_shape[1:]), initial)
+        output = zeros_from((batch, tokens, heads * q.shape[2] * v.shape[-1]), query)
+        return output, initial, zeros_from((batch, tokens, *state_shape[1:]), initial)
 
     with_states = True in wanted[2:]
     step = 1 if with_states else min(max(chunk_size, 1), _MAX_CHUNK)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from onnx_mps.mps.workarounds.einsum import einsum
-from onnx_mps.mps.workarounds.empty import hollow
+from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.mps.workarounds.matmul import linear, matmul
 from onnx_mps.mps.workarounds.unsigned import on_bits
 from onnx_mps.ops.helpers.widening import widen, widest_float
@@ -71,7 +71,7 @@ def grouped_mat_mul(
     shape = (*group_indices.shape, weights.shape[-1])
     groups = group_indices.flatten().long()
     if len(groups) == 0:
-        return hollow(shape, x, weights)
+        return zeros_from(shape, x, weights)
     slots, block_count, block_size = _slots_in_blocks(groups, len(weights))
     rows = x[:, None].expand(-1, shape[1], -1).flatten(0, 1)
     blocks = x.new_zeros(block_count * block_size, x.shape[1]).index_put((slots,), rows)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from onnx_mps.mps.workarounds import faults
-from onnx_mps.mps.workarounds.empty import hollow, unless_empty
+from onnx_mps.mps.workarounds.empty import unless_empty, zeros_from
 from onnx_mps.mps.workarounds.unsigned import on_bits
 from onnx_mps.ops.registry import Int, Ints, op
 
@@ -72,7 +72,7 @@ def tile(x: Tensor, repeats: Ints) -> Tensor:
     if len(repeats) != x.dim():
         raise ValueError(f"{len(repeats)} repeats were given for {x.dim()} axes")
     if faults.EMPTY_TENSOR.present and x.is_mps and (x.numel() == 0 or 0 in repeats):
-        return hollow([size * count for size, count in zip(x.shape, repeats)], x)
+        return zeros_from([size * count for size, count in zip(x.shape, repeats)], x)
     return x.repeat(repeats)
 
 

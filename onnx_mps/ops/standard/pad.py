@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from onnx_mps.mps.workarounds.empty import hollow
+from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.mps.workarounds.pad import crop, pad_constant, pad_plane
 from onnx_mps.mps.workarounds.unsigned import on_bits
 from onnx_mps.ops.registry import Ints, TensorOrNumber, op
@@ -59,7 +59,7 @@ def _extend(x: Tensor, begins: Sequence[int], ends: Sequence[int], mode: str) ->
         shape = [n + begin + end for n, begin, end in zip(x.shape, begins, ends)]
         if 0 not in shape:
             raise ValueError(f"mode {mode!r} cannot pad an axis without elements")
-        return hollow(shape, x)
+        return zeros_from(shape, x)
     first = axes[0]
     reflects_once = mode != "reflect" or all(max(begins[axis], ends[axis]) < x.shape[axis] for axis in axes)
     if mode in _TORCH_MODES and first >= x.dim() - 2 and reflects_once and x.is_floating_point():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from onnx_mps.mps.workarounds import pool
-from onnx_mps.mps.workarounds.empty import hollow
+from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.mps.workarounds.pad import pad_constant
 from onnx_mps.ops.helpers.widening import widen
 from onnx_mps.ops.helpers.windows import AutoPad, PerAxis, conv_pads, extents, symmetric
@@ -67,7 +67,7 @@ def _window(
 
 def _empty_result(x: Tensor, window: _Window) -> Tensor | None:
     if x.shape[0] == 0 or x.shape[1] == 0 or any(count <= 0 for count in window.counts):
-        return hollow((*x.shape[:2], *(max(count, 0) for count in window.counts)), x)
+        return zeros_from((*x.shape[:2], *(max(count, 0) for count in window.counts)), x)
     return None
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from onnx_mps.ir.operators import Attributes
 from onnx_mps.mps.kernels.resize import Axis, Filter, resample
-from onnx_mps.mps.workarounds.empty import hollow
+from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.ops.helpers.resize_geometry import (
     FLOAT32_POSITIONS,
     Extent,
@@ -160,7 +160,7 @@ def resize(
     if axes:
         extents = [extents[dims.index(dim)] if dim in dims else scaled(n, 1.0) for dim, n in enumerate(lengths)]
     if any(extent.size == 0 for extent in extents):
-        return hollow([extent.size for extent in extents], x)
+        return zeros_from([extent.size for extent in extents], x)
     if x.numel() == 0:
         raise ValueError(f"an empty input of shape {lengths} cannot be resized to {[e.size for e in extents]}")
 

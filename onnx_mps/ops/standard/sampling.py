@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnx_mps.mps.workarounds.empty import hollow
+from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.ops.helpers.widening import widen
 from onnx_mps.ops.registry import Ints, op
 
@@ -33,7 +33,7 @@ def grid_sample(
         raise ValueError(f"the grid must have the input's rank and batch size, and {rank} coordinates per point")
     shape = (*x.shape[:2], *grid.shape[1:-1])
     if x.numel() == 0 or grid.numel() == 0:
-        return hollow(shape, x, grid)
+        return zeros_from(shape, x, grid)
 
     # Half precision cannot tell the pixels of a large image apart.
     grid = widen(grid)

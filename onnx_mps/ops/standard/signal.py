@@ -9,7 +9,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from onnx_mps.mps.workarounds.empty import hollow
+from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.mps.workarounds.pad import pad_constant
 from onnx_mps.ops.helpers.widening import widen
 from onnx_mps.ops.registry import Float, Int, op
@@ -46,7 +46,7 @@ def stft(
     if window is not None and window.shape != (frame_length,):
         raise ValueError(f"the window has shape {list(window.shape)} but frame_length is {frame_length}")
     if signal.shape[1] < frame_length:
-        return hollow((signal.shape[0], 0, frame_length // 2 + 1 if onesided else frame_length, 2), signal)
+        return zeros_from((signal.shape[0], 0, frame_length // 2 + 1 if onesided else frame_length, 2), signal)
     frames = widen(signal).unfold(1, frame_length, frame_step).transpose(2, 3)
     if window is not None:
         frames = frames * window[:, None]
@@ -64,7 +64,7 @@ def _transform(x: Tensor, length: int, inverse: int, onesided: int) -> Tensor:
     bins = length // 2 + 1 if onesided and not inverse else length
     shape = (*x.shape[:-2], bins, 1 if to_real else 2)
     if x.numel() == 0 or length == 0:
-        return hollow(shape, x)
+        return zeros_from(shape, x)
     # One batch axis, with the samples last and already of their final length, is what every backend takes.
     rows = x.reshape(-1, *x.shape[-2:])
     rows = pad_constant(rows, [0, 0], [(length // 2 + 1 if to_real else length) - x.shape[-2], 0])
