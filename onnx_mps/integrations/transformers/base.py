@@ -203,5 +203,5 @@ def as_output(kind: type[ModelOutput], results: Mapping[str, Any], return_dict: 
 
 def _find_layer(module: nn.Module, names: tuple[str, ...]) -> str | None:
     """The path of the first layer with one of transformers' names for it."""
-    layers = {path.rpartition(".")[2]: path for path, layer in module.named_modules() if not any(layer.children())}
+    layers = {path.rpartition(".")[2]: path for path, layer in module.named_modules() if hasattr(layer, "weight")}
     return next((layers[name] for name in names if name in layers), None)

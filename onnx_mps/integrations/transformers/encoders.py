@@ -77,7 +77,8 @@ class _Labeller(_Classifier):
         super().__setattr__(name, value)
         if name in ("classifier", "score") and isinstance(value, nn.Module):
             widths = [layer.out_features for layer in value.modules() if isinstance(layer, nn.Linear)]
-            self._count_labels(widths[-1] if widths else self.config.num_labels)
+            if widths:
+                self._count_labels(widths[-1])
 
     def _count_labels(self, count: int) -> None:
         if self.config.num_labels != count:

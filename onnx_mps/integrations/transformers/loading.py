@@ -143,5 +143,5 @@ def _share_embedding(model: OnnxPreTrainedModel) -> None:
         ours, theirs = model.get_input_embeddings(), model.encoder.get_input_embeddings()
     except NotImplementedError:
         return
-    if type(ours) is type(theirs) is nn.Embedding and torch.equal(ours.weight, theirs.weight):
+    if type(ours.weight) is type(theirs.weight) is nn.Parameter and torch.equal(ours.weight, theirs.weight):
         theirs.weight = ours.weight
