@@ -83,6 +83,7 @@ def test_nearly_all_weights_get_a_finite_gradient(name, accelerator):
     stored = sum(np.prod(tensor.dims) for tensor in floats)
     stored -= sum(buffer.numel() for path, buffer in module.named_buffers() if "running_" in path)
     stored -= 258 * 256 + 130 * 128 if name == "silero_vad" else 0  # its Fourier bases
+    stored -= 50257 * 768 if name == "distilgpt2_ts" else 0  # the second copy of its tied matrix
     stored -= sum(p.numel() for path, p in module.named_parameters() if path.startswith(DURATION_PREDICTORS))
     assert 0.98 * stored <= trained <= stored
 
