@@ -19,7 +19,7 @@ def tied_by_reshape(node: Node, example: Example, dependence: Dependence) -> Ite
     """
     source, target = node.present_inputs[0], node.input(1)
     before, after = example.shape(source), example.shape(node.output)
-    sizes, moving = example.listed(target), target and dependence.of_items(target)
+    sizes, moving = example.listed(target), dependence.of_items(target) if target else None
     if target is None or before is None or after is None or sizes is None or moving is None:
         return
     computed = [axes for axes in moving if axes is not None]

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
-from onnx_mps.analysis.example import Example
+import numpy as np
+
+from onnx_mps.analysis.example import Example, static_size
+from onnx_mps.analysis.kinds import MOVING
 from onnx_mps.analysis.sizes import Derived
-from onnx_mps.analysis.symbols import SMALL, contents_of
+from onnx_mps.analysis.symbols import SMALL, SYMBOLIC_TYPES, constant_contents, contents_of, evaluate, objects
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Declared, Symbol
 
@@ -35,6 +38,7 @@ class Dependence:
         self._symbols: dict[Symbol, Axes] = {}
         self._of_unknown_rank: dict[Value, Axes] = {}
         self._measures: dict[Value, Axes] = {}
+        self._items: dict[Value, np.ndarray] = {}
         for value in graph.inputs:
             for size in value.shape or ():
                 if isinstance(size, Symbol):
@@ -76,20 +80,24 @@ class Dependence:
         """Whether the value follows from sizes and constants alone."""
         return value.is_constant or value in self._measures
 
+    def items(self, value: Value) -> np.ndarray | None:
+        """A small tensor of integers as numbers and symbols. Unlike facts, these survive a detour through floats."""
+        known = contents_of(value)
+        if known is None and value not in self._items and value.dtype in SYMBOLIC_TYPES:
+            twin = self._example.value(value)
+            if (size := static_size(twin.shape)) is None or size > SMALL:
+                return None
+            axes = self.of_contents(value)
+            numbers = constant_contents(twin) if not axes else None
+            unknown = [Symbol() for _ in range(size)]
+            self._symbols.update(dict.fromkeys(unknown, axes))
+            self._items[value] = objects(unknown, cast(tuple[int, ...], twin.shape)) if numbers is None else numbers
+        return self._items.get(value) if known is None else known
+
     def of_items(self, vector: Value) -> list[Axes | None] | None:
         """For each item of a vector of sizes; None for an item that is a constant."""
-        if (contents := contents_of(vector)) is not None:
-            return [self.of_size(item) if isinstance(item, Symbol) else None for item in contents.flat]
-        if (node := vector.producer) and node.kind == "Concat":
-            parts = [self._alike(part) for part in node.present_inputs]
-            return None if None in parts else [item for part in parts for item in part or ()]
-        return self._alike(vector)
-
-    def _alike(self, vector: Value) -> list[Axes | None] | None:
-        length = (self._example.shape(vector) or (None,))[0]
-        if contents_of(vector) is not None:
-            return self.of_items(vector)
-        return [self.of_contents(vector)] * length if isinstance(length, int) and length <= SMALL else None
+        items = self.items(vector)
+        return None if items is None else [self.of_size(n) if isinstance(n, Symbol) else None for n in items.flat]
 
     def _follow(self, graph: Graph) -> None:
         for node in graph.nodes:
@@ -107,6 +115,8 @@ class Dependence:
         return not isinstance(size, Symbol) or size in self._symbols
 
     def _measure(self, node: Node) -> None:
+        if node.kind in MOVING and node.output.facts.contents is None and node.output.dtype in SYMBOLIC_TYPES:
+            self._items.update(zip(node.outputs, evaluate(node, self.items) or ()))
         for value in node.outputs:
             if value.facts.contents is not None:
                 axes = union(map(self.of_size, value.facts.contents.flat))

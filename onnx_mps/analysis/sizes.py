@@ -7,7 +7,7 @@ in one layer does not become a new one in the next.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from functools import reduce
 from itertools import zip_longest
 from weakref import WeakValueDictionary
@@ -41,7 +41,7 @@ class Broadcast(Derived):
 
 # Past this many parts a size is simply unknown, which keeps the work for a node bounded.
 _MOST_PARTS = 16
-_KNOWN: WeakValueDictionary[Hashable, Derived] = WeakValueDictionary()
+_KNOWN: WeakValueDictionary[tuple[object, ...], Derived] = WeakValueDictionary()
 
 
 def _derived(kind: type[Derived], coefficient: int, parts: Iterable[Symbol]) -> Symbol:
@@ -59,7 +59,7 @@ def _factors(size: Size) -> tuple[int, tuple[Symbol, ...]]:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    coefficient, parts = 1, []
+    coefficient, parts = 1, list[Symbol]()
     for size in sizes:
         number, symbols = _factors(size)
         coefficient *= number

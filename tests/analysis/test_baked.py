@@ -92,6 +92,7 @@ def test_a_baked_size_is_refused(name):
 @pytest.mark.parametrize("name", OPEN)
 def test_any_other_size_is_taken(name):
     original, module = loaded(OPEN[name])
+    assert not module.onnx_sizes.batch.obstacle
     for shape in ((1, 4, 60), (3, 4, 15)):
         x = torch.randn(shape)
         torch.testing.assert_close(module(x), torch.cat([original(sample[None]) for sample in x]))
@@ -104,6 +105,14 @@ def test_sizes_that_the_graph_reads_stay_open():
     x, mask = normal(3, 9, 4), normal(3, 9)
     (y,) = onnx_mps.load(parsed(text, heads=[2, 2], ones=[1, 1])).run_numpy({"x": x, "mask": mask})
     np.testing.assert_allclose(y, (x * mask[..., None]).reshape(3, 9, 2, 2))
+
+
+def test_padding_that_is_computed_in_floats_leaves_the_batch_alone():
+    text = """g(float[1,8] x) => (y) { n = Shape<start=1>(x)  f = Cast<to=1>(n)  r = Sqrt(f)  k = Cast<to=7>(r)
+              all = Concat<axis=0>(k, zeros)  pads = Gather(all, order)  y = Pad(x, pads) }"""
+    module = onnx_mps.load(parsed(text, zeros=[0, 0, 0], order=[3, 2, 1, 0]))
+    assert not module.onnx_sizes.batch.obstacle
+    torch.testing.assert_close(module(torch.ones(3, 16)), F.pad(torch.ones(3, 16), [0, 4]))
 
 
 def test_a_size_that_weights_fix_is_named_when_it_fails_and_follows_a_new_layer():

@@ -98,8 +98,12 @@ def pad(step: Step) -> Layout:
     pads = step.plan.example.listed(vector) if vector else node.attributes.get("pads", node.attributes.get("paddings"))
     if pads is None or len(pads) != 2 * len(padded):
         raise LostError(UNKNOWN_SIZES)
-    moving = (vector and step.plan.dependence.of_items(vector)) or [None] * len(pads)
-    is_zero = [size == 0 and (not axes or axes <= step.plan.fixed) for size, axes in zip(pads, moving)]
+    dependence = step.plan.dependence
+    items = dependence.items(vector) if vector else None
+    is_zero = [
+        item == 0 or (size == 0 and dependence.of_size(item) <= step.plan.fixed)
+        for size, item in zip(pads, pads if items is None else items.flat)
+    ]
     changed = {axis for index, axis in enumerate(padded) if not all(is_zero[index :: len(padded)])}
     return step.settle(0, [axis for axis in range(rank) if axis not in changed])
 

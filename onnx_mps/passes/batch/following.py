@@ -34,7 +34,11 @@ def _follow_plain(plan: Plan, node: Node) -> Layouts:
         is_measure = node.kind in ("Shape", "Size")
         if plan.obstacle and is_measure and static_size(plan.example.shape(node.present_inputs[0])) is None:
             return LEADING  # past an obstacle, sizes may differ between the samples
-        return follow_node(Step(plan, node))
+        try:
+            return follow_node(Step(plan, node))
+        except (LookupError, TypeError, ValueError) as error:
+            # It may sit in a branch that never runs; if it does run, it fails under its own name.
+            raise LostError("has inputs that do not fit its operator") from error
     if node.kind in _NOISE:
         raise LostError("draws random numbers for the file's samples only")
     return None

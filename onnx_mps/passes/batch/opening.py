@@ -54,7 +54,7 @@ def _open(graph: Graph, plan: Plan, search: Search) -> Batch:
     wider = None if plan.obstacle or plan.size > 1 else plan.wider
     inputs = (wider.inputs if wider else {}) | plan.inputs
     axes = {graph.inputs.index(value): axis for value, axis in inputs.items()}
-    apart = wider and tuple(graph.inputs.index(value) for value in inputs if value not in plan.inputs)
+    apart = tuple(graph.inputs.index(value) for value in inputs if value not in plan.inputs) if wider else None
     if is_edited:
         carry_out(plan, graph)
         fold_constants(graph)
