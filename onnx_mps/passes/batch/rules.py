@@ -42,7 +42,7 @@ _RULES: dict[str, Rule] = {
     "DynamicQuantizeLinear": along.dynamic_quantisation,
     **_named("Split ArgMax ArgMin", along.one_axis(0)),
     **_named("TopK LpNormalization", along.one_axis(-1)),
-    **_named("CumSum CumProd", along.one_axis(0, position=1)),
+    **_named("CumSum CumProd LogCumSumExp", along.one_axis(0, position=1)),
     **_named("Softmax LogSoftmax Hardmax QLinearSoftmax", along.softmax),
     **_named("LayerNormalization RMSNormalization SimplifiedLayerNormalization", along.trailing_axes),
     **_named(
@@ -73,6 +73,8 @@ _RULES: dict[str, Rule] = {
     "DynamicFakeQuantize": along.dynamic_quantisation,
     **_named("CDist CouplePairs SoftmaxZero TreeScores", rows()),
     "AffineGrid": layers.affine_grid,
+    "CausalConvWithState": batch_first("past_state"),
+    "LinearAttention": batch_first("key", "value", "past_state", "decay", "beta"),
     "DeformConv": batch_first("offset", "mask"),
     "FusedConv": batch_first("z"),
     "GridSample": batch_first("grid"),
