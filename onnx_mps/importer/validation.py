@@ -20,7 +20,7 @@ from onnx_mps.importer.diagnosis import DAMAGED
 from onnx_mps.importer.protos import origin_of
 from onnx_mps.ir import Value
 from onnx_mps.ir.dtypes import type_name
-from onnx_mps.ir.operators import CUSTOM, Operator, find
+from onnx_mps.ir.operators import CUSTOM, Form, Operator, find
 from onnx_mps.ir.schemas import find_schema
 
 _A = AttributeProto
@@ -59,6 +59,8 @@ def check_inputs(
     schema, operator = find_schema(domain, proto.op_type, opset), find(domain, proto.op_type, opset)
     if domain.startswith(CUSTOM) or not (schema or operator):
         return
+    if schema and len(inputs) > schema.max_input and not (operator and operator.signature.input_at(len(inputs) - 1)):
+        raise malformed(proto, f"it has {len(inputs)} inputs, and its operator takes at most {schema.max_input}")
     for position, value in enumerate(inputs):
         if value is None or (value.data is None and value.dtype != TensorProto.STRING):
             continue
@@ -68,6 +70,8 @@ def check_inputs(
         formal = operator and operator.signature.input_at(position)
         if formal and formal.name == "axes" and (value.rank or 0) > 1:
             raise malformed(proto, f"its axes, {value.name!r}, have rank {value.rank}")
+        if formal and formal.form is Form.NUMBER and formal.required and value.data and value.data.size == 0:
+            raise malformed(proto, f"its input {value.name!r} is empty, where it needs one number")
         if position == _KERNEL_POSITIONS.get(proto.op_type) and value.shape is not None:
             axes = len(value.shape) - 2
             lengths = [(len(attributes[name].ints), each) for name, (each, _) in _WINDOW.items() if name in attributes]

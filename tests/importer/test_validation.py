@@ -53,6 +53,7 @@ def test_damage_never_raises_a_foreign_error(seed):
         ("Cast(x)", "lacks the attribute 'to'"),
         ("Cast<to = 99>(x)", "no element type"),
         ("Add(x)", "lacks its input 'B'"),
+        ("Div(x, x, x)", "at most 2"),
         ("Transpose<perm = [0,0,1]>(x)", "no permutation"),
         ("MaxPool<kernel_shape = [2], strides = [0]>(x)", "strides is"),
         ("MaxPool<kernel_shape = [2], pads = [0,0,0,0]>(x)", "different numbers of axes"),
