@@ -67,6 +67,8 @@ class Splicer:
         """In running order."""
         snapshot, waiting = self.snapshot, list[_Step]()
         for site in snapshot.sites:
+            if site.callee is None and site.path in snapshot.kept.lowered.programs:
+                continue  # a norm that does more than normalise is a block, and this is only the normalising in it
             if waiting and not is_under(site.path, waiting[0].site.path):
                 yield from waiting
                 waiting = []

@@ -249,6 +249,18 @@ def test_a_norm_with_weights_that_the_files_lacks_is_exported(path):
     assert_file_agrees(module, save_onnx(module, path, example_inputs=x), (torch.randn(3, 4),))
 
 
+class ChannelNorm(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.transpose(1, 2)).transpose(1, 2)
+
+
+def test_a_norm_that_is_a_block_is_replaced_whole(path):
+    original = nn.Sequential(nn.Conv1d(4, 4, 1), perturbed(ChannelNorm(4)))
+    module = onnx_mps.load(export(original, (x := torch.randn(2, 4, 3),), "torchscript"))
+    module[1] = perturbed(nn.BatchNorm1d(4))
+    assert_file_agrees(module, save_onnx(module, path, example_inputs=x), (torch.randn(3, 4, 3),))
+
+
 def test_work_in_place_on_a_tensor_that_is_read_again_is_refused(path):
     module = loaded("network")
     module.stage[0].conv1 = nn.Hardtanh(-0.1, 0.1, inplace=True)
