@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 
@@ -30,9 +31,8 @@ def arrange(tree: Tree, scopes: set[str], classes: Mapping[str, str]) -> None:
     _sort_children(tree)
     around_scopes = {outer for path in scopes for outer in ancestors(path)}
     for path, entry in list(tree.root.walk()):
-        is_sequential = entry.is_numbered or classes.get(path) == "torch.nn.modules.container.Sequential"
         entry.original_class = classes.get(path, "").rpartition(".")[2]
-        entry.is_chain = is_sequential and _is_chain(entry, not path)
+        entry.is_chain = _seems_sequential(entry, classes.get(path)) and _is_chain(entry, not path)
         entry.was_never_called = path not in scopes and path in around_scopes
         if entry.is_numbered:
             _fill_gaps(entry, path)
@@ -51,6 +51,20 @@ def _sort_children(tree: Tree) -> None:
     for _, entry in tree.root.walk():
         children = entry.children.items()
         entry.children = dict(sorted(children, key=lambda child: first_use.get(child[1], len(first_use))))
+
+
+def _seems_sequential(entry: Entry, original_class: str | None) -> bool:
+    """An index must mean what it does in the original, so a chain with named children must have them all."""
+    if entry.is_numbered:
+        return True
+    if original_class is not None:
+        return original_class == "torch.nn.modules.container.Sequential" and not entry.absent
+    # Children that count up, as `encoder_layer_0` and `encoder_layer_1` do, and hold more than one layer each.
+    counted = [re.fullmatch(r"(.*?)(\d+)", name) for name, child in entry.children.items() if child.program]
+    if not counted or len(counted) != len(entry.children) or not all(counted) or entry.absent:
+        return False
+    stems, numbers = {match[1] for match in counted if match}, [int(match[2]) for match in counted if match]
+    return len(stems) == 1 and numbers in (list(range(len(numbers))), list(range(1, len(numbers) + 1)))
 
 
 def _is_chain(entry: Entry, is_root: bool) -> bool:

@@ -29,7 +29,8 @@ def name_module_outputs(file: ModelFile, names: Sequence[str], options: Options)
     restore_names(graph, file.proto)
     tree = lower(graph, options, exported_modules(file.proto), [])
     assert tree.root.program
-    calls = [node.meta for node in tree.root.program.nodes() if node.op == "call_module"]
+    nodes = tree.root.program.nodes()
+    calls = [node.meta for node in nodes if node.op == "call_module" and node.target != program.OWN_LAYER]
     for name in dict.fromkeys(names):
         if name in values or not isinstance(name, str) or not name or tree.find(name) is None:
             continue

@@ -48,6 +48,7 @@ BUILDERS = {
     "resnet": resnet,
     "vgg": vgg,
     "convnext": convnext,
+    "vit": lambda: models.VisionTransformer(32, 8, num_layers=2, num_heads=2, hidden_dim=16, mlp_dim=24),
     "unet": UNet,
     "bert": lambda: Encoder("bert"),
     "deep bert": lambda: Encoder("bert", layers=12),
@@ -59,7 +60,7 @@ BUILDERS = {
 
 def arguments(name, device="cpu", batch=3):
     generator = torch.Generator().manual_seed(batch)
-    if name in ("resnet", "vgg", "convnext", "unet"):
+    if name in ("resnet", "vgg", "convnext", "vit", "unet"):
         given = [torch.randn(batch, 3, 32, 32, generator=generator), torch.rand(batch, generator=generator)]
         return tuple(x.to(device) for x in given[: 1 + (name == "unet")])
     ids = torch.randint(3, 60, (batch, 4 + batch), generator=generator)

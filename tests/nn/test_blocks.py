@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import onnx_mps
 from onnx_mps.lowering.program import PATH
 from tests import zoo
+from tests.graphs import run_onnxruntime
 from tests.nn.models import EXPORTERS, assert_close, export
 from tests.nn.originals import arguments, pair
 
@@ -336,3 +337,20 @@ def test_layers_that_are_compiled_one_by_one_share_their_graph():
         layer.compile(backend=backend, fullgraph=True)
     assert_close(module(*arguments("bert")), expected)
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_a_chain_with_named_children_is_sequential(exporter):
+    module, model = pair("vit", exporter)
+    for each in (module, model):
+        each.encoder.layers = each.encoder.layers[1:]
+    assert_close(module(*arguments("vit")), model(*arguments("vit")))
+
+
+def test_a_norm_that_permutes_can_be_an_output_and_be_replaced_and_saved(path):
+    (module, model), (x,) = pair("convnext"), arguments("convnext")
+    assert isinstance(module.features[0][1], nn.LayerNorm)
+    assert_close(pair("convnext", outputs="features.0.1")[0](x), model.features[0](x))
+    module.features[0][1] = model.features[0][1] = nn.GroupNorm(2, 8)
+    onnx_mps.save_onnx(module, path, example_inputs=x[:2])
+    assert_close(torch.from_numpy(run_onnxruntime(path, {"x0": x.numpy()})[0]), model(x))
