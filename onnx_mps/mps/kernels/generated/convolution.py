@@ -47,7 +47,8 @@ def fuse_convolution(chain: Chain, convolution: Layer) -> Callable[..., Tensor]:
     plans, numbers, pointwise = plans_for("convolution", chain), chain.numbers, fuse_pointwise(chain)
 
     def convolution_and_pointwise(layer: Any, x: Tensor, *operands: Tensor, types: Types = None) -> Tensor:
-        if x.is_mps and type(layer) is kind and not is_watched(layer) and layer.padding_mode == "zeros":
+        is_ours = x.is_mps and type(layer) is kind and (chain.steps or not _is_surely_heavy(layer, x))
+        if is_ours and not is_watched(layer) and layer.padding_mode == "zeros":
             weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
             weights = (weight,) if bias is None else (weight, bias)
             if weight is not None and (tensors := signature((x, *weights, *operands), types)):
@@ -57,9 +58,17 @@ def fuse_convolution(chain: Chain, convolution: Layer) -> Callable[..., Tensor]:
                     plan = remember(plans, key, _prepare(chain, x, weights, geometry, operands, types) or False)
                 if plan:
                     return _run(plan, numbers, x, weights, geometry, operands)
-        return pointwise(call(layer, x), *operands, types=types)
+        return pointwise(call(layer, x), *operands, types=types) if chain.steps else call(layer, x)
 
     return convolution_and_pointwise
+
+
+def _is_surely_heavy(layer: Any, x: Tensor) -> bool:
+    """A quick estimate, which spares a large convolution with no chain the search for a plan."""
+    if layer.groups > 1 or type(layer.stride) is not tuple or torch.compiler.is_compiling():
+        return False
+    products = x.numel() * layer.out_channels * math.prod(layer.kernel_size) // math.prod(layer.stride)
+    return type(products) is int and products > 2 * _MOST_PRODUCTS  # a tracer's sizes are no ints
 
 
 def _run(
