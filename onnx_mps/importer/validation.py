@@ -113,7 +113,8 @@ def _rules(schema: OpSchema | None, operator: Operator | None) -> _Rules:
         attributes = [name for name, formal in signature.attributes.items() if formal.required] if signature else []
         inputs = [p.name if p.required and not p.optional else None for p in signature.inputs] if signature else []
         return _Rules(operator is not None, types, attributes, inputs, None)
-    types |= {name: {formal.type.value} for name, formal in schema.attributes.items()}
+    declared: Mapping[str, Any] = schema.attributes
+    types |= {name: {int(formal.type)} for name, formal in declared.items()}
     attributes = [name for name, formal in schema.attributes.items() if formal.required]
     options = OpSchema.FormalParameterOption
     inputs = [None if formal.option == options.Optional else formal.name for formal in schema.inputs]

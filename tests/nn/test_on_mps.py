@@ -10,6 +10,7 @@ import torch
 from onnx import helper
 
 import onnx_mps
+from onnx_mps.mps.kernels.kernel import checked_or_warn
 from onnx_mps.testing import presenting
 from tests.graphs import make_model
 
@@ -52,6 +53,12 @@ def test_a_session_names_a_bad_token(counts):
     model = make_model([node], {"ids": IDS}, ["y"], {"words": np.ones((50, 4), np.float32)})
     with pytest.raises(onnx_mps.ExecutionError, match=r"'lookup'.* input 'ids'"):
         onnx_mps.InferenceSession(model.SerializeToString()).run(None, {"ids": IDS + 60})
+
+
+def test_a_shaders_first_probe_does_not_swallow_a_bad_index(counts):
+    torch.ones(3, device="mps")[torch.tensor([5]).to("mps")]
+    with pytest.raises(torch.AcceleratorError, match="index 5"):
+        checked_or_warn(lambda: torch.ones(1, device="mps").item(), "probed", torch.float32)
 
 
 def test_a_sequence_that_is_too_long_is_named(counts):

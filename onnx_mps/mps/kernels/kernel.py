@@ -159,6 +159,9 @@ class MetalKernel:
 
 def checked_or_warn(build: Callable[[], Built], name: str, dtype: torch.dtype) -> Built | None:
     """What `build` gives, which compiles and probes a shader. If that raises: None, after a warning."""
+    # The probe waits for the device. An error left by earlier work, such as a bad index, must not pass for its own.
+    if torch.backends.mps.is_available():
+        torch.mps.synchronize()
     try:
         # A new thread is free of the caller's autocast, default device, tracers and transforms.
         with ThreadPoolExecutor(1, PROBE_THREAD) as clean:
