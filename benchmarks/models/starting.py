@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import statistics
 from collections.abc import Iterator
 from functools import partial
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 
 from benchmarks.kernels import mac_path
 from benchmarks.models.contenders import CONVERTERS
-from benchmarks.models.timing import Row, seconds_of
+from benchmarks.models.timing import Row, Step, seconds_of
 
 _LOADS = 3
 
@@ -22,7 +23,7 @@ _LOADS = 3
 def measure_start(path: Path, arrays: list[np.ndarray], contender: str, device: str) -> Iterator[Row]:
     """For a process that has compiled no shader yet."""
     load, session = partial(CONVERTERS[contender], path), partial(onnxruntime.InferenceSession, path)
-    ours, theirs = map(statistics.median, zip(*[(seconds_of(load), seconds_of(session)) for _ in range(_LOADS)]))
+    ours, theirs = map(statistics.median, zip(*[(_from_rest(load), _from_rest(session)) for _ in range(_LOADS)]))
     module, inputs = load().to(device), [torch.from_numpy(x).to(device) for x in arrays]
     with torch.no_grad():
         # The GPU's own libraries start at their first use, whichever model that is.
@@ -31,3 +32,9 @@ def measure_start(path: Path, arrays: list[np.ndarray], contender: str, device: 
         first_call = seconds_of(partial(module, *inputs))
     times = {"load_s": ours, "session_s": theirs, "first_call_s": first_call}
     yield {"task": "start", "contender": contender, "shaders": len(mac_path.compiled)} | times
+
+
+def _from_rest(step: Step) -> float:
+    """Without the garbage that the step before left."""
+    gc.collect()
+    return seconds_of(step)
