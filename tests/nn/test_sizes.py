@@ -208,3 +208,14 @@ def test_rows_and_counts_that_depend_on_the_data_are_joined():
               row = Squeeze(x, zero)  places = NonZero(row)  found = Transpose(places)  count = Shape<end=1>(found) }"""
     found, count = onnx_mps.load(parsed(text, zero=[0]))(torch.tensor([[1.0, 0, 0], [0, 1, 1]]))
     assert (found.tolist(), count.tolist()) == ([[0], [1], [2]], [1, 2])
+
+
+def test_a_class_token_and_its_position_accumulate_their_own_gradients():
+    text = """g(float[1,2,4] x) => (y) {
+              tokens = Concat<axis=1>(token, x)  positions = Concat<axis=1>(first, rest)
+              y = Add(tokens, positions) }"""
+    model = parsed(text, token=normal(1, 1, 4), first=normal(1, 1, 4), rest=normal(1, 2, 4))
+    module = onnx_mps.load(model, roles={"*": "parameter"})
+    for count in (1, 1, 3):
+        (module(torch.ones(count, 2, 4)) * 2).sum().backward()
+    assert [weight.grad.unique().tolist() for weight in module.parameters()] == [[10]] * 3

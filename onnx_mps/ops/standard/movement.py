@@ -22,6 +22,10 @@ _FAR = 2**40
 
 @op("Concat", moves=("inputs",))
 def concat(*inputs: Tensor, axis: int) -> Tensor:
+    if torch.is_grad_enabled() and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        # Backward hands out views, which torch keeps as `.grad`. Two weights that meet in a sum, as a class token and
+        # its position do, would share that memory, and each would then accumulate the other's gradients too.
+        inputs = tuple(x * 1 if isinstance(x, torch.nn.Parameter) and x.requires_grad else x for x in inputs)
     try:
         return torch.cat(inputs, axis)
     except RuntimeError:
