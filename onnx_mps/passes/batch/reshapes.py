@@ -110,6 +110,7 @@ def unsqueeze(step: Step) -> Layout:
 def squeeze(step: Step) -> Layout:
     step.only(0)
     layout, shape, named = step.layouts[0], step.shape(0), step.argument("axes", 1)
+    named = None if named in ([], ()) else named  # as the operator reads an empty list
     # An open size is taken not to be 1 if the example's is not: the nodes that follow rely on their input's rank.
     example = step.plan.example.shape(step.node.present_inputs[0]) or ()
     if named is None and not all(size == 1 or (isinstance(n, int) and n != 1) for size, n in zip(shape, example)):
