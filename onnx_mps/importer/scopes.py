@@ -39,7 +39,7 @@ class ExportedModules:
 
 def exported_modules(model: ModelProto) -> ExportedModules:
     recorded = {(_entry(node, _SCOPES), _entry(node, _CLASSES)) for node in walk(model.graph.node)}
-    classes = {}
+    classes: dict[str, str] = {}
     for scopes, kinds in recorded:
         classes.update(zip(_quoted(scopes)[:-1], _quoted(kinds)))
     from_pytorch = model.producer_name == "pytorch"

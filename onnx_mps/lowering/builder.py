@@ -217,7 +217,7 @@ class GraphBuilder:
         held = self._held[value]
         if side == HOST:
             return self._to_host(next(iter(held.values())), value, given=AS_GIVEN in held)
-        is_read_wide = AS_GIVEN in held and not self.shared.precision.wide.isdisjoint(value.users)  # type: ignore[arg-type]
+        is_read_wide = AS_GIVEN in held and not self.shared.precision.wide.isdisjoint(value.users)
         if side == DEVICE and side_for(value, WIDE) == WIDE and (WIDE in held or is_read_wide):
             narrow = runtime.narrow_mask if value in self.shared.precision.masks else runtime.narrow
             wide = self.tensor(value, WIDE)

@@ -47,7 +47,7 @@ def lower(graph: Graph, options: Options, exported: ExportedModules, settings: l
     arrange(tree, set(map(scopes.path, exported.called)), scopes.classes)
 
     # They would keep the graph alive, and through it the file.
-    for node in tree.root.program.nodes() if tree.root.program else ():
+    for step in tree.root.program.nodes() if tree.root.program else ():
         for key in SCRATCH_KEYS:
-            node.meta.pop(key, None)
+            step.meta.pop(key, None)
     return tree

@@ -62,9 +62,8 @@ class Scopes:
         paths: list[str] = []
         for path in map(self.path, stack):
             layers = filter(None, map(self._layer_at, (*ancestors(path), path)))
-            if path in self._emptied or not all(
-                self._norm_blocks and "Norm" in layer.kind.__name__ for layer in layers
-            ):
+            may_be_block = all(self._norm_blocks and "Norm" in layer.kind.__name__ for layer in layers)
+            if path in self._emptied or not may_be_block:
                 break
             if path and (not paths or is_under(path, paths[-1])):
                 paths.append(path)

@@ -100,17 +100,14 @@ class Block(Part, fx.GraphModule):
         self._onnx_bodies = {number: Code(body) for number, body in program.bodies.items()}
         self._onnx_unedited = None if edited else self._onnx_code
         reads_anchors = any(node.op == "get_attr" and node.target in ANCHORS.values() for node in program.own_nodes())
-        if (reads_anchors or program.constants or not self._onnx_path) and ANCHORS[
-            TensorProto.FLOAT
-        ] not in self._buffers:
+        needs_anchors = reads_anchors or program.constants or not self._onnx_path
+        if needs_anchors and self._buffers.keys().isdisjoint(ANCHORS.values()):
             self._buffers.update(anchors())
         for name, constant in program.constants.items():
-            anchor = self._buffers[ANCHORS[_CODES_BY_DTYPE.get(constant.tensor.dtype, TensorProto.FLOAT)]]
-            assert anchor is not None
-            is_converted = constant.tensor.dtype in _CODES_BY_DTYPE
-            self._buffers[name] = constant_as(
-                constant, anchor.device, (anchor if is_converted else constant.tensor).dtype
-            )
+            # A constant that is no float takes only the anchor's device.
+            anchor = self.get_buffer(ANCHORS[_CODES_BY_DTYPE.get(constant.tensor.dtype, TensorProto.FLOAT)])
+            dtype = anchor.dtype if constant.tensor.dtype in _CODES_BY_DTYPE else constant.tensor.dtype
+            self._buffers[name] = constant_as(constant, anchor.device, dtype)
         self._non_persistent_buffers_set |= self._buffers.keys() & {*ANCHORS.values(), *program.constants}
 
     @property
@@ -129,8 +126,8 @@ class Block(Part, fx.GraphModule):
     @property
     def graph(self) -> fx.Graph:
         if "_graph" not in vars(self):
-            graph, copies = fx.Graph(), {}  # type: ignore[var-annotated]
-            graph.output(graph.graph_copy(self._onnx_program.graph, copies))
+            graph = fx.Graph()
+            graph.output(graph.graph_copy(self._onnx_program.graph, {}))
             self._onnx_own(graph)
         return self._graph
 

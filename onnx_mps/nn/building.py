@@ -57,7 +57,10 @@ class _Builder:
         module._modules.update((name, self.module(child, join(path, name))) for name, child in entry.children.items())
         for name, value in entry.weights.items():
             tensor = self._tensor(value, module, name)
-            (module._parameters if isinstance(tensor, nn.Parameter) else module._buffers)[name] = tensor  # type: ignore[index]
+            if isinstance(tensor, nn.Parameter):
+                module._parameters[name] = tensor
+            else:
+                module._buffers[name] = tensor
         return module
 
     def _block(self, entry: Entry, path: str) -> Block:

@@ -63,7 +63,8 @@ class Code:
         return self.source == other.source and self._globals == other._globals
 
     def _statements(self) -> list[str]:
-        statements, read_later = [], set()  # type: ignore[var-annotated]
+        statements: list[str] = []
+        read_later: set[fx.Node] = set()
         for nodes in reversed(self.lines[1:]):
             first, last = nodes[0], nodes[-1]
             done = [node for node in first.all_input_nodes if node not in read_later]

@@ -189,5 +189,5 @@ class Numbered(Part):
     __delitem__ = __iadd__ = append = extend = insert = pop = _refuse_resizing
 
 
-class GroupList(Numbered, Group, nn.ModuleList):  # type: ignore[misc]
+class GroupList(Numbered, Group, nn.ModuleList):
     """A group whose children are numbered."""

@@ -23,7 +23,7 @@ def apply_to_tree(root: nn.Module, function: Callable[[Tensor], Tensor], recurse
         nn.Module._apply(root, function, recurse)
         return
     modules = list(root.modules()) if recurse else [root]
-    holders = defaultdict(list)
+    holders: dict[int, list[tuple[dict[str, Any], str]]] = defaultdict(list)
     for module in modules:
         for table in (module._parameters, module._buffers):
             for name in (name for name, tensor in table.items() if tensor is not None):

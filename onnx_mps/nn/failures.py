@@ -54,7 +54,8 @@ def explain(error: Exception, block: Block, given: Sequence[Any]) -> OnnxMpsErro
 
 def _failed_node(traceback: TracebackType | None, codes: list[Code]) -> tuple[fx.Node, Sequence[Any]] | None:
     """The innermost node that was running, and its arguments."""
-    found, in_turn = None, []  # type: ignore[var-annotated]
+    found: tuple[fx.Node, Sequence[Any]] | None = None
+    in_turn: list[fx.Node] = []
     while traceback is not None:
         frame = traceback.tb_frame
         if code := next((code for code in codes if code.function.__code__ is frame.f_code), None):

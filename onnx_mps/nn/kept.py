@@ -156,7 +156,7 @@ class KeptGraph:
             elif site not in weights and site not in self.kept and tensor.data_location == TensorProto.EXTERNAL:
                 self.kept[site] = tensor_bytes(tensor, file).numpy()
             for name in _PAYLOAD_FIELDS if site in weights or site in self.kept else ():
-                tensor.ClearField(name)  # type: ignore[arg-type]
+                tensor.ClearField(name)
         self.skeleton = file.proto.SerializeToString()
         state = module.state_dict(keep_vars=True)
         self.shapes = {path: tuple(state[path].shape) for path, _ in self.bindings}

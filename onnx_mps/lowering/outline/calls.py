@@ -42,6 +42,9 @@ class Call:
         """The calls that are running while this one is, outermost first."""
         return [*self.parent.chain(), self] if self.parent else [self]
 
+    def stack(self) -> Stack:
+        return tuple(call.path for call in self.chain() if call.path)
+
     def walk(self) -> Iterator[Call]:
         """Inner calls first."""
         for step in self.steps:
@@ -152,7 +155,7 @@ class Calls:
                 copy = node.graph.node_copy(node)
             inner = [twin.path + call.path.removeprefix(own.path) for call in callers[callers.index(own) + 1 :]]
             inner = list(takewhile(self._tree.can_be_block, inner))
-            copy.meta[STACK] = (*(call.path for call in twin.chain() if call.path), *inner)
+            copy.meta[STACK] = (*twin.stack(), *inner)
             self.owner[copy] = twin
             self.is_stale |= bool(inner)
             self._facts.add_copy(node, copy)

@@ -204,7 +204,8 @@ class Extractor:
 
 
 def _call_on_cycle(steps: list[Step], awaited: list[set[int]]) -> Call:
-    index, visited = next(index for index, sources in enumerate(awaited) if sources), {}  # type: ignore[var-annotated]
+    index = next(index for index, sources in enumerate(awaited) if sources)
+    visited: dict[int, int] = {}
     while index not in visited:
         visited[index] = len(visited)
         index = min(awaited[index])

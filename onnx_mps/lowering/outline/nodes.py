@@ -19,7 +19,7 @@ def measured_tensor(node: fx.Node) -> fx.Node | None:
 
 
 def _is_shape(node: fx.Node) -> bool:
-    return node.target is getattr and node.args[1] == "shape"
+    return node.target is getattr and node.args[1:] == ("shape",)
 
 
 class NodeFacts:

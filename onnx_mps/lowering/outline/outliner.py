@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
 
 from torch import fx
 
@@ -12,8 +11,8 @@ from onnx_mps.lowering import program
 from onnx_mps.lowering.builder import SOURCE, STACK
 from onnx_mps.lowering.layer_specs import LayerSpec
 from onnx_mps.lowering.outline.calls import Call, Calls, common_call
-from onnx_mps.lowering.outline.extract import CycleError, Extractor
-from onnx_mps.lowering.outline.nodes import NodeFacts, measured_tensor, repeated_work
+from onnx_mps.lowering.outline.extract import CycleError, Extractor, needs
+from onnx_mps.lowering.outline.nodes import NodeFacts, repeated_work
 from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.tree import Tree
 from onnx_mps.lowering.weightless import weightless_spec
@@ -24,7 +23,8 @@ Callee = Program | LayerSpec
 
 def outline(flat: Program, tree: Tree, exported: ExportedModules) -> dict[str, Callee]:
     """By path, the program of each block and the spec of each layer without weights. The root's path is empty."""
-    facts, inlined = NodeFacts([flat.graph, *flat.bodies.values()]), set()  # type: ignore[var-annotated]
+    facts = NodeFacts([flat.graph, *flat.bodies.values()])
+    inlined: set[str] = set()
     while True:
         attempt = _Attempt(flat, tree, exported, facts, inlined)
         if not attempt.failed and not attempt.is_stale:
@@ -65,7 +65,7 @@ class _Attempt:
         for call in inner:
             extractor = self._extract(call, calls, None)
             if spec := self._layer(call):
-                call.callee, call.inputs = spec, call.steps[0].args[:1]  # type: ignore[union-attr,assignment]
+                call.callee, call.inputs = spec, needs(call.steps[0])[:1]
             else:
                 call.callee = self._program(extractor.graph, call.path)
             self.callees[call.path].append(call.callee)
@@ -75,21 +75,28 @@ class _Attempt:
         while True:
             extractor = Extractor(call, calls, self.facts, self.copies)
             try:
-                extractor.extract() if flat is None else extractor.extract_root(flat)
+                if flat is None:
+                    extractor.extract()
+                else:
+                    extractor.extract_root(flat)
             except CycleError as cycle:
                 self.failed.add(cycle.call.path)
                 at = call.steps.index(cycle.call)
                 call.steps[at : at + 1] = cycle.call.steps
                 continue
             for size in extractor.hidden_sizes:
-                tensor = measured_tensor(size)
-                assert tensor is not None
-                self.facts.pin(size)
-                size.meta[STACK] = tuple(each.path for each in calls.owner[tensor].chain() if each.path)
-                tensor.append(size.args[0])  # type: ignore[arg-type]
-                size.args[0].append(size)  # type: ignore[union-attr]
-                self.is_stale = True
+                self._return_size(size, calls)
             return extractor
+
+    def _return_size(self, size: fx.Node, calls: Calls) -> None:
+        """Have a size read where its tensor is made, so that the next attempt makes it a result of that call."""
+        (shape,) = size.all_input_nodes
+        (tensor,) = shape.all_input_nodes
+        tensor.append(shape)
+        shape.append(size)
+        size.meta[STACK] = calls.owner[tensor].stack()
+        self.facts.pin(size)
+        self.is_stale = True
 
     def _layer(self, call: Call) -> LayerSpec | None:
         """A scope that runs one operator may be a stock layer."""
@@ -135,8 +142,12 @@ def _differ(first: Callee, others: list[Callee]) -> bool:
 def _fingerprint(callee: Callee) -> object:
     if not isinstance(callee, Program):
         return callee
-    rows: dict[fx.Node, Hashable] = {node: ("row", row) for row, node in enumerate(callee.own_nodes())}
+    rows: dict[fx.Node, tuple[str, int]] = {node: ("row", row) for row, node in enumerate(callee.own_nodes())}
     return [
-        (node.op, node.op == "placeholder" or node.target, *fx.node.map_arg((node.args, node.kwargs), rows.get))
+        (
+            node.op,
+            node.op == "placeholder" or node.target,
+            *fx.node.map_arg((node.args, node.kwargs), lambda read: rows[read]),
+        )
         for node in rows
     ]

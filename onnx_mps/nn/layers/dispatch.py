@@ -144,7 +144,7 @@ def _for_rank(rank: int) -> dict[str, Callable[..., Tensor]]:
 
 
 # Each gives NotImplemented for a setting that it leaves to the layer's own `forward`.
-_DIRECT: dict[type, Callable[..., Tensor]] = {
+_DIRECT: dict[type[nn.Module], Callable[..., Tensor]] = {
     nn.Linear: _linear,
     nn.Embedding: _embedding,
     nn.LayerNorm: _layer_norm,

@@ -24,7 +24,7 @@ def block_product(
     format: WeightFormat, x: Tensor, codes: Tensor, scale: Tensor, zero_point: Tensor | None, bias: Tensor | None
 ) -> Tensor | None:
     """What `quantized_product` gives for "nbits" weights without `g_idx`. None if the call is in any way unusual."""
-    tensors = (x, codes, scale) if zero_point is None else (x, codes, scale, zero_point)
+    tensors: tuple[Tensor, ...] = (x, codes, scale) if zero_point is None else (x, codes, scale, zero_point)
     if bias is not None:
         tensors += (bias,)
     if (kinds := signature(tensors, None)) is None:
