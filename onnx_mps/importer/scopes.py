@@ -52,7 +52,8 @@ def exported_modules(model: ModelProto) -> ExportedModules:
 
 
 def _entry(node: NodeProto, key: str) -> str:
-    return next((entry.value for entry in node.metadata_props if entry.key == key), "")
+    entries = node.metadata_props
+    return next((entry.value for entry in entries if entry.key == key), "") if entries else ""
 
 
 def _quoted(text: str) -> list[str]:
@@ -61,7 +62,7 @@ def _quoted(text: str) -> list[str]:
 
 def stack_of(node: NodeProto) -> Stack | None:
     """None if the file does not say, as for the nodes that an optimiser has added."""
-    if scopes := _quoted(_entry(node, _SCOPES)):
+    if node.metadata_props and (scopes := _quoted(_entry(node, _SCOPES))):
         return None if scopes[0] else _nested(scopes[1:-1])
     return stack_of_name(node.name) if "/" in node.name else None
 

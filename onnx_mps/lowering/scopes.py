@@ -8,7 +8,6 @@ from collections.abc import Iterable
 
 from onnx_mps.importer.scopes import ExportedModules, Stack
 from onnx_mps.ir import Graph, Node
-from onnx_mps.lowering.layer_specs import LayerSpec
 from onnx_mps.lowering.tree import Tree, is_under
 
 _LATER_CALL = re.compile(r"(.+)_\d+")
@@ -22,6 +21,7 @@ class Scopes:
 
     def __init__(self, graph: Graph, tree: Tree, exported: ExportedModules, norm_blocks: bool = True) -> None:
         self._tree, self._norm_blocks = tree, norm_blocks
+        self._layers = {path: entry.layer for path, entry in tree.root.walk() if entry.layer}
         self._full_paths: dict[str, list[str]] = {}
         self._placed: dict[str, str] = {}
         nodes = [node for node in graph.walk() if node.stack]
@@ -33,7 +33,7 @@ class Scopes:
         self._emptied = {path for node in nodes if node in tree.calls for path in self._without_its_layer(node)}
         self._stacks = {stack: self._blocks_of(stack) for stack in {node.stack for node in nodes}} | {(): ()}
         beside_layers = {self._stacks[node.stack] for node in nodes if node not in tree.calls and _is_work(node)}
-        self._blocks = {path for stack in self._stacks.values() for path in stack if not self._layer_at(path)}
+        self._blocks = {path for stack in self._stacks.values() for path in stack if path not in self._layers}
         self._blocks |= {path for stack in beside_layers for path in stack}
         self._stacks = {raw: tuple(p for p in stack if p in self._blocks) for raw, stack in self._stacks.items()}
 
@@ -61,17 +61,13 @@ class Scopes:
         """
         paths: list[str] = []
         for path in map(self.path, stack):
-            layers = filter(None, map(self._layer_at, (*ancestors(path), path)))
+            layers = filter(None, map(self._layers.get, (*ancestors(path), path)))
             may_be_block = all(self._norm_blocks and "Norm" in layer.kind.__name__ for layer in layers)
             if path in self._emptied or not may_be_block:
                 break
             if path and (not paths or is_under(path, paths[-1])):
                 paths.append(path)
         return tuple(paths)
-
-    def _layer_at(self, path: str) -> LayerSpec | None:
-        entry = self._tree.find(path)
-        return entry.layer if entry else None
 
     def _without_its_layer(self, node: Node) -> list[str]:
         """The scopes around a layer that hold no weights, since those are named otherwise. They would be mere parts."""
