@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from onnx_mps.errors import SaveError
+from onnx_mps.export.call_sites import chain_loaded_from, loaded_from
 from onnx_mps.export.calls import Call
 from onnx_mps.export.changes import refuse_missing_values, refuse_unsavable
 from onnx_mps.export.draft import Draft
@@ -25,7 +26,6 @@ from onnx_mps.export.loaded_modules import build_loaded
 from onnx_mps.export.own_modules import build_own
 from onnx_mps.export.pieces import Piece, Request
 from onnx_mps.export.refusal import ask_for_example, label
-from onnx_mps.export.sites import home_of, home_of_chain
 from onnx_mps.export.unwrapping import unwrapped
 from onnx_mps.mps.devices import present_devices
 
@@ -73,8 +73,8 @@ def current_model(module: nn.Module) -> Draft:
 
 def _build(request: Request) -> Piece:
     inner = unwrapped(request.module, request.path)
-    if home := home_of(inner) or (None if request.example else home_of_chain(inner)):
-        return build_loaded(request, home, _build)
+    if loaded_at := loaded_from(inner) or (None if request.example else chain_loaded_from(inner)):
+        return build_loaded(request, loaded_at, _build)
     if request.example is None:
         raise ask_for_example(f"{label(request.path)} is not a loaded model but a {type(inner).__name__}")
     return build_own(request, _build)

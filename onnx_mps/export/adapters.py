@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onnx_mps.export.call_sites import loaded_from
 from onnx_mps.export.refusal import label, refusal
-from onnx_mps.export.sites import home_of
 
 _TOLERANCE = 1e-4
 
@@ -31,7 +31,7 @@ def without_peft(wrapper: Any, path: str) -> nn.Module | None:
         return wrapper.base_model
     if isinstance(wrapper, BaseTuner):
         return wrapper.model
-    if isinstance(wrapper, BaseTunerLayer) and home_of(wrapper.get_base_layer()):
+    if isinstance(wrapper, BaseTunerLayer) and loaded_from(wrapper.get_base_layer()):
         return None  # merging would round the adapter away in the quantised weights
     if isinstance(wrapper, BaseTunerLayer):
         with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from onnx_mps.export.call_sites import Boundaries, CallSite
 from onnx_mps.export.grafting import add_node, attach, detach
 from onnx_mps.export.refusal import refusal
-from onnx_mps.export.sites import Boundaries, Site
 from onnx_mps.export.weight_data import weight_data
 from onnx_mps.ir import Binding, Graph, Value
 
@@ -25,7 +25,7 @@ def is_plain_lora(module: Any) -> bool:
     return type(module) in kinds and not module.merged and not module.lora_variant.keys() & set(module.active_adapters)
 
 
-def add_branches(adapters: Mapping[str, Any], sites: Sequence[Site], boundaries: Boundaries) -> None:
+def add_branches(adapters: Mapping[str, Any], sites: Sequence[CallSite], boundaries: Boundaries) -> None:
     for site in (site for site in sites if site.path in adapters):
         layer = adapters[site.path]
         active = [] if layer.disable_adapters else [name for name in layer.active_adapters if name in layer.scaling]
@@ -44,7 +44,7 @@ def add_branches(adapters: Mapping[str, Any], sites: Sequence[Site], boundaries:
 class _Branch:
     """Its layers are siblings of the adapted one, such as `query_lora_A`, which then still loads as a layer."""
 
-    def __init__(self, graph: Graph, site: Site, onnx_type: int) -> None:
+    def __init__(self, graph: Graph, site: CallSite, onnx_type: int) -> None:
         self.graph, self.path, self.onnx_type = graph, site.path, onnx_type
         *steps, last = site.path.split(".")
         self.name = last

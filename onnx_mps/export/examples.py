@@ -51,5 +51,5 @@ def wants_open_batch(request: Request, snapshot: Snapshot, graph: Graph) -> bool
     if not (request.path and request.example):
         return False
     tensors = request.example.tensors
-    fixed = fixed_axes(snapshot.modules[snapshot.home.path], request.example, graph, request.path)
+    fixed = fixed_axes(snapshot.modules[snapshot.loaded_at.path], request.example, graph, request.path)
     return any(axis == 0 and tensors[position].shape[0] != size for (position, axis), _, size in fixed)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from onnx_mps.export.call_sites import Boundaries
 from onnx_mps.export.grafting import add_node, attach, detach
-from onnx_mps.export.sites import Boundaries
 from onnx_mps.export.snapshot import Snapshot, takes_bias
 from onnx_mps.export.weight_data import weight_data
 from onnx_mps.export.weights import Weights

@@ -9,6 +9,7 @@ import torch
 
 from onnx_mps.export.batches import open_batch
 from onnx_mps.export.branches import add_branches
+from onnx_mps.export.call_sites import Boundaries, CallSite, LoadedFrom, call_sites_in
 from onnx_mps.export.examples import wants_open_batch
 from onnx_mps.export.grafting import extract, sort_nodes, tidy
 from onnx_mps.export.heads import Heads
@@ -18,7 +19,6 @@ from onnx_mps.export.ports import declare_block_inputs, name_block_ports
 from onnx_mps.export.refusal import label, refusal, refuse_any
 from onnx_mps.export.resizing import follow_channels, follow_views, mismatched_channels
 from onnx_mps.export.shapes import conflict_in, declare_again, downstream, infer_as_declared, shapes_in
-from onnx_mps.export.sites import Boundaries, Home, Site, sites_in
 from onnx_mps.export.snapshot import Snapshot
 from onnx_mps.export.splicing import Splicer
 from onnx_mps.export.weights import Weights
@@ -30,33 +30,35 @@ from onnx_mps.lowering.tree import is_under
 from onnx_mps.nn.running import fetch
 
 
-def build_loaded(request: Request, home: Home, build: Build) -> Piece:
-    site = _own_site(request, home)
-    code = site.callee if site else home.kept.lowered.programs[""]
-    snapshot = Snapshot(request.module, home, code, [site] if site else [], request.replaces)
+def build_loaded(request: Request, loaded_at: LoadedFrom, build: Build) -> Piece:
+    site = _own_site(request, loaded_at)
+    code = site.callee if site else loaded_at.kept.lowered.programs[""]
+    snapshot = Snapshot(request.module, loaded_at, code, [site] if site else [], request.replaces)
     if request.replaces:
         refuse_any([*snapshot.problems, *_bypassed_modules(snapshot)])
-    piece = _unedited(request, home, site)
+    piece = _unedited(request, loaded_at, site)
     if not request.dynamic_batch and wants_open_batch(request, snapshot, piece.model.graph):
         request = replace(request, dynamic_batch=True)
-        piece = _unedited(request, home, site)
+        piece = _unedited(request, loaded_at, site)
 
     weights = _edit(piece.model, snapshot, request, build)
     refuse_any(weights.missing(piece.model.graph))
     if site:
-        lift(piece.model.graph, home.path)
+        lift(piece.model.graph, loaded_at.path)
     if site and not request.path:
         if piece.is_tied:
-            raise refusal(f"{home.path!r} reads values of its file that are not its arguments; save a block around it")
+            raise refusal(
+                f"{loaded_at.path!r} reads values of its file that are not its arguments; save a block around it"
+            )
         name_block_ports(piece.model.graph)
     return piece
 
 
-def _unedited(request: Request, home: Home, site: Site | None) -> Piece:
+def _unedited(request: Request, loaded_at: LoadedFrom, site: CallSite | None) -> Piece:
     """The file's graph, or for a block, the part of it between the block's arguments and results."""
-    model = import_model(home.kept.file(), inline=bool(request.dynamic_batch or request.path or site))
+    model = import_model(loaded_at.kept.file(), inline=bool(request.dynamic_batch or request.path or site))
     if request.dynamic_batch:
-        open_batch(model, home.kept)
+        open_batch(model, loaded_at.kept)
     if site is None:
         return Piece(model)
     size_names = infer_as_declared(model.graph)
@@ -68,18 +70,20 @@ def _unedited(request: Request, home: Home, site: Site | None) -> Piece:
     return Piece(model, captured, is_tied=bool(others) or None in boundary.arguments)
 
 
-def _own_site(request: Request, home: Home) -> Site | None:
+def _own_site(request: Request, loaded_at: LoadedFrom) -> CallSite | None:
     """The call whose nodes stand for a block: the one at which it is being saved, or else its first."""
-    if request.slot and home == (request.slot.kept, request.slot.site.path):
+    if request.slot and loaded_at == (request.slot.kept, request.slot.site.path):
         return request.slot.site
-    return next((site for site in sites_in(home.kept.lowered.programs[""]) if site.path == home.path), None)
+    return next(
+        (site for site in call_sites_in(loaded_at.kept.lowered.programs[""]) if site.path == loaded_at.path), None
+    )
 
 
 def _bypassed_modules(snapshot: Snapshot) -> Iterator[str]:
     """Where the graph also reads a layer's weight directly, that reader misses what was put around the layer."""
     for path, reader in dict.fromkeys(snapshot.direct_reads()):
         owner = path.rpartition(".")[0]
-        if snapshot.is_replaced(reader) or not is_under(path, snapshot.home.path):
+        if snapshot.is_replaced(reader) or not is_under(path, snapshot.loaded_at.path):
             continue
         if snapshot.is_replaced(owner):
             yield f"the graph also reads {path!r} directly, so the module that holds it cannot be replaced"
@@ -105,7 +109,7 @@ def _edit(model: Model, snapshot: Snapshot, request: Request, build: Build) -> W
     before = shapes_in(graph)
 
     changed = _put_weights(weights, heads, boundaries, resized)
-    if request.path or snapshot.home.path:
+    if request.path or snapshot.loaded_at.path:
         weights.name_by_paths()
     add_branches(snapshot.adapters, snapshot.sites, boundaries)
     refuse_any(heads.stop_training())

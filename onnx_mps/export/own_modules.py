@@ -12,6 +12,7 @@ from onnx import ModelProto, helper
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from onnx_mps.export.call_sites import loaded_from
 from onnx_mps.export.calls import Axis, Call, evaluating, tensors_in
 from onnx_mps.export.grafting import converted, insert, tidy
 from onnx_mps.export.naming import adopt, stack_to
@@ -20,7 +21,6 @@ from onnx_mps.export.ports import declare_ports, fixed_axes, part_arguments
 from onnx_mps.export.probes import PartTakesOneSize, Probe, groups_of, probe, probe_sizes
 from onnx_mps.export.refusal import brief, label, refusal
 from onnx_mps.export.shapes import dimensions, infer_as_declared
-from onnx_mps.export.sites import home_of
 from onnx_mps.export.stand_ins import HostCopy, PartCall, Run
 from onnx_mps.export.tracing import DEFAULT_OPSET, HARNESSED, export_run
 from onnx_mps.export.unwrapping import unwrapped
@@ -56,7 +56,7 @@ def build_own(request: Request, build: Build) -> Piece:
 
 
 def _types_of_loaded_parts(module: nn.Module) -> set[int | None]:
-    lowered = [home.kept.lowered for home in filter(None, map(home_of, module.modules()))]
+    lowered = [loaded_at.kept.lowered for loaded_at in filter(None, map(loaded_from, module.modules()))]
     return {port.onnx_type for each in lowered for port in (*each.inputs, *each.outputs)}
 
 
@@ -137,8 +137,8 @@ def _join(model: Model, run: Run, pieces: list[Piece], request: Request) -> Piec
 
 
 def _is_in_its_slot(each: PartCall, call: Call, own: Call, request: Request) -> bool:
-    home = home_of(each.part)
-    return bool(request.slot and home and request.slot.suits(home)) and call == own
+    loaded_at = loaded_from(each.part)
+    return bool(request.slot and loaded_at and request.slot.suits(loaded_at)) and call == own
 
 
 def _as_value(argument: Any, formal: Value, path: str) -> Value | None:

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from onnx_mps.export.call_sites import CallSite, LoadedFrom
 from onnx_mps.export.calls import Axis, Call
 from onnx_mps.export.naming import lower_under
 from onnx_mps.export.refusal import refusal
-from onnx_mps.export.sites import Home, Site
 from onnx_mps.importer.scopes import Stack
 from onnx_mps.ir import Graph, Value
 from onnx_mps.ir.dtypes import TORCH_TYPES
@@ -26,15 +26,15 @@ class Slot:
     """A call in a loaded model at which a new module stands, and what the file has at its boundary."""
 
     kept: KeptGraph
-    site: Site
+    site: CallSite
     open_axes: frozenset[Axis]
     types: frozenset[int | None]
     opset: int
 
-    def suits(self, home: Home) -> bool:
-        """Whether a part from `home`, given this call's arguments, finds all else that it reads in the file."""
-        is_sibling = self.site.in_list and home.path.rpartition(".")[0] == self.site.path.rpartition(".")[0]
-        return home.kept is self.kept and (home.path == self.site.path or is_sibling)
+    def suits(self, loaded_at: LoadedFrom) -> bool:
+        """Whether a part from `loaded_at`, given this call's arguments, finds all else that it reads in the file."""
+        is_sibling = self.site.in_list and loaded_at.path.rpartition(".")[0] == self.site.path.rpartition(".")[0]
+        return loaded_at.kept is self.kept and (loaded_at.path == self.site.path or is_sibling)
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from onnx_mps.export.adapters import is_from_peft
 from onnx_mps.export.branches import is_plain_lora
+from onnx_mps.export.call_sites import CallSite, LoadedFrom, call_sites_in, loaded_from
 from onnx_mps.export.refusal import ask_for_example, label, refusal
-from onnx_mps.export.sites import Home, Site, home_of, sites_in
 from onnx_mps.export.unwrapping import own_children, own_weights, unwrapped
 from onnx_mps.importer.converters import CONVERTED
 from onnx_mps.lowering import program
@@ -44,10 +44,12 @@ class Snapshot:
     problems: the changes that nothing can express.
     """
 
-    def __init__(self, module: nn.Module, home: Home, code: Program | None, sites: list[Site], replaces: bool) -> None:
+    def __init__(
+        self, module: nn.Module, loaded_at: LoadedFrom, code: Program | None, sites: list[CallSite], replaces: bool
+    ) -> None:
         """Unless `replaces`, every module is taken for the one that was loaded in its place."""
-        self.kept, self.home, self.code, self._replaces = home.kept, home, code, replaces
-        self.sites = sites + (list(sites_in(code)) if code else [])
+        self.kept, self.loaded_at, self.code, self._replaces = loaded_at.kept, loaded_at, code, replaces
+        self.sites = sites + (list(call_sites_in(code)) if code else [])
         self.modules: dict[str, nn.Module] = {}
         self.weights: dict[str, Tensor] = {}
         self.adapters: dict[str, nn.Module] = {}
@@ -55,7 +57,7 @@ class Snapshot:
         self.lengths: dict[str, int] = {}
         self.problems: list[str] = []
         self.in_tree: dict[str, nn.Module] = {}
-        self._sites: dict[str, list[Site]] = defaultdict(list)
+        self._sites: dict[str, list[CallSite]] = defaultdict(list)
         for site in self.sites:
             self._sites[site.path].append(site)
         self._children: dict[str, dict[str, None]] = defaultdict(dict)
@@ -63,9 +65,9 @@ class Snapshot:
             while path:
                 path, _, name = path.rpartition(".")
                 self._children[path][name] = None
-        self._add(module, home.path)
+        self._add(module, loaded_at.path)
 
-    def sites_of(self, path: str) -> list[Site]:
+    def sites_of(self, path: str) -> list[CallSite]:
         return self._sites.get(path, [])
 
     def members(self, path: str) -> int:
@@ -74,11 +76,11 @@ class Snapshot:
 
     def replace(self, path: str, reason: str) -> None:
         """Where the file has no values at the module's boundary, the chain around it is new as a whole."""
-        if path == self.home.path:
-            raise (refusal if home_of(unwrapped(self.in_tree[path], path)) else ask_for_example)(reason)
+        if path == self.loaded_at.path:
+            raise (refusal if loaded_from(unwrapped(self.in_tree[path], path)) else ask_for_example)(reason)
         parent, sites = path.rpartition(".")[0], self.sites_of(path)
         is_bounded = all(site.has_own_results and all(site.reads[:1]) for site in sites)
-        if not is_bounded and parent != self.home.path and isinstance(self.modules.get(parent), nn.Sequential):
+        if not is_bounded and parent != self.loaded_at.path and isinstance(self.modules.get(parent), nn.Sequential):
             return self.replace(parent, reason)
         for table in (self.modules, self.weights, self.adapters, self.replaced, self.lengths):
             for inside in [each for each in table if each == path or is_under(each, path)]:
@@ -132,21 +134,21 @@ class Snapshot:
         """Why the file's nodes at `path` do not compute what the module does, if they do not."""
         kind = type_before_parametrizations(module)
         found = f"{label(path)} is a {kind.__module__}.{kind.__name__}"
-        if home_of(module) not in (None, (self.kept, path)) and (path in self.kept.layers or self.sites_of(path)):
+        if loaded_from(module) not in (None, (self.kept, path)) and (path in self.kept.layers or self.sites_of(path)):
             return f"{label(path)} was loaded elsewhere"
         if (layer := self.kept.layers.get(path)) is not None:
             stays_on = layer.training and module.training
             if layer.kind in ("Identity", "Dropout") and kind in _IDLE_IN_EVAL_MODE and not stays_on:
                 return ""
-            if not home_of(module) and f"{path}.weight_quantized" in self.kept.shapes:
+            if not loaded_from(module) and f"{path}.weight_quantized" in self.kept.shapes:
                 return f"{found}, but the file has a quantised {layer.kind} there"
-            if not home_of(module) and (kind is not getattr(nn, layer.kind) or path in self.kept.lowered.programs):
+            if not loaded_from(module) and (kind is not getattr(nn, layer.kind) or path in self.kept.lowered.programs):
                 return (
                     f"{found}, but the file has {'its own' if kind.__name__ == layer.kind else 'a'} {layer.kind} there"
                 )
             return next(_changed_settings(module, layer, path), "")
         callees = [site.callee for site in self.sites_of(path) if site.callee]
-        if not callees or home_of(module):
+        if not callees or loaded_from(module):
             return ""
         if kind not in (Sequential, nn.Sequential) or (chain := _chain(callees[0])) is None:
             return f"{found}, but the file has its own nodes there"
@@ -154,7 +156,7 @@ class Snapshot:
 
     def direct_reads(self) -> Iterator[tuple[str, str]]:
         """The weights that code reads without a layer's call: the path of each, and of the block that reads it."""
-        callers = [(self.home.path, self.code), *((site.path, site.callee) for site in self.sites)]
+        callers = [(self.loaded_at.path, self.code), *((site.path, site.callee) for site in self.sites)]
         for caller, code in callers:
             for node in code.own_nodes() if code else ():
                 if program.is_weight(node):

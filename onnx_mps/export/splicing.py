@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from onnx_mps.export.call_sites import Boundaries, Boundary, CallSite, loaded_from
 from onnx_mps.export.calls import Call, record_calls, tensors_in
 from onnx_mps.export.examples import at_declared_sizes
 from onnx_mps.export.grafting import attach, cone, converted, detach, insert, measure_instead, sort_nodes
@@ -16,7 +17,6 @@ from onnx_mps.export.naming import node_name, stack_to
 from onnx_mps.export.pieces import Build, Piece, Request, SharedWeights, Slot, absorb
 from onnx_mps.export.refusal import ask_for_example, brief, label, refusal
 from onnx_mps.export.shapes import infer_as_declared, numbers
-from onnx_mps.export.sites import Boundaries, Boundary, Site, home_of
 from onnx_mps.export.snapshot import Snapshot
 from onnx_mps.export.unwrapping import unwrapped
 from onnx_mps.importer.scopes import Stack, exported_modules
@@ -28,7 +28,7 @@ from onnx_mps.lowering.tree import is_under, join
 class _Step(NamedTuple):
     """The module at `path` runs at `site`, or with `follows`, on its result. With no module the site is skipped."""
 
-    site: Site
+    site: CallSite
     path: str
     module: nn.Module | None
     follows: bool = False
@@ -90,11 +90,13 @@ class Splicer:
         new = [step for step in steps if step.module is not None]
         example, path = self.request.example, self.request.path
         if example is None or not new:
-            own = [step for step in new if step.module is not None and not home_of(unwrapped(step.module, step.path))]
+            own = [
+                step for step in new if step.module is not None and not loaded_from(unwrapped(step.module, step.path))
+            ]
             if own:
                 raise ask_for_example(*dict.fromkeys(map(self._reason, own)))
             return [None] * len(steps)
-        part = self.snapshot.modules[self.snapshot.home.path]
+        part = self.snapshot.modules[self.snapshot.loaded_at.path]
         example = example.moved_to(part)
         expected = Counter(step.module for step in new if step.module is not None)
         try:
@@ -152,8 +154,8 @@ class Splicer:
         slot = Slot(self.snapshot.kept, step.site, frozenset(open_axes), types, self.model.opsets[""])
         path = join(self.request.path, self._relative(step.path))
         piece = self.build(replace(self.request, module=module, example=call, path=path, slot=slot))
-        home = home_of(unwrapped(module, path))
-        if home and piece.is_tied and not slot.suits(home):
+        loaded_at = loaded_from(unwrapped(module, path))
+        if loaded_at and piece.is_tied and not slot.suits(loaded_at):
             raise refusal(
                 f"{path!r} reads values of its file besides its arguments, so it can only be saved in its place"
             )
@@ -170,7 +172,7 @@ class Splicer:
     ) -> list[Value | None]:
         assert step.module is not None
         inner, stack = piece.model.graph, self._stack(step.path, number)
-        given = arguments if home_of(unwrapped(step.module, step.path)) else _tensor_arguments(arguments, call)
+        given = arguments if loaded_from(unwrapped(step.module, step.path)) else _tensor_arguments(arguments, call)
         formals = [formal for formal in inner.inputs if formal not in piece.captured]
         given = [*given, *[None] * len(formals)][: len(formals)]
         given += [boundary.visible.get(name) for name in piece.captured.values()]
@@ -181,16 +183,16 @@ class Splicer:
         return list(insert(boundary.graph, inner, given, node_name(stack, "Cast")))
 
     def _relative(self, path: str) -> str:
-        return path.removeprefix(f"{self.snapshot.home.path}.") if self.snapshot.home.path else path
+        return path.removeprefix(f"{self.snapshot.loaded_at.path}.") if self.snapshot.loaded_at.path else path
 
     def _stack(self, path: str, number: int) -> Stack:
         """Counted from the whole model, as the nodes around it are."""
-        home = self.snapshot.home.path
-        stack = [join(home, each) for each in stack_to(self.snapshot.modules[home], self._relative(path))]
+        loaded_at = self.snapshot.loaded_at.path
+        stack = [join(loaded_at, each) for each in stack_to(self.snapshot.modules[loaded_at], self._relative(path))]
         has_weights = any(True for _ in self.snapshot.replaced[path].module.parameters()) if number else False
         if number and not has_weights and exported_modules(self.model.header).numbers_calls:
             stack[-1] += f"_{number}"
-        return (home, *stack) if home else tuple(stack)
+        return (loaded_at, *stack) if loaded_at else tuple(stack)
 
 
 def _can_be(sizes: tuple[int | None, ...], tensor: Tensor) -> bool:

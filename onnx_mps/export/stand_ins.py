@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from onnx_mps.export.call_sites import loaded_from
 from onnx_mps.export.calls import Call, tensors_in, with_tensors
-from onnx_mps.export.sites import home_of
 from onnx_mps.export.unwrapping import unwrapped
 from onnx_mps.lowering.tree import join
 from onnx_mps.nn.containers import Sequential
@@ -78,7 +78,7 @@ class HostCopy:
         if id(module) in self._memo:
             return
         self._originals.append(inner := unwrapped(module, path))
-        if home_of(inner):
+        if loaded_from(inner):
             self._memo[id(module)] = _StandIn(inner, path, self)
         elif inner is not module:
             self._memo[id(module)] = self.copy(inner, path)

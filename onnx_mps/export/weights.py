@@ -10,9 +10,9 @@ import torch
 from onnx import TensorProto
 from torch import Tensor, nn
 
+from onnx_mps.export.call_sites import Boundaries
 from onnx_mps.export.grafting import add_node, cone
 from onnx_mps.export.refusal import refusal, refuse_any
-from onnx_mps.export.sites import Boundaries
 from onnx_mps.export.snapshot import Snapshot, takes_bias
 from onnx_mps.export.weight_data import weight_data
 from onnx_mps.ir import Binding, Graph, Role, Value

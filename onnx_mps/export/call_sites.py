@@ -17,28 +17,28 @@ from onnx_mps.lowering.program import Program
 from onnx_mps.nn.kept import KeptGraph
 
 
-class Home(NamedTuple):
+class LoadedFrom(NamedTuple):
     """The place at which a model, a block or a quantised layer was loaded. It keeps it when it is copied or moved."""
 
     kept: KeptGraph
     path: str
 
 
-def home_of(module: nn.Module) -> Home | None:
+def loaded_from(module: nn.Module) -> LoadedFrom | None:
     state = vars(module)
-    return Home(state["_onnx_kept"], state["_onnx_path"]) if "_onnx_kept" in state else None
+    return LoadedFrom(state["_onnx_kept"], state["_onnx_path"]) if "_onnx_kept" in state else None
 
 
-def home_of_chain(module: nn.Module) -> Home | None:
+def chain_loaded_from(module: nn.Module) -> LoadedFrom | None:
     """Where a Sequential was loaded. Users edit those freely, so it says nothing about its children now."""
     place = vars(module).get("_onnx_loaded_at")
-    return place and Home(*place)
+    return place and LoadedFrom(*place)
 
 
 Branch = tuple[Origin, str]
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     """One call of the module at `path`. Values go by their names in the file, which are empty where it has none.
 
     origin: for a layer, the file's node that gives its result.
@@ -61,7 +61,7 @@ class Site(NamedTuple):
         return bool(self.gives) and all(name and name not in self.reads for name in self.gives)
 
 
-def sites_in(code: Program, outer: Branch | None = None) -> Iterator[Site]:
+def call_sites_in(code: Program, outer: Branch | None = None) -> Iterator[CallSite]:
     """In running order, each block before the modules that it calls."""
     branches = {
         code.bodies[number]: (origin, name)
@@ -76,13 +76,13 @@ def sites_in(code: Program, outer: Branch | None = None) -> Iterator[Site]:
         if node.op == "call_module" and program.PATH in node.meta:
             yield _site(node)._replace(branch=branch)
         if program.CALLEE in node.meta:
-            yield from sites_in(node.meta[program.CALLEE], branch)
+            yield from call_sites_in(node.meta[program.CALLEE], branch)
 
 
-def _site(node: fx.Node) -> Site:
+def _site(node: fx.Node) -> CallSite:
     get = node.meta.get
     origin = next(iter(program.origins_of(node)), None)
-    return Site(
+    return CallSite(
         get(program.PATH, ""),
         get(program.READS, ()),
         get(program.GIVES, ()),
@@ -111,18 +111,18 @@ class Boundaries:
             for node in (node for node in holder.nodes if node.origins):
                 self._nodes[node.origins[0]].append((holder, node))
 
-    def node(self, site: Site) -> tuple[Graph, Node] | None:
+    def node(self, site: CallSite) -> tuple[Graph, Node] | None:
         """The node that gives a layer's result, with its graph. None if it is inside a function."""
         found = self._nodes.get(site.origin, []) if site.origin else []
         if len(found) > 1:
             found = [(graph, node) for graph, node in found if self._is_branch_of(site, graph)]
         return found[0] if len(found) == 1 else None
 
-    def _is_branch_of(self, site: Site, graph: Graph) -> bool:
+    def _is_branch_of(self, site: CallSite, graph: Graph) -> bool:
         switches = self._nodes.get(site.branch[0], []) if site.branch else []
         return bool(site.branch and len(switches) == 1 and switches[0][1].subgraphs.get(site.branch[1]) is graph)
 
-    def find(self, site: Site) -> Boundary | None:
+    def find(self, site: CallSite) -> Boundary | None:
         """None if a result is not in the file, or only inside a function, or cannot be told from its namesakes.
 
         Where a quantised layer has no floats at its ends, this adds them to the graph.
