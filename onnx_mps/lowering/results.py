@@ -24,7 +24,7 @@ def results_of(builder: GraphBuilder, outputs: list[Value]) -> list[fx.Node]:
         # Blocks share their work on anything but weights as the model runs. None stands for all of that.
         keys = [source if source in builder.shared.precision.learned else None for source in sources]
         others = list(dict.fromkeys(other for source in keys for other in holders.get(source, ())))
-        if any(source.data is not None for source in sources):
+        if any(source.data is not None for source in sources) or any(map(_may_be_table, sources[1:])):
             result = builder.call(runtime.copy_of, result)
         elif others or value.facts.containers:
             result = builder.call(runtime.apart_from, result, others)
@@ -34,8 +34,24 @@ def results_of(builder: GraphBuilder, outputs: list[Value]) -> list[fx.Node]:
     return results
 
 
+def _may_be_table(value: Value) -> bool:
+    """Whether it follows from sizes and constants alone, so that `nn/fusion` may keep it for the next call."""
+    seen, pending = {value}, [value]
+    while pending:
+        source = pending.pop()
+        if source.is_constant or source.facts.contents is not None:
+            continue
+        if source.producer is None:
+            return False
+        if source.producer.kind not in ("Shape", "Size"):
+            new = set(source.producer.present_inputs) - seen
+            seen |= new
+            pending += new
+    return True
+
+
 def _possible_sources(builder: GraphBuilder, result: Value) -> list[Value]:
-    """The values whose memory the result may share, itself included."""
+    """The values whose memory the result may share, itself first."""
     found, pending = {result: None}, [result]
     while pending:
         node = pending.pop().producer

@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import pytest
 import torch
 
 import onnx_mps
@@ -62,3 +63,25 @@ def test_a_table_that_is_returned_belongs_to_the_caller(device):
 def test_random_numbers_are_drawn_anew(device):
     module, x = onnx_mps.load(model("y = Add(x, RandomUniformLike(p))")).to(device), torch.zeros(1, 30, device=device)
     assert not torch.equal(module(x), module(x))
+
+
+@pytest.mark.parametrize("view", ["Slice(t, [0], n)", "Reshape(t, n)", "Expand(t, n)", "Dropout(t)"])
+def test_a_view_of_a_table_belongs_to_the_caller_too(view, device):
+    feeds = {"x": random(2, 5), "n": np.array([5])}
+    file = model_of(f"{POSITIONS}; t = Sqrt(p); y = {view}", feeds, {"zero": np.array(0), "one": np.array(1)})
+    module, expected = onnx_mps.load(file).to(device), run_onnxruntime(file, feeds)
+    first, second = module(**feeds), module(**feeds)
+    first.zero_()
+    assert_same([second.cpu().numpy()], expected)
+    module.run_numpy(feeds)[0].fill(0)
+    assert_same(module.run_numpy(feeds), expected)
+
+
+def test_a_table_follows_an_edit_of_its_constant(device):
+    stored = {"zero": np.array(0), "one": np.array(1), "c": np.array([[1], [2], [3]], np.int32)}
+    file = model_of(f"{POSITIONS}; y = Add(x, Cast<to=1>(Mul(Cast<to=6>(p), c)))", {"x": random(3, 5)}, stored)
+    module, x = onnx_mps.load(file).to(device), torch.zeros(3, 5, device=device)
+    before = module(x)
+    (constant,) = (buffer for buffer in module.buffers() if buffer.numel() == 3)
+    constant.mul_(2)
+    assert torch.equal(module(x), 2 * before)

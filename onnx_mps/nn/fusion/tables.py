@@ -57,14 +57,15 @@ class Remembered:
             return self.code.function(None, *arguments)
         learning = torch.is_grad_enabled()
         key, last = (learning, *map(id, arguments[: self.objects]), *arguments[self.objects :]), self._last
-        # A hook may have changed a table in place.
+        # A table or a constant may have been changed in place, as by a hook.
         if last and last.key == key and last.versions == [x._version for x in last.tensors]:
             return last.results
         # Tensors of inference mode have no versions.
         with torch.inference_mode(False), torch.set_grad_enabled(learning):
             results = self.code.function(None, *arguments)
         tensors = [x for x in (*arguments[self.constants :], *results) if isinstance(x, Tensor)]
-        self._last = _Call(key, arguments, results, tensors, [x._version for x in tensors]) if _keeps(tensors) else None
+        watched = tensors + [x for x in arguments[: self.constants] if isinstance(x, Tensor) and not x.is_inference()]
+        self._last = _Call(key, arguments, results, watched, [x._version for x in watched]) if _keeps(tensors) else None
         return results
 
 
