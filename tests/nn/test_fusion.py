@@ -320,3 +320,12 @@ def test_the_templates_compile_for_cuda_and_pass_the_lint(sources):
     assert len(sources) == 3
     for source in sources:
         assert not lint_shader(source) and b"strided_" in compile_cubin(source, "sm_90")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("compared", ["x", "Max(x, 0.1)"])
+def test_halves_are_compared_with_a_number_as_halves(compared, dtype, counts):
+    x = np.array([0.1, 0.2, 0.1], np.float32)
+    module = onnx_mps.load(model_of(f"y = Where(Equal({compared}, 0.1), 2.0, Mul(x, 0.0))", {"x": x})).to("mps", dtype)
+    assert module(x).tolist() == [2, 0, 2]
+    assert counts.launches["strided_pointwise"]

@@ -89,6 +89,15 @@ class Chain:
         return tuple(value.dtype for value in values)
 
 
+def compared_in(step: Step, dtypes: Sequence[torch.dtype], slot: int) -> torch.dtype | None:
+    """The half-precision type whose values the step at `slot` compares, if it does.
+
+    Its operands must be rounded to that type, or a tensor of 0.1 would not equal the number 0.1.
+    """
+    read = {dtypes[each.index] for each in step.variables.values() if isinstance(each, Slot)}
+    return read.pop() if dtypes[slot] == torch.bool and read in ({torch.float16}, {torch.bfloat16}) else None
+
+
 def _structure(step: Step) -> Hashable:
     wiring = tuple((name, meaning if isinstance(meaning, Slot) else None) for name, meaning in step.variables.items())
     settings = tuple((name, repr(value)) for name, value in step.keywords.items() if name not in step.variables)

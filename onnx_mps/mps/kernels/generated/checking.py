@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_mps.mps.kernels.generated.chain import Chain, Types
+from onnx_mps.mps.kernels.generated.chain import Chain, Types, compared_in
 from onnx_mps.mps.kernels.kernel import TOLERANCES, checked_or_warn
 
 # A function of a compiled shader, called as those of `torch.mps.compile_shader` are.
@@ -76,8 +76,10 @@ def _in_float32(
 ) -> Tensor:
     """The twin at the shader's precision, with each step's result off by the share `nudge`, up or down at random."""
     values: list[Any] = [x.float() if x.is_floating_point() else x for x in operands]
-    for step in chain.steps:
-        result = step.run(values, types)
+    dtypes = chain.dtypes(operands, types)
+    for slot, step in enumerate(chain.steps, chain.operands):
+        half = compared_in(step, dtypes, slot)
+        result = step.run([x.to(half) for x in values] if half else values, types)
         if result.is_floating_point():
             result = result.float() * (1 + nudge * torch.randn(result.shape, generator=generator).sign())
         values.append(result)

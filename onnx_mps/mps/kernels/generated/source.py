@@ -16,7 +16,7 @@ from string import Template
 
 import torch
 
-from onnx_mps.mps.kernels.generated.chain import Chain, Slot
+from onnx_mps.mps.kernels.generated.chain import Chain, Slot, compared_in
 from onnx_mps.mps.kernels.library import METAL_TYPES, read_source, specialise
 
 _INTEGERS = {torch.int64: "long", torch.int32: "int", torch.int16: "short", torch.int8: "char", torch.uint8: "uchar"}
@@ -60,11 +60,11 @@ def _statements(chain: Chain, dtypes: Sequence[torch.dtype]) -> Iterator[str]:
     positions = count()
     for slot, step in enumerate(chain.steps, chain.operands):
         yield f"  float slot{slot};\n  {{"
+        half = compared_in(step, dtypes, slot)
         for name, meaning in step.variables.items():
-            if isinstance(meaning, Slot):
-                yield f"    const {_computed_as(dtypes[meaning.index])} {name} = slot{meaning.index};"
-            else:
-                yield f"    const float {name} = numbers[{next(positions)}];"
+            kind = _computed_as(dtypes[meaning.index]) if isinstance(meaning, Slot) else "float"
+            value = f"slot{meaning.index}" if isinstance(meaning, Slot) else f"numbers[{next(positions)}]"
+            yield f"    const {kind} {name} = {f'float({ELEMENT_TYPES[half]}({value}))' if half else value};"
         expression = f"float({step.expression})"
         if dtypes[slot].is_floating_point:
             expression = re.sub(r"\bLARGEST\b", f"{torch.finfo(dtypes[slot]).max!r}f", expression)
