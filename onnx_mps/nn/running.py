@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch._C import _is_tracing
 
 from onnx_mps.mps.workarounds.threads import memo_of_pass
-from onnx_mps.nn.layers.dispatch import call_layer, is_watched
+from onnx_mps.nn.layers.dispatch import call_layer, call_module, is_watched
 
 _MOST_REMEMBERED = 16
 _WITHOUT_SETTINGS = {nn.SiLU: F.silu, nn.ReLU: F.relu, nn.Mish: F.mish}
@@ -29,7 +29,7 @@ def call_block(block: Any, /, *inputs: Any) -> Any:
     """`block` is whatever stands in a block's place now. One that nothing watches is spared the module call."""
     run = None if torch.compiler.is_compiling() else getattr(type(block), "_onnx_run_inside", None)
     if run is None or _is_tracing() or block._onnx_checkpointed or is_watched(block):
-        return block(*inputs)
+        return call_module(block, *inputs)
     return run(block, inputs)
 
 

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from onnx_mps.mps.workarounds.conv import convolve, convolve_transposed
 from onnx_mps.mps.workarounds.matmul import linear
 from onnx_mps.mps.workarounds.normalization import batch_norm
+from onnx_mps.mps.workarounds.threads import memo_of_pass
 from onnx_mps.nn.layers import functional
 from onnx_mps.nn.layers.quantized import QUANTIZED_CLASSES
 from onnx_mps.ops.standard import activations, pool
@@ -29,11 +30,26 @@ def call_layer(layer: Any, input: Any) -> Any:
     if direct is None:
         # peft's wrappers call a stock layer, and pruning or a parametrization gives it a subclass.
         if not (isinstance(layer, _REDIRECTED) or type(layer).__module__.startswith("peft.")):
-            return layer(input)
+            return call_module(layer, input)
     elif not is_watched(layer) and (result := direct(layer, input)) is not NotImplemented:
         return result
     with _Redirect():
-        return layer(input)
+        return call_module(layer, input)
+
+
+def call_module(module: Any, *inputs: Any) -> Any:
+    """An ordinary call. A hook, or a module that is handed a mask, may change in place what the blocks share.
+
+    Tensors of inference mode do not count their changes, so there the shared work is forgotten.
+    """
+    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+        return module(*inputs)
+    if len(inputs) == 1 and isinstance(module, nn.Module) and not is_watched(module):
+        return module(*inputs)
+    memo_of_pass().clear()
+    result = module(*inputs)
+    memo_of_pass().clear()
+    return result
 
 
 def run_as(kind: type[nn.Module], layer: nn.Module, input: Tensor) -> Tensor:
