@@ -55,7 +55,7 @@ class HostConstants:
 class Constant:
     """A constant for the device, as the file has it. With `wide`, half precision never narrows it.
 
-    in_use: by device and dtype, the copies that modules hold, so that all blocks hold the same one.
+    in_use: by device and dtype, the copies that blocks were built with, so that all get the same one.
     """
 
     tensor: Tensor

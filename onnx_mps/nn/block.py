@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
+import torch
 from onnx import TensorProto
 from torch import Tensor, fx, nn
 
@@ -168,6 +169,10 @@ class Block(Part, fx.GraphModule):
         memo[id(self)] = duplicate = self._onnx_empty_twin()
         state = pickling.state_of(self)
         pickling.restore(duplicate, state | {"attributes": copy.deepcopy(state["attributes"], memo)})
+        # Code that averages one model's buffers into another's must not find the same tensor in both.
+        with torch.inference_mode(False):
+            for name in self._onnx_program.constants:
+                duplicate._buffers[name] = copy.deepcopy(self._buffers[name], memo)
         return duplicate
 
     def __copy__(self) -> Self:

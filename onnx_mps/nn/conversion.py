@@ -42,6 +42,7 @@ class _Conversion:
         self.pins: dict[int, str] = {}
         self.variances: set[int] = set()
         self.constants: dict[int, Constant] = {}
+        self.converted_constants: dict[tuple[int, torch.device, torch.dtype], Tensor] = {}
         for module in modules:
             tensors: dict[str, Any] = module._parameters | module._buffers
             for name, pin in vars(module).get(PINS, {}).items():
@@ -54,8 +55,7 @@ class _Conversion:
     def __call__(self, tensor: Tensor) -> Tensor:
         key = id(tensor)
         if key in self.constants:
-            sample = self.function(tensor.new_empty(1))
-            return constant_as(self.constants[key], sample.device, sample.dtype)
+            return self._constant(tensor, self.constants[key])
         if self.pins.get(key) == ON_HOST and tensor.dtype == torch.float64:
             return tensor
         converted = self.function(tensor)
@@ -64,19 +64,37 @@ class _Conversion:
         stays_wide = self.pins.get(key) == WIDE or (key in self.variances and _overflows(converted))
         return tensor.to(converted.device) if stays_wide else converted
 
+    def _constant(self, tensor: Tensor, constant: Constant) -> Tensor:
+        """The blocks of this tree get one tensor between them, which no copy of the model holds."""
+        sample = self.function(tensor.new_empty(1))
+        place = sample.device, _held_as(constant, sample.dtype)
+        if (key := (id(constant), *place)) not in self.converted_constants:
+            stays = place == (tensor.device, tensor.dtype)
+            self.converted_constants[key] = tensor if stays else _made(constant, *place, copy=True)
+        return self.converted_constants[key]
+
 
 def constant_as(constant: Constant, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Always made from the file's own numbers, so `.float()` brings those back. A mask stays finite."""
+    """The tensor that blocks share as they are built."""
+    place = device, _held_as(constant, dtype)
+    if (converted := constant.in_use.get(place)) is None:
+        constant.in_use[place] = converted = _made(constant, *place, copy=False)
+    return converted
+
+
+def _held_as(constant: Constant, dtype: torch.dtype) -> torch.dtype:
+    own = constant.tensor.dtype
+    follows = own.is_floating_point and dtype.is_floating_point and not (constant.wide and dtype.itemsize < 4)
+    return dtype if follows else own
+
+
+def _made(constant: Constant, device: torch.device, dtype: torch.dtype, *, copy: bool) -> Tensor:
+    """Always from the file's own numbers, so `.float()` brings those back. A mask stays finite."""
     tensor = constant.tensor
-    if not (tensor.is_floating_point() and dtype.is_floating_point) or (constant.wide and dtype.itemsize < 4):
-        dtype = tensor.dtype
-    if (converted := constant.in_use.get((device, dtype))) is not None:
-        return converted
-    with torch.inference_mode(False):  # a module that trains may come to share it
+    with torch.inference_mode(False):  # the module may yet be trained
         if dtype != tensor.dtype and (limits := torch.finfo(dtype)).max < torch.finfo(tensor.dtype).max:
             tensor = torch.where(tensor.isfinite(), tensor.float().clamp(limits.min, limits.max), tensor)
-        constant.in_use[device, dtype] = converted = tensor.to(dtype).to(device)
-    return converted
+        return tensor.to(dtype).to(device, copy=copy)
 
 
 def _overflows(variance: Tensor) -> bool:

@@ -354,3 +354,35 @@ def test_a_norm_that_permutes_can_be_an_output_and_be_replaced_and_saved(path):
     module.features[0][1] = model.features[0][1] = nn.GroupNorm(2, 8)
     onnx_mps.save_onnx(module, path, example_inputs=x[:2])
     assert_close(torch.from_numpy(run_onnxruntime(path, {"x0": x.numpy()})[0]), model(x))
+
+
+def test_averaging_buffers_into_a_copy_changes_neither_model(device):
+    class Shifted(nn.Module):
+        def forward(self, x):
+            return torch.maximum(x, torch.arange(80.0))
+
+    x = torch.randn(2, 80)
+    module = onnx_mps.load(export(Shifted(), (x,), "torchscript")).to(device)
+    for average in copy.deepcopy(module), copy.deepcopy(module).half().to(device, torch.float32):
+        for mean, buffer in zip(average.buffers(), module.buffers()):
+            mean.mul_(0.5).add_(buffer, alpha=0.5)
+        assert_close(module(x), Shifted()(x))
+        assert_close(average(x), Shifted()(x))
+
+
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_a_hook_may_edit_the_mask_in_place_in_inference_mode(name, device):
+    def hide_first_token(_, inputs):
+        for x in inputs[1:]:
+            if isinstance(x, torch.Tensor) and x.dim() == 4 and x.shape[-1] == 7:
+                x[..., 0] = False if x.dtype == torch.bool else -1e4
+
+    module, given = pair(name, device=device)[0], arguments(name)
+    plain = module(*given)
+    layers = module.model.layers if name == "llama" else module.model.encoder.layer
+    layers[1].register_forward_pre_hook(hide_first_token)
+    with torch.no_grad():
+        expected = module(*given)
+    assert not torch.allclose(expected, plain, atol=1e-3)
+    with torch.inference_mode():
+        assert_close(module(*given), expected)
