@@ -112,6 +112,13 @@ def test_an_edit_in_place_reaches_only_the_edited_cache(decoder, mode, edited):
             cache = decoder.step(cache)
 
 
+def test_a_cache_whose_data_was_replaced(decoder):
+    cache = decoder.run(decoder.prompt(4), 3)
+    for tensor in cache:
+        tensor.data = tensor.data.flip(0)
+    decoder.run(cache, 3)
+
+
 def test_going_back_by_shorter_lengths(decoder):
     cache = decoder.run(decoder.prompt(4), 4)
     for lengths, total in ([2, 6], 9), ([3, 1], 4), ([4, 2], 5), ([5, 3], 6), ([9, 4], 10):

@@ -78,4 +78,10 @@ def claim(keys: Tensor, values: Tensor) -> Step | None:
     step = _steps.pop(id(keys), None)
     if step is None or step.value_view() is not values or not step.buffers.is_unchanged():
         return None
-    return step
+    # An assignment to `.data`, as in reordering beams, keeps both a tensor's identity and its version.
+    return step if _begins(step.buffers.keys, keys) and _begins(step.buffers.values, values) else None
+
+
+def _begins(buffer: Tensor, view: Tensor) -> bool:
+    """Whether the view is still the first rows of each entry of the buffer."""
+    return view.data_ptr() == buffer.data_ptr() and view.stride() == buffer.stride() and view.size(0) == buffer.size(0)
