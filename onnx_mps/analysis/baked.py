@@ -7,6 +7,7 @@ constant could well be either, it counts as tied, because refusing a size is bet
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -215,7 +216,13 @@ def _pool(finder: _Finder, node: Node, shape: Shape, axes: list[Axes]) -> Iterat
     for size, mine, width, stride in zip(shape[2:], axes[2:], kernel, get("strides") or [1] * len(kernel)):
         is_whole = size == width >= (_FEW if node.op == "MaxPool" else 2)
         leaves_few = isinstance(size, int) and width == stride > _FEW and size % width == 0 and size < 8 * width
-        yield mine if is_whole or leaves_few or (set(kernel) == {stride} == {1}) else NO_AXES
+        yield mine if is_whole or leaves_few or set(kernel) == {stride} == {1} or _was_adaptive(node) else NO_AXES
+
+
+def _was_adaptive(pool: Node) -> bool:
+    """Whether the pool's name says so, or the dynamo exporter's record of its module and its line of code."""
+    notes = [entry.value for entry in pool.source.proto.metadata_props] if pool.source else []
+    return any(re.search(r"(?i)adaptive_?(avg|max)?_?pool", text) for text in (pool.origins[0].name, *notes))
 
 
 def _fixes_its_result(finder: _Finder, node: Node, shape: Shape, axes: list[Axes]) -> Iterable[Axes]:

@@ -32,7 +32,7 @@ class Slot:
     opset: int
 
     def suits(self, loaded_at: LoadedFrom) -> bool:
-        """Whether a part from `loaded_at`, given this call's arguments, finds all else that it reads in the file."""
+        """Whether a part loaded there, given this call's arguments, finds all else that it reads in the file."""
         is_sibling = self.site.in_list and loaded_at.path.rpartition(".")[0] == self.site.path.rpartition(".")[0]
         return loaded_at.kept is self.kept and (loaded_at.path == self.site.path or is_sibling)
 

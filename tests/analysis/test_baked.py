@@ -133,3 +133,10 @@ def test_a_session_follows_the_same_rule():
     np.testing.assert_allclose(session.run(None, {"x": x})[0], x.cumsum(1), 1e-4, 1e-5)
     with pytest.raises(onnx_mps.InputError, match="30"):
         session.run(None, {"x": normal(1, 50)})
+
+
+def test_small_windows_are_baked_where_the_exporter_records_an_adaptive_pool():
+    model = nn.Sequential(nn.AdaptiveAvgPool2d(3)).eval()
+    module = onnx_mps.load(torch.onnx.export(model, (torch.ones(1, 2, 6, 6),), verbose=False).model_proto)
+    with pytest.raises(onnx_mps.InputError, match="exported for 6"):
+        module(torch.ones(1, 2, 12, 12))
