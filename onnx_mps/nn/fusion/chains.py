@@ -161,6 +161,6 @@ def _is_norm(call: fx.Node) -> bool:
 
 
 def _function(fuse: Callable[..., Any], chain: Chain, kind: type[nn.Module] | None = None, *more: bool) -> Any:
-    key = fuse, repr([(step.arguments, step.keywords) for step in chain.steps]), chain.structure, kind, more
+    key: Hashable = fuse, repr([(step.arguments, step.keywords) for step in chain.steps]), chain.structure, kind, more
     layer = [Layer(kind, is_watched, call_layer)] if kind else []
     return _FUNCTIONS.get(key) or _FUNCTIONS.setdefault(key, fuse(chain, *layer, *more))

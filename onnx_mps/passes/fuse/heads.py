@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnx_mps.analysis.shapes import intended_shape, listed
+from onnx_mps.analysis.sizes import product
 from onnx_mps.ir import Graph, Node, Value, constant
 from onnx_mps.ir.editing import replace_uses
 from onnx_mps.passes.editor import Editor, rewrite
@@ -52,9 +53,9 @@ def split_packed_heads(graph: Graph) -> None:
 
     def visit(node: Node, editor: Editor) -> None:
         if node.kind == "Split" and node.output.rank == 3 and node.attributes.get("axis") in (-1, 2):
-            ends = [_as_heads(part) for part in node.outputs]
-            layouts = {end.output.shape[1::2] if end else None for end in ends}
-            if len(layouts) == 1 and None not in layouts:
+            ends = [end for part in node.outputs if (end := _as_heads(part))]
+            layouts = {(end.output.shape or ())[1::2] for end in ends}
+            if len(layouts) == 1 and len(ends) == len(node.outputs):
                 ((heads, _),) = layouts
                 parts = editor.add_many("onnx_mps.SplitHeads", node.inputs[:1], len(ends), parts=len(ends), heads=heads)
                 for end, part in zip(ends, parts):
@@ -78,7 +79,7 @@ def _as_heads(part: Value) -> Node | None:
         return None
     is_fixed = all(isinstance(n, int) and n > 0 for n in (sizes[2], *shape[2:])) and end.output.rank == 4
     in_one_module = part.producer is not None and part.producer.stack == split.stack == end.stack
-    return end if is_fixed and in_one_module and shape[:2] == sizes[:2] and shape[2] * shape[3] == sizes[2] else None
+    return end if is_fixed and in_one_module and shape[:2] == sizes[:2] and product(shape[2:]) == sizes[2] else None
 
 
 RULES = (split_heads,)

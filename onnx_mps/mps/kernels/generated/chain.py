@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 # What the casts in a chain convert to: one dtype, or the dtype that holds each ONNX type now.
 Types = torch.dtype | dict[int, torch.dtype] | None
@@ -51,7 +51,7 @@ class Layer(NamedTuple):
     call: calls a module, which is done wherever the shader cannot stand in for it.
     """
 
-    kind: type[nn.Module]
+    kind: type[Any]
     is_watched: Callable[[Any], bool]
     call: Callable[[Any, Tensor], Any]
 

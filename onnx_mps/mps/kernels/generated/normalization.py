@@ -110,7 +110,7 @@ def _probe(chain: Chain, like: Tensor, operands: Sequence[Tensor], types: Types,
         assert plan
         y, result = _run(plan, chain.numbers, _PROBE_EPSILON, placed_weights, placed)
         check_chain(result, chain, samples, types)
-        norm = F.layer_norm if centers else F.rms_norm
+        norm: Callable[..., Tensor] = F.layer_norm if centers else F.rms_norm
         expected = norm(result.cpu().float(), (length,), *[weight.float() for weight in weights], eps=_PROBE_EPSILON)
         # A row whose squares overflow comes out as NaN or as zeros, depending on the order of the sums.
         rows = result.cpu().float().square().sum(-1).isfinite()

@@ -35,7 +35,8 @@ def signature(tensors: Sequence[Tensor], types: Types) -> tuple[Any, ...] | None
     """All that a plan depends on. None if only the twin will do: for a gradient, under autocast, or for a tracer."""
     if is_watched(tensors) or _is_any_autocast_enabled():
         return None
-    learning, key = torch.is_grad_enabled(), [tuple(types.values()) if isinstance(types, dict) else types]
+    learning = torch.is_grad_enabled()
+    key: list[Any] = [tuple(types.values()) if isinstance(types, dict) else types]
     for x in tensors:
         if learning and x.requires_grad:
             return None
