@@ -14,7 +14,7 @@ import onnx_mps
 from onnx_mps.ir.operators import operators
 from onnx_mps.mps.kernels.generated import checking, plans
 from onnx_mps.nn.fusion import chains
-from onnx_mps.testing import lint_shader
+from onnx_mps.testing import check_address_spaces, find_clang, lint_shader
 from tests.graphs import assert_same, run_onnxruntime
 from tests.passes.formulas import assert_equivalent, assert_same_gradients, model_of, random
 
@@ -329,3 +329,10 @@ def test_halves_are_compared_with_a_number_as_halves(compared, dtype, counts):
     module = onnx_mps.load(model_of(f"y = Where(Equal({compared}, 0.1), 2.0, Mul(x, 0.0))", {"x": x})).to("mps", dtype)
     assert module(x).tolist() == [2, 0, 2]
     assert counts.launches["strided_pointwise"]
+
+
+@pytest.mark.skipif(find_clang() is None, reason="needs clang")
+def test_the_templates_keep_address_spaces_apart(sources):
+    for model, feeds in gate(), with_norm("Layer", 8), with_convolution((2, 3, 6), (4, 3, 3)):
+        onnx_mps.load(model, trainable=False).to("mps").run_numpy(feeds)
+    assert [check_address_spaces(source) for source in sources] == [[], [], []]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -25,7 +25,7 @@ _MOST_OPERANDS, _MOST_STEPS = 8, 32
 # The calls of a chain are wrapped as one, so they must agree in these marks.
 _WRAPPERS = (program.REUSED, program.NO_AUTOCAST)
 # Equal chains get one function, by which `reuse` and the comparison of code know them.
-_FUNCTIONS: WeakValueDictionary[Hashable, Callable[..., Any]] = WeakValueDictionary()
+_FUNCTIONS: WeakValueDictionary[tuple[Any, ...], Callable[..., Any]] = WeakValueDictionary()
 
 
 def fuse_chains(graph: fx.Graph) -> None:
@@ -161,6 +161,6 @@ def _is_norm(call: fx.Node) -> bool:
 
 
 def _function(fuse: Callable[..., Any], chain: Chain, kind: type[nn.Module] | None = None, *more: bool) -> Any:
-    key: Hashable = fuse, repr([(step.arguments, step.keywords) for step in chain.steps]), chain.structure, kind, more
+    key = fuse, repr([(step.arguments, step.keywords) for step in chain.steps]), chain.structure, kind, more
     layer = [Layer(kind, is_watched, call_layer)] if kind else []
     return _FUNCTIONS.get(key) or _FUNCTIONS.setdefault(key, fuse(chain, *layer, *more))

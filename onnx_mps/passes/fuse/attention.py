@@ -62,7 +62,7 @@ def attention(match: Match, editor: Editor) -> bool:
 
 def _may_broadcast(scores: Scores) -> bool:
     """Whether adding the mask might make the scores larger."""
-    q, k, mask = scores.q.shape, scores.k.shape, scores.mask and scores.mask.shape
+    q, k, mask = scores.q.shape, scores.k.shape, scores.mask.shape if scores.mask else None
     if not q or not k or mask is None or len(mask) > len(q):
         return True
     return any(size not in (1, own) for size, own in zip(mask[::-1], (*q[:-1], k[-2])[::-1]))
