@@ -36,7 +36,8 @@ def call_block(block: Any, /, *inputs: Any) -> Any:
 def call_in_turn(modules: Iterable[nn.Module], x: Any, *others: Any) -> Any:
     """Each module takes the last one's result, and the same further arguments."""
     for index, module in enumerate(modules):  # noqa: B007 - `failures` reads the index off this frame
-        x = call_block(module, x, *others) if others else call_layer(module, x)
+        is_block = others or hasattr(type(module), "_onnx_run_inside")
+        x = call_block(module, x, *others) if is_block else call_layer(module, x)
     return x
 
 

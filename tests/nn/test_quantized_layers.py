@@ -38,7 +38,8 @@ def test_lora_learns_and_leaves_the_weights_alone(name, way, targets, device):
     module, x = onnx_mps.load(quantized(name, way)).to(device), example(name, device)
     before, stored = module(x).detach(), [(buffer, buffer.clone()) for buffer in module.buffers()]
     model = peft.get_peft_model(module, peft.LoraConfig(r=2, target_modules=targets))
-    assert torch.equal(model(x), before)
+    # Operators that now record a gradient no longer share a shader, and so round apart.
+    torch.testing.assert_close(model(x), before)
     optimizer, losses = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=0.01), []
     for _ in range(8):
         losses.append((model(x) - before.mean()).square().mean())

@@ -172,7 +172,7 @@ _DIRECT: dict[type[nn.Module], Callable[..., Tensor]] = {
 }
 _REDIRECTED = tuple(_DIRECT)
 _DIRECT |= {
-    kind: kind.forward
+    kind: kind.forward  # type: ignore[attr-defined]
     for kind in (
         nn.Identity, nn.Dropout, nn.Flatten, nn.RMSNorm, nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh,
         nn.Hardswish, nn.Hardsigmoid, nn.LeakyReLU, *QUANTIZED_CLASSES.values(),

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from onnx_mps.analysis.binding import READ_ON_HOST, input_forms
 from onnx_mps.analysis.example import static_size
 from onnx_mps.analysis.size_rules import Join
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Shape
+from onnx_mps.ir.operators import CUSTOM
 from onnx_mps.passes.batch.builder import HAS_RANGE
 from onnx_mps.passes.batch.copies import same_for_all_samples
 from onnx_mps.passes.batch.layout import LEADING, STACKED, Layout, LostError
@@ -40,8 +42,9 @@ def _joined_layout(plan: Plan, value: Value) -> Layout | None:
             LEADING if has_rows and (plan.size == 1 or same_for_all_samples(plan, value, LEADING, len(shape))) else None
         )
     given = [size for each in plan.inputs for size in plan.shape(each) or ()] if plan.obstacle else shape
-    if not all(isinstance(size, int) or size in given for size in shape[: layout.axis or 0]):
-        return LEADING  # the data decides a size, so the axis was only guessed
+    are_known = all(isinstance(size, int) or size in given for size in shape[: layout.axis or 0])
+    if not are_known and _data_may_decide_sizes(value):
+        return LEADING  # the axis was only guessed
     if plan.size > 1 or (layout.axis is not None and shape[layout.axis :][:1] == (1,)):
         return layout
     if plan.obstacle and static_size(plan.example.shape(value)) is None:
@@ -52,6 +55,22 @@ def _joined_layout(plan: Plan, value: Value) -> Layout | None:
         if layout == STACKED and shape[:1] != (1,) and (can_squeeze(shape) or plan.opset >= HAS_RANGE)
         else LEADING
     )
+
+
+def _data_may_decide_sizes(result: Value) -> bool:
+    """Whether it comes after a node such as NonZero, or after one that reads a size out of a tensor."""
+    pending, seen = [result], {result}
+    while pending:
+        if (node := pending.pop().producer) is None:
+            continue
+        if node.operator is None or node.operator.waits or node.domain.startswith(CUSTOM):
+            return True
+        forms = zip(node.inputs, input_forms(node, node.operator))
+        if any(read and form in READ_ON_HOST and not read.data and read.facts.contents is None for read, form in forms):
+            return True
+        pending += [value for value in node.present_inputs if value not in seen]
+        seen.update(node.present_inputs)
+    return False
 
 
 def can_squeeze(shape: Shape) -> bool:
