@@ -14,7 +14,7 @@ pytestmark = pytest.mark.download
 MODELS = {
     "minilm_q4": (1e-3, {"dequantize_rows": 36}),
     "smollm2_q4_cache": (1e-3, {"matmul_nbits": 151, "dequantize_rows": 1}),
-    "resnet18_qdq": (5e-2, {"quantize": 33, "dequantize": 75}),
+    "resnet18_qdq": (5e-2, {"dequantize_layer": 21, "fake_quantize": 13}),
     "fasterrcnn_ts": (1e-3, {"nms": 2, "roi_align": 1}),
 }
 

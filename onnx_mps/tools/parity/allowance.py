@@ -23,6 +23,8 @@ from onnx_mps.tools.parity.steps import Step
 # We may be this many times as far from onnxruntime as it is from itself.
 _MARGIN = 4
 _NUDGES = 3
+# An output that rounding moves by this share of its norm is chaotic.
+_CHAOTIC = 0.25
 # A long float32 sum is off by several last bits. Half precision sums in float32, and loses only its own last bit.
 _SUM_BITS = 8
 
@@ -102,6 +104,11 @@ def _explained(ours: Any, variant: Any, theirs: Any, measure: Measure) -> str | 
         return f"differs in {mine.flipped:.2%} of its elements, and onnxruntime from itself in {spread.flipped:.2%}"
     if mine.flaw is None and mine.error <= _MARGIN * spread.error and math.isfinite(mine.error):
         return f"differs by {mine.error:.1e}, and onnxruntime from itself {_how(spread)}"
+    if mine.flaw is None and spread.flaw is None and isinstance(theirs, np.ndarray) and theirs.dtype.kind == "f":
+        # Where rounding changes the whole output, which element is worst, and by how much, is chance.
+        size, gap, own_gap = (float(np.linalg.norm(x.astype(float))) for x in (theirs, ours - theirs, variant - theirs))
+        if 0 < _CHAOTIC * size <= own_gap < math.inf and gap <= _MARGIN * own_gap:
+            return f"differs by {gap / size:.0%} of its norm, and onnxruntime from itself by {own_gap / size:.0%}"
     return None
 
 
