@@ -39,7 +39,7 @@ class Code:
         graph = _fused(graph, remembers)
         self.variables = {node: f"v{index}" for index, node in enumerate(graph.nodes)}
         self.lines: list[list[fx.Node]] = [[]]
-        self._globals: dict[str, Any] = {"__name__": __name__}
+        self._globals: dict[str, Any] = {}
         self._names: dict[int, str] = {}
         inputs = graph.find_nodes(op="placeholder")
         self.unread_inputs = tuple(index for index, node in enumerate(inputs) if not node.users)
