@@ -23,6 +23,7 @@ from onnx_mps.lowering import program
 from onnx_mps.lowering.scopes import Scopes
 from onnx_mps.lowering.tree import Tree
 from onnx_mps.ops import runtime
+from onnx_mps.ops.helpers.widening import widen
 
 # The sides on which a value can be held. WIDE is the device too, but in float32 whatever `.half()` has done.
 DEVICE, WIDE, HOST, AS_GIVEN = "device", "wide", "host", "as given"
@@ -210,7 +211,7 @@ class GraphBuilder:
             return self.constant(data, side)
         weight = self.packed(value, runtime.unpacked) if data.read_packed else self.weight(value)
         if side == WIDE:
-            return self.call(runtime.widen, weight)
+            return self.call(widen, weight)
         return weight if side == DEVICE or value.dtype in HOST_ONLY else self._to_host(weight, value)
 
     def _cross(self, value: Value, side: str) -> fx.Node:
@@ -223,7 +224,7 @@ class GraphBuilder:
             wide = self.tensor(value, WIDE)
             return self.call(narrow, wide, self.dtype(value.dtype, DEVICE), **_work_done_by(wide))
         if side == WIDE and next(iter(held)) == DEVICE:
-            return self.call(runtime.widen, held[DEVICE])
+            return self.call(widen, held[DEVICE])
         place = self.device(), self.dtype(value.dtype, side)
         if AS_GIVEN in held:
             return self.call(runtime.move, held[AS_GIVEN], *place)

@@ -52,10 +52,14 @@ def _shape(value: Value | None) -> tuple[int, ...]:
     return value.data.shape if value is not None and value.data is not None else ()
 
 
-def _epsilon(node: Node) -> float:
+def shortest(number: float) -> float:
     """The shortest number that gives the file's float32, so that 1e-05 prints as such."""
+    return float(str(np.float32(number)))
+
+
+def _epsilon(node: Node) -> float:
     epsilon = node.attributes.get("epsilon", EPSILON)
-    return epsilon if node.present_inputs[-1].dtype == TensorProto.DOUBLE else float(str(np.float32(epsilon)))
+    return epsilon if node.present_inputs[-1].dtype == TensorProto.DOUBLE else shortest(epsilon)
 
 
 def _affine(node: Node) -> dict[str, Value | None]:

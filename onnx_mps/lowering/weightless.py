@@ -11,7 +11,7 @@ from torch import nn
 from onnx_mps.ir import Node
 from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS
 from onnx_mps.ir.graph import COMPUTED
-from onnx_mps.lowering.layer_specs import LayerSpec
+from onnx_mps.lowering.layer_specs import LayerSpec, shortest
 
 _PLAIN = {
     "Relu": nn.ReLU,
@@ -39,16 +39,13 @@ def _spec(kind: type[nn.Module], **arguments: Any) -> LayerSpec:
     return LayerSpec(kind, tuple(arguments.items()), ())
 
 
-def _short(number: float) -> float:
-    """The shortest number that gives the file's float32, so that 0.1 prints as such."""
-    return float(str(np.float32(number)))
-
-
 def _clip(node: Node) -> LayerSpec | None:
     low, high = node.argument("min", 1), node.argument("max", 2)
     if not (isinstance(low, float) and isinstance(high, float) and low < high):
         return None
-    return _spec(nn.ReLU6) if (low, high) == (0, 6) else _spec(nn.Hardtanh, min_val=_short(low), max_val=_short(high))
+    return (
+        _spec(nn.ReLU6) if (low, high) == (0, 6) else _spec(nn.Hardtanh, min_val=shortest(low), max_val=shortest(high))
+    )
 
 
 def _hard_sigmoid(node: Node) -> LayerSpec | None:
@@ -125,9 +122,9 @@ def _upsample(node: Node) -> LayerSpec | None:
 _SPECS: dict[str, Callable[[Node], LayerSpec | None]] = {
     "Gelu": lambda node: _spec(nn.GELU, approximate=node.attributes.get("approximate", "none")),
     "Swish": lambda node: _spec(nn.SiLU) if node.attributes.get("alpha", 1) == 1 else None,
-    "LeakyRelu": lambda node: _spec(nn.LeakyReLU, negative_slope=_short(node.attributes.get("alpha", 0.01))),
-    "Elu": lambda node: _spec(nn.ELU, alpha=_short(node.attributes.get("alpha", 1))),
-    "Celu": lambda node: _spec(nn.CELU, alpha=_short(node.attributes.get("alpha", 1))),
+    "LeakyRelu": lambda node: _spec(nn.LeakyReLU, negative_slope=shortest(node.attributes.get("alpha", 0.01))),
+    "Elu": lambda node: _spec(nn.ELU, alpha=shortest(node.attributes.get("alpha", 1))),
+    "Celu": lambda node: _spec(nn.CELU, alpha=shortest(node.attributes.get("alpha", 1))),
     "Selu": lambda node: None if node.attributes else _spec(nn.SELU),
     "Clip": _clip,
     "HardSigmoid": _hard_sigmoid,

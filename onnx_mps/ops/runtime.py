@@ -32,10 +32,6 @@ def wide_types(*anchors: Tensor) -> dict[int, torch.dtype]:
     return current_types(*anchors) | {CONVERTIBLE_FLOATS[0]: wide_type(anchors[0].dtype)}
 
 
-def widen(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype.itemsize < 4 else tensor
-
-
 def narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 

@@ -44,13 +44,12 @@ class NodeFacts:
         sources = node.all_input_nodes
         if node.op in ("placeholder", "output"):
             self.activations.update([node] if node.meta.get(IS_FLOAT) else [])
+        elif _is_shape(node):
+            self.floating.add(node)
         elif program.PATH in node.meta or program.BODIES in node.meta or not self.learned.isdisjoint(sources):
-            if _is_shape(node):
-                self.floating.add(node)
-            else:
-                self.learned.add(node)
-                self.activations.add(node)
-        elif _is_shape(node) or (self.floating.issuperset(sources) and _is_cheap(node)):
+            self.learned.add(node)
+            self.activations.add(node)
+        elif self.floating.issuperset(sources) and _is_cheap(node):
             self.floating.add(node)
         elif not self.activations.isdisjoint(sources):
             self.activations.add(node)

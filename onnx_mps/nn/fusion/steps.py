@@ -12,10 +12,11 @@ from onnx_mps.ir.operators import Form, Operator
 from onnx_mps.lowering.fusable import FITS_SHADER, PURE
 from onnx_mps.mps.kernels.generated.chain import Chain, Slot, Step
 from onnx_mps.ops import runtime
+from onnx_mps.ops.helpers.widening import widen
 
 _TYPES = "torch_types"
 # They lead into and out of arithmetic that stays in float32, and do nothing unless the module is in half precision.
-CONVERSIONS = (runtime.widen, runtime.narrow)
+CONVERSIONS = (widen, runtime.narrow)
 
 
 class Formula(NamedTuple):

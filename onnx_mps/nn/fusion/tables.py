@@ -15,13 +15,14 @@ from onnx_mps.lowering.builder import DEVICE, SHAPE_WORK
 from onnx_mps.lowering.fusable import PURE
 from onnx_mps.mps.kernels.watching import is_watched
 from onnx_mps.ops import runtime
+from onnx_mps.ops.helpers.widening import widen
 
 # A table stays in memory between calls, so a large one is made anew.
 _MOST_BYTES = 4 << 20
 _UPLOADS = (runtime.fill, runtime.place_small)
 _HELPERS = (
     *_UPLOADS, operator.getitem, runtime.host_operand, runtime.narrow, runtime.narrow_mask, runtime.size_tensor,
-    runtime.move, runtime.to_list, runtime.to_number, runtime.widen,
+    runtime.move, runtime.to_list, runtime.to_number, widen,
 )  # fmt: skip
 _ANCHORS = tuple(program.ANCHORS.values())
 _CONTEXT = (getattr, runtime.current_types, runtime.wide_type, runtime.wide_types)
