@@ -20,6 +20,7 @@ from onnx_mps.passes.fuse.matching import number_in
 PURE = "onnx_pure"  # the `Operator` that it calls, whose result depends on its arguments alone
 FITS_SHADER = "onnx_fits_shader"  # that operator has an expression, and a generated shader can read these operands
 LAYER_CLASS = "onnx_layer_class"  # the class of the layer that it calls, if a chain may take that layer along
+FUSED = "onnx_fused"  # `nn/fusion` has put it in the place of a chain
 
 _RESULTS = {*CONVERTIBLE_FLOATS, TensorProto.BOOL}
 _INTEGERS = {TensorProto.INT64, TensorProto.INT32, TensorProto.INT16, TensorProto.INT8, TensorProto.UINT8}

@@ -19,6 +19,7 @@ CONSTANT_PREFIX = "_onnx_constant_"
 HOST_CONSTANTS = "_onnx_host"
 OWN_LAYER = "_onnx_layer"  # what a norm that is also a block calls, to normalise
 RUN_SUBGRAPH = "_onnx_run_subgraph"
+ITSELF = ""  # the path of the module that runs the graph
 
 # Keys of an fx node's `meta`.
 ORIGINS = "onnx_origins"  # the file's nodes that it works for, as `Origin`s

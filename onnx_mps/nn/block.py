@@ -94,10 +94,15 @@ class Block(Part, fx.GraphModule):
     def _onnx_layer(self, input: Tensor) -> Tensor:
         return run_as(getattr(nn, self._onnx_traits.layer), self, input)
 
+    def _onnx_compile(self, graph: fx.Graph) -> Code:
+        return Code(graph)
+
     def _onnx_install(self, program: Program, edited: bool = False) -> None:
         """Take on a program, with its constants on the block's device and in its float types."""
         self._onnx_program, self._onnx_host = program, program.host
-        self._onnx_code = compiled(program)
+        if program.code is None:
+            program.code = self._onnx_compile(program.graph)
+        self._onnx_code = cast(Code, program.code)
         self._onnx_bodies = {number: Code(body) for number, body in program.bodies.items()}
         self._onnx_unedited = None if edited else self._onnx_code
         reads_anchors = any(node.op == "get_attr" and node.target in ANCHORS.values() for node in program.own_nodes())
@@ -120,7 +125,7 @@ class Block(Part, fx.GraphModule):
         """Whether the fx graph is no longer the one that the file was lowered to."""
         if self._onnx_unedited is None:
             return True
-        return "_graph" in vars(self) and not Code(self._graph).computes_as(self._onnx_unedited)
+        return "_graph" in vars(self) and not self._onnx_compile(self._graph).computes_as(self._onnx_unedited)
 
     # torch.fx's interface.
 
@@ -151,7 +156,7 @@ class Block(Part, fx.GraphModule):
 
     def recompile(self) -> Any:
         if "_graph" in vars(self):
-            self._onnx_code = Code(self._graph)
+            self._onnx_code = self._onnx_compile(self._graph)
         return self._onnx_program.graph.python_code("self")
 
     # Copies and pickles.
@@ -231,9 +236,3 @@ def _block_class(traits: Traits) -> type[Block]:
 
 def empty_block(traits: tuple[Any, ...]) -> Block:
     return _block_class(Traits(*traits))()
-
-
-def compiled(program: Program) -> Code:
-    if program.code is None:
-        program.code = Code(program.graph)
-    return cast(Code, program.code)

@@ -23,6 +23,7 @@ from onnx_mps.nn import running
 from onnx_mps.nn.fusion.chains import fuse_chains
 from onnx_mps.nn.fusion.tables import remember_tables
 from onnx_mps.nn.layers.dispatch import call_layer
+from onnx_mps.nn.replay.segments import cut_into_segments, is_replayable
 
 # By their source and the ids of their globals, which they keep alive.
 _FUNCTIONS: WeakValueDictionary[tuple[Any, ...], Callable[..., Any]] = WeakValueDictionary()
@@ -33,10 +34,17 @@ class Code:
 
     lines: for each line of `source`, the nodes that it runs. There are several where it loops over a list.
     variables: the name of each node's result.
+    segments: with `replays`, the code of the parts that were moved out to be replayed.
+    is_replayable: whether a caller's recording may go through it.
     """
 
-    def __init__(self, graph: fx.Graph, *, remembers: bool = True) -> None:
-        graph = _fused(graph, remembers)
+    def __init__(self, graph: fx.Graph, *, fuses: bool = True, remembers: bool = True, replays: bool = False) -> None:
+        self.is_replayable = all(map(is_replayable, graph.nodes))
+        self.segments: list[Code] = []
+        if fuses and (replays or any(PURE in node.meta or LAYER_CLASS in node.meta for node in graph.nodes)):
+            graph = _fused(graph, remembers)
+            if replays:
+                self.segments = [each.code for each in cut_into_segments(graph, partial(Code, fuses=False))]
         self.variables = {node: f"v{index}" for index, node in enumerate(graph.nodes)}
         self.lines: list[list[fx.Node]] = [[]]
         self._globals: dict[str, Any] = {}
@@ -107,6 +115,8 @@ class Code:
         return self._call(outer, [*map(self._global, inner), *arguments])
 
     def _attribute(self, path: str) -> str:
+        if path == program.ITSELF:
+            return "self"
         steps = tuple(path.split("."))
         if path.startswith(program.CONSTANT_PREFIX) or path in program.ANCHORS.values():
             return f"self._buffers[{path!r}]"
@@ -140,8 +150,6 @@ class Code:
 
 def _fused(graph: fx.Graph, remembers: bool) -> fx.Graph:
     """A copy with the rewrites of `nn/fusion`."""
-    if not any(PURE in node.meta or LAYER_CLASS in node.meta for node in graph.nodes):
-        return graph
     copy = fx.Graph()
     copy.output(copy.graph_copy(graph, {}))
     if remembers:

@@ -37,7 +37,8 @@ def explain(error: Exception, block: Block, given: Sequence[Any]) -> OnnxMpsErro
             f"The block {block._onnx_path!r} takes {len(expected)} inputs, but got {len(given)}. "
             "A forward pre-hook on it shows what the model passes."
         )
-    if (found := _failed_node(error.__traceback__, [block._onnx_code, *block._onnx_bodies.values()])) is None:
+    codes = [block._onnx_code, *block._onnx_code.segments, *block._onnx_bodies.values()]
+    if (found := _failed_node(error.__traceback__, codes)) is None:
         return None
     node, arguments = found
     origins = [str(origin) for origin in origins_of(node)]

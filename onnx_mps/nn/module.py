@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from onnx import TensorProto
-from torch import nn
+from torch import Tensor, fx, nn
 
 from onnx_mps.analysis.size_rules import SizeRules
 from onnx_mps.errors import OnnxMpsError
@@ -17,8 +17,10 @@ from onnx_mps.nn import display
 from onnx_mps.nn.block import Block, Traits, class_for
 from onnx_mps.nn.calling import Port, bind_inputs
 from onnx_mps.nn.checkpointing import repeated_blocks, set_checkpointing
+from onnx_mps.nn.code import Code
 from onnx_mps.nn.defaults import feeding
 from onnx_mps.nn.on_mps import reading_results, running
+from onnx_mps.nn.replay.replayer import forget_recordings
 from onnx_mps.nn.sizes import run_at_any_size
 from onnx_mps.nn.storage.pickling import FORMAT
 from onnx_mps.nn.ties import untie_where_different
@@ -57,6 +59,15 @@ class OnnxModule(Block):
     @property
     def onnx_sizes(self) -> SizeRules:
         return self._onnx_kept.lowered.sizes
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        forget_recordings(self)
+        return super()._apply(fn, recurse)
+
+    def _onnx_compile(self, graph: fx.Graph) -> Code:
+        """A whole model is replayed, with its blocks inside it."""
+        forget_recordings(self)
+        return Code(graph, replays=True)
 
     def _onnx_install(self, program: Program, edited: bool = False) -> None:
         super()._onnx_install(program, edited)

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function
 
+from onnx_mps.mps.kernels.watching import is_recording
 from onnx_mps.mps.workarounds.shader_text import as_ascii
 
 METAL_TYPES = {torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat"}
@@ -49,9 +51,11 @@ class Library:
         def launch(*arguments: Any, **options: Any) -> None:
             threads = options["threads"]
             if threads if isinstance(threads, int) else all(threads):
-                function(*arguments, **options)
+                if is_recording():
+                    handle_torch_function(function, (), *arguments, **options)
+                else:
+                    function(*arguments, **options)
 
-        launch.__wrapped__ = function  # type: ignore[attr-defined]
         # Each look-up on torch's library builds a pipeline.
         setattr(self, name, launch)
         return launch

@@ -8,17 +8,31 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _get_function_stack_at,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+)
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
-from torch.overrides import has_torch_function
+from torch.overrides import TorchFunctionMode, has_torch_function
+
+
+class Recording(TorchFunctionMode):
+    """The base of our own recorder. Launches are shown to it, so it is the one mode that changes no path."""
+
+
+def is_recording() -> bool:
+    return _len_torch_function_stack() == 1 and isinstance(_get_function_stack_at(0), Recording)
 
 
 def is_watched(arguments: Sequence[Any]) -> bool:
     """Under a compiler, a tracer, a transform or a mode, or with a subclass of Tensor among the arguments."""
     return bool(
         is_compiling()
-        or has_torch_function(arguments)
+        or (has_torch_function(arguments) and not is_recording())
         or _are_functorch_transforms_active()
         or _len_torch_dispatch_stack()
         or _is_tracing()

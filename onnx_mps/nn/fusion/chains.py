@@ -11,7 +11,7 @@ from torch import fx, nn
 
 from onnx_mps.lowering import program
 from onnx_mps.lowering.containers import LOOP
-from onnx_mps.lowering.fusable import LAYER_CLASS
+from onnx_mps.lowering.fusable import FUSED, LAYER_CLASS
 from onnx_mps.mps.kernels.generated.chain import Chain, Layer
 from onnx_mps.mps.kernels.generated.convolution import fuse_convolution
 from onnx_mps.mps.kernels.generated.normalization import fuse_norm
@@ -129,6 +129,7 @@ class _Fuser:
         keywords = {"types": tables[0]} if (tables := types_of(members)) else {}
         fused = self.graph.call_function(function, tuple(arguments), keywords)
         fused.meta.update({key: members[0].meta[key] for key in _WRAPPERS if key in members[0].meta})
+        fused.meta[FUSED] = True
         fused.meta[program.ORIGINS] = tuple(
             dict.fromkeys(each for call in members for each in program.origins_of(call))
         )

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch._C import _is_any_autocast_enabled
+from torch.overrides import handle_torch_function
 
 from onnx_mps.lowering import program
 from onnx_mps.lowering.builder import DEVICE, SHAPE_WORK
 from onnx_mps.lowering.fusable import PURE
-from onnx_mps.mps.kernels.watching import is_watched
+from onnx_mps.mps.kernels.watching import is_recording, is_watched
 from onnx_mps.ops import runtime
 from onnx_mps.ops.helpers.widening import widen
 
@@ -41,10 +43,11 @@ class Remembered:
 
     code: runs a graph. Its first `constants` inputs are the module's own, and the next `tables` are results of other
         remembered functions. Both are compared by identity, and the rest, such as sizes, by value.
+    on_host: how many of the constants are on the host. They come first.
     """
 
-    def __init__(self, code: Any, constants: int, tables: int) -> None:
-        self.code, self.constants, self.objects = code, constants, constants + tables
+    def __init__(self, code: Any, on_host: int, constants: int, tables: int) -> None:
+        self.code, self.on_host, self.constants, self.objects = code, on_host, constants, constants + tables
         self._last: _Call | None = None
 
     def __eq__(self, other: object) -> bool:
@@ -56,6 +59,9 @@ class Remembered:
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
         if is_watched(arguments) or _is_any_autocast_enabled():
             return self.code.function(None, *arguments)
+        if is_recording():
+            # As one call, so that a replay also notices a buffer that has changed. The host's constants cannot.
+            return handle_torch_function(partial(self, *arguments[: self.on_host]), (), *arguments[self.on_host :])
         learning = torch.is_grad_enabled()
         key, last = (learning, *map(id, arguments[: self.objects]), *arguments[self.objects :]), self._last
         # A table or a constant may have been changed in place, as by a hook.
@@ -150,7 +156,8 @@ def _replace(
     inside = set(members)
     given = dict.fromkeys(x for node in members for x in node.all_input_nodes if x not in inside)
     constants, earlier = [x for x in given if x.op == "get_attr"], [x for x in given if x in tables]
-    arguments = list(dict.fromkeys([*constants, *earlier, *given]))
+    on_host = [x for x in constants if str(x.target).startswith(program.HOST_CONSTANTS)]
+    arguments = list(dict.fromkeys([*on_host, *constants, *earlier, *given]))
     results = [node for node in members if not inside.issuperset(node.users)]
     inner = fx.Graph()
     copies = {x: inner.placeholder(f"input_{index}") for index, x in enumerate(arguments)}
@@ -158,7 +165,7 @@ def _replace(
         copies[node] = inner.node_copy(node, copies.__getitem__)
     inner.output(tuple(copies[node] for node in results))
 
-    function = Remembered(compile_graph(inner), len(constants), len(earlier))
+    function = Remembered(compile_graph(inner), len(on_host), len(constants), len(earlier))
     call = graph.create_node("call_function", function, tuple(arguments), name="tables")
     origins = (origin for node in reversed(members) for origin in program.origins_of(node))
     call.meta[program.ORIGINS] = tuple(dict.fromkeys(origins))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.ir.arrays import from_numpy, to_numpy
 from onnx_mps.lowering.program import CONSTANT_PREFIX, Constant, Program
+from onnx_mps.nn.replay.replayer import HISTORIES
 from onnx_mps.nn.storage.tables import graph_of, table_of
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ FORMAT = 2
 # Made again from the rest of the state.
 _DERIVED = {
     "onnx_inputs", "onnx_outputs", "_onnx_program", "_onnx_code", "_onnx_unedited", "_onnx_bodies", "_onnx_host",
-    "_graph", "_compiled_call_impl",
+    "_graph", "_compiled_call_impl", HISTORIES,
 }  # fmt: skip
 
 

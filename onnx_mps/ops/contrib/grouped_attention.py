@@ -77,11 +77,14 @@ def _attend_step_by_step(
     "GroupQueryAttention",
     outputs=4,
     weights=("head_sink", "q_norm_weight", "k_norm_weight"),
+    reuses_memory=True,
     refuse=_refuse,
     types=_types,
     ranks=always(3, 4, 4, 4),
 )
-@contrib_op("GroupQueryAttention", domain="onnx_mps", outputs=5, types=_types, ranks=always(3, 4, 4, 4))
+@contrib_op(
+    "GroupQueryAttention", domain="onnx_mps", outputs=5, reuses_memory=True, types=_types, ranks=always(3, 4, 4, 4)
+)
 def group_query_attention(
     query: Tensor,
     key: Tensor | None,

@@ -11,7 +11,7 @@ from torch import Tensor
 from onnx_mps.mps.kernels.dequantize_rows import dequantize_rows
 from onnx_mps.mps.kernels.generated.plans import are_plain, remember, signature
 from onnx_mps.mps.kernels.matmul_nbits import matmul_nbits
-from onnx_mps.mps.kernels.replay import record
+from onnx_mps.mps.kernels.relaunch import relauncher
 from onnx_mps.mps.workarounds.matmul import linear
 from onnx_mps.ops.helpers.quantized_products import FEW_ROWS
 from onnx_mps.ops.helpers.quantized_weights import WeightFormat, nbits_matrices
@@ -35,8 +35,8 @@ def block_product(
         plan = remember(_PLANS, key, _prepare(format, tensors, zero_point, bias) or False)
     if not plan:
         return None
-    dequantizes, replay = plan
-    return linear(x, replay(*tensors[1:]), bias) if dequantizes else replay(*tensors)
+    dequantizes, relaunch = plan
+    return linear(x, relaunch(*tensors[1:]), bias) if dequantizes else relaunch(*tensors)
 
 
 def _prepare(
@@ -50,7 +50,7 @@ def _prepare(
     stored = nbits_matrices(rows, codes, scale, zero_point, x.dtype)
     if dequantizes := x.numel() > FEW_ROWS * columns:
         arguments = *stored, None, None, columns, block, bits, False, 1 << (bits - 1), x.dtype
-        replay = record(dequantize_rows, arguments, tensors[1:])
+        relaunch = relauncher(dequantize_rows, arguments, tensors[1:])
     else:
-        replay = record(matmul_nbits, (x, *stored, bias, block, bits), tensors)
-    return (dequantizes, replay) if replay else None
+        relaunch = relauncher(matmul_nbits, (x, *stored, bias, block, bits), tensors)
+    return (dequantizes, relaunch) if relaunch else None

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from onnx_mps.mps.kernels.generated.chain import Chain, Types, compared_in
 from onnx_mps.mps.kernels.kernel import TOLERANCES, checked_or_warn
+from onnx_mps.mps.kernels.library import Library
 
 # A function of a compiled shader, called as those of `torch.mps.compile_shader` are.
 Launch = Callable[..., None]
@@ -25,7 +26,7 @@ def checked_shader(source: str, name: str, dtype: torch.dtype, probe: Callable[[
     """The function `name` of the source. None, after one warning, if it does not compile or `probe` raises."""
 
     def build() -> Launch:
-        launch = getattr(torch.mps.compile_shader(source), name)
+        launch = getattr(Library(torch.mps.compile_shader(source)), name)
         with torch.no_grad():
             probe(launch)
         return launch

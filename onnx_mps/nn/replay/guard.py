@@ -1,0 +1,77 @@
+"""Tells whether a module is still as it was when a call of it was recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from operator import is_, itemgetter
+from typing import Any
+
+from torch import Tensor, nn
+
+from onnx_mps.nn.layers.dispatch import is_watched
+
+_TABLES = itemgetter("_modules", "_parameters", "_buffers")
+_HOOKS = itemgetter("_forward_hooks", "_forward_pre_hooks")
+
+
+class Guard:
+    """A snapshot of what the code at `paths` can read: every attribute of those modules, and each tensor's layout.
+
+    It holds no values of tensors, since a replay reads the weights themselves.
+    is_replayable: all that would run is torch's code or ours, so that the snapshot decides what it does.
+    """
+
+    def __init__(self, root: nn.Module, paths: Sequence[str]) -> None:
+        self._modules = list(dict.fromkeys(module for path in paths for module in _reached(root, path)))
+        # Not the root's, which hold this guard. A cycle would keep a dropped model's weights in memory.
+        self._attributes = [vars(module) for module in self._modules]
+        self._copies = [dict(attributes) for attributes in self._attributes]
+        tables = [table for attributes in (vars(root), *self._attributes) for table in _TABLES(attributes)]
+        self._entries = [table.values() for table in tables if table]
+        self._empty = [table for table in tables if not table] + [*chain.from_iterable(map(_HOOKS, self._attributes))]
+        self._objects = list(self._current_objects(root))
+        self.tensors = list({id(x): x for x in self._objects if isinstance(x, Tensor)}.values())
+        self.is_replayable = all(map(_is_known, self._modules)) and all(map(_is_plain, self.tensors))
+        self._layouts = self._current_layouts() if self.is_replayable else None
+
+    def holds(self, root: nn.Module) -> bool:
+        """It runs before every replay, so its loops are left to built-in functions."""
+        if any(self._empty) or not all(map(is_, self._current_objects(root), self._objects)):
+            return False
+        try:
+            return self._attributes == self._copies and self._current_layouts() == self._layouts
+        except (RuntimeError, ValueError):  # an attribute is a tensor or an array now, which `==` cannot settle
+            return False
+
+    def _current_objects(self, root: nn.Module) -> Iterator[Any]:
+        """All that is compared by identity. The last one shows a change in their number."""
+        tables = chain.from_iterable(map(_TABLES, self._attributes))
+        entries = chain.from_iterable(self._entries)
+        return chain(_TABLES(vars(root)), tables, entries, map(type, self._modules), (root.training, Guard))
+
+    def _current_layouts(self) -> list[Any]:
+        """An assignment to `.data` changes these, and keeps the tensor."""
+        return [(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in self.tensors]
+
+
+def _reached(root: nn.Module, path: str) -> Iterator[nn.Module]:
+    """The modules on the way to a path, and if it leads to a module, all inside that one."""
+    module: nn.Module | None = root
+    for step in path.split("."):
+        if module is None or (module := module._modules.get(step)) is None:
+            return
+        yield module
+    if module is not None:
+        yield from module.modules()
+
+
+def _is_known(module: nn.Module) -> bool:
+    if not type(module).__module__.startswith(("torch.nn.modules.", "onnx_mps.nn.")) or is_watched(module):
+        return False
+    code = vars(module).get("_onnx_code")
+    return code is None or code.is_replayable
+
+
+def _is_plain(x: Tensor) -> bool:
+    return type(x) in (Tensor, nn.Parameter) and not (x.is_sparse or x.is_nested)

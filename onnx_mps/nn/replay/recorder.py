@@ -1,0 +1,121 @@
+"""Notes the torch calls and launches of one call as an fx graph, in which every question is already answered."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils.weak import WeakIdKeyDictionary
+
+from onnx_mps.mps.kernels.watching import Recording
+
+# What these tell follows from the layouts of the inputs and weights, which a replay has in common with its recording.
+_QUESTIONS = {
+    "__get__", "__len__", "data_ptr", "dim", "element_size", "is_complex", "is_contiguous", "is_floating_point",
+    "is_inference", "numel", "result_type", "size", "storage_offset", "stride", "sym_max", "sym_min",
+}  # fmt: skip
+# These hand back their argument only if there is nothing to do.
+_CONVERSIONS = {"contiguous", "dropout", "flatten", "float", "long", "reshape", "to", "type_as"}
+_IS_VIEW = "is_view"
+
+
+class _CannotReplay(Exception):
+    pass
+
+
+class Recorder(Recording):
+    """The call runs as usual meanwhile. The recorder gives up on anything that a replay might get wrong.
+
+    inputs, weights: the graph takes the first, and then those of the second that it reads, which are `read`.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.graph, self.read, self._has_given_up = fx.Graph(), list[Tensor](), False
+        # Weakly, so that each activation is freed when it would be without us.
+        self._nodes = WeakIdKeyDictionary({x: self.graph.placeholder("input") for x in inputs})
+        self._weights = set(map(id, weights))
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        result = function(*arguments, **(keywords or {}))
+        if not self._has_given_up:
+            try:
+                self._note(function, arguments, keywords or {}, result)
+            except _CannotReplay:
+                self._has_given_up = True
+        return result
+
+    def finish(self, results: Any) -> fx.Graph | None:
+        """The graph that gives these results, or None if the call cannot be replayed."""
+        if self._has_given_up:
+            return None
+        try:
+            self.graph.output(self._as_nodes(results))
+        except _CannotReplay:
+            return None
+        # Some views were only made to read a size.
+        for node in reversed(self.graph.nodes):
+            if not node.users and (node.meta.get(_IS_VIEW) or node.target is operator.getitem):
+                self.graph.erase_node(node)
+        return self.graph
+
+    def _note(self, function: Callable[..., Any], arguments: Any, keywords: dict[str, Any], result: Any) -> None:
+        name = getattr(function, "__name__", "")
+        made, given = _tensors_in(result), _tensors_in([arguments, list(keywords.values())])
+        if name in _QUESTIONS and not made:
+            return
+        if name in _CONVERSIONS and arguments and result is arguments[0]:
+            return
+        # A value that reaches Python may steer it, and one on the host may do so unseen, as an index or a size.
+        reads_values = not made and not (result is None and given)
+        if reads_values or not all(x.is_mps for x in (made if name == "to" else made + given)):
+            raise _CannotReplay
+        if torch.is_grad_enabled() and any(x.requires_grad for x in given):
+            raise _CannotReplay
+        node = self.graph.create_node(
+            "call_function", function, self._as_nodes(arguments), self._as_nodes(keywords), "call"
+        )
+        node.meta[_IS_VIEW] = bool(made and given) and all(_is_view(x, given[0]) for x in made)
+        self._name(result, node)
+
+    def _name(self, result: Any, node: fx.Node) -> None:
+        if isinstance(result, Tensor):
+            self._nodes[result] = node
+        elif isinstance(result, list | tuple):
+            for index, item in enumerate(result):
+                self._name(item, self.graph.create_node("call_function", operator.getitem, (node, index), name="part"))
+
+    def _as_nodes(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self._node_of(value)
+        if type(value) in (list, tuple):
+            return type(value)(map(self._as_nodes, value))
+        if type(value) is dict:
+            return {key: self._as_nodes(item) for key, item in value.items()}
+        if _tensors_in(value):
+            raise _CannotReplay
+        return value
+
+    def _node_of(self, x: Tensor) -> fx.Node:
+        if x not in self._nodes:
+            # Any other tensor was kept from earlier work, which may have read other inputs.
+            if id(x) not in self._weights:
+                raise _CannotReplay
+            self._nodes[x] = self.graph.placeholder("weight")
+            self.read.append(x)
+        return self._nodes[x]
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, slice):
+        return _tensors_in([value.start, value.stop, value.step])
+    if isinstance(value, list | tuple):
+        return [x for item in value if type(item) is not int for x in _tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _is_view(x: Tensor, base: Tensor) -> bool:
+    return x is not base and x.untyped_storage() is base.untyped_storage()

@@ -1,0 +1,132 @@
+"""Runs a segment of a model: as it is written, or from a recording once the same kind of call keeps coming."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from onnx import TensorProto
+from torch import Tensor, nn
+from torch._C import _is_any_autocast_enabled
+from torch.nn.modules.module import _has_any_global_hook
+
+from onnx_mps.lowering.program import ANCHORS
+from onnx_mps.mps.kernels.watching import is_recording, is_watched
+from onnx_mps.nn.replay.guard import Guard
+from onnx_mps.nn.replay.recorder import Recorder
+
+# An attribute of a model: the `_History` of each of its segments.
+HISTORIES = "_onnx_histories"
+# A recording costs several calls, so a kind of call must come this often to get one.
+CALLS_BEFORE_RECORDING = 8
+_MOST_RECORDINGS, _MOST_COUNTED = 32, 512
+_ANCHOR = ANCHORS[TensorProto.FLOAT]
+_SETTINGS = (int, bool, type(None), torch.Size, torch.dtype, torch.device)
+
+
+class _Recording(NamedTuple):
+    function: Callable[..., tuple[Any, ...]]
+    weights: list[Tensor]
+
+
+class _History:
+    """What one module's segment has been called with.
+
+    recordings: by the kind of call; None where it cannot be replayed.
+    patience: the calls of one kind that it takes to record. It grows while recordings are lost before they pay.
+    """
+
+    def __init__(self) -> None:
+        self.guard: Guard | None = None
+        self.recordings: dict[Hashable, _Recording | None] = {}
+        self.calls: Counter[Hashable] = Counter()
+        self.patience, self.replays = CALLS_BEFORE_RECORDING, 0
+
+    def is_due(self, kind: Hashable) -> bool:
+        if len(self.calls) >= _MOST_COUNTED:
+            self.calls.clear()
+        self.calls[kind] += 1
+        return self.calls[kind] > self.patience
+
+    def forget(self) -> None:
+        has_paid = self.replays > CALLS_BEFORE_RECORDING * len(self.recordings) > 0
+        self.patience = CALLS_BEFORE_RECORDING if has_paid else 2 * self.patience
+        self.guard, self.recordings, self.calls, self.replays = None, {}, Counter(), 0
+
+
+class Replayer:
+    """A function of a model and a segment's inputs. Copies of the model share it, so it keeps its state in the model.
+
+    code: runs the segment. paths: the modules and tensors that it reads from the model.
+    """
+
+    def __init__(self, code: Any, paths: tuple[str, ...]) -> None:
+        self.code, self.paths = code, paths
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Replayer) and self.code.computes_as(other.code)
+
+    def __hash__(self) -> int:
+        return hash(self.code.source)
+
+    def __call__(self, module: Any, *inputs: Any) -> tuple[Any, ...]:
+        run = self.code.function
+        if is_watched(inputs) or not module._buffers[_ANCHOR].is_mps or is_recording():
+            return run(module, *inputs)
+        histories = vars(module).setdefault(HISTORIES, {})
+        history = histories.get(run) or histories.setdefault(run, _History())
+        # First, so that any call lets go of the layers that have been replaced.
+        if history.guard and not history.guard.holds(module):
+            history.forget()
+        if _is_any_autocast_enabled() or _has_any_global_hook() or (kind := _kind_of(inputs)) is None:
+            return run(module, *inputs)
+        recording = history.recordings.get(kind)
+        if recording and not (torch.is_grad_enabled() and any(x.requires_grad for x in recording.weights)):
+            history.replays += 1
+            return recording.function(None, *[x for x in inputs if isinstance(x, Tensor)], *recording.weights)
+        if kind in history.recordings or not history.is_due(kind):
+            return run(module, *inputs)
+        return self._record(module, inputs, history, kind)
+
+    def _record(self, module: nn.Module, inputs: Sequence[Any], history: _History, kind: Hashable) -> tuple[Any, ...]:
+        guard = history.guard = history.guard or Guard(module, self.paths)
+        tensors = [x for x in inputs if isinstance(x, Tensor)]
+        if not guard.is_replayable or len(history.recordings) >= _MOST_RECORDINGS or _overlap(tensors, guard.tensors):
+            history.forget()
+            return self.code.function(module, *inputs)
+        with Recorder(tensors, guard.tensors) as recorder:
+            results = self.code.function(module, *inputs)
+        graph = recorder.finish(results)
+        history.recordings[kind] = graph and _Recording(type(self.code)(graph).function, recorder.read)
+        return results
+
+
+def forget_recordings(module: nn.Module) -> None:
+    """They hold the module's tensors, which must be free to go when it moves."""
+    vars(module).pop(HISTORIES, None)
+
+
+def _kind_of(inputs: Sequence[Any]) -> Hashable | None:
+    """All that the segment's work depends on besides the module. None for inputs that are never replayed."""
+    learning = torch.is_grad_enabled()
+    kind: list[Any] = [learning, torch.is_inference_mode_enabled()]
+    for x in inputs:
+        if type(x) is Tensor and x.layout is torch.strided and not (learning and x.requires_grad):
+            # Shaders read 16 bytes at a time, and copy a tensor that starts in between.
+            kind += x.shape, x.stride(), x.dtype, x.is_mps, x.storage_offset() % 16
+        elif type(x) in _SETTINGS:
+            kind.append(x)
+        elif type(x) is dict and all(type(each) is torch.dtype for each in x.values()):
+            kind.append(tuple(x.items()))
+        else:
+            return None
+    return tuple(kind)
+
+
+def _overlap(inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
+    """Whether an input shares its memory. A recording could then not tell which of the two a call has read."""
+    storages = [x.untyped_storage() for x in inputs]
+    distinct = set(map(id, storages))
+    return len(distinct) < len(storages) or any(id(weight.untyped_storage()) in distinct for weight in weights)
