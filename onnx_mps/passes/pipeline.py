@@ -26,6 +26,7 @@ from onnx_mps.passes.fuse import (
     padding,
     reshaped_attention,
     rotary,
+    score_sizes,
 )
 from onnx_mps.passes.fuse.matching import apply_rules
 from onnx_mps.passes.layers import recognize_layers
@@ -39,7 +40,7 @@ from onnx_mps.passes.unfuse import unfuse_layers
 _LAYER_RULES = [
     rule._replace(crosses_modules=True) for family in (norms, group_norm, affine, log_softmax) for rule in family.RULES
 ]
-_SIMPLIFYING_RULES = [*no_ops.RULES, *einsum.RULES, *ranges.RULES, *heads.RULES]
+_SIMPLIFYING_RULES = [*no_ops.RULES, *einsum.RULES, *ranges.RULES, *heads.RULES, *score_sizes.RULES]
 _FUSING_RULES = [
     rule for family in (activations, attention, reshaped_attention, rotary, padding) for rule in family.RULES
 ]

@@ -71,6 +71,36 @@ def test_scores_that_are_reshaped_for_their_mask(weights, device):
     assert_same_gradients(model, feeds | {"mask": np.where(np.eye(4, dtype=bool), 0, mask)}, device)
 
 
+@pytest.mark.parametrize("queries", [1, 4])
+@pytest.mark.parametrize("size", ["Gather(Shape({x}), [{axis}])", "Slice(Shape({x}), [{axis}], [{end}])"])
+def test_scores_whose_sizes_are_read(size, queries, device):
+    """With one query, the bias gives the scores their rows."""
+
+    def sizes(x):
+        return f"{size.format(x=x, axis=-2, end=-1)}, {size.format(x=x, axis=-1, end=99)}"
+
+    text = f"""{MERGED}
+        p = Softmax(Where(Less(mask, 0), -3e38, Reshape(s, Concat<axis=0>([-1, 3], {sizes("s")}))))
+        y = MatMul(Reshape(p, Concat<axis=0>([-1], {sizes("p")})), v)"""
+    feeds = qkv(6, 5, 8) | {"q": random(6, queries, 8), "bias": random(6, 4, 1), "mask": random(2, 1, 1, 5)}
+    model = model_of(text, feeds)
+    assert "Softmax" not in operators(model)
+    assert_equivalent(model, feeds, device)
+
+
+def test_onnxruntimes_attention_prepares_its_mask_once(counts):
+    def mask_launches(layers):
+        feeds = {"x0": random(2, 5, 8), "lengths": np.array([5, 3], np.int32)}
+        text = ";".join(f"x{i + 1} = com.microsoft.Attention<num_heads=2>(x{i}, w, b, lengths)" for i in range(layers))
+        model = model_of(text, feeds, {"w": random(8, 24) / 4, "b": random(24)}, outputs=[f"x{layers}"])
+        module = assert_equivalent(model, feeds, "mps")
+        counts.clear()
+        module.run_numpy(feeds)
+        return counts.launches["ge"]
+
+    assert mask_launches(3) == mask_launches(1) == 1
+
+
 class CrossAttention(nn.Module):
     def __init__(self):
         super().__init__()

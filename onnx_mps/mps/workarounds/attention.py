@@ -99,15 +99,15 @@ def _is_too_long(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
 
 
 def _with_causal(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor:
-    return _once_a_pass(lambda: restrict(mask, _causal(q, k)), q, mask, "causal", q.shape[2], k.shape[2])
+    return once_a_pass(lambda: restrict(mask, _causal(q, k)), q, mask, "causal", q.shape[2], k.shape[2])
 
 
 def _as_penalties(mask: Tensor, q: Tensor) -> Tensor:
     """A boolean mask as 0 and -inf, which are the logarithms of true and false."""
-    return _once_a_pass(lambda: mask.to(q.dtype).log(), q, mask, "penalties", q.dtype)
+    return once_a_pass(lambda: mask.to(q.dtype).log(), q, mask, "penalties", q.dtype)
 
 
-def _once_a_pass(compute: Callable[[], Tensor], q: Tensor, mask: Tensor | None, *settings: object) -> Tensor:
+def once_a_pass(compute: Callable[[], Tensor], q: Tensor, mask: Tensor | None, *settings: object) -> Tensor:
     """What is computed from a mask, shared on mps by all the layers of a model that read that mask."""
     if not q.is_mps or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return compute()

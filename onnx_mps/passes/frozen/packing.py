@@ -19,7 +19,7 @@ _ATTENTION = {
     "onnx_mps.ReshapedAttention",
 }  # fmt: skip
 _ON_THE_WAY = VIEWS | {
-    "Concat", "Mul", "RMSNormalization", "RotaryEmbedding", "SimplifiedLayerNormalization",
+    "Add", "Concat", "Mul", "RMSNormalization", "RotaryEmbedding", "SimplifiedLayerNormalization",
     "com.microsoft.RotaryEmbedding", "onnx_mps.AddProduct",
 }  # fmt: skip
 _LONGEST_WAY = 8
