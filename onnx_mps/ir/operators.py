@@ -180,8 +180,10 @@ def add(operator: Operator) -> None:
 def find(domain: str, name: str, version: int) -> Operator | None:
     """The meaning that holds at `version`."""
     meanings = _TABLE.get((domain, name), {})
-    since = max((since for since in meanings if since <= version), default=None)
-    return None if since is None else meanings[since]
+    for since in sorted(meanings, reverse=True):
+        if since <= version:
+            return meanings[since]
+    return None
 
 
 def operators() -> list[Operator]:

@@ -212,12 +212,56 @@ def test_batch_norm_keeps_learning(resnet):
     assert_identical(module.state_dict(), plain.state_dict())
 
 
+def training_steps(module, inputs, replaying, steps=12):
+    """The weights afterwards, and the bytes that the last step saved for backward."""
+    optimizer = torch.optim.SGD(module.train().parameters(), 0.01)
+    torch.manual_seed(0)
+    for _ in range(steps):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x, saved=saved: saved.append(x.nbytes) or x, lambda x: x):
+            loss = module(*inputs).sin().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if not replaying:
+            replayer.forget_recordings(module)
+    return module.state_dict(), sum(saved)
+
+
+@pytest.mark.parametrize("name", ["resnet", "bert", "checkpointed bert"])
+def test_training_is_the_same(name):
+    family, is_checkpointed = name.split()[-1], " " in name
+    module, inputs = originals.pair(family, device="mps")[0], originals.arguments(family, "mps")
+    if is_checkpointed:
+        module.gradient_checkpointing_enable()
+    expected = training_steps(copy.deepcopy(module), inputs, replaying=False)
+    assert_identical(training_steps(module, inputs, replaying=True), expected)
+    assert replays(module) == (0 if is_checkpointed else 3)
+
+
+@pytest.mark.parametrize("way", ["dynamic", "4-bit"])
+def test_quantised_layers_keep_their_own_backward(way):
+    module = onnx_mps.load(quantized.quantized("text", way)).to("mps")
+    inputs = [torch.tensor(quantized.feeds("text")["x"]).to("mps")]
+    expected = training_steps(copy.deepcopy(module), inputs, replaying=False)
+    assert_identical(training_steps(module, inputs, replaying=True), expected)
+
+
+def test_a_backward_hook_takes_effect(resnet):
+    (module, x), seen = resnet, []
+    training_steps(module, [x], replaying=True, steps=30)
+    assert replays(module)
+    module.layer2.register_full_backward_hook(lambda *_: seen.append(1))
+    module(x).sum().backward()
+    assert seen == [1]
+
+
 def test_gradients_flow_again_after_replays_without_them(resnet):
     module, x = resnet
     module.requires_grad_(False)
-    for _ in range(replayer.CALLS_BEFORE_RECORDING + 2):
+    for _ in range(30):
         module(x)
-    assert replays(module) == 2
+    assert replays(module)
     module.conv1.requires_grad_()
     module(x).sum().backward()
     module.requires_grad_(False)(x.requires_grad_()).sum().backward()

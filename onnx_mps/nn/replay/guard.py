@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from onnx_mps.nn.layers.dispatch import is_watched
 
 _TABLES = itemgetter("_modules", "_parameters", "_buffers")
-_HOOKS = itemgetter("_forward_hooks", "_forward_pre_hooks")
+_CHILDREN = itemgetter("_modules")
+_HOOKS = itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class Guard:
@@ -23,7 +24,11 @@ class Guard:
     """
 
     def __init__(self, root: nn.Module, paths: Sequence[str]) -> None:
-        self._modules = list(dict.fromkeys(module for path in paths for module in _reached(root, path)))
+        followed = [_follow(root, path) for path in paths]
+        self._modules = list(dict.fromkeys(module for _, used in followed for module in used))
+        # The modules on the way are only looked into, and the root's children are compared anyway.
+        links = list(dict.fromkeys(link for way, _ in followed for link in way[1:]))
+        self._parents, self._names = [vars(parent) for parent, _ in links], [name for _, name in links]
         # Not the root's, which hold this guard. A cycle would keep a dropped model's weights in memory.
         self._attributes = [vars(module) for module in self._modules]
         self._copies = [dict(attributes) for attributes in self._attributes]
@@ -48,22 +53,23 @@ class Guard:
         """All that is compared by identity. The last one shows a change in their number."""
         tables = chain.from_iterable(map(_TABLES, self._attributes))
         entries = chain.from_iterable(self._entries)
-        return chain(_TABLES(vars(root)), tables, entries, map(type, self._modules), (root.training, Guard))
+        children = map(dict.get, map(_CHILDREN, self._parents), self._names)
+        return chain(_TABLES(vars(root)), children, tables, entries, map(type, self._modules), (root.training, Guard))
 
     def _current_layouts(self) -> list[Any]:
-        """An assignment to `.data` changes these, and keeps the tensor."""
-        return [(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in self.tensors]
+        """An assignment to `.data` changes these and keeps the tensor, as freezing it does."""
+        return [(x.data_ptr(), x.shape, x.stride(), x.dtype, x.requires_grad) for x in self.tensors]
 
 
-def _reached(root: nn.Module, path: str) -> Iterator[nn.Module]:
-    """The modules on the way to a path, and if it leads to a module, all inside that one."""
-    module: nn.Module | None = root
+def _follow(root: nn.Module, path: str) -> tuple[list[tuple[nn.Module, str]], list[nn.Module]]:
+    """Each parent on the way with its child's name, and the modules used there: a tensor's owner, or a tree."""
+    module, way = root, []
     for step in path.split("."):
-        if module is None or (module := module._modules.get(step)) is None:
-            return
-        yield module
-    if module is not None:
-        yield from module.modules()
+        if (child := module._modules.get(step)) is None:
+            return way, [] if module is root else [module]
+        way.append((module, step))
+        module = child
+    return way, list(module.modules())
 
 
 def _is_known(module: nn.Module) -> bool:

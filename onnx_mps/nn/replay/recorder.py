@@ -37,7 +37,7 @@ class Recorder(Recording):
         self.graph, self.read, self._has_given_up = fx.Graph(), list[Tensor](), False
         # Weakly, so that each activation is freed when it would be without us.
         self._nodes = WeakIdKeyDictionary({x: self.graph.placeholder("input") for x in inputs})
-        self._weights = set(map(id, weights))
+        self._weights, self._autograd_state = set(map(id, weights)), _autograd_state()
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         result = function(*arguments, **(keywords or {}))
@@ -73,7 +73,8 @@ class Recorder(Recording):
         reads_values = not made and not (result is None and given)
         if reads_values or not all(x.is_mps for x in (made if name == "to" else made + given)):
             raise _CannotReplay
-        if torch.is_grad_enabled() and any(x.requires_grad for x in given):
+        # A custom autograd function or a checkpoint is running, which a replay would leave out.
+        if _autograd_state() != self._autograd_state:
             raise _CannotReplay
         node = self.graph.create_node(
             "call_function", function, self._as_nodes(arguments), self._as_nodes(keywords), "call"
@@ -107,6 +108,10 @@ class Recorder(Recording):
             self._nodes[x] = self.graph.placeholder("weight")
             self.read.append(x)
         return self._nodes[x]
+
+
+def _autograd_state() -> tuple[Any, ...]:
+    return torch.is_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def _tensors_in(value: Any) -> list[Tensor]:

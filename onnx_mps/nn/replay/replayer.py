@@ -82,8 +82,7 @@ class Replayer:
             history.forget()
         if _is_any_autocast_enabled() or _has_any_global_hook() or (kind := _kind_of(inputs)) is None:
             return run(module, *inputs)
-        recording = history.recordings.get(kind)
-        if recording and not (torch.is_grad_enabled() and any(x.requires_grad for x in recording.weights)):
+        if recording := history.recordings.get(kind):
             history.replays += 1
             return recording.function(None, *[x for x in inputs if isinstance(x, Tensor)], *recording.weights)
         if kind in history.recordings or not history.is_due(kind):
@@ -100,6 +99,8 @@ class Replayer:
             results = self.code.function(module, *inputs)
         graph = recorder.finish(results)
         history.recordings[kind] = graph and _Recording(type(self.code)(graph).function, recorder.read)
+        if not any(history.recordings.values()):  # every later call would check the guard for nothing
+            history.forget()
         return results
 
 
@@ -110,12 +111,11 @@ def forget_recordings(module: nn.Module) -> None:
 
 def _kind_of(inputs: Sequence[Any]) -> Hashable | None:
     """All that the segment's work depends on besides the module. None for inputs that are never replayed."""
-    learning = torch.is_grad_enabled()
-    kind: list[Any] = [learning, torch.is_inference_mode_enabled()]
+    kind: list[Any] = [torch.is_grad_enabled(), torch.is_inference_mode_enabled()]
     for x in inputs:
-        if type(x) is Tensor and x.layout is torch.strided and not (learning and x.requires_grad):
+        if type(x) is Tensor and x.layout is torch.strided:
             # Shaders read 16 bytes at a time, and copy a tensor that starts in between.
-            kind += x.shape, x.stride(), x.dtype, x.is_mps, x.storage_offset() % 16
+            kind += x.shape, x.stride(), x.dtype, x.is_mps, x.requires_grad, x.storage_offset() % 16
         elif type(x) in _SETTINGS:
             kind.append(x)
         elif type(x) is dict and all(type(each) is torch.dtype for each in x.values()):
