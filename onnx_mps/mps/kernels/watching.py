@@ -11,9 +11,11 @@ from typing import Any
 from torch._C import (
     _are_functorch_transforms_active,
     _get_function_stack_at,
+    _is_any_autocast_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
     _len_torch_function_stack,
+    is_autocast_enabled,
 )
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
@@ -38,6 +40,11 @@ def is_watched(arguments: Sequence[Any]) -> bool:
         or _is_tracing()
         or forward_ad._current_level >= 0
     )
+
+
+def is_autocasting() -> bool:
+    """On any device. In torch 2.14 the first answer leaves mps out."""
+    return _is_any_autocast_enabled() or is_autocast_enabled("mps")
 
 
 def is_transformed() -> bool:

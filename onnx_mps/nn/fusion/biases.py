@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _is_any_autocast_enabled
 
 from onnx_mps.mps.kernels import watching
 from onnx_mps.mps.kernels.generated.chain import Chain, Slot, Step
@@ -40,7 +39,7 @@ def after_linear(plain: Callable[..., Any], biased: Callable[..., Any], has_norm
 
     def linear_and_chain(layer: Any, x: Tensor, *others: Any, types: Any = None) -> Any:
         norm, operands = others[:has_norm], others[has_norm:]
-        if x.is_mps and not (torch.is_grad_enabled() or watching.is_watched(()) or _is_any_autocast_enabled()):
+        if x.is_mps and not (torch.is_grad_enabled() or watching.is_watched(()) or watching.is_autocasting()):
             bias = layer._parameters.get("bias") if type(layer) in (nn.Linear, QuantizedLinear) else None
             is_plain = type(bias) is nn.Parameter and bias.dtype is x.dtype and not is_watched(layer)
             if is_plain and (product := _without_bias(layer, x)) is not None:

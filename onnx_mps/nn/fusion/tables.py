@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._C import _is_any_autocast_enabled
 from torch.overrides import handle_torch_function
 
 from onnx_mps.lowering import program
 from onnx_mps.lowering.builder import DEVICE, SHAPE_WORK
 from onnx_mps.lowering.fusable import PURE
-from onnx_mps.mps.kernels.watching import is_recording, is_watched
+from onnx_mps.mps.kernels.watching import is_autocasting, is_recording, is_watched
 from onnx_mps.ops import runtime
 from onnx_mps.ops.helpers.widening import widen
 
@@ -57,7 +56,7 @@ class Remembered:
         return hash(self.code.source)
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
-        if is_watched(arguments) or _is_any_autocast_enabled():
+        if is_watched(arguments) or is_autocasting():
             return self.code.function(None, *arguments)
         if is_recording():
             # As one call, so that a replay also notices a buffer that has changed. The host's constants cannot.

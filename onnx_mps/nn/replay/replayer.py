@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from onnx import TensorProto
 from torch import Tensor, nn
-from torch._C import _is_any_autocast_enabled
 from torch.nn.modules.module import _has_any_global_hook
 
 from onnx_mps.lowering.program import ANCHORS
-from onnx_mps.mps.kernels.watching import is_recording, is_watched
+from onnx_mps.mps.kernels.watching import is_autocasting, is_recording, is_watched
 from onnx_mps.nn.replay.guard import Guard
 from onnx_mps.nn.replay.recorder import Recorder
 
@@ -21,6 +20,7 @@ from onnx_mps.nn.replay.recorder import Recorder
 HISTORIES = "_onnx_histories"
 # A recording costs several calls, so a kind of call must come this often to get one.
 CALLS_BEFORE_RECORDING = 8
+FIRST_REPLAYED_CALL = CALLS_BEFORE_RECORDING + 2
 _MOST_RECORDINGS, _MOST_COUNTED = 32, 512
 _ANCHOR = ANCHORS[TensorProto.FLOAT]
 _SETTINGS = (int, bool, type(None), torch.Size, torch.dtype, torch.device)
@@ -80,7 +80,7 @@ class Replayer:
         # First, so that any call lets go of the layers that have been replaced.
         if history.guard and not history.guard.holds(module):
             history.forget()
-        if _is_any_autocast_enabled() or _has_any_global_hook() or (kind := _kind_of(inputs)) is None:
+        if is_autocasting() or _has_any_global_hook() or (kind := _kind_of(inputs)) is None:
             return run(module, *inputs)
         if recording := history.recordings.get(kind):
             history.replays += 1

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _is_any_autocast_enabled
 
 from onnx_mps.mps.kernels.generated.chain import Chain, Types
 from onnx_mps.mps.kernels.generated.source import ELEMENT_TYPES
-from onnx_mps.mps.kernels.watching import is_watched
+from onnx_mps.mps.kernels.watching import is_autocasting, is_watched
 
 # Threads in a threadgroup: a size that every Apple GPU takes, however many registers a shader needs.
 GROUP = 256
@@ -33,7 +32,7 @@ def remember(plans: dict[Hashable, Any], key: Hashable, plan: Any) -> Any:
 
 def signature(tensors: Sequence[Tensor], types: Types) -> tuple[Any, ...] | None:
     """All that a plan depends on. None if only the twin will do: for a gradient, under autocast, or for a tracer."""
-    if is_watched(tensors) or _is_any_autocast_enabled():
+    if is_watched(tensors) or is_autocasting():
         return None
     learning = torch.is_grad_enabled()
     key: list[Any] = [tuple(types.values()) if isinstance(types, dict) else types]
