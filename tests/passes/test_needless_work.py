@@ -89,16 +89,18 @@ def test_scores_whose_sizes_are_read(size, queries, device):
 
 
 def test_onnxruntimes_attention_prepares_its_mask_once(counts):
+    attention = "com.microsoft.Attention<num_heads=2, mask_filter_value=-3e38>"
+
     def mask_launches(layers):
         feeds = {"x0": random(2, 5, 8), "lengths": np.array([5, 3], np.int32)}
-        text = ";".join(f"x{i + 1} = com.microsoft.Attention<num_heads=2>(x{i}, w, b, lengths)" for i in range(layers))
+        text = ";".join(f"x{i + 1} = {attention}(x{i}, w, b, lengths)" for i in range(layers))
         model = model_of(text, feeds, {"w": random(8, 24) / 4, "b": random(24)}, outputs=[f"x{layers}"])
         module = assert_equivalent(model, feeds, "mps")
         counts.clear()
         module.run_numpy(feeds)
-        return counts.launches["ge"]
+        return counts.launches["ge"], counts.launches["lighten_mask"]
 
-    assert mask_launches(3) == mask_launches(1) == 1
+    assert mask_launches(3) == mask_launches(1) == (1, 1)
 
 
 class CrossAttention(nn.Module):

@@ -6,6 +6,8 @@ Rows that see no key are zeroed by torch itself, on mps since https://github.com
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +19,8 @@ from onnx_mps.mps.workarounds import faults
 from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.mps.workarounds.matmul import LONG_SUM, matmul
 from onnx_mps.mps.workarounds.threads import memo_of_pass
+
+Result = TypeVar("Result")
 
 # Adding a penalty this large to a float32 score leaves nothing of the score.
 DROWNING = -1e9
@@ -80,7 +84,8 @@ def attention_under_any_mask(
     if mask is not None and mask.is_floating_point():
         if is_causal:
             mask, is_causal = _with_causal(mask, q, k), False
-        mask, live_rows = level_mask(mask, blind_rows_are_zero=1)
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled(q.device.type)
+        mask, live_rows = once_a_pass(partial(level_mask, mask, blind_rows_are_zero=1), q, mask, "levelled", modes)
         q = q if live_rows is None else q * live_rows
     return attention(q, k, v, mask, scale=scale, is_causal=is_causal)
 
@@ -107,7 +112,7 @@ def _as_penalties(mask: Tensor, q: Tensor) -> Tensor:
     return once_a_pass(lambda: mask.to(q.dtype).log(), q, mask, "penalties", q.dtype)
 
 
-def once_a_pass(compute: Callable[[], Tensor], q: Tensor, mask: Tensor | None, *settings: object) -> Tensor:
+def once_a_pass(compute: Callable[[], Result], q: Tensor, mask: Tensor | None, *settings: object) -> Result:
     """What is computed from a mask, shared on mps by all the layers of a model that read that mask."""
     if not q.is_mps or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return compute()
