@@ -15,11 +15,12 @@ from benchmarks.models.checking import FLOAT_LIMIT, checked_error, reference_ses
 from benchmarks.models.contenders import FROZEN, ORIGINAL
 from benchmarks.models.profiling import print_profile
 from benchmarks.models.timing import Row, take_turns
+from onnx_mps.nn.replay.replayer import FIRST_REPLAYED_CALL
 from tests import zoo
 
 FILE = "smollm2_q4_cache"
 PROMPT, NEW_TOKENS = 16, 64
-_CHECKED_STEPS = 3
+_CHECKED_STEPS = FIRST_REPLAYED_CALL + 1
 _SMOLLM2 = {
     "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
     "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True,
@@ -45,7 +46,7 @@ def measure_decoding(path: Path, device: str, seconds: float, profile: bool) -> 
 
 
 def _error(path: Path, device: str) -> float:
-    """Of the logits, over a prompt and a few steps, each side with its own cache."""
+    """Of the logits, over a prompt and steps that reach the replayed code, each side with its own cache."""
     session, module = reference_session(path), onnx_mps.load(path, trainable=False).to(device)
     names = [port.name for port in session.get_outputs()]
     theirs = zoo.feeds(FILE)

@@ -11,6 +11,8 @@ from benchmarks.models.timing import Row, take_turns
 from onnx_mps.mps.kernels.generated.chain import Chain, Slot, Step
 from onnx_mps.mps.kernels.generated.pointwise import fuse_pointwise
 from onnx_mps.mps.kernels.lighten_mask import lighten_mask
+from onnx_mps.nn.code import Code
+from onnx_mps.nn.replay.recorder import Recorder
 
 CALLS = 200
 
@@ -25,6 +27,13 @@ def measure_launches(device: str, seconds: float) -> Iterator[Row]:
         "a generated shader": partial(fuse_pointwise(Chain(2, [added, rectified])), x, y),
         "a MetalKernel": partial(lighten_mask, x, False),
     }
+    # In a replay, a launch of either kind is one allocation and one native call.
+    with torch.no_grad():
+        calls["a generated shader"]()
+        with Recorder([x, y], []) as recorder:
+            result = calls["a generated shader"]()
+    if graph := recorder.finish(result):  # there is none on the CPU
+        calls["a shader in a replay"] = partial(Code(graph).function, None, x, y)
 
     def repeat(name: str) -> None:
         call = calls[name]

@@ -19,6 +19,7 @@ from benchmarks.models.contenders import COMPILED, CONVERTERS, FLOOR, FROZEN, OR
 from benchmarks.models.profiling import print_profile
 from benchmarks.models.timing import Row, Step, take_turns
 from benchmarks.models.workloads import Workload
+from onnx_mps.nn.replay.replayer import FIRST_REPLAYED_CALL
 from tests import zoo
 
 
@@ -54,7 +55,7 @@ class Bench:
             for name, convert in converters.items():
                 with _recording(failures, name):
                     enter(name, convert(paths[file]))
-                    found = [_infer(modules[name], self._tensors(arrays)).cpu().numpy() for arrays in samples]
+                    found = [_repeated(modules[name], self._tensors(arrays)).cpu().numpy() for arrays in samples]
                     # One flipped rounding step spreads through an 8-bit model, so its excess is reported, not fatal.
                     check = partial(checked_error, limit=limit if limit <= FLOAT_LIMIT else 1.0)
                     yield {"contender": name, "error": max(map(check, found, expected)), "limit": limit}
@@ -80,13 +81,14 @@ class Bench:
             with _recording(failures, name):
                 module.train(task == "training" and workload.has_batch_norm)
                 step = partial(_infer, module, inputs) if task == "inference" else _training_step(module, inputs)
-                step()
+                for _ in range(1 if name in (ORIGINAL, *PEERS) else FIRST_REPLAYED_CALL):
+                    step()
                 rows[name] = self._peak(step)
                 if task == "training":
                     rows[name]["trained"] = _trained(module, inputs)
                 steps[name] = step
         if task == "inference" and batch == 1 and self.device == "cuda":
-            steps[FLOOR] = _replay_of(steps[FROZEN])
+            steps[FLOOR] = _as_cuda_graph(steps[FROZEN])
             if self.rivals and workload.compiled:
                 steps[COMPILED] = partial(_infer, torch.compile(modules[ORIGINAL]), inputs)
                 with as_cuda():
@@ -126,7 +128,12 @@ def _infer(module: nn.Module, inputs: list[Tensor]) -> Tensor:
         return module(*inputs)
 
 
-def _replay_of(step: Step) -> Step:
+def _repeated(module: nn.Module, inputs: list[Tensor]) -> Tensor:
+    """The result of the code that is timed, which a module only runs once a call has come often enough."""
+    return [_infer(module, inputs) for _ in range(FIRST_REPLAYED_CALL)][-1]
+
+
+def _as_cuda_graph(step: Step) -> Step:
     """The same launches without the host's work, which torch cannot do on a Mac."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

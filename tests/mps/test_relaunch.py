@@ -1,4 +1,4 @@
-"""A 4-bit layer repeats a recorded launch, and still follows whatever is done to its tensors."""
+"""A 4-bit layer repeats its launch, and still follows whatever is done to its tensors."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from tests.graphs import node_model
 
 @pytest.mark.parametrize("rows", [2, 20])
 @pytest.mark.parametrize("with_zeros", [False, True])
-def test_a_replayed_launch_reads_todays_tensors(rows, with_zeros, counts):
+def test_a_repeated_launch_reads_todays_tensors(rows, with_zeros, counts):
     rng = np.random.default_rng(0)
     codes, zeros = (rng.integers(256, size=shape, dtype=np.uint8) for shape in ((6, 2, 16), (6,)))
     x, scales, bias = (rng.standard_normal(shape, np.float32) for shape in ((rows, 64), (12,), (6,)))

@@ -31,7 +31,7 @@ def replays(module):
 
 def warm(module, *inputs):
     with torch.no_grad():
-        for _ in range(replayer.CALLS_BEFORE_RECORDING + 2):
+        for _ in range(replayer.FIRST_REPLAYED_CALL):
             module(*inputs)
     return module
 

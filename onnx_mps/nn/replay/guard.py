@@ -63,7 +63,8 @@ class Guard:
 
 def _follow(root: nn.Module, path: str) -> tuple[list[tuple[nn.Module, str]], list[nn.Module]]:
     """Each parent on the way with its child's name, and the modules used there: a tensor's owner, or a tree."""
-    module, way = root, []
+    module = root
+    way: list[tuple[nn.Module, str]] = []
     for step in path.split("."):
         if (child := module._modules.get(step)) is None:
             return way, [] if module is root else [module]

@@ -64,7 +64,7 @@ def _replace(graph: fx.Graph, members: list[fx.Node], compile_graph: Callable[[f
     results = [node for node in members if not inside.issuperset(node.users)]
     inner = fx.Graph()
     copies = {x: inner.placeholder(f"input_{index}") for index, x in enumerate(arguments)}
-    for node in [*(x for x in given if x.op == "get_attr"), *members]:
+    for node in sorted([*(x for x in given if x.op == "get_attr"), *members]):  # in the graph's order
         copies[node] = inner.node_copy(node, copies.__getitem__)
     inner.output(tuple(copies[node] for node in results))
 

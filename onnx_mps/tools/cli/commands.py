@@ -147,7 +147,9 @@ def bench(
         list[str] | None, typer.Option(callback=resolve_devices, help="Repeatable. By default every device present.")
     ] = None,
     runs: Annotated[int, typer.Option(min=2, help="Timed passes for each runner.")] = 20,
-    warm_up: Annotated[int, typer.Option(min=0, help="Untimed passes before them.")] = 3,
+    warm_up: Annotated[
+        int, typer.Option(min=0, help="Untimed passes before them. The tenth is the first replay.")
+    ] = 10,
     as_json: Json = False,
 ) -> None:
     """Check parity, then time each device beside onnxruntime."""
