@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer
 
 from onnx_mps.errors import InputError, UnsupportedError
 from onnx_mps.ir.dtypes import TORCH_TYPES
+from onnx_mps.mps.workarounds.pad import pad_constant
 from onnx_mps.nn.calling import Port
 
 _PAST_KEY = re.compile(r"past_key_values\.(\d+)\.(decoder\.|encoder\.)?key")
@@ -80,7 +80,7 @@ class CachePorts:
             rows = max(past + new_tokens, layer.window)
             for name in layer.past:
                 if (held := feeds[name].shape[2]) < rows:
-                    feeds[name] = F.pad(feeds[name], (0, 0, 0, rows + _SPARE_ROWS - held))
+                    feeds[name] = pad_constant(feeds[name], (0, 0), (rows + _SPARE_ROWS - held, 0))
         return feeds
 
     def _empty(self, batch: int, device: torch.device) -> dict[str, Tensor]:

@@ -7,6 +7,7 @@ import torch
 from transformers import BatchEncoding, StaticCache
 
 import onnx_mps
+from onnx_mps.testing import presenting
 from tests.integrations.transformers.folders import ids
 
 DECODERS = [
@@ -119,6 +120,13 @@ def test_a_step_neither_waits_nor_uploads(built, name, counts):
         model(**arguments, cache=cache)
     assert cache.get_seq_length() == 3
     assert not counts.waits and not counts.uploads
+
+
+@pytest.mark.parametrize("version", ["2.14", "2.15"])
+def test_a_windows_empty_buffer_grows_on_older_torch(built, version, counts):
+    folder, original = built("genai with a window")
+    with presenting(torch=version):
+        assert_same_tokens(onnx_mps.from_pretrained(folder).to("mps"), original, {"input_ids": ids(5)})
 
 
 def test_padding_that_a_file_would_count_as_positions_is_refused(built):
