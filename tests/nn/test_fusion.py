@@ -14,7 +14,7 @@ import onnx_mps
 from onnx_mps.ir.operators import operators
 from onnx_mps.mps.kernels.generated import checking, plans
 from onnx_mps.nn.fusion import chains
-from onnx_mps.testing import check_address_spaces, find_clang, lint_shader
+from onnx_mps.testing import check_address_spaces, find_clang, lint_shader, presenting
 from tests.graphs import assert_same, run_onnxruntime
 from tests.passes.formulas import assert_equivalent, assert_same_gradients, model_of, random
 
@@ -336,3 +336,15 @@ def test_the_templates_keep_address_spaces_apart(sources):
     for model, feeds in gate(), with_norm("Layer", 8), with_convolution((2, 3, 6), (4, 3, 3)):
         onnx_mps.load(model, trainable=False).to("mps").run_numpy(feeds)
     assert [check_address_spaces(source) for source in sources] == [[], [], []]
+
+
+@pytest.mark.parametrize("macos", ["14.0", "15.7"])
+@pytest.mark.parametrize(("name", "setting"), [("stride", 2), ("stride", [2, 1]), ("padding", 1), ("dilation", [2, 2])])
+def test_a_convolution_takes_any_setting_that_torch_does(name, setting, macos, counts):
+    feeds = {"x": random(1, 2, 9, 9)}
+    module = onnx_mps.load(model_of("y = Relu(Conv(x, w))", feeds, {"w": random(3, 2, 3, 3)}), trainable=False)
+    (layer,) = (each for each in module.modules() if isinstance(each, nn.Conv2d))
+    setattr(layer, name, setting)
+    expected = layer(*tensors(feeds)).relu().numpy()
+    with presenting(torch="2.14", macos=macos):
+        assert_same(module.to("mps").run_numpy(feeds), [expected])

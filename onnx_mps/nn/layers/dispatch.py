@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 from torch.overrides import TorchFunctionMode
 
+from onnx_mps.mps.kernels.generated.convolution import has_plain_geometry
 from onnx_mps.mps.workarounds.conv import convolve, convolve_transposed
 from onnx_mps.mps.workarounds.matmul import linear
 from onnx_mps.mps.workarounds.normalization import batch_norm
@@ -90,12 +91,14 @@ def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
 
 
 def _conv(layer: Any, input: Tensor) -> Tensor:
-    if layer.padding_mode != "zeros" or isinstance(layer.padding, str):
+    if not has_plain_geometry(layer):
         return NotImplemented
     return convolve(input, *_pair(layer, layer._parameters), layer.stride, layer.padding, layer.dilation, layer.groups)
 
 
 def _conv_transpose(layer: Any, input: Tensor) -> Tensor:
+    if not has_plain_geometry(layer):
+        return NotImplemented
     geometry = layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation
     return convolve_transposed(input, *_pair(layer, layer._parameters), *geometry)
 

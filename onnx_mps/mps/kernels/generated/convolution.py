@@ -48,7 +48,7 @@ def fuse_convolution(chain: Chain, convolution: Layer) -> Callable[..., Tensor]:
 
     def convolution_and_pointwise(layer: Any, x: Tensor, *operands: Tensor, types: Types = None) -> Tensor:
         is_ours = x.is_mps and type(layer) is kind and (chain.steps or not _is_surely_heavy(layer, x))
-        if is_ours and not is_watched(layer) and layer.padding_mode == "zeros":
+        if is_ours and not is_watched(layer) and has_plain_geometry(layer):
             weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
             weights = (weight,) if bias is None else (weight, bias)
             if weight is not None and (tensors := signature((x, *weights, *operands), types)):
@@ -61,6 +61,11 @@ def fuse_convolution(chain: Chain, convolution: Layer) -> Callable[..., Tensor]:
         return pointwise(call(layer, x), *operands, types=types) if chain.steps else call(layer, x)
 
     return convolution_and_pointwise
+
+
+def has_plain_geometry(layer: Any) -> bool:
+    """As a convolution is built. A user may since have assigned a number, a list, "same" or another kind of padding."""
+    return type(layer.stride) is type(layer.padding) is type(layer.dilation) is tuple and layer.padding_mode == "zeros"
 
 
 def _is_surely_heavy(layer: Any, x: Tensor) -> bool:
@@ -109,7 +114,7 @@ def _result_shape(x: Tensor, weights: Sequence[Tensor], geometry: Geometry) -> t
     (weight, *bias), (stride, padding, dilation, groups) = weights, geometry
     if x.dim() != weight.dim() or not 0 < x.numel() < TOO_MANY_ELEMENTS or x.shape[1] != weight.shape[1] * groups:
         return None
-    if not all(isinstance(each, tuple) and len(each) == x.dim() - 2 for each in (stride, padding, dilation)):
+    if not all(len(each) == x.dim() - 2 for each in (stride, padding, dilation)):
         return None
     if weight.shape[0] % groups or not all(each.shape == weight.shape[:1] and each.is_contiguous() for each in bias):
         return None
