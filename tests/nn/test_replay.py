@@ -146,7 +146,7 @@ CHANGES = {
     "deleted block": lambda m: m.layer2.__delitem__(1),
     "appended block": lambda m: m.layer4.append(nn.Tanh()),
     "setting": lambda m: setattr(m.conv1, "stride", (1, 1)),
-    "setting to a tensor": lambda m: setattr(m.conv1, "dilation", (np.int64(2), np.int64(2))),
+    "setting from NumPy": lambda m: setattr(m.conv1, "dilation", (np.int64(2), np.int64(2))),
     "parameter": lambda m: setattr(m.fc, "bias", nn.Parameter(m.fc.bias + 1)),
     "no bias": lambda m: setattr(m.fc, "bias", None),
     "values": lambda m: m.conv1.weight.data.neg_(),
@@ -172,6 +172,14 @@ def test_a_change_takes_effect_at_once(resnet, change):
     replayer.forget_recordings(module)
     with torch.no_grad():
         assert_identical(after, module(x))
+
+
+def test_a_setting_that_is_edited_in_place_takes_effect():
+    module, (x,) = originals.pair("resnet", device="mps")[0], originals.arguments("resnet", "mps")
+    module.conv1.stride = [2, 2]
+    assert replays(warm(module, x))
+    module.conv1.stride[0] = 1
+    assert_as_plain(module, x)
 
 
 def test_a_global_hook_and_pruning_take_effect(resnet):

@@ -31,7 +31,7 @@ class Guard:
         self._parents, self._names = [vars(parent) for parent, _ in links], [name for _, name in links]
         # Not the root's, which hold this guard. A cycle would keep a dropped model's weights in memory.
         self._attributes = [vars(module) for module in self._modules]
-        self._copies = [dict(attributes) for attributes in self._attributes]
+        self._copies = [_copied(attributes) for attributes in self._attributes]
         tables = [table for attributes in (vars(root), *self._attributes) for table in _TABLES(attributes)]
         self._entries = [table.values() for table in tables if table]
         self._empty = [table for table in tables if not table] + [*chain.from_iterable(map(_HOOKS, self._attributes))]
@@ -71,6 +71,11 @@ def _follow(root: nn.Module, path: str) -> tuple[list[tuple[nn.Module, str]], li
         way.append((module, step))
         module = child
     return way, list(module.modules())
+
+
+def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A setting that is a list can be changed in place."""
+    return {name: list(value) if type(value) is list else value for name, value in attributes.items()}
 
 
 def _is_known(module: nn.Module) -> bool:
