@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from onnx import ModelProto, NodeProto, StringStringEntryProto, TensorProto
 
@@ -11,7 +11,7 @@ from onnx_mps.ir.data import Provenance
 from onnx_mps.ir.names import dotted_path, is_generated
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
-_SCOPES = "pkg.torch.onnx.name_scopes"
+SCOPES = "pkg.torch.onnx.name_scopes"
 _TRACED_CALL = "pkg.torch.onnx.fx_node"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _LITERAL = re.compile(r"Constant(OfShape)?(_\d+)?_output_0$")
@@ -22,15 +22,19 @@ _REARRANGING = {
 }  # fmt: skip
 
 
-def _quoted(properties: Iterable[StringStringEntryProto], key: str) -> list[str] | None:
-    text = next((entry.value for entry in properties if entry.key == key), None)
-    return None if text is None else re.findall(r"'([^']*)'", text)
+def metadata(properties: Sequence[StringStringEntryProto], key: str) -> str | None:
+    return next((entry.value for entry in properties if entry.key == key), None) if properties else None
+
+
+def quoted(text: str | None) -> list[str]:
+    """The names in a list that the dynamo exporter has written as Python does."""
+    return re.findall(r"'([^']*)'", text or "")
 
 
 def scope_of(node: NodeProto) -> str:
     """The dotted path of the module that ran the node, or nothing."""
-    scopes = _quoted(node.metadata_props, _SCOPES)
-    if scopes is not None:
+    if (recorded := metadata(node.metadata_props, SCOPES)) is not None:
+        scopes = quoted(recorded)
         return scopes[-2] if len(scopes) > 2 and not scopes[0] else ""
     return dotted_path(node.name.rpartition("/")[0])
 
@@ -45,7 +49,7 @@ class ExportRecord:
     """`is_parameter` is the dynamo exporter's list of parameters and buffers, and empty for other files."""
 
     def __init__(self, model: ModelProto) -> None:
-        signature = next((entry.value for entry in model.graph.metadata_props if entry.key == _SIGNATURE), "")
+        signature = metadata(model.graph.metadata_props, _SIGNATURE) or ""
         self.is_parameter = {
             name: kind == "PARAMETER" for kind, name in re.findall(r": (\w+) target='([^']*)'", signature)
         }
@@ -53,7 +57,7 @@ class ExportRecord:
         self._folded_from = {
             value.name: sources
             for value in ((*model.graph.initializer, *model.graph.value_info) if signature else ())
-            if (sources := _quoted(value.metadata_props, _FOLDED_FROM))
+            if (sources := quoted(metadata(value.metadata_props, _FOLDED_FROM)))
         }
 
         self._from_pytorch = model.producer_name == "pytorch"
@@ -61,7 +65,7 @@ class ExportRecord:
 
     def state_read_by(self, node: NodeProto) -> list[str]:
         """The parameters and buffers among the arguments of the call that the node was made from."""
-        call = next((entry.value for entry in node.metadata_props if entry.key == _TRACED_CALL), "")
+        call = metadata(node.metadata_props, _TRACED_CALL) or ""
         if node.op_type == "InstanceNormalization" and "group_norm" in call:  # it only standardises
             return []
         return [self._targets[name] for name in re.findall(r"%(\w+)", call) if name in self._targets]
@@ -85,7 +89,7 @@ class ExportRecord:
         if name in self.is_parameter:
             return name, Provenance.PARAMETER if self.is_parameter[name] else Provenance.NO_PARAMETER
         if self.is_parameter:
-            sources = self._folded_from.get(name) or _quoted(tensor.metadata_props, _FOLDED_FROM) or []
+            sources = self._folded_from.get(name) or quoted(metadata(tensor.metadata_props, _FOLDED_FROM))
             parameters = [source for source in sources if self.is_parameter.get(source)]
             if parameters:
                 return parameters[0] if len(parameters) == 1 else name, Provenance.PARAMETER

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache, reduce
@@ -10,6 +9,7 @@ from functools import lru_cache, reduce
 from onnx import ModelProto, NodeProto
 
 from onnx_mps.analysis.kinds import QUANTIZED
+from onnx_mps.importer.exporters import SCOPES, metadata, quoted
 from onnx_mps.importer.protos import walk
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.names import dotted_path
@@ -17,7 +17,7 @@ from onnx_mps.ir.names import dotted_path
 Stack = tuple[str, ...]
 
 DEEPEST_STACK = 32
-_SCOPES, _CLASSES = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy"
+_CLASSES = "pkg.torch.onnx.class_hierarchy"
 
 
 @dataclass
@@ -38,10 +38,11 @@ class ExportedModules:
 
 
 def exported_modules(model: ModelProto) -> ExportedModules:
-    recorded = {(_entry(node, _SCOPES), _entry(node, _CLASSES)) for node in walk(model.graph.node)}
+    entries = (node.metadata_props for node in walk(model.graph.node))
+    recorded = {(metadata(each, SCOPES), metadata(each, _CLASSES)) for each in entries}
     classes: dict[str, str] = {}
     for scopes, kinds in recorded:
-        classes.update(zip(_quoted(scopes)[:-1], _quoted(kinds)))
+        classes.update(zip(quoted(scopes)[:-1], quoted(kinds)))
     from_pytorch = model.producer_name == "pytorch"
     described = (*model.graph.input, *model.graph.value_info, *model.graph.output) if classes else ()
     size_names = {value.name: tuple(d.dim_param for d in value.type.tensor_type.shape.dim) for value in described}
@@ -51,18 +52,9 @@ def exported_modules(model: ModelProto) -> ExportedModules:
     return ExportedModules(from_pytorch or numbers_calls, numbers_calls, called, classes, size_names)
 
 
-def _entry(node: NodeProto, key: str) -> str:
-    entries = node.metadata_props
-    return next((entry.value for entry in entries if entry.key == key), "") if entries else ""
-
-
-def _quoted(text: str) -> list[str]:
-    return re.findall(r"'([^']*)'", text)
-
-
 def stack_of(node: NodeProto) -> Stack | None:
     """None if the file does not say, as for the nodes that an optimiser has added."""
-    if node.metadata_props and (scopes := _quoted(_entry(node, _SCOPES))):
+    if node.metadata_props and (scopes := quoted(metadata(node.metadata_props, SCOPES))):
         return None if scopes[0] else _nested(scopes[1:-1])
     return stack_of_name(node.name) if "/" in node.name else None
 
