@@ -64,9 +64,12 @@ class OnnxModule(Block):
         forget_recordings(self)
         return super()._apply(fn, recurse)
 
+    def recompile(self) -> Any:
+        forget_recordings(self)
+        return super().recompile()
+
     def _onnx_compile(self, graph: fx.Graph) -> Code:
         """A whole model is replayed, with its blocks inside it."""
-        forget_recordings(self)
         return Code(graph, replays=True)
 
     def _onnx_install(self, program: Program, edited: bool = False) -> None:
