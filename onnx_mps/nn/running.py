@@ -62,7 +62,7 @@ def reuse(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> 
             return result
     result = function(*arguments, **keywords)
     # A checkpointed block must save the same tensors for backward when it runs again on its own.
-    if not any(tensor.requires_grad for tensor in _tensors(given)):
+    if not any(tensor.requires_grad for tensor in tensors_among(given)):
         calls[:] = [(given, _versions((given, result)), result), *calls[: _MOST_REMEMBERED - 1]]
     return result
 
@@ -83,16 +83,15 @@ def _are_same(first: Any, second: Any) -> bool:
     )
 
 
-def _tensors(values: Any) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += _tensors(value)
-    return found
+def tensors_among(value: Any) -> list[Tensor]:
+    """Those in a call's arguments or result, through lists, tuples and slices."""
+    if isinstance(value, slice):
+        return tensors_among([value.start, value.stop, value.step])
+    if isinstance(value, list | tuple):
+        return [x for item in value if type(item) is not int for x in tensors_among(item)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def _versions(values: Any) -> list[int]:
     """They show whether a hook has changed a tensor in place."""
-    return [tensor._version for tensor in _tensors(values) if not tensor.is_inference()]
+    return [tensor._version for tensor in tensors_among(values) if not tensor.is_inference()]

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
 from onnx_mps.mps.kernels.watching import Recording
+from onnx_mps.nn.running import tensors_among
 
 # What these tell follows from the layouts of the inputs and weights, which a replay has in common with its recording.
 _QUESTIONS = {
@@ -64,7 +65,7 @@ class Recorder(Recording):
 
     def _note(self, function: Callable[..., Any], arguments: Any, keywords: dict[str, Any], result: Any) -> None:
         name = getattr(function, "__name__", "")
-        made, given = _tensors_in(result), _tensors_in([arguments, list(keywords.values())])
+        made, given = tensors_among(result), tensors_among([arguments, list(keywords.values())])
         if name in _QUESTIONS and not made:
             return
         if name in _CONVERSIONS and arguments and result is arguments[0]:
@@ -96,7 +97,7 @@ class Recorder(Recording):
             return type(value)(map(self._as_nodes, value))
         if type(value) is dict:
             return {key: self._as_nodes(item) for key, item in value.items()}
-        if _tensors_in(value):
+        if tensors_among(value):
             raise _CannotReplay
         return value
 
@@ -112,14 +113,6 @@ class Recorder(Recording):
 
 def _autograd_state() -> tuple[Any, ...]:
     return torch.is_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(True)
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, slice):
-        return _tensors_in([value.start, value.stop, value.step])
-    if isinstance(value, list | tuple):
-        return [x for item in value if type(item) is not int for x in _tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
 
 
 def _is_view(x: Tensor, base: Tensor) -> bool:
