@@ -15,6 +15,7 @@ from onnx_mps.lowering import program
 from onnx_mps.lowering.builder import DEVICE, SHAPE_WORK
 from onnx_mps.lowering.fusable import PURE
 from onnx_mps.mps.kernels.watching import is_autocasting, is_recording, is_watched
+from onnx_mps.nn.fusion.subgraphs import graph_of, inputs_of, replace_with_call
 from onnx_mps.ops import runtime
 from onnx_mps.ops.helpers.widening import widen
 
@@ -95,8 +96,7 @@ def remember_tables(graph: fx.Graph, compile_graph: Callable[[fx.Graph], Any]) -
         members, inside = sorted(group, key=order.__getitem__), set(group)
         readers = {user for node in members for user in node.users} - inside
         is_worthwhile = any(map(_launches, members)) or not grouped.isdisjoint(readers)
-        given = {x for node in members for x in node.all_input_nodes} - inside
-        if is_worthwhile and returned.isdisjoint(members) and grouped.isdisjoint(given):
+        if is_worthwhile and returned.isdisjoint(members) and grouped.isdisjoint(inputs_of(members)):
             with graph.inserting_before(first_reader):
                 tables |= _replace(graph, members, tables, compile_graph)
 
@@ -152,25 +152,12 @@ def _replace(
     graph: fx.Graph, members: list[fx.Node], tables: set[fx.Node], compile_graph: Callable[[fx.Graph], Any]
 ) -> set[fx.Node]:
     """Move the members into a graph of their own, and call that. Gives the nodes that now hold their results."""
-    inside = set(members)
-    given = dict.fromkeys(x for node in members for x in node.all_input_nodes if x not in inside)
+    given = inputs_of(members)
     constants, earlier = [x for x in given if x.op == "get_attr"], [x for x in given if x in tables]
     on_host = [x for x in constants if str(x.target).startswith(program.HOST_CONSTANTS)]
     arguments = list(dict.fromkeys([*on_host, *constants, *earlier, *given]))
-    results = [node for node in members if not inside.issuperset(node.users)]
-    inner = fx.Graph()
-    copies = {x: inner.placeholder(f"input_{index}") for index, x in enumerate(arguments)}
-    for node in members:
-        copies[node] = inner.node_copy(node, copies.__getitem__)
-    inner.output(tuple(copies[node] for node in results))
-
-    function = Remembered(compile_graph(inner), len(on_host), len(constants), len(earlier))
+    function = Remembered(compile_graph(graph_of(members, arguments)), len(on_host), len(constants), len(earlier))
     call = graph.create_node("call_function", function, tuple(arguments), name="tables")
     origins = (origin for node in reversed(members) for origin in program.origins_of(node))
     call.meta[program.ORIGINS] = tuple(dict.fromkeys(origins))
-    parts = [graph.call_function(operator.getitem, (call, index)) for index in range(len(results))]
-    for node, part in zip(results, parts):
-        node.replace_all_uses_with(part)
-    for node in reversed(members):
-        graph.erase_node(node)
-    return set(parts)
+    return set(replace_with_call(members, call))

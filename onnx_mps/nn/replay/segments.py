@@ -13,6 +13,7 @@ from onnx_mps.lowering import program
 from onnx_mps.lowering.builder import DEVICE
 from onnx_mps.lowering.containers import LOOP
 from onnx_mps.lowering.fusable import FUSED, PURE
+from onnx_mps.nn.fusion.subgraphs import graph_of, inputs_of, replace_with_call
 from onnx_mps.nn.replay.replayer import Replayer
 from onnx_mps.ops import runtime
 
@@ -31,7 +32,7 @@ def is_replayable(node: fx.Node) -> bool:
         return False
     # Any other function was put there by a user, and may do anything.
     source = getattr(node.target, "__module__", None) or ""
-    return FUSED in node.meta or node.target is getattr or source == "_operator" or source.startswith("onnx_mps.")
+    return node.target is getattr or source == "_operator" or source.startswith("onnx_mps.")
 
 
 def cut_into_segments(graph: fx.Graph, compile_graph: Callable[[fx.Graph], Any]) -> list[Replayer]:
@@ -58,27 +59,16 @@ def _is_worthwhile(run: list[fx.Node]) -> bool:
 
 def _replace(graph: fx.Graph, members: list[fx.Node], compile_graph: Callable[[fx.Graph], Any]) -> Replayer:
     """Move the members into a graph of their own, and call that. It reads the module's attributes itself."""
-    inside = set(members)
-    given = dict.fromkeys(x for node in members for x in node.all_input_nodes if x not in inside)
+    given = inputs_of(members)
     arguments = [x for x in given if x.op != "get_attr"]
-    results = [node for node in members if not inside.issuperset(node.users)]
-    inner = fx.Graph()
-    copies = {x: inner.placeholder(f"input_{index}") for index, x in enumerate(arguments)}
-    for node in sorted([*(x for x in given if x.op == "get_attr"), *members]):  # in the graph's order
-        copies[node] = inner.node_copy(node, copies.__getitem__)
-    inner.output(tuple(copies[node] for node in results))
-
+    inner = graph_of(members, arguments)
     paths = [node.meta.get(LOOP, node.target) for node in inner.nodes if node.op in ("get_attr", "call_module")]
     replayer = Replayer(compile_graph(inner), tuple(dict.fromkeys(paths)))
     with graph.inserting_before(members[-1]):
         module = graph.create_node("get_attr", program.ITSELF, name="module")
         call = graph.create_node("call_function", replayer, (module, *arguments), name="segment")
         call.meta[program.ORIGINS] = program.origins_of(members[0])
-        for index, node in enumerate(results):
-            part = graph.call_function(operator.getitem, (call, index))
-            node.replace_all_uses_with(part, lambda user: user not in inside)
-    for node in reversed(members):
-        graph.erase_node(node)
+        replace_with_call(members, call)
     for node in given:
         if node.op == "get_attr" and not node.users:
             graph.erase_node(node)
