@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_mps.mps.kernels.integers import GROUP, RUN
+from onnx_mps.mps.kernels.integers import GROUP, spread_threads
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
 from onnx_mps.mps.kernels.tensors import divided
@@ -32,10 +32,9 @@ def dynamic_codes(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def find_ranges(library: Library, x: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
     """The ranges, with a spare place behind them, and the `sizes` of dynamic_range.h."""
-    elements = x.numel()
-    groups = elements // (RUN * GROUP) + 1
-    count = torch.sym_min(groups, GROUP)
-    ranges, sizes = x.new_empty(2 * GROUP + 1, dtype=torch.float32), (elements, count, groups * GROUP)
+    threads = spread_threads(x.numel() + 1)  # an empty tensor has a range too
+    count = torch.sym_min(threads // GROUP, GROUP)
+    ranges, sizes = x.new_empty(2 * GROUP + 1, dtype=torch.float32), (x.numel(), count, threads)
     library.find_ranges(ranges, x, sizes, threads=count * GROUP, group_size=GROUP)
     return ranges, sizes
 

@@ -1,7 +1,7 @@
 // Rounding a tensor to 256 steps that span its own range, in two launches. `find_ranges` leaves a range for each
 // threadgroup. Every threadgroup of the second launch joins those for itself, which is cheaper than a third launch.
 
-constant constexpr uint GROUP = 256;
+#include "spread.h"
 
 struct Steps {
   float scale;
@@ -50,10 +50,14 @@ kernel void find_ranges(
   threadgroup float highs[GROUP];
   float low = 0.0f;
   float high = 0.0f;
-  for (uint i = index; i < uint(sizes[0]); i += uint(sizes[1]) * GROUP) {
-    const float value = float(x[i]);
-    low = fmin(low, value);
-    high = fmax(high, value);
+  const uint count = uint(sizes[0]);
+  for (uint first = first_of_spread(index, place); first < count; first += uint(sizes[1]) * GROUP * SPREAD) {
+    float values[SPREAD];
+    load_spread(values, x, first, count);
+    for (uint j = 0; j < SPREAD; ++j) {
+      low = fmin(low, values[j]);
+      high = fmax(high, values[j]);
+    }
   }
   join_ranges(lows, highs, low, high, place);
   if (place == 0) {

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from onnx_mps.mps.kernels.integers import GROUP, spread_threads
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel, wants_gradient
 from onnx_mps.mps.kernels.library import Library
 from onnx_mps.mps.kernels.tensors import divided
@@ -26,13 +27,13 @@ def _twin(x: Tensor, scale: float, lowest: float, highest: float) -> Tensor:
 
 
 def _launch(library: Library, x: Tensor, scale: float, lowest: float, highest: float) -> Tensor:
-    out = torch.empty_like(x)
-    library.fake_quantize(out, x, (scale, lowest, highest), threads=x.numel())
+    out, count = torch.empty_like(x), x.numel()
+    library.fake_quantize(out, x, count, (scale, lowest, highest), threads=spread_threads(count), group_size=GROUP)
     return out
 
 
 def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
-    yield torch.randn(3, 37, generator=generator).to(dtype), 0.013671875, -100.0, 155.0
+    yield torch.randn(3, 737, generator=generator).to(dtype), 0.013671875, -100.0, 155.0
     yield (torch.tensor([0.5, 1.5, 2.5, -0.5, -1.5, 300, torch.inf, -torch.inf]) * 3).to(dtype), 3.0, -128.0, 127.0
 
 

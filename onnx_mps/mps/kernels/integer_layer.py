@@ -16,7 +16,7 @@ from torch import Tensor
 
 from onnx_mps.mps.kernels.byte_weights import centered_bytes, describe_bytes, random_bytes, readable_scale
 from onnx_mps.mps.kernels.dynamic_quantize import dynamic_codes, find_ranges
-from onnx_mps.mps.kernels.integers import GROUP, RUN, random_integers, runs
+from onnx_mps.mps.kernels.integers import GROUP, random_integers, runs, spread_threads
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel, wants_gradient
 from onnx_mps.mps.kernels.library import Library
 from onnx_mps.mps.kernels.tensors import divided, normals
@@ -100,7 +100,7 @@ def _launch(
     shape, features = x.shape, codes.shape[1 if transposed else 0]
     if input_scale:
         ranges = x.new_empty(2 * GROUP + 1, dtype=torch.float32)
-        sizes = x.numel(), 0, (x.numel() // (RUN * GROUP) + 1) * GROUP
+        sizes = x.numel(), 0, spread_threads(x.numel() + 1)
     else:
         ranges, sizes = find_ranges(library, x)
     scale = readable_scale(scale, x.dtype)
@@ -137,9 +137,10 @@ def _launch(
         ranges,
         scale,
         scale if bias is None else bias,
-        (features, math.prod(sums.shape[2:]) if window else 1, layout[1], layout[5], bias_kind),
+        (features, math.prod(sums.shape[2:]) if window else 1, layout[1], layout[5], bias_kind, sums.numel()),
         result_scale,
-        threads=sums.numel(),
+        threads=spread_threads(sums.numel()),
+        group_size=GROUP,
     )
     return out
 

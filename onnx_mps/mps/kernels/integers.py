@@ -11,6 +11,12 @@ from torch import Tensor
 RUN = 8
 # Apple's GPUs take up to 1024 threads a group, but fewer for a shader that needs many registers.
 GROUP = 256
+_SPREAD = 8
+
+
+def spread_threads(elements: int) -> int:
+    """The threads of spread.h for a tensor, in whole threadgroups."""
+    return (elements + _SPREAD * GROUP - 1) // (_SPREAD * GROUP) * GROUP
 
 
 def runs(elements: int) -> int:

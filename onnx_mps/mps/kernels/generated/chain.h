@@ -18,9 +18,21 @@ inline void find_row(constant long* layout, uint row, thread uint* starts) {
   }
 }
 
-inline float chain($parameters) {
-$statements
+// One element of each operand. A thread loads several of these before it computes any, since it would otherwise wait
+// for memory once for each.
+struct Elements {
+$fields
+};
+#define BATCH 4
+#define PLACE(operand, column) (starts[operand] + (column) * uint(layout[2 + operand]))
+#define ELEMENTS_AT(column) Elements{$loads}
+
+// A thread's columns lie `lanes` apart, so that neighbouring threads read neighbouring elements. Past the row's end it
+// loads its first column again.
+inline uint column_or_first(uint first, uint i, uint lanes, uint length) {
+  return first + i * lanes < length ? first + i * lanes : first;
 }
 
-#define PLACE(operand, column) (starts[operand] + (column) * uint(layout[2 + operand]))
-#define CHAIN_AT(column) chain($arguments)
+inline float chain(constant float* numbers, Elements elements) {
+$statements
+}

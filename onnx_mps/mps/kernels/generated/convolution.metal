@@ -1,4 +1,4 @@
-// A convolution, its bias, then a chain whose first operand is their result. A thread gives one element.
+// A convolution, its bias, then a chain whose first operand is their result.
 #include "chain.h"
 
 // As in convolution.py.
@@ -28,7 +28,7 @@ inline float weighted_sum(
   return sum;
 }
 
-// With IS_SUMMED, torch has already left the sums in `result`.
+// A thread sums one element. With IS_SUMMED, torch has left the sums in `result`, and a thread finishes a batch of them.
 kernel void strided_convolution(
     device Result* result [[buffer(0)]],
     device const Result* images [[buffer(1)]],
@@ -40,26 +40,41 @@ kernel void strided_convolution(
 $buffers
     uint position [[thread_position_in_grid]]) {
   // A row of the layout is one channel of one sample.
-  const uint length = ROW_LENGTH, row = position / length, pixel = position - row * length;
-  const uint sample = position / (length * uint(SETTING(CHANNELS))), channel = row - sample * uint(SETTING(CHANNELS));
-
-  float sum;
-  if (SETTING(IS_SUMMED)) {
-    sum = float(result[position]);
-  } else {
-    const uint y = pixel / uint(SETTING(WIDTH)), x = pixel - y * uint(SETTING(WIDTH));
-    const uint group = channel / uint(SETTING(GROUP_CHANNELS)), inputs = uint(SETTING(GROUP_INPUTS));
-    const uint first = sample * uint(SETTING(INPUT_CHANNELS)) + group * inputs;
-    sum = weighted_sum(
-        images + first * uint(SETTING(INPUT_HEIGHT) * SETTING(INPUT_WIDTH)),
-        weight + channel * inputs * uint(SETTING(KERNEL_HEIGHT) * SETTING(KERNEL_WIDTH)),
-        settings,
-        int(y) * SETTING(STRIDE_Y) - SETTING(PADDING_Y),
-        int(x) * SETTING(STRIDE_X) - SETTING(PADDING_X));
-  }
-  const float convolved = SETTING(HAS_BIAS) ? sum + float(bias[channel]) : sum;
-
+  const uint length = ROW_LENGTH, lanes = SETTING(IS_SUMMED) ? (length + BATCH - 1) / BATCH : length;
+  const uint row = position / lanes, lane = position - row * lanes;
+  const uint sample = position / (lanes * uint(SETTING(CHANNELS))), channel = row - sample * uint(SETTING(CHANNELS));
+  const float offset = SETTING(HAS_BIAS) ? float(bias[channel]) : -0.0f;
+  device Result* plane = result + row * length;
   uint starts[OPERANDS + 1];
   find_row(layout, row, starts);
-  result[position] = Result(CHAIN_AT(pixel));
+
+  if (SETTING(IS_SUMMED)) {
+    Elements loaded[BATCH];
+    float values[BATCH];
+#pragma unroll
+    for (uint i = 0; i < BATCH; ++i) {
+      const uint pixel = column_or_first(lane, i, lanes, length);
+      loaded[i] = ELEMENTS_AT(pixel);
+      loaded[i].slot0 = float(plane[pixel]) + offset;
+    }
+#pragma unroll
+    for (uint i = 0; i < BATCH; ++i) values[i] = chain(numbers, loaded[i]);
+#pragma unroll
+    for (uint i = 0; i < BATCH; ++i) {
+      if (lane + i * lanes < length) plane[lane + i * lanes] = Result(values[i]);
+    }
+    return;
+  }
+
+  const uint y = lane / uint(SETTING(WIDTH)), x = lane - y * uint(SETTING(WIDTH));
+  const uint group = channel / uint(SETTING(GROUP_CHANNELS)), inputs = uint(SETTING(GROUP_INPUTS));
+  const uint first = sample * uint(SETTING(INPUT_CHANNELS)) + group * inputs;
+  Elements elements = ELEMENTS_AT(lane);
+  elements.slot0 = offset + weighted_sum(
+      images + first * uint(SETTING(INPUT_HEIGHT) * SETTING(INPUT_WIDTH)),
+      weight + channel * inputs * uint(SETTING(KERNEL_HEIGHT) * SETTING(KERNEL_WIDTH)),
+      settings,
+      int(y) * SETTING(STRIDE_Y) - SETTING(PADDING_Y),
+      int(x) * SETTING(STRIDE_X) - SETTING(PADDING_X));
+  plane[lane] = Result(chain(numbers, elements));
 }

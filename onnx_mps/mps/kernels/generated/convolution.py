@@ -19,7 +19,15 @@ from torch import Tensor
 from onnx_mps.mps.kernels.generated.chain import Chain, Layer, Types
 from onnx_mps.mps.kernels.generated.checking import Launch, as_strided_on, check_chain, checked_shader, random_operands
 from onnx_mps.mps.kernels.generated.layout import broadcast_shape, describe_layout
-from onnx_mps.mps.kernels.generated.plans import GROUP, are_plain, plans_for, remember, signature, slot_dtypes
+from onnx_mps.mps.kernels.generated.plans import (
+    GROUP,
+    are_plain,
+    batched_threads,
+    plans_for,
+    remember,
+    signature,
+    slot_dtypes,
+)
 from onnx_mps.mps.kernels.generated.pointwise import fuse_pointwise
 from onnx_mps.mps.kernels.generated.source import generate
 from onnx_mps.mps.kernels.kernel import TOO_MANY_ELEMENTS
@@ -104,7 +112,7 @@ def _prepare(
     if not (sums_itself or chain.steps):
         return None
     probe = partial(_probe, chain, x, operands, types)
-    source = generate("convolution", chain, dtypes, first="convolved")
+    source = generate("convolution", chain, dtypes, computes_first=True)
     launch = checked_shader(source, "strided_convolution", x.dtype, probe)
     return _plan(launch, x, weights, geometry, operands, sums_itself) if launch else None
 
@@ -144,7 +152,7 @@ def _plan(
     settings = [int(not sums), len(weights) - 1, shape[1], *planar(shape[2:]), x.shape[1], *planar(x.shape[2:])]
     settings += [shape[1] // groups, weight.shape[1], *planar(weight.shape[2:])]
     settings += [*planar(stride), *planar(padding, 0), *planar(dilation)]
-    return _Plan(launch, shape, settings, layout, math.prod(shape))
+    return _Plan(launch, shape, settings, layout, math.prod(shape) if sums else batched_threads(shape, layout[0]))
 
 
 def _probe(chain: Chain, like: Tensor, operands: Sequence[Tensor], types: Types, launch: Launch) -> None:

@@ -33,29 +33,38 @@ $buffers
   uint starts[OPERANDS + 1];
   find_row(layout, row, starts);
 
+  // A short row has fewer elements than the threadgroup has threads.
+  const uint first = min(lane, length - 1);
   float values[PER_THREAD], sum = 0.0f;
 #pragma unroll
-  for (uint i = 0; i < PER_THREAD; ++i) {
-    const uint column = lane + i * lanes;
-    values[i] = column < length ? float(Result(CHAIN_AT(column))) : 0.0f;
-    sum += values[i];
+  for (uint batch = 0; batch < PER_THREAD; batch += BATCH) {
+    if (batch * lanes >= length) break;
+    Elements loaded[BATCH];
+#pragma unroll
+    for (uint i = 0; i < BATCH; ++i) loaded[i] = ELEMENTS_AT(column_or_first(first, batch + i, lanes, length));
+#pragma unroll
+    for (uint i = 0; i < BATCH; ++i) {
+      const float value = float(Result(chain(numbers, loaded[i])));
+      values[batch + i] = lane + (batch + i) * lanes < length ? value : 0.0f;
+      sum += values[batch + i];
+    }
   }
   const float mean = centers ? group_sum(sum, sums, lane, lanes) / float(length) : 0.0f;
 
   float squares = 0.0f;
 #pragma unroll
   for (uint i = 0; i < PER_THREAD; ++i) {
-    if (lane + i * lanes < length) squares += (values[i] - mean) * (values[i] - mean);
+    if (lane + i * lanes >= length) break;
+    squares += (values[i] - mean) * (values[i] - mean);
   }
   const float scale = 1.0f / sqrt(group_sum(squares, sums + 8, lane, lanes) / float(length) + epsilon);
 
 #pragma unroll
   for (uint i = 0; i < PER_THREAD; ++i) {
     const uint column = lane + i * lanes;
-    if (column < length) {
-      const float scaled = (values[i] - mean) * scale * float(weight[column]);
-      normalized[row * length + column] = Result(has_bias ? scaled + float(bias[column]) : scaled);
-      if (keeps_result) result[row * length + column] = Result(values[i]);
-    }
+    if (column >= length) break;
+    const float scaled = (values[i] - mean) * scale * float(weight[column]);
+    normalized[row * length + column] = Result(has_bias ? scaled + float(bias[column]) : scaled);
+    if (keeps_result) result[row * length + column] = Result(values[i]);
   }
 }

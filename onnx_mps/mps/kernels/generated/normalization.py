@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from onnx_mps.mps.kernels.generated.chain import Chain, Layer, Types
 from onnx_mps.mps.kernels.generated.checking import Launch, as_strided_on, check_chain, checked_shader, random_operands
 from onnx_mps.mps.kernels.generated.layout import broadcast_shape, describe_layout
-from onnx_mps.mps.kernels.generated.plans import GROUP, are_plain, plans_for, remember, signature, slot_dtypes
+from onnx_mps.mps.kernels.generated.plans import BATCH, GROUP, are_plain, plans_for, remember, signature, slot_dtypes
 from onnx_mps.mps.kernels.generated.pointwise import fuse_pointwise
 from onnx_mps.mps.kernels.generated.source import generate
 from onnx_mps.mps.kernels.kernel import TOLERANCES
 
-# A thread holds at most 16 elements of a row. It is given fewer where the threadgroup can still grow.
-_LONGEST_ROW, _USUAL_PER_THREAD = 16 * GROUP, 4
+# A thread holds at most 16 elements of a row. It is given one batch where the threadgroup can still grow.
+_LONGEST_ROW = 16 * GROUP
 _SIMD_WIDTH = 32
 _PROBE_EPSILON = 1e-3
 
@@ -91,7 +91,7 @@ def _plan(
         return None
     if (layout := describe_layout(shape, operands, row_axes=1)) is None:
         return None
-    lanes = min(-(-shape[-1] // (_USUAL_PER_THREAD * _SIMD_WIDTH)) * _SIMD_WIDTH, GROUP)
+    lanes = min(-(-shape[-1] // (BATCH * _SIMD_WIDTH)) * _SIMD_WIDTH, GROUP)
     threads = math.prod(shape[:-1]) * lanes
     settings = [lanes, int(centers), len(weights) - 1, int(keeps_result)]
     dtype = weights[0].dtype

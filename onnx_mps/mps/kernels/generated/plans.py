@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from onnx_mps.mps.kernels.watching import is_autocasting, is_watched
 
 # Threads in a threadgroup: a size that every Apple GPU takes, however many registers a shader needs.
 GROUP = 256
+# The elements that a thread loads at once, as in chain.h.
+BATCH = 4
 _MOST_PLANS = 512
 _PLANS: dict[Hashable, dict[Hashable, Any]] = {}
 
@@ -28,6 +31,11 @@ def remember(plans: dict[Hashable, Any], key: Hashable, plan: Any) -> Any:
         plans.clear()
     plans[key] = plan
     return plan
+
+
+def batched_threads(shape: Sequence[int], row_length: int) -> int:
+    """How many threads it takes if each has a batch of one row's elements."""
+    return math.prod(shape) // row_length * -(-row_length // BATCH)
 
 
 def signature(tensors: Sequence[Tensor], types: Types) -> tuple[Any, ...] | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,10 +11,17 @@ from torch import Tensor
 from onnx_mps.mps.kernels.generated.chain import Chain, Types
 from onnx_mps.mps.kernels.generated.checking import Launch, as_strided_on, check_chain, checked_shader, random_operands
 from onnx_mps.mps.kernels.generated.layout import broadcast_shape, describe_layout
-from onnx_mps.mps.kernels.generated.plans import GROUP, are_plain, plans_for, remember, signature, slot_dtypes
+from onnx_mps.mps.kernels.generated.plans import (
+    GROUP,
+    are_plain,
+    batched_threads,
+    plans_for,
+    remember,
+    signature,
+    slot_dtypes,
+)
 from onnx_mps.mps.kernels.generated.source import generate
 
-_PER_THREAD = 4  # as in the shader
 _PROBE_SHAPES = ((3, 5, 37), (5, 1), (3, 1, 37), (37,))
 
 
@@ -72,7 +78,5 @@ def _plan(launch: Launch, operands: Sequence[Tensor], dtype: torch.dtype) -> _Pl
     shape = broadcast_shape([x.shape for x in operands])
     if shape is None or (layout := describe_layout(shape, operands)) is None:
         return None
-    length = layout[0]
-    threads = math.prod(shape) // length * -(-length // _PER_THREAD)
     models = (i for i, x in enumerate(operands) if x.shape == shape and x.dtype == dtype and x.is_contiguous())
-    return _Plan(launch, shape, dtype, layout, threads, next(models, None))
+    return _Plan(launch, shape, dtype, layout, batched_threads(shape, layout[0]), next(models, None))

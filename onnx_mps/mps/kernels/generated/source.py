@@ -23,9 +23,9 @@ _INTEGERS = {torch.int64: "long", torch.int32: "int", torch.int16: "short", torc
 ELEMENT_TYPES = METAL_TYPES | {torch.bool: "bool"} | _INTEGERS
 
 
-def generate(template: str, chain: Chain, dtypes: Sequence[torch.dtype], first: str | None = None) -> str:
-    """The source for slots of these dtypes. `first` names a variable of the template that is the first operand."""
-    text, stored = _template(template), range(1 if first else 0, chain.operands)
+def generate(template: str, chain: Chain, dtypes: Sequence[torch.dtype], computes_first: bool = False) -> str:
+    """The source for slots of these dtypes. With `computes_first`, the template fills in the first operand itself."""
+    text, stored = _template(template), range(int(computes_first), chain.operands)
     taken = text.count("[[buffer(")
     buffers = [
         f"    device const {ELEMENT_TYPES[dtypes[slot]]}* operand{slot} [[buffer({taken + index})]],"
@@ -34,13 +34,12 @@ def generate(template: str, chain: Chain, dtypes: Sequence[torch.dtype], first: 
     loads = [
         f"{_computed_as(dtypes[slot])}(operand{slot}[PLACE({index}, column)])" for index, slot in enumerate(stored)
     ]
-    parameters = [f"{_computed_as(dtypes[slot])} slot{slot}" for slot in range(chain.operands)]
     source = Template(text).substitute(
         result=ELEMENT_TYPES[dtypes[-1]],
         count=len(stored),
         buffers="\n".join(buffers),
-        parameters=", ".join(["constant float* numbers", *parameters]),
-        arguments=", ".join(["numbers", *([first] if first else []), *loads]),
+        fields="\n".join(f"  {_computed_as(dtypes[slot])} slot{slot};" for slot in range(chain.operands)),
+        loads=", ".join(["0.0f"] * computes_first + loads),
         statements="\n".join(_statements(chain, dtypes)),
     )
     return specialise(source, torch.float32)
@@ -58,6 +57,8 @@ def _computed_as(dtype: torch.dtype) -> str:
 
 def _statements(chain: Chain, dtypes: Sequence[torch.dtype]) -> Iterator[str]:
     positions = count()
+    for slot in range(chain.operands):
+        yield f"  const {_computed_as(dtypes[slot])} slot{slot} = elements.slot{slot};"
     for slot, step in enumerate(chain.steps, chain.operands):
         yield f"  float slot{slot};\n  {{"
         half = compared_in(step, dtypes, slot)
