@@ -13,15 +13,20 @@ from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS
 from onnx_mps.ir.operators import CUSTOM
 from onnx_mps.lowering import program
 from onnx_mps.lowering.builder import DEVICE, SOURCE
-from onnx_mps.lowering.layer_specs import layer_spec
+from onnx_mps.lowering.layer_specs import LayerSpec, layer_spec
 from onnx_mps.passes.fuse.matching import number_in
 
 # Keys of an fx node's `meta`.
 PURE = "onnx_pure"  # the `Operator` that it calls, whose result depends on its arguments alone
 FITS_SHADER = "onnx_fits_shader"  # that operator has an expression, and a generated shader can read these operands
 LAYER_CLASS = "onnx_layer_class"  # the class of the layer that it calls, if a chain may take that layer along
+ACTIVATION = (
+    "onnx_activation"  # of a layer without weights: its spec, and its operator's further arguments and keywords
+)
 FUSED = "onnx_fused"  # `nn/fusion` has put it in the place of a chain
 
+CONVOLUTIONS, NORMS = (nn.Conv1d, nn.Conv2d), (nn.LayerNorm, nn.RMSNorm)
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _RESULTS = {*CONVERTIBLE_FLOATS, TensorProto.BOOL}
 _INTEGERS = {TensorProto.INT64, TensorProto.INT32, TensorProto.INT16, TensorProto.INT8, TensorProto.UINT8}
 _EXACT_IN_FLOAT32 = 1 << 24
@@ -42,6 +47,12 @@ def mark_fusable(calls: Iterable[fx.Node], placement: Placement) -> None:
                 call.meta[FITS_SHADER] = True
 
 
+def mark_activation(call: fx.Node, spec: LayerSpec, step: fx.Node) -> None:
+    """`call` calls the layer that has taken the place of an operator's `step`."""
+    if FITS_SHADER in step.meta and step.all_input_nodes == list(step.args[:1]):
+        call.meta[ACTIVATION] = spec, step.args[1:], step.kwargs
+
+
 def _layer_class(node: Node) -> type[nn.Module] | None:
     if (spec := layer_spec(node)) is None:
         return None
@@ -50,8 +61,8 @@ def _layer_class(node: Node) -> type[nn.Module] | None:
         product = dict(spec.arguments).get("product")
         can_leave_bias = "bias" in dict(spec.weights) and (product is None or product.format.scheme == "nbits")
         return nn.Linear if can_leave_bias else None
-    is_norm = kind in (nn.LayerNorm, nn.RMSNorm) and node.present_inputs[1].rank == 1
-    return kind if is_norm or kind in (nn.Conv1d, nn.Conv2d) else None
+    is_norm = kind in NORMS and node.present_inputs[1].rank == 1
+    return kind if is_norm or kind in (*CONVOLUTIONS, *BATCH_NORMS) else None
 
 
 def _fits_shader(node: Node, placement: Placement) -> bool:

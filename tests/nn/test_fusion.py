@@ -13,7 +13,7 @@ from torch.nn.utils import prune
 import onnx_mps
 from onnx_mps.ir.operators import operators
 from onnx_mps.mps.kernels.generated import checking, plans
-from onnx_mps.nn.fusion import chains
+from onnx_mps.nn.fusion import runs
 from onnx_mps.testing import check_address_spaces, find_clang, lint_shader, presenting
 from tests.graphs import assert_same, run_onnxruntime
 from tests.passes.formulas import assert_equivalent, assert_same_gradients, model_of, random
@@ -41,7 +41,7 @@ def sources(monkeypatch, counts):
     seen, compile_shader = [], torch.mps.compile_shader
     monkeypatch.setattr(checking, "_SHADERS", {})
     monkeypatch.setattr(plans, "_PLANS", {})
-    monkeypatch.setattr(chains, "_FUNCTIONS", {})
+    monkeypatch.setattr(runs, "_FUNCTIONS", {})
     monkeypatch.setattr(torch.mps, "compile_shader", lambda source: seen.append(source) or compile_shader(source))
     return seen
 

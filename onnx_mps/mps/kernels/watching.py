@@ -16,6 +16,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
     _len_torch_function_stack,
     is_autocast_enabled,
+    is_grad_enabled,
 )
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
@@ -45,6 +46,11 @@ def is_watched(arguments: Sequence[Any]) -> bool:
 def is_autocasting() -> bool:
     """On any device. In torch 2.14 the first answer leaves mps out."""
     return _is_any_autocast_enabled() or is_autocast_enabled("mps")
+
+
+def is_plain_inference(x: Any) -> bool:
+    """On mps, without gradients, autocast or anything watching: where a shader may stand in for a layer."""
+    return not is_grad_enabled() and x.is_mps and not (is_watched((x,)) or is_autocasting())
 
 
 def is_transformed() -> bool:

@@ -8,38 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onnx_mps.mps.kernels import watching
 from onnx_mps.mps.kernels.generated.chain import Chain, Slot, Step
+from onnx_mps.mps.kernels.watching import is_plain_inference
 from onnx_mps.mps.workarounds.matmul import linear
 from onnx_mps.nn.layers.dispatch import call_layer, is_watched
 from onnx_mps.nn.layers.quantized import QuantizedLinear
 
-
-def with_bias(chain: Chain) -> Chain:
-    """The chain with one more operand, its last, which is first added to its first."""
-    bias, total = Slot(chain.operands), Slot(chain.operands + 1)
-
-    def moved(x: Any) -> Any:
-        if not isinstance(x, Slot) or 0 < x.index < chain.operands:
-            return x
-        return Slot(x.index + 2) if x.index else total
-
-    steps = [Step(torch.add, (Slot(0), bias), {}, "a + b", {"a": Slot(0), "b": bias})]
-    for step in chain.steps:
-        arguments, variables = tuple(map(moved, step.arguments)), {name: moved(x) for name, x in step.variables.items()}
-        steps.append(Step(step.function, arguments, step.keywords, step.expression, variables, step.types_keyword))
-    return Chain(chain.operands + 1, steps)
+# Adds its second operand to its first.
+ADD_BIAS = Chain(2, [Step(torch.add, (Slot(0), Slot(1)), {}, "a + b", {"a": Slot(0), "b": Slot(1)})])
 
 
 def after_linear(plain: Callable[..., Any], biased: Callable[..., Any], has_norm: bool) -> Callable[..., Any]:
     """A function of a Linear, its input and the other arguments of `plain`, whose first operand is the layer's result.
 
-    biased: the same function for the chain `with_bias`. has_norm: both take a norm layer before their operands.
+    biased: the same function for the chain after `ADD_BIAS`. has_norm: both take a norm layer before their operands.
     """
 
     def linear_and_chain(layer: Any, x: Tensor, *others: Any, types: Any = None) -> Any:
         norm, operands = others[:has_norm], others[has_norm:]
-        if x.is_mps and not (torch.is_grad_enabled() or watching.is_watched(()) or watching.is_autocasting()):
+        if is_plain_inference(x):
             bias = layer._parameters.get("bias") if type(layer) in (nn.Linear, QuantizedLinear) else None
             is_plain = type(bias) is nn.Parameter and bias.dtype is x.dtype and not is_watched(layer)
             if is_plain and (product := _without_bias(layer, x)) is not None:

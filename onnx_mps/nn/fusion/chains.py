@@ -3,33 +3,27 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-from weakref import WeakValueDictionary
 
 from torch import fx, nn
 
 from onnx_mps.lowering import program
 from onnx_mps.lowering.containers import LOOP
-from onnx_mps.lowering.fusable import FUSED, LAYER_CLASS
-from onnx_mps.mps.kernels.generated.chain import Chain, Layer
-from onnx_mps.mps.kernels.generated.convolution import fuse_convolution
-from onnx_mps.mps.kernels.generated.normalization import fuse_norm
-from onnx_mps.mps.kernels.generated.pointwise import fuse_pointwise
-from onnx_mps.nn.fusion.biases import after_linear, with_bias
-from onnx_mps.nn.fusion.steps import CONVERSIONS, build_chain, operands_of, read_formula, types_of
-from onnx_mps.nn.layers.dispatch import call_layer, is_watched
+from onnx_mps.lowering.fusable import ACTIVATION, BATCH_NORMS, CONVOLUTIONS, FUSED, LAYER_CLASS, NORMS
+from onnx_mps.nn.fusion.activations import activation_chain, finish_activation
+from onnx_mps.nn.fusion.batch_norms import BATCH_NORM_OPERANDS
+from onnx_mps.nn.fusion.runs import Run, fused_function
+from onnx_mps.nn.fusion.steps import build_chain, operands_of, read_formula, types_of
 
 # A launch binds at most 31 buffers, and its layout grows with each.
 _MOST_OPERANDS, _MOST_STEPS = 8, 32
 # The calls of a chain are wrapped as one, so they must agree in these marks.
 _WRAPPERS = (program.REUSED, program.NO_AUTOCAST)
-# Equal chains get one function, by which `reuse` and the comparison of code know them.
-_FUNCTIONS: WeakValueDictionary[tuple[Any, ...], Callable[..., Any]] = WeakValueDictionary()
 
 
 def fuse_chains(graph: fx.Graph) -> None:
-    """A convolution or a Linear before a chain joins it, and so does a norm after it.
+    """A convolution, BatchNorm or Linear before a chain joins it, and so does a norm or an activation layer after it.
 
     The fused call is given that layer, and simply calls it if a hook, a wrapper or anything else has touched it.
     """
@@ -49,27 +43,45 @@ class _Fuser:
         self.formulas = {call: formula for call in graph.nodes if (formula := read_formula(call))}
 
     def fuse_from(self, last: fx.Node) -> None:
-        if last not in self.formulas:
-            if _is_convolution(last):
-                self._with_convolution(last, [], [last])
+        if last in self.formulas:
+            run = self._run_of(self._grow(last))
+        elif _layer_class(last) in (*CONVOLUTIONS, *BATCH_NORMS):
+            run = Run(last, [], [], self._activation_after(last))
+        else:
             return
-        calls = self._grow(last)
-        operands = operands_of(calls, self.formulas)
-        takes_layers = not any(last.meta.get(key) for key in _WRAPPERS)
-        feeding = [x for x in operands if takes_layers and _layer_class(x) and all(user in calls for user in x.users)]
-        norm = next(filter(_is_norm, last.users), None) if takes_layers else None
-        convolution, linear = (
-            max(filter(is_kind, feeding), key=self.order.__getitem__, default=None)
-            for is_kind in (_is_convolution, _is_linear)
-        )
-        if convolution and not norm:
-            self._with_convolution(convolution, calls, operands)
-        elif (
-            norm
-            or (linear and calls[0].target not in CONVERSIONS)
-            or sum(call.target not in CONVERSIONS for call in calls) > 1
-        ):
-            self._between(linear, calls, operands, norm)
+        if run.is_worthwhile:
+            self._replace(run)
+
+    def _run_of(self, calls: list[fx.Node]) -> Run:
+        """The calls with the layers that can join them."""
+        last, operands = calls[-1], operands_of(calls, self.formulas)
+        if any(last.meta.get(key) for key in _WRAPPERS):
+            return Run(None, calls, operands, None)
+        norm = next((user for user in last.users if _layer_class(user) in NORMS), None)
+        feeding = [x for x in operands if _layer_class(x) and all(user in calls for user in x.users)]
+        feeding.sort(key=self.order.__getitem__, reverse=True)
+        # Each template takes one layer's weights, and a Linear only hands over its bias.
+        choices = [] if norm else [x for x in feeding if _layer_class(x) in CONVOLUTIONS]
+        choices += [] if norm else [x for x in feeding if self._batch_norm_fits(x, last, operands)]
+        choices += [x for x in feeding if _layer_class(x) is nn.Linear]
+        first = choices[0] if choices else None
+        return Run(first, calls, [x for x in operands if x is not first], norm or self._activation_after(last))
+
+    def _batch_norm_fits(self, layer: fx.Node, last: fx.Node, operands: list[fx.Node]) -> bool:
+        """It must not change places with another module, since hooks would then fire in another order."""
+        if _layer_class(layer) not in BATCH_NORMS or len(operands) + BATCH_NORM_OPERANDS > _MOST_OPERANDS:
+            return False
+        between = layer.next
+        while between is not last and between.op != "call_module":
+            between = between.next
+        return between is last
+
+    def _activation_after(self, last: fx.Node) -> fx.Node | None:
+        if len(last.users) != 1:
+            return None
+        (user,) = last.users
+        is_plain = _is_plain_call(user) and not any(user.meta.get(key) for key in _WRAPPERS)
+        return user if is_plain and ACTIVATION in user.meta and activation_chain(user) else None
 
     def _grow(self, last: fx.Node) -> list[fx.Node]:
         """The calls, in order, whose results only lead to `last`."""
@@ -94,32 +106,30 @@ class _Fuser:
             and len(types_of([call, *calls])) <= 1
         )
 
-    def _with_convolution(self, layer: fx.Node, calls: list[fx.Node], operands: list[fx.Node]) -> None:
-        others, members = [x for x in operands if x is not layer], [layer, *calls]
-        chain = build_chain([layer, *others], calls, self.formulas)
-        function = _function(fuse_convolution, chain, layer.meta[LAYER_CLASS])
-        with self.graph.inserting_before(members[-1]):
-            fused = self._call(function, [self._layer(layer), layer.args[0], *others], members)
-        self._replace(members, {members[-1]: fused})
-
-    def _between(
-        self, linear: fx.Node | None, calls: list[fx.Node], operands: list[fx.Node], norm: fx.Node | None
-    ) -> None:
-        """A chain, with or without a Linear before it and a norm after it."""
-        last, others = calls[-1], [x for x in operands if x is not linear]
-        before, after = [linear] if linear else [], [norm] if norm else []
-        keeps_result = norm is not None and len(last.users) > 1
-        chain = build_chain(before + others, calls, self.formulas)
-        fuse, settings = (fuse_norm, (norm.meta[LAYER_CLASS], keeps_result)) if norm else (fuse_pointwise, ())
-        function = _function(fuse, chain, *settings)
-        if linear:
-            biased = _function(fuse, with_bias(chain), *settings)
-            function = _FUNCTIONS.setdefault((function, biased), after_linear(function, biased, norm is not None))
+    def _replace(self, run: Run) -> None:
+        first, calls, operands, after = run
+        members = [each for each in (first, *calls, after) if each]
+        last = members[-2 if after else -1]
+        function = fused_function(run, build_chain([first, *operands] if first else operands, calls, self.formulas))
         with self.graph.inserting_before(last):
-            leading = [self._layer(linear), linear.args[0]] if linear else []
-            fused = self._call(function, [*leading, *map(self._layer, after), *others], before + calls[::-1] + after)
-            parts = [self.graph.call_function(operator.getitem, (fused, i)) for i in range(2 * keeps_result)]
-        self._replace(before + calls + after, dict(zip([*after, last], parts or [fused])))
+            leading = [self._layer(first), first.args[0]] if first else []
+            if run.norm:
+                fused = self._call(function, [*leading, self._layer(run.norm), *operands], members)
+                parts = [self.graph.call_function(operator.getitem, (fused, i)) for i in range(2 * run.keeps_result)]
+                results = dict(zip([run.norm, last], parts or [fused]))
+            else:
+                layers = [self._layer(run.activation)] if run.activation else []
+                results = {last: self._call(function, [*layers, *leading, *operands], members)}
+        if run.activation:
+            with self.graph.inserting_before(run.activation):
+                arguments = [self._layer(run.activation), results.pop(last)]
+                results[run.activation] = self._call(finish_activation, arguments, [run.activation])
+        for old, new in results.items():
+            old.replace_all_uses_with(new)
+        for member in reversed(members):
+            self.graph.erase_node(member)
+            del self.order[member]
+            self.formulas.pop(member, None)
 
     def _layer(self, call: fx.Node) -> fx.Node:
         return self.graph.create_node("get_attr", call.target, name="layer")
@@ -135,33 +145,10 @@ class _Fuser:
         )
         return fused
 
-    def _replace(self, members: Sequence[fx.Node], results: Mapping[fx.Node, fx.Node]) -> None:
-        for old, new in results.items():
-            old.replace_all_uses_with(new)
-        for member in reversed(members):
-            self.graph.erase_node(member)
-            del self.order[member]
-            self.formulas.pop(member, None)
+
+def _is_plain_call(call: fx.Node) -> bool:
+    return call.op == "call_module" and len(call.args) == 1 and not call.kwargs and LOOP not in call.meta
 
 
 def _layer_class(call: fx.Node) -> type[nn.Module] | None:
-    is_plain_call = call.op == "call_module" and len(call.args) == 1 and not call.kwargs and LOOP not in call.meta
-    return call.meta.get(LAYER_CLASS) if is_plain_call else None
-
-
-def _is_convolution(call: fx.Node) -> bool:
-    return _layer_class(call) in (nn.Conv1d, nn.Conv2d)
-
-
-def _is_linear(call: fx.Node) -> bool:
-    return _layer_class(call) is nn.Linear
-
-
-def _is_norm(call: fx.Node) -> bool:
-    return _layer_class(call) in (nn.LayerNorm, nn.RMSNorm)
-
-
-def _function(fuse: Callable[..., Any], chain: Chain, kind: type[nn.Module] | None = None, *more: bool) -> Any:
-    key = fuse, repr([(step.arguments, step.keywords) for step in chain.steps]), chain.structure, kind, more
-    layer = [Layer(kind, is_watched, call_layer)] if kind else []
-    return _FUNCTIONS.get(key) or _FUNCTIONS.setdefault(key, fuse(chain, *layer, *more))
+    return call.meta.get(LAYER_CLASS) if _is_plain_call(call) else None

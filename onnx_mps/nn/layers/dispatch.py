@@ -59,6 +59,19 @@ def run_as(kind: type[nn.Module], layer: nn.Module, input: Tensor) -> Tensor:
     return kind.forward(layer, input) if result is NotImplemented else result
 
 
+def weights_of(kind: type[nn.Module], layer: Any, input: Tensor) -> tuple[Tensor, ...] | None:
+    """The weight and any bias of a norm or a convolution. None unless the stock class `kind` computes it from those."""
+    if type(layer) is kind and not is_watched(layer):
+        weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
+    elif type(layer) is QUANTIZED_CLASSES.get(kind) and not is_watched(layer):
+        weight, bias = layer.float_operands(input) or (None, None)
+    else:
+        return None
+    if weight is None:
+        return None
+    return (weight,) if bias is None else (weight, bias)
+
+
 def is_watched(layer: nn.Module) -> bool:
     """Whether calling the module would do anything but run its class's `forward`."""
     return bool(

@@ -12,9 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from onnx_mps.errors import OnnxMpsError
+from onnx_mps.mps.kernels.kernel import wants_gradient
 from onnx_mps.nn.layers.read_only import ReadOnlyTensor, refuse_change
 from onnx_mps.ops.helpers.block_products import block_product
-from onnx_mps.ops.helpers.quantized_products import Product, Window, float_weight, quantized_product
+from onnx_mps.ops.helpers.quantized_products import (
+    Product,
+    Window,
+    float_weight,
+    float_weight_and_bias,
+    quantized_product,
+)
 from onnx_mps.ops.helpers.quantized_weights import WeightFormat, as_stored
 from onnx_mps.ops.internal.quantized import quantized_rows
 from onnx_mps.ops.standard.integer_codes import real_values
@@ -91,15 +98,14 @@ class QuantizedLayer(nn.Module):
             scale = self.weight_scale.float() * self.product.input_scale
         return real_values(self.bias_quantized, scale, self.bias_quantized_zero_point).to(self.compute_dtype)
 
-    def _multiply(self, product: Product, input: Tensor) -> Tensor:
+    def _stored(self) -> tuple[Any, ...]:
+        """The tensors that `quantized_product` takes after the input."""
         # `Module.__getattr__` would cost more than the launch.
         stored: dict[str, Any] = self._buffers
         bias = stored["bias_quantized"]
         if bias is None:
             bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
-        return quantized_product(
-            product,
-            input,
+        return (
             stored["weight_quantized"],
             stored["weight_scale"],
             stored["weight_zero_point"],
@@ -143,7 +149,7 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):
         parameters = self._parameters
         if "bias" in parameters and (y := self.block_product(input, parameters["bias"])) is not None:
             return y
-        return self._multiply(self.product, input)
+        return quantized_product(self.product, input, *self._stored())
 
     def block_product(self, input: Tensor, bias: Tensor | None) -> Tensor | None:
         """The short way for block-quantised weights on mps. None where it does not apply."""
@@ -165,7 +171,15 @@ class QuantizedConv(QuantizedLayer):
             return self.forward(input[None])[0]
         output_padding = self.output_padding if self.transposed else None
         window = Window(self.stride, self.padding, self.dilation, self.groups, output_padding)
-        return self._multiply(Product(self.product.format, window, *self.product[2:]), input)
+        return quantized_product(Product(self.product.format, window, *self.product[2:]), input, *self._stored())
+
+    def float_operands(self, input: Tensor) -> tuple[Tensor, Tensor | None] | None:
+        """The weight and bias with which a float convolution gives the same. None if the layer has to run itself."""
+        product, stored = self.product, self._stored()
+        is_usual = input.is_floating_point() and input.dim() == len(product.format.shape)
+        if not is_usual or product.dynamic or product.input_scale or wants_gradient(input, *stored):
+            return None
+        return float_weight_and_bias(product.format, input, *stored)
 
 
 class QuantizedConv1d(QuantizedConv, nn.Conv1d):

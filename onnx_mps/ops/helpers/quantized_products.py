@@ -85,6 +85,38 @@ def float_weight(
     return dequantized(format, as_stored(codes, format.shape, format.onnx_type), scale, zeros, None, like.dtype)
 
 
+def float_weight_and_bias(
+    format: WeightFormat,
+    like: Tensor,
+    codes: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    bias: Tensor | None,
+    bias_scale: Tensor | None,
+    bias_zero_point: Tensor | None,
+    groups: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """In the dtype of `like`. Weights in bytes and a bias in int32 take one launch together."""
+    if format.is_bytes and bias is not None and bias_scale is not None and bias.dtype is torch.int32:
+        stored_bias = bias, bias_scale, bias_zero_point
+        weight, bias = dequantize_layer(like, codes, scale, zero_point, format.channel_distance, *stored_bias)
+        return weight.t() if format.transposed else weight, bias
+    if format.scheme == "nbits":
+        weight = nbits_rows(format, codes, scale, zero_point, groups, like.dtype)
+    else:
+        weight = float_weight(format, like, codes, scale, zero_point, groups)
+    return weight, _real_bias(like, bias, bias_scale, bias_zero_point)
+
+
+def _real_bias(like: Tensor, bias: Tensor | None, scale: Tensor | None, zero_point: Tensor | None) -> Tensor | None:
+    """Integers without a scale stay as they are: they count steps of the product."""
+    if bias is not None and scale is not None:
+        bias = real_values(bias, scale, zero_point)
+    if bias is not None and bias.dtype is not like.dtype and bias.is_floating_point():
+        return bias.to(like.dtype)
+    return bias
+
+
 def _compute(
     product: Product,
     x: Tensor,
@@ -101,27 +133,19 @@ def _compute(
         raise ValueError(f"the input must be floats, not {x.dtype}")
     if window is None and x.shape[-1:] != (columns := format.shape[0 if format.transposed else 1],):
         raise ValueError(f"the input has shape {list(x.shape)}, but the weights need a last axis of {columns}")
-    if bias is not None and bias_scale is not None and (dynamic or input_scale or not _is_plain(format, bias)):
-        bias, bias_scale = real_values(bias, bias_scale, bias_zero_point), None
-    if bias is not None and bias.dtype is not x.dtype and bias.is_floating_point():
-        bias = bias.to(x.dtype)
 
     if dynamic or input_scale:
+        bias = _real_bias(x, bias, bias_scale, bias_zero_point)
         geometry = [] if window is None else [*window.stride, *window.padding, *window.dilation, window.groups]
         settings = format.transposed, geometry, input_scale, result_scale, floors_bias
         return integer_layer(x, codes, scale, zero_point, bias, *settings)
-    if format.scheme == "nbits":
-        if groups is None and _has_few_rows(x, format.shape[1]):
-            stored = nbits_matrices(format.shape[0], codes, scale, zero_point, x.dtype)
-            return matmul_nbits(x, *stored, bias, format.block_size, format.bits)
-        weight = nbits_rows(format, codes, scale, zero_point, groups, x.dtype)
-    elif bias_scale is not None:
-        stored_bias = bias, bias_scale, bias_zero_point
-        weight, bias = dequantize_layer(x, codes, scale, zero_point, format.channel_distance, *stored_bias)
-        weight = weight.t() if format.transposed else weight
-    else:
-        weight = float_weight(format, x, codes, scale, zero_point, groups)
+    if format.scheme == "nbits" and groups is None and _has_few_rows(x, format.shape[1]):
+        stored = nbits_matrices(format.shape[0], codes, scale, zero_point, x.dtype)
+        return matmul_nbits(
+            x, *stored, _real_bias(x, bias, bias_scale, bias_zero_point), format.block_size, format.bits
+        )
 
+    weight, bias = float_weight_and_bias(format, x, codes, scale, zero_point, bias, bias_scale, bias_zero_point, groups)
     if window is None:
         return linear(x, weight, bias)
     stride, padding, dilation, conv_groups, output_padding = window
@@ -134,11 +158,6 @@ def _has_few_rows(x: Tensor, columns: int) -> bool:
     """An exported program with a symbolic row count takes the path that suits any."""
     elements = x.numel()
     return x.is_mps and isinstance(elements, int) and elements <= FEW_ROWS * columns
-
-
-def _is_plain(format: WeightFormat, bias: Tensor) -> bool:
-    """Whether one launch can dequantise the weights and the bias."""
-    return format.is_bytes and bias.dtype is torch.int32
 
 
 class _FrozenWeights(torch.autograd.Function):

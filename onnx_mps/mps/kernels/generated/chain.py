@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -42,17 +42,27 @@ class Step:
             return self.function(*arguments, **self.keywords, **{self.types_keyword: types})
         return self.function(*arguments, **self.keywords)
 
+    def rewired(self, places: Sequence[int]) -> Step:
+        """The step in another chain, where slot `i` has become slot `places[i]`."""
+
+        def moved(x: Any) -> Any:
+            return Slot(places[x.index]) if isinstance(x, Slot) else x
+
+        variables = {name: moved(meaning) for name, meaning in self.variables.items()}
+        return replace(self, arguments=tuple(map(moved, self.arguments)), variables=variables)
+
 
 class Layer(NamedTuple):
     """The layer that a chain takes along.
 
-    kind: its class at load. Adapters and parametrisations change that.
-    is_watched: whether calling a module would do more than its class's `forward`, as with a hook.
+    kind: its class at load.
+    weights: of a module and an input, the weight and any bias. None if calling the module would do more than compute
+        with those, as with a hook.
     call: calls a module, which is done wherever the shader cannot stand in for it.
     """
 
     kind: type[Any]
-    is_watched: Callable[[Any], bool]
+    weights: Callable[[Any, Tensor], tuple[Tensor, ...] | None]
     call: Callable[[Any, Tensor], Any]
 
 
@@ -71,6 +81,19 @@ class Chain:
         self.structure: Hashable = (operands, *map(_structure, steps))
         last_reader = {each.index: step for step in steps for each in step.arguments if isinstance(each, Slot)}
         self._spent = [[index for index, reader in last_reader.items() if reader is step] for step in steps]
+
+    def after(self, earlier: Chain) -> Chain:
+        """This chain with its first operand computed by `earlier`.
+
+        The operands are the first of `earlier`, this chain's others, and then the others of `earlier`.
+        """
+        operands = self.operands + earlier.operands - 1
+        earlier_places = [0, *range(self.operands, operands + len(earlier.steps))]
+        steps = [step.rewired(earlier_places) for step in earlier.steps]
+        first_step = operands + len(steps)
+        result = first_step - 1 if steps else 0
+        places = [result, *range(1, self.operands), *range(first_step, first_step + len(self.steps))]
+        return Chain(operands, steps + [step.rewired(places) for step in self.steps])
 
     def twin(self, *operands: Tensor, types: Types = None) -> Tensor:
         """The chain in torch operators. Each temporary is freed after its last use."""

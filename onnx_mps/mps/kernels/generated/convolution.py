@@ -51,22 +51,22 @@ class _Plan(NamedTuple):
 
 def fuse_convolution(chain: Chain, convolution: Layer) -> Callable[..., Tensor]:
     """A function of an `nn.Conv1d` or `nn.Conv2d`, its input, and the chain's operands after the first."""
-    kind, is_watched, call = convolution
+    kind, weights_of, call = convolution
     plans, numbers, pointwise = plans_for("convolution", chain), chain.numbers, fuse_pointwise(chain)
 
     def convolution_and_pointwise(layer: Any, x: Tensor, *operands: Tensor, types: Types = None) -> Tensor:
-        is_ours = x.is_mps and type(layer) is kind and (chain.steps or not _is_surely_heavy(layer, x))
-        if is_ours and not is_watched(layer) and has_plain_geometry(layer):
-            weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
-            weights = (weight,) if bias is None else (weight, bias)
-            if weight is not None and (tensors := signature((x, *weights, *operands), types)):
-                geometry = layer.stride, layer.padding, layer.dilation, layer.groups
-                plan = plans.get(key := (tensors, geometry))
-                if plan is None:
-                    plan = remember(plans, key, _prepare(chain, x, weights, geometry, operands, types) or False)
-                if plan:
-                    return _run(plan, numbers, x, weights, geometry, operands)
-        return pointwise(call(layer, x), *operands, types=types) if chain.steps else call(layer, x)
+        is_ours = x.is_mps and isinstance(layer, kind) and has_plain_geometry(layer)
+        if not (is_ours and (chain.steps or not _is_surely_heavy(layer, x)) and (weights := weights_of(layer, x))):
+            return pointwise(call(layer, x), *operands, types=types) if chain.steps else call(layer, x)
+        geometry = layer.stride, layer.padding, layer.dilation, layer.groups
+        if tensors := signature((x, *weights, *operands), types):
+            plan = plans.get(key := (tensors, geometry))
+            if plan is None:
+                plan = remember(plans, key, _prepare(chain, x, weights, geometry, operands, types) or False)
+            if plan:
+                return _run(plan, numbers, x, weights, geometry, operands)
+        bias = weights[1] if len(weights) > 1 else None
+        return pointwise(convolve(x, weights[0], bias, *geometry), *operands, types=types)
 
     return convolution_and_pointwise
 
@@ -78,7 +78,7 @@ def has_plain_geometry(layer: Any) -> bool:
 
 def _is_surely_heavy(layer: Any, x: Tensor) -> bool:
     """A quick estimate, which spares a large convolution with no chain the search for a plan."""
-    if layer.groups > 1 or type(layer.stride) is not tuple or torch.compiler.is_compiling():
+    if layer.groups > 1 or torch.compiler.is_compiling():
         return False
     products = x.numel() * layer.out_channels * math.prod(layer.kernel_size) // math.prod(layer.stride)
     return type(products) is int and products > 2 * _MOST_PRODUCTS  # a tracer's sizes are no ints

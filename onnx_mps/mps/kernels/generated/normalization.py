@@ -36,22 +36,18 @@ class _Plan(NamedTuple):
 
 def fuse_norm(chain: Chain, norm: Layer, keeps_result: bool) -> Callable[..., Any]:
     """A function of a norm layer and the chain's operands. With `keeps_result` it also gives the chain's result."""
-    kind, is_watched, call = norm
+    kind, weights_of, call = norm
     centers = kind is nn.LayerNorm
     plans, numbers, pointwise = plans_for(f"norm {centers} {keeps_result}", chain), chain.numbers, fuse_pointwise(chain)
 
     def pointwise_and_norm(layer: Any, *operands: Tensor, types: Types = None) -> Any:
-        if operands[0].is_mps and type(layer) is kind and not is_watched(layer) and layer.eps is not None:
-            weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
-            weights = (weight,) if bias is None else (weight, bias)
-            if weight is not None and (key := signature((*weights, *operands), types)):
-                plan = plans.get(key)
-                if plan is None:
-                    plan = remember(
-                        plans, key, _prepare(chain, weights, operands, types, centers, keeps_result) or False
-                    )
-                if plan:
-                    return _run(plan, numbers, float(layer.eps), weights, operands)
+        weights = weights_of(layer, operands[0]) if operands[0].is_mps else None
+        if weights and layer.eps is not None and (key := signature((*weights, *operands), types)):
+            plan = plans.get(key)
+            if plan is None:
+                plan = remember(plans, key, _prepare(chain, weights, operands, types, centers, keeps_result) or False)
+            if plan:
+                return _run(plan, numbers, float(layer.eps), weights, operands)
         result = pointwise(*operands, types=types)
         return (call(layer, result), result) if keeps_result else call(layer, result)
 
