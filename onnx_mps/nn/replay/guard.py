@@ -26,13 +26,17 @@ class Guard:
     def __init__(self, root: nn.Module, paths: Sequence[str]) -> None:
         followed = [_follow(root, path) for path in paths]
         self._modules = list(dict.fromkeys(module for _, used in followed for module in used))
-        # The modules on the way are only looked into, and the root's children are compared anyway.
+        # The modules on the way are only looked into.
         links = list(dict.fromkeys(link for way, _ in followed for link in way[1:]))
         self._parents, self._names = [vars(parent) for parent, _ in links], [name for _, name in links]
+        # So is the root, which has much in it that other segments read.
+        first_steps = dict.fromkeys(path.partition(".")[0] for path in paths)
+        places = [(table, name) for name in first_steps for table in _TABLES(vars(root)) if name in table]
+        self._root_tables, self._root_names = [table for table, _ in places], [name for _, name in places]
         # Not the root's, which hold this guard. A cycle would keep a dropped model's weights in memory.
         self._attributes = [vars(module) for module in self._modules]
         self._copies = [_copied(attributes) for attributes in self._attributes]
-        tables = [table for attributes in (vars(root), *self._attributes) for table in _TABLES(attributes)]
+        tables = [table for attributes in self._attributes for table in _TABLES(attributes)]
         self._entries = [table.values() for table in tables if table]
         self._empty = [table for table in tables if not table] + [*chain.from_iterable(map(_HOOKS, self._attributes))]
         self._objects = list(self._current_objects(root))
@@ -54,7 +58,8 @@ class Guard:
         tables = chain.from_iterable(map(_TABLES, self._attributes))
         entries = chain.from_iterable(self._entries)
         children = map(dict.get, map(_CHILDREN, self._parents), self._names)
-        return chain(_TABLES(vars(root)), children, tables, entries, map(type, self._modules), (root.training, Guard))
+        of_root = chain(_TABLES(vars(root)), map(dict.get, self._root_tables, self._root_names))
+        return chain(of_root, children, tables, entries, map(type, self._modules), (root.training, Guard))
 
     def _current_layouts(self) -> list[Any]:
         """An assignment to `.data` changes these and keeps the tensor, as freezing it does."""
