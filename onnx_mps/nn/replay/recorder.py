@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
 from onnx_mps.mps.kernels.watching import Recording
+from onnx_mps.nn.replay.views import IS_LAUNCH, IS_VIEW, LAYOUT, Layout, drop_unused_views, shorten_views
 from onnx_mps.nn.running import tensors_among
 
 # What these tell follows from the layouts of the inputs and weights, which a replay has in common with its recording.
@@ -20,7 +21,9 @@ _QUESTIONS = {
 }  # fmt: skip
 # These hand back their argument only if there is nothing to do.
 _CONVERSIONS = {"contiguous", "dropout", "flatten", "float", "long", "reshape", "to", "type_as"}
-_IS_VIEW = "is_view"
+# Calls that fill this many elements on average keep any GPU busy. A replay would gain nothing, and its guard would
+# hold back the first launch.
+_BUSY_ELEMENTS = 1 << 22
 
 
 class _CannotReplay(Exception):
@@ -37,7 +40,10 @@ class Recorder(Recording):
         super().__init__()
         self.graph, self.read, self._has_given_up = fx.Graph(), list[Tensor](), False
         # Weakly, so that each activation is freed when it would be without us.
-        self._nodes = WeakIdKeyDictionary({x: self.graph.placeholder("input") for x in inputs})
+        self._nodes = WeakIdKeyDictionary()
+        self._filled: list[int] = []
+        for x in inputs:
+            self._name(x, self.graph.placeholder("input"))
         self._weights, self._autograd_state = set(map(id, weights)), _autograd_state()
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
@@ -50,17 +56,17 @@ class Recorder(Recording):
         return result
 
     def finish(self, results: Any) -> fx.Graph | None:
-        """The graph that gives these results, or None if the call cannot be replayed."""
-        if self._has_given_up:
+        """The graph that gives these results, or None if the call cannot be replayed or would gain nothing."""
+        if self._has_given_up or sum(self._filled) > _BUSY_ELEMENTS * len(self._filled):
             return None
         try:
             self.graph.output(self._as_nodes(results))
         except _CannotReplay:
             return None
         # Some views were only made to read a size.
-        for node in reversed(self.graph.nodes):
-            if not node.users and (node.meta.get(_IS_VIEW) or node.target is operator.getitem):
-                self.graph.erase_node(node)
+        drop_unused_views(self.graph)
+        if not torch.is_grad_enabled():
+            shorten_views(self.graph)
         return self.graph
 
     def _note(self, function: Callable[..., Any], arguments: Any, keywords: dict[str, Any], result: Any) -> None:
@@ -80,15 +86,20 @@ class Recorder(Recording):
         node = self.graph.create_node(
             "call_function", function, self._as_nodes(arguments), self._as_nodes(keywords), "call"
         )
-        node.meta[_IS_VIEW] = bool(made and given) and all(_is_view(x, given[0]) for x in made)
+        node.meta[IS_VIEW] = bool(made and given) and all(_is_view(x, given[0]) for x in made)
+        node.meta[IS_LAUNCH] = "threads" in keywords
+        if made and not node.meta[IS_VIEW]:
+            self._filled.append(made[0].numel())
         self._name(result, node)
 
     def _name(self, result: Any, node: fx.Node) -> None:
         if isinstance(result, Tensor):
-            self._nodes[result] = node
+            self._nodes[result], node.meta[LAYOUT] = node, Layout.of(result)
         elif isinstance(result, list | tuple):
             for index, item in enumerate(result):
-                self._name(item, self.graph.create_node("call_function", operator.getitem, (node, index), name="part"))
+                part = self.graph.create_node("call_function", operator.getitem, (node, index), name="part")
+                part.meta[IS_VIEW] = True
+                self._name(item, part)
 
     def _as_nodes(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -106,7 +117,7 @@ class Recorder(Recording):
             # Any other tensor was kept from earlier work, which may have read other inputs.
             if id(x) not in self._weights:
                 raise _CannotReplay
-            self._nodes[x] = self.graph.placeholder("weight")
+            self._name(x, self.graph.placeholder("weight"))
             self.read.append(x)
         return self._nodes[x]
 

@@ -34,7 +34,7 @@ class _Recording(NamedTuple):
 class _History:
     """What one module's segment has been called with.
 
-    recordings: by the kind of call; None where it cannot be replayed.
+    recordings: by the kind of call; None where it is not replayed.
     patience: the calls of one kind that it takes to record. It grows while recordings are lost before they pay.
     """
 
@@ -49,6 +49,13 @@ class _History:
             self.calls.clear()
         self.calls[kind] += 1
         return self.calls[kind] > self.patience
+
+    def check(self, module: nn.Module) -> bool:
+        """Whether the module is as the recordings found it. If not, they are dropped."""
+        if self.guard is None or self.guard.holds(module):
+            return True
+        self.forget()
+        return False
 
     def forget(self) -> None:
         has_paid = self.replays > CALLS_BEFORE_RECORDING * len(self.recordings) > 0
@@ -77,17 +84,16 @@ class Replayer:
             return run(module, *inputs)
         histories = vars(module).setdefault(HISTORIES, {})
         history = histories.get(run) or histories.setdefault(run, _History())
-        # First, so that any call lets go of the layers that have been replaced.
-        if history.guard and not history.guard.holds(module):
-            history.forget()
-        if is_autocasting() or _has_any_global_hook() or (kind := _kind_of(inputs)) is None:
-            return run(module, *inputs)
-        if recording := history.recordings.get(kind):
+        kind = None if is_autocasting() or _has_any_global_hook() else _kind_of(inputs)
+        if (recording := history.recordings.get(kind)) and history.check(module):
             history.replays += 1
             return recording.function(None, *[x for x in inputs if isinstance(x, Tensor)], *recording.weights)
-        if kind in history.recordings or not history.is_due(kind):
-            return run(module, *inputs)
-        return self._record(module, inputs, history, kind)
+        if kind is not None and kind not in history.recordings and history.is_due(kind) and history.check(module):
+            return self._record(module, inputs, history, kind)
+        results = run(module, *inputs)
+        # To let go of layers that have been replaced. The device has its work by now, and is not kept waiting.
+        history.check(module)
+        return results
 
     def _record(self, module: nn.Module, inputs: Sequence[Any], history: _History, kind: Hashable) -> tuple[Any, ...]:
         guard = history.guard = history.guard or Guard(module, self.paths)
@@ -111,7 +117,7 @@ def forget_recordings(module: nn.Module) -> None:
 
 def _kind_of(inputs: Sequence[Any]) -> Hashable | None:
     """All that the segment's work depends on besides the module. None for inputs that are never replayed."""
-    kind: list[Any] = [torch.is_grad_enabled(), torch.is_inference_mode_enabled()]
+    kind: list[Any] = [torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *_attention_switches()]
     for x in inputs:
         if type(x) is Tensor and x.layout is torch.strided:
             # Shaders read 16 bytes at a time, and copy a tensor that starts in between.
@@ -123,6 +129,16 @@ def _kind_of(inputs: Sequence[Any]) -> Hashable | None:
         else:
             return None
     return tuple(kind)
+
+
+def _attention_switches() -> tuple[Any, ...]:
+    """What `sdpa_kernel` sets. The kernel that it chooses decides the strides of attention's result."""
+    flags = (
+        torch._C._get_math_sdp_enabled(),
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_mem_efficient_sdp_enabled(),
+    )
+    return *flags, *torch._C._get_sdp_priority_order()
 
 
 def _overlap(inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:

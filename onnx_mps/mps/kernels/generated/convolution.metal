@@ -28,6 +28,23 @@ inline float weighted_sum(
   return sum;
 }
 
+// The same for a group of one channel. Without the innermost loop, a row's loads need not wait for each other.
+inline float depthwise_sum(
+    device const Result* image, device const Result* weight, constant long* settings, int top, int left) {
+  const int height = SETTING(INPUT_HEIGHT), width = SETTING(INPUT_WIDTH), columns = SETTING(KERNEL_WIDTH);
+  float sum = 0.0f;
+  for (int i = 0, y = top; i < SETTING(KERNEL_HEIGHT); ++i, y += SETTING(DILATION_Y), weight += columns) {
+    if (uint(y) >= uint(height)) continue;
+    device const Result* pixels = image + y * width;
+#pragma unroll 5
+    for (int j = 0; j < columns; ++j) {
+      const int x = left + j * SETTING(DILATION_X);
+      if (uint(x) < uint(width)) sum += float(pixels[x]) * float(weight[j]);
+    }
+  }
+  return sum;
+}
+
 // A thread sums one element. With IS_SUMMED, torch has left the sums in `result`, and a thread finishes a batch of them.
 kernel void strided_convolution(
     device Result* result [[buffer(0)]],
@@ -69,12 +86,12 @@ $buffers
   const uint y = lane / uint(SETTING(WIDTH)), x = lane - y * uint(SETTING(WIDTH));
   const uint group = channel / uint(SETTING(GROUP_CHANNELS)), inputs = uint(SETTING(GROUP_INPUTS));
   const uint first = sample * uint(SETTING(INPUT_CHANNELS)) + group * inputs;
+  device const Result* image = images + first * uint(SETTING(INPUT_HEIGHT) * SETTING(INPUT_WIDTH));
+  device const Result* taps = weight + channel * inputs * uint(SETTING(KERNEL_HEIGHT) * SETTING(KERNEL_WIDTH));
+  const int top = int(y) * SETTING(STRIDE_Y) - SETTING(PADDING_Y);
+  const int left = int(x) * SETTING(STRIDE_X) - SETTING(PADDING_X);
   Elements elements = ELEMENTS_AT(lane);
-  elements.slot0 = offset + weighted_sum(
-      images + first * uint(SETTING(INPUT_HEIGHT) * SETTING(INPUT_WIDTH)),
-      weight + channel * inputs * uint(SETTING(KERNEL_HEIGHT) * SETTING(KERNEL_WIDTH)),
-      settings,
-      int(y) * SETTING(STRIDE_Y) - SETTING(PADDING_Y),
-      int(x) * SETTING(STRIDE_X) - SETTING(PADDING_X));
+  elements.slot0 = offset + (inputs == 1 ? depthwise_sum(image, taps, settings, top, left)
+                                         : weighted_sum(image, taps, settings, top, left));
   plane[lane] = Result(chain(numbers, elements));
 }
