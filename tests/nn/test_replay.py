@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations, prune
+from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_map_only
 
 import onnx_mps
-from onnx_mps.nn.replay import replayer, segments
+from onnx_mps.nn.replay import recorder, replayer, segments
 from tests import quantized
 from tests.nn import originals
 from tests.ops.test_conformance import CASES, as_arrays
@@ -285,6 +287,54 @@ def test_autocast_and_other_layouts_are_not_given_the_recording(resnet):
     assert replays(module) == 1
 
 
+def test_another_attention_kernel_is_not_given_the_recording():
+    module, inputs = originals.pair("bert", device="mps")[0], originals.arguments("bert", "mps")
+    warm(module, *inputs)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_as_plain(module, *inputs)
+    assert replays(module) == 1
+
+
+def test_a_call_that_keeps_the_device_busy_is_not_replayed(monkeypatch):
+    monkeypatch.setattr(recorder, "_BUSY_ELEMENTS", 20)
+    module, (a, b) = chain()
+    assert replays(warm(module, torch.cat([a, a]), b)) == 0
+    for _ in range(2):  # a recording that came to nothing doubles the wait for the next
+        warm(module, a, b)
+    assert replays(module) > 0
+
+
+def test_a_replay_takes_a_third_of_the_views_or_fewer(monkeypatch):
+    def views():
+        module = warm(originals.pair("bert", device="mps", trainable=False)[0], *inputs)
+        with torch.no_grad(), profile(activities=[ProfilerActivity.CPU]) as recorded:
+            module(*inputs)
+        outermost = [event.name.removeprefix("aten::") for event in recorded.events() if event.cpu_parent is None]
+        return sum(name in ("as_strided", "flatten", "permute", "reshape", "transpose", "view") for name in outermost)
+
+    inputs = originals.arguments("bert", "mps")
+    shortened = views()
+    monkeypatch.setattr(recorder, "shorten_views", lambda graph: None)
+    assert 0 < 3 * shortened <= views()
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        "Transpose(Reshape(Slice(p, [1], [3], [0]), [4, 2]))",
+        "Reshape(Transpose(Reshape(p, [2, 2, 4])), [4, 4])",
+        "Expand(Unsqueeze(Slice(p, [2], [3], [1]), [0]), [3, 4, 4])",
+        "Reshape(p, [2, 8])",
+    ],
+)
+def test_views_of_a_shaders_result_and_of_an_input_keep_their_place(view):
+    text = f"p = Exp(Sin(Softmax(Softmax(a)))); q = {view}; y = Softmax(Cos(Tanh(Mul(q, {view.replace('p,', 'b,')}))))"
+    module, (a, b) = chain(text)
+    shifted = torch.cat([a, a, b])[8:]
+    assert_as_plain(warm(module, a, b), b, shifted)
+    assert replays(module) == 2
+
+
 def test_one_tensor_given_twice_is_not_taken_for_both_inputs():
     module, (a, b) = chain()
     assert_as_plain(warm(module, a, a), a, b)
@@ -314,8 +364,8 @@ def test_an_error_in_a_segment_names_its_node():
 
 
 def test_a_module_that_keeps_changing_is_recorded_ever_less(monkeypatch):
-    made, recorder = [], replayer.Recorder
-    monkeypatch.setattr(replayer, "Recorder", lambda *arguments: made.append(1) or recorder(*arguments))
+    made = []
+    monkeypatch.setattr(replayer, "Recorder", lambda *arguments: made.append(1) or recorder.Recorder(*arguments))
     module, inputs = chain()
     for _ in range(130):
         module.load_state_dict({key: x.clone() for key, x in module.state_dict().items()}, assign=True)

@@ -23,7 +23,7 @@ _QUESTIONS = {
 _CONVERSIONS = {"contiguous", "dropout", "flatten", "float", "long", "reshape", "to", "type_as"}
 # Calls that fill this many elements on average keep any GPU busy. A replay would gain nothing, and its guard would
 # hold back the first launch.
-_BUSY_ELEMENTS = 1 << 22
+_BUSY_ELEMENTS = 1 << 21
 
 
 class _CannotReplay(Exception):
