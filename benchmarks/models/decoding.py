@@ -39,7 +39,7 @@ def measure_decoding(path: Path, device: str, seconds: float, profile: bool) -> 
         name: partial(model.to(device).generate, input_ids=ids, attention_mask=torch.ones_like(ids), **settings)
         for name, model in models.items()
     }
-    for name, times in take_turns(steps, seconds, in_a_row=2, fewest=4).items():
+    for name, times in take_turns(steps, seconds, in_a_row=1, fewest=8).items():
         yield {"task": "decoding", "batch": 1, "contender": name, "tokens": NEW_TOKENS} | times
     if profile:
         print_profile(f"{FILE}, {NEW_TOKENS} tokens", steps[FROZEN], on_host=True, calls=1)

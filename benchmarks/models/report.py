@@ -33,13 +33,15 @@ def _time(case: dict[str, Row], name: str) -> str:
 
 
 def _ratio(case: dict[str, Row], name: str, other: str, key: str = "ms") -> str:
-    return f"{case[name][key] / case[other][key]:.2f}" if key in case.get(name, {}) and other in case else ""
+    if key not in case.get(name, {}) or other not in case:
+        return ""
+    return f"{case[name]['over'][other][1] if key == 'ms' else case[name][key] / case[other][key]:.2f}"
 
 
 def _spread(case: dict[str, Row]) -> str:
-    """The widest distance between the quartiles, among the contenders that are compared."""
-    rows = [case[name] for name in (OURS, FROZEN, ORIGINAL) if name in case]
-    return f"{max((row['quartiles'][1] - row['quartiles'][0]) / row['ms'] for row in rows):.0%}"
+    """The widest distance between the quartiles, over the median, among our ratios to the original."""
+    ratios = [case[name]["over"][ORIGINAL] for name in (OURS, FROZEN) if name in case]
+    return f"{max((high - low) / median for low, median, high in ratios):.0%}"
 
 
 def _table(title: str, header: list[str], lines: Iterable[list[object]]) -> Iterator[str]:
@@ -110,7 +112,7 @@ def _start(rows: list[Row]) -> Iterator[str]:
         for row in rows
         if row.get("task") == "start"
     )
-    return _table("start, s", ["file", "load", "`load`", "onnxruntime", "ratio", "first call", "shaders"], lines)
+    return _table("start, s", ["file", "as", "`load`", "onnxruntime", "ratio", "first call", "shaders"], lines)
 
 
 def _peers(rows: list[Row], task: str) -> Iterator[str]:
@@ -149,7 +151,7 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
         cases = _cases(rows, task)
         for name, (colour, marker) in reversed(styles.items()):
             points = [
-                (case[name]["ms"] / case[ORIGINAL]["ms"], place)
+                (case[name]["over"][ORIGINAL][1], place)
                 for place, case in enumerate(cases.values())
                 if name in case and _trained_share(case, name) >= _MOST_WEIGHTS
             ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,7 +22,11 @@ def seconds_of(step: Step) -> float:
 
 
 def take_turns(steps: Mapping[str, Step], seconds: float, in_a_row: int = 4, fewest: int = 12) -> dict[str, Row]:
-    """The median and quartiles of each step's time in ms, after at least `seconds` and `fewest` calls of each."""
+    """Each step's median time in ms, after at least `seconds` and `fewest` calls of each.
+
+    Under "over" are the quartiles of its time over each other step's. A ratio is taken within a round, since a shared
+    host changes its speed from one second to the next.
+    """
     times: dict[str, list[float]] = {name: [] for name in steps}
     order, generator, end = list(steps), np.random.default_rng(0), time.perf_counter() + seconds
     while time.perf_counter() < end or len(times[order[0]]) < fewest:
@@ -31,9 +34,11 @@ def take_turns(steps: Mapping[str, Step], seconds: float, in_a_row: int = 4, few
         for name in order:
             # The first call refills the caches that the previous contender emptied.
             times[name] += [seconds_of(steps[name]) for _ in range(1 + in_a_row)][1:]
-    return {name: _summary(each) for name, each in times.items()}
-
-
-def _summary(times: list[float]) -> Row:
-    low, median, high = (1e3 * seconds for seconds in statistics.quantiles(times, method="inclusive"))
-    return {"ms": median, "quartiles": [low, high], "calls": len(times)}
+    rounds = {name: np.median(np.reshape(each, (-1, in_a_row)), axis=1) for name, each in times.items()}
+    return {
+        name: {
+            "ms": 1e3 * float(np.median(times[name])),
+            "over": {other: np.quantile(rounds[name] / rounds[other], [0.25, 0.5, 0.75]).tolist() for other in steps},
+        }
+        for name in steps
+    }
