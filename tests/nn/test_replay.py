@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_map_only
 
 import onnx_mps
-from onnx_mps.nn.replay import recorder, replayer, segments
+from onnx_mps.nn.replay import recorder, replayer, segments, spares
 from tests import quantized
 from tests.nn import originals
 from tests.ops.test_conformance import CASES, as_arrays
@@ -304,18 +304,20 @@ def test_a_call_that_keeps_the_device_busy_is_not_replayed(monkeypatch):
     assert replays(module) > 0
 
 
-def test_a_replay_takes_a_third_of_the_views_or_fewer(monkeypatch):
-    def views():
+def test_a_replay_takes_half_of_the_views_and_allocations_or_fewer(monkeypatch):
+    def calls():
         module = warm(originals.pair("bert", device="mps", trainable=False)[0], *inputs)
         with torch.no_grad(), profile(activities=[ProfilerActivity.CPU]) as recorded:
             module(*inputs)
         outermost = [event.name.removeprefix("aten::") for event in recorded.events() if event.cpu_parent is None]
-        return sum(name in ("as_strided", "flatten", "permute", "reshape", "transpose", "view") for name in outermost)
+        return sum(name in idle for name in outermost)
 
+    idle = ("as_strided", "flatten", "permute", "reshape", "transpose", "view", "new_empty", "empty_like")
     inputs = originals.arguments("bert", "mps")
-    shortened = views()
+    shortened = calls()
+    monkeypatch.setattr(spares, "_MOST_BYTES", 0)
     monkeypatch.setattr(recorder, "shorten_views", lambda graph: None)
-    assert 0 < 3 * shortened <= views()
+    assert 0 < 2 * shortened <= calls()
 
 
 @pytest.mark.parametrize(
@@ -340,6 +342,13 @@ def test_one_tensor_given_twice_is_not_taken_for_both_inputs():
     assert_as_plain(warm(module, a, a), a, b)
     assert_as_plain(warm(warm(module, a, b), a, b), b, b)
     assert replays(module)
+
+
+def test_a_tensor_is_not_filled_again_while_a_view_of_it_is_still_to_be_read():
+    steps = "p = Transpose(Exp(Sin(a))); q = Softmax(Exp(Sin(Softmax(Cos(Exp(Softmax(b)))))))"
+    module, (a, b) = chain(f"{steps}; y = Cos(Add(MatMul(p, q), b))")
+    assert_as_plain(warm(module, a, b), b, a)
+    assert replays(module) == 2
 
 
 def test_results_are_the_callers():

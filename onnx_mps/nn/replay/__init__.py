@@ -5,6 +5,6 @@ a size needs, how a shader's operands are laid out. For a small model that costs
 answers are recorded once, and one check before each replay shows that they still hold.
 
 segments.py finds the parts of a model's graph that can be replayed, recorder.py notes what one call of a part does,
-views.py shortens that, guard.py tells whether the module has changed since, and replayer.py decides when to record and
-when to replay.
+spares.py and views.py shorten that, guard.py tells whether the module has changed since, and replayer.py decides when
+to record and when to replay.
 """

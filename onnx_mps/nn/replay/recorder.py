@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
+from onnx_mps.mps.kernels.kernel import wants_gradient
 from onnx_mps.mps.kernels.watching import Recording
+from onnx_mps.nn.replay.spares import Spares
 from onnx_mps.nn.replay.views import IS_LAUNCH, IS_VIEW, LAYOUT, Layout, drop_unused_views, shorten_views
 from onnx_mps.nn.running import tensors_among
 
@@ -41,10 +43,12 @@ class Recorder(Recording):
         self.graph, self.read, self._has_given_up = fx.Graph(), list[Tensor](), False
         # Weakly, so that each activation is freed when it would be without us.
         self._nodes = WeakIdKeyDictionary()
-        self._filled: list[int] = []
+        self._filled, self._spares = list[int](), Spares()
         for x in inputs:
             self._name(x, self.graph.placeholder("input"))
         self._weights, self._autograd_state = set(map(id, weights)), _autograd_state()
+        # Autograd follows every view, and would follow a spare back to the call that made it.
+        self._learns = wants_gradient(*inputs, *weights)
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         result = function(*arguments, **(keywords or {}))
@@ -65,7 +69,7 @@ class Recorder(Recording):
             return None
         # Some views were only made to read a size.
         drop_unused_views(self.graph)
-        if not torch.is_grad_enabled():
+        if not self._learns:
             shorten_views(self.graph)
         return self.graph
 
@@ -83,23 +87,28 @@ class Recorder(Recording):
         # A custom autograd function or a checkpoint is running, which a replay would leave out.
         if _autograd_state() != self._autograd_state:
             raise _CannotReplay
-        node = self.graph.create_node(
-            "call_function", function, self._as_nodes(arguments), self._as_nodes(keywords), "call"
-        )
-        node.meta[IS_VIEW] = bool(made and given) and all(_is_view(x, given[0]) for x in made)
-        node.meta[IS_LAUNCH] = "threads" in keywords
-        if made and not node.meta[IS_VIEW]:
+        is_view = bool(made and given) and all(_is_view(x, given[0]) for x in made)
+        if made and not is_view:
             self._filled.append(made[0].numel())
+        if not self._learns and (spare := self._spares.take(name, result)):
+            node = self._call(Tensor.as_strided, (spare, tuple(result.shape), result.stride()), {}, is_view=True)
+        else:
+            node = self._call(function, arguments, keywords, is_view=is_view)
+        self._spares.add(name, result, node)
         self._name(result, node)
+
+    def _call(self, function: Any, arguments: Any, keywords: dict[str, Any], *, is_view: bool) -> fx.Node:
+        inputs = self._as_nodes(arguments), self._as_nodes(keywords)
+        node = self.graph.create_node("call_function", function, *inputs, "call")
+        node.meta[IS_VIEW], node.meta[IS_LAUNCH] = is_view, "threads" in keywords
+        return node
 
     def _name(self, result: Any, node: fx.Node) -> None:
         if isinstance(result, Tensor):
             self._nodes[result], node.meta[LAYOUT] = node, Layout.of(result)
         elif isinstance(result, list | tuple):
             for index, item in enumerate(result):
-                part = self.graph.create_node("call_function", operator.getitem, (node, index), name="part")
-                part.meta[IS_VIEW] = True
-                self._name(item, part)
+                self._name(item, self._call(operator.getitem, (node, index), {}, is_view=True))
 
     def _as_nodes(self, value: Any) -> Any:
         if isinstance(value, Tensor):
