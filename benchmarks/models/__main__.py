@@ -57,7 +57,7 @@ def run(
     """
     bench, rows = (
         Bench(device, seconds, rivals, profile),
-        _in_own_process(partial(measure_launches, device, 1.0), device),
+        _in_own_process(partial(measure_launches, device, seconds), device),
     )
     for name in model or FILES:
         with tempfile.TemporaryDirectory() as folder:

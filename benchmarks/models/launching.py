@@ -42,4 +42,4 @@ def measure_launches(device: str, seconds: float) -> Iterator[Row]:
 
     with torch.no_grad():
         for name, times in take_turns({name: partial(repeat, name) for name in calls}, seconds).items():
-            yield {"task": "launch", "contender": name, "us": 1e3 * times["ms"] / CALLS}
+            yield {"task": "launch", "contender": name, "us": 1e3 * times["ms"] / CALLS} | times

@@ -94,7 +94,8 @@ class Bench:
                 with as_cuda():
                     steps[COMPILED]()
         yield from ({"contender": name, "failure": failure} for name, failure in failures.items())
-        for name, times in take_turns(steps, self.seconds).items():
+        # At batch 1 the host sets the time, and it is much noisier than the GPU.
+        for name, times in take_turns(steps, self.seconds, fewest=120 if batch == 1 else 12).items():
             yield {"contender": name} | rows.get(name, {}) | times
 
     def _peak(self, step: Step) -> Row:

@@ -115,6 +115,12 @@ def _start(rows: list[Row]) -> Iterator[str]:
     return _table("start, s", ["file", "as", "`load`", "onnxruntime", "ratio", "first call", "shaders"], lines)
 
 
+def _launches(rows: list[Row]) -> Iterator[str]:
+    calls = {row["contender"]: row for row in rows if row.get("task") == "launch"}
+    lines = ([name, f"{row['us']:.1f}", _ratio(calls, name, "torch.add")] for name, row in calls.items())
+    return _table("one launch on the host", ["call", "µs", "÷ torch.add"], lines)
+
+
 def _peers(rows: list[Row], task: str) -> Iterator[str]:
     lines = ([*key, *(_time(case, name) for name in (OURS, *PEERS))] for key, case in _cases(rows, task).items())
     return _table(f"other converters, {task}, ms", ["model", "batch", OURS, *PEERS], lines)
@@ -124,8 +130,7 @@ def tables(rows: list[Row]) -> Iterator[str]:
     yield from _beside_original(rows, "inference", [OURS, FROZEN], [COMPILED, FLOOR])
     yield from _beside_original(rows, "training", [OURS], [])
     yield from (*_quantized(rows), *_decoding(rows), *_start(rows))
-    launches = ([row["contender"], f"{row['us']:.1f}"] for row in rows if row.get("task") == "launch")
-    yield from _table("one launch on the host", ["call", "µs"], launches)
+    yield from _launches(rows)
     if any(row.get("contender") in PEERS for row in rows):
         yield from (*_peers(rows, "inference"), *_peers(rows, "training"))
     yield ""
