@@ -210,6 +210,19 @@ def test_a_users_module_runs_at_every_call(resnet):
     assert Counting.calls == 60
 
 
+@pytest.mark.parametrize("path", ["relu", "layer1.0.relu"])
+def test_a_function_in_a_layers_place_runs_at_every_call(resnet, path):
+    (module, x), calls = resnet, []
+    parent = module.get_submodule(path.rpartition(".")[0])
+    del parent.relu
+    parent.relu = lambda x: calls.append(1) or x
+    for _ in range(40):
+        calls.clear()
+        with torch.no_grad():
+            module(x)
+        assert calls
+
+
 def test_batch_norm_keeps_learning(resnet):
     module, x = resnet
     plain = copy.deepcopy(module.train())

@@ -41,7 +41,10 @@ class Guard:
         self._empty = [table for table in tables if not table] + [*chain.from_iterable(map(_HOOKS, self._attributes))]
         self._objects = list(self._current_objects(root))
         self.tensors = list({id(x): x for x in self._objects if isinstance(x, Tensor)}.values())
-        self.is_replayable = all(map(_is_known, self._modules)) and all(map(_is_plain, self.tensors))
+        # A user may have deleted a child, and put a function in its place.
+        values = chain(map(vars(root).get, first_steps), *map(dict.values, self._attributes))
+        is_known = all(map(_is_known, self._modules)) and not any(map(callable, values))
+        self.is_replayable = is_known and all(map(_is_plain, self.tensors))
         self._layouts = self._current_layouts() if self.is_replayable else None
 
     def holds(self, root: nn.Module) -> bool:
