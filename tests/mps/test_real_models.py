@@ -11,10 +11,11 @@ from tests.graphs import run_onnxruntime
 pytestmark = pytest.mark.download
 
 # The relative error allowed, and the launches for the second feeds: one a node, but none for a node without regions.
+# A rounding that follows a convolution is done by that one's shader.
 MODELS = {
     "minilm_q4": (1e-3, {"dequantize_rows": 36}),
     "smollm2_q4_cache": (1e-3, {"matmul_nbits": 151, "dequantize_rows": 1}),
-    "resnet18_qdq": (5e-2, {"dequantize_layer": 21, "fake_quantize": 13}),
+    "resnet18_qdq": (5e-2, {"dequantize_layer": 21, "strided_convolution": 16, "fake_quantize": 5}),
     "fasterrcnn_ts": (1e-3, {"nms": 2, "roi_align": 1}),
 }
 
