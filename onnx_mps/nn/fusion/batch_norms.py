@@ -13,6 +13,7 @@ from onnx_mps.mps.kernels.generated.chain import Chain, Slot, Step
 from onnx_mps.mps.kernels.generated.pointwise import fuse_pointwise
 from onnx_mps.mps.kernels.watching import is_plain_inference
 from onnx_mps.nn.layers.dispatch import call_layer, is_watched
+from onnx_mps.ops.standard.normalization import normalize_with
 
 # The operands that it adds to a chain.
 BATCH_NORM_OPERANDS = 4
@@ -36,22 +37,18 @@ def fuse_batch_norm(chain: Chain) -> Callable[..., Tensor]:
 
 
 def _per_channel(layer: nn.Module, x: Tensor) -> list[Tensor] | None:
-    """The statistics and weights, shaped to broadcast. None for anything unusual, which is left to the layer."""
+    """The weights and statistics, shaped to broadcast. None for anything unusual, which is left to the layer."""
     statistics, weights = layer._buffers.get, layer._parameters.get
-    vectors: list[Any] = [statistics("running_mean"), statistics("running_var"), weights("weight"), weights("bias")]
+    vectors: list[Any] = [weights("weight"), weights("bias"), statistics("running_mean"), statistics("running_var")]
     channels = x.shape[1:2]
     if not channels or not all(type(each) in (Tensor, nn.Parameter) and each.shape == channels for each in vectors):
         return None
     shape = (*channels, *[1] * (x.dim() - 2))
-    return [each.view(shape) for each in vectors] if vectors[-1].dtype is x.dtype else None
+    return [each.view(shape) for each in vectors] if vectors[1].dtype is x.dtype else None
 
 
 def _normalization(eps: float) -> Chain:
     slots = [Slot(index) for index in range(1 + BATCH_NORM_OPERANDS)]
-    variables: dict[str, Slot | float] = dict(zip(("x", "mean", "variance", "weight", "bias"), slots))
+    variables: dict[str, Slot | float] = dict(zip(("x", "weight", "bias", "mean", "variance"), slots))
     expression = "(x - mean) * (weight * rsqrt(variance + eps)) + bias"
-    return Chain(len(slots), [Step(_normalize, (*slots, eps), {}, expression, variables | {"eps": eps})])
-
-
-def _normalize(x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    return ((x - mean.float()) * (weight * (variance.float() + eps).rsqrt()) + bias).to(x.dtype)
+    return Chain(len(slots), [Step(normalize_with, (*slots, eps), {}, expression, variables | {"eps": eps})])

@@ -169,7 +169,13 @@ def _batch_normalization_in_training(
 
 
 def _normalize_channels(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, epsilon: float) -> Tensor:
-    scale, bias, mean, var = (widen(t).reshape(-1, *[1] * (x.dim() - 2)) for t in (scale, bias, mean, var))
+    scale, bias, mean, var = (t.reshape(-1, *[1] * (x.dim() - 2)) for t in (scale, bias, mean, var))
+    return normalize_with(x, scale, bias, mean, var, epsilon)
+
+
+def normalize_with(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, epsilon: float) -> Tensor:
+    """Batch normalisation as arithmetic, for statistics and weights that broadcast against `x`."""
+    scale, bias, mean, var = (widen(t) for t in (scale, bias, mean, var))
     return ((widen(x) - mean) * (scale * (var + epsilon).rsqrt()) + bias).to(x.dtype)
 
 
