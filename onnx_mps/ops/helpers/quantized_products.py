@@ -18,7 +18,7 @@ from onnx_mps.mps.kernels.kernel import wants_gradient
 from onnx_mps.mps.kernels.matmul_nbits import matmul_nbits
 from onnx_mps.mps.workarounds.conv import convolve, convolve_transposed
 from onnx_mps.mps.workarounds.matmul import linear
-from onnx_mps.ops.helpers.quantized_weights import WeightFormat, as_stored, dequantized, nbits_matrices, nbits_rows
+from onnx_mps.ops.helpers.quantized_weights import WeightFormat, as_stored, dequantized, nbits_matrices
 from onnx_mps.ops.standard.integer_codes import real_values
 
 # Each row costs the packed kernel a pass over the weights; dequantising moves the bytes of at least this many passes.
@@ -101,10 +101,7 @@ def float_weight_and_bias(
         stored_bias = bias, bias_scale, bias_zero_point
         weight, bias = dequantize_layer(like, codes, scale, zero_point, format.channel_distance, *stored_bias)
         return weight.t() if format.transposed else weight, bias
-    if format.scheme == "nbits":
-        weight = nbits_rows(format, codes, scale, zero_point, groups, like.dtype)
-    else:
-        weight = float_weight(format, like, codes, scale, zero_point, groups)
+    weight = float_weight(format, like, codes, scale, zero_point, groups)
     return weight, _real_bias(like, bias, bias_scale, bias_zero_point)
 
 
