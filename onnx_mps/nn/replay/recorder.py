@@ -67,10 +67,9 @@ class Recorder(Recording):
             self.graph.output(self._as_nodes(results))
         except _CannotReplay:
             return None
-        # Some views were only made to read a size.
-        drop_unused_views(self.graph)
         if not self._learns:
             shorten_views(self.graph)
+        drop_unused_views(self.graph)
         return self.graph
 
     def _note(self, function: Callable[..., Any], arguments: Any, keywords: dict[str, Any], result: Any) -> None:

@@ -50,10 +50,10 @@ def shorten_views(graph: fx.Graph) -> None:
         elif _name_of(node) in ALLOCATIONS and node.meta[LAYOUT].is_contiguous and node.meta[LAYOUT].shape:
             # Of all the ways to ask for it, this costs least.
             _turn_into(node, Tensor.new_empty, bases.get(source, source), *node.meta[LAYOUT].shape)
-    drop_unused_views(graph)
 
 
 def drop_unused_views(graph: fx.Graph) -> None:
+    """Such as those that were only made to read a size, and those that `shorten_views` has bypassed."""
     for node in reversed(graph.nodes):
         if not node.users and node.meta.get(IS_VIEW):
             graph.erase_node(node)
