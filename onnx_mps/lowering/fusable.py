@@ -20,9 +20,7 @@ from onnx_mps.passes.fuse.matching import number_in
 PURE = "onnx_pure"  # the `Operator` that it calls, whose result depends on its arguments alone
 FITS_SHADER = "onnx_fits_shader"  # that operator has an expression, and a generated shader can read these operands
 LAYER_CLASS = "onnx_layer_class"  # the class of the layer that it calls, if a chain may take that layer along
-ACTIVATION = (
-    "onnx_activation"  # of a layer without weights: its spec, and its operator's further arguments and keywords
-)
+ACTIVATION = "onnx_activation"  # it calls an activation layer: its spec, and its operator's other arguments
 FUSED = "onnx_fused"  # `nn/fusion` has put it in the place of a chain
 
 CONVOLUTIONS, NORMS = (nn.Conv1d, nn.Conv2d), (nn.LayerNorm, nn.RMSNorm)

@@ -7,7 +7,7 @@ operands have been freed.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
@@ -19,15 +19,25 @@ from onnx_mps.nn.fusion.steps import build_chain, read_formula
 from onnx_mps.nn.layers.dispatch import call_layer, is_watched
 
 
-def activation_chain(call: fx.Node) -> Chain | None:
-    """What a call of an activation layer computes, as long as the layer is as it was built."""
-    _, arguments, keywords = call.meta[ACTIVATION]
+class Activation(NamedTuple):
+    """A call of an activation layer. `chain` is what it computes for as long as the layer is as `spec` built it."""
+
+    call: fx.Node
+    spec: LayerSpec
+    chain: Chain
+
+
+def read_activation(call: fx.Node) -> Activation | None:
+    """None unless the call is of an activation layer that a shader can compute."""
+    if ACTIVATION not in call.meta:
+        return None
+    spec, arguments, keywords = call.meta[ACTIVATION]
     graph = fx.Graph()
     x = graph.placeholder("x")
     operator_call = graph.call_function(call.meta[PURE].function, (x, *arguments), keywords)
     operator_call.meta = call.meta
     formula = read_formula(operator_call)
-    return build_chain([x], [operator_call], {operator_call: formula}) if formula else None
+    return Activation(call, spec, build_chain([x], [operator_call], {operator_call: formula})) if formula else None
 
 
 def before_activation(plain: Callable[..., Tensor], activated: Callable[..., Tensor], spec: LayerSpec) -> Any:

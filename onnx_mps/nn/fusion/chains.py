@@ -10,8 +10,8 @@ from torch import fx, nn
 
 from onnx_mps.lowering import program
 from onnx_mps.lowering.containers import LOOP
-from onnx_mps.lowering.fusable import ACTIVATION, BATCH_NORMS, CONVOLUTIONS, FUSED, LAYER_CLASS, NORMS
-from onnx_mps.nn.fusion.activations import activation_chain, finish_activation
+from onnx_mps.lowering.fusable import BATCH_NORMS, CONVOLUTIONS, FUSED, LAYER_CLASS, NORMS
+from onnx_mps.nn.fusion.activations import Activation, finish_activation, read_activation
 from onnx_mps.nn.fusion.batch_norms import BATCH_NORM_OPERANDS
 from onnx_mps.nn.fusion.runs import Run, fused_function
 from onnx_mps.nn.fusion.steps import build_chain, operands_of, read_formula, types_of
@@ -46,7 +46,7 @@ class _Fuser:
         if last in self.formulas:
             run = self._run_of(self._grow(last))
         elif _layer_class(last) in (*CONVOLUTIONS, *BATCH_NORMS):
-            run = Run(last, [], [], self._activation_after(last))
+            run = Run(last, [], [], activation=self._activation_after(last))
         else:
             return
         if run.is_worthwhile:
@@ -56,7 +56,7 @@ class _Fuser:
         """The calls with the layers that can join them."""
         last, operands = calls[-1], operands_of(calls, self.formulas)
         if any(last.meta.get(key) for key in _WRAPPERS):
-            return Run(None, calls, operands, None)
+            return Run(None, calls, operands)
         norm = next((user for user in last.users if _layer_class(user) in NORMS), None)
         feeding = [x for x in operands if _layer_class(x) and all(user in calls for user in x.users)]
         feeding.sort(key=self.order.__getitem__, reverse=True)
@@ -65,7 +65,8 @@ class _Fuser:
         choices += [] if norm else [x for x in feeding if self._batch_norm_fits(x, last, operands)]
         choices += [x for x in feeding if _layer_class(x) is nn.Linear]
         first = choices[0] if choices else None
-        return Run(first, calls, [x for x in operands if x is not first], norm or self._activation_after(last))
+        others = [x for x in operands if x is not first]
+        return Run(first, calls, others, norm, None if norm else self._activation_after(last))
 
     def _batch_norm_fits(self, layer: fx.Node, last: fx.Node, operands: list[fx.Node]) -> bool:
         """It must not change places with another module, since hooks would then fire in another order."""
@@ -76,12 +77,12 @@ class _Fuser:
             between = between.next
         return between is last
 
-    def _activation_after(self, last: fx.Node) -> fx.Node | None:
+    def _activation_after(self, last: fx.Node) -> Activation | None:
         if len(last.users) != 1:
             return None
         (user,) = last.users
         is_plain = _is_plain_call(user) and not any(user.meta.get(key) for key in _WRAPPERS)
-        return user if is_plain and ACTIVATION in user.meta and activation_chain(user) else None
+        return read_activation(user) if is_plain else None
 
     def _grow(self, last: fx.Node) -> list[fx.Node]:
         """The calls, in order, whose results only lead to `last`."""
@@ -107,23 +108,25 @@ class _Fuser:
         )
 
     def _replace(self, run: Run) -> None:
-        first, calls, operands, after = run
-        members = [each for each in (first, *calls, after) if each]
-        last = members[-2 if after else -1]
+        first, calls, operands, norm, activation = run
+        last = calls[-1] if calls else first
+        members = [each for each in (first, *calls, norm, activation.call if activation else None) if each]
+        assert last
         function = fused_function(run, build_chain([first, *operands] if first else operands, calls, self.formulas))
         with self.graph.inserting_before(last):
-            leading = [self._layer(first), first.args[0]] if first else []
-            if run.norm:
-                fused = self._call(function, [*leading, self._layer(run.norm), *operands], members)
-                parts = [self.graph.call_function(operator.getitem, (fused, i)) for i in range(2 * run.keeps_result)]
-                results = dict(zip([run.norm, last], parts or [fused]))
-            else:
-                layers = [self._layer(run.activation)] if run.activation else []
-                results = {last: self._call(function, [*layers, *leading, *operands], members)}
-        if run.activation:
-            with self.graph.inserting_before(run.activation):
-                arguments = [self._layer(run.activation), results.pop(last)]
-                results[run.activation] = self._call(finish_activation, arguments, [run.activation])
+            arguments: list[Any] = [self._layer(activation.call)] if activation else []
+            arguments += [self._layer(first), first.args[0]] if first else []
+            arguments += [self._layer(norm)] if norm else []
+            fused = self._call(function, [*arguments, *operands], members)
+            parts = [self.graph.call_function(operator.getitem, (fused, i)) for i in range(2 * run.keeps_result)]
+        if activation:
+            call = activation.call
+            with self.graph.inserting_before(call):
+                results = {call: self._call(finish_activation, [self._layer(call), fused], [call])}
+        elif norm:
+            results = dict(zip([norm, last], parts or [fused]))
+        else:
+            results = {last: fused}
         for old, new in results.items():
             old.replace_all_uses_with(new)
         for member in reversed(members):

@@ -9,12 +9,12 @@ from weakref import WeakValueDictionary
 
 from torch import fx, nn
 
-from onnx_mps.lowering.fusable import ACTIVATION, BATCH_NORMS, CONVOLUTIONS, LAYER_CLASS
+from onnx_mps.lowering.fusable import BATCH_NORMS, CONVOLUTIONS, LAYER_CLASS
 from onnx_mps.mps.kernels.generated.chain import Chain, Layer
 from onnx_mps.mps.kernels.generated.convolution import fuse_convolution
 from onnx_mps.mps.kernels.generated.normalization import fuse_norm
 from onnx_mps.mps.kernels.generated.pointwise import fuse_pointwise
-from onnx_mps.nn.fusion.activations import activation_chain, before_activation
+from onnx_mps.nn.fusion.activations import Activation, before_activation
 from onnx_mps.nn.fusion.batch_norms import fuse_batch_norm
 from onnx_mps.nn.fusion.biases import ADD_BIAS, after_linear
 from onnx_mps.nn.fusion.steps import CONVERSIONS
@@ -29,25 +29,18 @@ class Run(NamedTuple):
 
     first: the call of a convolution, BatchNorm or Linear, whose result is the chain's first operand.
     operands: the chain's other operands.
-    after: the call of a norm or an activation layer on the chain's result.
+    norm, activation: the layer that is called on the chain's result. A run has at most one of them.
     """
 
     first: fx.Node | None
     calls: list[fx.Node]
     operands: list[fx.Node]
-    after: fx.Node | None
+    norm: fx.Node | None = None
+    activation: Activation | None = None
 
     @property
     def first_class(self) -> type[nn.Module] | None:
         return self.first.meta[LAYER_CLASS] if self.first else None
-
-    @property
-    def activation(self) -> fx.Node | None:
-        return self.after if self.after and ACTIVATION in self.after.meta else None
-
-    @property
-    def norm(self) -> fx.Node | None:
-        return None if self.activation else self.after
 
     @property
     def keeps_result(self) -> bool:
@@ -66,14 +59,15 @@ class Run(NamedTuple):
 
 def fused_function(run: Run, chain: Chain) -> Callable[..., Any]:
     """It takes any activation layer, any first layer and its input, any norm layer, and then the operands."""
-    spec = run.activation.meta[ACTIVATION][0] if run.activation else None
+    spec = run.activation.spec if run.activation else None
     norm_class = run.norm.meta[LAYER_CLASS] if run.norm else None
     arguments = repr([(step.arguments, step.keywords) for step in chain.steps])
     key = chain.structure, arguments, run.first_class, norm_class, run.keeps_result, spec
     if (function := _FUNCTIONS.get(key)) is None:
         function = _without_activation(run, chain)
-        if spec and run.activation and (tail := activation_chain(run.activation)):
-            function = before_activation(function, _without_activation(run, tail.after(chain)), spec)
+        if run.activation:
+            activated = _without_activation(run, run.activation.chain.after(chain))
+            function = before_activation(function, activated, run.activation.spec)
         _FUNCTIONS[key] = function
     return function
 
