@@ -1,7 +1,6 @@
 """BatchNorm, activation layers and quantised convolutions share a chain's launch, and still act as modules."""
 
 import copy
-import io
 import weakref
 
 import pytest
@@ -10,8 +9,7 @@ from torch import nn
 
 import onnx_mps
 from tests import quantized
-
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+from tests.nn.models import export
 
 ACTIVATIONS = [
     nn.ReLU(), nn.ReLU6(), nn.Hardtanh(-0.5, 0.25), nn.LeakyReLU(0.3), nn.ELU(0.7), nn.CELU(2.0), nn.SELU(), nn.GELU(),
@@ -37,8 +35,7 @@ def pair(activation=ACTIVATIONS[0], rank=2, device="mps"):
     """Our module on the device, its original on the CPU, and an input."""
     torch.manual_seed(0)
     original, x = Residual(activation, rank).eval(), torch.randn(2, 4, *[5] * rank)
-    torch.onnx.export(original, (x,), file := io.BytesIO(), dynamo=False, opset_version=20)
-    return onnx_mps.load(file.getvalue()).to(device), original, x
+    return onnx_mps.load(export(original, (x,), "torchscript", opset_version=20)).to(device), original, x
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
