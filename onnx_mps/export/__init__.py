@@ -1,8 +1,8 @@
 """From a module back to a file.
 
-A loaded model is saved by editing the graph that it kept (`loaded_modules`), since exporting it again would bake in
-shapes and lose fused and quantised operators. Only a user's own modules go through PyTorch's exporter (`own_modules`).
-Each kind may hold the other, so the two builders call each other through `_build`.
+A loaded model is saved by editing the graph that it kept (`editing`), since exporting it again would bake in
+shapes and lose fused and quantised operators. Only a user's own modules go through PyTorch's exporter (`tracing`).
+Each kind may hold the other, so the two builders call each other through `_build`. `writing` makes the file.
 """
 
 from __future__ import annotations
@@ -17,16 +17,15 @@ import torch
 from torch import nn
 
 from onnx_mps.errors import SaveError
-from onnx_mps.export.call_sites import chain_loaded_from, loaded_from
 from onnx_mps.export.calls import Call
-from onnx_mps.export.changes import refuse_missing_values, refuse_unsavable
-from onnx_mps.export.draft import Draft
-from onnx_mps.export.files import check_target, write_model
-from onnx_mps.export.loaded_modules import build_loaded
-from onnx_mps.export.own_modules import build_own
+from onnx_mps.export.checks import refuse_missing_values, refuse_unsavable
+from onnx_mps.export.editing.build import build_loaded
 from onnx_mps.export.pieces import Piece, Request
 from onnx_mps.export.refusal import ask_for_example, label
-from onnx_mps.export.unwrapping import unwrapped
+from onnx_mps.export.tracing.build import build_own
+from onnx_mps.export.unwrapping import chain_loaded_from, loaded_from, unwrapped
+from onnx_mps.export.writing.draft import Draft
+from onnx_mps.export.writing.files import check_target, write_model
 from onnx_mps.mps.devices import present_devices
 
 __all__ = ["Draft", "current_model", "save_onnx", "write_model"]

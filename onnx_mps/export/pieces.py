@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from onnx_mps.export.call_sites import CallSite, LoadedFrom
 from onnx_mps.export.calls import Axis, Call
+from onnx_mps.export.editing.call_sites import CallSite
 from onnx_mps.export.naming import lower_under
 from onnx_mps.export.refusal import refusal
+from onnx_mps.export.unwrapping import LoadedFrom
 from onnx_mps.importer.scopes import Stack
 from onnx_mps.ir import Graph, Value
 from onnx_mps.ir.dtypes import TORCH_TYPES

@@ -14,7 +14,7 @@ from torch import nn
 
 import onnx_mps
 from onnx_mps import SaveError, save_onnx
-from onnx_mps.export import files
+from onnx_mps.export.writing import files
 from tests.graphs import node_model, run_onnxruntime
 from tests.nn.models import assert_file_matches, loaded, perturbed
 

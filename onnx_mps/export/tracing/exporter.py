@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from onnx_mps.export.calls import Axis, Call
-from onnx_mps.export.probes import Probe, disagreements, groups_of, probe
 from onnx_mps.export.refusal import brief, label, refusal
 from onnx_mps.export.shapes import declare
-from onnx_mps.export.stand_ins import Harness, HostCopy, Run
+from onnx_mps.export.tracing.probes import Probe, disagreements, groups_of, probe
+from onnx_mps.export.tracing.stand_ins import Harness, HostCopy, Run
 from onnx_mps.importer.files import open_model
 from onnx_mps.importer.importer import import_model
 from onnx_mps.ir import Role

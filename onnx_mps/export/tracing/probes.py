@@ -16,7 +16,7 @@ from onnx import ModelProto
 from torch import Tensor
 
 from onnx_mps.export.calls import Axis, Call
-from onnx_mps.export.stand_ins import HostCopy, Run
+from onnx_mps.export.tracing.stand_ins import HostCopy, Run
 
 # Of an output's norm: well above rounding, and far below a fault.
 _TOLERANCES = {torch.float16: 2e-2, torch.float32: 1e-3, torch.float64: 1e-3}

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onnx_mps.export.call_sites import Boundaries
+from onnx_mps.export.editing.call_sites import Boundaries
+from onnx_mps.export.editing.snapshot import Snapshot, takes_bias
+from onnx_mps.export.editing.weights import Weights, weight_data
 from onnx_mps.export.grafting import add_node, attach, detach
-from onnx_mps.export.snapshot import Snapshot, takes_bias
-from onnx_mps.export.weight_data import weight_data
-from onnx_mps.export.weights import Weights
 from onnx_mps.ir import Binding, Graph, Node, Value, constant
 from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.model import Model

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from onnx_mps.export.call_sites import Boundaries, Boundary, CallSite, loaded_from
-from onnx_mps.export.calls import Call, record_calls, tensors_in
-from onnx_mps.export.examples import at_declared_sizes
+from onnx_mps.export.calls import Axis, Call, evaluating, record_calls, tensors_in
+from onnx_mps.export.editing.call_sites import Boundaries, Boundary, CallSite
+from onnx_mps.export.editing.snapshot import Snapshot
 from onnx_mps.export.grafting import attach, cone, converted, detach, insert, measure_instead, sort_nodes
 from onnx_mps.export.naming import node_name, stack_to
 from onnx_mps.export.pieces import Build, Piece, Request, SharedWeights, Slot, absorb
+from onnx_mps.export.ports import fixed_axes
 from onnx_mps.export.refusal import ask_for_example, brief, label, refusal
-from onnx_mps.export.shapes import infer_as_declared, numbers
-from onnx_mps.export.snapshot import Snapshot
-from onnx_mps.export.unwrapping import unwrapped
+from onnx_mps.export.shapes import fix_size, infer_as_declared, numbers
+from onnx_mps.export.unwrapping import loaded_from, unwrapped
 from onnx_mps.importer.scopes import Stack, exported_modules
-from onnx_mps.ir import Node, Value
+from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.model import Model
 from onnx_mps.lowering.tree import is_under, join
 
@@ -217,3 +217,32 @@ def _check_sole_reader(path: str, argument: Value | None, old_nodes: dict[Node, 
     for user in argument.users if argument else ():
         if user not in inside and not (isinstance(user, Node) and user.kind in ("Shape", "Size")):
             raise refusal(f"{path!r} changes its input in place, and the graph reads that tensor again")
+
+
+def at_declared_sizes(part: nn.Module, example: Call, graph: Graph, path: str) -> Call:
+    """The example at the sizes that the graph fixes. If the module no longer takes one, the graph's is changed."""
+    others: dict[tuple[int, int, int], list[tuple[Axis, Value]]] = defaultdict(list)
+    for (position, axis), formal, declared in fixed_axes(part, example, graph, path):
+        if (size := example.tensors[position].shape[axis]) != declared:
+            others[axis, size, declared].append(((position, axis), formal))
+    # Height and width may only be able to change together, so all are tried at once first.
+    for keys in [list(others), *([key] for key in others)] if others else []:
+        resized = example
+        for key in (key for key in keys if key in others):
+            resized = resized.resized([axis for axis, _ in others[key]], key[2])
+        if resized is not example and _runs(part, resized):
+            example = resized
+            others = {key: places for key, places in others.items() if key not in keys}
+    for (axis, size, _), places in others.items():
+        for _, formal in places:
+            fix_size(formal, axis, size)
+    return example
+
+
+def _runs(part: nn.Module, call: Call) -> bool:
+    try:
+        with evaluating(part):
+            call.run(part)
+    except Exception:  # a user's layer may refuse a size with any error
+        return False
+    return True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
+from onnx_mps.export.editing.snapshot import Snapshot
 from onnx_mps.export.shapes import (
     Shapes,
     fix_size,
@@ -14,7 +15,6 @@ from onnx_mps.export.shapes import (
     numbers,
     size_at,
 )
-from onnx_mps.export.snapshot import Snapshot
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.editing import set_inputs
 from onnx_mps.lowering import program

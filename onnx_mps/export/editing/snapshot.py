@@ -10,11 +10,17 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from onnx_mps.export.adapters import is_from_peft
-from onnx_mps.export.branches import is_plain_lora
-from onnx_mps.export.call_sites import CallSite, LoadedFrom, call_sites_in, loaded_from
+from onnx_mps.export.editing.call_sites import CallSite, call_sites_in
 from onnx_mps.export.refusal import ask_for_example, label, refusal
-from onnx_mps.export.unwrapping import own_children, own_weights, unwrapped
+from onnx_mps.export.unwrapping import (
+    LoadedFrom,
+    is_from_peft,
+    is_plain_lora,
+    loaded_from,
+    own_children,
+    own_weights,
+    unwrapped,
+)
 from onnx_mps.importer.converters import CONVERTED
 from onnx_mps.lowering import program
 from onnx_mps.lowering.program import Program

@@ -12,18 +12,17 @@ from onnx import ModelProto, helper
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from onnx_mps.export.call_sites import loaded_from
 from onnx_mps.export.calls import Axis, Call, evaluating, tensors_in
 from onnx_mps.export.grafting import converted, insert, tidy
 from onnx_mps.export.naming import adopt, stack_to
 from onnx_mps.export.pieces import Build, Piece, Request, SharedWeights, absorb, halves_to_widen
 from onnx_mps.export.ports import declare_ports, fixed_axes, part_arguments
-from onnx_mps.export.probes import PartTakesOneSize, Probe, groups_of, probe, probe_sizes
 from onnx_mps.export.refusal import brief, label, refusal
 from onnx_mps.export.shapes import dimensions, infer_as_declared
-from onnx_mps.export.stand_ins import HostCopy, PartCall, Run
-from onnx_mps.export.tracing import DEFAULT_OPSET, HARNESSED, export_run
-from onnx_mps.export.unwrapping import unwrapped
+from onnx_mps.export.tracing.exporter import DEFAULT_OPSET, HARNESSED, export_run
+from onnx_mps.export.tracing.probes import PartTakesOneSize, Probe, groups_of, probe, probe_sizes
+from onnx_mps.export.tracing.stand_ins import HostCopy, PartCall, Run
+from onnx_mps.export.unwrapping import loaded_from, unwrapped
 from onnx_mps.ir import Graph, Value, constant
 from onnx_mps.ir.editing import replace_uses
 from onnx_mps.ir.model import Model

@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from onnx_mps.export.call_sites import loaded_from
 from onnx_mps.export.calls import Call, tensors_in, with_tensors
-from onnx_mps.export.unwrapping import unwrapped
+from onnx_mps.export.unwrapping import loaded_from, unwrapped
 from onnx_mps.lowering.tree import join
 from onnx_mps.nn.containers import Sequential
 from onnx_mps.nn.layers.read_only import ReadOnlyTensor

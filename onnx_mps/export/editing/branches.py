@@ -10,19 +10,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from onnx_mps.export.call_sites import Boundaries, CallSite
+from onnx_mps.export.editing.call_sites import Boundaries, CallSite
+from onnx_mps.export.editing.weights import weight_data
 from onnx_mps.export.grafting import add_node, attach, detach
 from onnx_mps.export.refusal import refusal
-from onnx_mps.export.weight_data import weight_data
 from onnx_mps.ir import Binding, Graph, Value
-
-
-def is_plain_lora(module: Any) -> bool:
-    """Whether it adds `B(A(x))` for each active adapter, and nothing else. Variants such as DoRA are exported."""
-    from peft.tuners.lora import layer as lora
-
-    kinds = (lora.Linear, lora.Embedding, lora.Conv1d, lora.Conv2d, lora.Conv3d)
-    return type(module) in kinds and not module.merged and not module.lora_variant.keys() & set(module.active_adapters)
 
 
 def add_branches(adapters: Mapping[str, Any], sites: Sequence[CallSite], boundaries: Boundaries) -> None:

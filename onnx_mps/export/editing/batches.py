@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from onnx import TensorShapeProto, ValueInfoProto
 
+from onnx_mps.export.editing.snapshot import Snapshot
+from onnx_mps.export.pieces import Request
+from onnx_mps.export.ports import fixed_axes
 from onnx_mps.export.refusal import refusal
 from onnx_mps.export.shapes import dimensions, fixed_sizes
 from onnx_mps.ir import Graph, Role
@@ -64,3 +67,15 @@ def _opened(info: ValueInfoProto, layout: Layout, plan: Plan, name: str) -> Valu
         else:  # the batch shares the axis
             size.Clear()
     return opened
+
+
+def wants_open_batch(request: Request, snapshot: Snapshot, graph: Graph) -> bool:
+    """Whether a part that was exported for one batch size is given others by what is being saved around it."""
+    if slot := request.slot:
+        is_fixed = any(0 in fixed_sizes(value) for value in graph.inputs[:1])
+        return is_fixed and slot.kept is not snapshot.kept and (0, 0) in slot.open_axes
+    if not (request.path and request.example):
+        return False
+    tensors = request.example.tensors
+    fixed = fixed_axes(snapshot.modules[snapshot.loaded_at.path], request.example, graph, request.path)
+    return any(axis == 0 and tensors[position].shape[0] != size for (position, axis), _, size in fixed)

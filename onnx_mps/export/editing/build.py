@@ -7,21 +7,21 @@ from dataclasses import replace
 
 import torch
 
-from onnx_mps.export.batches import open_batch
-from onnx_mps.export.branches import add_branches
-from onnx_mps.export.call_sites import Boundaries, CallSite, LoadedFrom, call_sites_in
-from onnx_mps.export.examples import wants_open_batch
+from onnx_mps.export.editing.batches import open_batch, wants_open_batch
+from onnx_mps.export.editing.branches import add_branches
+from onnx_mps.export.editing.call_sites import Boundaries, CallSite, call_sites_in
+from onnx_mps.export.editing.heads import Heads
+from onnx_mps.export.editing.resizing import follow_channels, follow_views, mismatched_channels
+from onnx_mps.export.editing.snapshot import Snapshot
+from onnx_mps.export.editing.splicing import Splicer
+from onnx_mps.export.editing.weights import Weights
 from onnx_mps.export.grafting import extract, sort_nodes, tidy
-from onnx_mps.export.heads import Heads
 from onnx_mps.export.naming import lift
 from onnx_mps.export.pieces import Build, Piece, Request
 from onnx_mps.export.ports import declare_block_inputs, name_block_ports
 from onnx_mps.export.refusal import label, refusal, refuse_any
-from onnx_mps.export.resizing import follow_channels, follow_views, mismatched_channels
 from onnx_mps.export.shapes import conflict_in, declare_again, downstream, infer_as_declared, shapes_in
-from onnx_mps.export.snapshot import Snapshot
-from onnx_mps.export.splicing import Splicer
-from onnx_mps.export.weights import Weights
+from onnx_mps.export.unwrapping import LoadedFrom
 from onnx_mps.importer.importer import import_model
 from onnx_mps.ir import Value
 from onnx_mps.ir.model import Model

@@ -19,7 +19,7 @@ import numpy as np
 from onnx import TensorProto
 
 from onnx_mps.errors import SaveError
-from onnx_mps.export.draft import Draft, embed
+from onnx_mps.export.writing.draft import Draft, embed
 
 LARGEST_SINGLE_FILE = 2**31 - 2**24  # protobuf's limit, less room for the tensors' headers
 _SMALLEST_EXTERNAL = 1024  # bytes; shape inference must be able to read the small tensors

@@ -4,35 +4,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import fx, nn
+from torch import fx
 
-from onnx_mps.export.float_ends import dequantized_input, is_qlinear_layer, open_qlinear, shares_its_codes
-from onnx_mps.export.grafting import scopes_of
+from onnx_mps.export.grafting import add_node, attach, detach, scopes_of
 from onnx_mps.ir import Graph, Node, Origin, Value
+from onnx_mps.ir.quantizers import DEQUANTIZE, QLINEAR
 from onnx_mps.lowering import program
 from onnx_mps.lowering.containers import LOOP
 from onnx_mps.lowering.program import Program
-from onnx_mps.nn.kept import KeptGraph
+from onnx_mps.passes.quantized.products import scaled_product
 
-
-class LoadedFrom(NamedTuple):
-    """The place at which a model, a block or a quantised layer was loaded. It keeps it when it is copied or moved."""
-
-    kept: KeptGraph
-    path: str
-
-
-def loaded_from(module: nn.Module) -> LoadedFrom | None:
-    state = vars(module)
-    return LoadedFrom(state["_onnx_kept"], state["_onnx_path"]) if "_onnx_kept" in state else None
-
-
-def chain_loaded_from(module: nn.Module) -> LoadedFrom | None:
-    """Where a Sequential was loaded. Users edit those freely, so it says nothing about its children now."""
-    place = vars(module).get("_onnx_loaded_at")
-    return place and LoadedFrom(*place)
+_WINDOW = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
 
 
 Branch = tuple[Origin, str]
@@ -142,3 +126,51 @@ class Boundaries:
         if not site.callee and arguments == [None]:
             arguments = [dequantized_input(graph, results[0])]
         return Boundary(graph, visible, arguments, results)
+
+
+def is_qlinear_layer(node: Node) -> bool:
+    return node.kind in QLINEAR and QLINEAR[node.kind].op in ("Conv", "MatMul", "Gemm")
+
+
+def open_qlinear(graph: Graph, node: Node) -> tuple[Value, Value]:
+    """Write a QLinear layer as a float one between dequantising and quantising, as QDQ files do. Gives its ends."""
+    form, name = QLINEAR[node.kind], node.origins[0].name
+
+    def add(op: str, *inputs: Value | None, **attributes: Any) -> Value:
+        present = list(inputs)
+        while present[-1] is None:
+            present.pop()
+        return add_node(graph, name if op == form.op else name and f"{name}_{op}", op, *present, **attributes)
+
+    def along(axis: int) -> dict[str, int]:
+        return {"axis": axis} if (node.present_inputs[4].shape or (1,)) != (1,) else {}
+
+    is_transposed = form.op == "Conv" or bool(node.attributes.get("transB"))
+    x = add("DequantizeLinear", *node.inputs[:3])
+    weight = add("DequantizeLinear", *node.inputs[3:6], **along(0 if is_transposed else 1))
+    bias = {"Conv": node.input(8), "Gemm": node.input(6)}.get(form.op)
+    if bias is not None:
+        bias = add("DequantizeLinear", bias, add("Mul", node.inputs[1], node.inputs[4]), **along(0))
+    settings = {key: value for key, value in node.attributes.items() if key in (*_WINDOW, "transB")}
+    y, codes = add(form.op, x, weight, bias, **settings), node.output
+    detach(codes)
+    rounding = node.inputs[form.result : form.result + 2]
+    attach(graph, add("QuantizeLinear", y, *rounding) if any(rounding) else y, codes)
+    return x, y
+
+
+def dequantized_input(graph: Graph, result: Value) -> Value | None:
+    """The floats that an integer product's codes stand for, given the layer's result."""
+    last = result.producer
+    candidates = [last, *(value.producer for value in last.present_inputs)] if last else []  # past a bias
+    for node in candidates:
+        if node and node.kind == "Mul" and (found := scaled_product(node)):
+            inputs = filter(None, (found.node.input(0), found.first_scale, found.node.input(2)))
+            return add_node(graph, "", "DequantizeLinear", *inputs)
+    return None
+
+
+def shares_its_codes(result: Value) -> bool:
+    """Whether other nodes read the rows of a quantised table as integers, and so would miss a change of `result`."""
+    node = result.producer
+    return bool(node and node.kind in DEQUANTIZE and node.present_inputs[0].only_user is not node)

@@ -1,0 +1,1 @@
+"""Saves a user's own modules through PyTorch's exporter."""

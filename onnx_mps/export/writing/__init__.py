@@ -1,0 +1,1 @@
+"""Writes a finished graph to disk."""
