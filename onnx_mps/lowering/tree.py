@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from onnx_mps.analysis.kinds import scale_inputs
-from onnx_mps.analysis.size_rules import SizeRules
 from onnx_mps.ir import Binding, Graph, Node, Value
 from onnx_mps.lowering.layer_specs import LayerSpec, layer_spec
 from onnx_mps.lowering.names import DEEPEST_PATH, default_stem, layer_paths, loose_weight_path
 from onnx_mps.lowering.program import Program
+from onnx_mps.sizes.rules import SizeRules
 from onnx_mps.text import attribute_name
 
 # A child of one of these names gets another. Names are `state_dict` keys, so never add to these lists: where a

@@ -13,7 +13,6 @@ import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 from torch import Tensor, nn
 
-from onnx_mps.analysis.size_rules import SizeRules
 from onnx_mps.analysis.support import require_support
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.importer.converters import restore_converted
@@ -31,6 +30,7 @@ from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.tree import Tree
 from onnx_mps.nn.calling import Port, is_setting
 from onnx_mps.nn.defaults import Default, defaults_of
+from onnx_mps.sizes.rules import SizeRules
 
 _PAYLOAD_FIELDS = (
     "raw_data", "float_data", "int32_data", "int64_data", "uint64_data", "double_data", "external_data",

@@ -9,7 +9,6 @@ import torch
 from onnx import TensorProto
 from torch import Tensor, fx, nn
 
-from onnx_mps.analysis.size_rules import SizeRules
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.ir.arrays import to_numpy
 from onnx_mps.lowering.program import ANCHORS, Program
@@ -24,6 +23,7 @@ from onnx_mps.nn.replay.replayer import forget_recordings
 from onnx_mps.nn.sizes import run_at_any_size
 from onnx_mps.nn.storage.pickling import FORMAT
 from onnx_mps.nn.ties import untie_where_different
+from onnx_mps.sizes.rules import SizeRules
 from onnx_mps.text import attribute_name, unique
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from onnx_mps.analysis.size_rules import Batch, Join
 from onnx_mps.errors import ExecutionError, InputError, SizeError
 from onnx_mps.nn.calling import Port
+from onnx_mps.sizes.rules import Batch, Join
 
 if TYPE_CHECKING:
     from onnx_mps.nn.module import OnnxModule

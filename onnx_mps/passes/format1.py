@@ -6,10 +6,8 @@ Stored data is mapped by running them again. A new pass does not belong here.
 from __future__ import annotations
 
 from onnx_mps.analysis.kinds import VIEWS
-from onnx_mps.analysis.size_rules import SizeRules
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.passes import ranges, swaps
-from onnx_mps.passes.batch.opening import open_batch
 from onnx_mps.passes.cse import eliminate_common_subexpressions
 from onnx_mps.passes.expand import expand_operators
 from onnx_mps.passes.fold import fold_constants
@@ -34,6 +32,8 @@ from onnx_mps.passes.layers import recognize_layers
 from onnx_mps.passes.layouts import lay_out_weights
 from onnx_mps.passes.quantized.gradients import connect_quantized_gradients
 from onnx_mps.passes.unfuse import unfuse_layers
+from onnx_mps.sizes.batch.opening import open_batch
+from onnx_mps.sizes.rules import SizeRules
 
 _ATTENTION = {"onnx_mps.FusedAttention", "Attention", "com.microsoft.MultiHeadAttention"}
 _ON_THE_WAY = VIEWS | {"Concat", "Mul", "RMSNormalization", "RotaryEmbedding", "onnx_mps.AddProduct"}
@@ -44,6 +44,8 @@ def run_format1_passes(graph: Graph, *, optimize: bool, trainable: bool) -> Size
     unfuse_layers(graph)
     fold_constants(graph)
     size_rules = open_batch(graph)  # it changes no layer, and the module must be right at any size
+    if size_rules.batch:
+        fold_constants(graph)
     connect_quantized_gradients(graph)
     if optimize:
         eliminate_common_subexpressions(graph)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from onnx_mps.analysis.size_rules import SizeRules
 from onnx_mps.ir import Graph
 from onnx_mps.passes import flattened_linears, ranges, swaps
-from onnx_mps.passes.batch.opening import open_batch
 from onnx_mps.passes.cache_layouts import share_cache_layouts
 from onnx_mps.passes.cse import eliminate_common_subexpressions
 from onnx_mps.passes.expand import expand_operators
@@ -35,6 +33,8 @@ from onnx_mps.passes.quantized.gradients import connect_quantized_gradients
 from onnx_mps.passes.quantized.layers import recognize_integer_products, recognize_quantized_layers
 from onnx_mps.passes.quantized.pairs import fold_quantize_pairs
 from onnx_mps.passes.unfuse import unfuse_layers
+from onnx_mps.sizes.batch.opening import open_batch
+from onnx_mps.sizes.rules import SizeRules
 
 # These recover layers and precision, so they apply without `optimize` too.
 _LAYER_RULES = [
@@ -52,6 +52,8 @@ def run_passes(graph: Graph, *, optimize: bool, trainable: bool) -> SizeRules:
     recognize_integer_products(graph)
     fold_constants(graph)
     size_rules = open_batch(graph)
+    if size_rules.batch:
+        fold_constants(graph)
     recognize_quantized_layers(graph)
     if optimize:
         fold_quantize_pairs(graph)

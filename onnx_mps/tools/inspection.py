@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from onnx import GraphProto, ModelProto
 from torch import fx, nn
 
-from onnx_mps.analysis.size_rules import SizeRules
 from onnx_mps.analysis.support import unsupported
 from onnx_mps.api import build_module, read_graph
 from onnx_mps.errors import ModelFileError, UnsupportedError
@@ -25,6 +24,7 @@ from onnx_mps.lowering.program import OPERATOR, PATH, PLACE, REASON, origins_of
 from onnx_mps.nn.calling import Port
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.wrappers import unwrap
+from onnx_mps.sizes.rules import SizeRules
 from onnx_mps.tools.reports import Grid, Line, Markup, Report
 from onnx_mps.tools.size_report import describe_sizes, sizes_as_dict
 from onnx_mps.tools.tensor_roles import TensorRole, describe_roles, tensor_roles

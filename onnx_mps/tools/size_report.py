@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from onnx_mps.analysis.size_rules import SizeRules
 from onnx_mps.nn.calling import Port
+from onnx_mps.sizes.rules import SizeRules
 from onnx_mps.tools.reports import Grid, Line
 
 

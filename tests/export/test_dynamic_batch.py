@@ -9,9 +9,9 @@ from torch import nn
 import onnx_mps
 from tests.analysis.test_inferred_sizes import normal, parsed
 from tests.graphs import assert_same, run_onnxruntime
-from tests.passes.batch.architectures import batch_axis, exported, joined
-from tests.passes.batch.random_graphs import RandomGraph
-from tests.passes.batch.test_architectures import CASES, LIMIT, error
+from tests.sizes.architectures import batch_axis, exported, joined
+from tests.sizes.random_graphs import RandomGraph
+from tests.sizes.test_architectures import CASES, LIMIT, error
 
 
 def declared(path):

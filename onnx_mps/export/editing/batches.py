@@ -13,11 +13,11 @@ from onnx_mps.ir import Graph, Role
 from onnx_mps.ir.facts import Symbol
 from onnx_mps.ir.model import Model
 from onnx_mps.nn.kept import KeptGraph
-from onnx_mps.passes.batch.editing import carry_out
-from onnx_mps.passes.batch.layout import STACKED, Layout
-from onnx_mps.passes.batch.plan import Plan
-from onnx_mps.passes.batch.results import plan_results
-from onnx_mps.passes.batch.search import Search
+from onnx_mps.sizes.batch.editing import carry_out
+from onnx_mps.sizes.batch.layout import STACKED, Layout
+from onnx_mps.sizes.batch.plan import Plan
+from onnx_mps.sizes.batch.results import plan_results
+from onnx_mps.sizes.batch.search import Search
 from onnx_mps.text import unique
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from onnx_mps.analysis.size_rules import Join
 from onnx_mps.nn.module import OnnxModule
+from onnx_mps.sizes.rules import Join
 
 
 def split_batch(module: OnnxModule, feeds: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from onnx_mps.analysis.size_rules import BakedSize, Batch, SizeRules
 from onnx_mps.ir import Graph
 from onnx_mps.ir.facts import Declared
-from onnx_mps.passes.batch.editing import carry_out
-from onnx_mps.passes.batch.plan import Plan
-from onnx_mps.passes.batch.results import plan_results
-from onnx_mps.passes.batch.search import Search
-from onnx_mps.passes.fold import fold_constants
+from onnx_mps.sizes.batch.editing import carry_out
+from onnx_mps.sizes.batch.plan import Plan
+from onnx_mps.sizes.batch.results import plan_results
+from onnx_mps.sizes.batch.search import Search
+from onnx_mps.sizes.rules import BakedSize, Batch, SizeRules
 
 
 def open_batch(graph: Graph) -> SizeRules:
@@ -57,5 +56,4 @@ def _open(graph: Graph, plan: Plan, search: Search) -> Batch:
     apart = tuple(graph.inputs.index(value) for value in inputs if value not in plan.inputs) if wider else None
     if is_edited:
         carry_out(plan, graph)
-        fold_constants(graph)
     return Batch(plan.size, axes, joins, (wider or plan).reason, apart, must_agree)

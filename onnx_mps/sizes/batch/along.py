@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from onnx_mps.analysis.shapes import ALL_THE_WAY, slice_bounds
-from onnx_mps.passes.batch.layout import LEADING, STACKED, UNKNOWN_SIZES, Layout, LostError
-from onnx_mps.passes.batch.step import Step
+from onnx_mps.sizes.batch.layout import LEADING, STACKED, UNKNOWN_SIZES, Layout, LostError
+from onnx_mps.sizes.batch.step import Step
 
 _NO_INPUT = 99  # the position of an argument that is an attribute in every opset
 

@@ -9,11 +9,11 @@ from onnx_mps.analysis.sizes import Size, product, quotient
 from onnx_mps.ir import Node, Value
 from onnx_mps.ir.facts import Shape
 from onnx_mps.ir.graph import COMPUTED
-from onnx_mps.passes.batch.builder import HAS_RANGE, Builder
-from onnx_mps.passes.batch.copies import same_for_all_samples
-from onnx_mps.passes.batch.layout import LEADING, MIXES, STACKED, UNKNOWN_SIZES, Layout, LostError, Operand
-from onnx_mps.passes.batch.numbering import continued, counts_samples
-from onnx_mps.passes.batch.plan import Edit, Plan
+from onnx_mps.sizes.batch.builder import HAS_RANGE, Builder
+from onnx_mps.sizes.batch.copies import same_for_all_samples
+from onnx_mps.sizes.batch.layout import LEADING, MIXES, STACKED, UNKNOWN_SIZES, Layout, LostError, Operand
+from onnx_mps.sizes.batch.numbering import continued, counts_samples
+from onnx_mps.sizes.batch.plan import Edit, Plan
 
 
 class Step:

@@ -6,15 +6,15 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from onnx_mps.analysis.dependence import Axes, Dependence
-from onnx_mps.analysis.example import Example
 from onnx_mps.analysis.sizes import Product, Size, product
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Declared, Shape, Symbol
-from onnx_mps.passes.batch.layout import Layout, Operand
+from onnx_mps.sizes.batch.layout import Layout, Operand
+from onnx_mps.sizes.dependence import Axes, Dependence
+from onnx_mps.sizes.example import Example
 
 if TYPE_CHECKING:
-    from onnx_mps.passes.batch.builder import Builder
+    from onnx_mps.sizes.batch.builder import Builder
 
 Edit = Callable[["Builder"], object]
 

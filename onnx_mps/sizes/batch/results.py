@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from onnx_mps.analysis.binding import READ_ON_HOST, input_forms
-from onnx_mps.analysis.example import static_size
-from onnx_mps.analysis.size_rules import Join
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Shape
 from onnx_mps.ir.operators import CUSTOM
-from onnx_mps.passes.batch.builder import HAS_RANGE
-from onnx_mps.passes.batch.copies import same_for_all_samples
-from onnx_mps.passes.batch.layout import LEADING, STACKED, Layout, LostError
-from onnx_mps.passes.batch.plan import Plan
-from onnx_mps.passes.batch.step import check_movable
+from onnx_mps.sizes.batch.builder import HAS_RANGE
+from onnx_mps.sizes.batch.copies import same_for_all_samples
+from onnx_mps.sizes.batch.layout import LEADING, STACKED, Layout, LostError
+from onnx_mps.sizes.batch.plan import Plan
+from onnx_mps.sizes.batch.step import check_movable
+from onnx_mps.sizes.example import static_size
+from onnx_mps.sizes.rules import Join
 
 
 def plan_results(plan: Plan, graph: Graph) -> tuple[Join, ...]:

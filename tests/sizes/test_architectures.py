@@ -7,7 +7,7 @@ import torch
 
 import onnx_mps
 from tests.graphs import run_onnxruntime
-from tests.passes.batch.architectures import ARCHITECTURES, EXPORTERS, NOT_BY_DYNAMO, exported, joined
+from tests.sizes.architectures import ARCHITECTURES, EXPORTERS, NOT_BY_DYNAMO, exported, joined
 
 # They need no package beyond torchvision and transformers, and export in a moment.
 QUICK = ("convnext", "vit", "swin", "lstm_gru", "batch_second_transformer", "gpt2", "deberta", "wavlm")

@@ -20,10 +20,10 @@ from onnx_mps.ir import Node, Value, constant
 from onnx_mps.ir.editing import remove_if_unused, set_inputs
 from onnx_mps.ir.facts import Shape
 from onnx_mps.ir.schemas import find_schema
-from onnx_mps.passes.batch.layout import STACKED, Layout, Operand
+from onnx_mps.sizes.batch.layout import STACKED, Layout, Operand
 
 if TYPE_CHECKING:
-    from onnx_mps.passes.batch.plan import Plan
+    from onnx_mps.sizes.batch.plan import Plan
 
 # A size: a number, or a vector of one int64 that is computed when the model runs.
 Item = int | Value

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from onnx_mps.analysis.axes import Alignment
-from onnx_mps.passes.batch.layout import MIXES, STACKED, Layout, LostError
-from onnx_mps.passes.batch.step import Step
+from onnx_mps.sizes.axes import Alignment
+from onnx_mps.sizes.batch.layout import MIXES, STACKED, Layout, LostError
+from onnx_mps.sizes.batch.step import Step
 
 
 def follow_aligned(step: Step, alignment: Alignment) -> Layout:

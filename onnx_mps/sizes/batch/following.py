@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from onnx_mps.analysis.example import static_size
 from onnx_mps.ir import Graph, Node, Value
-from onnx_mps.passes.batch.layout import LEADING, STACKED, Layout, LostError
-from onnx_mps.passes.batch.plan import Plan
-from onnx_mps.passes.batch.rules import Layouts, follow_node
-from onnx_mps.passes.batch.step import Step, check_movable
+from onnx_mps.sizes.batch.layout import LEADING, STACKED, Layout, LostError
+from onnx_mps.sizes.batch.plan import Plan
+from onnx_mps.sizes.batch.rules import Layouts, follow_node
+from onnx_mps.sizes.batch.step import Step, check_movable
+from onnx_mps.sizes.example import static_size
 
 _NOISE = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}

@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 
 from onnx_mps.analysis.binding import run_on_host
-from onnx_mps.analysis.example import static_size
 from onnx_mps.analysis.kinds import FLOATS, MOVING
 from onnx_mps.ir import Value
 from onnx_mps.ir.dtypes import TORCH_TYPES
-from onnx_mps.passes.batch.layout import Layout
-from onnx_mps.passes.batch.plan import Plan
+from onnx_mps.sizes.batch.layout import Layout
+from onnx_mps.sizes.batch.plan import Plan
+from onnx_mps.sizes.example import static_size
 
 _MOST_ELEMENTS = 1 << 24
 _MOST_READ = 1 << 20

@@ -9,9 +9,9 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from onnx_mps.ir import Value
-from onnx_mps.passes.batch.builder import Builder, Item
-from onnx_mps.passes.batch.layout import LEADING, MIXES, STACKED, UNKNOWN_SIZES, Layout, LostError, Operand
-from onnx_mps.passes.batch.step import Step
+from onnx_mps.sizes.batch.builder import Builder, Item
+from onnx_mps.sizes.batch.layout import LEADING, MIXES, STACKED, UNKNOWN_SIZES, Layout, LostError, Operand
+from onnx_mps.sizes.batch.step import Step
 
 # The opsets from which there is GatherND, and from which it has that attribute.
 _HAS_GATHER_ND, _HAS_BATCH_DIMS = 11, 12

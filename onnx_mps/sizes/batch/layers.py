@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from onnx_mps.analysis.axes import Alignment
-from onnx_mps.passes.batch.aligned import follow_aligned
-from onnx_mps.passes.batch.layout import MIXES, UNKNOWN_SIZES, Layout, LostError
-from onnx_mps.passes.batch.step import Step
+from onnx_mps.sizes.axes import Alignment
+from onnx_mps.sizes.batch.aligned import follow_aligned
+from onnx_mps.sizes.batch.layout import MIXES, UNKNOWN_SIZES, Layout, LostError
+from onnx_mps.sizes.batch.step import Step
 
 
 def _positions(step: Step, names: Sequence[str]) -> list[int]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from onnx_mps.analysis.dependence import Axes, Dependence, union
-from onnx_mps.analysis.example import Example
 from onnx_mps.analysis.sizes import product, quotient
 from onnx_mps.ir import Node
 from onnx_mps.ir.facts import Shape
+from onnx_mps.sizes.dependence import Axes, Dependence, union
+from onnx_mps.sizes.example import Example
 
 
 def tied_by_reshape(node: Node, example: Example, dependence: Dependence) -> Iterator[Axes]:

@@ -10,10 +10,10 @@ from onnx_mps.analysis.sizes import product, quotient
 from onnx_mps.ir import Graph, Node, Origin, Value
 from onnx_mps.ir.editing import prune
 from onnx_mps.ir.facts import Symbol
-from onnx_mps.passes.batch.builder import Builder
-from onnx_mps.passes.batch.layout import STACKED, Layout
-from onnx_mps.passes.batch.plan import Plan
-from onnx_mps.passes.batch.results import can_squeeze
+from onnx_mps.sizes.batch.builder import Builder
+from onnx_mps.sizes.batch.layout import STACKED, Layout
+from onnx_mps.sizes.batch.plan import Plan
+from onnx_mps.sizes.batch.results import can_squeeze
 
 
 def carry_out(plan: Plan, graph: Graph) -> None:

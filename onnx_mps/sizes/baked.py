@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from onnx_mps.analysis.axes import alignment
-from onnx_mps.analysis.baked_reshapes import tied_by_reshape
-from onnx_mps.analysis.dependence import NO_AXES, Axes, Dependence, union
-from onnx_mps.analysis.example import Example, static_size
 from onnx_mps.analysis.kinds import ELEMENTWISE, REDUCTIONS, VIEWS
 from onnx_mps.analysis.shapes import slice_bounds
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Declared, Shape
+from onnx_mps.sizes.axes import alignment
+from onnx_mps.sizes.baked_reshapes import tied_by_reshape
+from onnx_mps.sizes.dependence import NO_AXES, Axes, Dependence, union
+from onnx_mps.sizes.example import Example, static_size
 
 # A position this near an end is the model's own, such as a class token's.
 _FEW = 4

@@ -10,10 +10,10 @@ import torch
 from onnx import TensorProto
 
 from onnx_mps.ir import Node, Value
-from onnx_mps.passes.batch.builder import HAS_RANGE, Builder
-from onnx_mps.passes.batch.copies import stand_in
-from onnx_mps.passes.batch.layout import Layout
-from onnx_mps.passes.batch.plan import Plan
+from onnx_mps.sizes.batch.builder import HAS_RANGE, Builder
+from onnx_mps.sizes.batch.copies import stand_in
+from onnx_mps.sizes.batch.layout import Layout
+from onnx_mps.sizes.batch.plan import Plan
 
 
 def counts_samples(plan: Plan, node: Node, position: int, layout: Layout, rank: int) -> bool:

@@ -8,9 +8,9 @@ from onnx_mps.analysis.sizes import Size, product, quotient
 from onnx_mps.ir import Node, Value, constant
 from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.facts import Shape
-from onnx_mps.passes.batch.builder import Builder, Item
-from onnx_mps.passes.batch.layout import LEADING, STACKED, UNKNOWN_SIZES, Layout, LostError
-from onnx_mps.passes.batch.step import Step
+from onnx_mps.sizes.batch.builder import Builder, Item
+from onnx_mps.sizes.batch.layout import LEADING, STACKED, UNKNOWN_SIZES, Layout, LostError
+from onnx_mps.sizes.batch.step import Step
 
 
 def reshape(step: Step) -> Layout:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from onnx_mps.analysis.axes import alignment
-from onnx_mps.passes.batch import along, indexing, layers, reshapes
-from onnx_mps.passes.batch.aligned import follow_aligned
-from onnx_mps.passes.batch.layers import batch_first, rows
-from onnx_mps.passes.batch.layout import UNKNOWN_SIZES, Layout, LostError
-from onnx_mps.passes.batch.step import Step
+from onnx_mps.sizes.axes import alignment
+from onnx_mps.sizes.batch import along, indexing, layers, reshapes
+from onnx_mps.sizes.batch.aligned import follow_aligned
+from onnx_mps.sizes.batch.layers import batch_first, rows
+from onnx_mps.sizes.batch.layout import UNKNOWN_SIZES, Layout, LostError
+from onnx_mps.sizes.batch.step import Step
 
 # One layout for all outputs, or one for each. None is for a result that is the same for all samples.
 Layouts = Layout | Sequence[Layout | None] | None

@@ -3,7 +3,7 @@ import pytest
 
 import onnx_mps
 from tests.graphs import run_onnxruntime
-from tests.passes.batch.random_graphs import RandomGraph
+from tests.sizes.random_graphs import RandomGraph
 
 
 def close(found, expected, seed):

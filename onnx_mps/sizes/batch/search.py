@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 from onnx.defs import onnx_opset_version
 
-from onnx_mps.analysis.baked import baked_axes
-from onnx_mps.analysis.dependence import Dependence
-from onnx_mps.analysis.example import Example
 from onnx_mps.ir import Graph, Value
 from onnx_mps.ir.facts import Declared
-from onnx_mps.passes.batch.following import follow
-from onnx_mps.passes.batch.plan import Plan
+from onnx_mps.sizes.baked import baked_axes
+from onnx_mps.sizes.batch.following import follow
+from onnx_mps.sizes.batch.plan import Plan
+from onnx_mps.sizes.dependence import Dependence
+from onnx_mps.sizes.example import Example
 
 _RECURRENT = ("GRU", "LSTM", "RNN")
 _HAS_EXPAND = 8  # the first opset that has every operator that the edits use
