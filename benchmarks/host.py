@@ -22,8 +22,7 @@ from onnx_mps.mps.kernels.generated import convolution, normalization, pointwise
 from onnx_mps.mps.kernels.kernel import MetalKernel
 from onnx_mps.mps.workarounds.faults import System, assume_system
 from onnx_mps.nn.replay import replayer
-from tests import zoo
-from tests.nn import originals
+from tests.support import originals, zoo
 
 SECONDS, NEW_TOKENS = 4, 64
 NARROW = {"BERT, 12 layers": "deep bert", "Llama, 3 layers": "llama", "ViT, 2 layers": "vit"}

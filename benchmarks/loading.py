@@ -20,8 +20,8 @@ import torch
 from onnx import helper
 
 import onnx_mps
-from tests import zoo
-from tests.graphs import make_model
+from tests.support import zoo
+from tests.support.graphs import make_model
 
 REPEATS = 5
 

@@ -5,10 +5,7 @@ import os
 import pytest
 import torch
 
-from onnx_mps.testing import install_virtual_mps
-
-ACCELERATOR = "cuda" if torch.cuda.is_available() else "mps"
-COUNTS = None if ACCELERATOR == "cuda" or torch.backends.mps.is_available() else install_virtual_mps()
+from tests.support.devices import ACCELERATOR, COUNTS
 
 # Parallel workers that each start a thread per core mostly wait for each other.
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -7,7 +7,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from tests.conftest import COUNTS
+from tests.support.devices import COUNTS
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
 CLAIMS = {

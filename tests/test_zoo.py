@@ -1,15 +1,12 @@
 """Real models against onnxruntime: CPU provider, optimisations off, ‖ours − theirs‖ / ‖theirs‖ per output."""
 
-from functools import lru_cache
-
 import numpy as np
-import onnx
 import pytest
 import torch
 
 import onnx_mps
-from tests import zoo
-from tests.graphs import run_onnxruntime
+from tests.support import zoo
+from tests.support.zoo_reference import expected, limit
 
 pytestmark = pytest.mark.download
 
@@ -23,23 +20,6 @@ CHAOTIC = ("kokoro", "kokoro_int8")
 
 def models(names):
     return [pytest.param(name, marks=[pytest.mark.quick] * (name in QUICK)) for name in names]
-
-
-def limit(name):
-    """Quantised activations round, so one step can flip and spread."""
-    return 5e-2 if name.endswith(("_int8", "_qdq")) else 1e-2 if name.endswith("_fp16") else 1e-3
-
-
-@lru_cache(maxsize=2)
-def expected(name, variant):
-    model = zoo.build(name)
-    if name == "smollm2_q4_cache":
-        # At accuracy level 4 onnxruntime rounds activations to int8.
-        model = onnx.load(model)
-        for attribute in (attribute for node in model.graph.node for attribute in node.attribute):
-            if attribute.name == "accuracy_level":
-                attribute.i = 1
-    return run_onnxruntime(model, zoo.feeds(name, variant))
 
 
 def band_levels(wave):

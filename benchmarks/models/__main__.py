@@ -22,7 +22,7 @@ from benchmarks.models.starting import measure_start
 from benchmarks.models.timing import Row
 from benchmarks.models.workloads import WORKLOADS
 from onnx_mps import ShaderFallbackWarning
-from tests import zoo
+from tests.support import zoo
 
 DECODER = "SmolLM2"
 FILES = {name: [each.file, *each.quantized] for name, each in WORKLOADS.items()} | {DECODER: [decoding.FILE]}

@@ -16,7 +16,7 @@ from benchmarks.models.contenders import FROZEN, ORIGINAL
 from benchmarks.models.profiling import print_profile
 from benchmarks.models.timing import Row, take_turns
 from onnx_mps.nn.replay.replayer import FIRST_REPLAYED_CALL
-from tests import zoo
+from tests.support import zoo
 
 FILE = "smollm2_q4_cache"
 PROMPT, NEW_TOKENS = 16, 64

@@ -20,7 +20,7 @@ from benchmarks.models.profiling import print_profile
 from benchmarks.models.timing import Row, Step, take_turns
 from benchmarks.models.workloads import Workload
 from onnx_mps.nn.replay.replayer import FIRST_REPLAYED_CALL
-from tests import zoo
+from tests.support import zoo
 
 
 @dataclass

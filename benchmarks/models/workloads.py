@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
-from tests import zoo
+from tests.support import zoo
 
 TOKENS = 128
 

@@ -1,12 +1,9 @@
 """Every size that inference claims is the size at run time."""
 
-import copy
 import random
 
 import numpy as np
-import onnx
 import pytest
-from onnx import parser
 
 import onnx_mps
 from onnx_mps.analysis.inference import infer
@@ -14,21 +11,10 @@ from onnx_mps.analysis.sizes import Broadcast, Product
 from onnx_mps.api import read_graph
 from onnx_mps.ir.facts import Symbol
 from onnx_mps.lowering.options import Options
-from tests import zoo
-from tests.graphs import assert_matches_onnxruntime
-from tests.ops.test_conformance import CASES, as_arrays
-
-rng = np.random.default_rng(0)
-
-
-def normal(*shape):
-    return rng.standard_normal(shape, np.float32)
-
-
-def parsed(text, opset=18, **weights):
-    model = parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1]> {text}')
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in weights.items())
-    return model
+from tests.support import zoo
+from tests.support.graphs import assert_matches_onnxruntime
+from tests.support.node_cases import CASES, as_arrays, with_settings_stored
+from tests.support.text_graphs import normal, parsed
 
 
 def graph_of(source, outputs=None):
@@ -62,18 +48,6 @@ def wrong_claims(graph, arrays, results, draw):
         claims = [known.setdefault(s, n) if c is None else c for s, c, n in zip(value.shape, claims, result.shape)]
         if tuple(claims) != result.shape or value.rank != result.ndim:
             yield f"{value.name}: inferred {value.shape} as {claims}, but it is {result.shape}"
-
-
-def with_settings_stored(model, arrays):
-    """Small inputs after the first become constants, as axes and bounds are in real files."""
-    model, kept = copy.deepcopy(model), arrays[:1]
-    for info, array in list(zip(model.graph.input, arrays))[1:]:
-        if isinstance(array, np.ndarray | np.generic) and array.ndim <= 1 and array.dtype in (np.int64, np.float32):
-            model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), info.name))
-            model.graph.input.remove(info)
-        else:
-            kept.append(array)
-    return model, kept
 
 
 def test_node_cases_with_their_sizes_opened():

@@ -13,9 +13,9 @@ import torch
 from onnx import parser
 
 import onnx_mps
-from tests import zoo
-from tests.nn.models import EXPORTERS, export
-from tests.nn.originals import Encoder
+from tests.support import zoo
+from tests.support.nn_models import EXPORTERS, export
+from tests.support.originals import Encoder
 
 HALVES = [torch.float16, torch.bfloat16]
 

@@ -7,8 +7,8 @@ import torch
 from onnx import helper
 
 import onnx_mps
-from tests.graphs import make_model
-from tests.nn.models import EXPORTERS, assert_close, assert_file_matches, inputs, loaded, original, perturbed
+from tests.support.graphs import make_model
+from tests.support.nn_models import EXPORTERS, assert_close, assert_file_matches, inputs, loaded, original, perturbed
 
 
 def lora(*targets, **options):

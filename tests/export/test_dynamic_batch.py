@@ -7,11 +7,10 @@ import torch
 from torch import nn
 
 import onnx_mps
-from tests.analysis.test_inferred_sizes import normal, parsed
-from tests.graphs import assert_same, run_onnxruntime
-from tests.sizes.architectures import batch_axis, exported, joined
-from tests.sizes.random_graphs import RandomGraph
-from tests.sizes.test_architectures import CASES, LIMIT, error
+from tests.support.architectures import CASES, LIMIT, batch_axis, error, exported, joined
+from tests.support.graphs import assert_same, run_onnxruntime
+from tests.support.random_graphs import RandomGraph
+from tests.support.text_graphs import normal, parsed
 
 
 def declared(path):

@@ -15,8 +15,8 @@ from torch import nn
 import onnx_mps
 from onnx_mps import SaveError, save_onnx
 from onnx_mps.export.writing import files
-from tests.graphs import node_model, run_onnxruntime
-from tests.nn.models import assert_file_matches, loaded, perturbed
+from tests.support.graphs import node_model, run_onnxruntime
+from tests.support.nn_models import assert_file_matches, loaded, perturbed
 
 
 @pytest.fixture(params=["one file", "external data"])

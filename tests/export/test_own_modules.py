@@ -10,8 +10,8 @@ from torch import nn
 
 import onnx_mps
 from onnx_mps import SaveError, save_onnx
-from tests.export.models import WIDTH, assert_file_agrees, declared, exported, inputs, loaded, save_and_compare
-from tests.nn.models import EXPORTERS, perturbed
+from tests.support.export_models import WIDTH, assert_file_agrees, declared, exported, inputs, loaded, save_and_compare
+from tests.support.nn_models import EXPORTERS, perturbed
 
 
 def operators(model):

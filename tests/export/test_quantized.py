@@ -10,8 +10,8 @@ from torch import nn
 import onnx_mps
 from onnx_mps import save_onnx
 from onnx_mps.nn.layers.quantized import QuantizedLayer
-from tests.graphs import run_onnxruntime
-from tests.quantized import error, feeds, quantized
+from tests.support.graphs import run_onnxruntime
+from tests.support.quantized import error, feeds, quantized
 
 
 def example(name):

@@ -15,9 +15,9 @@ from torch.nn.utils import parametrizations, prune
 
 import onnx_mps
 from onnx_mps import SaveError, save_onnx
-from tests.export import models as networks
-from tests.graphs import assert_same, make_model, node_model, run_onnxruntime
-from tests.nn.models import EXPORTERS, EXPORTS, assert_file_matches, exported, inputs, loaded, perturbed
+from tests.support import export_models as networks
+from tests.support.graphs import assert_same, make_model, node_model, run_onnxruntime
+from tests.support.nn_models import EXPORTERS, EXPORTS, assert_file_matches, exported, inputs, loaded, perturbed
 
 node = helper.make_node
 

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import onnx_mps
 from onnx_mps import SaveError, save_onnx
-from tests.export.models import WIDTH, assert_file_agrees, declared, exported, inputs, loaded, save_and_compare
-from tests.nn.models import EXPORTERS, export, perturbed
+from tests.support.export_models import WIDTH, assert_file_agrees, declared, exported, inputs, loaded, save_and_compare
+from tests.support.nn_models import EXPORTERS, export, perturbed
 
 
 def head():

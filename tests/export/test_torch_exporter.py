@@ -4,9 +4,9 @@ import onnx
 import pytest
 import torch
 
-from tests.export import models as networks
-from tests.graphs import assert_same, run_onnxruntime
-from tests.nn.models import EXPORTERS, dynamic_axes, export, inputs, loaded
+from tests.support import export_models as networks
+from tests.support.graphs import assert_same, run_onnxruntime
+from tests.support.nn_models import EXPORTERS, dynamic_axes, export, inputs, loaded
 
 
 def assert_open(module, exporter, axes, example, other, device):

@@ -10,7 +10,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 import onnx_mps
-from tests.graphs import make_model, node_model
+from tests.support.graphs import make_model, node_model
 
 X = np.ones((2, 3), np.float32)
 WEIGHT = np.arange(6000, dtype=np.float32).reshape(3, 2000)

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import onnx_mps
-from tests.graphs import assert_same, run_onnxruntime
+from tests.support.graphs import assert_same, run_onnxruntime
 
 MODEL = """
 <ir_version: 10, opset_import: ["" : 17]>

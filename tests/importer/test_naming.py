@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import onnx_mps
-from tests.graphs import assert_same, run_onnxruntime
 from tests.nn.stored import models
+from tests.support.graphs import assert_same, run_onnxruntime
 
 each_exporter = pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
 

@@ -9,7 +9,7 @@ from onnx import parser
 
 import onnx_mps
 from onnx_mps.tools.selftest.sweep import SWEEP
-from tests.importer import damage
+from tests.support import damage
 
 BLOCKS = """g(float[1,2,4] x, bool c) => (y) <
     float[2,2,3] w = {1,2,3,4,5,6,7,8,9,1,2,3}, float[2] b = {1,2}, int64[2] s = {-1,2}, float[2,2] m = {1,2,3,4},

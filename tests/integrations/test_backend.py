@@ -3,7 +3,7 @@ import pytest
 from onnx import helper, parser
 
 from onnx_mps import InputError, OnnxMpsError, backend
-from tests.graphs import assert_same, node_model
+from tests.support.graphs import assert_same, node_model
 
 X = np.float32([[1, -2, 3]])
 

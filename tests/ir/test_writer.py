@@ -12,7 +12,7 @@ from onnx_mps.importer.tensors import tensor_data
 from onnx_mps.ir import Data
 from onnx_mps.ir.writer import raw_bytes, write
 from onnx_mps.passes.editor import rewrite
-from tests.graphs import assert_same, run_onnxruntime
+from tests.support.graphs import assert_same, run_onnxruntime
 
 MODEL = """
 <ir_version: 10, opset_import: ["" : 14, "local" : 1], producer_name: "someone", doc_string: "about the model">

@@ -7,7 +7,7 @@ import torch
 from onnx import helper, numpy_helper
 
 import onnx_mps
-from tests.graphs import assert_matches_onnxruntime, make_model, node_model
+from tests.support.graphs import assert_matches_onnxruntime, make_model, node_model
 
 X = np.random.default_rng(0).standard_normal((2, 3, 4), np.float32)
 SHAPES = [X, np.tile(X, (2, 1, 2))[:3, :, :6]]

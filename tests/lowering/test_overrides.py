@@ -7,8 +7,8 @@ import pytest
 from torch import nn
 
 import onnx_mps
-from tests.graphs import assert_same, run_onnxruntime
 from tests.nn.stored.models import written
+from tests.support.graphs import assert_same, run_onnxruntime
 
 rng = np.random.default_rng(0)
 FEEDS = {"x": rng.standard_normal((2, 4), np.float32)}

@@ -6,7 +6,7 @@ from onnx import helper
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 import onnx_mps
-from tests.graphs import assert_same, make_model, run_onnxruntime
+from tests.support.graphs import assert_same, make_model, run_onnxruntime
 
 REJECTED = (
     ort_errors.Fail,

@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 import onnx_mps
-from tests import zoo
-from tests.graphs import run_onnxruntime
+from tests.support import zoo
+from tests.support.graphs import run_onnxruntime
 
 pytestmark = pytest.mark.download
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import onnx_mps
-from tests.graphs import node_model
+from tests.support.graphs import node_model
 
 
 @pytest.mark.parametrize("rows", [2, 20])

@@ -3,7 +3,7 @@
 import torch
 
 import onnx_mps
-from tests.passes.formulas import model_of, random
+from tests.support.formulas import model_of, random
 
 
 def test_a_small_convolution_follows_autocast(counts):

@@ -14,10 +14,10 @@ from torch.utils.checkpoint import checkpoint
 
 import onnx_mps
 from onnx_mps.lowering.program import PATH
-from tests import zoo
-from tests.graphs import run_onnxruntime
-from tests.nn.models import EXPORTERS, assert_close, export
-from tests.nn.originals import arguments, pair
+from tests.support import zoo
+from tests.support.graphs import run_onnxruntime
+from tests.support.nn_models import EXPORTERS, assert_close, export
+from tests.support.originals import arguments, pair
 
 FAMILIES = [
     *((name, exporter) for name in ("resnet", "vgg", "convnext", "unet", "bert", "llama") for exporter in EXPORTERS),

@@ -9,7 +9,7 @@ import torch
 from onnx import TensorProto, helper
 
 import onnx_mps
-from tests.graphs import make_model, node_model
+from tests.support.graphs import make_model, node_model
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 IDS = np.array([2, 0])

@@ -7,8 +7,8 @@ from onnx import helper
 from torch import nn
 
 import onnx_mps
-from tests.graphs import make_model
-from tests.nn.models import inputs, loaded
+from tests.support.graphs import make_model
+from tests.support.nn_models import inputs, loaded
 
 
 class Page(HTMLParser):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import onnx_mps
-from tests.nn.models import assert_close, assert_file_matches, exported, inputs, original
+from tests.support.nn_models import assert_close, assert_file_matches, exported, inputs, original
 
 
 def train(rank, model, folder):

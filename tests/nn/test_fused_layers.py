@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import onnx_mps
-from tests import quantized
-from tests.nn.models import export
+from tests.support import quantized
+from tests.support.nn_models import export
 
 ACTIVATIONS = [
     nn.ReLU(), nn.ReLU6(), nn.Hardtanh(-0.5, 0.25), nn.LeakyReLU(0.3), nn.ELU(0.7), nn.CELU(2.0), nn.SELU(), nn.GELU(),

@@ -15,8 +15,8 @@ from onnx_mps.ir.operators import operators
 from onnx_mps.mps.kernels.generated import checking, plans
 from onnx_mps.nn.fusion import runs
 from onnx_mps.testing import check_address_spaces, find_clang, lint_shader, presenting
-from tests.graphs import assert_same, run_onnxruntime
-from tests.passes.formulas import assert_equivalent, assert_same_gradients, model_of, random
+from tests.support.formulas import assert_equivalent, assert_same_gradients, model_of, random
+from tests.support.graphs import assert_same, run_onnxruntime
 
 GATE = "y = Add(Mul(Tanh(Add(x, b)), 1.5), r)"
 SPECIAL = np.array([0, -0.0, 1e-6, -1e-6, 0.2, -0.2, 3, -3, 30, -30, 100, -100, np.inf, -np.inf, np.nan], np.float32)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import onnx_mps
-from tests.nn.models import EXPORTS, assert_close, dynamic_axes, export, inputs, loaded, original, perturbed
+from tests.support.nn_models import EXPORTS, assert_close, dynamic_axes, export, inputs, loaded, original, perturbed
 
 HALVES = [(torch.float16, 1e-2), (torch.bfloat16, 6e-2)]
 MODELS = ["text", "vision"]

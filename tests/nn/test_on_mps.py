@@ -12,7 +12,7 @@ from onnx import helper
 import onnx_mps
 from onnx_mps.mps.kernels.kernel import checked_or_warn
 from onnx_mps.testing import presenting
-from tests.graphs import make_model
+from tests.support.graphs import make_model
 
 IDS = np.array([[1, 2, 3]])
 

@@ -10,8 +10,8 @@ from torch import nn
 
 import onnx_mps
 from onnx_mps.nn.layers.quantized import QuantizedLayer
-from tests.graphs import assert_same
-from tests.quantized import error, feeds, quantized
+from tests.support.graphs import assert_same
+from tests.support.quantized import error, feeds, quantized
 
 FILES = [("text", "dynamic"), ("text", "4-bit with tables"), ("text", "4-bit qdq"), ("vision", "qdq per channel")]
 each_file = pytest.mark.parametrize(("name", "way"), [*FILES, ("vision", "qlinear")])

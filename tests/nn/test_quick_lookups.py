@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import onnx_mps
-from tests.passes.originals import export
+from tests.support.pass_models import export
 
 
 class Forwarding(nn.Module):

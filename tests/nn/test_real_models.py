@@ -12,9 +12,9 @@ from torch import nn
 
 import onnx_mps
 from onnx_mps.importer.protos import stored_tensors
-from tests import zoo
-from tests.graphs import run_onnxruntime
-from tests.nn.models import assert_close
+from tests.support import zoo
+from tests.support.graphs import run_onnxruntime
+from tests.support.nn_models import assert_close
 
 pytestmark = pytest.mark.download
 

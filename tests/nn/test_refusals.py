@@ -10,8 +10,8 @@ from onnx import helper
 from torch import nn
 
 import onnx_mps
-from tests.graphs import assert_matches_onnxruntime, make_model
-from tests.nn.originals import arguments, pair
+from tests.support.graphs import assert_matches_onnxruntime, make_model
+from tests.support.originals import arguments, pair
 
 X = {"x": np.random.default_rng(0).standard_normal((2, 4), np.float32)}
 

@@ -16,10 +16,9 @@ from torch.utils._pytree import tree_map_only
 
 import onnx_mps
 from onnx_mps.nn.replay import recorder, replayer, segments, spares
-from tests import quantized
-from tests.nn import originals
-from tests.ops.test_conformance import CASES, as_arrays
-from tests.passes.formulas import model_of, random
+from tests.support import originals, quantized
+from tests.support.formulas import model_of, random
+from tests.support.node_cases import CASES, as_arrays
 
 pytestmark = pytest.mark.usefixtures("counts")
 

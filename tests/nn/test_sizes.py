@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import onnx_mps
-from tests.analysis.test_inferred_sizes import normal, parsed
-from tests.graphs import assert_same, run_onnxruntime
+from tests.support.graphs import assert_same, run_onnxruntime
+from tests.support.text_graphs import normal, parsed
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 

@@ -16,10 +16,10 @@ from torch import nn
 import onnx_mps
 from onnx_mps.ir import operators
 from onnx_mps.nn.storage import pickling
-from tests.graphs import assert_same, run_onnxruntime
-from tests.nn.models import loaded
 from tests.nn.stored import cases
 from tests.nn.stored.cases import CASES, ONLY_FORMAT_1, cases_of
+from tests.support.graphs import assert_same, run_onnxruntime
+from tests.support.nn_models import loaded
 
 STORED = Path(__file__).parent / "stored"
 FORMATS = range(1, pickling.FORMAT + 1)

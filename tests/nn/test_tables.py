@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import onnx_mps
-from tests.graphs import assert_same, run_onnxruntime
-from tests.passes.formulas import model_of, random
+from tests.support.formulas import model_of, random
+from tests.support.graphs import assert_same, run_onnxruntime
 
 POSITIONS = "p = Cast<to=1>(Range(zero, Squeeze(Shape<start=1>(x)), one))"
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import onnx_mps
-from tests.graphs import assert_same, run_onnxruntime
 from tests.nn.stored.models import written
+from tests.support.graphs import assert_same, run_onnxruntime
 
 TABLE = np.random.default_rng(0).standard_normal((6, 4), np.float32)
 FEEDS = {"ids": np.array([1, 5])}

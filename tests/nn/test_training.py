@@ -7,8 +7,8 @@ from onnx import helper
 from torch import nn
 
 import onnx_mps
-from tests.graphs import make_model, node_model, run_onnxruntime
-from tests.nn.models import EXPORTERS, assert_close, export, inputs, loaded, original
+from tests.support.graphs import make_model, node_model, run_onnxruntime
+from tests.support.nn_models import EXPORTERS, assert_close, export, inputs, loaded, original
 
 
 @pytest.mark.parametrize("exporter", EXPORTERS)

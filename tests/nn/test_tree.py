@@ -8,8 +8,8 @@ from onnx import helper, numpy_helper
 from torch import nn
 
 import onnx_mps
-from tests.graphs import make_model
-from tests.nn.models import EXPORTERS, EXPORTS, assert_close, export, inputs, loaded, original, perturbed
+from tests.support.graphs import make_model
+from tests.support.nn_models import EXPORTERS, EXPORTS, assert_close, export, inputs, loaded, original, perturbed
 
 node = helper.make_node
 

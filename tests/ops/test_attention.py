@@ -5,8 +5,8 @@ import torch.nn.functional as F
 
 from onnx_mps.mps.workarounds.attention import attention
 from onnx_mps.ops.standard.linear_attention import linear_attention
-from tests.graphs import assert_same
-from tests.ops.layer_checks import (
+from tests.support.graphs import assert_same
+from tests.support.layer_checks import (
     assert_trains_like_cpu,
     check,
     ints,

@@ -9,7 +9,7 @@ import onnx_mps
 from onnx_mps.errors import ExecutionError, UnsupportedError
 from onnx_mps.ops.contrib.block_quantized import matmul_n_bits
 from onnx_mps.ops.helpers.quantized_products import FEW_ROWS
-from tests.graphs import assert_matches_onnxruntime, assert_same, node_model, run_onnxruntime
+from tests.support.graphs import assert_matches_onnxruntime, assert_same, node_model, run_onnxruntime
 
 
 def random_bytes(random, *shape):

@@ -7,9 +7,9 @@ from onnx import TensorProto, helper, numpy_helper
 import onnx_mps
 from onnx_mps.ir.dtypes import CODED_FLOATS, type_name
 from onnx_mps.ops.helpers.narrow_floats import decode, encode
-from tests.graphs import assert_same, make_model
-from tests.ops.layer_checks import ours
-from tests.ops.samples import FLOATS, INTEGERS, int64, random_array
+from tests.support.graphs import assert_same, make_model
+from tests.support.layer_checks import ours
+from tests.support.samples import FLOATS, INTEGERS, int64, random_array
 
 E8M0 = TensorProto.FLOAT8E8M0
 

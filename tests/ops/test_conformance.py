@@ -2,7 +2,6 @@
 
 import re
 import tomllib
-import warnings
 from pathlib import Path
 
 import ml_dtypes
@@ -10,16 +9,10 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from onnx import numpy_helper
-from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from onnx_mps import backend
-
-with warnings.catch_warnings():
-    # Generating the cases divides by zero and overflows on purpose.
-    warnings.simplefilter("ignore")
-    CASES = {case.name: case for case in load_model_tests(kind="node")}
+from tests.support.node_cases import CASES, as_arrays
 
 KNOWN = tomllib.loads(Path(__file__).with_name("conformance_failures.toml").read_text())
 FAILURES = {name: group for group in KNOWN["failures"] for name in group["cases"]}
@@ -34,10 +27,6 @@ def marks(name):
         return []
     strict = not FAILURES[name].get("depends_on_hardware")
     return [pytest.mark.xfail(reason=FAILURES[name]["reason"], raises=(AssertionError, TypeError), strict=strict)]
-
-
-def as_arrays(values):
-    return [numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value for value in values]
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in CASES])

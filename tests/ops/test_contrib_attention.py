@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.graphs import assert_same, run_onnxruntime
-from tests.ops.contrib_checks import check, contrib_model, floats, maybe, pick, run
+from tests.support.contrib_checks import check, contrib_model, floats, maybe, pick, run
+from tests.support.graphs import assert_same, run_onnxruntime
 
 BATCH, HEADS, SIZE = 2, 2, 8
 WIDTH = HEADS * SIZE

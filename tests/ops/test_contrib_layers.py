@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import onnx_mps
-from tests.graphs import assert_same, node_model, run_onnxruntime
-from tests.ops.contrib_checks import OLD_RUNTIME, check, codes, contrib_model, floats, maybe, pick, run
+from tests.support.contrib_checks import OLD_RUNTIME, check, codes, contrib_model, floats, maybe, pick, run
+from tests.support.graphs import assert_same, node_model, run_onnxruntime
 
 erf = np.vectorize(math.erf, otypes=[np.float32])
 

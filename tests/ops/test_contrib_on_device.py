@@ -7,7 +7,7 @@ from onnx.helper import np_dtype_to_tensor_dtype
 
 import onnx_mps
 from onnx_mps.ir.operators import find
-from tests.ops.contrib_checks import DOMAIN, codes, contrib_model, floats, tensors_of
+from tests.support.contrib_checks import DOMAIN, codes, contrib_model, floats, tensors_of
 
 RNG = np.random.default_rng(0)
 N = 3

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.graphs import assert_same
-from tests.ops.contrib_checks import both, check, check_codes, codes, floats, maybe, pick, run, scales
+from tests.support.contrib_checks import both, check, check_codes, codes, floats, maybe, pick, run, scales
+from tests.support.graphs import assert_same
 
 seeded = pytest.mark.parametrize("seed", range(4))
 

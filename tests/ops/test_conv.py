@@ -5,8 +5,8 @@ import torch.nn.functional as F
 
 from onnx_mps.mps.workarounds.conv import convolve, convolve_transposed
 from onnx_mps.ops.standard.conv import causal_conv_with_state, col2im, conv, conv_transpose
-from tests.graphs import assert_same
-from tests.ops.layer_checks import (
+from tests.support.graphs import assert_same
+from tests.support.layer_checks import (
     assert_trains_like_cpu,
     check,
     ints,

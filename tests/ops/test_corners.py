@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, parser
 
 import onnx_mps
-from tests.graphs import assert_matches_onnxruntime, node_model
+from tests.support.graphs import assert_matches_onnxruntime, node_model
 
 X = np.random.default_rng(0).standard_normal((2, 3, 4, 4)).astype(np.float32)
 

@@ -4,9 +4,9 @@ import torch
 from onnx import TensorProto
 
 import onnx_mps
-from tests.graphs import assert_same, node_model
-from tests.ops.layer_checks import check, ours
-from tests.ops.samples import int64
+from tests.support.graphs import assert_same, node_model
+from tests.support.layer_checks import check, ours
+from tests.support.samples import int64
 
 MANY = np.zeros((100, 100), np.float32)
 # Inputs, attributes, and the mean and standard deviation of the result.

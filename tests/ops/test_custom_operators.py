@@ -8,7 +8,7 @@ from onnx import helper
 
 import onnx_mps
 from onnx_mps.ir import operators
-from tests.graphs import make_model, node_model
+from tests.support.graphs import make_model, node_model
 
 X = np.float32([[-1, 2], [3, -4]])
 

@@ -11,8 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import onnx_mps
 from onnx_mps.ops.contrib import cache_buffers
-from tests.graphs import assert_matches_onnxruntime, make_model, node_model
-from tests.ops.contrib_checks import DOMAIN, floats, tensors_of
+from tests.support.contrib_checks import DOMAIN, floats, tensors_of
+from tests.support.graphs import assert_matches_onnxruntime, make_model, node_model
 
 HEADS, KV_HEADS, SIZE, BATCH = 4, 2, 8, 2
 WIDTH = (HEADS + 2 * KV_HEADS) * SIZE

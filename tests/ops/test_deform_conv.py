@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from onnx_mps.ops.standard.deform_conv import deform_conv
-from tests.graphs import assert_matches_onnxruntime, node_model
-from tests.ops import shader_checks
-from tests.ops.layer_checks import normal, pick
-from tests.ops.shader_checks import work_of
+from tests.support import shader_checks
+from tests.support.graphs import assert_matches_onnxruntime, node_model
+from tests.support.layer_checks import normal, pick
+from tests.support.shader_checks import work_of
 
 pytestmark = shader_checks.STRICT_SHADERS
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from onnx_mps.ops.standard.detection import align_regions, max_roi_pool, non_max_suppression
-from tests.graphs import assert_matches_onnxruntime, node_model
-from tests.ops import shader_checks
-from tests.ops.layer_checks import normal, pick
-from tests.ops.shader_checks import work_of
+from tests.support import shader_checks
+from tests.support.graphs import assert_matches_onnxruntime, node_model
+from tests.support.layer_checks import normal, pick
+from tests.support.shader_checks import work_of
 
 pytestmark = shader_checks.STRICT_SHADERS
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import onnx_mps
-from tests.graphs import node_model
-from tests.ops.layer_checks import assert_stays_on_device, assert_trains_like_cpu
-from tests.ops.samples import int64
+from tests.support.graphs import node_model
+from tests.support.layer_checks import assert_stays_on_device, assert_trains_like_cpu
+from tests.support.samples import int64
 
 RNG = np.random.default_rng(0)
 X, Y, Z = RNG.uniform(0.1, 0.9, (3, 2, 4, 4)).astype(np.float32)

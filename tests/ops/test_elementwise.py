@@ -2,9 +2,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.graphs import assert_same
-from tests.ops.layer_checks import check, normal, onnxruntime, ours, pick, reference
-from tests.ops.samples import FLOATS, INTEGERS, SIGNED, broadcastable_shapes, int64, random_array, random_shape
+from tests.support.graphs import assert_same
+from tests.support.layer_checks import check, normal, onnxruntime, ours, pick, reference
+from tests.support.samples import FLOATS, INTEGERS, SIGNED, broadcastable_shapes, int64, random_array, random_shape
 
 
 def truncated_quotient(a, b):

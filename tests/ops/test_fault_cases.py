@@ -8,7 +8,7 @@ import pytest
 from onnx import parser
 
 import onnx_mps
-from tests.graphs import assert_same, make_model, run_onnxruntime
+from tests.support.graphs import assert_same, make_model, run_onnxruntime
 
 RANDOM = np.random.default_rng(0)
 FIRST, LAST = np.iinfo(np.int64).min, np.iinfo(np.int64).max

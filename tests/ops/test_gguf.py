@@ -5,7 +5,7 @@ from onnx.reference import ReferenceEvaluator
 
 import onnx_mps
 from onnx_mps.errors import ExecutionError, UnsupportedError
-from tests.graphs import node_model
+from tests.support.graphs import node_model
 
 reference = pytest.importorskip("onnx.reference.ops.op_dequantize_packed", reason="the operator came with onnx 1.24")
 

@@ -4,8 +4,7 @@ import torch
 from onnx.helper import make_node
 
 import onnx_mps
-from tests.graphs import assert_matches_onnxruntime, assert_same, make_model
-from tests.ops.contrib_checks import (
+from tests.support.contrib_checks import (
     DOMAIN,
     OLD_RUNTIME,
     both,
@@ -18,6 +17,7 @@ from tests.ops.contrib_checks import (
     scales,
     tensors_of,
 )
+from tests.support.graphs import assert_matches_onnxruntime, assert_same, make_model
 
 NAME = "GroupQueryAttention"
 HEADS, KV_HEADS, SIZE = 4, 2, 32

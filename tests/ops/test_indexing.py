@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from onnx_mps.errors import ExecutionError
-from tests.graphs import assert_same
-from tests.ops.layer_checks import check, ints, ours, pick, reference
-from tests.ops.samples import INTEGERS, int64, random_array, random_axis, random_shape
+from tests.support.graphs import assert_same
+from tests.support.layer_checks import check, ints, ours, pick, reference
+from tests.support.samples import INTEGERS, int64, random_array, random_axis, random_shape
 
 DTYPES = (np.float32, np.float32, np.int32, np.int64, np.uint16, np.uint64, np.bool_)
 COMBINE = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}

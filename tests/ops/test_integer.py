@@ -5,8 +5,8 @@ from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 from onnx_mps.ops.standard.integer import conv_integer, matmul_integer
-from tests.graphs import assert_same, node_model
-from tests.ops.contrib_checks import check, check_codes, codes, floats, maybe, pick, run, scales
+from tests.support.contrib_checks import check, check_codes, codes, floats, maybe, pick, run, scales
+from tests.support.graphs import assert_same, node_model
 
 BYTES = (np.uint8, np.int8)
 

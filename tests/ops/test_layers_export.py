@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from onnx_mps.ops.standard import attention, conv, normalization, pad, pool
-from tests.ops.layer_checks import random_tensors
+from tests.support.layer_checks import Layer, random_tensors
 
 WEIGHT, SCALE = random_tensors((4, 4, 3, 3), (4,))
 LAYERS = {
@@ -29,15 +29,6 @@ LAYERS = {
     "rms norm": lambda x: normalization.rms_normalization(x.transpose(1, 3), SCALE),
     "attention": lambda x: attention.attention(x, x[:, :2], x[:, :2], None, x[:, 2:], x[:, 2:], is_causal=1)[0],
 }
-
-
-class Layer(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 @pytest.mark.parametrize("name", LAYERS)

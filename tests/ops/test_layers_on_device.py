@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from onnx_mps.ops.standard import attention, conv, linear_attention, loss, normalization, pad, pool, sampling, signal
-from tests.ops.layer_checks import assert_stays_on_device, assert_trains_like_cpu, random_tensors
+from tests.support.layer_checks import assert_stays_on_device, assert_trains_like_cpu, random_tensors
 
 ROW, IMAGE, VOLUME, FOUR_AXES = (2, 4, 7), (2, 4, 6, 5), (2, 4, 4, 5, 4), (2, 4, 3, 3, 3, 3)
 CHANNELS, HEADS = (4,), (2, 4, 5, 8)

@@ -4,9 +4,9 @@ import torch
 
 from onnx_mps.mps.workarounds import matmul as workaround
 from onnx_mps.mps.workarounds.einsum import einsum
-from tests.graphs import assert_same
-from tests.ops.layer_checks import assert_trains_like_cpu, check, normal, ours, random_tensors, reference
-from tests.ops.samples import int64, random_array
+from tests.support.graphs import assert_same
+from tests.support.layer_checks import assert_trains_like_cpu, check, normal, ours, random_tensors, reference
+from tests.support.samples import int64, random_array
 
 LONG = workaround.LONG_SUM + 1
 PRODUCTS = [

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from onnx_mps.errors import ExecutionError
-from tests.graphs import assert_same
-from tests.ops.layer_checks import check, ints, normal, ours, pick, reference
-from tests.ops.samples import broadcastable_shapes, int64, random_array, random_axes, random_axis, random_shape
+from tests.support.graphs import assert_same
+from tests.support.layer_checks import check, ints, normal, ours, pick, reference
+from tests.support.samples import broadcastable_shapes, int64, random_array, random_axes, random_axis, random_shape
 
 LARGEST = np.iinfo(np.int64).max
 

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 
 from onnx_mps.mps.workarounds.normalization import batch_norm
 from onnx_mps.ops.standard import normalization
-from tests.graphs import assert_same
-from tests.ops.layer_checks import check, ints, normal, onnxruntime, ours, pick, random_tensors, reference
+from tests.support.graphs import assert_same
+from tests.support.layer_checks import check, ints, normal, onnxruntime, ours, pick, random_tensors, reference
 
 
 def random_input(rng, lowest_rank, channels=None):

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 
 from onnx_mps.mps.workarounds.pad import pad_constant
 from onnx_mps.ops.standard.pad import pad
-from tests.graphs import assert_same
-from tests.ops.layer_checks import assert_trains_like_cpu, check, ints, normal, ours, pick, random_tensors
+from tests.support.graphs import assert_same
+from tests.support.layer_checks import assert_trains_like_cpu, check, ints, normal, ours, pick, random_tensors
 
 MODES = ["constant", "reflect", "edge", "wrap"]
 

@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.graphs import assert_same
-from tests.ops.layer_checks import check, ints, normal, onnxruntime, ours, pick
+from tests.support.graphs import assert_same
+from tests.support.layer_checks import check, ints, normal, onnxruntime, ours, pick
 
 
 def random_pool(rng, opset, ceil_since, dilations_since, ranks=(1, 2, 2, 3)):

@@ -9,7 +9,7 @@ import onnx_mps
 from onnx_mps.errors import ExecutionError, UnsupportedError
 from onnx_mps.ir.dtypes import Packed
 from onnx_mps.ops.standard.quantize import dequantize_linear, quantize_linear
-from tests.graphs import assert_matches_onnxruntime, assert_same, make_model, node_model
+from tests.support.graphs import assert_matches_onnxruntime, assert_same, make_model, node_model
 
 WHOLE_BYTES = [np.int8, np.uint8, np.int16, np.uint16]
 SUB_BYTE = [ml_dtypes.int4, ml_dtypes.uint4, ml_dtypes.int2, ml_dtypes.uint2]

@@ -8,10 +8,10 @@ from onnx.reference import ReferenceEvaluator
 import onnx_mps
 from onnx_mps.errors import UnsupportedError
 from onnx_mps.ops.standard.recurrent import gru, lstm, rnn
-from tests.graphs import assert_same, node_model, run_onnxruntime
-from tests.ops import shader_checks
-from tests.ops.layer_checks import normal, pick
-from tests.ops.shader_checks import work_of
+from tests.support import shader_checks
+from tests.support.graphs import assert_same, node_model, run_onnxruntime
+from tests.support.layer_checks import normal, pick
+from tests.support.shader_checks import work_of
 
 pytestmark = shader_checks.STRICT_SHADERS
 

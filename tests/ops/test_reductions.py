@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from tests.graphs import assert_same
-from tests.ops.layer_checks import check, normal, ours, pick, reference
-from tests.ops.samples import int64, random_array, random_axes, random_axis, random_shape
+from tests.support.graphs import assert_same
+from tests.support.layer_checks import check, normal, ours, pick, reference
+from tests.support.samples import int64, random_array, random_axes, random_axis, random_shape
 
 KINDS = ["L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"]
 OF_NOTHING = {"LogSum": -np.inf, "LogSumExp": -np.inf, "Max": -np.inf, "Min": np.inf, "Prod": 1, "Mean": np.nan}

@@ -9,10 +9,10 @@ from onnx.reference import ReferenceEvaluator
 
 import onnx_mps
 from onnx_mps.ops.standard.resize import resize
-from tests.graphs import assert_matches_onnxruntime, assert_same, node_model, run_onnxruntime
-from tests.ops import shader_checks
-from tests.ops.layer_checks import normal, pick
-from tests.ops.shader_checks import work_of
+from tests.support import shader_checks
+from tests.support.graphs import assert_matches_onnxruntime, assert_same, node_model, run_onnxruntime
+from tests.support.layer_checks import normal, pick
+from tests.support.shader_checks import work_of
 
 pytestmark = shader_checks.STRICT_SHADERS
 

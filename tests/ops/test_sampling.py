@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 
 from onnx_mps.ops.standard.sampling import grid_sample
-from tests.graphs import assert_same
-from tests.ops.layer_checks import check, ints, normal, ours, pick, random_tensors, reference
+from tests.support.graphs import assert_same
+from tests.support.layer_checks import check, ints, normal, ours, pick, random_tensors, reference
 
 PADDINGS = ["zeros", "border", "reflection"]
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from onnx_mps.ops.standard import sequence
-from tests.ops.layer_checks import check
-from tests.ops.samples import int64
+from tests.support.layer_checks import check
+from tests.support.samples import int64
 
 
 @pytest.mark.parametrize("split", [None, int64(2), int64([1, 0, 4])], ids=str)

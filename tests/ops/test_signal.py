@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from tests.graphs import assert_same
-from tests.ops.layer_checks import check, ints, normal, ours, pick, reference
+from tests.support.graphs import assert_same
+from tests.support.layer_checks import check, ints, normal, ours, pick, reference
 
 
 @pytest.mark.parametrize("opset", [17, 20])

@@ -16,8 +16,7 @@ from onnx_mps.ops.standard import (
     reductions,
     shape,
 )
-from tests.ops.layer_checks import random_tensors
-from tests.ops.test_layers_export import Layer
+from tests.support.layer_checks import Layer, random_tensors
 
 ON_CPU = {"device": torch.device("cpu"), "torch_types": TORCH_TYPES}
 LARGEST = 2**63 - 1

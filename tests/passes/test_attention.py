@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import onnx_mps
-from tests.passes.formulas import assert_equivalent, assert_same_gradients, gradients, model_of, operators, random
+from tests.support.formulas import assert_equivalent, assert_same_gradients, gradients, model_of, operators, random
 
 LOWEST = float(np.finfo(np.float32).min)
 QKV = {"q": random(2, 4, 5, 8), "k": random(2, 4, 6, 8), "v": random(2, 4, 6, 8, seed=1)}

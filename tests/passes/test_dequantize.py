@@ -12,8 +12,8 @@ import onnx_mps
 from onnx_mps.analysis.kinds import QUANTIZED
 from onnx_mps.importer.protos import origin_of
 from onnx_mps.nn.layers.quantized import QuantizedLayer
-from tests.graphs import assert_same, make_model, node_model, run_onnxruntime
-from tests.quantized import CASES, error, exported, feeds, quantized
+from tests.support.graphs import assert_same, make_model, node_model, run_onnxruntime
+from tests.support.quantized import CASES, error, exported, feeds, quantized
 
 
 def shapes(module):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import onnx_mps
-from tests import zoo
-from tests.passes.formulas import operators
-from tests.passes.originals import ARCHITECTURES, exported, inputs, original
+from tests.support import zoo
+from tests.support.formulas import operators
+from tests.support.pass_models import ARCHITECTURES, exported, inputs, original
 
 UNEXPORTABLE = {("t5", "sdpa", True), ("llama", "sdpa", False)}
 CASES = sorted(set(itertools.product(ARCHITECTURES, ("eager", "sdpa"), (False, True))) - UNEXPORTABLE)

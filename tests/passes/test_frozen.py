@@ -3,9 +3,9 @@ import pytest
 import torch
 
 import onnx_mps
-from tests.graphs import assert_same, run_onnxruntime
-from tests.passes.formulas import assert_equivalent, model_of, operators, random
-from tests.passes.originals import exported, inputs
+from tests.support.formulas import assert_equivalent, model_of, operators, random
+from tests.support.graphs import assert_same, run_onnxruntime
+from tests.support.pass_models import exported, inputs
 
 X = {"x": random(2, 4, 5, 5)}
 STORED = {

@@ -7,9 +7,9 @@ import transformers
 from torch import nn
 
 import onnx_mps
-from tests import zoo
-from tests.graphs import run_onnxruntime
-from tests.passes.originals import export
+from tests.support import zoo
+from tests.support.graphs import run_onnxruntime
+from tests.support.pass_models import export
 
 pytestmark = pytest.mark.download
 

@@ -7,8 +7,8 @@ from torch import nn
 
 import onnx_mps
 from onnx_mps.ops import runtime
-from tests.passes.formulas import assert_equivalent, assert_same_gradients, model_of, operators, random
-from tests.passes.originals import export
+from tests.support.formulas import assert_equivalent, assert_same_gradients, model_of, operators, random
+from tests.support.pass_models import export
 
 SCORES = "s = Mul(MatMul(q, Transpose<perm=[0,1,3,2]>(k)), 0.5)"
 EVERY_POSITION = "Unsqueeze(GreaterOrEqual(Range(zero, Squeeze(Shape<start=2,end=3>(m)), one), zero), [0, 1, 3])"

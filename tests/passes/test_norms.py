@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 import onnx_mps
-from tests.passes.formulas import assert_equivalent, model_of, operators, random
-from tests.passes.originals import export
+from tests.support.formulas import assert_equivalent, model_of, operators, random
+from tests.support.pass_models import export
 
 X = {"x": random(2, 6, 4, 6) + 3}
 WEIGHTS = {"norm.weight": random(6), "norm.bias": random(6, seed=1)}

@@ -9,9 +9,9 @@ from onnx import numpy_helper
 from onnxruntime import quantization
 
 import onnx_mps
-from tests import zoo
-from tests.graphs import make_model, run_onnxruntime
-from tests.ops.contrib_checks import DOMAIN, cosine, floats
+from tests.support import zoo
+from tests.support.contrib_checks import DOMAIN, cosine, floats
+from tests.support.graphs import make_model, run_onnxruntime
 
 pytestmark = pytest.mark.download
 

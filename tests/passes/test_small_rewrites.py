@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.passes.formulas import assert_equivalent, assert_same_gradients, model_of, operators, random
+from tests.support.formulas import assert_equivalent, assert_same_gradients, model_of, operators, random
 
 X = {"x": random(2, 4, 5, 6) * 3}
 ERF = "Add(Erf(Div(x, 1.4142135)), 1)"

@@ -4,8 +4,8 @@ from onnx.helper import make_node
 from torch import nn
 
 import onnx_mps
-from tests.graphs import assert_same, make_model
-from tests.ops.contrib_checks import DOMAIN, contrib_model, floats, run
+from tests.support.contrib_checks import DOMAIN, contrib_model, floats, run
+from tests.support.graphs import assert_same, make_model
 
 IDS = np.array([[1, 0, 2], [2, 2, 1]], np.int32)
 MASK = np.array([[1, 1, 0], [1, 1, 1]], np.int32)

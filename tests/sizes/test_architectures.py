@@ -6,27 +6,16 @@ import pytest
 import torch
 
 import onnx_mps
-from tests.graphs import run_onnxruntime
-from tests.sizes.architectures import ARCHITECTURES, EXPORTERS, NOT_BY_DYNAMO, exported, joined
-
-# They need no package beyond torchvision and transformers, and export in a moment.
-QUICK = ("convnext", "vit", "swin", "lstm_gru", "batch_second_transformer", "gpt2", "deberta", "wavlm")
-LIMIT = 1e-4  # of the result's norm: float32 sums in another order, through a few layers
-
-
-def case(name, exporter, batch):
-    is_quick = name in QUICK and exporter == "torchscript"
-    return pytest.param(name, exporter, batch, marks=() if is_quick else pytest.mark.download)
-
-
-CASES = [case(name, by, 1) for by in EXPORTERS for name in ARCHITECTURES if by != "dynamo" or name not in NOT_BY_DYNAMO]
-CASES += [case(name, "torchscript", 2) for name in ARCHITECTURES]
-CASES += [case(name, "dynamo", 2) for name in ("vit", "swin", "bert", "deberta", "gpt2", "siglip_vision", "yolo_v10")]
-
-
-def error(found, expected):
-    assert found.shape == expected.shape
-    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+from tests.support.architectures import (
+    ARCHITECTURES,
+    CASES,
+    LIMIT,
+    QUICK,
+    error,
+    exported,
+    joined,
+)
+from tests.support.graphs import run_onnxruntime
 
 
 def one_at_a_time(path, name, names, samples, batch):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import onnx_mps
-from tests.analysis.test_inferred_sizes import normal, parsed
+from tests.support.text_graphs import normal, parsed
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 

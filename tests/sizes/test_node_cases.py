@@ -4,8 +4,7 @@ import numpy as np
 import onnx
 
 import onnx_mps
-from tests.analysis.test_inferred_sizes import with_settings_stored
-from tests.ops.test_conformance import CASES, as_arrays
+from tests.support.node_cases import CASES, as_arrays, with_settings_stored
 
 
 def for_one_sample(case):

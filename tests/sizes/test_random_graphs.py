@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import onnx_mps
-from tests.graphs import run_onnxruntime
-from tests.sizes.random_graphs import RandomGraph
+from tests.support.graphs import run_onnxruntime
+from tests.support.random_graphs import RandomGraph
 
 
 def close(found, expected, seed):

@@ -7,7 +7,7 @@ import pytest
 import onnx_mps.mps.kernels
 from onnx_mps.mps.kernels.library import read_source
 from onnx_mps.testing import check_address_spaces, find_clang, lint_shader
-from tests.testing.test_shaders import SOURCE
+from tests.support.sample_shaders import SOURCE
 
 needs_clang = pytest.mark.skipif(find_clang() is None, reason="needs clang++")
 every_kernel = pytest.mark.parametrize("kernel", onnx_mps.mps.kernels.all_kernels(), ids=lambda kernel: kernel.name)

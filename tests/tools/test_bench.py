@@ -4,7 +4,7 @@ import pytest
 
 from onnx_mps.integrations.onnxruntime.real import CPU, RealSession
 from onnx_mps.tools import bench
-from tests.graphs import node_model
+from tests.support.graphs import node_model
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "agrees"), (1.1, "disagrees: relative error 1.0e-01")])

@@ -8,8 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from onnx_mps.tools.cli.commands import app
-from tests.graphs import run_onnxruntime
-from tests.tools.models import X, stack
+from tests.support.graphs import run_onnxruntime
+from tests.support.tool_models import X, stack
 
 
 @pytest.fixture(autouse=True)

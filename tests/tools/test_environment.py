@@ -17,7 +17,7 @@ from onnx_mps import OnnxMpsError
 from onnx_mps.mps.devices import choose_device
 from onnx_mps.testing import presenting
 from onnx_mps.tools.cli.commands import app
-from tests.graphs import node_model
+from tests.support.graphs import node_model
 
 
 def test_version():

@@ -5,8 +5,8 @@ from onnx import helper
 
 import onnx_mps
 from onnx_mps.demo_model import export_unet
-from tests.graphs import make_model, node_model
-from tests.tools.models import X, stack
+from tests.support.graphs import make_model, node_model
+from tests.support.tool_models import X, stack
 
 
 def placements(report):

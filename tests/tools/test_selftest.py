@@ -13,7 +13,7 @@ from onnx_mps.tools.selftest import checks, run_selftest, runner
 from onnx_mps.tools.selftest.machine import without_paths
 from onnx_mps.tools.selftest.models import MODELS
 from onnx_mps.tools.selftest.sweep import SWEEP
-from tests.graphs import assert_matches_onnxruntime
+from tests.support.graphs import assert_matches_onnxruntime
 
 on_mps = pytest.mark.skipif(torch.cuda.is_available(), reason="needs mps")
 

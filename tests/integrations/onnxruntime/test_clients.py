@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integrations.onnxruntime import clients, environments
+from tests.support import clients, environments
 
 pytestmark = pytest.mark.download
 

@@ -12,10 +12,10 @@ from typer.testing import CliRunner
 import onnx_mps
 from onnx_mps.ir import operators
 from onnx_mps.tools.cli import app
-from tests.graphs import node_model
-from tests.integrations.onnxruntime import environments
-from tests.integrations.onnxruntime.models import W, doubler, with_adapter
-from tests.tools.models import X, stack
+from tests.support import environments
+from tests.support.graphs import node_model
+from tests.support.session_models import W, doubler, with_adapter
+from tests.support.tool_models import X, stack
 
 CPU, MPS = "CPUExecutionProvider", "MPSExecutionProvider"
 pytestmark = pytest.mark.filterwarnings("error::onnx_mps.SessionFallbackWarning")

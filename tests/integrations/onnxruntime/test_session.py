@@ -6,9 +6,9 @@ import onnxruntime
 import pytest
 
 import onnx_mps
-from tests.graphs import node_model
-from tests.integrations.onnxruntime.models import W, doubler, with_adapter
-from tests.tools.models import X, stack
+from tests.support.graphs import node_model
+from tests.support.session_models import W, doubler, with_adapter
+from tests.support.tool_models import X, stack
 
 
 def provider(device):

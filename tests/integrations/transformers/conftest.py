@@ -4,7 +4,7 @@ import pytest
 
 pytest.importorskip("transformers", minversion="5.27")
 
-from tests.integrations.transformers import folders
+from tests.support import folders
 
 BUILDERS = {
     "gpt2": folders.gpt2_folder,

@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 from onnx_mps.tools.cli.commands import app
-from tests.integrations.transformers.folders import save_tokenizer
+from tests.support.folders import save_tokenizer
 
 
 def command(*arguments):

@@ -8,7 +8,7 @@ from transformers import BatchEncoding, StaticCache
 
 import onnx_mps
 from onnx_mps.testing import presenting
-from tests.integrations.transformers.folders import ids
+from tests.support.folders import ids
 
 DECODERS = [
     "gpt2",

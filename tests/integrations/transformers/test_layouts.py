@@ -11,7 +11,7 @@ import pytest
 import onnx_mps
 from onnx_mps.integrations.transformers.folders import Folder
 from onnx_mps.integrations.transformers.layouts import Layout, choose_layout
-from tests.integrations.transformers.folders import ids
+from tests.support.folders import ids
 
 SPLIT = ["encoder_model", "decoder_model", "decoder_with_past_model"]
 JS = [f"onnx/{part}{variant}" for part in (*SPLIT, "decoder_model_merged") for variant in ("", "_q4")]

@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 
 import onnx_mps
 from onnx_mps.tools.cli.commands import app
-from tests import zoo
-from tests.graphs import run_onnxruntime
-from tests.integrations.transformers.folders import ids, save_tokenizer
+from tests.support import zoo
+from tests.support.folders import ids, save_tokenizer
+from tests.support.graphs import run_onnxruntime
 
 pytestmark = pytest.mark.download
 

@@ -9,8 +9,8 @@ import torch
 
 import onnx_mps
 from onnx_mps.integrations.transformers.folders import Folder
-from tests.graphs import assert_same, run_onnxruntime
-from tests.integrations.transformers.folders import ids, mask, save_tokenizer
+from tests.support.folders import ids, mask, save_tokenizer
+from tests.support.graphs import assert_same, run_onnxruntime
 
 
 def tuned(folder, *arguments):

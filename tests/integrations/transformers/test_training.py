@@ -10,7 +10,7 @@ from torch import nn
 from transformers import BatchEncoding, Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
 
 import onnx_mps
-from tests.integrations.transformers.folders import WIDTH, ids, mask
+from tests.support.folders import WIDTH, ids, mask
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 

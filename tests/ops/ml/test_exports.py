@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import onnx_mps
-from tests.ops.ml.checks import check, run
+from tests.support.ml_checks import check, run
 
 skl2onnx = pytest.importorskip("skl2onnx")
 from sklearn import (  # noqa: E402

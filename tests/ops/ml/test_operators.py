@@ -3,7 +3,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import onnx_mps
-from tests.ops.ml.checks import check, ml_model, run, strings
+from tests.support.ml_checks import check, ml_model, run, strings
 
 ROWS = np.array([[1, -4, 2], [-3, -1, -2], [0, 0, 0]])
 ANIMALS = strings("owl", "yak", "emu")

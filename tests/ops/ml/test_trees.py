@@ -5,7 +5,7 @@ from onnx import numpy_helper
 
 import onnx_mps
 from onnx_mps.ops.ml import trees
-from tests.ops.ml.checks import check, ml_model, run
+from tests.support.ml_checks import check, ml_model, run
 
 MODES = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ"]
 CORNERS = np.float32([-np.inf, -1, -1e-45, -0.0, 0, 1e-45, 0.1, np.nextafter(np.float32(0.1), 1), 1, np.inf, np.nan])

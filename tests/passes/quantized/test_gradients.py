@@ -7,8 +7,8 @@ from onnx import TensorProto
 from onnx.helper import make_node, tensor_dtype_to_np_dtype
 
 import onnx_mps
-from tests.graphs import assert_same, make_model, run_onnxruntime
-from tests.ops.contrib_checks import DOMAIN, codes, contrib_model, cosine, floats, tensors_of
+from tests.support.contrib_checks import DOMAIN, codes, contrib_model, cosine, floats, tensors_of
+from tests.support.graphs import assert_same, make_model, run_onnxruntime
 
 RNG = np.random.default_rng(0)
 X = floats(RNG, 2, 4, 6, 6)

@@ -10,9 +10,9 @@ from torch import nn
 
 import onnx_mps
 from onnx_mps.nn.layers.quantized import QuantizedLayer
-from tests.graphs import assert_matches_onnxruntime, make_model, run_onnxruntime
-from tests.ops.contrib_checks import codes, floats
-from tests.quantized import CASES, error, exported, feeds, quantized
+from tests.support.contrib_checks import codes, floats
+from tests.support.graphs import assert_matches_onnxruntime, make_model, run_onnxruntime
+from tests.support.quantized import CASES, error, exported, feeds, quantized
 
 LAYERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d)
 MICROSOFT = "com.microsoft"

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import onnx_mps
-from tests import zoo
-from tests.quantized import error
-from tests.test_zoo import expected, limit
+from tests.support import zoo
+from tests.support.quantized import error
+from tests.support.zoo_reference import expected, limit
 
 pytestmark = pytest.mark.download
 

@@ -3,8 +3,8 @@ import onnxruntime
 import pytest
 
 import onnx_mps
-from tests.tools.models import X
-from tests.tools.parity.models import graph, normal, scaled
+from tests.support.parity_models import graph, normal, scaled
+from tests.support.tool_models import X
 
 PIXELS = """g(float[1,3,64,64] x) => (y) {
     a = Resize<mode="linear">(x, , s)  b = Sigmoid(a)  c = Mul(b, t)  y = Cast<to=2>(c) }"""

@@ -8,9 +8,9 @@ from onnx import helper, numpy_helper
 
 import onnx_mps
 from onnx_mps.ir import operators
-from tests import zoo
-from tests.graphs import node_model, run_onnxruntime
-from tests.tools.models import X, stack
+from tests.support import zoo
+from tests.support.graphs import node_model, run_onnxruntime
+from tests.support.tool_models import X, stack
 
 
 @pytest.fixture

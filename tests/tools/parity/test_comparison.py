@@ -3,7 +3,7 @@ import pytest
 
 import onnx_mps
 from onnx_mps.tools.parity.comparison import Measure, compare
-from tests.tools.parity.models import graph, normal
+from tests.support.parity_models import graph, normal
 
 
 def test_errors_hide_neither_among_many_nor_behind_a_mask():

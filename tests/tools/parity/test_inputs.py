@@ -5,9 +5,9 @@ from typer.testing import CliRunner
 
 import onnx_mps
 from onnx_mps.tools.cli import app
-from tests.graphs import make_model, node_model
-from tests.tools.models import X
-from tests.tools.parity.models import graph, normal
+from tests.support.graphs import make_model, node_model
+from tests.support.parity_models import graph, normal
+from tests.support.tool_models import X
 
 
 def test_made_up_inputs_are_valid_and_seeded():

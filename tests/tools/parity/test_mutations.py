@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 import onnx_mps
-from tests import zoo
-from tests.tools.parity.mutations import mutants
+from tests.support import zoo
+from tests.support.mutations import mutants
 
 pytestmark = pytest.mark.download
 

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import onnx_mps
-from tests.graphs import run_onnxruntime
-from tests.tools.models import X
-from tests.tools.parity.models import graph, normal
+from tests.support.graphs import run_onnxruntime
+from tests.support.parity_models import graph, normal
+from tests.support.tool_models import X
 
 
 def merged_decoder(factor=2.0):

@@ -1,7 +1,7 @@
 import numpy as np
 from onnx import helper
 
-from tests.graphs import make_model
+from tests.support.graphs import make_model
 
 X = np.random.default_rng(0).standard_normal((4, 16), np.float32)
 

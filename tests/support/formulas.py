@@ -12,7 +12,7 @@ from onnx_mps.analysis.roles import assign_roles
 from onnx_mps.api import read_graph
 from onnx_mps.lowering.options import Options
 from onnx_mps.passes.pipeline import run_passes
-from tests.graphs import assert_same, make_model, run_onnxruntime
+from tests.support.graphs import assert_same, make_model, run_onnxruntime
 
 
 def random(*shape, seed=0, dtype=np.float32):

@@ -9,11 +9,12 @@ import warnings
 from functools import partial
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.utils import _pytree
 
-from tests.zoo import ZOO_DIR
+from tests.support.zoo import ZOO_DIR
 
 EXPORTERS = ("torchscript", "dynamo")
 # torch.export fails on these, so there is no file to test.
@@ -276,3 +277,26 @@ def exported(name, exporter, batch=1):
 def _samples(stacks):
     firsts = [np.asarray(stack[0]) for stack in stacks]
     return [[stack[i] if len(stack) > 1 else first for stack, first in zip(stacks, firsts)] for i in range(5)]
+
+
+# They need no package beyond torchvision and transformers, and export in a moment.
+QUICK = ("convnext", "vit", "swin", "lstm_gru", "batch_second_transformer", "gpt2", "deberta", "wavlm")
+
+LIMIT = 1e-4  # of the result's norm: float32 sums in another order, through a few layers
+
+
+def case(name, exporter, batch):
+    is_quick = name in QUICK and exporter == "torchscript"
+    return pytest.param(name, exporter, batch, marks=() if is_quick else pytest.mark.download)
+
+
+CASES = [case(name, by, 1) for by in EXPORTERS for name in ARCHITECTURES if by != "dynamo" or name not in NOT_BY_DYNAMO]
+
+CASES += [case(name, "torchscript", 2) for name in ARCHITECTURES]
+
+CASES += [case(name, "dynamo", 2) for name in ("vit", "swin", "bert", "deberta", "gpt2", "siglip_vision", "yolo_v10")]
+
+
+def error(found, expected):
+    assert found.shape == expected.shape
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import onnx_mps
-from tests.graphs import assert_same, run_onnxruntime
+from tests.support.graphs import assert_same, run_onnxruntime
 
 EXPORTERS = ("torchscript", "dynamo")
 EXPORTS = [(name, exporter) for name in ("text", "vision") for exporter in EXPORTERS]

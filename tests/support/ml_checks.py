@@ -2,7 +2,7 @@ import numpy as np
 from onnx import helper
 
 import onnx_mps
-from tests.graphs import assert_same, make_model, run_onnxruntime
+from tests.support.graphs import assert_same, make_model, run_onnxruntime
 
 
 def ml_model(op_type, *inputs, outputs=1, version=3, **attributes):

@@ -1,6 +1,6 @@
 """Libraries that open their own sessions, each used as its manual says. Every function gives its model and results.
 
-    python -m tests.integrations.onnxruntime.clients NAME...
+    python -m tests.support.clients NAME...
 
 runs them on onnxruntime and then patched, and fails if they differ or a session is not on the accelerator.
 """
@@ -16,7 +16,7 @@ import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 
 import onnx_mps
-from tests import zoo
+from tests.support import zoo
 
 TEXTS = ["A real module on the GPU.", "Two texts of different lengths make a padded batch."]
 NEW_TOKENS = 6
@@ -153,7 +153,7 @@ def compare(name, accelerator):
 
 
 if __name__ == "__main__":
-    from tests.conftest import ACCELERATOR
+    from tests.support.devices import ACCELERATOR
 
     for client in sys.argv[1:]:
         print(client, f"{compare(client, ACCELERATOR):.1e}", flush=True)

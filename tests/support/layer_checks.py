@@ -5,7 +5,7 @@ import torch
 from onnx.reference import ReferenceEvaluator
 
 import onnx_mps
-from tests.graphs import assert_same, node_model, run_onnxruntime
+from tests.support.graphs import assert_same, node_model, run_onnxruntime
 
 
 def normal(rng, *shape, dtype=np.float32):
@@ -66,3 +66,12 @@ def assert_stays_on_device(function, tensors, counts):
     counts.clear()
     assert function(*tensors).is_mps
     assert not counts.waits and not counts.uploads
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)

@@ -6,7 +6,7 @@ import torch
 from onnx import TensorProto, helper
 
 import onnx_mps
-from tests.graphs import assert_same, node_model, run_onnxruntime
+from tests.support.graphs import assert_same, node_model, run_onnxruntime
 
 DOMAIN = "com.microsoft"
 OLD_RUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32)

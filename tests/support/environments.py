@@ -6,9 +6,9 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from tests.zoo import ZOO_DIR
+from tests.support.zoo import ZOO_DIR
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 # Other libraries import these whenever they find them, which fails beside an older transformers.
 _NOT_SHARED = ("diffusers", "kernels", "peft", "timm")
 

@@ -8,7 +8,7 @@ import onnx
 from onnx import numpy_helper
 
 from onnx_mps.importer.protos import all_nodes, stored_tensors
-from tests.graphs import run_onnxruntime
+from tests.support.graphs import run_onnxruntime
 
 SWAPS = {
     "Add": "Sub", "Sub": "Add", "Mul": "Add", "Div": "Mul", "Relu": "Softplus", "Sigmoid": "HardSigmoid",

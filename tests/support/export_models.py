@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import onnx_mps
-from tests.graphs import assert_same, run_onnxruntime
-from tests.nn.models import export
+from tests.support.graphs import assert_same, run_onnxruntime
+from tests.support.nn_models import export
 
 WIDTH, WORDS = 8, 20
 

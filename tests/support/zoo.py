@@ -1,7 +1,7 @@
 """A zoo of real ONNX models from varied exporters, with seeded inputs.
 
-    python -m tests.zoo list
-    python -m tests.zoo build [names]     # -> $ZOO_DIR/<name>/{model.onnx,feeds0.npz,feeds1.npz}
+    python -m tests.support.zoo list
+    python -m tests.support.zoo build [names]     # -> $ZOO_DIR/<name>/{model.onnx,feeds0.npz,feeds1.npz}
 
 Models come from huggingface.co, from their makers' own wheels (through pip), or are exported here.
 Building them all needs the `zoo` extra.

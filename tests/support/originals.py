@@ -9,7 +9,7 @@ from torchvision import models
 
 import onnx_mps
 from onnx_mps.demo_model import UNet
-from tests.nn.models import export, perturbed
+from tests.support.nn_models import export, perturbed
 
 
 class Encoder(nn.Module):

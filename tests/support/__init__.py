@@ -1,0 +1,1 @@
+"""Models, graph builders and checks that several test files share."""
