@@ -101,12 +101,12 @@ def _vision(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Workload
 
 
 def _decoding(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Workload]:
-    """Steps that fill a new cache, as in beam search. In an ordinary loop the shader writes only two rows of it."""
+    """Steps that fill a new cache, as in beam search. In greedy decoding the shader writes only one row of it."""
     for name, heads, kv_heads, size, rows in ("SmolLM2-135M", 9, 3, 64, 256), ("Llama-3-8B", 32, 8, 128, 2048):
         shapes = (1, 1, (heads + 2 * kv_heads) * size), *[(1, kv_heads, rows - 1, size)] * 2, *[(rows, size // 2)] * 2
         query, keys, values, cos, sin = (torch.randn(shape, generator=generator).to(dtype) for shape in shapes)
-        tensors = (query, None, None, keys, values, torch.tensor([rows - 1], dtype=torch.int32), cos, sin, *[None] * 8)
-        settings = ([heads, rows, rows, rows, 0, 0], [size**-0.5, 0.0, 0.0, 0.0])
+        tensors = (query, None, None, keys, values, torch.tensor([rows - 1], dtype=torch.int32), cos, sin, *[None] * 5)
+        settings = ([heads, rows, rows, 0, 0, 0], [size**-0.5, 0.0, 0.0, 0.0])
         yield Workload("decode_attention", f"{name}, one token into a new cache of {rows}", (*tensors, *settings))
     prompt = [torch.randn(shape, generator=generator).to(dtype) for shape in ((1, 512, 32, 128), (512, 64), (512, 64))]
     yield Workload("rotary", "Llama-3-8B, 512 queries", (*prompt, torch.arange(512)[None], 64, False, False))

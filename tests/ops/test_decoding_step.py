@@ -1,7 +1,7 @@
 """A step with one new token: its launches, and who owns the cache that it returns."""
 
-import gc
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from onnx.helper import make_node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import onnx_mps
-from onnx_mps.ops.contrib import cache_buffers
+from onnx_mps.ops.contrib.decoding_step import owning_caches
 from tests.support.contrib_checks import DOMAIN, floats, tensors_of
 from tests.support.graphs import assert_matches_onnxruntime, make_model, node_model
 
@@ -45,7 +45,6 @@ class Decoder:
         total = torch.tensor(total, dtype=torch.int32)
         results = self.ours(qkv.to(self.device), *cache, last.to(self.device), total)
         torch.testing.assert_close([r.cpu() for r in results], list(self.reference(qkv, *before, last, total)))
-        torch.testing.assert_close([tensor.cpu() for tensor in cache], before, rtol=0, atol=0)
         return list(results[1:])
 
     def run(self, cache, steps):
@@ -59,18 +58,22 @@ def decoder(accelerator):
     return Decoder(accelerator)
 
 
+@pytest.fixture(params=[nullcontext, owning_caches])
+def any_owner(request):
+    with request.param():
+        yield
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
-def test_two_buffers_take_turns(decoder, counts, mode):
-    with mode():
-        cache, storages = decoder.prompt(4), []
-        for _ in range(6):
-            cache = decoder.step(cache)
-            storages.append(weakref.ref(cache[0].untyped_storage()))
-    assert all(storage() is storages[step % 2]() is not None for step, storage in enumerate(storages))
+def test_an_owned_cache_grows_in_place(decoder, counts, mode):
+    with mode(), owning_caches():
+        first = decoder.step(decoder.prompt(4))
+        last = decoder.run(first, 5)
+    assert all(a.untyped_storage() is b.untyped_storage() for a, b in zip(first, last))
     assert counts.launches["decode_attention"] >= 6
 
 
-def test_a_step_is_one_launch(decoder, counts):
+def test_a_step_is_one_launch(decoder, counts, any_owner):
     cache = decoder.run(decoder.prompt(4), 2)
     qkv, last = torch.randn(BATCH, 1, WIDTH).to("mps"), torch.tensor([6, 4], dtype=torch.int32).to("mps")
     counts.clear()
@@ -78,44 +81,41 @@ def test_a_step_is_one_launch(decoder, counts):
     assert (counts.launches, counts.waits, counts.uploads) == ({"decode_attention": 1}, {}, {})
 
 
-def test_the_buffers_grow(decoder):
-    assert decoder.run(decoder.prompt(123), 9)[0].shape[2] == 132
+def test_a_full_buffer_grows(decoder, monkeypatch):
+    monkeypatch.setattr("onnx_mps.ops.contrib.decoding_step._SPARE_ROWS", 2)
+    with owning_caches():
+        assert decoder.run(decoder.prompt(4), 7)[0].shape[2] == 11
 
 
-@pytest.mark.parametrize("keep", [lambda key: key, lambda key: key[1, :, 2:], torch.Tensor.detach])
-def test_whatever_is_kept_stays_as_it_was(decoder, keep):
-    cache = decoder.run(decoder.prompt(4), 3)
-    kept = keep(cache[0])
-    expected = kept.to("cpu", copy=True)
-    cache = decoder.step(cache)
-    decoder.run(cache, 3)
-    assert torch.equal(kept.cpu(), expected)
+def test_the_users_cache_is_never_written(decoder, any_owner):
+    with owning_caches():
+        handed_back = decoder.run(decoder.prompt(4), 3)
+    expected = [tensor.to("cpu", copy=True) for tensor in handed_back]
+    decoder.run(handed_back, 3)[0].zero_()
+    torch.testing.assert_close([tensor.cpu() for tensor in handed_back], expected, rtol=0, atol=0)
 
 
-def test_two_continuations_of_one_prompt(decoder):
+def test_two_continuations_of_one_prompt(decoder, any_owner):
     shared = decoder.run(decoder.prompt(4), 3)
     one, other = decoder.step(shared), decoder.step(shared)
-    del shared
     for _ in range(3):
         one, other = decoder.step(one), decoder.step(other)
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("edited", ["past", "present"])
-def test_an_edit_in_place_reaches_only_the_edited_cache(decoder, mode, edited):
-    with mode():
-        past = decoder.run(decoder.prompt(4), 3)
-        cache = decoder.step(past)
-        (past if edited == "past" else cache)[1][:, :, 0].mul_(3)
-        del past
-        for _ in range(3):
-            cache = decoder.step(cache)
-
-
-def test_a_cache_whose_data_was_replaced(decoder):
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda x: x[:, :, 0].mul_(3),
+        lambda x: x.data[:, :, 1].zero_(),
+        lambda x: setattr(x, "data", x.data.flip(0)),
+        lambda x: setattr(x, "data", x.data[:, :, 1:]),
+        lambda x: setattr(x, "data", x.data[:, :, :-1]),
+    ],
+)
+def test_an_edit_holds(decoder, any_owner, edit):
     cache = decoder.run(decoder.prompt(4), 3)
     for tensor in cache:
-        tensor.data = tensor.data.flip(0)
+        edit(tensor)
     decoder.run(cache, 3)
 
 
@@ -125,13 +125,11 @@ def test_going_back_by_shorter_lengths(decoder):
         cache = decoder.step(cache, lengths, total)
 
 
-def test_a_dropped_cache_is_freed_at_once(decoder, counts):
-    gc.collect()
-    before = len(cache_buffers._steps)
+def test_a_dropped_cache_is_freed_at_once(decoder, counts, any_owner):
     cache = decoder.run(decoder.prompt(4), 3)
     storage = weakref.ref(cache[0].untyped_storage())
     del cache
-    assert storage() is None and len(cache_buffers._steps) == before
+    assert storage() is None
 
 
 def test_a_tracer_records_the_step(decoder):

@@ -17,10 +17,12 @@ from onnx_mps.integrations.transformers.base import OnnxPreTrainedModel, as_outp
 from onnx_mps.integrations.transformers.feeding import PER_TOKEN, Feeder
 from onnx_mps.integrations.transformers.split_decoders import SWITCH
 from onnx_mps.nn.module import OnnxModule
+from onnx_mps.ops.contrib.decoding_step import owning_caches
 
 
 class _Decoder(OnnxPreTrainedModel, GenerationMixin):
     accepts_loss_kwargs = True
+    generate = owning_caches()(GenerationMixin.generate)
 
     def _prepare_generation_config(self, *arguments: Any, **options: Any) -> tuple[GenerationConfig, dict[str, Any]]:
         """A file without a cache is given the whole text at each step."""

@@ -2,7 +2,7 @@
 //
 // A threadgroup serves one head of one batch entry. Each thread scores one cached key at a time, and each SIMD group
 // keeps a running softmax over its keys. Those are joined at the end, with the new key and the sink.
-// Attention reads only the past, and the next cache is another buffer, so no threadgroup waits for another.
+// Attention reads only the rows of the past, which nothing writes, so no threadgroup waits for another.
 
 #include "quads.h"
 
@@ -17,7 +17,7 @@ constant constexpr uint POSITIONS = 2;
 constant constexpr uint BIAS = 4;
 constant constexpr uint SINKS = 8;
 constant constexpr uint NORMS = 16;
-constant constexpr uint SPARE = 32;
+constant constexpr uint IN_PLACE = 32;
 constant constexpr uint WIDE_TABLES = 64;
 constant constexpr uint INTERLEAVED = 128;
 
@@ -48,23 +48,21 @@ kernel void decode_attention(
     device T* out [[buffer(0)]],
     device T* keys [[buffer(1)]],
     device T* values [[buffer(2)]],
-    device int* written [[buffer(3)]],
-    device const T* query [[buffer(4)]],
-    device const T* key [[buffer(5)]],
-    device const T* value [[buffer(6)]],
-    device const T* past_keys [[buffer(7)]],
-    device const T* past_values [[buffer(8)]],
-    device const int* lengths [[buffer(9)]],
-    device const void* cosines [[buffer(10)]],
-    device const void* sines [[buffer(11)]],
-    device const void* positions [[buffer(12)]],
-    device const T* bias [[buffer(13)]],
-    device const T* sinks [[buffer(14)]],
-    device const T* query_norm [[buffer(15)]],
-    device const T* key_norm [[buffer(16)]],
-    device const int* past_written [[buffer(17)]],
-    constant long* sizes [[buffer(18)]],
-    constant float* factors [[buffer(19)]],
+    device const T* query [[buffer(3)]],
+    device const T* key [[buffer(4)]],
+    device const T* value [[buffer(5)]],
+    device const T* past_keys [[buffer(6)]],
+    device const T* past_values [[buffer(7)]],
+    device const int* lengths [[buffer(8)]],
+    device const void* cosines [[buffer(9)]],
+    device const void* sines [[buffer(10)]],
+    device const void* positions [[buffer(11)]],
+    device const T* bias [[buffer(12)]],
+    device const T* sinks [[buffer(13)]],
+    device const T* query_norm [[buffer(14)]],
+    device const T* key_norm [[buffer(15)]],
+    constant long* sizes [[buffer(16)]],
+    constant float* factors [[buffer(17)]],
     uint2 group [[threadgroup_position_in_grid]],
     uint2 place [[thread_position_in_threadgroup]],
     uint lane [[thread_index_in_simdgroup]]) {
@@ -76,20 +74,21 @@ kernel void decode_attention(
   threadgroup float partial[MOST_GROUPS * LARGEST_HEAD];
 
   const uint flags = uint(sizes[0]), heads = uint(sizes[1]), kv_heads = uint(sizes[2]), size = uint(sizes[3]);
-  const uint total = uint(sizes[4]), past_capacity = uint(sizes[5]), capacity = uint(sizes[6]), end = uint(sizes[7]);
-  const uint window = uint(sizes[8]), pairs = uint(sizes[9]), groups = uint(sizes[11]);
+  const uint total = uint(sizes[4]), past_capacity = uint(sizes[5]), capacity = uint(sizes[6]);
+  const uint window = uint(sizes[7]), pairs = uint(sizes[8]), groups = uint(sizes[10]);
   const float scale = factors[0], cap = factors[1];
   const uint head = group.x, entry = group.y, me = place.x, threads = groups * LANES;
   const uint sharing = heads / kv_heads, kv_head = head / sharing;
   const uint last = uint(clamp(lengths[entry], 0, int(total) - 1));
 
-  const bool packed = (flags & PACKED) != 0;
+  const bool packed = (flags & PACKED) != 0, in_place = (flags & IN_PLACE) != 0;
   device const T* q = query + (entry * (packed ? heads + 2 * kv_heads : heads) + head) * size;
   device const T* k = packed ? q + (heads - head + kv_head) * size : key + (entry * kv_heads + kv_head) * size;
   device const T* v = packed ? k + kv_heads * size : value + (entry * kv_heads + kv_head) * size;
-  device const T* old_keys = past_keys + (entry * kv_heads + kv_head) * past_capacity * size;
-  device const T* old_values = past_values + (entry * kv_heads + kv_head) * past_capacity * size;
-  device const T* penalties = bias + ((flags & BIAS) != 0 ? entry * sizes[12] + head * sizes[13] : 0);
+  const uint past_base = (entry * kv_heads + kv_head) * past_capacity * size;
+  device const T* old_keys = (in_place ? (device const T*)keys : past_keys) + past_base;
+  device const T* old_values = (in_place ? (device const T*)values : past_values) + past_base;
+  device const T* penalties = bias + ((flags & BIAS) != 0 ? entry * sizes[11] + head * sizes[12] : 0);
 
   // The new query and key. A position outside the tables gives NaN, since a shader cannot raise.
   float query_factor = 1.0f, key_factor = 1.0f;
@@ -105,7 +104,7 @@ kernel void decode_attention(
       const bool second = interleaved ? (d & 1u) != 0 : d >= pairs;
       const uint other = interleaved ? d ^ 1u : second ? d - pairs : d + pairs;
       const long at = position * long(pairs) + long(interleaved ? d >> 1 : min(d, other));
-      const bool known = position >= 0 && position < sizes[10];
+      const bool known = position >= 0 && position < sizes[9];
       const float cosine = known ? from_table(cosines, at, flags) : NAN;
       const float sine = known ? from_table(sines, at, flags) * (second ? 1.0f : -1.0f) : NAN;
       x = x * cosine + normed(q, query_norm, query_factor, other, flags) * sine;
@@ -116,8 +115,8 @@ kernel void decode_attention(
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
-  // The next cache, shared out among the heads that read it. A spare buffer is right up to the row of the step before.
-  const uint start = (flags & SPARE) != 0 ? min(uint(past_written[entry]), last) : 0u;
+  // The next cache, shared out among the heads that read it. In place, the past's rows are there already.
+  const uint start = in_place ? last : 0u, end = in_place ? total : capacity;
   const uint base = (entry * kv_heads + kv_head) * capacity * size, turn = head - kv_head * sharing;
   for (uint at = start * size + turn * threads + me; at < end * size; at += sharing * threads) {
     const uint d = at - last * size;
@@ -125,7 +124,6 @@ kernel void decode_attention(
     keys[base + at] = is_old ? old_keys[at] : T(d < size ? new_key[d] : 0.0f);
     values[base + at] = is_old ? old_values[at] : d < size ? v[d] : T(0.0f);
   }
-  if (head == 0 && me == 0) written[entry] = int(last);
 
   const uint first = window != 0 && last >= window ? last + 1 - window : 0u;
   const uint first_thread = me - lane;

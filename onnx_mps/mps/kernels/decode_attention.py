@@ -17,7 +17,7 @@ from onnx_mps.mps.kernels.tensors import normals
 # As in the shader.
 LARGEST_HEAD = 256
 _LANES, _MOST_GROUPS = 32, 16
-_PACKED, _POSITIONS, _BIAS, _SINKS, _NORMS, _SPARE, _WIDE_TABLES, _INTERLEAVED = (1 << bit for bit in range(8))
+_PACKED, _POSITIONS, _BIAS, _SINKS, _NORMS, _IN_PLACE, _WIDE_TABLES, _INTERLEAVED = (1 << bit for bit in range(8))
 
 
 def _twin(
@@ -34,22 +34,17 @@ def _twin(
     sinks: Tensor | None,
     query_norm: Tensor | None,
     key_norm: Tensor | None,
-    spare_keys: Tensor | None,
-    spare_values: Tensor | None,
-    past_written: Tensor | None,
     sizes: Sequence[int],
     factors: Sequence[float],
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The result, the next keys and values, and the row in which each batch entry's new token went.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, and the next keys and values.
 
     query, key, value: one token, [batch, 1, heads × size]. Without `key`, `query` holds all three.
     past_keys, past_values: [batch, key heads, rows, size], of which `lengths` (int32) count the rows in use.
     positions: the rows of `cos` and `sin` to rotate by, if not `lengths`.
-    sizes: heads, the most tokens of any entry, the rows of the next cache, the rows to write, the window (0: none),
-        and whether pairs are interleaved.
+    sizes: heads, the most tokens of any entry, the rows of the next cache, whether the shader may write that cache
+        into the past's own memory, the window (0: none), and whether pairs are interleaved.
     factors: the scale, the soft cap (0: none), and the epsilons of the two norms.
-    spare_keys, spare_values: buffers that the shader overwrites and returns in place of new ones. They must hold the
-        past up to the rows `past_written`, and zeros behind the rows to write.
     """
     heads, total, capacity, _, window, interleaved = sizes
     scale, cap, *epsilons = factors
@@ -79,7 +74,7 @@ def _twin(
     sink = scores.new_full((heads,), torch.finfo(torch.float32).min) if sinks is None else sinks.float()
     logits = torch.cat([scores.masked_fill(hidden, -torch.inf), sink.view(heads, 1, 1).expand(batch, -1, -1, -1)], 3)
     weights = logits.softmax(3)[..., :-1].reshape(batch, kv_heads, -1, total)
-    return (weights @ values[:, :, :total].float()).view(batch, 1, -1).to(query.dtype), keys, values, last
+    return (weights @ values[:, :, :total].float()).view(batch, 1, -1).to(query.dtype), keys, values
 
 
 def _launch(
@@ -97,21 +92,18 @@ def _launch(
     sinks: Tensor | None,
     query_norm: Tensor | None,
     key_norm: Tensor | None,
-    keys: Tensor | None,
-    values: Tensor | None,
-    past_written: Tensor | None,
     sizes: Sequence[int],
     factors: Sequence[float],
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    heads, total, capacity, end, window, interleaved = sizes
+) -> tuple[Tensor, Tensor, Tensor]:
+    heads, total, capacity, in_place, window, interleaved = sizes
     batch, kv_heads, rows, size = past_keys.shape
-    flags, table_rows, pairs = _SPARE | interleaved * _INTERLEAVED, 0, 0
+    flags, table_rows, pairs = in_place * _IN_PLACE | interleaved * _INTERLEAVED, 0, 0
     bias_strides: tuple[int, ...] = (0, 0)
-    if keys is None or values is None:
-        # Tensors made in inference mode do not count their changes, which whoever reuses them must know about.
-        with torch.inference_mode(False):
-            keys, values = (query.new_empty((batch, kv_heads, capacity, size)) for _ in range(2))
-        flags, end, past_written = flags - _SPARE, capacity, lengths
+    if in_place:
+        # Metal forbids binding a buffer that is written to a second argument.
+        keys, values, past_keys, past_values = past_keys, past_values, query, query
+    else:
+        keys, values = (query.new_empty((batch, kv_heads, capacity, size)) for _ in range(2))
         past_keys, past_values = aligned(past_keys), aligned(past_values)
     # Metal binds no None, so any tensor stands in for what is absent.
     if key is None:
@@ -124,21 +116,20 @@ def _launch(
         bias_strides, flags = bias.expand(batch, heads, -1, -1).stride()[:2], flags | _BIAS
     flags |= (positions is not None) * _POSITIONS | (sinks is not None) * _SINKS | (key_norm is not None) * _NORMS
     groups = min(-(-total // _LANES), _MOST_GROUPS)
-    out, written = query.new_empty((batch, 1, heads * size)), lengths.new_empty(batch)
+    out = query.new_empty((batch, 1, heads * size))
     library.decode_attention(
-        out, keys, values, written, query, key, value, past_keys, past_values, lengths, cos, sin,
+        out, keys, values, query, key, value, past_keys, past_values, lengths, cos, sin,
         lengths if positions is None else positions,
         query if bias is None else bias,
         query if sinks is None else sinks,
         query if query_norm is None else query_norm,
         query if key_norm is None else key_norm,
-        past_written,
-        (flags, heads, kv_heads, size, total, rows, capacity, end, window, pairs, table_rows, groups, *bias_strides),
+        (flags, heads, kv_heads, size, total, rows, capacity, window, pairs, table_rows, groups, *bias_strides),
         factors,
         threads=(heads * groups * _LANES, batch),
         group_size=(groups * _LANES, 1),
     )  # fmt: skip
-    return out, keys, values, written
+    return out, keys, values
 
 
 def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
@@ -154,18 +145,17 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
 
     # Packed, with entries of three lengths.
     tensors = [*normal((3, 1, 8 * 40)), None, None, *normal(*[(3, 2, 39, 40)] * 2), lengths(39, 0, 7)]
-    yield *tensors, *tables(40, 20, dtype), *[None] * 8, [4, 40, 48, 48, 0, 0], [0.16, 0.0, 0.0, 0.0]
+    yield *tensors, *tables(40, 20, dtype), *[None] * 5, [4, 40, 48, 0, 0, 0], [0.16, 0.0, 0.0, 0.0]
 
     # Every option, and more keys than threads.
     tensors = [*normal((1, 1, 16), (1, 1, 8), (1, 1, 8), *[(1, 1, 600, 8)] * 2), lengths(580)]
     options = [*tables(5, 2, torch.float32), torch.tensor([[3]]), *normal((1, 2, 1, 590), (2,), (8,), (8,))]
-    yield *tensors, *options, None, None, None, [2, 590, 600, 600, 550, 1], [0.35, 3.0, 1e-6, 0.1]
+    yield *tensors, *options, [2, 590, 600, 0, 550, 1], [0.35, 3.0, 1e-6, 0.1]
 
-    # Spare buffers, one step behind for one entry and too far ahead for the other.
-    query, *past = normal((2, 1, 3 * LARGEST_HEAD), *[(2, 1, 8, LARGEST_HEAD)] * 2)
-    spare = [F.pad(cache[:, :, :4], (0, 0, 0, 4)) for cache in past]
-    tensors = [query, None, None, *past, lengths(5, 1), *[None] * 7, *spare, lengths(4, 4)]
-    yield *tensors, [1, 6, 8, 6, 0, 0], [0.06, 0.0, 0.0, 0.0]
+    # In place, with rows of one entry that are no longer in use.
+    query, *past = normal((2, 1, 3 * LARGEST_HEAD), *[(2, 1, 5, LARGEST_HEAD)] * 2)
+    tensors = [query, None, None, *(F.pad(cache, (0, 0, 0, 3)) for cache in past), lengths(5, 1)]
+    yield *tensors, *[None] * 7, [1, 6, 8, 1, 0, 0], [0.06, 0.0, 0.0, 0.0]
 
 
 decode_attention = MetalKernel(

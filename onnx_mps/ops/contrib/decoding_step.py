@@ -1,20 +1,44 @@
-"""GroupQueryAttention for one new token on mps, as a single launch that does not copy the cache."""
+"""GroupQueryAttention for one new token on mps, as a single launch.
+
+A step returns a new cache and leaves its past alone. Only inside `owning_caches` does it append to the past in place.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C import _get_dispatch_mode, _TorchDispatchModeKey
+from torch.utils.weak import WeakIdKeyDictionary
 
 from onnx_mps.mps.kernels.decode_attention import LARGEST_HEAD, decode_attention
 from onnx_mps.mps.kernels.kernel import wants_gradient
 from onnx_mps.mps.kernels.watching import is_transformed, is_watched
-from onnx_mps.ops.contrib.cache_buffers import Buffers, capacity_for, claim, hand_out
 
 # The tensors of `decode_attention`, from the query to the key's norm. Most may be None.
 Operands = tuple[Any, ...]
+
+_SPARE_ROWS = 128
+# Inside `owning_caches`: the buffer with spare rows behind each tensor of keys or values that a step has returned.
+_buffers: ContextVar[WeakIdKeyDictionary | None] = ContextVar("cache_buffers", default=None)
+
+
+@contextmanager
+def owning_caches() -> Iterator[None]:
+    """Let decoding steps append in place to the caches that earlier steps of this `with` block returned.
+
+    It is for a loop that shows its caches to nobody until it ends, as `generate` does. A cache from before the block is
+    copied by the first step, and the last one is never written again once the block is left.
+    """
+    token = _buffers.set(WeakIdKeyDictionary())
+    try:
+        yield
+    finally:
+        _buffers.reset(token)
 
 
 class Settings(NamedTuple):
@@ -37,22 +61,35 @@ def decode_step(
         return None
     _, _, rows, size = past_key.shape
     rows, factors = max(rows, total), (float(factors[0] or size**-0.5), *factors[1:])
-    capacity, end, spare = capacity_for(rows), total, None
-    reused: Operands = (None, None, None)
-    if step := claim(past_key, past_value):
-        past_key, past_value, spare = step.buffers.keys, step.buffers.values, step.spare
-        if spare and spare.capacity >= rows and spare.is_free():
-            capacity, end, reused = spare.capacity, max(total, spare.total), (spare.keys, spare.values, step.written)
-    sizes = (heads, total, capacity, end, max(window, 0), 1 if interleaved else 0)
+    buffers, capacity, in_place = _buffers.get(), rows, False
+    if buffers is not None:
+        key_buffer, value_buffer = _take_buffer(buffers, past_key), _take_buffer(buffers, past_value)
+        capacity = rows + _SPARE_ROWS
+        if key_buffer is not None and value_buffer is not None:
+            past_key, past_value, in_place = key_buffer, value_buffer, key_buffer.shape[2] >= rows
+            capacity = key_buffer.shape[2] if in_place else capacity
+    sizes = (heads, total, capacity, int(in_place), max(window, 0), 1 if interleaved else 0)
     # Not as a torch operator, since those may not return their arguments.
-    result, keys, values, written = decode_attention._compute(
-        (query, key, value, past_key, past_value, lengths, *options, *reused, sizes, factors)
+    result, keys, values = decode_attention._compute(
+        (query, key, value, past_key, past_value, lengths, *options, sizes, factors)
     )
-    if keys.is_inference():  # the twin has taken over, and a change to its results could not be seen
-        return result, keys[:, :, :rows], values[:, :, :rows]
-    buffers = spare if spare and keys is spare.keys else Buffers(keys, values)
-    buffers.total = total
-    return result, *hand_out(buffers, rows, written, step.buffers if step else None)
+    if buffers is None:
+        return result, keys, values
+    # `narrow` gives the same views at over twice the cost.
+    shape, strides = (*keys.shape[:2], rows, size), keys.stride()
+    present_key, present_value = keys.as_strided(shape, strides), values.as_strided(shape, strides)
+    buffers[present_key], buffers[present_value] = keys, values
+    return result, present_key, present_value
+
+
+def _take_buffer(buffers: WeakIdKeyDictionary, past: Tensor) -> Tensor | None:
+    """The buffer whose first rows are `past`. Of two steps that continue one cache, only the first gets it."""
+    buffer = buffers.pop(past, None)
+    if buffer is None:
+        return None
+    # An assignment to `.data` keeps a tensor's identity, and gives it other memory or another part of the same.
+    is_view = past.untyped_storage() is buffer.untyped_storage() and past.storage_offset() == 0
+    return buffer if is_view and past.stride() == buffer.stride() and past.size(0) == buffer.size(0) else None
 
 
 def _is_recorded(operands: Operands) -> bool:

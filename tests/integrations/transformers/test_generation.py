@@ -122,6 +122,18 @@ def test_a_step_neither_waits_nor_uploads(built, name, counts):
     assert not counts.waits and not counts.uploads
 
 
+def test_generate_appends_in_place_to_its_own_cache_only(built, counts):
+    model, storages = onnx_mps.from_pretrained(built("genai")[0]).to("mps"), []
+    options = {"min_new_tokens": 4, "max_new_tokens": 4, "return_dict_in_generate": True}
+    first = model.generate(ids(4).to("mps"), **options)
+    given = first.cache.layers[0].keys
+    expected = given.cpu()
+    model.register_forward_hook(lambda _, __, output: storages.append(output.cache.layers[0].keys.untyped_storage()))
+    model.generate(first.sequences, cache=first.cache, **options)
+    assert len(storages) == 4 and all(storage is storages[0] for storage in storages)
+    assert storages[0] is not given.untyped_storage() and torch.equal(given.cpu(), expected)
+
+
 @pytest.mark.parametrize("version", ["2.14", "2.15"])
 def test_a_windows_empty_buffer_grows_on_older_torch(built, version, counts):
     folder, original = built("genai with a window")
