@@ -9,14 +9,15 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from onnx_mps.tools.parity.exact import make_products_exact
+
 FLOAT_LIMIT = 1e-3
 
 
 def reference_session(path: Path) -> Any:
-    """It runs the graph as written. At a higher accuracy level it would round a 4-bit product's activations."""
+    """A session that runs the graph as written, with exact quantised products."""
     model = onnx.load(path)
-    for attribute in (each for node in model.graph.node for each in node.attribute if each.name == "accuracy_level"):
-        attribute.i = 1
+    make_products_exact(model)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 4, 3

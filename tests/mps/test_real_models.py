@@ -1,7 +1,6 @@
 """Real models run through the shaders, and not through their twins."""
 
 import numpy as np
-import onnx
 import pytest
 
 import onnx_mps
@@ -20,24 +19,15 @@ MODELS = {
 }
 
 
-def at_full_precision(model):
-    """At accuracy level 4, onnxruntime rounds a product's activations to int8."""
-    for node in model.graph.node:
-        for attribute in node.attribute:
-            if attribute.name == "accuracy_level":
-                attribute.i = 1
-    return model
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_the_model_agrees_with_onnxruntime_through_the_shaders(name, counts):
     limit, shaders = MODELS[name]
     path = zoo.build(name)
-    module, model = onnx_mps.load(path).to("mps"), at_full_precision(onnx.load(path))
+    module = onnx_mps.load(path).to("mps")
     for variant in 0, 1:
         feeds = zoo.feeds(name, variant)
         counts.clear()
-        for ours, theirs in zip(module.run_numpy(feeds), run_onnxruntime(model, feeds), strict=True):
+        for ours, theirs in zip(module.run_numpy(feeds), run_onnxruntime(path, feeds), strict=True):
             assert ours.shape == theirs.shape
             assert np.linalg.norm(ours - theirs) <= limit * np.linalg.norm(theirs)
     assert all(counts.launches[shader] >= launches for shader, launches in shaders.items()), counts.launches

@@ -8,7 +8,7 @@ seeded = pytest.mark.parametrize("seed", range(4))
 
 
 def operand(rng, dtype, *shape, size=0.02):
-    return [codes(rng, dtype, *shape), scales(rng, size), codes(rng, dtype, halved=True)]
+    return [codes(rng, dtype, *shape), scales(rng, size), codes(rng, dtype)]
 
 
 def result(rng, dtype, size=0.03):
@@ -17,7 +17,7 @@ def result(rng, dtype, size=0.03):
 
 def weight(rng, rows, columns):
     dtype, each = pick(rng, np.int8, np.uint8), pick(rng, (), (columns,))
-    return codes(rng, dtype, rows, columns, halved=True), scales(rng, 0.005, *each), codes(rng, dtype, *each) // 4
+    return codes(rng, dtype, rows, columns), scales(rng, 0.005, *each), codes(rng, dtype, *each) // 4
 
 
 def draw(seed):
@@ -96,7 +96,7 @@ def test_dynamic_quantize_lstm(seed, device):
     count, dtype = 1 + (direction == "bidirectional"), pick(rng, np.int8, np.uint8)
     each = (count, 16) if seed % 2 else (count,)
     zero = np.full(each, 0 if dtype == np.int8 else 64, dtype)
-    w, r = (codes(rng, dtype, count, rows, 16, halved=True) for rows in (5, 4))
+    w, r = (codes(rng, dtype, count, rows, 16) for rows in (5, 4))
     b, h, c, p = (maybe(rng, floats(rng, count, *shape)) for shape in [(32,), (2, 4), (2, 4), (12,)])
     inputs = [floats(rng, 6, 2, 5), w, r, b, None, h, c, p]
     inputs += [scales(rng, 0.01, *each), zero, scales(rng, 0.01, *each), zero]

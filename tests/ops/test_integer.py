@@ -83,9 +83,9 @@ def test_qlinear_conv(seed, device):
     else:
         attributes["domain"] = ""
     inputs = [
-        *(codes(rng, dtype, *x), scales(rng, 0.02), codes(rng, dtype, halved=True)),
-        *(codes(rng, np.int8, *w, halved=True), scales(rng, 0.01, *filters), np.zeros(filters, np.int8)),
-        *(scales(rng, 0.1), codes(rng, dtype, halved=True), maybe(rng, rng.integers(-999, 999, w[0], np.int32))),
+        *(codes(rng, dtype, *x), scales(rng, 0.02), codes(rng, dtype)),
+        *(codes(rng, np.int8, *w), scales(rng, 0.01, *filters), np.zeros(filters, np.int8)),
+        *(scales(rng, 0.1), codes(rng, dtype), maybe(rng, rng.integers(-999, 999, w[0], np.int32))),
     ]
     check_codes(device, "QLinearConv", inputs, stored=range(1, 9), **attributes)
 
@@ -96,8 +96,8 @@ def test_qlinear_matmul(seed, device):
     dtype, inner, columns = pick(rng, *BYTES), pick(rng, 4, 300), pick(rng, (), (1,), (5,))
     inputs = [
         *(codes(rng, dtype, 2, 7, inner), scales(rng, 0.02), codes(rng, dtype)),
-        *(codes(rng, np.int8, inner, 5, halved=True), scales(rng, 0.01, *columns), codes(rng, np.int8, *columns) // 9),
-        *(scales(rng, 0.2), codes(rng, dtype, halved=True)),
+        *(codes(rng, np.int8, inner, 5), scales(rng, 0.01, *columns), codes(rng, np.int8, *columns) // 9),
+        *(scales(rng, 0.2), codes(rng, dtype)),
     ]
     check_codes(device, "QLinearMatMul", inputs, domain="")
 

@@ -9,6 +9,7 @@ from onnx import numpy_helper
 from onnxruntime import quantization
 
 import onnx_mps
+from onnx_mps.tools.parity.exact import make_products_exact
 from tests.support import zoo
 from tests.support.contrib_checks import DOMAIN, cosine, floats
 from tests.support.graphs import make_model, run_onnxruntime
@@ -69,8 +70,7 @@ def test_what_the_tools_write(name, tool, written, limit, accelerator, tmp_path)
 def test_decoder_generates_onnxruntimes_tokens(counts):
     path, feeds = zoo.build("smollm2_q4_cache"), zoo.feeds("smollm2_q4_cache")
     model = onnx.load(path)
-    for attribute in (a for node in model.graph.node for a in node.attribute if a.name == "accuracy_level"):
-        attribute.i = 1  # at level 4 onnxruntime rounds activations to int8
+    make_products_exact(model)
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
     pasts = [output.name.replace("present", "past_key_values") for output in model.graph.output[1:]]
 

@@ -16,11 +16,9 @@ def floats(rng, *shape):
     return rng.standard_normal(shape).astype(np.float32)
 
 
-def codes(rng, dtype, *shape, halved=False):
-    """Without VNNI, onnxruntime saturates sums of two products unless the signed weights keep to 7 bits."""
+def codes(rng, dtype, *shape):
     limits = np.iinfo(dtype)
-    divisor = 2 if halved else 1
-    return rng.integers(limits.min // divisor, limits.max // divisor, shape, endpoint=True).astype(dtype)
+    return rng.integers(limits.min, limits.max, shape, endpoint=True).astype(dtype)
 
 
 def scales(rng, size, *shape):

@@ -1,5 +1,7 @@
 """Small ONNX models for tests, and their comparison with onnxruntime."""
 
+import copy
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -8,6 +10,7 @@ from onnx import helper, numpy_helper
 
 import onnx_mps
 from onnx_mps.analysis.support import REVIEWED_OPSET
+from onnx_mps.tools.parity.exact import make_products_exact
 
 
 def make_model(nodes, feeds, outputs, weights=None, opset=21, domains=None):
@@ -36,12 +39,16 @@ def node_model(op_type, inputs, *, stored=(), outputs=1, opset=21, domain="", **
     return make_model([node], arrays, results, weights, opset), arrays
 
 
-def run_onnxruntime(model, feeds):
+def run_onnxruntime(model, feeds, level=onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL):
+    """The results of a ModelProto or a file, with quantised products that are exact on every processor."""
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.graph_optimization_level = level
+    options.add_session_config_entry("session.x64quantprecision", "1")
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
-    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    is_file = not isinstance(model, onnx.ModelProto)
+    exact = onnx.load(model) if is_file else copy.deepcopy(model)
+    source = exact.SerializeToString() if make_products_exact(exact) or not is_file else str(model)
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"]).run(None, feeds)
 
 

@@ -106,10 +106,7 @@ def _static(name, **options):
         def get_next(self):
             return next(self.batches, None)
 
-    # With the full range of weights, onnxruntime's kernels saturate on some processors.
-    return functools.partial(
-        quantization.quantize_static, calibration_data_reader=Reader(), reduce_range=True, **options
-    )
+    return functools.partial(quantization.quantize_static, calibration_data_reader=Reader(), **options)
 
 
 def _in_blocks(make):
@@ -122,7 +119,7 @@ def _in_blocks(make):
 
 
 def _quantizer(name, way):
-    dynamic = functools.partial(quantization.quantize_dynamic, reduce_range=True)
+    dynamic = functools.partial(quantization.quantize_dynamic)
     nbits = functools.partial(MatMulNBitsQuantizer, block_size=16)
     return {
         "dynamic": functools.partial(dynamic, weight_type=QuantType.QUInt8),

@@ -2,8 +2,6 @@
 
 from functools import lru_cache
 
-import onnx
-
 from tests.support import zoo
 from tests.support.graphs import run_onnxruntime
 
@@ -15,11 +13,4 @@ def limit(name):
 
 @lru_cache(maxsize=2)
 def expected(name, variant):
-    model = zoo.build(name)
-    if name == "smollm2_q4_cache":
-        # At accuracy level 4 onnxruntime rounds activations to int8.
-        model = onnx.load(model)
-        for attribute in (attribute for node in model.graph.node for attribute in node.attribute):
-            if attribute.name == "accuracy_level":
-                attribute.i = 1
-    return run_onnxruntime(model, zoo.feeds(name, variant))
+    return run_onnxruntime(zoo.build(name), zoo.feeds(name, variant))

@@ -10,10 +10,11 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoPro
 
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.export import Draft
-from onnx_mps.importer.protos import all_nodes, names_read, origin_of
+from onnx_mps.importer.protos import names_read, origin_of
 from onnx_mps.integrations.onnxruntime.real import RealSession, quiet_options
 from onnx_mps.ir.arrays import onnx_type_of
 from onnx_mps.tools.parity.chance import seed_random_nodes
+from onnx_mps.tools.parity.exact import make_products_exact
 from onnx_mps.tools.parity.stored import WeightStore
 
 _FIRST_WITH_PLAIN_INITIALIZERS = 4  # before this version of the file format, each had to be an input too
@@ -35,9 +36,6 @@ class Reference:
         self.outputs = [port.name for port in self.graph.output]
         self.values = {name: origin_of(node) for node in self.graph.node for name in node.output if name}
         self.drawn, self.inherit_chance = seed_random_nodes(model)
-        for attribute in (attribute for node in all_nodes(model) for attribute in node.attribute):
-            if attribute.name == "accuracy_level":
-                attribute.i = 1  # above that, onnxruntime rounds activations for speed
         self._latest: tuple[object, RealSession] | None = None
 
     @classmethod
@@ -74,10 +72,11 @@ class Reference:
         if self._latest is None or self._latest[0] != (extra, optimized):
             self._latest = None
             options = quiet_options(optimized)
-            # Without this, 8-bit products saturate on x86 processors that lack VNNI.
+            # The optimiser makes 8-bit products of its own, which would saturate on x86 without VNNI.
             options.add_session_config_entry("session.x64quantprecision", "1")
             model = ModelProto()
             model.CopyFrom(self.model)
+            make_products_exact(model)
             model.graph.output.extend(ValueInfoProto(name=name) for name in extra)
             try:
                 self._latest = (extra, optimized), self.store.open(model, options)

@@ -198,7 +198,7 @@ def test_a_bias_that_is_floored_at_run_time(device):
 
 @pytest.mark.parametrize("op", ["DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QAttention"])
 def test_the_operators_of_onnxruntimes_optimiser(op, device):
-    weights = {"w": codes(RNG, np.int8, 8, 24, halved=True), "ws": RNG.uniform(0.005, 0.01, 24).astype(np.float32)}
+    weights = {"w": codes(RNG, np.int8, 8, 24), "ws": RNG.uniform(0.005, 0.01, 24).astype(np.float32)}
     weights |= {"wz": np.zeros(24, np.int8), "fc.bias": floats(RNG, 24)}
     inputs = {
         "DynamicQuantizeMatMul": ["x", "w", "ws", "wz", "fc.bias"],
