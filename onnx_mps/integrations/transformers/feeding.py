@@ -58,6 +58,7 @@ class Feeder:
                 return None
             feeds = {"input_ids": torch.ones(2, 3, dtype=torch.long, device=device)}
             self._supply(feeds, feeds["input_ids"], 0)
+            feeds["num_logits_to_keep"] = torch.tensor(0, device="cpu")
             return tuple(map((feeds | self.cache.read(None, 2, 3, device)).get, self.inputs))
         return tuple(
             form and torch.full(form[0], name not in (SWITCH, "token_type_ids"), dtype=form[1], device=device)

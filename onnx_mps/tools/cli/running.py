@@ -13,8 +13,8 @@ from onnx_mps.api import load
 from onnx_mps.errors import ExecutionError, InputError
 from onnx_mps.importer.files import open_model
 from onnx_mps.mps.devices import choose_device
+from onnx_mps.nn.made_up.inputs import InputMaker, Style
 from onnx_mps.nn.module import OnnxModule
-from onnx_mps.tools.parity.inputs import InputMaker, Style
 from onnx_mps.tools.parity.report import first_few
 from onnx_mps.tools.reports import Grid, Line, Markup, Report
 
@@ -55,7 +55,7 @@ def run_once(
     progress("loading")
     module = load(path, trainable=False).to(target)
     progress(f"running on {target}")
-    maker = InputMaker(module, open_model(path).proto.graph, inputs, dims, seed)
+    maker = InputMaker.of(module, open_model(path).proto.graph, inputs, dims, seed)
     feeds, results = _first_that_runs(module, maker)
     made_up = {name: list(getattr(feeds[name], "shape", ())) for name in maker.made_up}
     return RunReport(str(target), dict(_flattened(dict(zip(module.output_names, results)))), made_up)

@@ -16,10 +16,10 @@ from onnx_mps.export import current_model
 from onnx_mps.importer.files import ModelSource
 from onnx_mps.lowering.program import PATH, origins_of
 from onnx_mps.mps.devices import choose_device
+from onnx_mps.nn.made_up.inputs import BOLDER_STYLES, InputMaker, Style
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.wrappers import unwrap
 from onnx_mps.tools.parity.branches import Coverage
-from onnx_mps.tools.parity.inputs import BOLDER_STYLES, InputMaker, Style
 from onnx_mps.tools.parity.reference import Reference, ReferenceFailure
 from onnx_mps.tools.parity.report import OutputCheck, ParityReport
 from onnx_mps.tools.parity.samples import split_batch
@@ -60,7 +60,7 @@ def check_parity(
     theirs = Reference.of(draft)
     for name in set(module.output_names).difference(theirs.values, theirs.outputs):
         raise InputError(f"The reference has no value named {name!r}, which is an output of the model.")
-    maker = InputMaker(module, theirs.graph, inputs, dims or {}, seed)
+    maker = InputMaker.of(module, theirs.graph, inputs, dims or {}, seed)
     # TF32 is a shortcut of NVIDIA's convolutions, and would hide small faults.
     with _as_in_the_file(module, theirs), torch.backends.cudnn.flags(torch.backends.cudnn.enabled, allow_tf32=False):
         return _Check(Judge(module, theirs, tolerance, progress), maker).run()

@@ -17,8 +17,8 @@ from onnx_mps.ir.arrays import to_numpy
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.ir.facts import UNKNOWN
 from onnx_mps.nn.calling import Port, bind_inputs
+from onnx_mps.nn.made_up.shapes import Shape, cache_length, candidate_shapes, check_dims, has_cache
 from onnx_mps.nn.module import OnnxModule
-from onnx_mps.tools.parity.sizes import Shape, cache_length, candidate_shapes, check_dims, has_cache
 
 _NAMES_SHOWN = 6
 # Operator: the position of each index input, and of the table that it indexes.
@@ -45,12 +45,11 @@ class InputMaker:
     made_up: the names of the inputs that were not given.
     """
 
-    def __init__(self, module: OnnxModule, graph: GraphProto, inputs: Any, dims: Mapping[str, int], seed: int) -> None:
-        check_dims(module.onnx_inputs, dims)
-        given = _by_name(module.onnx_inputs, inputs)
-        ports = [_with_fixed_sizes(port, graph) for port in module.onnx_inputs]
-        # An input with a default value is never made up.
-        ports += [default.port for name, default in module.onnx_source.lowered.defaults.items() if name in given]
+    def __init__(
+        self, ports: Sequence[Port], graph: GraphProto, inputs: Any, dims: Mapping[str, int], seed: int
+    ) -> None:
+        check_dims(ports, dims)
+        given = _by_name(ports, inputs)
         self._ports, self._dims, self._seed = ports, dims, seed
         self._fills = {port.name: given.pop(port.name) for port in ports if _is_fill(given.get(port.name), port)}
         self._given = _as_feeds(ports, given)
@@ -63,6 +62,14 @@ class InputMaker:
                 )
         self._tables = _table_sizes(graph) if self.made_up else {}
         self._has_branches = any(node.op_type == "If" for node in walk(graph.node))
+
+    @classmethod
+    def of(cls, module: OnnxModule, graph: GraphProto, inputs: Any, dims: Mapping[str, int], seed: int) -> InputMaker:
+        """For a loaded model. An input with a default value may be given, but is never made up."""
+        given = _by_name(module.onnx_inputs, inputs)
+        ports = [_with_fixed_sizes(port, graph) for port in module.onnx_inputs]
+        ports += [default.port for name, default in module.onnx_source.lowered.defaults.items() if name in given]
+        return cls(ports, graph, given, dims, seed)
 
     def styles(self) -> list[Style]:
         """Those that every check of this model should try."""

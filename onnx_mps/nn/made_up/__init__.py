@@ -1,0 +1,1 @@
+"""Made-up inputs for a model, for the checks that have to run it."""
