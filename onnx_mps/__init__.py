@@ -1,9 +1,9 @@
 """Load an ONNX file as a real PyTorch module: `onnx_mps.load(path).to("mps")`."""
 
 import importlib
-import os
 from typing import TYPE_CHECKING, Any
 
+from onnx_mps import compat as compat  # lets pickles find the classes that have moved
 from onnx_mps.errors import ExecutionError, InputError, ModelFileError, OnnxMpsError, SaveError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -20,9 +20,6 @@ if TYPE_CHECKING:
     from onnx_mps.ops.custom import register_op
     from onnx_mps.tools.inspection import inspect
     from onnx_mps.tools.parity import check_parity
-
-# Pickles of format 1 name their classes by paths such as `onnx_mps.module`, which this folder provides.
-__path__.append(os.path.join(__path__[0], "nn", "storage", "format1_paths"))
 
 # Imported at first use, so that `onnx-mps --help` does not wait for torch.
 _MODULES = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from onnx_mps.analysis.placement import Placement
@@ -16,23 +17,28 @@ from onnx_mps.lowering.outline.outliner import outline
 from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.scopes import Scopes
 from onnx_mps.lowering.tree import Tree
-from onnx_mps.passes.format1 import run_format1_passes
 from onnx_mps.passes.pipeline import run_passes
+from onnx_mps.sizes.rules import SizeRules
 
 
-def lower(graph: Graph, options: Options, exported: ExportedModules, settings: list[Value]) -> Tree:
+def lower(
+    graph: Graph,
+    options: Options,
+    exported: ExportedModules,
+    settings: list[Value],
+    passes: Callable[..., SizeRules] = run_passes,
+) -> Tree:
     """Rewrites `graph`, whose tensors have their roles. It reads no weight, so it gives the same plan every time.
 
     settings: the inputs, such as a sample rate, that callers tend to pass from the host.
     """
     for node in graph.walk() if options.flat else ():
         node.stack = ()
-    passes = run_format1_passes if options.format1_layers else run_passes
     size_rules = passes(graph, optimize=options.optimize, trainable=options.trainable)
 
     tree = Tree(graph, exported.from_pytorch)
     tree.size_rules = size_rules
-    scopes = Scopes(graph, tree, exported, norm_blocks=not options.format1_layers)
+    scopes = Scopes(graph, tree, exported, norm_blocks=options.format > 1)
     placement = Placement(graph, settings)
     flat = translate(graph, tree, placement, scopes, exported.size_names)
     if options.optimize:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+FORMAT = 3  # of pickles and of the keys of a `state_dict`
+
 
 @dataclass(frozen=True)
 class Options:
@@ -13,7 +15,8 @@ class Options:
     optimize: bool = True
     float64: str = "exact"
     dequantize: bool = False
-    format1_layers: bool = False  # for a migrated module with a hook or an adapter on a layer that would now be merged
+    # An older pickle is lowered to the tree that it was stored with. A rule that changes the tree or a name asks this.
+    format: int = FORMAT
 
     @property
     def flat(self) -> bool:

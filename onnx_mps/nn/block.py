@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.lowering.program import ANCHORS, Program, anchors
 from onnx_mps.mps.workarounds.threads import using_device
+from onnx_mps.nn import pickling
 from onnx_mps.nn.checkpointing import run_checkpointed
 from onnx_mps.nn.code import Code
 from onnx_mps.nn.containers import Numbered, Part
@@ -22,7 +23,6 @@ from onnx_mps.nn.conversion import constant_as
 from onnx_mps.nn.exporting import is_exported_from_mps, run_on_host
 from onnx_mps.nn.failures import explain
 from onnx_mps.nn.layers.dispatch import run_as
-from onnx_mps.nn.storage import pickling
 
 if TYPE_CHECKING:
     from onnx_mps.nn.kept import KeptGraph

@@ -88,6 +88,8 @@ class KeptGraph:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     layers: dict[str, Layer] = field(default_factory=dict)
 
+    _lower = staticmethod(lower)
+
     def file(self) -> ModelFile:
         """The file again. Reading a weight from it raises an error, as the module has those."""
         file = ModelFile(proto=ModelProto.FromString(self.skeleton))
@@ -104,7 +106,7 @@ class KeptGraph:
         restore_converted(graph, self.converted)
         for data in (leaf.data for leaf in graph.leaves() if leaf.data and leaf.data.bindings):
             data.role = Role[self.roles.get(data.bindings[0].site, Role.CONSTANT.name)]
-        if not self.options.format1_layers:
+        if self.options.format > 1:
             restore_names(graph, file.proto)
         return graph
 
@@ -113,7 +115,7 @@ class KeptGraph:
         settings = [value for value, port in zip(graph.inputs, inputs) if is_setting(port)]
         defaults = defaults_of(graph, file.proto)
         forget_default_sizes(graph, file.proto)
-        tree = lower(graph, self.options, exported_modules(file.proto), settings)
+        tree = self._lower(graph, self.options, exported_modules(file.proto), settings)
         programs = {path: entry.program for path, entry in tree.root.walk() if entry.program}
         self.lowered = Lowered(programs, *_ports(file.proto.graph, graph), tree.size_rules, defaults)
         return tree
@@ -139,6 +141,10 @@ class KeptGraph:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "format" not in state["options"]:
+            from onnx_mps.compat.format2 import upgrade_kept_graph  # it builds on this package
+
+            upgrade_kept_graph(self, state)
         vars(self).update(state)
         self.options = Options(**state["options"])
         self.bindings = tuple((path, Binding(*binding)) for path, binding in state["bindings"])

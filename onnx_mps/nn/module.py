@@ -21,7 +21,6 @@ from onnx_mps.nn.defaults import feeding
 from onnx_mps.nn.on_mps import reading_results, running
 from onnx_mps.nn.replay.replayer import forget_recordings
 from onnx_mps.nn.sizes import run_at_any_size
-from onnx_mps.nn.storage.pickling import FORMAT
 from onnx_mps.nn.ties import untie_where_different
 from onnx_mps.sizes.rules import SizeRules
 from onnx_mps.text import attribute_name, unique
@@ -38,7 +37,6 @@ class OnnxModule(Block):
     _onnx_run_inside = None  # type: ignore[assignment]  # a model in a block's place still checks its inputs
     onnx_inputs: tuple[Port, ...]
     onnx_outputs: tuple[Port, ...]
-    _version = FORMAT  # torch writes it into a state_dict's metadata
 
     @property
     def input_names(self) -> list[str]:
@@ -59,6 +57,11 @@ class OnnxModule(Block):
     @property
     def onnx_sizes(self) -> SizeRules:
         return self._onnx_kept.lowered.sizes
+
+    @property
+    def _version(self) -> int:  # type: ignore[override]
+        """The format of the module's keys, which torch writes into a `state_dict`'s metadata."""
+        return max(self._onnx_kept.options.format, 2)  # a module with the layers of format 1 has the names of format 2
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         forget_recordings(self)
@@ -119,9 +122,9 @@ class OnnxModule(Block):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
         """torch calls this before it loads any child, with a dictionary that we may edit."""
-        from onnx_mps.nn.storage.format1.state_dicts import upgrade  # few programs need it
+        from onnx_mps.compat.states import upgrade_state  # it builds on this package
 
-        upgrade(self, self._onnx_kept, state, prefix, may_be_old=metadata.get("version", 1) == 1)
+        upgrade_state(self, state, prefix, metadata.get("version"))
         untie_where_different(self, self._onnx_kept, state, prefix)
         super()._load_from_state_dict(state, prefix, metadata, *rest)
 

@@ -14,15 +14,16 @@ import torch
 from torch import nn
 
 import onnx_mps
+from onnx_mps.compat import states
 from onnx_mps.ir import operators
-from onnx_mps.nn.storage import pickling
+from onnx_mps.nn import pickling
 from tests.nn.stored import cases
 from tests.nn.stored.cases import CASES, ONLY_FORMAT_1, cases_of
 from tests.support.graphs import assert_same, run_onnxruntime
 from tests.support.nn_models import loaded
 
 STORED = Path(__file__).parent / "stored"
-FORMATS = range(1, pickling.FORMAT + 1)
+FORMATS = (1, 2)
 # A step of the last place for each of a few layers, as the order of sums may change.
 LIMITS = {"half": 1e-2, "bfloat16": 5e-2}
 
@@ -164,6 +165,15 @@ def test_a_state_dict_that_lacks_a_key_is_reported(name):
             del lacking[key]
             with pytest.raises(RuntimeError, match="Missing key"):
                 fresh(name).load_state_dict(lacking)
+
+
+def test_an_unknown_key_starts_no_migration(monkeypatch):
+    monkeypatch.setattr(states, "_key_map", None)
+    module = fresh("text")
+    assert module.load_state_dict(dict(module.state_dict(), extra=torch.ones(1)), strict=False) == ([], ["extra"])
+    state = module.state_dict()
+    state["typo"] = state.pop("embed.weight")
+    assert module.load_state_dict(state, strict=False) == (["embed.weight"], ["typo"])
 
 
 def test_new_keys_keep_the_files_values():

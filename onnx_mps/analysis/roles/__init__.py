@@ -11,12 +11,9 @@ from onnx_mps.analysis.roles.uses import reads_of
 from onnx_mps.ir import Graph
 
 
-def assign_roles(graph: Graph, *, by_convention: bool = False) -> None:
-    """by_convention: leave out the corrections, which gives the roles of format 1."""
+def assign_roles(graph: Graph) -> None:
     for value in graph.leaves():
         data = value.data
         if data is not None and data.bindings and data.size:
             reads = list(reads_of(value))
-            data.role = conventional_role(data, reads)
-            if not by_convention:
-                data.role = Evidence(value, data, reads).corrected(data.role)
+            data.role = Evidence(value, data, reads).corrected(conventional_role(data, reads))

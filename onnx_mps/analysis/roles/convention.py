@@ -1,7 +1,6 @@
 """The role that a tensor has by convention: from what its exporter recorded, what it is called and where it is read.
 
-`evidence` then corrects this first answer. On its own it tells which tensors a `state_dict` of format 1 holds, so a new
-rule belongs in `evidence`.
+`evidence` then corrects this first answer.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Opens a pickled module of format 1: builds today's module from its graph, and moves the user's things into it."""
+"""Opens a pickled module of format 1: builds the tree of format 2, and moves the user's things into it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,10 @@ from torch import nn
 
 from onnx_mps.analysis.roles import assign_roles
 from onnx_mps.analysis.support import require_support
+from onnx_mps.compat.format1 import roles
+from onnx_mps.compat.format1.pickled import Pickled
+from onnx_mps.compat.format1.replay import Format1Graph
+from onnx_mps.compat.format1.transplant import Transplant
 from onnx_mps.importer.converters import restore_converted
 from onnx_mps.importer.importer import import_graph
 from onnx_mps.importer.naming import restore_names
@@ -21,8 +25,6 @@ from onnx_mps.lowering.tree import Tree
 from onnx_mps.nn.building import build_tree
 from onnx_mps.nn.kept import KeptGraph, Layer, roles_of, weights_consulted
 from onnx_mps.nn.module import OnnxModule
-from onnx_mps.nn.storage.format1.pickled import Pickled
-from onnx_mps.nn.storage.format1.transplant import Transplant
 from onnx_mps.nn.ties import add_second_names
 
 
@@ -36,9 +38,9 @@ class Unopened(nn.Module):
 
 
 def _opened(old: Pickled) -> OnnxModule:
-    options = old.options()
-    # Where today's passes merge or open a layer that the user has hooked or replaced, those of then are used.
-    as_then = replace(options, format1_layers=True)
+    options = replace(old.options(), format=2)
+    # Where later passes merge or open a layer that the user has hooked or replaced, those of then are used.
+    as_then = replace(options, format=1)
     attempts = [options, as_then] if old.has_values else [as_then]
     for attempt in [] if old.is_edited else attempts:
         module, tree = _built(old, attempt)
@@ -55,14 +57,14 @@ def _built(old: Pickled, options: Options) -> tuple[OnnxModule, Tree]:
     graph = import_graph(file, options.float64 == "narrow")
     restore_converted(graph, old.converted)
     require_support(graph)
-    assign_roles(graph, by_convention=options.format1_layers)
-    holders = old.layout.holders()
+    (assign_roles if options.format > 1 else roles.assign_roles)(graph)
+    holders = old.inventory.holders()
     for data in (leaf.data for leaf in graph.leaves() if leaf.data and leaf.data.bindings):
         if data.bindings[0].site in holders:
             data.role = Role.LEARNED if old.was_learned(holders[data.bindings[0].site][0]) else Role.FROZEN
-    if not options.format1_layers:
+    if options.format > 1:
         restore_names(graph, file.proto)
-    kept = KeptGraph(options, roles_of(graph), old.converted)
+    kept = (KeptGraph if options.format > 1 else Format1Graph)(options, roles_of(graph), old.converted)
     with weights_consulted(graph) as consulted:
         tree = kept.lower(file, graph)
     module = build_tree(tree, kept)
@@ -79,7 +81,7 @@ def _with_old_code(old: Pickled, module: OnnxModule) -> OnnxModule:
     """An edited fx graph cannot be made again from the file, so it stays flat, with the tree that it calls."""
     Transplant(old, module).take_whole_tree()
     kept = module.onnx_source
-    kept.bindings = tuple((path, each) for path, bindings in old.layout.bindings.items() for each in bindings)
+    kept.bindings = tuple((path, each) for path, bindings in old.inventory.bindings.items() for each in bindings)
     kept.shapes = old.state["source"]["shapes"]
     kept.layers = {path: Layer(*layer) for path, layer in old.state["source"]["layers"].items()}
     module._onnx_install(old.program(), edited=True)

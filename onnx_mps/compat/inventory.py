@@ -1,4 +1,4 @@
-"""Where a module holds the tensors of its file, and how to carry them from one such layout to another."""
+"""Where a module holds the tensors of its file, and how to carry them from one such inventory to another."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from typing import BinaryIO
 
 import numpy as np
@@ -22,12 +23,14 @@ from onnx_mps.ir import Binding
 from onnx_mps.ir.dtypes import SUB_BYTE_BITS, TORCH_TYPES
 from onnx_mps.lowering.program import CALLEE, PATH, origins_of
 from onnx_mps.nn.kept import KeptGraph
+from onnx_mps.nn.module import OnnxModule
 
 
 @dataclass
-class Layout:
-    """bindings: by a weight's path, the stored tensors that it holds. There are several if it is packed.
+class Inventory:
+    """A module's layers and weights, and the parts of the file that they stand for.
 
+    bindings: by a weight's path, the stored tensors that it holds. There are several if it is packed.
     layers, origins: by a layer's path, the name of its class, and the outputs of the file's nodes that it runs.
     """
 
@@ -36,12 +39,8 @@ class Layout:
     origins: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
     @classmethod
-    def of(cls, kept: KeptGraph) -> Layout:
-        layout = cls(grouped(kept.bindings), {path: layer.kind for path, layer in kept.layers.items()})
-        for node in kept.lowered.programs[""].nodes():
-            if node.op == "call_module" and CALLEE not in node.meta and PATH in node.meta:
-                layout.origins[node.meta[PATH]].update(origin.output for origin in origins_of(node))
-        return layout
+    def of(cls, kept: KeptGraph) -> Inventory:
+        return cls(grouped(kept.bindings), {path: each.kind for path, each in kept.layers.items()}, layer_origins(kept))
 
     def contents(self) -> dict[str, frozenset[object]]:
         """By a layer's path, all that makes it that layer."""
@@ -57,6 +56,15 @@ class Layout:
         return {binding.site: (path, binding) for path, binding in reversed(pairs)}
 
 
+def layer_origins(kept: KeptGraph) -> dict[str, set[str]]:
+    """By a layer's path, the outputs of the file's nodes that it runs."""
+    origins = defaultdict(set)
+    for node in kept.lowered.programs[""].nodes():
+        if node.op == "call_module" and CALLEE not in node.meta and PATH in node.meta:
+            origins[node.meta[PATH]].update(origin.output for origin in origins_of(node))
+    return origins
+
+
 def grouped(bindings: Iterable[tuple[str, Binding]]) -> dict[str, list[Binding]]:
     by_path: dict[str, list[Binding]] = {}
     for path, binding in bindings:
@@ -64,8 +72,8 @@ def grouped(bindings: Iterable[tuple[str, Binding]]) -> dict[str, list[Binding]]
     return by_path
 
 
-def same_layers(old: Layout, new: Layout) -> dict[str, str]:
-    """For each new layer that the old layout has too, its old path. Shared weights make several layers alike."""
+def same_layers(old: Inventory, new: Inventory) -> dict[str, str]:
+    """For each new layer that the old inventory has too, its old path. Shared weights make several layers alike."""
     alike = defaultdict(list)
     for path, content in old.contents().items():
         alike[content].append(path)
@@ -101,15 +109,29 @@ def rearranged(current: Tensor, parts: Iterable[tuple[Binding, Tensor]]) -> Tens
 
 
 def file_of(
-    skeleton: bytes, kept: Mapping[int, np.ndarray], layout: Layout, weight_at: Callable[[str], Tensor | None]
+    skeleton: bytes, kept: Mapping[int, np.ndarray], inventory: Inventory, weight_at: Callable[[str], Tensor | None]
 ) -> ModelFile:
-    """The file again, reading its weights from a module."""
+    """A file whose weights are read from a module, and whose other big tensors from `kept`."""
     file = ModelFile(proto=ModelProto.FromString(skeleton))
     tensors = stored_tensors(file.proto)
-    readers = {site: partial(_contents, tensors[site], weight_at, *at) for site, at in layout.holders().items()}
+    readers = {site: partial(_contents, tensors[site], weight_at, *at) for site, at in inventory.holders().items()}
     for site, read in (readers | {site: array.tobytes for site, array in kept.items()}).items():
         tensors[site].MergeFrom(file.stand_in(Region(partial(_open, read), 0, byte_count(tensors[site]))))
     return file
+
+
+def file_of_module(module: OnnxModule) -> ModelFile:
+    """The file that a module was loaded from, with the module's current weights."""
+    kept = module.onnx_source
+    return file_of(kept.skeleton, kept.consulted | kept.kept, Inventory.of(kept), partial(weight_at, module))
+
+
+def weight_at(module: torch.nn.Module, path: str) -> Tensor | None:
+    try:
+        weight = attrgetter(path)(module)
+    except AttributeError:  # its layer has been replaced
+        return None
+    return weight if isinstance(weight, Tensor) else None
 
 
 def _open(read: Callable[[], bytes]) -> BinaryIO:
@@ -117,7 +139,7 @@ def _open(read: Callable[[], bytes]) -> BinaryIO:
 
 
 def _contents(tensor: TensorProto, weight_at: Callable[[str], Tensor | None], path: str, binding: Binding) -> bytes:
-    """Zeros where the module has lost the weight, as with a new head."""
+    """The bytes of a stored tensor, or zeros where the module has lost the weight, as with a new head."""
     weight, size = weight_at(path), byte_count(tensor)
     dtype = torch.uint8 if tensor.data_type in SUB_BYTE_BITS else TORCH_TYPES[tensor.data_type]
     if weight is None or weight.is_meta or torch.nn.parameter.is_lazy(weight) or weight.layout != torch.strided:

@@ -9,6 +9,9 @@ import torch
 from onnx import TensorProto
 from torch import Tensor, nn
 
+from onnx_mps.compat.format1.names import inventory_of
+from onnx_mps.compat.format1.replay import replayed
+from onnx_mps.compat.inventory import Inventory, file_of, grouped
 from onnx_mps.errors import UnsupportedError
 from onnx_mps.importer.converters import CONVERTED
 from onnx_mps.importer.files import ModelFile
@@ -19,10 +22,7 @@ from onnx_mps.ir.operators import CUSTOM, find
 from onnx_mps.lowering import program
 from onnx_mps.lowering.options import Options
 from onnx_mps.lowering.program import Constant, Program
-from onnx_mps.nn.storage.format1.layout import Layout, file_of, grouped
-from onnx_mps.nn.storage.format1.names import layout_of
-from onnx_mps.nn.storage.format1.replay import replayed
-from onnx_mps.nn.storage.tables import graph_of
+from onnx_mps.nn.pickling import graph_of
 
 _OPTIMIZED = {"FusedAttention", "SwapAxes"}  # operators that only `optimize=True` made
 
@@ -58,11 +58,11 @@ class Pickled:
 
         source = state["source"]
         bindings = grouped((path, Binding(*binding)) for path, binding in source["ledger"])
-        self.layout = Layout(bindings, {path: layer[0] for path, layer in source["layers"].items()})
-        for path in [path for path in self.layout.layers if path.startswith(CONVERTED)]:
-            del self.layout.layers[path]
+        self.inventory = Inventory(bindings, {path: layer[0] for path, layer in source["layers"].items()})
+        for path in [path for path in self.inventory.layers if path.startswith(CONVERTED)]:
+            del self.inventory.layers[path]
         for row in (row for row in self.rows if row.op == "call_module"):
-            self.layout.origins[row.target].update(output for _, _, output in row.meta[program.ORIGINS])
+            self.inventory.origins[row.target].update(output for _, _, output in row.meta[program.ORIGINS])
 
     @property
     def has_values(self) -> bool:
@@ -79,14 +79,14 @@ class Pickled:
 
     def file(self) -> ModelFile:
         source = self.state["source"]
-        return file_of(source["skeleton"], source["kept"], self.layout, self._weight_at)
+        return file_of(source["skeleton"], source["kept"], self.inventory, self._weight_at)
 
     def _weight_at(self, path: str) -> Tensor | None:
         return weight if isinstance(weight := self.at(path), Tensor) else None
 
     def was_learned(self, path: str) -> bool:
         owner, _, name = path.rpartition(".")
-        if owner in self.layout.layers:
+        if owner in self.inventory.layers:
             return not name.startswith("running_")
         return isinstance(self.at(path), nn.Parameter) or self.at(f"{path}_orig") is not None
 
@@ -101,10 +101,10 @@ class Pickled:
             float64 = "narrow" if self._was_narrowed(graph) else "exact"
             if float64 == "narrow":
                 graph = replayed(self.file(), Options(trainable, optimize, float64), self.converted)
-            holds_the_same = _parts(layout_of(graph)) == _parts(self.layout)
+            holds_the_same = _parts(inventory_of(graph)) == _parts(self.inventory)
             if holds_the_same and (fused or not any(node.op in _OPTIMIZED for node in graph.walk())):
                 return Options(trainable, optimize, float64)
-        is_packed = any(rows for _, rows in _parts(self.layout))
+        is_packed = any(rows for _, rows in _parts(self.inventory))
         return Options(not (looks_frozen or is_packed), True, float64)
 
     def _was_narrowed(self, exact: Graph) -> bool:
@@ -143,8 +143,8 @@ class Pickled:
     def _gives(self, row: Row, value: Value) -> bool:
         if row.op != "get_attr" or value.data is None:
             return row.meta.get(program.VALUE) == value.name
-        if row.target in self.layout.bindings:
-            return tuple(self.layout.bindings[row.target]) == value.data.bindings
+        if row.target in self.inventory.bindings:
+            return tuple(self.inventory.bindings[row.target]) == value.data.bindings
         constant = self.at(row.target)
         if not isinstance(constant, Tensor) or constant.is_meta:
             return False
@@ -162,9 +162,9 @@ class Pickled:
     def _as_today(self, row: Row) -> Row:
         if row.op == "get_attr" and row.target == "run_subgraph":
             return row._replace(target=program.RUN_SUBGRAPH)
-        has_path = row.op == "call_module" or (row.op == "get_attr" and row.target in self.layout.bindings)
+        has_path = row.op == "call_module" or (row.op == "get_attr" and row.target in self.inventory.bindings)
         return row._replace(meta=row.meta | {program.PATH: row.target}) if has_path else row
 
 
-def _parts(layout: Layout) -> set[tuple[int, Any]]:
-    return {(binding.site, binding.rows) for bindings in layout.bindings.values() for binding in bindings}
+def _parts(inventory: Inventory) -> set[tuple[int, Any]]:
+    return {(binding.site, binding.rows) for bindings in inventory.bindings.values() for binding in bindings}

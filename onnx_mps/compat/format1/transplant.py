@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from onnx_mps.compat.format1.pickled import Pickled
+from onnx_mps.compat.inventory import Inventory, as_stored, fits, rearranged, same_layers
 from onnx_mps.importer.converters import CONVERTED
 from onnx_mps.lowering.program import CONSTANT_PREFIX
 from onnx_mps.lowering.tree import is_under, join
@@ -18,8 +20,6 @@ from onnx_mps.nn.containers import Group, Part
 from onnx_mps.nn.conversion import ON_HOST, PINS
 from onnx_mps.nn.kept import settings_of
 from onnx_mps.nn.module import OnnxModule
-from onnx_mps.nn.storage.format1.layout import Layout, as_stored, fits, rearranged, same_layers
-from onnx_mps.nn.storage.format1.pickled import Pickled
 
 _TABLES = ("_modules", "_parameters", "_buffers")
 _HOOKS = [name for name in vars(nn.Module()) if "hook" in name]
@@ -42,8 +42,8 @@ class Transplant:
     """
 
     def __init__(self, old: Pickled, module: OnnxModule) -> None:
-        self.old, self.module, self.today = old, module, Layout.of(module.onnx_source)
-        self.layers, self.holders = same_layers(old.layout, self.today), old.layout.holders()
+        self.old, self.module, self.today = old, module, Inventory.of(module.onnx_source)
+        self.layers, self.holders = same_layers(old.inventory, self.today), old.inventory.holders()
         self.scopes = self._match_scopes()
         for layer in old.root.modules():
             if isinstance(vars(layer).get("forward"), BoundForward):
@@ -53,7 +53,7 @@ class Transplant:
     def loses_nothing(self) -> bool:
         sites = {binding.site for bindings in self.today.bindings.values() for binding in bindings}
         moved = {old for new, old in self.layers.items() if not isinstance(self.module.get_submodule(new), Part)}
-        dissolved = self.old.layout.layers.keys() - moved
+        dissolved = self.old.inventory.layers.keys() - moved
         return sites >= self.holders.keys() and all(map(self._is_untouched, dissolved))
 
     def _is_untouched(self, path: str) -> bool:
@@ -137,7 +137,7 @@ class Transplant:
 
     def _move_additions(self, group: nn.Module, old_path: str, target: nn.Module) -> None:
         """Whatever the user put on a group or on the model itself."""
-        known = {*self.old.layout.bindings, *self.old.layout.layers}
+        known = {*self.old.inventory.bindings, *self.old.inventory.layers}
         for table in _TABLES:
             for name, value in vars(group)[table].items():
                 path = join(old_path, name)

@@ -1,4 +1,4 @@
-"""Works out the layout that a file had as a module of format 1, by loading it as it was loaded then."""
+"""Loads a file as format 1 did, to find out which layers and weights it had then."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 
 from onnx import TensorProto
 
-from onnx_mps.analysis.roles import assign_roles
+from onnx_mps.compat.format1.passes import run_format1_passes
+from onnx_mps.compat.format1.roles import assign_roles
 from onnx_mps.importer.converters import restore_converted
 from onnx_mps.importer.files import ModelFile, Region
 from onnx_mps.importer.importer import import_graph
@@ -17,14 +18,21 @@ from onnx_mps.importer.tensors import byte_count, tensor_data
 from onnx_mps.importer.ties import COPY_OF
 from onnx_mps.importer.unfolding import UNFOLDED
 from onnx_mps.ir import Graph
+from onnx_mps.lowering.lower import lower
 from onnx_mps.lowering.options import Options
-from onnx_mps.passes.format1 import run_format1_passes
+from onnx_mps.nn.kept import KeptGraph
+
+
+class Format1Graph(KeptGraph):
+    """The kept graph of a module that needs the layers of format 1, since its user has hooked or replaced one."""
+
+    _lower = staticmethod(partial(lower, passes=run_format1_passes))
 
 
 def replayed(file: ModelFile, options: Options, converted: dict[str, Any]) -> Graph:
     graph = import_graph(file, options.float64 == "narrow")
     restore_converted(graph, converted)
-    assign_roles(graph, by_convention=True)
+    assign_roles(graph)
     for node in graph.walk():
         node.stack = ()  # there were no blocks to hold a rewrite back
     run_format1_passes(graph, optimize=options.optimize, trainable=options.trainable)

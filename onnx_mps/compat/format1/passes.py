@@ -9,6 +9,7 @@ from onnx_mps.analysis.kinds import VIEWS
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.passes import ranges, swaps
 from onnx_mps.passes.cse import eliminate_common_subexpressions
+from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.expand import expand_operators
 from onnx_mps.passes.fold import fold_constants
 from onnx_mps.passes.frozen.batch_norm import fold_batch_norms
@@ -18,7 +19,6 @@ from onnx_mps.passes.fuse import (
     activations,
     affine,
     attention,
-    biases,
     einsum,
     group_norm,
     log_softmax,
@@ -27,16 +27,19 @@ from onnx_mps.passes.fuse import (
     padding,
     rotary,
 )
-from onnx_mps.passes.fuse.matching import apply_rules
+from onnx_mps.passes.fuse.matching import Match, anything, apply_rules, op, rule
 from onnx_mps.passes.layers import recognize_layers
 from onnx_mps.passes.layouts import lay_out_weights
 from onnx_mps.passes.quantized.gradients import connect_quantized_gradients
 from onnx_mps.passes.unfuse import unfuse_layers
+from onnx_mps.passes.weights import static_shape
 from onnx_mps.sizes.batch.opening import open_batch
 from onnx_mps.sizes.rules import SizeRules
 
 _ATTENTION = {"onnx_mps.FusedAttention", "Attention", "com.microsoft.MultiHeadAttention"}
 _ON_THE_WAY = VIEWS | {"Concat", "Mul", "RMSNormalization", "RotaryEmbedding", "onnx_mps.AddProduct"}
+_BIAS_POSITION = 5
+_PRODUCT = op("com.microsoft.MatMulNBits").where(lambda value: value.only_user)
 
 
 def run_format1_passes(graph: Graph, *, optimize: bool, trainable: bool) -> SizeRules:
@@ -50,10 +53,10 @@ def run_format1_passes(graph: Graph, *, optimize: bool, trainable: bool) -> Size
     if optimize:
         eliminate_common_subexpressions(graph)
     layer_rules = [*norms.RULES, *group_norm.RULES, *affine.RULES, *log_softmax.RULES]
-    apply_rules(graph, [rule._replace(crosses_modules=True) for rule in layer_rules])
+    apply_rules(graph, [each._replace(crosses_modules=True) for each in layer_rules])
     if optimize:
         apply_rules(graph, [*no_ops.RULES, *einsum.RULES, *ranges.RULES])
-        apply_rules(graph, [*activations.RULES, *attention.RULES, *rotary.RULES, *padding.RULES, *biases.RULES])
+        apply_rules(graph, [*activations.RULES, *attention.RULES, *rotary.RULES, *padding.RULES, _quantized_bias])
         eliminate_common_subexpressions(graph)
     recognize_layers(graph)
     lay_out_weights(graph)
@@ -64,6 +67,16 @@ def run_format1_passes(graph: Graph, *, optimize: bool, trainable: bool) -> Size
     if optimize:
         apply_rules(graph, swaps.RULES)
     return size_rules
+
+
+@rule(_PRODUCT + anything("bias").where(lambda value: value.data), crosses_modules=True)
+def _quantized_bias(match: Match, editor: Editor) -> bool:
+    """Move the bias that follows a product with block-quantised weights into that node."""
+    product, bias = match.nodes[1], match.names["bias"]
+    if product.input(_BIAS_POSITION) or static_shape(bias) != (product.attributes["N"],):
+        return False
+    editor.become(product.kind, *map(product.input, range(_BIAS_POSITION)), bias, **product.attributes)
+    return True
 
 
 def _query_key_value(node: Node, alike: list[Node]) -> tuple[str, list[Node]]:

@@ -1,0 +1,40 @@
+"""Opens `state_dict`s and pickled modules of format 2.
+
+A pickle keeps the tree and the names that it was stored with: its graph is lowered with `Options.format` set to 2.
+The keys of a `state_dict` are found by lowering the module's graph in the same way.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from onnx_mps.compat.inventory import Inventory, file_of_module, grouped, layer_origins
+from onnx_mps.compat.keys import KeyMap
+from onnx_mps.nn.kept import KeptGraph
+from onnx_mps.nn.module import OnnxModule
+
+
+def upgrade_kept_graph(kept: KeptGraph, state: dict[str, Any]) -> None:
+    """Edit the pickled state of a kept graph, before `kept` takes it."""
+    state["options"]["format"] = 2
+    if state["options"].pop("format1_layers", False):
+        from onnx_mps.compat.format1.replay import Format1Graph
+
+        state["options"]["format"], kept.__class__ = 1, Format1Graph
+
+
+class Format2Keys(KeyMap):
+    """The key map for format 2."""
+
+    def __init__(self, module: OnnxModule) -> None:
+        kept, file = module.onnx_source, file_of_module(module)
+        then = replace(kept, options=replace(kept.options, format=2))
+        tree = then.lower(file, then.graph(file))
+        layers = {path: entry.layer.kind.__name__ for path, entry in tree.root.walk() if entry.layer}
+        old = Inventory(grouped(tree.bindings), layers, layer_origins(then))
+        today = Inventory.of(kept)
+        super().__init__(module, old, today)
+        # A layer that is new, such as a restored BatchNorm, keeps what it has.
+        filled = {path.rpartition(".")[0] for path in self.weights}
+        self.added |= today.layers.keys() - self.layers.keys() - filled - old.layers.keys()

@@ -1,0 +1,86 @@
+"""Recognises a `state_dict` of an older format, and gives it the module's keys just before torch loads it."""
+
+from __future__ import annotations
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from onnx_mps.compat.keys import KeyMap, State, shape_of
+from onnx_mps.importer.unfolding import INDEX, TABLE
+from onnx_mps.nn.kept import KeptGraph
+from onnx_mps.nn.module import OnnxModule
+
+_KEY_MAPS: WeakKeyDictionary[KeptGraph, dict[int, KeyMap]] = WeakKeyDictionary()
+
+
+def upgrade_state(module: OnnxModule, state: State, prefix: str, version: int | None) -> None:
+    """Edit the entries of `state` under `prefix`, if they are recognised as old.
+
+    version: the format that the state's metadata gives. Safetensors files and adapters have none.
+    """
+    given = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+    live, upgraded = module.state_dict(keep_vars=True), dict(given)
+    is_older = version is None or version < module._version
+    with torch.no_grad():
+        if is_older and _may_be_old(module, live, given) and (keys := _best_key_map(module, live, given)):
+            listed = {path.removeprefix(prefix) for path in getattr(state, "_metadata", ()) if path.startswith(prefix)}
+            upgraded = keys.upgraded(module, live, given, listed - {""})
+        # What was trained in format 1 stays spread out in later formats.
+        if _has_spread_out_weights(live, upgraded):
+            _key_map(module, 1).fit_unfolded(live, upgraded)
+    for key in live.keys() - upgraded.keys():
+        if key.endswith(INDEX) and key.removesuffix(INDEX) + TABLE in upgraded:
+            upgraded[key] = live[key]  # timm keeps the index of a position bias out of its state
+    for key in given.keys() - upgraded.keys():
+        del state[prefix + key]
+    state.update((prefix + key, value) for key, value in upgraded.items())
+
+
+def _best_key_map(module: OnnxModule, live: State, given: State) -> KeyMap | None:
+    """The key map of the older format that explains most of the given keys, if any explains one."""
+    fits = {}
+    # A state of format 2 may still have keys of format 1, if its module was opened from an older pickle.
+    for number in range(module._version - 1, 0, -1):
+        fits[number] = _key_map(module, number).fit(live, given)
+        if fits[number] == (len(given), True):
+            break
+    best = max(fits, key=fits.__getitem__)
+    return _key_map(module, best) if fits[best][0] else None
+
+
+def _has_spread_out_weights(live: State, state: State) -> bool:
+    """Whether the state may hold a position bias for every pair of patches, or a class token for every sample."""
+    for key, tensor in live.items():
+        ours, theirs = shape_of(tensor), shape_of(state.get(key))
+        if key.endswith(TABLE) and ours != theirs and (theirs or state.keys() - live.keys()):
+            return True
+        if ours and theirs and ours != theirs and len(ours) > 1 and ours == (1, *theirs[1:]):
+            return True
+    return False
+
+
+def _may_be_old(module: OnnxModule, live: State, given: State) -> bool:
+    """Whether weights are missing or resized in a way that a change of format could explain. It costs next to nothing.
+
+    A state that has all the module's keys is never old, whatever else it has. Nor is an adapter that fits.
+    """
+    if any(shape_of(live[key]) != shape_of(given[key]) for key in live.keys() & given.keys()):
+        return True
+    has_weights = any(key in given for key in module.onnx_source.shapes)
+    return bool(live.keys() - given.keys()) and bool(has_weights or given.keys() - live.keys())
+
+
+def _key_map(module: OnnxModule, number: int) -> Any:
+    known = _KEY_MAPS.setdefault(module.onnx_source, {})
+    if number not in known:
+        if number == 2:
+            from onnx_mps.compat.format2 import Format2Keys
+
+            known[number] = Format2Keys(module)
+        else:
+            from onnx_mps.compat.format1.states import Format1Keys
+
+            known[number] = Format1Keys(module)
+    return known[number]

@@ -1,1 +1,0 @@
-"""Pickles and `state_dict`s, and the migrations of their released formats."""
