@@ -16,6 +16,17 @@ class Call:
     def x(self) -> torch.Tensor:
         return self.tensors[0]
 
+    def written(self) -> list[torch.Tensor]:
+        """The tensors that the operator writes to, in place or as `out`."""
+        formals = (formal for formal in self._op._schema.arguments if formal.is_write)
+        values = [getattr(self, formal.name) for formal in formals]
+        return [x for value in values for x in (value if isinstance(value, list) else [value]) if x is not None]
+
+    def operands(self) -> list[torch.Tensor]:
+        """The tensors, without those that only receive a result."""
+        outs = [self._kwargs[formal.name] for formal in self._op._schema.arguments if formal.is_out]
+        return [x for x in self.tensors if not any(x is out for out in outs)]
+
     def __getattr__(self, name: str) -> Any:
         """An argument that this overload lacks reads as None."""
         for position, formal in enumerate(self._op._schema.arguments):

@@ -8,6 +8,7 @@ from torch import Tensor
 from onnx_mps.mps.workarounds.faults import current_system
 from onnx_mps.testing.device import kernel
 from onnx_mps.testing.device.call import Call
+from onnx_mps.testing.device.costs import without_graphs
 from onnx_mps.testing.device.rules import enforce
 
 aten = torch.ops.aten
@@ -21,6 +22,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if x.numel() == 0 and weight.dim() == 2:
             product = (x.unsqueeze(-2) * weight).sum(-1)
             return product if bias is None else product + bias
+        if x.is_contiguous() and weight.is_contiguous() and (bias is None or bias.is_contiguous()):
+            with without_graphs():
+                return aten.linear.default._op_dk(_COMPOSITE, x, weight, bias)
         if x.dim() > 2:
             x = x.contiguous()
     return aten.linear.default._op_dk(_COMPOSITE, x, weight, bias)

@@ -11,6 +11,7 @@ from onnx_mps.testing.counts import COUNTS
 from onnx_mps.testing.device import stream
 from onnx_mps.testing.device.bad_indices import clamp_bad_indices
 from onnx_mps.testing.device.call import Call
+from onnx_mps.testing.device.costs import count_costs
 from onnx_mps.testing.device.rules import HALVES, enforce
 from onnx_mps.testing.device.substitutes import SUBSTITUTES
 
@@ -62,8 +63,9 @@ class Kernel:
 
         host_args = _map_tensors(to_host, list(args))
         host_kwargs = {key: _map_tensors(to_host, value) for key, value in kwargs.items()}
-        enforce(self.name, Call(self.op, args, kwargs, tensors))
-        _count(self.name, args, tensors)
+        call = Call(self.op, args, kwargs, tensors)
+        enforce(self.name, call)
+        is_launch = _count(self.name, args, tensors)
         if "device" in host_kwargs:
             host_kwargs["device"] = torch.device("cpu")
         if self.is_random:
@@ -74,7 +76,17 @@ class Kernel:
             for tensor in tensors:
                 self._follow_resize(tensor, twins[id(tensor)])
         originals = {id(twins[id(tensor)]): tensor for tensor in tensors}
-        return _map_tensors(lambda twin: originals[id(twin)] if id(twin) in originals else self.retag(twin), result)
+        results: list[Tensor] = []
+
+        def to_device(twin: Tensor) -> Tensor:
+            results.append(originals[id(twin)] if id(twin) in originals else self.retag(twin))
+            return results[-1]
+
+        result = _map_tensors(to_device, result)
+        if is_launch:
+            count_costs(self.name, call, results)
+        COUNTS.note_memory()
+        return result
 
     def _rewrap_numbers(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """The dispatcher hands over a scalar operand as a number, even where only a tensor is accepted."""
@@ -119,11 +131,12 @@ def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value
 
 
-def _count(name: str, args: tuple[Any, ...], tensors: list[Tensor]) -> None:
+def _count(name: str, args: tuple[Any, ...], tensors: list[Tensor]) -> bool:
+    """Count the call's launch, waits and uploads. Returns whether it launches a kernel."""
     on_host = [tensor for tensor in tensors if tensor.is_cpu]
     if name == "copy_" and on_host:
         _count_transfer(*args)
-        return
+        return False
     if name in INDEXING and args[0].is_mps:
         indices = [index for index in args[1] if index is not None]
         COUNTS.uploads.update(name for index in indices if index.is_cpu)
@@ -137,6 +150,7 @@ def _count(name: str, args: tuple[Any, ...], tensors: list[Tensor]) -> None:
         _count_wait(name)
     if name not in NO_WORK:
         COUNTS.launches[name] += 1
+    return name not in NO_WORK
 
 
 def _count_transfer(target: Tensor, source: Tensor, non_blocking: bool = False) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from onnx_mps.testing.counts import COUNTS
 from onnx_mps.testing.device import stream
+from onnx_mps.testing.device.costs import bytes_in
 from onnx_mps.testing.shaders.arguments import bind, grid
 from onnx_mps.testing.shaders.binary import Binary
 from onnx_mps.testing.shaders.signatures import Signature, parse_kernels
@@ -52,6 +53,8 @@ class Kernel:
         total, group = grid(threads, group_size, self.max_threads_per_threadgroup)
         buffers = self._bind(args, arg_casts, error_buf_idx)
         COUNTS.launches[self._name] += 1
+        COUNTS.bytes_moved[self._name] += bytes_in(args)
+        COUNTS.note_memory()
         run = self._binary.run_sanitized if os.environ.get(SANITIZE_VARIABLE) == "1" else self._binary.run
         fault = run(self._number, buffers, total, group)
         if fault is None and error_buf_idx is not None:
