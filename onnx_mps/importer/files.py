@@ -21,6 +21,7 @@ from onnx_mps.importer.diagnosis import DAMAGED, TOO_DEEP, TRUNCATED, other_form
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
 
 _REGION_KEY = "onnx_mps.region"
+_SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
 
 
 class Region(NamedTuple):
@@ -70,11 +71,11 @@ class ModelFile:
                 f"Tensor {tensor!r} is in the external data file {location!r}, which cannot be found from bytes or a "
                 "ModelProto. Pass the model's path."
             )
-        # In a Hugging Face cache the model and its data are both links into one folder of blobs.
+        # If the model is a link, its data may be beside the link or beside the file that the link leads to.
         folders = [self.path.parent.resolve(), self.path.resolve().parent]
         candidates = [(folder / location).resolve() for folder in folders]
         path = next((candidate for candidate in candidates if candidate.is_file()), candidates[0])
-        if not any(path.is_relative_to(folder) for folder in folders):
+        if not any(path.is_relative_to(folder) for folder in folders) and not _links_to_hub_blob(folders, location):
             raise ModelFileError(
                 f"The external data path {location!r} of tensor {tensor!r} leads outside the model's folder, so it is "
                 "not read. Put the data file itself beside the model."
@@ -85,6 +86,22 @@ class ModelFile:
                 f"Download it too and put it in {str(folders[0])!r}."
             )
         return path
+
+
+def _links_to_hub_blob(folders: list[Path], location: str) -> bool:
+    """Whether `location` is a link in the model's folder that leads to a blob of the Hugging Face cache it lies in.
+
+    A blob is in `REPOSITORY/blobs/`, or in `CACHE/blobs/XX/` if the cache's repositories share it.
+    """
+    link = folders[0] / location
+    blobs = link.resolve().parent
+    if blobs.name == "blobs":
+        cache = blobs.parent / "snapshots"
+    elif blobs.parent.name == "blobs" and (blobs.parent / _SHARED_BLOBS_MARKER).is_file():
+        cache = blobs.parents[1]
+    else:
+        return False
+    return link.parent.resolve().is_relative_to(folders[0]) and any(each.is_relative_to(cache) for each in folders)
 
 
 def open_model(source: ModelSource) -> ModelFile:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, StringStringEntryProto, TensorProto
 
 from onnx_mps.errors import ModelFileError
 from onnx_mps.ir import Origin
@@ -37,6 +37,11 @@ def stored_tensors(model: ModelProto) -> list[TensorProto]:
         elif attribute.HasField("g"):
             tensors += attribute.g.initializer
     return tensors
+
+
+def data_locations(model: ModelProto) -> list[StringStringEntryProto]:
+    """The entries whose `value` names the file of external data that holds a tensor."""
+    return [entry for tensor in stored_tensors(model) for entry in tensor.external_data if entry.key == "location"]
 
 
 def origin_of(node: NodeProto) -> Origin:

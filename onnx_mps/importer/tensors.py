@@ -9,12 +9,13 @@ from typing import BinaryIO
 
 import numpy as np
 import torch
-from onnx import TensorProto, numpy_helper
+from onnx import ModelProto, TensorProto, numpy_helper
 from torch import Tensor
 
 from onnx_mps.errors import ModelFileError
 from onnx_mps.importer.diagnosis import DAMAGED
 from onnx_mps.importer.files import ModelFile, Region
+from onnx_mps.importer.protos import stored_tensors
 from onnx_mps.importer.wire import BIG
 from onnx_mps.ir import Data
 from onnx_mps.ir.arrays import to_tensor
@@ -34,6 +35,16 @@ def tensor_bytes(tensor: TensorProto, file: ModelFile) -> Tensor:
         return _read(_region(tensor, file), torch.uint8, (byte_count(tensor),))
     raw = tensor.raw_data or numpy_helper.from_array(_decode(tensor)).raw_data
     return to_tensor(np.frombuffer(raw, np.uint8))
+
+
+def embed_data(file: ModelFile) -> ModelProto:
+    """Read every tensor into the file's proto, which then needs neither the file nor its folder."""
+    for tensor in stored_tensors(file.proto):
+        if tensor.data_location == TensorProto.EXTERNAL:
+            tensor.raw_data = tensor_bytes(tensor, file).numpy().tobytes()
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+    return file.proto
 
 
 def tensor_data(tensor: TensorProto, file: ModelFile) -> Data:

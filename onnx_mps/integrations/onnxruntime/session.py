@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import os
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,13 +9,13 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import onnx
 import torch
 from onnx import ModelProto
 
 from onnx_mps.api import load
 from onnx_mps.errors import InputError
 from onnx_mps.importer.files import ModelSource, open_model
+from onnx_mps.importer.tensors import embed_data
 from onnx_mps.integrations.onnxruntime.binding import DeviceBinding
 from onnx_mps.integrations.onnxruntime.metadata import ModelMetadata, NodeArg
 from onnx_mps.integrations.onnxruntime.options import check_run_options, files_asked_for, read_session_options
@@ -179,12 +177,7 @@ class InferenceSession:
 
 
 def _without_initializers(source: ModelSource, names: Collection[str]) -> ModelProto:
-    if isinstance(source, ModelProto):
-        model = copy.deepcopy(source)
-    elif isinstance(source, str | os.PathLike):
-        model = onnx.load(os.path.expanduser(source), format="protobuf")
-    else:
-        model = ModelProto.FromString(bytes(source))
+    model = embed_data(open_model(source))
     for index, tensor in reversed(list(enumerate(model.graph.initializer))):
         if tensor.name in names:
             del model.graph.initializer[index]

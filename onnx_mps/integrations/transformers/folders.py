@@ -10,7 +10,7 @@ from typing import Any
 
 from onnx_mps.errors import ModelFileError
 from onnx_mps.importer.files import open_model
-from onnx_mps.importer.protos import stored_tensors
+from onnx_mps.importer.protos import data_locations
 from onnx_mps.text import printable
 
 
@@ -63,8 +63,7 @@ class HubFolder(Folder):
 
     def fetch_model(self, name: str) -> Path:
         path = self.fetch(name)
-        entries = (entry for tensor in stored_tensors(open_model(path).proto) for entry in tensor.external_data)
-        locations = {entry.value for entry in entries if entry.key == "location"}
+        locations = {location.value for location in data_locations(open_model(path).proto)}
         wanted = {posixpath.normpath(posixpath.join(posixpath.dirname(name), location)) for location in locations}
         for data in wanted.intersection(self.names):
             self.fetch(data)

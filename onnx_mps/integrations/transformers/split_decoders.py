@@ -13,8 +13,8 @@ from typing import NamedTuple
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
 from onnx_mps.importer.files import ModelFile
-from onnx_mps.importer.protos import names_read, stored_tensors
-from onnx_mps.importer.tensors import tensor_bytes
+from onnx_mps.importer.protos import names_read
+from onnx_mps.importer.tensors import embed_data
 from onnx_mps.text import unique
 
 SWITCH = "use_cache_branch"
@@ -34,9 +34,7 @@ class Interface(NamedTuple):
 
 def join(first: ModelFile, later: ModelFile) -> ModelProto:
     """One model that runs `later` if its input `use_cache_branch` is true, and `first` if not. Uses both up."""
-    for file in (first, later):
-        _embed_data(file)
-    model, other = first.proto, later.proto.graph
+    model, other = embed_data(first), embed_data(later).graph  # the joined model has no folder for external data
     graph = model.graph
     declared = {info.name: info for info in (*other.input, *graph.input)}
     inputs = [declared[name] for name in dict.fromkeys(Interface.of(graph).inputs + Interface.of(other).inputs)]
@@ -88,15 +86,6 @@ def part(joined: ModelProto, interface: Interface, with_past: bool) -> ModelProt
     graph.output.extend(declared[name] for name in interface.outputs)
     graph.initializer.extend(t for t in (*joined.graph.initializer, *branch.initializer) if t.name in needed)
     return model
-
-
-def _embed_data(file: ModelFile) -> None:
-    """The joined model has no folder in which external data could be found."""
-    for tensor in stored_tensors(file.proto):
-        if tensor.data_location == TensorProto.EXTERNAL:
-            tensor.raw_data = tensor_bytes(tensor, file).numpy().tobytes()
-            tensor.ClearField("external_data")
-            tensor.ClearField("data_location")
 
 
 def _share_weights(graph: GraphProto, other: GraphProto) -> None:
