@@ -15,7 +15,7 @@ from transformers.utils import ModelOutput
 from onnx_mps.errors import InputError
 from onnx_mps.integrations.transformers.configs import Json
 from onnx_mps.integrations.transformers.feeding import Feeder
-from onnx_mps.integrations.transformers.saving import Origin, save_checkpoint, save_folder
+from onnx_mps.integrations.transformers.saving import Origin, save_folder
 from onnx_mps.nn.checkpointing import repeated_blocks, set_checkpointing
 from onnx_mps.nn.module import OnnxModule
 
@@ -143,9 +143,14 @@ class OnnxPreTrainedModel(PreTrainedModel):
         if unknown := checkpoint.keys() - {"state_dict"}:
             raise InputError(f"save_pretrained has no option {unknown.pop()!r}.")
         if is_main_process:
-            save_folder(self, save_directory)
-            if checkpoint:
-                save_checkpoint(checkpoint["state_dict"] or self.state_dict(), save_directory)
+            state = (checkpoint["state_dict"] or self.state_dict()) if checkpoint else None
+            save_folder(self, save_directory, state)
+
+    def onnx_graphs(self) -> dict[str, tuple[nn.Module, Any]]:
+        """The module for each ONNX file of the folder, by the file's name, with example inputs for `save_onnx`."""
+        layout = self.origin.layout
+        parts = {layout.model: self} | ({layout.encoder: self.encoder} if layout.encoder else {})
+        return {name: (part.onnx_module, part.feeder.example(part.device)) for name, part in parts.items()}
 
     def _run(self, given: Mapping[str, Any], *arguments: Any, **options: Any) -> dict[str, Any]:
         """`Feeder.run`, with outputs like `attentions.0` and `attentions.1` gathered in a tuple."""

@@ -17,6 +17,8 @@ from onnx_mps.integrations.transformers.folders import Folder
 from onnx_mps.text import printable
 
 GENAI_CONFIG = "genai_config.json"
+# In config.json: the files that `save_pretrained` wrote, if older ones beside them would otherwise be chosen.
+SAVED_FILES = "onnx_mps_file_names"
 
 _PARTS = re.compile(r"(encoder_model|decoder_model_merged|decoder_with_past_model|decoder_model|model)(.*)\.onnx")
 
@@ -47,6 +49,10 @@ def choose_layout(folder: Folder, file_name: str | Sequence[str] | None = None, 
             "`optimum-cli export onnx` makes them from a model that has only PyTorch weights."
         )
     candidates = list(_candidates(names))
+    if not file_name and (config_name := posixpath.join(subfolder, "config.json")) in folder.names:
+        saved = folder.read_json(config_name).get(SAVED_FILES)
+        if isinstance(saved, list) and all(posixpath.join(subfolder, str(name)) in names for name in saved):
+            file_name = saved
     if file_name:
         wanted = [file_name] if isinstance(file_name, str) else file_name
         return _named(candidates, [_find(folder, names, name, subfolder) for name in wanted])

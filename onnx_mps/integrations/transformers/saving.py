@@ -2,36 +2,46 @@
 
 from __future__ import annotations
 
+import copy
 import fnmatch
 import json
 import os
 import posixpath
-import tempfile
+import re
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import onnx
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from onnx_mps.errors import ModelFileError, SaveError
-from onnx_mps.export import save_onnx
-from onnx_mps.importer.protos import stored_tensors
+from onnx_mps.importer.files import open_model
+from onnx_mps.integrations.folder_writer import FolderWriter, writing_folder
 from onnx_mps.integrations.transformers.configs import CONFIG, GENERATION_CONFIG, Json
 from onnx_mps.integrations.transformers.folders import Folder, HubFolder
-from onnx_mps.integrations.transformers.layouts import GENAI_CONFIG, Layout
+from onnx_mps.integrations.transformers.layouts import GENAI_CONFIG, SAVED_FILES, Layout, choose_layout
 from onnx_mps.integrations.transformers.split_decoders import Interface, part
+from onnx_mps.text import printable
 
 # The files of tokenizers, processors and sentence-transformers' further modules, which runtimes expect.
 _COMPANIONS = (
     "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.spm",
-    "*.tiktoken", "chat_template.*", "*processor_config.json", "normalizer.json", "quant*_config.json",
+    "*.tiktoken", "chat_template.*", "*processor*.json", "normalizer.json", "quant*_config.json",
+    "additional_chat_templates/*", "*feature_extraction.json",
     "modules.json", "*sentence*.json", "*_Pooling/config.json", "*_Dense/*.json", "*_Dense/*.safetensors",
 )  # fmt: skip
 # `Trainer` turns the cache off for training, and other runtimes would then generate without it.
 _NOT_SAVED = ("use_cache", "transformers_version", "_name_or_path", "_from_model_config")
+_CHECKPOINT = "model.safetensors"
+_TORCH_WEIGHTS = (_CHECKPOINT, f"{_CHECKPOINT}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_DECODER = re.compile(r"(.*)(decoder_model_merged|decoder_with_past_model|decoder_model)([^/]*)")
+_FOR_JS, _DATA_COUNTS = "transformers.js_config", "use_external_data_format"
 
 
 class Origin:
@@ -87,69 +97,38 @@ def current_settings(model: Any) -> dict[str, Json]:
     return {name: json.loads(config.to_json_string(use_diff=False)) for name, config in configs.items()}
 
 
-def save_folder(model: Any, directory: str | os.PathLike[str]) -> None:
-    """Everything is written aside first, so a model that cannot be saved leaves the folder as it was."""
-    target, origin = Path(os.path.expanduser(directory)), model.origin
-    try:
-        target.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".onnx_mps-", dir=target) as staging:
-            staged = Path(staging)
-            _write_graphs(model, staged)
-            for name, settings in _json_files(model, staged).items():
-                (staged / name).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
-            for name, content in origin.companions(skipping=target).items():
-                (staged / name).parent.mkdir(exist_ok=True)
-                (staged / name).write_bytes(content)
-            for path in [path for path in staged.rglob("*") if path.is_file()]:
-                destination = target / path.relative_to(staged)
-                destination.parent.mkdir(parents=True, exist_ok=True)
-                path.replace(destination)  # a link, which may lead into the hub's cache, is replaced and not followed
-    except OSError as error:
-        raise SaveError(f"Cannot write to {str(target)!r}: {error.strerror or error}.") from error
+def save_folder(model: Any, directory: str | os.PathLike[str], state: Mapping[str, Tensor] | None = None) -> None:
+    """Write the graphs, configuration and tokenizer, and with `state` the weights that `Trainer` resumes from.
+
+    A model that cannot be saved leaves the folder as it was.
+    """
+    origin, files = model.origin, _json_files(model)
+    forms = _decoder_forms(origin, Path(os.path.expanduser(directory)))
+    with writing_folder(directory, [*origin.layout.files, *forms]) as writer:
+        _refuse_another_models_folder(writer, files, origin.layout.model)
+        for name, (module, example) in model.onnx_graphs().items():
+            writer.write_graph(name, module, example, ".data" if GENAI_CONFIG in files else "_data")
+        if forms:
+            _write_decoder_forms(writer, origin.layout.model, forms)
+        if CONFIG in files:
+            _declare_data_for_js(writer, files[CONFIG])
+            files[CONFIG].pop(SAVED_FILES, None)
+            if GENAI_CONFIG not in files and not _is_default(writer, origin.layout):
+                files[CONFIG][SAVED_FILES] = origin.layout.files
+        for name, settings in files.items():
+            writer.write_json(name, settings)
+        for name, content in origin.companions(skipping=writer.target).items():
+            writer.path(name).write_bytes(content)
+        if state is None and _is_our_checkpoint(writer.target / _CHECKPOINT):
+            state = model.state_dict()  # or training would resume from weights older than the graphs'
+        if state is not None:
+            _write_checkpoint(writer, state)
 
 
-def save_checkpoint(state: Mapping[str, Tensor], directory: str | os.PathLike[str]) -> None:
-    """safetensors takes no tensors that share memory, so each is copied."""
-    copies = {name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in state.items()}
-    save_file(copies, Path(os.path.expanduser(directory)) / "model.safetensors", metadata={"format": "pt"})
-
-
-def _write_graphs(model: Any, staged: Path) -> None:
-    layout, interfaces = model.origin.layout, model.origin.interfaces
-    for name in layout.files:
-        (staged / name).parent.mkdir(parents=True, exist_ok=True)
-    if layout.encoder:
-        _name_data_for_hub(_save_graph(model.encoder, staged / layout.encoder))
-    path = _save_graph(model, staged / layout.model)
-    if GENAI_CONFIG not in model.origin.files:
-        _name_data_for_hub(path)
-    if layout.with_past:
-        joined = onnx.load(path, load_external_data=False)
-        onnx.save(part(joined, interfaces[0], with_past=False), path)
-        onnx.save(part(joined, interfaces[1], with_past=True), staged / layout.with_past)
-
-
-def _save_graph(model: Any, path: Path) -> Path:
-    return save_onnx(model.onnx_module, path, example_inputs=model.feeder.example(model.device))
-
-
-def _name_data_for_hub(path: Path) -> None:
-    """optimum and transformers.js look for the weights of a model over 2 GB in `NAME.onnx_data`."""
-    data = path.with_name(f"{path.name}.data")
-    if not data.exists():
-        return
-    model = onnx.load(path, load_external_data=False)
-    for entry in (entry for tensor in stored_tensors(model) for entry in tensor.external_data):
-        if entry.key == "location":
-            entry.value = f"{path.name}_data"
-    onnx.save(model, path)
-    data.rename(path.with_name(f"{path.name}_data"))
-
-
-def _json_files(model: Any, staged: Path) -> dict[str, Json]:
+def _json_files(model: Any) -> dict[str, Json]:
     """The folder's own files with the user's changes. Written afresh, they would suit only this transformers."""
     origin = model.origin
-    files = json.loads(json.dumps(origin.files))
+    files = copy.deepcopy(origin.files)
     for name, settings in current_settings(model).items():
         changes = {
             key: value
@@ -168,8 +147,121 @@ def _json_files(model: Any, staged: Path) -> dict[str, Json]:
                     section[key] = value
     if GENAI_CONFIG in files:
         files[GENAI_CONFIG]["model"]["decoder"]["filename"] = origin.layout.model
-    if (for_js := files.get(CONFIG, {}).get("transformers.js_config")) is not None:
-        for_js["use_external_data_format"] = {
-            data.name.removesuffix("_data"): 1 for data in staged.rglob("*.onnx_data")
-        }
     return files
+
+
+# What the folder already holds
+
+
+def _old_config(writer: FolderWriter) -> Json:
+    try:
+        return Folder(writer.target).read_json(CONFIG)
+    except ModelFileError:  # there is none, or none that anything could read
+        return {}
+
+
+def _refuse_another_models_folder(writer: FolderWriter, files: Mapping[str, Json], graph: str) -> None:
+    """Refuse to take another model's configuration from it, or to leave one that would be read in place of ours."""
+    ours, theirs = files.get(CONFIG, {}).get("model_type"), _old_config(writer).get("model_type")
+    above = [parent.as_posix() for parent in Path(graph).parents][:-1]
+    nearer = {GENAI_CONFIG, *(f"{parent}/{name}" for parent in above for name in (CONFIG, GENAI_CONFIG))}
+    if ours and theirs and ours != theirs:
+        problem = f"holds a model of the type {printable(str(theirs))!r}, whose {CONFIG} would be lost"
+    elif read_first := nearer.intersection(writer.old_names) - files.keys():
+        problem = f"holds {min(read_first)!r}, which would be read in place of this model's configuration"
+    else:
+        return
+    raise SaveError(f"{str(writer.target)!r} {problem}. Save to another folder. Nothing was changed.")
+
+
+def _is_default(writer: FolderWriter, layout: Layout) -> bool:
+    """Whether the new graphs are those that the usual rules choose, among the old ones."""
+    folder = Folder(writer.staged)
+    folder.names = sorted({name for name in folder.names + writer.old_names if name.endswith(".onnx")})
+    try:
+        return choose_layout(folder) == layout
+    except ModelFileError:
+        return False
+
+
+def _declare_data_for_js(writer: FolderWriter, config: Json) -> None:
+    """Tell transformers.js how many data files to fetch for each new graph, and keep what it knew of the others."""
+    old = _old_config(writer)
+    if _FOR_JS not in config and _FOR_JS not in old:
+        return
+    for_js = config.setdefault(_FOR_JS, old.get(_FOR_JS))
+    counts = old.get(_FOR_JS, for_js).get(_DATA_COUNTS, {})
+    if not isinstance(counts, dict):  # one answer for every graph
+        counts = {posixpath.basename(name): counts for name in writer.old_names if name.endswith(".onnx") and counts}
+    for graph in writer.staged.rglob("*.onnx"):
+        has_data = graph.with_name(f"{graph.name}_data").exists()
+        # A key such as "model" stands for each variant that has no key of its own.
+        if has_data or any(graph.name.startswith(key) for key in counts):
+            counts[graph.name] = int(has_data)
+    if counts or _DATA_COUNTS in for_js:
+        for_js[_DATA_COUNTS] = counts
+
+
+# A decoder as one merged file, and as two
+
+
+def _decoder_forms(origin: Origin, target: Path) -> dict[str, Interface | None]:
+    """The files to cut out of the merged decoder, with their inputs and outputs. None stands for the whole of it.
+
+    optimum exports both forms of a decoder into one folder, and its runtime chooses. So neither may stay old.
+    """
+    layout = origin.layout
+    forms: dict[str, Interface | None] = dict(zip((layout.model, str(layout.with_past)), origin.interfaces))
+    match = _DECODER.fullmatch(layout.model)
+    if match and forms and (target / (merged := f"{match[1]}decoder_model_merged{match[3]}")).is_file():
+        forms[merged] = None
+    elif match and match[2] == "decoder_model_merged":
+        for name in (f"{match[1]}{stem}{match[3]}" for stem in ("decoder_model", "decoder_with_past_model")):
+            with suppress(ModelFileError):  # there is no such file, or it is no model
+                forms[name] = Interface.of(open_model(target / name).proto.graph)
+    return forms
+
+
+def _write_decoder_forms(writer: FolderWriter, written: str, forms: Mapping[str, Interface | None]) -> None:
+    merged = onnx.load(writer.path(written), load_external_data=False)
+    ports = Interface.of(merged.graph)
+    for name, wanted in forms.items():
+        if wanted and not (set(wanted.inputs) <= set(ports.inputs) and set(wanted.outputs) <= set(ports.outputs)):
+            raise SaveError(
+                f"{str(writer.target / name)!r} is another export's decoder, and could be opened in place of "
+                f"{written!r}. Move it away, or save to another folder. Nothing was changed."
+            )
+        onnx.save(
+            part(merged, wanted, with_past="with_past" in Path(name).name) if wanted else merged, writer.path(name)
+        )
+
+
+# The weights from which Trainer resumes
+
+
+def _is_our_checkpoint(path: Path) -> bool:
+    try:
+        with safe_open(path, "pt") as file:
+            # The releases before this mark had keys that no original model has.
+            return "onnx_mps" in (file.metadata() or {}) or any("onnx_module." in key for key in file.keys())  # noqa: SIM118
+    except (OSError, SafetensorError):
+        return False
+
+
+def _write_checkpoint(writer: FolderWriter, state: Mapping[str, Tensor]) -> None:
+    """Write `model.safetensors`, unless it would replace or hide the PyTorch weights of the original."""
+    theirs = [name for name in _TORCH_WEIGHTS if name in writer.old_names]
+    is_trainers = re.fullmatch(r"checkpoint-\d+", writer.target.name)  # it replaces all files of an earlier run there
+    if theirs and not is_trainers and not _is_our_checkpoint(writer.target / _CHECKPOINT):
+        warnings.warn(
+            f"The model is saved as ONNX in {str(writer.target)!r}. {theirs[0]!r} there is not ours to replace, and "
+            "keeps its old weights.",
+            stacklevel=4,
+        )
+        return
+    # safetensors takes no tensors that share memory, so each is copied.
+    copies = {name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in state.items()}
+    try:
+        save_file(copies, writer.path(_CHECKPOINT), metadata={"format": "pt", "onnx_mps": "checkpoint"})
+    except SafetensorError as error:
+        raise SaveError(f"Cannot write {_CHECKPOINT} to {str(writer.target)!r}: {error}.") from error
