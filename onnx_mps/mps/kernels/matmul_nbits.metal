@@ -16,6 +16,7 @@ constant constexpr uint FLOAT_ZEROS = 2;
 struct Matrix {
   uint features;
   uint chunks;  // that a row of x fills
+  uint stored_chunks;  // that a row of codes takes, with any padding
   uint blocks;
   uint chunks_per_block_log2;
   uint zero_kind;
@@ -66,7 +67,7 @@ inline void accumulate(
     float scale[FEATURES];
     for (uint f = 0; f < FEATURES; ++f) {
       const uint first_block = features[f] * m.blocks;
-      const uint at = (first_block << m.chunks_per_block_log2) + chunk;
+      const uint at = features[f] * m.stored_chunks + chunk;
       for (uint w = 0; w < BITS / 2; ++w) words[f][w] = ((device const Chunk<BITS>*)codes)[at].words[w];
       scale[f] = scale_at(scales, first_block + block, m.has_wide_scales);
     }
@@ -96,6 +97,26 @@ inline void accumulate(
   }
 }
 
+inline void accumulate_any(
+    thread float* sums,
+    long bits,
+    device const vec<T, 4>* row,
+    device const void* codes,
+    device const void* scales,
+    device const void* zeros,
+    uint first_feature,
+    uint lane,
+    Matrix m) {
+  for (uint f = 0; f < FEATURES; ++f) sums[f] = 0.0f;
+  if (bits == 4) {
+    accumulate<4>(sums, row, codes, scales, zeros, first_feature, lane, m);
+  } else if (bits == 8) {
+    accumulate<8>(sums, row, codes, scales, zeros, first_feature, lane, m);
+  } else {
+    accumulate<2>(sums, row, codes, scales, zeros, first_feature, lane, m);
+  }
+}
+
 // The grid is (LANES for every FEATURES features, rounded up to whole threadgroups; rows).
 kernel void matmul_nbits(
     device T* out [[buffer(0)]],
@@ -112,6 +133,7 @@ kernel void matmul_nbits(
   m.chunks = uint(sizes[1]);
   m.blocks = uint(sizes[2]);
   m.chunks_per_block_log2 = uint(sizes[3]);
+  m.stored_chunks = m.blocks << m.chunks_per_block_log2;
   m.zero_kind = uint(sizes[4]);
   m.has_wide_scales = sizes[5] != 0;
   const long bits = sizes[6];
@@ -120,14 +142,7 @@ kernel void matmul_nbits(
   device const vec<T, 4>* row = (device const vec<T, 4>*)(x + position.y * m.chunks * CHUNK);
 
   float sums[FEATURES];
-  for (uint f = 0; f < FEATURES; ++f) sums[f] = 0.0f;
-  if (bits == 4) {
-    accumulate<4>(sums, row, codes, scales, zeros, first_feature, lane, m);
-  } else if (bits == 8) {
-    accumulate<8>(sums, row, codes, scales, zeros, first_feature, lane, m);
-  } else {
-    accumulate<2>(sums, row, codes, scales, zeros, first_feature, lane, m);
-  }
+  accumulate_any(sums, bits, row, codes, scales, zeros, first_feature, lane, m);
 
   for (uint f = 0; f < FEATURES; ++f) {
     const float sum = simd_sum(sums[f]);

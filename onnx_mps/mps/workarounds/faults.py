@@ -66,6 +66,8 @@ EMPTY_PRODUCT = Fault(
     "matrix products and convolutions refuse empty tensors", "matmul.py", (188808,))
 LONG_PRODUCT = Fault(
     "a matrix product that sums 32767 terms or more is wrong on M1 and M2", "matmul.py", (195163,))
+NO_GROUPED_PRODUCT = Fault(
+    "there is no grouped matrix product", "matmul.py", fixed_in_torch=(2, 15))
 BATCHED_LINEAR = Fault(
     "a linear layer is wrong on some Macs above rank 2", "matmul.py", (180776, 189495, 192934))
 BATCH_NORM = Fault(

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnx_mps.mps.workarounds.faults import NO_GROUPED_PRODUCT
+
 # On M1 and M2 a product that sums this many terms is silently wrong.
 LONG_SUM = 32767
 # torch itself reroutes 2-D products that sum more terms than this.
@@ -49,6 +51,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             return F.linear(x, weight, bias)
     product = matmul(x, weight.t())
     return product if bias is None else product + bias.to(product.dtype)
+
+
+def has_grouped_product(x: Tensor, features: int, columns: int) -> bool:
+    """Whether `F.grouped_mm` can multiply the rows of `x` with matrices of this size without a wait.
+
+    It wants rows of whole 16-byte words. CUDA has a kernel for bfloat16 alone, and the CPU has nothing to wait for.
+    """
+    has_kernel = not NO_GROUPED_PRODUCT.present if x.is_mps else x.is_cuda and x.dtype is torch.bfloat16
+    return has_kernel and all(size * x.element_size() % 16 == 0 for size in (features, columns))
 
 
 def _gradient_is_wrong(length: int, a: Tensor, b: Tensor) -> bool:
