@@ -92,4 +92,7 @@ def build_module(
     tie_embeddings(module, kept, file.proto)
     add_second_names(module, tree)
     make_buffers(module, [path for path, binding in kept.bindings if binding.site in buffers])
+    if options.trainable and any(weight.dtype == torch.float16 for weight in module.parameters()):
+        # Adam's epsilon is zero in float16, so its first step would give NaN.
+        module._apply(lambda tensor: tensor.float() if tensor.dtype == torch.float16 else tensor)
     return module

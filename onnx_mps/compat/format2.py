@@ -9,8 +9,15 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from onnx_mps.analysis.roles.convention import conventional_role
+from onnx_mps.analysis.roles.uses import reads_of
+from onnx_mps.compat.edits import share_copies
 from onnx_mps.compat.inventory import Inventory, file_of_module, grouped, layer_origins
 from onnx_mps.compat.keys import KeyMap
+from onnx_mps.importer.ties import FRESH
+from onnx_mps.ir import Graph
+from onnx_mps.ir.data import Provenance
+from onnx_mps.ir.names import is_folded_result
 from onnx_mps.nn.kept import KeptGraph
 from onnx_mps.nn.module import OnnxModule
 
@@ -30,11 +37,22 @@ class Format2Keys(KeyMap):
     def __init__(self, module: OnnxModule) -> None:
         kept, file = module.onnx_source, file_of_module(module)
         then = replace(kept, options=replace(kept.options, format=2))
-        tree = then.lower(file, then.graph(file))
+        today = Inventory.of(kept)
+        share_copies(file, today, FRESH)
+        graph = then.graph(file)
+        _fix_folded_results(graph)
+        tree = then.lower(file, graph)
         layers = {path: entry.layer.kind.__name__ for path, entry in tree.root.walk() if entry.layer}
         old = Inventory(grouped(tree.bindings), layers, layer_origins(then))
-        today = Inventory.of(kept)
         super().__init__(module, old, today)
         # A layer that is new, such as a restored BatchNorm, keeps what it has.
         filled = {path.rpartition(".")[0] for path in self.weights}
         self.added |= today.layers.keys() - self.layers.keys() - filled - old.layers.keys()
+
+
+def _fix_folded_results(graph: Graph) -> None:
+    """Format 2 took what a simplifier had folded into a Constant node for a constant, unless a layer read it."""
+    for leaf in graph.leaves():
+        data = leaf.data
+        if data and not leaf.is_constant and data.provenance is Provenance.LITERAL and is_folded_result(leaf.name):
+            data.role = conventional_role(data, list(reads_of(leaf)))

@@ -15,7 +15,7 @@ from onnx_mps.importer.exporters import ExportRecord
 from onnx_mps.importer.module_paths import complete_module_paths
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.data import Provenance
-from onnx_mps.ir.names import FOLDED, is_generated
+from onnx_mps.ir.names import FOLDED, dotted_path, is_generated
 from onnx_mps.ir.quantizers import float_name
 
 _MERGED = re.compile(r"_merged(_\d+)+$")  # optimum's mark on a weight that both branches of a merged decoder read
@@ -35,6 +35,8 @@ def restore_names(graph: Graph, model: ModelProto) -> None:
             continue
         if record.is_changed(value.name, len(data.shape)) or (offsets_norms and re.search(r"norm\.weight$", data.name)):
             data.name += FOLDED
+        elif data.provenance is Provenance.LITERAL and data.name.endswith("/Gather_output_0"):
+            data.name = f"{dotted_path(data.name.rpartition('/')[0])}.weight{FOLDED}"  # rows of a table, looked up
         elif _FOLDED_SCALE.fullmatch(data.name) and (scope := _scope_of_changed_scale(value)):
             data.name = f"{scope}.weight{FOLDED}"
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from onnx_mps.importer.exporters import ExportRecord, mark_as_constant, scope_of
 from onnx_mps.importer.files import ModelFile
@@ -23,6 +23,17 @@ from onnx_mps.text import unique
 
 # Starts the `doc_string` of a tensor that modules of format 1 did not tell from its source.
 COPY_OF = "onnx_mps: a copy of "
+# Likewise, of a tensor that modules of format 2 did not tell from its source either.
+FRESH = "onnx_mps: a fresh weight, stored once with "
+_LAYER_STATE = re.compile(r"(weight|bias|gamma|beta|running_mean|running_var)$|ReadVariableOp")
+# By operator, the names of the inputs from the second on that a layer may start with all values equal.
+_FRESH_SLOTS = {
+    "Add": ("bias",), "Mul": ("weight",), "PRelu": ("weight",),
+    **dict.fromkeys(("Conv", "ConvTranspose", "Gemm"), ("weight", "bias")),
+    **dict.fromkeys(("LayerNormalization", "GroupNormalization", "InstanceNormalization"), ("weight", "bias")),
+    **dict.fromkeys(("RMSNormalization", "SimplifiedLayerNormalization"), ("weight",)),
+    "BatchNormalization": ("weight", "bias", "running_mean", "running_var"),
+}  # fmt: skip
 
 
 def restore_ties(file: ModelFile) -> None:
@@ -35,6 +46,13 @@ def restore_ties(file: ModelFile) -> None:
         if ties.is_untouched:
             ties.part_identities()
         ties.part_remaining_identities()
+        if not ties.is_untouched or _was_optimized(file.proto):
+            ties.part_fresh_weights()
+
+
+def _was_optimized(model: ModelProto) -> bool:
+    """Whether a TorchScript export has the types that simplifiers add, or onnxruntime's long list of opsets."""
+    return bool(model.graph.value_info) or any(entry.domain == "ai.onnx.training" for entry in model.opset_import)
 
 
 class _Ties:
@@ -92,6 +110,27 @@ class _Ties:
             for index, node in reversed(list(enumerate(graph.node))):
                 if self._is_second_name(node) and node.output[0] not in read:
                     del graph.node[index]
+
+    def part_fresh_weights(self) -> None:
+        """Give each module its own copy of the ones or zeros that an optimiser has stored once for all of them.
+
+        Nothing shows any more that they were several, but new layers are far more common than tied constants.
+        """
+        listed = {value.name for value in self.graph.input}
+        for name in [name for name in self.weights if len(self.readers[name]) > 1 and name not in listed]:
+            slots = [(node, position) for node, position in self.readers[name] if node.input[position] == name]
+            scopes = {scope_of(node) for node, _ in slots}
+            places = [(_first_call(scope_of(node), scopes), _fresh_slot(node, position)) for node, position in slots]
+            owners = [place for place in dict.fromkeys(places) if all(place)]
+            if len(owners) < 2 or not _LAYER_STATE.search(name) or not self._is_uniform(name):
+                continue
+            first = next((place for place in owners if f".{name}".endswith(f".{'.'.join(place)}")), owners[0])
+            copies = {}
+            for place in (place for place in owners if place != first):
+                copy = self._copy(name, unique(".".join(place), self.names.__contains__))
+                copy.doc_string, copies[place] = FRESH + name, copy.name
+            for (node, position), place in zip(slots, places):
+                node.input[position] = copies.get(place, name)
 
     def _is_second_name(self, node: NodeProto) -> bool:
         is_identity = node.op_type == "Identity" and re.fullmatch(r"Identity_\d+", node.name)
@@ -171,3 +210,16 @@ class _Ties:
 
     def _remove(self, name: str) -> None:
         self.graph.initializer.remove(self.weights.pop(name))
+
+
+def _fresh_slot(node: NodeProto, position: int) -> str:
+    """The attribute by which a layer would hold this input, or nothing."""
+    slots = _FRESH_SLOTS.get(node.op_type, ())
+    index = 0 if node.op_type in ("Add", "Mul") else position - 1
+    return slots[index] if 0 <= index < len(slots) else ""
+
+
+def _first_call(scope: str, scopes: set[str]) -> str:
+    """The scope among `scopes` of which this one is a later call, as `block_1.norm` is of `block.norm`, or itself."""
+    earlier = (scope[: number.start()] + scope[number.end() :] for number in re.finditer(r"_\d+(?![^.])", scope))
+    return next((_first_call(each, scopes) for each in earlier if each in scopes), scope)

@@ -46,7 +46,11 @@ def to_numpy(value: Any, onnx_type: int | None = None) -> Any:
     """Any ONNX value: sequences stay lists; strings, maps and empty optionals are already plain."""
     if isinstance(value, list):
         return [to_numpy(item, onnx_type) for item in value]
-    return to_array(value, onnx_type) if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor):
+        return value
+    # A trainable module computes a float16 file in float32.
+    is_widened = onnx_type == TensorProto.FLOAT16 and value.dtype == torch.float32
+    return to_array(value.half() if is_widened else value, onnx_type)
 
 
 def from_numpy(value: Any) -> Any:

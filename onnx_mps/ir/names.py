@@ -17,6 +17,11 @@ def is_generated(name: str) -> bool:
     return bool(_GENERATED.search(name))
 
 
+def is_folded_result(name: str) -> bool:
+    """Whether a stored tensor has the name of an operator's result, which a simplifier has computed ahead."""
+    return bool(re.search(r"/(?!Constant)[A-Z][A-Za-z]*(_\d+)?_output_\d+$", name))
+
+
 @lru_cache(maxsize=1024)
 def dotted_path(slashed: str) -> str:
     """`/layer1/layer1.0/conv1` is `layer1.0.conv1`: the TorchScript exporter repeats a container's name."""

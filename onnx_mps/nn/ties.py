@@ -5,14 +5,19 @@ Each of those two layers stays bound to its own tensor of the file, so they can 
 
 from __future__ import annotations
 
+import gc
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import torch
 from onnx import ModelProto
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
+from onnx_mps.errors import OnnxMpsError
 from onnx_mps.importer.exporters import ExportRecord
 from onnx_mps.lowering.tree import Tree, is_under
 
@@ -23,7 +28,10 @@ SECOND_NAMES = "_onnx_second_names"  # an attribute of a module: the weights tha
 
 
 def tie_embeddings(module: nn.Module, kept: KeptGraph, model: ModelProto) -> None:
-    """Only where the values are equal bit for bit, and the exporter has not recorded which parameters were one."""
+    """Make one Parameter of an embedding and an output matrix that are equal bit for bit.
+
+    Where the exporter has recorded which parameters were one, that record stands.
+    """
     layers = [] if ExportRecord(model).is_parameter else [module.get_submodule(path) for path in kept.layers]
     tables = [layer.weight for layer in layers if type(layer) is nn.Embedding]
     for layer in layers if tables else ():
@@ -58,7 +66,10 @@ def add_second_names(module: nn.Module, tree: Tree) -> None:
 
 
 def untie_where_different(module: nn.Module, kept: KeptGraph, state: Mapping[str, Any], prefix: str) -> None:
-    """Before `state` is loaded. One tensor cannot take two values, and torch would keep the last without a word."""
+    """End each tie whose two weights differ in `state`, which is about to be loaded.
+
+    One tensor cannot take two values, and torch would keep the last without a word.
+    """
     sites = {path: binding.site for path, binding in kept.bindings}
     holders = defaultdict(list)
     for path, layer in module.named_modules(remove_duplicate=False):
@@ -69,9 +80,37 @@ def untie_where_different(module: nn.Module, kept: KeptGraph, state: Mapping[str
         if weight is not None and isinstance(given, Tensor) and site is not None:
             holders[id(weight)].append((layer, site, given))
     for (_, first_site, first), *others in holders.values():
-        own: dict[int, nn.Parameter] = {}
+        leaving = defaultdict(list)
         for layer, site, given in others:
             if site != first_site and not given.is_meta and not torch.equal(given, first.to(given)):
-                weight = layer._parameters["weight"]
-                assert weight is not None
-                layer.weight = own.setdefault(site, nn.Parameter(weight.detach().clone(), weight.requires_grad))
+                leaving[site].append(layer)
+        for layers in leaving.values():
+            _untie(module, layers)
+
+
+def _untie(module: nn.Module, layers: list[Any]) -> None:
+    """Give the layers a copy of their weight, which every optimizer that trains the weight now trains too."""
+    tied = layers[0].weight
+    # Nothing leads from a Parameter to those who hold it, so they are looked for among all objects.
+    trainers = [each for each in gc.get_objects() if issubclass(type(each), Optimizer | DistributedDataParallel)]
+    if any(isinstance(each, nn.Module) and _holds(each.parameters(), tied) for each in trainers):
+        raise OnnxMpsError(
+            "This state_dict has different values for an embedding and an output matrix that are now one Parameter, "
+            "and DistributedDataParallel cannot take on a new one. Load the state before you wrap the model."
+        )
+    own = nn.Parameter(tied.detach().clone(), tied.requires_grad)
+    for layer in layers:
+        layer.weight = own
+    earlier = {id(weight) for weight in takewhile(lambda weight: weight is not own, module.parameters())}
+    for group in (group for each in trainers if isinstance(each, Optimizer) for group in each.param_groups):
+        if _holds(group["params"], tied) and not _holds(group["params"], own):
+            # In the module's order, because an optimizer's own state_dict goes by position.
+            index = 1 + max(index for index, weight in enumerate(group["params"]) if id(weight) in earlier)
+            group["params"].insert(index, own)
+            if "param_names" in group:
+                path = next(path for path, weight in module.named_parameters() if weight is own)
+                group["param_names"].insert(index, path)
+
+
+def _holds(weights: Iterable[Tensor], wanted: Tensor) -> bool:
+    return any(weight is wanted for weight in weights)

@@ -110,7 +110,7 @@ def test_intermediates_can_be_returned(device):
 )
 def test_half_precision_squares_do_not_overflow(text, device):
     feeds = {"x": (random(3, 6) * 2000).astype(np.float16)}
-    module = onnx_mps.load(norm_model(text, feeds, dtype=np.float16), optimize=False).to(device)
+    module = onnx_mps.load(norm_model(text, feeds, dtype=np.float16), trainable=False, optimize=False).to(device)
     exact = module.norm.forward(torch.from_numpy(feeds["x"]).to(device)).detach().cpu()
     assert exact.isfinite().all() and exact.abs().max() > 0.5
     np.testing.assert_array_equal(module.run_numpy(feeds)[0], exact.numpy())

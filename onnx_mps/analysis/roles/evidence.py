@@ -11,11 +11,13 @@ from onnx import TensorProto
 from onnx_mps.analysis.kinds import FLOATS, HALVES
 from onnx_mps.analysis.roles import convention, uses, values
 from onnx_mps.analysis.roles.uses import ARITHMETIC, PRODUCTS, Read
-from onnx_mps.ir import Data, Role, Value
+from onnx_mps.ir import Data, Node, Role, Value
 from onnx_mps.ir.data import Provenance
+from onnx_mps.ir.names import is_folded_result
 
 _MEAN = re.compile(r"(?i)(?<![a-z])(means?|avg)$")
 _DEVIATION = re.compile(r"(?i)(?<!log_)(?<![a-z])(stds?|stddev|var|variance)$")
+_INVERSE_DEVIATION = re.compile(r"(?i)(?<![a-z])(i|r|inv_?|inverse_)(stds?|stddev|var|sigma)$|std_inv$")
 _NEVER_FRESH = re.compile(r"(?i)(?<![a-z])(mask|eps|epsilon|buffer|window|grid|inv_freq)$")
 _PREPROCESSING = {"Cast", "Transpose", "Identity", "Flatten", "Reshape", "Resize", "Slice", "Gather", *ARITHMETIC}
 _SMALLEST_TRANSFORM, _LARGEST_POSITION_TABLE = 256, 1 << 22
@@ -47,10 +49,18 @@ class Evidence:
             return role
         if data.provenance is Provenance.PARAMETER:
             return Role.LEARNED
-        if role is Role.LEARNED:
-            # A buffer and not a constant, so that it stays in the state_dict.
-            return Role.FROZEN if self._is_posing_as_weight() else role
-        return Role.LEARNED if self._may_be_learned() and not self._is_fixed() else role
+        if role is Role.CONSTANT and (not self._may_be_learned() or self._is_fixed()):
+            return role
+        # A buffer and not a constant, so that it stays in the state_dict.
+        is_buffer = (role is Role.LEARNED and self._is_posing_as_weight()) or self._describes_data()
+        return Role.FROZEN if is_buffer else Role.LEARNED
+
+    def _describes_data(self) -> bool:
+        """Whether the tensor holds prior boxes, or statistics by which the input is scaled and shifted."""
+        if convention.is_named_as_weight(self.data) or any(read.is_weight for read in self.reads):
+            return False
+        is_statistic = all(self._is_inverse_deviation(read) or self._is_negated_mean(read) for read in self.reads)
+        return is_statistic or values.is_grid(self.array)
 
     def _is_posing_as_weight(self) -> bool:
         if self._is_logits_offset():
@@ -84,7 +94,7 @@ class Evidence:
         data = self.data
         if self.is_attribute:
             return True
-        if data.provenance is Provenance.LITERAL:
+        if data.provenance is Provenance.LITERAL and not is_folded_result(data.name):
             return False
         if data.size == 1 and any(self._is_lone_bias(read) for read in self.reads):
             return bool(data.shape) or not values.is_typed(self.array)
@@ -135,6 +145,38 @@ class Evidence:
         if kind == "Add":
             return abs(float(self.array.mean())) > 10  # a mean of pixels, negated
         return is_second and (kind == "Sub" or (kind == "Div" and bool((self.array > 0).all())))
+
+    def _is_inverse_deviation(self, read: Read) -> bool:
+        """Whether the tensor is the `s` of `(x - mean) * s` or `x * s - mean`, before any layer."""
+        if read.node.kind != "Mul" or not _is_spread(self.data) or not all(map(uses.precedes_layers, read.others)):
+            return False
+        before, after = read.others[0].producer, read.node.output.only_user
+        is_centred = before and before.kind in ("Add", "Sub") and _stored_vector(before)
+        is_centred_next = after and after.kind == "Sub" and _stored_vector(after)
+        return bool(_INVERSE_DEVIATION.search(self.word) or is_centred or (is_centred_next and _meets_input(read)))
+
+    def _is_negated_mean(self, read: Read) -> bool:
+        """Whether the tensor is the negated mean `m` of `(x + m) * s` or `x * s + m`, before any layer."""
+        if read.node.kind != "Add" or values.is_uniform(self.array) or not _meets_input(read):
+            return False
+        scalings = [node for node in (read.others[0].producer, read.node.output.only_user) if node]
+        scales = [_stored_vector(node) for node in scalings if node.kind in ("Mul", "Div")]
+        return any(scale and _is_spread(scale) and not convention.is_named_as_weight(scale) for scale in scales)
+
+
+def _stored_vector(node: Node) -> Data | None:
+    """The node's stored operand of several elements, also where it is reshaped on its way."""
+    for value in node.present_inputs:
+        while value.producer and value.producer.kind in ("Reshape", "Unsqueeze", "Cast"):
+            value = value.producer.present_inputs[0]
+        if value.data and value.data.size > 1:
+            return value.data
+    return None
+
+
+def _is_spread(data: Data) -> bool:
+    """Whether the values could be deviations or their inverses: all positive, and not all equal."""
+    return bool((data.array > 0).all()) and not values.is_uniform(data.array)
 
 
 def _meets_input(read: Read) -> bool:

@@ -69,6 +69,19 @@ def is_repetitive(array: np.ndarray) -> bool:
     return not is_uniform(array) and (2 * len(np.unique(first)) <= len(first) or bool((array * 32 % 1 == 0).all()))
 
 
+def is_grid(array: np.ndarray) -> bool:
+    """Whether the rows are points or boxes laid out over an image, so that each coordinate recurs."""
+    array = array.squeeze()
+    if array.ndim < 2 or array.size < 16 or is_uniform(array):
+        return False
+    coordinates = array.reshape(-1, array.shape[-1]).T if array.shape[-1] <= 4 else array.reshape(len(array), -1)
+    if len(coordinates) > 4:
+        return False
+    # A long tensor in half precision repeats its values by chance, but not among its first few.
+    repeats_early = any(2 * len(np.unique(each[:64])) <= len(each[:64]) for each in coordinates)
+    return repeats_early and all(2 * len(np.unique(each)) <= len(each) for each in coordinates)
+
+
 def is_typed(array: np.ndarray) -> bool:
     """Whether a person could have written each number: 0.485, 1 / 255, sqrt(2 / pi)."""
     return array.size <= 64 and all(map(_is_typed, np.abs(array).ravel().tolist()))

@@ -13,9 +13,8 @@ from onnx_mps.compat.format1.roles import assign_roles
 from onnx_mps.importer.converters import restore_converted
 from onnx_mps.importer.files import ModelFile, Region
 from onnx_mps.importer.importer import import_graph
-from onnx_mps.importer.protos import all_nodes, stored_tensors
+from onnx_mps.importer.protos import stored_tensors
 from onnx_mps.importer.tensors import byte_count, tensor_data
-from onnx_mps.importer.ties import COPY_OF
 from onnx_mps.importer.unfolding import UNFOLDED
 from onnx_mps.ir import Graph
 from onnx_mps.lowering.lower import lower
@@ -37,17 +36,6 @@ def replayed(file: ModelFile, options: Options, converted: dict[str, Any]) -> Gr
         node.stack = ()  # there were no blocks to hold a rewrite back
     run_format1_passes(graph, optimize=options.optimize, trainable=options.trainable)
     return graph
-
-
-def share_copies(file: ModelFile) -> dict[int, int]:
-    """Takes back the copies that format 1 did not make. Returns the site of each one's source, by its own."""
-    initializers = file.proto.graph.initializer
-    sites = {tensor.name: site for site, tensor in enumerate(initializers)}
-    marked = {t.name: t.doc_string.removeprefix(COPY_OF) for t in initializers if t.doc_string.startswith(COPY_OF)}
-    sources = {copy: source for copy, source in marked.items() if source in sites}
-    for node in all_nodes(file.proto) if sources else ():
-        node.input[:] = [sources.get(name, name) for name in node.input]
-    return {sites[copy]: sites[source] for copy, source in sources.items()}
 
 
 def fold_again(file: ModelFile) -> dict[int, tuple[int, ...]]:

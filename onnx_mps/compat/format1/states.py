@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onnx_mps.compat.edits import share_copies
 from onnx_mps.compat.format1.names import inventory_of
-from onnx_mps.compat.format1.replay import fold_again, replayed, share_copies
+from onnx_mps.compat.format1.replay import fold_again, replayed
 from onnx_mps.compat.inventory import Inventory, file_of_module
 from onnx_mps.compat.keys import KeyMap, State, shape_of
+from onnx_mps.importer.ties import COPY_OF, FRESH
 from onnx_mps.importer.unfolding import INDEX, TABLE
 from onnx_mps.ir.names import FOLDED
 from onnx_mps.nn.module import OnnxModule
@@ -26,9 +28,8 @@ class Format1Keys(KeyMap):
     def __init__(self, module: OnnxModule) -> None:
         kept = module.onnx_source
         today, file = Inventory.of(kept), file_of_module(module)
-        sources, folded = share_copies(file), fold_again(file)
-        for bindings in today.bindings.values():
-            bindings[:] = [binding._replace(site=sources.get(binding.site, binding.site)) for binding in bindings]
+        share_copies(file, today, FRESH, COPY_OF)
+        folded = fold_again(file)
         super().__init__(module, inventory_of(replayed(file, kept.options, kept.converted)), today)
         self.folded = {path: folded[new.site] for path, ((new, _, _), *_) in self.weights.items() if new.site in folded}
 
