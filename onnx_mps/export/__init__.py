@@ -7,9 +7,11 @@ Each kind may hold the other, so the two builders call each other through `_buil
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from onnx_mps.export.editing.build import build_loaded
 from onnx_mps.export.pieces import Piece, Request
 from onnx_mps.export.refusal import ask_for_example, label
 from onnx_mps.export.tracing.build import build_own
+from onnx_mps.export.trial import input_ports, try_file
 from onnx_mps.export.unwrapping import chain_loaded_from, loaded_from, unwrapped
 from onnx_mps.export.writing.draft import Draft
 from onnx_mps.export.writing.files import check_target, write_model
@@ -45,7 +48,8 @@ def save_onnx(
         DistributedDataParallel or torch.compile. The loaded parts keep their nodes, with their current weights.
     path: past 2 GB the weights go into a new data file beside it.
     example_inputs: the inputs of one call: a tensor, a tuple of arguments, or a dict of them by name. They are needed
-        where there is new code to export, such as a head of several layers.
+        where there is new code to export, such as a head of several layers. An edited file is tried on them, or else
+        on made-up inputs.
     dynamic_batch: open the batch axis of a model that was exported for one batch size.
     overwrite: replace a file that is already at `path`.
 
@@ -58,8 +62,7 @@ def save_onnx(
     with _own_context():
         refuse_unsavable(module)
         example = None if example_inputs is None else Call.of(example_inputs)
-        model = _build(Request(module, example, dynamic_batch=dynamic_batch)).model
-        write_model(Draft.of(model), target, overwrite)
+        _save(Request(module, example, dynamic_batch=dynamic_batch), target, overwrite)
     return target
 
 
@@ -68,6 +71,17 @@ def current_model(module: nn.Module) -> Draft:
     with _own_context():
         refuse_missing_values(module)
         return Draft.of(_build(Request(module, None, replaces=False)).model)
+
+
+def _save(request: Request, target: Path, overwrite: bool) -> None:
+    piece = _build(request)
+    if not piece.is_edited:
+        write_model(Draft.of(piece.model), target, overwrite)
+        return
+    ports, draft = input_ports(piece.model.graph), Draft.of(piece.model)
+    write_model(draft, target, overwrite, partial(try_file, request, ports, draft.skeleton))
+    if request.example:
+        gc.collect()  # PyTorch's exporter leaves cycles that hold the module
 
 
 def _build(request: Request) -> Piece:

@@ -6,15 +6,18 @@ from collections.abc import Iterator
 
 import torch
 from torch import nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from onnx_mps.export.refusal import label, refuse_any
 from onnx_mps.export.unwrapping import WEIGHT_HOOKS, is_compiled
 from onnx_mps.nn.block import Block
 
+_STOCK_PACKAGES = ("torch.nn.", "onnx_mps.nn.")
+
 
 def refuse_unsavable(module: nn.Module) -> None:
     refuse_missing_values(module)
-    refuse_any([*_changed_code(module), *_diverged(module)])
+    refuse_any([*_changed_code(module), *_patched_classes(module), *_diverged(module)])
 
 
 def refuse_missing_values(module: nn.Module) -> None:
@@ -23,6 +26,8 @@ def refuse_missing_values(module: nn.Module) -> None:
 
 
 def _changed_code(root: nn.Module) -> Iterator[str]:
+    if _global_forward_hooks or _global_forward_pre_hooks:
+        yield "a forward hook is registered for all modules, and may change their results: remove it before saving"
     for path, module in root.named_modules():
         if is_compiled(module):  # it shows the hooks of the module inside
             continue
@@ -33,6 +38,16 @@ def _changed_code(root: nn.Module) -> Iterator[str]:
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
         if not all(isinstance(hook, WEIGHT_HOOKS) for hook in hooks):
             yield f"{label(path)} has a forward hook, which may change its result: remove the hook before saving"
+
+
+def _patched_classes(root: nn.Module) -> Iterator[str]:
+    """A method of torch's or our own classes that was defined elsewhere has been patched."""
+    kinds = dict.fromkeys(kind for module in root.modules() for kind in type(module).__mro__)
+    for kind in (kind for kind in kinds if kind.__module__.startswith(_STOCK_PACKAGES)):
+        for name in sorted(vars(kind).keys() & {"forward", "_conv_forward"}):
+            namespace = getattr(vars(kind)[name], "__globals__", {"__name__": ""})
+            if not namespace.get("__name__", kind.__module__).startswith(_STOCK_PACKAGES):
+                yield f"the method {name} of the class {kind.__name__} was replaced: put the code in a subclass"
 
 
 def _diverged(module: nn.Module) -> Iterator[str]:

@@ -62,12 +62,14 @@ class Piece:
     captured: by their names in the file, its further inputs, which are values around the place where it was loaded.
     is_tied: it is right only at a slot that suits it. It captures values, or has an argument that the file lacks.
     mutated: the arguments that the module changes in place.
+    is_edited: it is more than a loaded graph with other values in its weights.
     """
 
     model: Model
     captured: dict[Value, str] = field(default_factory=dict)
     is_tied: bool = False
     mutated: list[int] = field(default_factory=list)
+    is_edited: bool = True
 
 
 Build = Callable[[Request], Piece]

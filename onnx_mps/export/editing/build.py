@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+from torch import nn
 
 from onnx_mps.export.editing.batches import open_batch, wants_open_batch
 from onnx_mps.export.editing.branches import add_branches
@@ -23,7 +24,7 @@ from onnx_mps.export.refusal import label, refusal, refuse_any
 from onnx_mps.export.shapes import conflict_in, declare_again, downstream, infer_as_declared, shapes_in
 from onnx_mps.export.unwrapping import LoadedFrom
 from onnx_mps.importer.importer import import_model
-from onnx_mps.ir import Value
+from onnx_mps.ir import Graph, Value
 from onnx_mps.ir.model import Model
 from onnx_mps.ir.writer import write
 from onnx_mps.lowering.tree import is_under
@@ -41,7 +42,10 @@ def build_loaded(request: Request, loaded_at: LoadedFrom, build: Build) -> Piece
         request = replace(request, dynamic_batch=True)
         piece = _unedited(request, loaded_at, site)
 
+    structure = _structure(piece.model.graph)
     weights = _edit(piece.model, snapshot, request, build)
+    is_in_doubt = request.dynamic_batch or any(map(_has_written_in_place, snapshot.modules.values()))
+    piece.is_edited = is_in_doubt or _structure(piece.model.graph) != structure
     refuse_any(weights.missing(piece.model.graph))
     if site:
         lift(piece.model.graph, loaded_at.path)
@@ -52,6 +56,18 @@ def build_loaded(request: Request, loaded_at: LoadedFrom, build: Build) -> Piece
             )
         name_block_ports(piece.model.graph)
     return piece
+
+
+def _structure(graph: Graph) -> list[object]:
+    """All about a graph that can make it invalid, which leaves out the values of its tensors."""
+    nodes = [(node, node.op, list(node.inputs), dict(node.attributes)) for node in graph.walk()]
+    return [nodes, [(leaf.dtype, leaf.shape) for leaf in graph.leaves()]]
+
+
+def _has_written_in_place(module: nn.Module) -> bool:
+    """Whether it overwrites its input, which other nodes may read, or one of its constants was overwritten."""
+    constants = [module._buffers.get(name) for name in module._non_persistent_buffers_set]
+    return bool(vars(module).get("inplace")) or any(x is not None and x._version for x in constants)
 
 
 def _unedited(request: Request, loaded_at: LoadedFrom, site: CallSite | None) -> Piece:

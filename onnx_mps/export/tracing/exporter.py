@@ -30,6 +30,7 @@ HARNESSED = "module"  # the path of the user's module in what is exported
 # The exporter's operators are written for the first, and with the second it has Gelu. `ir.versions` does the rest.
 DEFAULT_OPSET, _LATER_OPSET = 18, 20
 _LARGEST_PROBE = 4096
+_LARGEST_AXIS = 2**31 - 1  # torch compares sizes with this for its own ends
 
 Bounds = tuple[float, float]
 
@@ -64,7 +65,6 @@ def export_run(
     except torch.onnx.OnnxExporterError as error:
         raise refusal(f"PyTorch cannot export {label(path)}: {brief(error.__cause__ or error)}") from error
     assert program
-    proto = program.model_proto
     bounds = _bounds(program.exported_program)
     for position, axis in sorted(axis for each in probes for axis in each.axes):
         if bounds[position][axis][0] == bounds[position][axis][1]:
@@ -74,11 +74,16 @@ def export_run(
             )
     if _fixes_a_result(bounds, host, run, open_axes):
         raise refusal(f"{label(path)} takes a size of a loaded model's result for a constant, as a loop over it does")
-    probes = [*probes, *_past_the_bounds(bounds, host, run, open_axes)]
-    if problem := next(disagreements(proto, run, host.run(run.call), probes), None):
+    probes = list(probes)
+    for group, size in _past_the_bounds(bounds, run, open_axes):
+        if size <= _LARGEST_PROBE:
+            probes += filter(None, [probe(host, run.call, group, size)])
+        elif _takes_size(host, run, open_axes, group, size):
+            raise refusal(f"{label(path)} cannot be exported: its code goes another way for an axis of size {size}")
+    if problem := next(disagreements(program, run, host.run(run.call), probes), None):
         raise refusal(f"{label(path)} cannot be exported: {problem}")
 
-    model = import_model(open_model(proto), inline=True)
+    model = import_model(open_model(program.model_proto), inline=True)
     for leaf in model.graph.leaves():
         if leaf.data and leaf.name.startswith(f"{HARNESSED}."):
             leaf.data.role = Role.LEARNED  # so that it is not folded
@@ -121,13 +126,33 @@ def _fixes_a_result(bounds: list[list[Bounds]], host: HostCopy, run: Run, axes: 
     return False
 
 
-def _past_the_bounds(bounds: list[list[Bounds]], host: HostCopy, run: Run, axes: Collection[Axis]) -> Iterator[Probe]:
-    """Code such as `if x.shape[1] > 100` leaves a bound on that size, beyond which the export may be wrong."""
+def _past_the_bounds(
+    bounds: list[list[Bounds]], run: Run, axes: Collection[Axis]
+) -> Iterator[tuple[frozenset[Axis], int]]:
+    """The sizes just outside those for which the trace holds. Code such as `if x.shape[1] > 100` leaves such bounds."""
     for group in groups_of(run.call, [axis for axis in axes if axis[0] < len(run.call.tensors)]):
         position, axis = min(group)
         least, greatest = bounds[position][axis]
-        beyond = [int(size) for size in (least - 1, greatest + 1) if 1 < size <= _LARGEST_PROBE and least < greatest]
-        yield from filter(None, (probe(host, run.call, group, size) for size in beyond))
+        if least < greatest:
+            yield from ((group, int(size)) for size in (least - 1, greatest + 1) if 1 < size < _LARGEST_AXIS)
+
+
+def _takes_size(host: HostCopy, run: Run, open_axes: Collection[Axis], group: frozenset[Axis], size: int) -> bool:
+    """Whether the module's own code accepts a size that is too large to run. It is traced, which computes nothing."""
+    inputs = run.inputs
+    position, axis = min(group)
+    old_size, count = inputs[position].shape[axis], len(run.call.tensors)
+    # What the loaded parts return grows with the inputs.
+    following = [(at, axis) for at, axis in open_axes if at >= count and inputs[at].shape[axis] == old_size]
+    for at, axis in (*group, *following):
+        sizes = [size if each == axis else -1 for each in range(inputs[at].dim())]
+        inputs[at] = inputs[at].narrow(axis, 0, 1).expand(sizes)
+    try:
+        with _quiet():
+            torch.export.export(Harness(host, run), (inputs,))
+    except Exception:  # a user's code may refuse a size with any error
+        return False
+    return True
 
 
 @contextmanager

@@ -6,21 +6,26 @@ alone, and nothing in it would say so.
 
 from __future__ import annotations
 
+import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from onnx import ModelProto
 from torch import Tensor
 
 from onnx_mps.export.calls import Axis, Call
 from onnx_mps.export.tracing.stand_ins import HostCopy, Run
 
 # Of an output's norm: well above rounding, and far below a fault.
-_TOLERANCES = {torch.float16: 2e-2, torch.float32: 1e-3, torch.float64: 1e-3}
+_TOLERANCES = {torch.bfloat16: 1e-1, torch.float16: 2e-2, torch.float32: 1e-3, torch.float64: 1e-3}
 _MOST_FLIPPED = 0.01  # the share of integers that may differ, since rounding can decide a tie
+_BEYOND_ONNXRUNTIME = re.compile("is not a registered function/op|Unsupported model IR version|is under development")
+
+Session = Callable[[dict[str, Any]], list[Any]]
 
 
 class Probe(NamedTuple):
@@ -74,21 +79,20 @@ def probe(
         return None
 
 
-def disagreements(proto: ModelProto, example: Run, again: Run, probes: Sequence[Probe]) -> Iterator[str]:
-    """Where the export differs from the module. `again` repeats the example, to tell which results are random."""
+def disagreements(program: Any, example: Run, again: Run, probes: Sequence[Probe]) -> Iterator[str]:
+    """Where the exporter's result differs from the module. `again` repeats the example, to tell what is random."""
     for each in probes:
         if [call.path for call in each.run.parts] != [call.path for call in example.parts]:
             yield f"it calls other parts {_at(each)}"
-    if (run := _session(proto, example)) is None:
-        return
-    is_random = [not _agree(first.numpy(), second) for first, second in zip(example.outputs, again.outputs)]
+    run = _runner(program, example)
+    is_random = [not agree(_as_array(first), second) for first, second in zip(example.outputs, again.outputs)]
     for where, case in [("on the example", example), *((_at(each), each.run) for each in probes)]:
         try:
-            results = run({port.name: tensor.numpy() for port, tensor in zip(proto.graph.input, case.inputs)})
+            results = run(case.inputs)
         except Exception as error:  # onnxruntime's errors share no base class
             yield f"its export fails {where}: {error}"
             continue
-        if len(results) != len(case.outputs) or not all(map(_agree, results, case.outputs, is_random)):
+        if len(results) != len(case.outputs) or not all(map(agree, results, case.outputs, is_random)):
             yield f"its export computes something else {where}"
 
 
@@ -96,26 +100,46 @@ def _at(each: Probe) -> str:
     return f"on inputs of shape {', '.join(str(list(tensor.shape)) for tensor in each.run.call.tensors)}"
 
 
-def _session(proto: ModelProto, example: Run) -> Callable[[dict[str, np.ndarray]], list[Any]] | None:
-    """None where onnxruntime has no kernel for a type on the CPU, which says nothing against the graph."""
+def _runner(program: Any, example: Run) -> Callable[[list[Tensor]], list[np.ndarray]]:
+    """Runs the export. For types that onnxruntime lacks, the trace that it was translated from runs instead."""
+    proto, tensors = program.model_proto, (*example.inputs, *example.outputs)
+    is_unusual = any(tensor.dtype == torch.bfloat16 or tensor.is_complex() for tensor in tensors)
+    if is_unusual or (session := open_session(proto.SerializeToString())) is None:
+        traced = program.exported_program.module()
+        return lambda inputs: [_as_array(result) for result in traced([x.clone() for x in inputs])]
+    return lambda inputs: session({port.name: x.numpy() for port, x in zip(proto.graph.input, inputs)})
+
+
+def open_session(model: Path | bytes, optimized: bool = False) -> Session | None:
+    """A function that runs the model in onnxruntime. None if that lacks a kernel, an operator or a version."""
     # The compiled module, because `onnxruntime.InferenceSession` may have been patched to run on this package.
     from onnxruntime.capi import onnxruntime_pybind11_state as compiled
 
-    if any(tensor.dtype == torch.bfloat16 or tensor.is_complex() for tensor in (*example.inputs, *example.outputs)):
-        return None
     options = compiled.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    if not optimized:
+        options.graph_optimization_level = compiled.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        session = compiled.InferenceSession(options, proto.SerializeToString(), False, False)
+        session = compiled.InferenceSession(options, os.fspath(model), isinstance(model, Path), False)
         session.initialize_session(["CPUExecutionProvider"], [{}], set())
-    except compiled.NotImplemented:
-        return None
-    return lambda feeds: session.run([port.name for port in proto.graph.output], feeds, None)
+    except Exception as error:
+        if isinstance(error, compiled.NotImplemented) or _BEYOND_ONNXRUNTIME.search(str(error)):
+            return None
+        raise
+    names = [port.name for port in session.outputs_meta]
+    return lambda feeds: session.run(names, {name: x for name, x in feeds.items() if x is not None}, None)
 
 
-def _agree(got: np.ndarray, expected: Tensor, is_random: bool = False) -> bool:
-    """Axes of size 1 are left aside: `squeeze()` drops a batch of one, which no graph of one rank can."""
-    wanted = expected.numpy().squeeze()
+def _as_array(tensor: Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def agree(got: np.ndarray, expected: Tensor, is_random: bool = False, tolerance: float = 0.0) -> bool:
+    """Whether a result is the expected one, but for rounding. By default the tolerance follows from the type.
+
+    Axes of size 1 are left aside: `squeeze()` drops a batch of one, which no graph of one rank can.
+    """
+    wanted = _as_array(expected).squeeze()
     if (got := got.squeeze()).shape != wanted.shape or is_random or not wanted.size:
         return got.shape == wanted.shape
     if not expected.is_floating_point():
@@ -123,4 +147,5 @@ def _agree(got: np.ndarray, expected: Tensor, is_random: bool = False) -> bool:
     finite = np.isfinite(wanted)
     got, wanted = got[finite].astype(np.float64), wanted[finite].astype(np.float64)
     noise = torch.finfo(expected.dtype).eps * np.sqrt(wanted.size)  # for a result that cancels to nothing
-    return bool(np.linalg.norm(got - wanted) <= _TOLERANCES[expected.dtype] * np.linalg.norm(wanted) + 16 * noise)
+    tolerance = tolerance or _TOLERANCES[expected.dtype]
+    return bool(np.linalg.norm(got - wanted) <= tolerance * np.linalg.norm(wanted) + 16 * noise)

@@ -30,8 +30,11 @@ class Draft(NamedTuple):
 
     @classmethod
     def of(cls, model: Model) -> Draft:
+        """Takes the tensors out of `model`. A graph has cycles, and would keep the weights until Python collects it."""
         skeleton, pending = write(model)
         contents = {id(tensor): leaf.data for tensor, leaf in pending}
+        for leaf in (*model.stored, *model.graph.leaves()):
+            leaf.data = None
         found = ((site, contents.get(id(tensor))) for site, tensor in enumerate(stored_tensors(skeleton)))
         return cls(skeleton, {site: partial(raw_bytes, data) for site, data in found if data})
 

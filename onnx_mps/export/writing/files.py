@@ -9,7 +9,7 @@ import itertools
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -33,8 +33,11 @@ def check_target(path: Path, overwrite: bool) -> None:
         raise SaveError(f"{str(path)!r} already exists. Pass overwrite=True to replace it.")
 
 
-def write_model(draft: Draft, path: Path, overwrite: bool = False) -> None:
-    """A link at `path` is replaced, not followed: it may lead into a cache."""
+def write_model(draft: Draft, path: Path, overwrite: bool = False, check: Callable[[Path], None] | None = None) -> None:
+    """Write the model aside, let `check` refuse it there, and move it to `path`.
+
+    A link at `path` is replaced, not followed: it may lead into a cache.
+    """
     staged = path.parent / f".onnx_mps-{secrets.token_hex(8)}.tmp"
     created: list[Path] = []
     try:
@@ -43,6 +46,8 @@ def write_model(draft: Draft, path: Path, overwrite: bool = False) -> None:
                 draft = Draft(draft.fill(partial(_append, data)), {})
         with _new_file(staged, path, created) as file:
             draft.write_to(file)
+        if check:
+            check(staged)
         check_target(path, overwrite)
         os.replace(staged, path)
     except BaseException as error:
