@@ -6,12 +6,13 @@ import copy
 import weakref
 from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, cast
 
 import torch
 from onnx import TensorProto
 from torch import Tensor, fx, nn
 
+from onnx_mps.errors import OnnxMpsError
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.lowering.program import ANCHORS, Program, anchors
 from onnx_mps.mps.workarounds.threads import using_device
@@ -158,6 +159,12 @@ class Block(Part, fx.GraphModule):
         if "_graph" in vars(self):
             self._onnx_code = self._onnx_compile(self._graph)
         return self._onnx_program.graph.python_code("self")
+
+    def to_folder(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise OnnxMpsError(
+            "to_folder would write code that cannot run apart from onnx_mps. Use onnx_mps.save_onnx(module, path), or "
+            "torch.save(module, path)."
+        )
 
     # Copies and pickles.
 

@@ -71,7 +71,7 @@ def test_an_activation_in_place_is_saved_unless_its_input_is_read_again(path):
     module.late.inplace = True
     assert_file_agrees(module, save_onnx(module, path, overwrite=True), (x,))
     module.early.inplace = True
-    assert_refused(module, path, "other values")
+    assert_refused(module, path, "'early' changes its input in place")
 
 
 def test_an_overwritten_constant_is_refused(device, path):
@@ -143,3 +143,11 @@ def test_saving_keeps_no_weight_alive(head, device, path):
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_to_folder_is_refused(tmp_path):
+    module = loaded("network")
+    for each in (module, module.stage[0]):
+        with pytest.raises(onnx_mps.OnnxMpsError, match="save_onnx"):
+            each.to_folder(tmp_path / "package")
+    assert not list(tmp_path.iterdir())

@@ -14,7 +14,7 @@ from onnx_mps.export.editing.call_sites import Boundaries, CallSite, call_sites_
 from onnx_mps.export.editing.heads import Heads
 from onnx_mps.export.editing.resizing import follow_channels, follow_views, mismatched_channels
 from onnx_mps.export.editing.snapshot import Snapshot
-from onnx_mps.export.editing.splicing import Splicer
+from onnx_mps.export.editing.splicing import Splicer, check_layers_in_place
 from onnx_mps.export.editing.weights import Weights
 from onnx_mps.export.grafting import extract, sort_nodes, tidy
 from onnx_mps.export.naming import lift
@@ -44,7 +44,7 @@ def build_loaded(request: Request, loaded_at: LoadedFrom, build: Build) -> Piece
 
     structure = _structure(piece.model.graph)
     weights = _edit(piece.model, snapshot, request, build)
-    is_in_doubt = request.dynamic_batch or any(map(_has_written_in_place, snapshot.modules.values()))
+    is_in_doubt = request.dynamic_batch or any(map(_has_overwritten_constant, snapshot.modules.values()))
     piece.is_edited = is_in_doubt or _structure(piece.model.graph) != structure
     refuse_any(weights.missing(piece.model.graph))
     if site:
@@ -64,10 +64,9 @@ def _structure(graph: Graph) -> list[object]:
     return [nodes, [(leaf.dtype, leaf.shape) for leaf in graph.leaves()]]
 
 
-def _has_written_in_place(module: nn.Module) -> bool:
-    """Whether it overwrites its input, which other nodes may read, or one of its constants was overwritten."""
-    constants = [module._buffers.get(name) for name in module._non_persistent_buffers_set]
-    return bool(vars(module).get("inplace")) or any(x is not None and x._version for x in constants)
+def _has_overwritten_constant(module: nn.Module) -> bool:
+    constants = (module._buffers.get(name) for name in module._non_persistent_buffers_set)
+    return any(constant is not None and constant._version for constant in constants)
 
 
 def _unedited(request: Request, loaded_at: LoadedFrom, site: CallSite | None) -> Piece:
@@ -111,6 +110,8 @@ def _bypassed_modules(snapshot: Snapshot) -> Iterator[str]:
 
 def _edit(model: Model, snapshot: Snapshot, request: Request, build: Build) -> Weights:
     graph, boundaries = model.graph, Boundaries(model.graph)
+    if request.replaces:
+        check_layers_in_place(snapshot, boundaries)
     heads = Heads(model, snapshot, boundaries)
     for path, reason in list(heads.misfits()):
         if not request.replaces or path not in snapshot.kept.layers:

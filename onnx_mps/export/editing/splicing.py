@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from onnx_mps.analysis.kinds import VIEWS
 from onnx_mps.export.calls import Axis, Call, evaluating, record_calls, tensors_in
 from onnx_mps.export.editing.call_sites import Boundaries, Boundary, CallSite
 from onnx_mps.export.editing.snapshot import Snapshot
@@ -23,6 +25,8 @@ from onnx_mps.importer.scopes import Stack, exported_modules
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.model import Model
 from onnx_mps.lowering.tree import is_under, join
+
+_SHARING_MEMORY = VIEWS | {"Dropout", "Identity", "Slice"}
 
 
 class _Step(NamedTuple):
@@ -125,7 +129,8 @@ class Splicer:
         if len(new) != len(results) or None in new:
             raise refusal(f"{step.path!r} must give {len(results)} of the file's tensors, as its caller expects")
         for position in piece.mutated if piece else ():
-            _check_sole_reader(step.path, _tensor_arguments(arguments, call)[position], old_nodes, piece)  # type: ignore[arg-type]
+            inside = {*old_nodes, *piece.model.graph.walk()}  # type: ignore[union-attr]
+            _check_not_read_again(step.path, graph, _tensor_arguments(arguments, call)[position], inside)
         name = node_name(self._stack(step.path, number), "Cast")
         fitted = [converted(graph, y, result.dtype, name) for y, result in zip(filter(None, new), results)]
         for source, result in zip(fitted, results):
@@ -212,13 +217,6 @@ def _measure_elsewhere(old_nodes: dict[Node, None], boundary: Boundary) -> None:
             measure_instead(boundary.graph, user, ends)
 
 
-def _check_sole_reader(path: str, argument: Value | None, old_nodes: dict[Node, None], piece: Piece) -> None:
-    inside = {*old_nodes, *piece.model.graph.walk()}
-    for user in argument.users if argument else ():
-        if user not in inside and not (isinstance(user, Node) and user.kind in ("Shape", "Size")):
-            raise refusal(f"{path!r} changes its input in place, and the graph reads that tensor again")
-
-
 def at_declared_sizes(part: nn.Module, example: Call, graph: Graph, path: str) -> Call:
     """The example at the sizes that the graph fixes. If the module no longer takes one, the graph's is changed."""
     others: dict[tuple[int, int, int], list[tuple[Axis, Value]]] = defaultdict(list)
@@ -246,3 +244,25 @@ def _runs(part: nn.Module, call: Call) -> bool:
     except Exception:  # a user's layer may refuse a size with any error
         return False
     return True
+
+
+def check_layers_in_place(snapshot: Snapshot, boundaries: Boundaries) -> None:
+    """The file's node can stand for an activation that now works in place, unless that changes what others read."""
+    for site in snapshot.sites:
+        layer = snapshot.modules.get(site.path)
+        if getattr(layer, "inplace", False) and not isinstance(layer, nn.Dropout) and (found := boundaries.find(site)):
+            _check_not_read_again(site.path, found.graph, found.arguments[0], cone(found.results, found.arguments))
+
+
+def _check_not_read_again(path: str, graph: Graph, changed: Value | None, inside: Collection[Node]) -> None:
+    """Refuse if a node after the `inside` ones reads the tensor that they change, or a view of the same memory."""
+    while changed and changed.producer and changed.producer.kind in _SHARING_MEMORY:
+        changed = changed.producer.inputs[0]
+    earlier = set(takewhile(lambda node: node not in inside, graph.nodes))
+    aliases = [changed] if changed else []
+    while aliases:
+        for user in (user for user in aliases.pop().users if user not in inside):
+            if isinstance(user, Node) and user.kind in _SHARING_MEMORY:
+                aliases.append(user.output)
+            elif user not in earlier and not (isinstance(user, Node) and user.kind in ("Shape", "Size")):
+                raise refusal(f"{path!r} changes its input in place, and the graph reads that tensor again")
