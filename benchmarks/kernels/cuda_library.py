@@ -6,7 +6,7 @@ import importlib.util
 import re
 import sysconfig
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -94,4 +94,8 @@ class CudaShaders:
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         function = checked(driver.cuModuleGetFunction(self._module, f"{ENTRY_PREFIX}{name}".encode()))
-        return native_launcher().function(int(function), int(self._context), torch._C._cuda_getCurrentRawStream)
+        native = native_launcher().function(int(function), int(self._context), torch._C._cuda_getCurrentRawStream)
+        launch = partial(native)  # which, unlike a built-in function, takes attributes
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+        launch.max_threads_per_threadgroup = checked(driver.cuFuncGetAttribute(limit, function))
+        return launch

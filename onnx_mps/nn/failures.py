@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from onnx_mps.errors import ExecutionError, InputError, OnnxMpsError
 from onnx_mps.lowering.containers import LOOP
 from onnx_mps.lowering.program import CALLEE, PATH, origins_of
-from onnx_mps.mps.workarounds.late_errors import is_late_index_error
+from onnx_mps.mps.workarounds import late_errors
 from onnx_mps.nn.code import Code
 from onnx_mps.nn.running import call_in_turn
 from onnx_mps.text import printable
@@ -29,8 +29,8 @@ def explain(error: Exception, block: Block, given: Sequence[Any]) -> OnnxMpsErro
     # A checkpoint ends its second run early with an exception of its own.
     if isinstance(error, OnnxMpsError) or type(error).__module__ == "torch.utils.checkpoint":
         return None
-    if is_late_index_error(error):  # the node that was running only happened to wait
-        return ExecutionError(str(error))
+    if explained := late_errors.explained(error):  # the node that was running only happened to wait
+        return explained
     expected = block.onnx_program.graph.find_nodes(op="placeholder")
     if len(given) != len(expected):
         return InputError(

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from onnx_mps.analysis.lookups import likely_cause
-from onnx_mps.errors import ExecutionError
 from onnx_mps.mps.devices import require_usable_mps, torch_fits_macos
 from onnx_mps.mps.workarounds import late_errors
 from onnx_mps.mps.workarounds.threads import device_lock, using_device
@@ -42,8 +41,8 @@ def reading_results(device: torch.device) -> Iterator[None]:
         with using_device(device.type == "mps"):
             yield
     except RuntimeError as error:
-        if late_errors.is_late_index_error(error):
-            raise ExecutionError(str(error)) from error
+        if explained := late_errors.explained(error):
+            raise explained from error
         raise
 
 

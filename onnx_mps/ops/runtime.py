@@ -12,6 +12,7 @@ from torch import Tensor
 from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS, FLOAT8_VIEWS, TORCH_TYPES, Packed
 from onnx_mps.mps.kernels.watching import is_watched
 from onnx_mps.mps.kernels.write_table import LONGEST_TABLE, write_table
+from onnx_mps.torch_internals import are_transforms_active
 
 # Up to this many fills cost less than a copy from the host, which drains the device's queue.
 _MOST_FILLS = 16
@@ -100,7 +101,7 @@ def _may_overlap(first: Any, second: Any) -> bool:
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
         return isinstance(first, np.ndarray) and isinstance(second, np.ndarray) and np.may_share_memory(first, second)
     # A tracer or vmap has no memory to compare.
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or are_transforms_active():
         return True
     return first.untyped_storage() is second.untyped_storage()
 

@@ -1,10 +1,14 @@
 """What must hold of every kernel in the package."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from onnx_mps.mps.kernels import all_kernels
+from onnx_mps.mps.kernels.decode_attention import decode_attention
 from onnx_mps.mps.kernels.kernel import moved
+from onnx_mps.mps.kernels.library import Library
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="shaders run on mps")
 
@@ -15,6 +19,19 @@ each_kernel = pytest.mark.parametrize("kernel", all_kernels(), ids=lambda kernel
 def test_the_shader_agrees_with_its_twin(kernel):
     for dtype in kernel.dtypes:
         kernel.check(kernel, [case for seed in (1, 2, 3) for case in kernel.cases(dtype, seed)])
+
+
+@each_kernel
+def test_the_probe_would_catch_fast_math(kernel):
+    tensors = [x for case in kernel.cases(torch.float32) for x in case if isinstance(x, torch.Tensor)]
+    assert not all(x.isfinite().all() for x in tensors)
+
+
+@pytest.mark.parametrize("limit", [64, 384])
+def test_decoding_keeps_to_its_pipelines_limit_on_threads(counts, monkeypatch, limit):
+    compiled = torch.mps.compile_shader(decode_attention.source_for(torch.float32))
+    monkeypatch.setattr(compiled.decode_attention, "max_threads_per_threadgroup", limit)
+    decode_attention.check(partial(decode_attention.launch, Library(compiled)), decode_attention.cases(torch.float32))
 
 
 @each_kernel

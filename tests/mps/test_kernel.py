@@ -1,8 +1,11 @@
 """The loader, through a kernel as a user would write it."""
 
+import concurrent.futures.thread
 import itertools
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -78,6 +81,18 @@ def test_threads_share_one_compilation(x, compiled):
     with ThreadPoolExecutor(4) as pool:
         for y in pool.map(kernel, [x] * 4, [0.25] * 4):
             assert_leaky(y, x)
+    assert len(compiled) == 1
+
+
+def test_a_shader_is_compiled_after_the_main_thread_has_ended(x, compiled, monkeypatch):
+    monkeypatch.setattr(concurrent.futures.thread, "_shutdown", True)  # as Python sets it then
+    assert_leaky(make_kernel()(x, 0.25), x)
+    assert len(compiled) == 1
+
+
+def test_a_shader_is_compiled_where_no_thread_can_start(x, compiled, monkeypatch):
+    monkeypatch.setattr(threading.Thread, "start", mock.Mock(side_effect=RuntimeError("can't create new thread")))
+    assert_leaky(make_kernel()(x, 0.25), x)
     assert len(compiled) == 1
 
 

@@ -33,15 +33,15 @@ def embeddings(*more, outputs=("y",), **options):
 
 
 @pytest.mark.parametrize("trainable", [True, False])
-def test_a_bad_token_is_named_where_the_caller_waits(counts, trainable):
-    module = embeddings(trainable=trainable)
-    y = module(torch.tensor([[1, 77]]).to("mps"))
-    with pytest.raises(torch.AcceleratorError, match=r"index 77 .* 50 entries in node '/words/Gather'.* input 'ids'"):
+def test_a_wait_of_the_callers_raises_torchs_own_error(counts, trainable):
+    y = embeddings(trainable=trainable)(torch.tensor([[1, 77]]).to("mps"))
+    with pytest.raises(torch.AcceleratorError, match=r"index 77 .* with size 50$"):
         y.cpu()
+    assert torch.AcceleratorError.__init__ is RuntimeError.__init__
 
 
 def test_a_wait_of_ours_raises_our_error(counts):
-    with pytest.raises(onnx_mps.ExecutionError, match=r"'/words/Gather'.* input 'ids'"):
+    with pytest.raises(onnx_mps.ExecutionError, match=r"index 61 .* 50 entries in node '/words/Gather'.* input 'ids'"):
         embeddings().run_numpy({"ids": IDS + 60})
     with pytest.raises(onnx_mps.ExecutionError, match=r"'/words/Gather'") as caught:
         embeddings(helper.make_node("NonZero", ["y"], ["z"]), outputs=["z"])(IDS + 60)

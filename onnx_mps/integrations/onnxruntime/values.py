@@ -112,8 +112,9 @@ class DeviceValue(OrtValue):
         return f"seq({tensor})" if self.is_tensor_sequence() else tensor
 
     def data_ptr(self) -> int:
-        with turn_on(self.device_name()):
-            self.value = self.value.contiguous()
+        """The address of the elements, for reading and writing. A value on mps has none, so it moves to the CPU."""
+        with reading_results(self.value.device):
+            self.value = (self.value.cpu() if self.value.is_mps else self.value).contiguous()
         return self.value.data_ptr()
 
     def tensor_size_in_bytes(self) -> int:

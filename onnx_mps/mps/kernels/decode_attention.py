@@ -12,7 +12,7 @@ from torch import Tensor
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library, aligned
 from onnx_mps.mps.kernels.rotary import rotated
-from onnx_mps.mps.kernels.tensors import normals
+from onnx_mps.mps.kernels.tensors import normals, with_non_finite
 
 # As in the shader.
 LARGEST_HEAD = 256
@@ -115,7 +115,7 @@ def _launch(
     if bias is not None:
         bias_strides, flags = bias.expand(batch, heads, -1, -1).stride()[:2], flags | _BIAS
     flags |= (positions is not None) * _POSITIONS | (sinks is not None) * _SINKS | (key_norm is not None) * _NORMS
-    groups = min(-(-total // _LANES), _MOST_GROUPS)
+    groups = min(-(-total // _LANES), _MOST_GROUPS, library.max_threads("decode_attention") // _LANES)
     out = query.new_empty((batch, 1, heads * size))
     library.decode_attention(
         out, keys, values, query, key, value, past_keys, past_values, lengths, cos, sin,
@@ -159,5 +159,9 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
 
 
 decode_attention = MetalKernel(
-    "decode_attention", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe
+    "decode_attention",
+    source=Path(__file__).with_suffix(".metal"),
+    launcher=_launch,
+    twin=_twin,
+    probe=with_non_finite(_probe),
 )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import normals, widened
+from onnx_mps.mps.kernels.tensors import normals, widened, with_non_finite
 
 # As in the shader: the channels that one thread serves, and the most spatial axes.
 _CHANNELS = 8
@@ -105,5 +105,9 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
 
 
 deform_sample = MetalKernel(
-    "deform_sample", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe
+    "deform_sample",
+    source=Path(__file__).with_suffix(".metal"),
+    launcher=_launch,
+    twin=_twin,
+    probe=with_non_finite(_probe),
 )

@@ -20,6 +20,7 @@ from onnx_mps.mps.kernels.integers import (
 )
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
+from onnx_mps.mps.kernels.tensors import with_non_finite
 
 
 def _twin(
@@ -89,5 +90,9 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
 
 
 dequantize = MetalKernel(
-    "dequantize", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe
+    "dequantize",
+    source=Path(__file__).with_suffix(".metal"),
+    launcher=_launch,
+    twin=_twin,
+    probe=with_non_finite(_probe),
 )

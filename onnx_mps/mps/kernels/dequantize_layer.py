@@ -12,6 +12,7 @@ from onnx_mps.mps.kernels.byte_weights import dequantized_bytes, describe_bytes,
 from onnx_mps.mps.kernels.integers import GROUP, random_integers, random_scales, runs
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
+from onnx_mps.mps.kernels.tensors import with_non_finite
 
 
 def _twin(
@@ -76,5 +77,9 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
 
 
 dequantize_layer = MetalKernel(
-    "dequantize_layer", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe
+    "dequantize_layer",
+    source=Path(__file__).with_suffix(".metal"),
+    launcher=_launch,
+    twin=_twin,
+    probe=with_non_finite(_probe),
 )

@@ -12,6 +12,7 @@ from onnx_mps.mps.kernels.granularity import align
 from onnx_mps.mps.kernels.integers import GROUP, random_integers, random_scales, runs, unpack
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
+from onnx_mps.mps.kernels.tensors import with_non_finite
 
 # As in the shader.
 _NO_ZEROS, _PACKED_ZEROS, _FLOAT_ZEROS = range(3)
@@ -130,5 +131,9 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
 
 
 dequantize_rows = MetalKernel(
-    "dequantize_rows", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe
+    "dequantize_rows",
+    source=Path(__file__).with_suffix(".metal"),
+    launcher=_launch,
+    twin=_twin,
+    probe=with_non_finite(_probe),
 )

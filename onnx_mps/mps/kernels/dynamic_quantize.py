@@ -12,7 +12,7 @@ from torch import Tensor
 from onnx_mps.mps.kernels.integers import GROUP, spread_threads
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import divided
+from onnx_mps.mps.kernels.tensors import INFINITIES, divided, with_non_finite
 
 
 def dynamic_range(lowest: Tensor, highest: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,5 +60,9 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
 
 
 dynamic_quantize = MetalKernel(
-    "dynamic_quantize", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe
+    "dynamic_quantize",
+    source=Path(__file__).with_suffix(".metal"),
+    launcher=_launch,
+    twin=_twin,
+    probe=with_non_finite(_probe, INFINITIES),
 )

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import normals, widened
+from onnx_mps.mps.kernels.tensors import normals, widened, with_non_finite
 
 
 class Activation(NamedTuple):
@@ -173,8 +173,16 @@ def _probe_gru(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Argum
 
 
 _SOURCE = Path(__file__).with_suffix(".metal")
-lstm_gates = MetalKernel("lstm_gates", source=_SOURCE, launcher=_launch_lstm, twin=_lstm_twin, probe=_probe_lstm)
-gru_gates = MetalKernel("gru_gates", source=_SOURCE, launcher=_launch_gru, twin=_gru_twin, probe=_probe_gru)
+lstm_gates = MetalKernel(
+    "lstm_gates", source=_SOURCE, launcher=_launch_lstm, twin=_lstm_twin, probe=with_non_finite(_probe_lstm)
+)
+gru_gates = MetalKernel(
+    "gru_gates", source=_SOURCE, launcher=_launch_gru, twin=_gru_twin, probe=with_non_finite(_probe_gru, [torch.nan])
+)
 gru_reset = MetalKernel(
-    "gru_reset", source=_SOURCE, launcher=_launch_gru_reset, twin=_gru_reset_twin, probe=_probe_gru_reset
+    "gru_reset",
+    source=_SOURCE,
+    launcher=_launch_gru_reset,
+    twin=_gru_reset_twin,
+    probe=with_non_finite(_probe_gru_reset),
 )

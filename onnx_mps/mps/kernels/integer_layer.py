@@ -19,7 +19,7 @@ from onnx_mps.mps.kernels.dynamic_quantize import dynamic_codes, find_ranges
 from onnx_mps.mps.kernels.integers import GROUP, random_integers, runs, spread_threads
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel, wants_gradient
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import divided, normals
+from onnx_mps.mps.kernels.tensors import INFINITIES, divided, normals, with_non_finite
 from onnx_mps.mps.workarounds.conv import convolve
 from onnx_mps.mps.workarounds.matmul import matmul
 
@@ -156,5 +156,9 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
 
 
 integer_layer = MetalKernel(
-    "integer_layer", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe
+    "integer_layer",
+    source=Path(__file__).with_suffix(".metal"),
+    launcher=_launch,
+    twin=_twin,
+    probe=with_non_finite(_probe, INFINITIES),
 )

@@ -6,10 +6,10 @@ import platform
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
@@ -45,6 +45,7 @@ class MetalKernel:
     twin: `twin(*arguments)` gives the same results in torch operators, and the gradients. Its annotations are the
         operator's schema (see `torch.library.custom_op`). The first argument is a tensor; all are passed by position.
     probe: `probe(dtype, generator)` gives tuples of small arguments on the CPU that reach every path of the shader.
+        Include NaN and infinity, which a compiler set to fast math gets wrong.
         If the shader does not compile or disagrees with the twin on them, the twin takes over, with one warning.
     strided: tensors reach the launcher as they are, and it hands their strides to the shader.
     """
@@ -79,7 +80,9 @@ class MetalKernel:
         definition.register_autograd(partial(twin_gradients, twin), setup_context=save_arguments)
         self._operator = getattr(torch.ops.onnx_mps, name).default
         # By the number of arguments, since a caller may leave out those that have defaults.
-        takes_tensor = [str(each.type) in ("Tensor", "Optional[Tensor]") for each in self._operator._schema.arguments]
+        takes_tensor = [
+            hint in (Tensor, Tensor | None) for key, hint in get_type_hints(twin).items() if key != "return"
+        ]
         self._tensor_positions = [
             [position for position in range(count) if takes_tensor[position]] for count in range(len(takes_tensor) + 1)
         ]
@@ -163,9 +166,7 @@ def checked_or_warn(build: Callable[[], Built], name: str, dtype: torch.dtype) -
     if torch.backends.mps.is_available():
         torch.mps.synchronize()
     try:
-        # A new thread is free of the caller's autocast, default device, tracers and transforms.
-        with ThreadPoolExecutor(1, PROBE_THREAD) as clean:
-            return clean.submit(build).result()
+        return _on_new_thread(build)
     except Exception as error:
         warnings.warn(
             f"The Metal kernel {name!r} cannot be used for {dtype}; plain torch operators take its place, "
@@ -176,6 +177,26 @@ def checked_or_warn(build: Callable[[], Built], name: str, dtype: torch.dtype) -
             stacklevel=2,
         )
         return None
+
+
+def _on_new_thread(function: Callable[[], Built]) -> Built:
+    """Call the function where it is free of the caller's autocast, default device, tracers and transforms.
+
+    A thread pool would not do: it refuses work once the main thread has ended, while a server's threads go on.
+    """
+    outcome: Future[Built] = Future()
+
+    def call() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    try:
+        threading.Thread(target=call, name=PROBE_THREAD).start()
+    except RuntimeError:  # from Python 3.12, an exit handler can start no thread
+        return function()
+    return outcome.result()
 
 
 def moved(arguments: Arguments, device: torch.device | str) -> Arguments:

@@ -42,11 +42,22 @@ class Library:
 
     def __init__(self, compiled: Any) -> None:
         self._compiled = compiled
+        self._pipelines: dict[str, Any] = {}
+
+    def max_threads(self, name: str) -> int:
+        """The largest threadgroup of a function. One that needs many registers gets fewer than 1,024 threads."""
+        return self._pipeline(name).max_threads_per_threadgroup
+
+    def _pipeline(self, name: str) -> Any:
+        # Each look-up on torch's library builds a pipeline.
+        if name not in self._pipelines:
+            self._pipelines[name] = getattr(self._compiled, name)
+        return self._pipelines[name]
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name.startswith("_"):
             raise AttributeError(name)
-        function = getattr(self._compiled, name)
+        function = self._pipeline(name)
 
         def launch(*arguments: Any, **options: Any) -> None:
             threads = options["threads"]
@@ -56,7 +67,6 @@ class Library:
                 else:
                     function(*arguments, **options)
 
-        # Each look-up on torch's library builds a pipeline.
         setattr(self, name, launch)
         return launch
 
@@ -66,6 +76,9 @@ class DryLibrary(Library):
 
     def __init__(self) -> None:
         super().__init__(None)
+
+    def max_threads(self, name: str) -> int:
+        return 1024
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         return lambda *arguments, **options: None

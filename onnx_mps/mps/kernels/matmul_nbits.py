@@ -14,6 +14,7 @@ from onnx_mps.mps.kernels.byte_weights import readable_scale
 from onnx_mps.mps.kernels.dequantize_rows import dequantize_rows, random_matrix
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library, aligned
+from onnx_mps.mps.kernels.tensors import with_non_finite
 from onnx_mps.mps.workarounds.matmul import linear
 
 # As in the shader.
@@ -78,5 +79,9 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
 
 
 matmul_nbits = MetalKernel(
-    "matmul_nbits", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe
+    "matmul_nbits",
+    source=Path(__file__).with_suffix(".metal"),
+    launcher=_launch,
+    twin=_twin,
+    probe=with_non_finite(_probe, [torch.nan]),
 )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
+from onnx_mps.mps.kernels.tensors import with_non_finite
 
 # As in the shader.
 _GROUP_SIZE = 256
@@ -114,6 +115,6 @@ nms = MetalKernel(
     source=Path(__file__).with_suffix(".metal"),
     launcher=_launch,
     twin=_twin,
-    probe=_probe,
+    probe=with_non_finite(_probe),
     dtypes=[torch.float32],
 )

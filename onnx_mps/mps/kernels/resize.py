@@ -11,7 +11,7 @@ from torch import Tensor
 
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import divided, normals, widened
+from onnx_mps.mps.kernels.tensors import divided, normals, widened, with_non_finite
 
 # As in the shader: the planes that one thread serves, and how many of an Axis's fields are integers and floats.
 _PLANES, _WHOLE, _REAL = 4, 6, 5
@@ -147,7 +147,9 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
         yield *normals(dtype, generator, (5, 5, 7, 2)), *_flattened(axes), *shape
 
 
-resize = MetalKernel("resize", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe)
+resize = MetalKernel(
+    "resize", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=with_non_finite(_probe)
+)
 
 
 def resample(x: Tensor, axes: Sequence[Axis], shape: Filter) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import divided, normals, pixel_rows, widened
+from onnx_mps.mps.kernels.tensors import divided, normals, pixel_rows, widened, with_non_finite
 
 # As in the shader: the channels that one thread serves.
 _CHANNELS = 8
@@ -111,5 +111,9 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
 
 
 roi_align = MetalKernel(
-    "roi_align", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe
+    "roi_align",
+    source=Path(__file__).with_suffix(".metal"),
+    launcher=_launch,
+    twin=_twin,
+    probe=with_non_finite(_probe),
 )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import divided, normals, pixel_rows, widened
+from onnx_mps.mps.kernels.tensors import divided, normals, pixel_rows, widened, with_non_finite
 
 
 def _windows(start: Tensor, end: Tensor, bins: int, length: int) -> tuple[Tensor, Tensor]:
@@ -56,5 +56,5 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
 
 
 roi_pool = MetalKernel(
-    "roi_pool", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe
+    "roi_pool", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=with_non_finite(_probe)
 )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import normals
+from onnx_mps.mps.kernels.tensors import normals, with_non_finite
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -52,4 +52,6 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
         yield *normals(dtype, generator, shape, (7, 4), (7, 4)), positions, pairs, flag, flag
 
 
-rotary = MetalKernel("rotary", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe)
+rotary = MetalKernel(
+    "rotary", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=with_non_finite(_probe)
+)

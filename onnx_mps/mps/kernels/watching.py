@@ -8,19 +8,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch._C import (
-    _are_functorch_transforms_active,
-    _get_function_stack_at,
-    _is_any_autocast_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-    _len_torch_function_stack,
-    is_autocast_enabled,
-    is_grad_enabled,
-)
-from torch.autograd import forward_ad
+from torch import is_grad_enabled
+from torch._C import _get_function_stack_at, _len_torch_function_stack
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode, has_torch_function
+
+from onnx_mps.torch_internals import are_transforms_active, dispatch_mode_count, is_forward_ad_active, is_jit_tracing
+from onnx_mps.torch_internals import is_autocasting as is_autocasting
 
 
 class Recording(TorchFunctionMode):
@@ -36,16 +30,11 @@ def is_watched(arguments: Sequence[Any]) -> bool:
     return bool(
         is_compiling()
         or (has_torch_function(arguments) and not is_recording())
-        or _are_functorch_transforms_active()
-        or _len_torch_dispatch_stack()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
+        or are_transforms_active()
+        or dispatch_mode_count()
+        or is_jit_tracing()
+        or is_forward_ad_active()
     )
-
-
-def is_autocasting() -> bool:
-    """On any device. In torch 2.14 the first answer leaves mps out."""
-    return _is_any_autocast_enabled() or is_autocast_enabled("mps")
 
 
 def is_plain_inference(x: Any) -> bool:
@@ -55,4 +44,4 @@ def is_plain_inference(x: Any) -> bool:
 
 def is_transformed() -> bool:
     """Inside `torch.vmap`, `torch.func.grad` or forward-mode AD, which only torch's own operators can serve."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return are_transforms_active() or is_forward_ad_active()

@@ -1,7 +1,7 @@
 """An index out of range raises only when the host next waits, which is often in the caller's code, as in `.cpu()`.
 
-Checking indices sooner would cost every call a wait or a launch. So the error itself is given the likely cause: as a
-`torch.AcceleratorError` about an index is made, it asks the models that ran last about the size that it mentions.
+Checking indices sooner would cost every call a wait or a launch. So where the wait is one of ours, the error is given
+its likely cause: the models that ran last are asked about the size that it mentions.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from onnx_mps.errors import ExecutionError
 
 # Every indexing kernel of the backend words its complaint so.
 _COMPLAINT = re.compile(r"index (-?\d+) is out of bounds for dimension (?:\d+ )?with size (\d+)")
@@ -28,19 +30,14 @@ def watch(subject: Any, explain: Explain) -> None:
     """`subject` is about to run. While it lives, what `explain` says of it may be added to a late error."""
     _watched.pop(subject, None)  # so that the latest to run comes last
     _watched[subject] = explain
-    if torch.AcceleratorError.__init__ is not _initialise_with_causes:
-        torch.AcceleratorError.__init__ = _initialise_with_causes  # type: ignore[method-assign, assignment]
 
 
-def is_late_index_error(error: BaseException) -> bool:
-    return isinstance(error, torch.AcceleratorError) and _COMPLAINT.search(str(error)) is not None
-
-
-def _initialise_with_causes(error: RuntimeError, *arguments: Any) -> None:
-    message = arguments[0] if len(arguments) == 1 else None
-    if isinstance(message, str) and (found := _COMPLAINT.search(message)):
-        latest = list(_watched.items())[: -_MOST_ASKED - 1 : -1]
-        causes = (explain(subject, int(found[1]), int(found[2])) for subject, explain in latest)
-        if (cause := next(filter(None, causes), None)) and cause not in message:
-            arguments = (f"{message}\n{cause}",)
-    RuntimeError.__init__(error, *arguments)
+def explained(error: BaseException) -> ExecutionError | None:
+    """The error to raise in place of a late one about an index, with its likely cause. None for any other error."""
+    found = _COMPLAINT.search(str(error)) if isinstance(error, torch.AcceleratorError) else None
+    if found is None:
+        return None
+    latest = list(_watched.items())[: -_MOST_ASKED - 1 : -1]
+    causes = (explain(subject, int(found[1]), int(found[2])) for subject, explain in latest)
+    cause = next(filter(None, causes), None)
+    return ExecutionError(f"{error}\n{cause}" if cause else str(error))

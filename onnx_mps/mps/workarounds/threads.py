@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from onnx_mps.torch_internals import is_in_backward
+
 #: Modules hold it while they run on mps or move there. Hold it around your own mps work in a threaded program.
 device_lock = threading.RLock()
 
@@ -51,7 +53,7 @@ _PASS, _LOCKED_PASS, _NOTHING = _Pass(), _LockedPass(), contextlib.nullcontext()
 def using_device(on_mps: bool) -> contextlib.AbstractContextManager[None]:
     """The context to run a module in. On other devices it takes no lock, so threads run in parallel there."""
     # Autograd's own thread runs checkpointed blocks again, while the thread that waits for it may hold the lock.
-    if torch.compiler.is_compiling() or torch._C._current_graph_task_id() != -1:
+    if torch.compiler.is_compiling() or is_in_backward():
         return _NOTHING
     return _LOCKED_PASS if on_mps else _PASS
 

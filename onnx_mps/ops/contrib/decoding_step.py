@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _get_dispatch_mode, _TorchDispatchModeKey
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from onnx_mps.mps.kernels.decode_attention import LARGEST_HEAD, decode_attention
@@ -98,7 +98,7 @@ def _is_recorded(operands: Operands) -> bool:
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
         or is_transformed()
-        or _get_dispatch_mode(_TorchDispatchModeKey.PROXY) is not None  # make_fx
+        or get_proxy_mode() is not None  # make_fx
         or any(type(tensor) not in (Tensor, torch.nn.Parameter) for tensor in operands if tensor is not None)
     ):
         return True

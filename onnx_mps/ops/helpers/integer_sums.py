@@ -20,6 +20,7 @@ from onnx_mps.mps.workarounds.matmul import LONG_SUM, matmul
 from onnx_mps.mps.workarounds.pad import pad_constant
 from onnx_mps.ops.helpers.windows import AutoPad, PerAxis, conv_pads, extents
 from onnx_mps.ops.standard.integer_codes import centered, per_column, records_gradient, straight_through
+from onnx_mps.torch_internals import int_mm
 
 # 256 * 255 * 255 < 2**24
 _PIECE = 256
@@ -94,9 +95,10 @@ def integer_sum(terms: Iterator[Tensor]) -> Tensor:
 def matmul_sum(a: Tensor, b: Tensor, a_zero_point: Tensor | None, b_zero_point: Tensor | None) -> Tensor:
     """The int32 product. Where mps has one for bytes, the zero points are taken out of it afterwards."""
     has_kernel = a.is_mps and current_system().torch >= _INT_MM_SINCE and b.dtype is torch.int8 and b.dim() == 2
-    if not (has_kernel and a.dim() > 1 and a.element_size() == 1 and a.numel() and b.numel() and len(b) < LONG_SUM):
+    fits = has_kernel and a.dim() > 1 and a.element_size() == 1 and a.numel() and b.numel() and len(b) < LONG_SUM
+    if int_mm is None or not fits:
         return integer_sum(matmul_terms(a, b, a_zero_point, b_zero_point))
-    total = torch._int_mm(a.flatten(0, -2).contiguous(), b.contiguous()).unflatten(0, a.shape[:-1])
+    total = int_mm(a.flatten(0, -2).contiguous(), b.contiguous()).unflatten(0, a.shape[:-1])
     row_sums = None if b_zero_point is None else a.sum(-1, keepdim=True, dtype=torch.int32)
     if a_zero_point is not None:
         a_zeros = per_row(a_zero_point).int()

@@ -1,3 +1,4 @@
+import ctypes
 import queue
 import sys
 
@@ -156,6 +157,15 @@ def test_the_callers_own_buffers_are_read_and_written(patched):
     binding.bind_output("y", "cpu", 0, np.float32, (1, 16), y.data_ptr())
     with pytest.raises(onnx_mps.InputError, match=r"\[2, 16\].*\[1, 16\]"):
         session.run_with_iobinding(binding)
+
+
+def test_the_address_of_a_value_on_mps_is_that_of_host_memory(patched, counts):
+    value = OrtValue.ortvalue_from_numpy(X, "mps")
+    memory = np.ctypeslib.as_array((ctypes.c_float * X.size).from_address(value.data_ptr()))
+    assert value.device_name() == "cpu"
+    np.testing.assert_array_equal(memory, X.ravel())
+    memory[:] = 7
+    assert (value.numpy() == 7).all()
 
 
 def test_run_async_reports_results_and_errors(patched):

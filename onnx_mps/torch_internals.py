@@ -1,0 +1,108 @@
+"""The private names of torch that this package uses, each with a plain fallback.
+
+A release of torch may drop any of them. The fallback then gives the cautious answer, which costs speed and never
+changes a result. To add a name, call `_private` here and test both forms in tests/test_torch_internals.py.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+import threading
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+#: The private names that the installed torch lacks.
+MISSING: list[str] = []
+
+
+def _private(name: str, fallback: Any) -> Any:
+    """The object at "module:attribute", or `fallback` if it is gone."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        MISSING.append(name)
+        return fallback
+
+
+# ---- what is following the calls ----
+# These are asked before every launch, where torch's public wrappers would cost as much as the launch does.
+are_transforms_active: Callable[[], bool] = _private("torch._C:_are_functorch_transforms_active", lambda: True)
+is_transform_wrapper: Callable[[Tensor], bool] = _private(
+    "torch._C:_functorch.is_functorch_wrapped_tensor", lambda tensor: True
+)
+dispatch_mode_count: Callable[[], int] = _private("torch._C:_len_torch_dispatch_stack", lambda: 1)
+is_jit_tracing: Callable[[], bool] = _private("torch._C:_is_tracing", torch.jit.is_tracing)
+has_global_hooks: Callable[[], object] = _private("torch.nn.modules.module:_has_any_global_hook", lambda: True)
+
+_has_dual_levels = _private("torch.autograd.forward_ad:_current_level", None) is not None
+_is_any_autocast_enabled = _private(
+    "torch._C:_is_any_autocast_enabled", lambda: torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+)
+_graph_task = _private("torch._C:_current_graph_task_id", None)
+
+
+def is_forward_ad_active() -> bool:
+    """Whether tensors may carry forward-mode derivatives."""
+    return not _has_dual_levels or forward_ad._current_level >= 0
+
+
+def is_autocasting() -> bool:
+    """Whether autocast is on for any device. In torch 2.14 torch's own answer leaves mps out."""
+    return _is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+
+
+def is_in_backward() -> bool:
+    """Whether autograd is running this code."""
+    if _graph_task is None:
+        # Python gives this name to threads that it did not start, as is autograd's thread for the GPU.
+        return threading.current_thread().name.startswith("Dummy")
+    return _graph_task() != -1
+
+
+# ---- tensors ----
+_has_versions = _private("torch:Tensor._version", None) is not None
+
+
+def version_of(tensor: Tensor) -> object:
+    """A value that changes whenever the tensor is edited in place. Inference tensors have none, and raise."""
+    return tensor._version if _has_versions else object()
+
+
+#: The product of two matrices of bytes in int32, or None.
+int_mm: Callable[[Tensor, Tensor], Tensor] | None = _private("torch:_int_mm", None)
+
+#: The `__torch_function__` of a subclass of Tensor whose results are plain tensors.
+plain_torch_function: Any = _private("torch._C:_disabled_torch_function_impl", torch.nn.Parameter.__torch_function__)
+
+
+# ---- nested results ----
+def _tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        mapped = {key: _tree_map(function, value) for key, value in tree.items()}
+        return mapped if type(tree) is dict else type(tree)(**mapped)
+    if isinstance(tree, list | tuple):
+        items = [_tree_map(function, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return function(tree)
+
+
+def _tree_leaves(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    _tree_map(leaves.append, tree)
+    return leaves
+
+
+#: torch's walks over nested containers. The fallback knows tuples, lists and dictionaries.
+pytree: Any = _private(
+    "torch.utils._pytree:",
+    SimpleNamespace(
+        tree_map=_tree_map,
+        tree_leaves=_tree_leaves,
+        tree_map_only=lambda kind, function, tree: _tree_map(lambda x: function(x) if isinstance(x, kind) else x, tree),
+    ),
+)

@@ -1,0 +1,118 @@
+"""Each private name of torch means what we take it to mean, and its fallback gives the same or the cautious answer."""
+
+import io
+import pkgutil
+import runpy
+from collections import namedtuple
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+from onnx_mps import torch_internals
+
+
+@pytest.fixture(scope="module")
+def fallbacks():
+    """The module as it would be if torch had dropped every name."""
+    with mock.patch.object(pkgutil, "resolve_name", side_effect=AttributeError):
+        return SimpleNamespace(**runpy.run_path(torch_internals.__file__))
+
+
+@pytest.fixture(params=["private", "fallback"])
+def internals(request, fallbacks):
+    return torch_internals if request.param == "private" else fallbacks
+
+
+def test_the_installed_torch_has_every_name(fallbacks):
+    assert torch_internals.MISSING == []
+    assert fallbacks.MISSING
+
+
+def test_nothing_follows_a_plain_call():
+    assert not torch_internals.are_transforms_active()
+    assert not torch_internals.is_transform_wrapper(torch.ones(1))
+    assert not torch_internals.dispatch_mode_count()
+    assert not torch_internals.is_jit_tracing()
+    assert not torch_internals.has_global_hooks()
+    assert not torch_internals.is_forward_ad_active()
+
+
+def test_transforms_are_seen(internals):
+    seen = []
+    torch.vmap(lambda x: seen.extend([internals.are_transforms_active(), internals.is_transform_wrapper(x)]) or x)(
+        torch.ones(2)
+    )
+    assert seen == [True, True]
+    with forward_ad.dual_level():
+        assert internals.is_forward_ad_active()
+
+
+def test_modes_and_global_hooks_are_seen(internals):
+    with FlopCounterMode(display=False):
+        assert internals.dispatch_mode_count()
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert internals.has_global_hooks()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_tracer_is_seen(internals):
+    seen = []
+    module = nn.ReLU()
+    module.register_forward_hook(lambda *_: seen.append(internals.is_jit_tracing()))
+    torch.onnx.export(module, (torch.ones(1),), io.BytesIO(), dynamo=False)
+    assert seen == [True]
+
+
+def test_autocast_is_seen(internals, device):
+    assert not internals.is_autocasting()
+    with torch.autocast(device, torch.bfloat16):
+        assert internals.is_autocasting()
+
+
+def test_the_backward_pass_on_the_accelerator_is_seen(internals, accelerator):
+    x, seen = torch.ones(2, device=accelerator, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda _: seen.append(internals.is_in_backward()))
+    y.sum().backward()
+    assert seen == [True]
+    assert not internals.is_in_backward()
+
+
+def test_an_edit_changes_the_version(internals):
+    x = torch.ones(2)
+    assert torch_internals.version_of(x) == torch_internals.version_of(x)
+    before = internals.version_of(x)
+    x[0] = 2
+    assert internals.version_of(x) != before
+
+
+def test_the_integer_product(fallbacks):
+    a = torch.arange(6, dtype=torch.int8).view(2, 3)
+    assert torch.equal(torch_internals.int_mm(a, a.T.contiguous()), a.int() @ a.int().T)
+    assert fallbacks.int_mm is None
+
+
+def test_a_subclass_gives_plain_tensors(internals):
+    class Marked(torch.Tensor):
+        __torch_function__ = internals.plain_torch_function
+
+    assert type(torch.ones(1).as_subclass(Marked) + 1) is torch.Tensor
+
+
+def test_nested_containers(internals):
+    pair = namedtuple("Pair", "a b")
+    tree = {"x": [1, "a"], "y": pair(2, (3,))}
+    assert internals.pytree.tree_leaves(tree) == [1, "a", 2, 3]
+    assert internals.pytree.tree_map(str, tree)["y"].b == ("3",)
+    assert internals.pytree.tree_map_only(int, lambda n: -n, tree) == {"x": [-1, "a"], "y": pair(-2, (-3,))}
+
+
+def test_a_module_keeps_its_parts_where_we_read_them():
+    """Every library that extends nn.Module relies on these, so they have no fallback."""
+    tables = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+    assert {*tables, "_non_persistent_buffers_set"} <= vars(nn.Module()).keys()
