@@ -28,6 +28,7 @@ from onnx_mps.nn.building import build_tree
 from onnx_mps.nn.kept import KeptGraph, roles_of, weights_consulted
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.ties import add_second_names, tie_embeddings
+from onnx_mps.passes import genai
 from onnx_mps.passes.dequantize.file import dequantize_file
 
 
@@ -39,6 +40,7 @@ def load(
     optimize: bool = True,
     float64: Literal["exact", "narrow"] = "exact",
     dequantize: bool = False,
+    split_projections: bool = True,
     roles: Mapping[str, RoleName] | None = None,
 ) -> OnnxModule:
     """Translate an ONNX model into a module, on the CPU and in eval mode.
@@ -49,11 +51,12 @@ def load(
     optimize: with False, no rewrite for speed is made.
     float64: "exact" runs float64 nodes on the host; "narrow" computes them in float32 on the device.
     dequantize: give the float model of a quantised file, with stock layers and no rounding of activations.
+    split_projections: with False, the `qkv_proj` of an onnxruntime-genai file stays one layer, as in Phi-3.
     roles: by name or pattern, the stored tensors that are to be a "parameter", a "buffer" or a "constant".
     """
     if float64 not in ("exact", "narrow"):
         raise InputError(f'float64 must be "exact" or "narrow", not {float64!r}.')
-    options = Options(trainable, optimize, float64, dequantize)
+    options = Options(trainable, optimize, float64, dequantize, split_projections=split_projections)
     # A surrounding context must not decide where or how the weights are made.
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         return build_module(*read_graph(source, outputs, options), options, roles)
@@ -63,6 +66,8 @@ def read_graph(source: ModelSource, outputs: Sequence[str] | str | None, options
     """The file after the edits that a saved file has too, and its graph."""
     file = open_model(source)
     store_densely(file)
+    if options.trainable and options.split_projections:
+        genai.split_projections(file)
     if options.dequantize:
         dequantize_file(file)
     restore_ties(file)

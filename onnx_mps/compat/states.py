@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from onnx_mps.compat.genai import with_split_projections
 from onnx_mps.compat.keys import KeyMap, State, shape_of
 from onnx_mps.importer.unfolding import INDEX, TABLE
 from onnx_mps.nn.kept import KeptGraph
@@ -24,9 +25,10 @@ def upgrade_state(module: OnnxModule, state: State, prefix: str, version: int | 
     live, upgraded = module.state_dict(keep_vars=True), dict(given)
     is_older = version is None or version < module._version
     with torch.no_grad():
-        if is_older and _may_be_old(module, live, given) and (keys := _best_key_map(module, live, given)):
+        may_be_old = is_older and _may_be_old(module, live, given)
+        if may_be_old and (keys := _best_key_map(module, live, old := with_split_projections(module, given))):
             listed = {path.removeprefix(prefix) for path in getattr(state, "_metadata", ()) if path.startswith(prefix)}
-            upgraded = keys.upgraded(module, live, given, listed - {""})
+            upgraded = keys.upgraded(module, live, old, listed - {""})
         # What was trained in format 1 stays spread out in later formats.
         if _has_spread_out_weights(live, upgraded):
             _key_map(module, 1).fit_unfolded(live, upgraded)

@@ -17,6 +17,7 @@ from onnx_mps.lowering.outline.outliner import outline
 from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.scopes import Scopes
 from onnx_mps.lowering.tree import Tree
+from onnx_mps.passes.genai import is_built_by_genai, restore_decoder
 from onnx_mps.passes.pipeline import run_passes
 from onnx_mps.sizes.rules import SizeRules
 
@@ -32,6 +33,9 @@ def lower(
 
     settings: the inputs, such as a sample rate, that callers tend to pass from the host.
     """
+    if options.format >= 3 and is_built_by_genai(graph):
+        restore_decoder(graph)
+        exported = replace(exported, called={path for node in graph.walk() for path in node.stack})
     for node in graph.walk() if options.flat else ():
         node.stack = ()
     size_rules = passes(graph, optimize=options.optimize, trainable=options.trainable)

@@ -15,6 +15,7 @@ class Options:
     optimize: bool = True
     float64: str = "exact"
     dequantize: bool = False
+    split_projections: bool = True
     # An older pickle is lowered to the tree that it was stored with. A rule that changes the tree or a name asks this.
     format: int = FORMAT
 
