@@ -30,6 +30,7 @@ from onnx_mps.export.unwrapping import chain_loaded_from, loaded_from, unwrapped
 from onnx_mps.export.writing.draft import Draft
 from onnx_mps.export.writing.files import check_target, write_model
 from onnx_mps.mps.devices import present_devices
+from onnx_mps.passes.genai import join_projections
 
 __all__ = ["Draft", "current_model", "save_onnx", "write_model"]
 
@@ -75,6 +76,7 @@ def current_model(module: nn.Module) -> Draft:
 
 def _save(request: Request, target: Path, overwrite: bool) -> None:
     piece = _build(request)
+    join_projections(piece.model.graph)
     if not piece.is_edited:
         write_model(Draft.of(piece.model), target, overwrite)
         return
