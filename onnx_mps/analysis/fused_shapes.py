@@ -129,8 +129,8 @@ def _quantized_conv(node: Node, x: Shape | None, *_: Any) -> Shapes:
 _RULES: dict[str, Callable[..., Shapes]] = {
     **dict.fromkeys(
         """.SimplifiedLayerNormalization .ImageScaler BiasSoftmax DequantizeLinear GatedRMSNorm GroupNorm
-        MRotaryEmbedding QLinearLeakyRelu QLinearSigmoid QLinearSoftmax QuantizeLinear RotaryEmbedding SkipGroupNorm
-        Trilu onnx_mps.ChannelPRelu onnx_mps.FusedActivation onnx_mps.NegateFirstHalf""".split(),  # noqa: SIM905
+        MoE MRotaryEmbedding QLinearLeakyRelu QLinearSigmoid QLinearSoftmax QMoE QuantizeLinear RotaryEmbedding
+        SkipGroupNorm Trilu onnx_mps.ChannelPRelu onnx_mps.FusedActivation onnx_mps.NegateFirstHalf""".split(),  # noqa: SIM905
         _like(0),
     ),
     **dict.fromkeys(("FusedConv", "NhwcConv", "NhwcMaxPool", "QLinearAveragePool", "QLinearConv"), _keeping(1)),

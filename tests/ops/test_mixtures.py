@@ -165,6 +165,14 @@ def test_a_tuned_layer_is_saved(tmp_path, op):
     assert not np.allclose(saved[0], run_onnxruntime(model, feeds)[0], atol=1e-3)
 
 
+def test_dequantised_experts_train_and_are_saved(tmp_path):
+    model, feeds = model_of("QMoE", quantized_inputs(np.random.default_rng(0), 6, 4, 0, True), **GPT_OSS)
+    module, expected = onnx_mps.load(model, dequantize=True), run_onnxruntime(model, feeds)
+    assert [weight.ndim for weight in module.parameters()].count(3) == 2
+    assert_same(module.run_numpy(feeds), expected, atol=1e-4)
+    assert_same(run_onnxruntime(onnx_mps.save_onnx(module, tmp_path / "float.onnx"), feeds), expected, atol=1e-4)
+
+
 def test_a_layer_too_large_to_dequantise_at_once(accelerator, monkeypatch):
     monkeypatch.setattr("onnx_mps.ops.helpers.experts.MOST_DEQUANTIZED", 0)
     assert_matches_onnxruntime(*example("QMoE", 50), accelerator, atol=1e-4)

@@ -14,6 +14,7 @@ from onnx_mps.ir import Node, Role, Value, constant
 from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.facts import Facts
 from onnx_mps.ir.quantizers import DEQUANTIZE, EMBEDDING_TENSORS, QLINEAR, QUANTIZE, float_name, float_node_name
+from onnx_mps.ops.contrib.mixtures import quantized_experts
 from onnx_mps.ops.standard.integer_codes import real_values
 from onnx_mps.passes.dequantize.activations import restore_activation
 from onnx_mps.passes.dequantize.values import FloatValues, contents
@@ -158,6 +159,30 @@ def _lstm(floats: FloatValues, node: Node, editor: Editor) -> None:
         _replace_keeping_outputs(node, "LSTM", [node.inputs[0], *(weight(*each) for each in stored), *node.inputs[3:8]])
 
 
+def _experts(floats: FloatValues, node: Node, editor: Editor) -> None:
+    """QMoE as MoE, which has no input for the router's own weights."""
+    get, inputs = node.attributes.get, node.inputs[:2]
+
+    def read(codes: Value, scale: Value, zeros: Value | None, bits: int, block: int) -> Tensor:
+        layer = quantized_experts(contents(codes), contents(scale), zeros and contents(zeros), None, bits, block)
+        return layer.matrices(contents(scale).dtype)
+
+    if node.input(14) or get("quant_type", "int") != "int" or get("weights_prepacked") == 1:
+        return
+    for layer in range(3 if node.input(8) else 2):
+        (codes, scale, bias), zeros = (node.input(2 + 3 * layer + i) for i in range(3)), node.input(11 + layer)
+        bits = get(f"fc{layer + 1}_expert_weight_bits") or get("expert_weight_bits", 4)
+        if not (codes and scale and codes.data and scale.data) or (zeros and not zeros.data) or 8 % bits:
+            return
+        if codes.data.shape[:2] != scale.data.shape[:2]:  # rearranged for CUDA
+            return
+        facts = Facts(scale.dtype, (*codes.data.shape[:2], codes.data.shape[2] * 8 // bits))
+        inputs += [floats.leaf(codes, facts, partial(read, codes, scale, zeros, bits, get("block_size", 0))), bias]
+    kept = {name: value for name, value in node.attributes.items() if name.startswith(("activation", "swiglu", "use"))}
+    node.attributes = kept | {"k": get("k", 1), "normalize_routing_weights": 1}
+    _replace_keeping_outputs(node, "MoE", inputs)
+
+
 def _replace_keeping_outputs(node: Node, op: str, inputs: list[Value | None]) -> None:
     node.op = op
     node.origins.insert(0, node.origins[0]._replace(name=float_node_name(node.origins[0].name)))
@@ -204,4 +229,5 @@ RULES: dict[str, Callable[[FloatValues, Node, Editor], None]] = {
     "com.microsoft.MatMulNBits": _matmul_blocks,
     "com.microsoft.QAttention": _attention,
     "com.microsoft.QEmbedLayerNormalization": _fused_embeddings,
+    "com.microsoft.QMoE": _experts,
 }
