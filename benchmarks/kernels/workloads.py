@@ -96,6 +96,8 @@ def _vision(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Workload
 
     step, reals = "one step, 2 directions × 32 × 512", [math.inf] + [0.0] * 6
     yield Workload("lstm_gates", step, (*sums(1, 4, 4), normal(2, 1536), [0, 1, 1], reals, False))
+    rounded = (*sums(1, 1, 4), normal(2, 512, 2048), None, [0, 1, 1], reals, False)
+    yield Workload("rounded_lstm_step", step, rounded)
     yield Workload("gru_gates", step, (*sums(1, 3, 3), normal(2, 512), [0, 1], reals, True))
     yield Workload("gru_reset", step, (*sums(1, 3, 2), [0, 1], reals))
 

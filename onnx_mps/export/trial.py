@@ -21,13 +21,12 @@ from onnx_mps.export.calls import Call, evaluating, tensors_in
 from onnx_mps.export.pieces import Request
 from onnx_mps.export.ports import part_arguments
 from onnx_mps.export.refusal import brief, refusal
-from onnx_mps.export.shapes import infer_as_declared, needed_sizes, size_at
+from onnx_mps.export.shapes import dimensions, infer_as_declared, needed_sizes, size_at
 from onnx_mps.export.tracing.probes import Session, agree, open_session
 from onnx_mps.export.tracing.stand_ins import HostCopy
 from onnx_mps.export.unwrapping import loaded_from, unwrapped
 from onnx_mps.importer.protos import all_nodes, stored_tensors
 from onnx_mps.ir import Graph
-from onnx_mps.ir.facts import UNKNOWN
 from onnx_mps.ir.operators import find
 from onnx_mps.nn.calling import Port
 from onnx_mps.nn.made_up.inputs import InputMaker, Style
@@ -71,9 +70,12 @@ def try_file(request: Request, ports: Sequence[Port], skeleton: ModelProto, path
     with evaluating(module):
         for cases in attempts:
             feeds, expected, found = _first_that_runs(module, session, cases, is_made_up=not request.example)
-            _check_declared_shapes(skeleton, expected)
-            if _is_reproducible(module, skeleton) and len(found) == len(expected):
-                _compare(path, feeds, expected, found)
+            if len(found) != len(expected):  # maps and strings have no counterpart among tensors
+                continue
+            if _is_reproducible(module, skeleton):
+                _compare_values(path, feeds, expected, found)
+            else:
+                _compare_fixed_sizes(skeleton, expected, found)
 
 
 def _given_case(module: nn.Module, example: Call, ports: Sequence[Port], skeleton: ModelProto) -> tuple[Call, Feeds]:
@@ -145,15 +147,6 @@ def _numbers_in(results: list[Any]) -> list[np.ndarray]:
     return [leaf for leaf in pytree.tree_leaves(results) if isinstance(leaf, np.ndarray) and leaf.dtype != object]
 
 
-def _check_declared_shapes(skeleton: ModelProto, expected: list[Tensor]) -> None:
-    """onnxruntime lets a wrong declaration pass, but other runtimes allocate by it."""
-    ports = [Port.read(info, UNKNOWN) for info in skeleton.graph.output]
-    for port, tensor in zip(ports, expected) if len(ports) == len(expected) else ():
-        sizes = zip(port.shape or (), tensor.shape) if len(port.shape or ()) == tensor.dim() else ()
-        if not port.containers and any(isinstance(size, int) and size != found for size, found in list(sizes)[1:]):
-            raise refusal(f"its output {port.name!r} would be {port.description}, but has shape {list(tensor.shape)}")
-
-
 def _is_reproducible(module: nn.Module, skeleton: ModelProto) -> bool:
     """Whether two correct runtimes give the same numbers: nothing is drawn, rounded, ranked or in half precision."""
     if any(weight.is_floating_point() and weight.element_size() < 4 for weight in module.parameters()):
@@ -169,7 +162,15 @@ def _is_reproducible(module: nn.Module, skeleton: ModelProto) -> bool:
     return True
 
 
-def _compare(path: Path, feeds: Feeds, expected: list[Tensor], found: list[np.ndarray]) -> None:
+def _compare_fixed_sizes(skeleton: ModelProto, expected: list[Tensor], found: list[np.ndarray]) -> None:
+    """An open size may follow from values, as the number of boxes does."""
+    for info, ours, theirs in zip(skeleton.graph.output, expected, found):
+        sizes = zip(dimensions(info), ours.shape, theirs.shape)
+        if any(declared.dim_value > 0 and first != second for declared, first, second in sizes):
+            raise refusal(f"the edited graph gives {info.name!r} shape {list(theirs.shape)}, not {list(ours.shape)}")
+
+
+def _compare_values(path: Path, feeds: Feeds, expected: list[Tensor], found: list[np.ndarray]) -> None:
     differing = [index for index, pair in enumerate(zip(found, expected)) if not agree(*pair, tolerance=_TOLERANCE)]
     if not differing or (session := open_session(path, optimized=True)) is None:
         return

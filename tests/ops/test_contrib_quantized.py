@@ -1,7 +1,19 @@
 import numpy as np
 import pytest
 
-from tests.support.contrib_checks import both, check, check_codes, codes, floats, maybe, pick, run, scales
+import onnx_mps
+from tests.support.contrib_checks import (
+    both,
+    check,
+    check_codes,
+    codes,
+    contrib_model,
+    floats,
+    maybe,
+    pick,
+    run,
+    scales,
+)
 from tests.support.graphs import assert_same
 
 seeded = pytest.mark.parametrize("seed", range(4))
@@ -87,6 +99,17 @@ def test_quantized_embed_layer_normalization(with_segments, device):
     data, sizes, zeros = zip(*tables)
     inputs = [ids, segment_ids, *data, np.sort(mask)[:, ::-1].copy(), *sizes, *zeros]
     check(device, "QEmbedLayerNormalization", inputs, outputs=2, stored=range(2, 7))
+
+
+def test_a_step_of_a_quantised_lstm_is_one_launch(counts):
+    rng = np.random.default_rng(0)
+    w, r = (codes(rng, np.int8, 2, rows, 16) for rows in (5, 4))
+    steps = [scales(rng, 0.01, 2), np.zeros(2, np.int8)] * 2
+    inputs = [floats(rng, 30, 2, 5), w, r, *[None] * 5, *steps]
+    model, feeds = contrib_model("DynamicQuantizeLSTM", inputs, direction="bidirectional", hidden_size=4)
+    onnx_mps.load(model).to("mps").run_numpy(feeds)
+    assert counts.launches["rounded_lstm_step"] == 30
+    assert counts.launches.total() < 60
 
 
 @pytest.mark.parametrize("seed", range(6))

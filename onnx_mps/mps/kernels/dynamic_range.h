@@ -22,15 +22,19 @@ inline void join_ranges(threadgroup float* lows, threadgroup float* highs, float
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
+inline Steps steps_between(float low, float high) {
+  const float span = high - low;
+  Steps steps;
+  steps.scale = span == 0.0f ? 1.0f : span / 255.0f;
+  steps.zero = rint(-(low / steps.scale));
+  return steps;
+}
+
 inline Steps steps_of(
     threadgroup float* lows, threadgroup float* highs, device const float* ranges, uint count, uint place) {
   const bool has_range = place < count;
   join_ranges(lows, highs, has_range ? ranges[2 * place] : 0.0f, has_range ? ranges[2 * place + 1] : 0.0f, place);
-  const float span = highs[0] - lows[0];
-  Steps steps;
-  steps.scale = span == 0.0f ? 1.0f : span / 255.0f;
-  steps.zero = rint(-(lows[0] / steps.scale));
-  return steps;
+  return steps_between(lows[0], highs[0]);
 }
 
 // A NaN stays one.

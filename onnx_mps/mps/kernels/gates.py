@@ -16,9 +16,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnx_mps.mps.kernels.dynamic_quantize import dynamic_range
+from onnx_mps.mps.kernels.integers import GROUP
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import normals, widened, with_non_finite
+from onnx_mps.mps.kernels.tensors import INFINITIES, normals, widened, with_non_finite
+from onnx_mps.mps.workarounds.matmul import matmul
 
 
 class Activation(NamedTuple):
@@ -78,6 +81,23 @@ def _lstm_twin(
     return (output * _activate(new_cell, 2, kinds, reals)).to(cell.dtype), new_cell.to(cell.dtype)
 
 
+def _rounded_lstm_twin(
+    hidden: Tensor,
+    cell: Tensor,
+    projected: Tensor,
+    weights: Tensor,
+    peepholes: Tensor | None,
+    kinds: list[int],
+    reals: list[float],
+    input_forget: bool,
+) -> tuple[Tensor, Tensor]:
+    """A whole step, with each direction's state rounded as by DynamicQuantizeLinear, which gradients skip."""
+    plain = hidden.detach()
+    scale, zero = dynamic_range(plain.amin((1, 2), keepdim=True), plain.amax((1, 2), keepdim=True))
+    rounded = (plain / scale).round().clamp(max=255 - zero) * scale + (hidden - plain)
+    return _lstm_twin(cell, projected, matmul(rounded, weights), peepholes, kinds, reals, input_forget)
+
+
 def _gru_reset_twin(
     hidden: Tensor, projected: Tensor, recurrent: Tensor, kinds: list[int], reals: list[float]
 ) -> Tensor:
@@ -134,6 +154,26 @@ def _launch_lstm(
     return new_hidden, new_cell
 
 
+def _launch_rounded_lstm(
+    library: Library,
+    hidden: Tensor,
+    cell: Tensor,
+    projected: Tensor,
+    weights: Tensor,
+    peepholes: Tensor | None,
+    kinds: list[int],
+    reals: list[float],
+    input_forget: bool,
+) -> tuple[Tensor, Tensor]:
+    directions, batch, width = cell.shape
+    results = torch.empty_like(cell), torch.empty_like(cell)
+    tensors = [x.to(cell.dtype) for x in (hidden, cell, projected, weights, cell if peepholes is None else peepholes)]
+    settings = [width, batch], kinds, reals, peepholes is not None, input_forget
+    threads = directions * ((batch * width + GROUP - 1) // GROUP) * GROUP
+    library.rounded_lstm_step(*results, *tensors, *settings, threads=threads, group_size=GROUP)
+    return results
+
+
 def _launch_gru_reset(library: Library, hidden: Tensor, projected: Tensor, recurrent: Tensor, *settings: Any) -> Tensor:
     result = torch.empty_like(hidden)
     _step(library.gru_reset, [result], [hidden, projected, recurrent], *settings)
@@ -161,6 +201,13 @@ def _probe_lstm(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Argu
         yield *tensors, peepholes if case < 2 else None, kinds, reals, case in (1, 2)
 
 
+def _probe_rounded_lstm(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+    for case, kinds, reals in _probe_settings(3):
+        states = (2, 60 if case == 0 else 3, 5)  # the first needs two threadgroups for a direction
+        *tensors, peepholes = normals(dtype, generator, states, states, (*states[:2], 20), (2, 5, 20), (2, 15))
+        yield *tensors, peepholes if case < 2 else None, kinds, reals, case in (1, 2)
+
+
 def _probe_gru_reset(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
     for _, kinds, reals in _probe_settings(1):
         yield *normals(dtype, generator, (2, 3, 5), (2, 3, 15), (2, 3, 10)), kinds, reals
@@ -175,6 +222,14 @@ def _probe_gru(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Argum
 _SOURCE = Path(__file__).with_suffix(".metal")
 lstm_gates = MetalKernel(
     "lstm_gates", source=_SOURCE, launcher=_launch_lstm, twin=_lstm_twin, probe=with_non_finite(_probe_lstm)
+)
+rounded_lstm_step = MetalKernel(
+    "rounded_lstm_step",
+    source=_SOURCE,
+    launcher=_launch_rounded_lstm,
+    twin=_rounded_lstm_twin,
+    probe=with_non_finite(_probe_rounded_lstm, INFINITIES),
+    dtypes=[torch.float32],
 )
 gru_gates = MetalKernel(
     "gru_gates", source=_SOURCE, launcher=_launch_gru, twin=_gru_twin, probe=with_non_finite(_probe_gru, [torch.nan])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from onnx_mps.mps.kernels.dynamic_quantize import dynamic_range
+from onnx_mps.mps.kernels.gates import rounded_lstm_step
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.recurrence import (
     Activations,
@@ -19,18 +19,9 @@ from onnx_mps.ops.helpers.recurrence import (
     refuse_activations,
 )
 from onnx_mps.ops.helpers.rules import always
-from onnx_mps.ops.standard.integer_codes import real_values, records_gradient, straight_through
-from onnx_mps.ops.standard.recurrent import LSTM_ACTIVATIONS, lstm_cell
-
-
-def _rounded(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """DynamicQuantizeLinear and back, with one range for all that lies along `axes`."""
-    if x.numel() == 0:
-        return x
-    plain = x.detach()
-    scale, zero_point = dynamic_range(plain.amin(axes, keepdim=True), plain.amax(axes, keepdim=True))
-    rounded = (plain / scale).round().clamp(max=255 - zero_point) * scale
-    return straight_through(rounded, x) if records_gradient(x) else rounded
+from onnx_mps.ops.internal.quantized import quantize_dynamically_and_dequantize
+from onnx_mps.ops.standard.integer_codes import real_values
+from onnx_mps.ops.standard.recurrent import LSTM_ACTIVATIONS
 
 
 def _weights(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
@@ -44,7 +35,7 @@ def _weights(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     outputs=3,
     weights=("b", "p"),
     refuse=refuse_activations,
-    shader="lstm_gates",
+    shader="rounded_lstm_step",
     ranks=always(4, 3, 3),
     scales=("w_scale", "r_scale"),
     rounds=True,
@@ -72,12 +63,13 @@ def dynamic_quantize_lstm(
     input_forget: int = 0,
 ) -> list[Tensor]:
     def cell(layer: Layer, functions: Activations) -> tuple[Tensor, Step]:
-        bias, step = lstm_cell(layer, functions, bool(input_forget))
-        return bias, lambda share, states: step(share, [_rounded(states[0].float(), (1, 2)), states[1]])
+        settings = layer.r.mT, layer.peepholes, *functions, bool(input_forget)
+        return layer.b.sum(1), lambda share, states: rounded_lstm_step(*states, share, *settings)
 
     functions = read_activations(LSTM_ACTIVATIONS, direction, activations, activation_alpha, activation_beta, clip)
     w, r = _weights(w, w_scale, w_zero_point), _weights(r, r_scale, r_zero_point)
     b, p = (None if tensor is None else tensor.float() for tensor in (b, p))
     layer = checked_layer(x, w, r, b, p, [initial_h, initial_c], 4, 0)
-    results = recur(_rounded(x.float(), (0, 1, 2)), sequence_lens, layer, functions, cell, None, direction, 0, kept=2)
+    rounded = quantize_dynamically_and_dequantize(x.float())
+    results = recur(rounded, sequence_lens, layer, functions, cell, None, direction, 0, kept=2)
     return [result.to(x.dtype) for result in results]
