@@ -10,8 +10,8 @@ import numpy as np
 from onnx import TensorProto
 from onnx.defs import onnx_opset_version
 
-from onnx_mps.analysis.inference import infer
-from onnx_mps.ir import Graph, Node, Origin, Value, constant
+from onnx_mps.analysis.builder import Builder
+from onnx_mps.ir import Graph, Node, Value, constant
 from onnx_mps.ir.editing import prune, replace_uses, set_inputs
 
 _MEASURING = ("Shape", "Size")
@@ -29,10 +29,7 @@ def scopes_of(graph: Graph, outer: ChainMap[str, Value] | None = None) -> Iterat
 
 def add_node(graph: Graph, name: str, op: str, *inputs: Value | None, **attributes: Any) -> Value:
     """A standard node of the newest opset, at the graph's end until `sort_nodes` gives it its place."""
-    node = Node(op, inputs, [Value("")], attributes, "", onnx_opset_version(), [Origin(name, op, "")])
-    infer(node)
-    graph.nodes.append(node)
-    return node.output
+    return Builder(graph.nodes).add_named(name, op, *inputs, **attributes)
 
 
 def reads(node: Node) -> list[Value]:

@@ -1,52 +1,28 @@
-"""The editor with which a pass rewrites a graph node by node. It infers the facts of what it adds."""
+"""The editor with which a pass rewrites a graph node by node."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from onnx.defs import onnx_opset_version
-
-from onnx_mps.analysis.inference import infer
+from onnx_mps.analysis.builder import Builder
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.editing import remove_if_unused, replace_uses, set_inputs, sweep
 
 
-class Editor:
-    """Edits at the node being visited. New standard nodes are of the newest opset.
+class Editor(Builder):
+    """Edits at the node that is being visited. What it adds runs just before that node."""
 
-    An operator outside the standard domain is written `domain.Name`.
-    """
-
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self.current: Node
-
-    def add(self, kind: str, *inputs: Value | None, **attributes: Any) -> Value:
-        """Insert a node of one output before the current one."""
-        return self.add_many(kind, inputs, 1, **attributes)[0]
-
-    def add_like(self, model: Value, kind: str, *inputs: Value | None, **attributes: Any) -> Value:
-        """As `add`, for a result known to have the type and shape of `model`."""
-        value = self.add(kind, *inputs, **attributes)
-        value.facts = model.facts._replace(contents=None)
-        return value
-
-    def add_many(self, kind: str, inputs: Sequence[Value | None], outputs: int, **attributes: Any) -> list[Value]:
-        domain, _, op = kind.rpartition(".")
-        values = [Value("") for _ in range(outputs)]
-        opset = 1 if domain else onnx_opset_version()
-        node = Node(op, inputs, values, attributes, domain, opset, self.current.origins[:1], self.current.scope)
-        node.stack = self.current.stack
-        infer(node)
-        self.nodes.append(node)
-        return values
+    @property
+    def current(self) -> Node:
+        assert self.serving
+        return self.serving
 
     def become(self, kind: str, *inputs: Value | None, **attributes: Any) -> None:
         """Compute the current node's first output another way. It inherits the origins of what this makes unused."""
         node = self.current
         node.domain, _, node.op = kind.rpartition(".")
-        node.opset = 1 if node.domain else onnx_opset_version()
+        node.opset = 1 if node.domain else self.opset
         node.attributes = attributes
         del node.outputs[1:]
         set_inputs(node, inputs)
@@ -67,13 +43,13 @@ class Editor:
 
 def rewrite(graph: Graph, visit: Callable[[Node, Editor], object]) -> None:
     """Visit every node in order, subgraphs included."""
-    editor = Editor()
+    editor = Editor([])
     for node in graph.nodes:
         if node.removed:
             continue
         for subgraph in node.subgraphs.values():
             rewrite(subgraph, visit)
-        editor.current = node
+        editor.serving = node
         added_from = len(editor.nodes)
         visit(node, editor)
         for added in editor.nodes[added_from:]:

@@ -11,9 +11,10 @@ import torch
 from onnx import TensorProto
 from torch import Tensor, nn
 
+from onnx_mps.analysis.builder import Builder
 from onnx_mps.export.editing.call_sites import Boundaries
 from onnx_mps.export.editing.snapshot import Snapshot, takes_bias
-from onnx_mps.export.grafting import add_node, cone
+from onnx_mps.export.grafting import cone
 from onnx_mps.export.refusal import refusal, refuse_any
 from onnx_mps.ir import Binding, Data, Graph, Role, Value
 from onnx_mps.ir.dtypes import SUB_BYTE_BITS, TORCH_TYPES, type_name
@@ -100,10 +101,7 @@ def _viewed_instead(graph: Graph, value: Value | None, old: Value, new: Value) -
     source = _viewed_instead(graph, view.inputs[0], old, new)
     if source is view.inputs[0]:
         return value
-    copy = add_node(graph, view.origins[0].name, view.op, source, *view.inputs[1:], **view.attributes)
-    assert copy.producer
-    copy.producer.opset = view.opset
-    return copy
+    return Builder(graph.nodes).add_copy(view, [source, *view.inputs[1:]])[0]
 
 
 def _removed_biases(snapshot: Snapshot) -> dict[str, Tensor]:

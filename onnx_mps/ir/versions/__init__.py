@@ -16,7 +16,7 @@ from onnx_mps.ir.editing import sweep
 from onnx_mps.ir.graph import Graph, Node
 from onnx_mps.ir.model import Model
 from onnx_mps.ir.schemas import find_schema
-from onnx_mps.ir.versions.plan import NoSuchForm, Plan
+from onnx_mps.ir.versions.respelling import NoSuchForm, Respelling
 from onnx_mps.ir.versions.rules import RULES
 
 _OLDEST = 7  # before it, broadcasting and much else had other rules
@@ -29,15 +29,15 @@ def settle_opset(model: Model) -> None:
     own, first_failure = model.opsets[""], None
     # Functions have an opset of their own, which must stay that of the graph.
     for version in [own] if model.functions else range(own, onnx_opset_version() + 1):
-        plans = {}
+        respellings = {}
         for node in _foreign(model.graph, version, own):
             try:
-                plans[node] = _plan(node, version)
+                respellings[node] = _respelt(node, version)
             except NoSuchForm:
                 first_failure = first_failure or node
                 break
         else:
-            _apply(model.graph, plans)
+            _apply(model.graph, respellings)
             model.opsets[""] = version
             return
     assert first_failure
@@ -59,21 +59,21 @@ def _foreign(graph: Graph, version: int, own: int) -> Iterator[Node]:
             yield node
 
 
-def _plan(node: Node, version: int) -> Plan:
+def _respelt(node: Node, version: int) -> Respelling:
     low, high = sorted((node.opset, version))
     if low < _OLDEST or low < _BARRIERS.get(node.op, 0) <= high:
         raise NoSuchForm
-    plan, rule = Plan(node, version), RULES.get(node.op)
-    if not (rule and rule(plan, node, low, high)):
-        plan.respell(node.op, node.inputs, node.attributes, node.opset, None)
-    return plan
+    new, rule = Respelling(node, version), RULES.get(node.op)
+    if not (rule and rule(new, node, low, high)):
+        new.respell(node.op, node.inputs, node.attributes, node.opset, None)
+    return new
 
 
-def _apply(graph: Graph, plans: dict[Node, Plan]) -> None:
+def _apply(graph: Graph, respellings: dict[Node, Respelling]) -> None:
     nodes = []
     for node in list(graph.nodes):
         for subgraph in node.subgraphs.values():
-            _apply(subgraph, plans)
-        nodes += plans[node].apply() if node in plans else [node]
+            _apply(subgraph, respellings)
+        nodes += respellings[node].apply() if node in respellings else [node]
     graph.nodes = nodes
     sweep(graph)

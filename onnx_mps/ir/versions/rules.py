@@ -1,6 +1,6 @@
 """The operators whose meaning changed between opsets, or that an older opset spells in several nodes.
 
-Each rule gets the lower and the higher of the two opsets, and says whether it made the plan.
+Each rule gets the lower and the higher of the two opsets, and says whether it has respelt the node.
 """
 
 from __future__ import annotations
@@ -13,89 +13,89 @@ from onnx import TensorProto, helper
 
 from onnx_mps.ir.editing import constant
 from onnx_mps.ir.graph import Node
-from onnx_mps.ir.versions.plan import NoSuchForm, Plan
+from onnx_mps.ir.versions.respelling import NoSuchForm, Respelling
 
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 _FLOATS = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
 
 
-def _softmax(plan: Plan, node: Node, low: int, high: int) -> bool:
+def _softmax(new: Respelling, node: Node, low: int, high: int) -> bool:
     """Before opset 13 the axes from `axis` on were taken together."""
     if not low < 13 <= high:
         return False
     x, is_old = node.present_inputs[0], node.opset < 13
     axis = node.attributes.get("axis", 1 if is_old else -1)
     if axis == -1 or axis + 1 == x.rank:
-        plan.add(node.op, x, axis=axis if x.rank is None else x.rank - 1)
+        new.add(node.op, x, axis=axis if x.rank is None else x.rank - 1)
     elif is_old:
-        flat = plan.add(node.op, plan.add("Flatten", x, axis=axis), axis=1)
-        plan.add("Reshape", flat, plan.add("Shape", x, dtype=TensorProto.INT64))
+        flat = new.add(node.op, new.add("Flatten", x, axis=axis), axis=1)
+        new.add("Reshape", flat, new.add("Shape", x, dtype=TensorProto.INT64))
     elif x.rank is None:
         raise NoSuchForm
     else:
         order = list(range(x.rank))
         order[axis], order[-1] = order[-1], order[axis]
-        last = plan.add(node.op, plan.add("Transpose", x, perm=tuple(order)), axis=x.rank - 1)
-        plan.add("Transpose", last, perm=tuple(order))
+        last = new.add(node.op, new.add("Transpose", x, perm=tuple(order)), axis=x.rank - 1)
+        new.add("Transpose", last, perm=tuple(order))
     return True
 
 
-def _shape(plan: Plan, node: Node, low: int, high: int) -> bool:
-    if plan.version >= 15 or not node.attributes:
+def _shape(new: Respelling, node: Node, low: int, high: int) -> bool:
+    if new.version >= 15 or not node.attributes:
         return False
     bounds = node.attributes.get("start", 0), node.attributes.get("end", np.iinfo(np.int64).max)
-    plan.add("Slice", plan.add("Shape", *node.inputs, dtype=TensorProto.INT64), *(constant([n]) for n in bounds))
+    new.add("Slice", new.add("Shape", *node.inputs, dtype=TensorProto.INT64), *(constant([n]) for n in bounds))
     return True
 
 
-def _split(plan: Plan, node: Node, low: int, high: int) -> bool:
+def _split(new: Respelling, node: Node, low: int, high: int) -> bool:
     """Parts of equal size need `num_outputs` from opset 18, and only since then may the last be smaller."""
     if not low < 18 <= high or node.input(1) or "split" in node.attributes:
         return False
     x, axis, count = node.present_inputs[0], node.attributes.get("axis", 0), len(node.outputs)
     if node.opset < 18:
-        plan.add("Split", x, axis=axis, num_outputs=count)
+        new.add("Split", x, axis=axis, num_outputs=count)
     elif isinstance(size := x.shape and x.shape[axis], int):
         part = -(-size // count)
-        plan.add("Split", x, constant([part] * (count - 1) + [size - part * (count - 1)]), axis=axis)
+        new.add("Split", x, constant([part] * (count - 1) + [size - part * (count - 1)]), axis=axis)
     else:
         raise NoSuchForm
     return True
 
 
-def _layer_norm(plan: Plan, node: Node, low: int, high: int) -> bool:
+def _layer_norm(new: Respelling, node: Node, low: int, high: int) -> bool:
     x, axis = node.present_inputs[0], node.attributes.get("axis", -1)
-    if plan.version >= 17 or x.rank is None or x.dtype not in _FLOATS or any(y.users for y in node.outputs[1:]):
+    if new.version >= 17 or x.rank is None or x.dtype not in _FLOATS or any(y.users for y in node.outputs[1:]):
         return False
     wide = TensorProto.DOUBLE if x.dtype == TensorProto.DOUBLE else TensorProto.FLOAT
     number = helper.tensor_dtype_to_np_dtype(wide)
     axes = constant(range(axis % x.rank, x.rank))
-    y = x if x.dtype == wide else plan.add("Cast", x, dtype=wide, to=wide)
-    centred = plan.add("Sub", y, plan.add("ReduceMean", y, axes))
-    variance = plan.add("ReduceMean", plan.add("Pow", centred, constant(2, number)), axes)
-    deviation = plan.add("Sqrt", plan.add("Add", variance, constant(node.attributes.get("epsilon", 1e-5), number)))
-    y = plan.add("Div", centred, deviation)
-    y = plan.add("Mul", y if x.dtype == wide else plan.add("Cast", y, dtype=x.dtype, to=x.dtype), node.inputs[1])
+    y = x if x.dtype == wide else new.add("Cast", x, dtype=wide, to=wide)
+    centred = new.add("Sub", y, new.add("ReduceMean", y, axes))
+    variance = new.add("ReduceMean", new.add("Pow", centred, constant(2, number)), axes)
+    deviation = new.add("Sqrt", new.add("Add", variance, constant(node.attributes.get("epsilon", 1e-5), number)))
+    y = new.add("Div", centred, deviation)
+    y = new.add("Mul", y if x.dtype == wide else new.add("Cast", y, dtype=x.dtype, to=x.dtype), node.inputs[1])
     if node.input(2):
-        plan.add("Add", y, node.inputs[2])
+        new.add("Add", y, node.inputs[2])
     return True
 
 
-def _cast_like(plan: Plan, node: Node, low: int, high: int) -> bool:
+def _cast_like(new: Respelling, node: Node, low: int, high: int) -> bool:
     x, like = node.present_inputs
-    return bool(plan.version < 15 and like.dtype and plan.add("Cast", x, to=like.dtype))
+    return bool(new.version < 15 and like.dtype and new.add("Cast", x, to=like.dtype))
 
 
-def _hard_swish(plan: Plan, node: Node, low: int, high: int) -> bool:
-    return plan.version < 14 and bool(plan.add("Mul", *node.inputs, plan.add("HardSigmoid", *node.inputs, alpha=1 / 6)))
+def _hard_swish(new: Respelling, node: Node, low: int, high: int) -> bool:
+    return new.version < 14 and bool(new.add("Mul", *node.inputs, new.add("HardSigmoid", *node.inputs, alpha=1 / 6)))
 
 
-def _mish(plan: Plan, node: Node, low: int, high: int) -> bool:
+def _mish(new: Respelling, node: Node, low: int, high: int) -> bool:
     (x,) = node.inputs
-    return plan.version < 18 and bool(plan.add("Mul", x, plan.add("Tanh", plan.add("Softplus", x))))
+    return new.version < 18 and bool(new.add("Mul", x, new.add("Tanh", new.add("Softplus", x))))
 
 
-def _resize(plan: Plan, node: Node, low: int, high: int) -> bool:
+def _resize(new: Respelling, node: Node, low: int, high: int) -> bool:
     """Before opset 13, `roi` and `scales` are empty where they do not apply, not absent."""
     if not low < 13 <= high:
         return False
@@ -104,34 +104,34 @@ def _resize(plan: Plan, node: Node, low: int, high: int) -> bool:
         settings = [None if value and value.data and not value.data.size else value for value in settings]
     else:
         settings[:2] = [value or constant([], np.float32) for value in settings[:2]]
-    return bool(plan.add("Resize", x, *settings, **node.attributes))
+    return bool(new.add("Resize", x, *settings, **node.attributes))
 
 
-def _grid_sample(plan: Plan, node: Node, low: int, high: int) -> bool:
+def _grid_sample(new: Respelling, node: Node, low: int, high: int) -> bool:
     if not low < 20 <= high:
         return False
     mode = node.attributes.get("mode", "linear").removeprefix("bi")
-    if plan.version < 20 and node.present_inputs[0].rank != 4:
+    if new.version < 20 and node.present_inputs[0].rank != 4:
         raise NoSuchForm
-    mode = f"bi{mode}" if plan.version < 20 and mode != "nearest" else mode
+    mode = f"bi{mode}" if new.version < 20 and mode != "nearest" else mode
     settings: dict[str, Any] = node.attributes | {"mode": mode}
-    return bool(plan.add("GridSample", *node.inputs, **settings))
+    return bool(new.add("GridSample", *node.inputs, **settings))
 
 
-def _scatter(plan: Plan, node: Node, low: int, high: int) -> bool:
+def _scatter(new: Respelling, node: Node, low: int, high: int) -> bool:
     """Reductions other than sums and products came with opset 18."""
-    if plan.version < 18 and node.attributes.get("reduction") in ("min", "max"):
+    if new.version < 18 and node.attributes.get("reduction") in ("min", "max"):
         raise NoSuchForm
     return False
 
 
-def _pad(plan: Plan, node: Node, low: int, high: int) -> bool:
-    if plan.version < 19 and node.attributes.get("mode") == "wrap":
+def _pad(new: Respelling, node: Node, low: int, high: int) -> bool:
+    if new.version < 19 and node.attributes.get("mode") == "wrap":
         raise NoSuchForm
     return False
 
 
-RULES: dict[str, Callable[[Plan, Node, int, int], bool]] = {
+RULES: dict[str, Callable[[Respelling, Node, int, int], bool]] = {
     **dict.fromkeys(_SOFTMAXES, _softmax),
     "CastLike": _cast_like,
     "GridSample": _grid_sample,

@@ -6,11 +6,8 @@ Every other reader gets plain integers.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from onnx import TensorProto
 
-from onnx_mps.analysis.inference import infer
 from onnx_mps.analysis.kinds import MOVING
 from onnx_mps.ir import INTERNAL, Graph, Node, Value, constant
 from onnx_mps.ir.dtypes import CODED_FLOATS
@@ -95,22 +92,12 @@ def _granularity(node: Node) -> dict[str, int]:
     return {name: node.attributes[name] for name in ("axis", "block_size") if name in node.attributes}
 
 
-def add_copy(node: Node, inputs: Sequence[Value | None], editor: Editor) -> list[Value]:
-    """Insert the same operator, of the same opset, on other inputs."""
-    outputs = [Value("") for _ in node.outputs]
-    copy = Node(node.op, inputs, outputs, dict(node.attributes), node.domain, node.opset, node.origins, node.scope)
-    copy.stack = node.stack
-    infer(copy)
-    editor.nodes.append(copy)
-    return outputs
-
-
 def _pass_codes(node: Node, editor: Editor, codes: slice) -> None:
     inputs = list(node.inputs)
     inputs[codes] = [_tracked(value, editor) for value in inputs[codes]]
     if inputs == node.inputs:
         return
-    results = add_copy(node, inputs, editor)
+    results = editor.add_copy(node, inputs)
     results = [editor.add(_PLAIN, value, to=value.dtype) if value.dtype in BYTES else value for value in results]
     for old, new in zip(node.outputs, results):
         new.name, new.facts = old.name, old.facts
@@ -120,14 +107,14 @@ def _pass_codes(node: Node, editor: Editor, codes: slice) -> None:
 def _dequantize(node: Node, editor: Editor) -> None:
     codes = _tracked(node.inputs[0], editor)
     if codes is not node.inputs[0]:
-        editor.become(_VALUES, add_copy(node, node.inputs, editor)[0], codes, node.inputs[1], **_granularity(node))
+        editor.become(_VALUES, editor.add_copy(node, node.inputs)[0], codes, node.inputs[1], **_granularity(node))
 
 
 def _interpolate(node: Node, editor: Editor) -> None:
     """Resize rounds integers, so the codes come from one Resize and their gradient from another."""
     codes = _tracked(node.inputs[0], editor)
     if codes is not node.inputs[0] and node.output.dtype in BYTES:
-        exact, smooth = (add_copy(node, [x, *node.inputs[1:]], editor)[0] for x in (node.inputs[0], codes))
+        exact, smooth = (editor.add_copy(node, [x, *node.inputs[1:]])[0] for x in (node.inputs[0], codes))
         editor.become(_PLAIN, editor.add(_TRACKED, exact, smooth, constant(1, "float32")), to=node.output.dtype)
 
 

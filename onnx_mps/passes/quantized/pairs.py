@@ -10,7 +10,6 @@ from onnx_mps.ir.dtypes import CODED_FLOATS
 from onnx_mps.ir.quantizers import DEQUANTIZE, QUANTIZE, code_range
 from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.fuse.matching import number_in
-from onnx_mps.passes.quantized.gradients import add_copy
 from onnx_mps.passes.quantized.weights import dequantizing_node, produced_by
 
 FAKE_QUANTIZE = f"{INTERNAL}.FakeQuantize"
@@ -45,7 +44,7 @@ def _visit(node: Node, editor: Editor) -> None:
     else:
         y = editor.add(FAKE_QUANTIZE, x, **steps)
         for selection in reversed(selections):
-            (y,) = add_copy(selection, [y, *selection.inputs[1:]], editor)
+            (y,) = editor.add_copy(selection, [y, *selection.inputs[1:]])
         y.name = node.output.name
         editor.forward(y)
 

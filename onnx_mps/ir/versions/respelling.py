@@ -20,10 +20,10 @@ class NoSuchForm(Exception):
     """The node cannot be written under the opset that is being tried."""
 
 
-class Plan:
+class Respelling:
     """The steps that compute a node under another opset, the last of which the node itself becomes.
 
-    Making a plan leaves the graph as it is, since another node may rule the opset out.
+    The graph stays as it is until `apply`, since another node may rule the opset out.
     """
 
     def __init__(self, node: Node, version: int) -> None:
