@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -11,6 +11,7 @@ import torch
 from onnx_mps.analysis.roles import assign_roles
 from onnx_mps.analysis.support import require_support
 from onnx_mps.errors import InputError
+from onnx_mps.importer.batch_norms import restore_batch_norms, restored_sites
 from onnx_mps.importer.converters import apply_converters
 from onnx_mps.importer.cutting import cut
 from onnx_mps.importer.defaults import keep_defaults_open
@@ -26,6 +27,7 @@ from onnx_mps.lowering.options import Options
 from onnx_mps.lowering.overrides import RoleName, default_keys, make_buffers, override_roles
 from onnx_mps.nn.building import build_tree
 from onnx_mps.nn.kept import KeptGraph, roles_of, weights_consulted
+from onnx_mps.nn.layers.restored import mark_restored
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.ties import add_second_names, tie_embeddings
 from onnx_mps.passes import genai
@@ -42,6 +44,8 @@ def load(
     dequantize: bool = False,
     split_projections: bool = True,
     roles: Mapping[str, RoleName] | None = None,
+    batch_norms: bool | None = None,
+    dynamic_axes: Mapping[str, Iterable[int]] | None = None,
 ) -> OnnxModule:
     """Translate an ONNX model into a module, on the CPU and in eval mode.
 
@@ -53,10 +57,23 @@ def load(
     dequantize: give the float model of a quantised file, with stock layers and no rounding of activations.
     split_projections: with False, the `qkv_proj` of an onnxruntime-genai file stays one layer, as in Phi-3.
     roles: by name or pattern, the stored tensors that are to be a "parameter", a "buffer" or a "constant".
+    batch_norms: a trainable module gets back the BatchNorms that the file shows to have been folded away. With True
+        it also gets them where the file does not show it, as in Ultralytics' and Paddle's; with False it gets none.
+    dynamic_axes: by input, the axes that you vouch for: no constant of the graph came from their exported sizes.
     """
     if float64 not in ("exact", "narrow"):
         raise InputError(f'float64 must be "exact" or "narrow", not {float64!r}.')
-    options = Options(trainable, optimize, float64, dequantize, split_projections=split_projections)
+    if batch_norms and not trainable:
+        raise InputError("batch_norms=True is for training, so it cannot be combined with trainable=False.")
+    options = Options(
+        trainable,
+        optimize,
+        float64,
+        dequantize,
+        split_projections=split_projections,
+        batch_norms=batch_norms,
+        dynamic_axes=tuple((name, axis) for name, axes in (dynamic_axes or {}).items() for axis in axes),
+    )
     # A surrounding context must not decide where or how the weights are made.
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         return build_module(*read_graph(source, outputs, options), options, roles)
@@ -73,6 +90,8 @@ def read_graph(source: ModelSource, outputs: Sequence[str] | str | None, options
     restore_ties(file)
     if options.trainable:
         unfold_parameters(file)
+    if options.trainable and options.batch_norms is not False:
+        restore_batch_norms(file, everywhere=bool(options.batch_norms))
     if outputs is not None:
         names = [outputs] if isinstance(outputs, str) else list(outputs)
         name_module_outputs(file, names, replace(options, trainable=True))
@@ -100,4 +119,9 @@ def build_module(
     if options.trainable and any(weight.dtype == torch.float16 for weight in module.parameters()):
         # Adam's epsilon is zero in float16, so its first step would give NaN.
         module._apply(lambda tensor: tensor.float() if tensor.dtype == torch.float16 else tensor)
+    if options.trainable:
+        paths = {binding.site: path for path, binding in kept.bindings}
+        biases = {paths.get(mean, ""): paths.get(bias, "") for mean, bias in restored_sites(file.proto).items()}
+        layers = {mean.rpartition(".")[0]: bias for mean, bias in biases.items()}
+        mark_restored(module, {path: bias for path, bias in layers.items() if path in kept.layers})
     return module

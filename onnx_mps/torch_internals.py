@@ -45,6 +45,11 @@ _is_any_autocast_enabled = _private(
 )
 _graph_task = _private("torch._C:_current_graph_task_id", None)
 
+#: The DistributedDataParallel whose forward pass is running, or None.
+running_ddp_module: Callable[[], Any] = _private(
+    "torch.nn.parallel:DistributedDataParallel._get_active_ddp_module", lambda: None
+)
+
 
 def is_forward_ad_active() -> bool:
     """Whether tensors may carry forward-mode derivatives."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from onnx_mps.analysis.roles.convention import conventional_role
 from onnx_mps.analysis.roles.uses import reads_of
-from onnx_mps.compat.edits import share_copies
+from onnx_mps.compat.edits import remove_restored_nodes, share_copies
 from onnx_mps.compat.inventory import Inventory, file_of_module, grouped, layer_origins
 from onnx_mps.compat.keys import KeyMap
 from onnx_mps.importer.ties import FRESH
@@ -39,6 +39,7 @@ class Format2Keys(KeyMap):
         then = replace(kept, options=replace(kept.options, format=2))
         today = Inventory.of(kept)
         share_copies(file, today, FRESH)
+        remove_restored_nodes(file)
         graph = then.graph(file)
         _fix_folded_results(graph)
         tree = then.lower(file, graph)

@@ -9,10 +9,12 @@ import re
 from collections import defaultdict
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from onnx_mps.compat.inventory import Inventory, as_stored, fits, rearranged, same_layers, weight_at
 from onnx_mps.ir import Binding
+from onnx_mps.nn.layers.restored import first_state, is_restored
 from onnx_mps.nn.ties import SECOND_NAMES
 
 State = dict[str, Any]
@@ -24,6 +26,7 @@ class KeyMap:
     layers: by a layer's path, the path that the same layer had.
     weights: for each other weight, the stored tensors that it holds, and the weight that held each.
     added: the weights and layers that the other format did not have at all.
+    first: the values under which the restored BatchNorms do nothing, as they did in that format.
     """
 
     def __init__(self, module: nn.Module, old: Inventory, today: Inventory) -> None:
@@ -44,6 +47,9 @@ class KeyMap:
                 if first and (binding := today.bindings[first][0]).site in holders:
                     self.weights[key] = [(binding, *holders[binding.site])]
         self.added = others.keys() - self.weights.keys()
+        restored = {path: layer for path, layer in module.named_modules() if is_restored(layer)}
+        self.added |= restored.keys()
+        self.first = {f"{path}.{name}": x for path, each in restored.items() for name, x in first_state(each).items()}
 
     def old_keys(self, key: str) -> list[str]:
         """The keys that held the values of `key`. Whatever lies inside a layer, such as an adapter, moves with it."""
@@ -81,7 +87,7 @@ class KeyMap:
                 upgraded[key] = self._converted(key, live[key], given) if key in self.weights else given[olds[0]]
                 used.update(olds)
             elif is_whole and not olds:
-                upgraded[key] = live[key].detach()
+                upgraded[key] = torch.full_like(live[key], self.first[key]) if key in self.first else live[key].detach()
         return {key: value for key, value in given.items() if key not in used} | upgraded
 
     def _converted(self, key: str, current: Tensor, given: State) -> Any:

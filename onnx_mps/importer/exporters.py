@@ -12,7 +12,8 @@ from onnx_mps.ir.names import dotted_path, is_generated
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 SCOPES = "pkg.torch.onnx.name_scopes"
-_TRACED_CALL = "pkg.torch.onnx.fx_node"
+CLASSES = "pkg.torch.onnx.class_hierarchy"
+TRACED_CALL = "pkg.torch.onnx.fx_node"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _LITERAL = re.compile(r"Constant(OfShape)?(_\d+)?_output_0$")
 # The traced calls that leave a parameter's values as they are. `val` stands for a step inside one call.
@@ -65,7 +66,7 @@ class ExportRecord:
 
     def state_read_by(self, node: NodeProto) -> list[str]:
         """The parameters and buffers among the arguments of the call that the node was made from."""
-        call = metadata(node.metadata_props, _TRACED_CALL) or ""
+        call = metadata(node.metadata_props, TRACED_CALL) or ""
         if node.op_type == "InstanceNormalization" and "group_norm" in call:  # it only standardises
             return []
         return [self._targets[name] for name in re.findall(r"%(\w+)", call) if name in self._targets]

@@ -9,7 +9,7 @@ from functools import lru_cache, reduce
 from onnx import ModelProto, NodeProto
 
 from onnx_mps.analysis.kinds import QUANTIZED
-from onnx_mps.importer.exporters import SCOPES, metadata, quoted
+from onnx_mps.importer.exporters import CLASSES, SCOPES, metadata, quoted
 from onnx_mps.importer.protos import walk
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.names import dotted_path
@@ -17,7 +17,6 @@ from onnx_mps.ir.names import dotted_path
 Stack = tuple[str, ...]
 
 DEEPEST_STACK = 32
-_CLASSES = "pkg.torch.onnx.class_hierarchy"
 
 
 @dataclass
@@ -39,7 +38,7 @@ class ExportedModules:
 
 def exported_modules(model: ModelProto) -> ExportedModules:
     entries = (node.metadata_props for node in walk(model.graph.node))
-    recorded = {(metadata(each, SCOPES), metadata(each, _CLASSES)) for each in entries}
+    recorded = {(metadata(each, SCOPES), metadata(each, CLASSES)) for each in entries}
     classes: dict[str, str] = {}
     for scopes, kinds in recorded:
         classes.update(zip(quoted(scopes)[:-1], quoted(kinds)))

@@ -16,6 +16,8 @@ class Options:
     float64: str = "exact"
     dequantize: bool = False
     split_projections: bool = True
+    batch_norms: bool | None = None
+    dynamic_axes: tuple[tuple[str, int], ...] = ()
     # An older pickle is lowered to the tree that it was stored with. A rule that changes the tree or a name asks this.
     format: int = FORMAT
 

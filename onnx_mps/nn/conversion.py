@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from onnx_mps.lowering.program import Constant
+from onnx_mps.nn.layers.restored import keeping_identities
 
 # An attribute of a module: by name, its tensors that do not follow the model, each `ON_HOST` or `WIDE`.
 PINS = "_onnx_pins"
@@ -23,6 +24,11 @@ def apply_to_tree(root: nn.Module, function: Callable[[Tensor], Tensor], recurse
         nn.Module._apply(root, function, recurse)
         return
     modules = list(root.modules()) if recurse else [root]
+    with keeping_identities(modules):
+        _convert(root, modules, function, recurse)
+
+
+def _convert(root: nn.Module, modules: list[nn.Module], function: Callable[[Tensor], Tensor], recurse: bool) -> None:
     holders: dict[int, list[tuple[dict[str, Any], str]]] = defaultdict(list)
     for module in modules:
         for table in (module._parameters, module._buffers):

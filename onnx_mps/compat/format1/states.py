@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onnx_mps.compat.edits import share_copies
+from onnx_mps.compat.edits import remove_restored_nodes, share_copies
 from onnx_mps.compat.format1.names import inventory_of
 from onnx_mps.compat.format1.replay import fold_again, replayed
 from onnx_mps.compat.inventory import Inventory, file_of_module
@@ -29,6 +29,7 @@ class Format1Keys(KeyMap):
         kept = module.onnx_source
         today, file = Inventory.of(kept), file_of_module(module)
         share_copies(file, today, FRESH, COPY_OF)
+        remove_restored_nodes(file)
         folded = fold_again(file)
         super().__init__(module, inventory_of(replayed(file, kept.options, kept.converted)), today)
         self.folded = {path: folded[new.site] for path, ((new, _, _), *_) in self.weights.items() if new.site in folded}

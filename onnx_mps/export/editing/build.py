@@ -13,6 +13,7 @@ from onnx_mps.export.editing.branches import add_branches
 from onnx_mps.export.editing.call_sites import Boundaries, CallSite, call_sites_in
 from onnx_mps.export.editing.heads import Heads
 from onnx_mps.export.editing.resizing import follow_channels, follow_views, mismatched_channels
+from onnx_mps.export.editing.restored import fold_restored_layers
 from onnx_mps.export.editing.snapshot import Snapshot
 from onnx_mps.export.editing.splicing import Splicer, check_layers_in_place
 from onnx_mps.export.editing.weights import Weights
@@ -47,6 +48,8 @@ def build_loaded(request: Request, loaded_at: LoadedFrom, build: Build) -> Piece
     is_in_doubt = request.dynamic_batch or any(map(_has_overwritten_constant, snapshot.modules.values()))
     piece.is_edited = is_in_doubt or _structure(piece.model.graph) != structure
     refuse_any(weights.missing(piece.model.graph))
+    if request.replaces:  # a check of parity compares every layer's result
+        fold_restored_layers(piece.model.graph, weights)
     if site:
         lift(piece.model.graph, loaded_at.path)
     if site and not request.path:

@@ -22,6 +22,7 @@ from onnx_mps.mps.workarounds.normalization import batch_norm
 from onnx_mps.mps.workarounds.threads import memo_of_pass
 from onnx_mps.nn.layers import functional
 from onnx_mps.nn.layers.quantized import QUANTIZED_CLASSES
+from onnx_mps.nn.layers.restored import RESTORED_CLASSES, awaits_statistics, run_restored
 from onnx_mps.ops.standard import activations, pool
 
 
@@ -125,6 +126,8 @@ def _embedding(layer: nn.Embedding, input: Tensor) -> Tensor:
 
 
 def _batch_norm(layer: Any, input: Tensor) -> Tensor:
+    if awaits_statistics(layer):
+        return run_restored(layer, input)
     mean, variance = _pair(layer, layer._buffers, "running_mean", "running_var")
     momentum = layer.momentum
     if layer.training and not layer.track_running_stats:
@@ -187,6 +190,7 @@ _DIRECT: dict[type[nn.Module], Callable[..., Tensor]] = {
     **{getattr(nn, f"{name}{rank}d"): direct for rank in (1, 2, 3) for name, direct in _for_rank(rank).items()},
 }
 _REDIRECTED = tuple(_DIRECT)
+_DIRECT |= dict.fromkeys(RESTORED_CLASSES.values(), _batch_norm)
 _DIRECT |= {
     kind: kind.forward  # type: ignore[attr-defined]
     for kind in (

@@ -1,0 +1,215 @@
+"""A BatchNorm that an exporter had folded away, until its first training batch makes a stock layer of it.
+
+The file has lost its statistics, so it starts as the identity. Any mean m and variance v give the identity too, with
+the weight √(v + ε) and the bias m. So it can take the statistics of the user's data without changing what it computes.
+
+Pickles name the classes and the hooks here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from onnx_mps.mps.workarounds.normalization import batch_norm
+from onnx_mps.torch_internals import running_ddp_module
+
+_AWAITS_STATISTICS = "_onnx_awaits_statistics"  # an attribute that only a restored layer has
+_STATE = ("weight", "bias", "running_mean", "running_var")
+
+
+class _Restored(nn.Module):
+    def forward(self, input: Tensor) -> Tensor:
+        return run_restored(self, input)
+
+    def _get_name(self) -> str:
+        return stock_class(type(self)).__name__
+
+
+class RestoredBatchNorm1d(_Restored, nn.BatchNorm1d):
+    """Becomes an `nn.BatchNorm1d` at its first training batch."""
+
+
+class RestoredBatchNorm2d(_Restored, nn.BatchNorm2d):
+    """Becomes an `nn.BatchNorm2d` at its first training batch."""
+
+
+class RestoredBatchNorm3d(_Restored, nn.BatchNorm3d):
+    """Becomes an `nn.BatchNorm3d` at its first training batch."""
+
+
+RESTORED_CLASSES: dict[type[nn.Module], type[nn.Module]] = {
+    nn.BatchNorm1d: RestoredBatchNorm1d,
+    nn.BatchNorm2d: RestoredBatchNorm2d,
+    nn.BatchNorm3d: RestoredBatchNorm3d,
+}
+
+
+def stock_class(kind: type[nn.Module]) -> type[nn.Module]:
+    """The class that a restored BatchNorm becomes, or else `kind` itself."""
+    return next((stock for stock, restored in RESTORED_CLASSES.items() if kind is restored), kind)
+
+
+def mark_restored(model: nn.Module, biases: dict[str, str]) -> None:
+    """Have the BatchNorms that were just built as the identity wait for their statistics.
+
+    biases: by the path of each, the path of the bias that it had been folded into.
+    """
+    for layer in map(model.get_submodule, biases):
+        _set_waiting(layer, True)
+        _watch_tensors(layer)
+        layer.register_load_state_dict_pre_hook(_allow_absence)
+        layer.register_load_state_dict_post_hook(_follow_state)
+    if biases:
+        model.register_load_state_dict_pre_hook(partial(_add_zero_biases, biases))
+
+
+def is_restored(layer: nn.Module) -> bool:
+    return _AWAITS_STATISTICS in vars(layer)
+
+
+def awaits_statistics(layer: nn.Module) -> bool:
+    """Whether a call of the layer must go through `run_restored`. In eval mode that computes a stock BatchNorm."""
+    return getattr(layer, _AWAITS_STATISTICS, False)
+
+
+def is_identity(layer: nn.Module) -> bool:
+    """Whether the layer is a restored BatchNorm whose tensors nobody can have changed. It reads no device value."""
+    parameters, buffers = layer._parameters, layer._buffers
+    if type(parameters) is not _WatchedTensors or type(buffers) is not _WatchedTensors:
+        return False
+    return parameters.eps == buffers.eps == layer.eps
+
+
+def run_restored(layer: Any, x: Tensor) -> Tensor:
+    """Compute a BatchNorm that awaits its statistics, and take them if it is training.
+
+    One with frozen weights goes on waiting, since taking statistics changes the weights. So a frozen network under a
+    new head or an adapter stays exactly the file's.
+    """
+    if not (torch.is_grad_enabled() or layer.training or torch.compiler.is_compiling()) and is_identity(layer):
+        return x
+    weight, bias, mean, variance = layer.weight, layer.bias, layer.running_mean, layer.running_var
+    if mean is None or weight is None or not awaits_statistics(layer):
+        return nn.BatchNorm2d.forward(layer, x)  # the same function at every rank of tensor
+    starts = layer.training and weight.requires_grad and x.numel() > 0
+    if starts and x.numel() > x.shape[1]:  # torch refuses a single value below
+        _take_statistics(layer, x)
+    return batch_norm(x, mean, variance, weight, bias, starts, 0.0, layer.eps)
+
+
+@torch.no_grad()
+def _take_statistics(layer: Any, x: Tensor) -> None:
+    old_weight, old_bias, old_mean, old_variance = (getattr(layer, name) for name in _STATE)
+    values = x.detach().reshape(len(x), x.shape[1], -1).to(torch.promote_types(old_weight.dtype, torch.float32))
+    mean = _mean_over_ranks(values)
+    variance = _mean_over_ranks((values - mean[:, None]).square())
+    # The layer may have been trained in eval mode, so it need not be the identity any more.
+    slope = old_weight * (old_variance.to(values.dtype) + layer.eps).rsqrt()
+    old_bias.add_(slope * (mean - old_mean))
+    old_weight.copy_(slope * (variance + layer.eps).sqrt())
+    old_mean.copy_(mean)
+    old_variance.copy_(variance)
+    layer.num_batches_tracked.add_(1)
+    _set_waiting(layer, False)
+
+
+def _mean_over_ranks(values: Tensor) -> Tensor:
+    """Each channel's mean. Under DistributedDataParallel it is that of all ranks, whose weights must stay equal."""
+    wrapper = running_ddp_module()
+    if wrapper is None:
+        return values.mean((0, 2))
+    totals = torch.cat([values.sum((0, 2)), values.new_tensor([values[:, 0].numel()])])
+    dist.all_reduce(totals, group=wrapper.process_group)
+    return totals[:-1] / totals[-1]
+
+
+def _set_waiting(layer: nn.Module, waits: bool) -> None:
+    """A BatchNorm that is also a block keeps its class, and so does one that torch.compile is tracing."""
+    setattr(layer, _AWAITS_STATISTICS, waits)
+    if not torch.compiler.is_compiling():
+        stock = stock_class(type(layer))
+        layer.__class__ = RESTORED_CLASSES.get(stock, stock) if waits else stock
+
+
+def first_state(layer: Any) -> dict[str, float]:
+    """By name, the value of each tensor of a restored BatchNorm that is still the identity."""
+    return dict(zip(_STATE, (1, 0, 0, 1 - layer.eps))) | {"num_batches_tracked": 0}
+
+
+def _allow_absence(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A state from before the layer came back lacks it, which is no loss as long as it is the identity."""
+    first = first_state(layer)
+    if not awaits_statistics(layer) or layer.weight.is_meta or any(prefix + name in state for name in _STATE):
+        return
+    tensors = {name: getattr(layer, name).detach() for name in first}
+    if all((tensor.cpu() - first[name]).abs().max() < 1e-6 for name, tensor in tensors.items()):
+        state.update((prefix + name, tensor) for name, tensor in tensors.items())
+
+
+def _add_zero_biases(biases: dict[str, str], model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """The original's own state has the BatchNorms, and usually no bias in front of them, which is a bias of zeros."""
+    means = {prefix + bias: state.get(f"{prefix}{path}.running_mean") for path, bias in biases.items()}
+    lacking = {key: mean for key, mean in means.items() if key not in state and isinstance(mean, Tensor)}
+    if 2 * len(lacking) > len(biases):  # one that is lost from a state of ours is still reported
+        has_kernel = [key for key in lacking if f"{key.removesuffix('bias')}weight" in state]
+        state.update((key, torch.zeros_like(lacking[key])) for key in has_kernel)
+
+
+def _follow_state(layer: Any, _: Any) -> None:
+    """A loaded state says whether the layer has its statistics, also one from before it was trained."""
+    count = layer.num_batches_tracked
+    _set_waiting(layer, count is not None and not count.is_meta and not count.item())
+
+
+class _WatchedTensors(dict[str, Any]):
+    """A layer's table of parameters or buffers, which notes when one is handed out.
+
+    Versions would miss a change through `.data`, and reading the values would wait for the device.
+
+    eps: the layer's while it is surely the identity, and then None.
+    """
+
+    eps: float | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        if name in _STATE and not torch.compiler.is_compiling():
+            self.eps = None
+        return super().__getitem__(name)
+
+    def __setitem__(self, name: str, tensor: Any) -> None:
+        self.eps = None
+        super().__setitem__(name, tensor)
+
+    def items(self) -> Any:
+        self.eps = None
+        return super().items()
+
+    def values(self) -> Any:
+        self.eps = None
+        return super().values()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (list(super().items()),)
+
+
+def _watch_tensors(layer: Any) -> None:
+    for name in ("_parameters", "_buffers"):
+        if type(vars(layer)[name]) is not _WatchedTensors:
+            vars(layer)[name] = _WatchedTensors(vars(layer)[name])
+        vars(layer)[name].eps = layer.eps
+
+
+@contextmanager
+def keeping_identities(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """For our own code that goes through all tensors, and neither keeps one nor changes its values."""
+    identities = list(filter(is_identity, modules))
+    yield
+    for layer in identities:
+        _watch_tensors(layer)
