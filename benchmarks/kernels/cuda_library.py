@@ -16,7 +16,7 @@ import torch
 from cuda.bindings import driver, nvrtc
 
 from onnx_mps.testing import Parameter, Signature, parse_kernels, preprocess
-from onnx_mps.testing.toolchain import build
+from onnx_mps.testing.toolchain import build, cached
 
 ENTRY_PREFIX = "metal_"
 # The longest list that a launch can carry.
@@ -88,7 +88,10 @@ def native_launcher() -> ModuleType:
 class CudaShaders:
     def __init__(self, source: str) -> None:
         torch.zeros(1, device="cuda")  # makes torch's context current for the driver
-        cubin = np.frombuffer(compile_cubin(source, "sm_{}{}".format(*torch.cuda.get_device_capability())), np.uint8)
+        target = "sm_{}{}".format(*torch.cuda.get_device_capability())
+        inputs = [source, target, HEADER, Path(__file__)]
+        path = cached("shader.cubin", inputs, lambda path: path.write_bytes(compile_cubin(source, target)))
+        cubin = np.fromfile(path, np.uint8)
         self._module = checked(driver.cuModuleLoadData(cubin.ctypes.data))
         self._context = checked(driver.cuCtxGetCurrent())
 

@@ -1,115 +1,135 @@
-"""Converted models beside their PyTorch originals and beside other converters: `python -m benchmarks.models --help`."""
+"""Our modules beside their PyTorch originals: `python -m benchmarks.models --help`."""
 
 from __future__ import annotations
 
 import json
 import multiprocessing
+import sys
 import tempfile
+import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated
 
 import torch
+import transformers
 import typer
 
+import onnx_mps
 from benchmarks.kernels.mac_path import take_mac_path
-from benchmarks.models import decoding, report, weightless
-from benchmarks.models.contenders import FROZEN, OURS
-from benchmarks.models.launching import measure_launches
-from benchmarks.models.measuring import Bench
-from benchmarks.models.starting import measure_start
-from benchmarks.models.timing import Row
-from benchmarks.models.workloads import WORKLOADS
-from onnx_mps import ShaderFallbackWarning
-from tests.support import zoo
+from benchmarks.models import weightless
+from benchmarks.models.measuring import Bench, Figures
+from benchmarks.models.rows import GROUPS, MODELS, ROWS
+from benchmarks.models.tasks import COMPILED, FROZEN, ORIGINAL, OURS
 
-DECODER = "SmolLM2"
-FILES = {name: [each.file, *each.quantized] for name, each in WORKLOADS.items()} | {DECODER: [decoding.FILE]}
-Job = Callable[[], Iterable[Row]]
+Results = dict[str, dict[str, Figures]]
+# Each column's title, figure and format.
+COLUMNS = [
+    ("wall ÷", "wall_ratio", ".2f"), ("busy ÷", "busy_ratio", ".2f"), ("memory ÷", "memory_ratio", ".2f"),
+    ("spread", "spread", ".0%"), ("wall ms", "wall_ms", ".2f"), ("busy ms", "busy_ms", ".2f"),
+    ("peak MB", "peak_mb", ".0f"), ("launches", "launches", ".0f"), ("load s", "load_s", ".1f"),
+    ("compile s", "compile_s", ".1f"), ("shaders", "shaders", ".0f"), ("their s", "shaders_s", ".1f"),
+    ("error", "error", ".0e"), ("in half", "half_error", ".0e"),
+]  # fmt: skip
+HEADER = f"| row | contender | {' | '.join(title for title, *_ in COLUMNS)} |\n|---|---|{'--:|' * len(COLUMNS)}"
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+Names = Annotated[list[str], typer.Argument(help=f"Groups ({', '.join(GROUPS)}) or rows ({', '.join(ROWS)}).")]
 
 
 @app.command()
-def pack(folder: Path) -> None:
-    """Write the graphs without their weights, for `run --graphs`."""
-    for files in FILES.values():
-        for file in files:
-            weightless.strip(zoo.build(file).parent, folder / file)
+def pack(folder: Path, rows: Names) -> None:
+    """Write the graphs of these rows without their weights, for `run --graphs`."""
+    for model in dict.fromkeys(ROWS[name].model for name in _chosen(rows)):
+        with tempfile.TemporaryDirectory() as whole:
+            MODELS[model].write(Path(whole))
+            weightless.strip(Path(whole), folder / model)
 
 
 @app.command()
 def run(
-    results: Path,
-    graphs: Path | None = None,
+    rows: Names,
+    graphs: Annotated[Path | None, typer.Option(help="A folder that `pack` wrote.")] = None,
     device: str = "cuda",
-    model: list[str] | None = None,
-    batch: list[int] | None = None,
-    seconds: float = 2.0,
-    rivals: bool = True,
-    start: bool = True,
-    profile: bool = False,
+    seconds: Annotated[float, typer.Option(help="The least time for which a row is timed.")] = 2.0,
+    compile: Annotated[bool, typer.Option(help="Add torch.compile of the original, which takes minutes.")] = False,
+    only: Annotated[list[str] | None, typer.Option(help="Choose the contenders. Repeatable.")] = None,
+    check: Annotated[bool, typer.Option(help="Compare our values with those on the CPU.")] = True,
+    profile: Annotated[int, typer.Option(help="List this many of our kernels and Python functions.")] = 0,
+    toy: Annotated[bool, typer.Option(help="Tiny batches and two steps, to try the benchmark itself.")] = False,
+    limit: Annotated[float, typer.Option(help="The seconds after which a row is given up.")] = 300,
+    results: Annotated[Path | None, typer.Option(help="A JSON file, written after every row.")] = None,
 ) -> None:
-    """Measure, for at least SECONDS a case, and write RESULTS as JSON.
+    """Measure each row in a process of its own. A ratio (÷) is over the original's.
 
-    RIVALS adds torch.compile and the other converters, START the times of load and of the first call.
+    Compile is the time that the warm-up takes beyond ordinary steps, without that of the shaders' compiler.
     """
-    bench, rows = (
-        Bench(device, seconds, rivals, profile),
-        _in_own_process(partial(measure_launches, device, seconds), device),
-    )
-    for name in model or FILES:
-        with tempfile.TemporaryDirectory() as folder:
-            for file in FILES[name] if graphs else ():
-                weightless.refill(graphs / file, Path(folder, file))
-            paths = {file: Path(folder, file, "model.onnx") if graphs else zoo.build(file) for file in FILES[name]}
-            for label, job in _jobs(name, paths, bench, tuple(batch or ()), start):
-                rows += [{"model": label} | row for row in _in_own_process(job, device)]
-        results.write_text(json.dumps(rows))
-    show(results)
+    sys.stdout.reconfigure(line_buffering=True)
+    contenders = tuple(only or (ORIGINAL, OURS, FROZEN, *[COMPILED] * compile))
+    bench, found = Bench(device, 0 if toy else seconds, contenders, check, profile, toy), Results()
+    # A fork has these imports done, but no shader compiled and no memory taken on the GPU.
+    _ = onnx_mps.from_pretrained, onnx_mps.InferenceSession, transformers.LlamaForCausalLM, transformers.BertModel
+    context = multiprocessing.get_context("fork" if _can_fork(device) else "spawn")
+    print(f"{device}, torch {torch.__version__}, transformers {transformers.__version__}\n\n{HEADER}")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in _chosen(rows):
+            start, report = time.perf_counter(), Path(scratch, f"{name}.json")
+            process = context.Process(target=_measure, args=(bench, name, graphs, report))
+            process.start()
+            process.join(limit)
+            process.kill()
+            found[name] = json.loads(report.read_text()) if report.exists() else {}
+            print(*_lines(name, found[name]), f"({name} took {time.perf_counter() - start:.0f} s)", sep="\n")
+            if results:
+                results.write_text(json.dumps(found))
+    if profile:
+        print(HEADER, *(line for name in found for line in _lines(name, found[name])), sep="\n")
+    raise typer.Exit(any(set(contenders) & set(ROWS[name].ours) - found[name].keys() for name in found))
 
 
-@app.command()
-def show(results: Path, plot: Path | None = None) -> None:
-    """Print the tables of an earlier run, and draw its plot."""
-    rows = json.loads(results.read_text())
-    title = next(row["machine"] for row in rows if "machine" in row)
-    print(title, *report.tables(rows), sep="\n")
-    if plot:
-        report.plot(rows, title, plot)
+def _chosen(names: list[str]) -> list[str]:
+    if unknown := set(names) - GROUPS.keys() - ROWS.keys():
+        raise typer.BadParameter(f"there is no row or group {unknown.pop()!r}")
+    return [row for name in names for row in GROUPS.get(name, [name])]
 
 
-def _jobs(
-    name: str, paths: dict[str, Path], bench: Bench, batches: tuple[int, ...], start: bool
-) -> Iterator[tuple[str, Job]]:
-    if name == DECODER:
-        yield name, partial(decoding.measure_decoding, paths[decoding.FILE], bench.device, bench.seconds, bench.profile)
-        arrays = list(zoo.feeds(decoding.FILE).values())
-    else:
-        yield name, partial(bench.measure, WORKLOADS[name], paths, batches or WORKLOADS[name].batches)
-        arrays = WORKLOADS[name].inputs(1)
-    for file, path in paths.items() if start else ():
-        for contender in (OURS, FROZEN) if file == WORKLOADS["MiniLM"].file else (FROZEN,):
-            yield file, partial(measure_start, path, arrays, contender, bench.device)
-
-
-def _in_own_process(job: Job, device: str) -> list[Row]:
-    """A fork has the imports done, but no shader compiled and no memory taken on the GPU. A failure becomes a row."""
-
-    def work() -> None:
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-        warnings.simplefilter("error", ShaderFallbackWarning)
-        if device == "cuda":
-            take_mac_path()
-        machine = f"{torch.cuda.get_device_name() if device == 'cuda' else device}, torch {torch.__version__}"
-        queue.put([{"machine": machine}, *job()])
-
-    forking = multiprocessing.get_context("fork")
-    queue, process = forking.SimpleQueue(), forking.Process(target=work)
+def _can_fork(device: str) -> bool:
+    """A fork cannot use the GPU if any import has started the driver."""
+    if device != "cuda":
+        return device == "cpu"
+    process = multiprocessing.get_context("fork").Process(target=torch.cuda.init)
     process.start()
     process.join()
-    return [{"contender": OURS, "failure": "it raised; see above"}] if queue.empty() else queue.get()
+    return process.exitcode == 0
+
+
+def _measure(bench: Bench, name: str, graphs: Path | None, report: Path) -> None:
+    sys.stdout.reconfigure(line_buffering=True)
+    model = ROWS[name].model
+    if not (folder := report.with_name(model)).exists():
+        draft = Path(tempfile.mkdtemp(dir=report.parent), model)
+        if graphs:
+            weightless.refill(graphs / model, draft)
+        else:
+            draft.mkdir()
+            MODELS[model].write(draft)
+        draft.rename(folder)
+    transformers.logging.set_verbosity_error()
+    warnings.filterwarnings("ignore", module="torch.profiler")
+    warnings.simplefilter("error", onnx_mps.ShaderFallbackWarning)
+    if bench.device == "cuda":
+        take_mac_path()
+        print(f"({name} on an {torch.cuda.get_device_name()})")
+    report.write_text(json.dumps(bench.measure(ROWS[name], folder)))
+
+
+def _lines(row: str, found: dict[str, Figures]) -> Iterator[str]:
+    if not found:
+        yield f"| {row} | failed |"
+    for name, figures in found.items():
+        cells = (format(figures[key], style) if key in figures else "" for _, key, style in COLUMNS)
+        yield f"| {row} | {name} | {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":

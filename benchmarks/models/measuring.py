@@ -1,162 +1,148 @@
-"""Checks and times one model in all its forms: inference and a training step, at a small and a large batch."""
+"""Measures one row: each contender's start, memory, wall time and time on the GPU."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import gc
+import random
+import time
+import traceback
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from itertools import product
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
 
-from benchmarks.kernels.mac_path import as_cuda
-from benchmarks.models.checking import FLOAT_LIMIT, checked_error, first_output, reference_session
-from benchmarks.models.contenders import COMPILED, CONVERTERS, FLOOR, FROZEN, ORIGINAL, OURS, PEERS
-from benchmarks.models.profiling import print_profile
-from benchmarks.models.timing import Row, Step, take_turns
-from benchmarks.models.workloads import Workload
-from onnx_mps.nn.replay.replayer import FIRST_REPLAYED_CALL
-from tests.support import zoo
+from benchmarks.kernels import mac_path
+from benchmarks.models.profiling import kernels_of, print_host, print_kernels
+from benchmarks.models.rows import MODELS, Row
+from benchmarks.models.tasks import COMPILED, ORIGINAL, Batch, Contender, Runner
+from benchmarks.models.timing import seconds_of, take_turns
+
+# A contender's figures, by name. Those that end in `_ratio` are over the original's.
+Figures = dict[str, float]
+_PROFILED_STEPS, _CHECKED_LENGTH = 3, 48
 
 
-@dataclass
+@dataclass(frozen=True)
 class Bench:
-    """rivals: also time `torch.compile` and the other converters. profile: print where our time goes."""
+    """The options of a run. `profile` is a number of lines, and `toy` shrinks the batches and the steps."""
 
     device: str
     seconds: float
-    rivals: bool
-    profile: bool
+    contenders: tuple[str, ...]
+    check: bool
+    profile: int
+    toy: bool
 
-    def measure(self, workload: Workload, paths: Mapping[str, Path], batches: tuple[int, ...]) -> Iterator[Row]:
-        """`paths` are the files, by their names in the zoo."""
-        modules, resident, failures = dict[str, nn.Module](), dict[str, int](), dict[str, str]()
-
-        def enter(name: str, module: nn.Module) -> None:
-            before = self._allocated()
-            modules[name] = module.eval().to(self.device)
-            resident[name] = self._allocated() - before
-
-        enter(ORIGINAL, workload.original())
-        ways = {name: convert for name, convert in CONVERTERS.items() if self.rivals or name not in PEERS}
-        files = [(workload.file, FLOAT_LIMIT, ways)]
-        files += [(file, limit, {file: CONVERTERS[FROZEN]}) for file, limit in workload.quantized.items()]
-        for file, limit, converters in files:
-            session, samples = reference_session(paths[file]), [workload.inputs(batch) for batch in (1, 2)]
-            if limit > FLOAT_LIMIT:
-                # That limit holds for the zoo's inputs. On 128 random tokens, onnxruntime's own optimisation levels
-                # differ by up to 13% on the 8-bit MiniLM.
-                samples = [list(zoo.feeds(file, variant).values()) for variant in (0, 1)]
-            expected = [first_output(session, arrays) for arrays in samples]
-            for name, convert in converters.items():
-                with _recording(failures, name):
-                    enter(name, convert(paths[file]))
-                    found = [_repeated(modules[name], self._tensors(arrays)).cpu().numpy() for arrays in samples]
-                    # One flipped rounding step spreads through an 8-bit model, so its excess is reported, not fatal.
-                    check = partial(checked_error, limit=limit if limit <= FLOAT_LIMIT else 1.0)
-                    yield {"contender": name, "error": max(map(check, found, expected)), "limit": limit}
-        yield from ({"contender": name, "failure": failure} for name, failure in failures.items())
-
-        working = {name: module for name, module in modules.items() if name not in failures}
-        trainable = {name: module for name, module in working.items() if name not in (FROZEN, *workload.quantized)}
-        for task, contenders in (("inference", working), ("training", trainable)):
-            for batch in batches:
-                for row in self._case(workload, contenders, task, batch):
-                    if "peak_bytes" in row:
-                        row["peak_bytes"] += resident[row["contender"]]
-                    yield {"task": task, "batch": batch} | row
-        # Last, since the profiler slows every launch that follows it.
-        for name, batch in product((OURS, FROZEN, *workload.quantized), batches) if self.profile else ():
-            step = partial(_infer, modules[name].eval(), self._tensors(workload.inputs(batch)))
-            print_profile(f"{workload.file}, {name}, batch {batch}", step, on_host=batch == 1)
-
-    def _case(self, workload: Workload, modules: dict[str, nn.Module], task: str, batch: int) -> Iterator[Row]:
-        inputs = self._tensors(workload.inputs(batch))
-        steps, rows, failures = dict[str, Step](), dict[str, Row](), dict[str, str]()
-        for name, module in modules.items():
-            with _recording(failures, name):
-                module.train(task == "training" and workload.has_batch_norm)
-                step = partial(_infer, module, inputs) if task == "inference" else _training_step(module, inputs)
-                for _ in range(1 if name in (ORIGINAL, *PEERS) else FIRST_REPLAYED_CALL):
-                    step()
-                rows[name] = self._peak(step)
-                if task == "training":
-                    rows[name]["trained"] = _trained(module, inputs)
-                steps[name] = step
-        if task == "inference" and batch == 1 and self.device == "cuda":
-            steps[FLOOR] = _as_cuda_graph(steps[FROZEN])
-            if self.rivals and workload.compiled:
-                steps[COMPILED] = partial(_infer, torch.compile(modules[ORIGINAL]), inputs)
-                with as_cuda():
-                    steps[COMPILED]()
-        yield from ({"contender": name, "failure": failure} for name, failure in failures.items())
-        # At batch 1 the host sets the time, and it is much noisier than the GPU.
-        for name, times in take_turns(steps, self.seconds, fewest=120 if batch == 1 else 12).items():
-            yield {"contender": name} | rows.get(name, {}) | times
-
-    def _peak(self, step: Step) -> Row:
-        if self.device != "cuda":
+    def measure(self, row: Row, folder: Path) -> dict[str, Figures]:
+        """The figures of each contender that did not fail."""
+        names = [ORIGINAL, *([COMPILED] if row.task.can_compile else []), *row.ours]
+        contenders = [Contender(name, MODELS[row.model].original, folder, self.device) for name in names]
+        lengths, batches = zip(*self._batches(row))
+        longest = batches[lengths.index(max(lengths))]
+        self._start_libraries()
+        runners, found = dict[str, Runner](), dict[str, Figures]()
+        for contender in (each for each in contenders if each.name in self.contenders):
+            with _surviving(contender.name):
+                runners[contender.name], found[contender.name] = self._start(row, contender, batches[::-1], longest)
+        if not runners:
             return {}
-        torch.cuda.reset_peak_memory_stats()
-        before = self._allocated()
-        step()
-        return {"peak_bytes": torch.cuda.max_memory_allocated() - before}
+        steps = {name: runner.step for name, runner in runners.items()}
+        times = take_turns(steps, batches, 2 if self.toy else row.steps, self.seconds)
+        for name, figures in found.items():
+            figures["wall_ms"] = 1e3 * float(np.median(times[name]))
+            figures["compile_s"] = max(figures.pop("warm_up_s") - figures.pop("warm_ups") * figures["wall_ms"] / 1e3, 0)
+            if ORIGINAL in times:  # within each pair of steps, which have the same length
+                low, figures["wall_ratio"], high = np.quantile(times[name] / times[ORIGINAL], [0.25, 0.5, 0.75])
+                figures["spread"] = (high - low) / figures["wall_ratio"]
+        for contender in (each for each in contenders if each.is_ours and each.name in runners):
+            with _surviving(f"the check of {contender.name}"):
+                found[contender.name] |= self._error(row, contender, runners[contender.name])
+        # Last, since the profiler slows every launch that follows it.
+        few = batches[: 1 if row.steps < 10 else _PROFILED_STEPS]
+        for contender in (each for each in contenders if each.name in runners):
+            with _surviving(f"the profile of {contender.name}"):
+                found[contender.name] |= self._profile(contender, runners[contender.name], few)
+        for figures in found.values():
+            for key, ratio in (("busy_ms", "busy_ratio"), ("peak_mb", "memory_ratio")):
+                if key in figures and found.get(ORIGINAL, {}).get(key):
+                    figures[ratio] = figures[key] / found[ORIGINAL][key]
+        return found
 
-    def _allocated(self) -> int:
-        return torch.cuda.memory_allocated() if self.device == "cuda" else 0
+    def _batches(self, row: Row) -> list[tuple[int, Batch]]:
+        """One batch of each length, in a random order."""
+        lengths = random.Random(0).sample(row.lengths, len(row.lengths))
+        if self.toy and len(lengths) > 1:
+            lengths = [24, 18, 21, 27]
+        return [(length, self._placed(row, row.batch(self._rows(row), length), self.device)) for length in lengths]
 
-    def _tensors(self, arrays: list[np.ndarray]) -> list[Tensor]:
-        return [torch.from_numpy(x).to(self.device) for x in arrays]
+    def _rows(self, row: Row) -> int:
+        return min(row.rows, 2) if self.toy else row.rows
+
+    def _placed(self, row: Row, batch: Batch, device: str) -> Batch:
+        return batch if row.task.on_host else {key: x.to(device) for key, x in batch.items()}
+
+    def _start(
+        self, row: Row, contender: Contender, batches: tuple[Batch, ...], longest: Batch
+    ) -> tuple[Runner, Figures]:
+        """Build a contender and warm it up. Its memory is all that it holds, plus the peak of its longest step."""
+        gc.collect()
+        others = torch.cuda.memory_allocated() if self.device == "cuda" else 0
+        shaders, start = len(mac_path.compile_seconds), time.perf_counter()
+        runner = row.task.runner(contender)
+        figures = {"load_s": time.perf_counter() - start, "warm_ups": min(row.task.warm_up, 2 if self.toy else 99)}
+        seconds = sum(seconds_of(runner.step, batches[i % len(batches)]) for i in range(int(figures["warm_ups"])))
+        compiled = mac_path.compile_seconds[shaders:]
+        figures |= {"warm_up_s": seconds - sum(compiled), "shaders": len(compiled), "shaders_s": sum(compiled)}
+        if self.device == "cuda":
+            gc.collect()
+            torch.cuda.reset_peak_memory_stats()
+            runner.step(longest)
+            figures["peak_mb"] = (torch.cuda.max_memory_allocated() - others) / 1e6
+        return runner, figures
+
+    def _start_libraries(self) -> None:
+        """The GPU's libraries start, and take their workspaces, at their first use on each thread."""
+        x = torch.ones(8, 8, 8, 8, device=self.device, requires_grad=True)
+        F.linear(F.conv2d(x, x, padding=3), x[0, 0, :, :7].contiguous(), x[0, 0, 0]).sum().backward()
+
+    def _error(self, row: Row, contender: Contender, runner: Runner) -> Figures:
+        """How far the results or gradients are from those of the same module on the CPU in float32."""
+        if not (self.check and runner.values):
+            return {}
+        batch = row.batch(min(row.rows, 2), row.lengths[0] if len(row.lengths) == 1 else _CHECKED_LENGTH)
+        exact, placed = row.task.in_float32(), self._placed(row, batch, self.device)
+        expected = exact.runner(contender._replace(device="cpu")).values(batch)
+
+        def error(runner: Runner) -> float:
+            found = [runner.values(placed) for _ in range(3)][-1]  # a first call may take another path
+            return float((found.float().cpu() - expected).norm() / expected.norm())
+
+        if exact == row.task:
+            return {"error": error(runner)}
+        # Random weights amplify half precision's rounding, which would hide a fault.
+        return {"error": error(exact.runner(contender)), "half_error": error(runner)}
+
+    def _profile(self, contender: Contender, runner: Runner, batches: tuple[Batch, ...]) -> Figures:
+        shown = self.profile if contender.is_ours or len(self.contenders) == 1 else 0
+        if not (shown or self.device == "cuda"):
+            return {}
+        if shown:
+            print(f"-- {contender.name}, in a mean step")
+            print_host(runner.step, batches, shown)
+        kernels = kernels_of(runner.step, batches, self.device)
+        if shown:
+            print_kernels(kernels, shown)
+        return {"busy_ms": kernels.ms.total(), "launches": kernels.launches.total()} if self.device == "cuda" else {}
 
 
 @contextmanager
-def _recording(failures: dict[str, str], name: str) -> Iterator[None]:
-    """Other converters may fail; we may not."""
+def _surviving(what: str) -> Iterator[None]:
+    """Print a failure and go on, so that the others are still measured."""
     try:
         yield
-    except Exception as error:
-        if name not in PEERS:
-            raise
-        failures[name] = f"{type(error).__name__}: {error}".splitlines()[0][:160]
-
-
-def _infer(module: nn.Module, inputs: list[Tensor]) -> Tensor:
-    with torch.no_grad():
-        return module(*inputs)
-
-
-def _repeated(module: nn.Module, inputs: list[Tensor]) -> Tensor:
-    """The result of the code that is timed, which a module only runs once a call has come often enough."""
-    return [_infer(module, inputs) for _ in range(FIRST_REPLAYED_CALL)][-1]
-
-
-def _as_cuda_graph(step: Step) -> Step:
-    """The same launches without the host's work, which torch cannot do on a Mac."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-    return graph.replay
-
-
-def _training_step(module: nn.Module, inputs: list[Tensor]) -> Step:
-    """Forward, backward and SGD. The rate is zero, so that every round computes the same."""
-    optimizer = torch.optim.SGD(module.parameters(), lr=0)
-
-    def step() -> None:
-        module(*inputs).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
-
-
-def _trained(module: nn.Module, inputs: list[Tensor]) -> int:
-    """How many weights get a gradient."""
-    module(*inputs).square().mean().backward()
-    count = sum(parameter.numel() for parameter in module.parameters() if parameter.grad is not None)
-    module.zero_grad()
-    return count
+    except Exception:
+        print(f"FAILED: {what}\n{traceback.format_exc(-8)[-2500:]}")

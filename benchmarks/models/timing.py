@@ -3,42 +3,36 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-Row = dict[str, Any]
-Step = Callable[[], object]
+Step = Callable[[Any], object]
 
 
-def seconds_of(step: Step) -> float:
+def seconds_of(step: Step, batch: Any) -> float:
+    """The time until the device has finished too."""
     start = time.perf_counter()
-    step()
+    step(batch)
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+    elif torch.backends.mps.is_available():
+        torch.mps.synchronize()
     return time.perf_counter() - start
 
 
-def take_turns(steps: Mapping[str, Step], seconds: float, in_a_row: int = 4, fewest: int = 12) -> dict[str, Row]:
-    """Each step's median time in ms, after at least `seconds` and `fewest` calls of each.
+def take_turns(steps: Mapping[str, Step], batches: Sequence[Any], fewest: int, seconds: float) -> dict[str, np.ndarray]:
+    """Each step's times on the same batches, taken in a cycle: at least `fewest`, and for at least `seconds` in all.
 
-    Under "over" are the quartiles of its time over each other step's. A ratio is taken within a round, since a shared
-    host changes its speed from one second to the next.
+    In its turn a step runs a few times, since the first call refills the caches that its rival emptied.
     """
     times: dict[str, list[float]] = {name: [] for name in steps}
     order, generator, end = list(steps), np.random.default_rng(0), time.perf_counter() + seconds
-    while time.perf_counter() < end or len(times[order[0]]) < fewest:
+    in_a_row = min(max(fewest // 6, 1), 8)
+    while (done := len(times[order[0]])) < fewest or time.perf_counter() < end:
         generator.shuffle(order)
         for name in order:
-            # The first call refills the caches that the previous contender emptied.
-            times[name] += [seconds_of(steps[name]) for _ in range(1 + in_a_row)][1:]
-    rounds = {name: np.median(np.reshape(each, (-1, in_a_row)), axis=1) for name, each in times.items()}
-    return {
-        name: {
-            "ms": 1e3 * float(np.median(times[name])),
-            "over": {other: np.quantile(rounds[name] / rounds[other], [0.25, 0.5, 0.75]).tolist() for other in steps},
-        }
-        for name in steps
-    }
+            times[name] += [seconds_of(steps[name], batches[i % len(batches)]) for i in range(done, done + in_a_row)]
+    return {name: np.array(each) for name, each in times.items()}

@@ -200,29 +200,44 @@ class Job:
 
     def pair(self, layers=None, **options):
         """The original and our module, with the same weights, on the CPU. `options` are those of `load`."""
-        layers = layers or self.layers
+        original = self.original(layers)
+        folder = self.folder(original)
+        if self.write is genai.write_genai_folder:
+            genai.round_like_the_file(original)
+        return original, open_folder(folder, **options)
+
+    def original(self, layers=None):
         torch.manual_seed(0)
-        original = self.build(layers).eval()
-        for vector in (parameter for parameter in original.parameters() if parameter.dim() == 1):
+        model = self.build(layers or self.layers).eval()
+        for vector in (parameter for parameter in model.parameters() if parameter.dim() == 1):
             vector.data += 0.05 * torch.randn_like(vector)  # or the exporter would merge the equal ones
-        is_transformers = isinstance(original, transformers.PreTrainedModel)
+        return model
+
+    def folder(self, original):
+        """The export of what `self.original` gave. It is made once and kept on disk."""
 
         def write(folder):
             folder.mkdir(exist_ok=True)
             with warnings.catch_warnings(action="ignore"):
                 self.write(original, folder)
-            if is_transformers and self.write is not genai.write_genai_folder:
-                original.config.architectures = [type(original).__name__]
-                original.config.save_pretrained(folder)
+            if isinstance(original, transformers.PreTrainedModel) and self.write is not genai.write_genai_folder:
+                save_config(original, folder)
 
         versions = [str(package.__version__) for package in (torch, torchvision, transformers)]
         sources = [Path(__file__), Path(inspect.getfile(genai))]
-        folder = cached(f"{type(original).__name__}-{layers}", [repr(original), *versions, *sources], write)
-        if self.write is genai.write_genai_folder:
-            genai.round_like_the_file(original)
-        if is_transformers:
-            return original, onnx_mps.from_pretrained(folder, **options)
-        return original, onnx_mps.load(folder / "model.onnx", **options)
+        return cached(type(original).__name__, [repr(original), *versions, *sources], write)
+
+
+def save_config(model, folder):
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+
+
+def open_folder(folder, **options):
+    """Our module: a transformers model if the folder has a configuration."""
+    if any(folder.glob("*config.json")):
+        return onnx_mps.from_pretrained(folder, **options)
+    return onnx_mps.load(folder / "model.onnx", **options)
 
 
 _MINILM = partial(Job, minilm, 6, write_encoder, texts, ((16, 20), (16, 27), (16, 96)), embedding_loss)
