@@ -13,6 +13,8 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
+_WRAPPER = "onnx_mps.compat.pretrained:PickledWrapper"
+_TASKS = ("SequenceClassification", "TokenClassification", "MaskedLM", "MultipleChoice", "CTC", "QuestionAnswering")
 # By each module that is gone, where its contents are now: by name, or in a list of modules that have them all.
 _MOVED: dict[str, dict[str, str] | list[str]] = {
     # Format 1
@@ -30,6 +32,13 @@ _MOVED: dict[str, dict[str, str] | list[str]] = {
     "onnx_mps.pickling": {"Step": "onnx_mps.nn.pickling:ResultOf"},
     "onnx_mps.runtime": ["onnx_mps.ops.runtime", "onnx_mps.ops.control_flow"],
     # Format 2
+    "onnx_mps.integrations.transformers.decoders": dict.fromkeys(
+        ["OnnxEncoder", "OnnxModelForCausalLM", "OnnxModelForSeq2SeqLM"], _WRAPPER
+    ),
+    "onnx_mps.integrations.transformers.encoders": dict.fromkeys(
+        ["OnnxModel", *(f"OnnxModelFor{task}" for task in _TASKS)], _WRAPPER
+    ),
+    "onnx_mps.integrations.transformers.whisper": {"OnnxWhisperForConditionalGeneration": _WRAPPER},
     "onnx_mps.nn.storage": {},
     "onnx_mps.nn.storage.tables": {"Step": "onnx_mps.nn.pickling:ResultOf"},
 }

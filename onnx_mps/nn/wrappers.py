@@ -9,8 +9,9 @@ from onnx_mps.nn.module import OnnxModule
 
 
 def unwrap(model: nn.Module) -> OnnxModule:
-    """The module inside peft's, DistributedDataParallel's or torch.compile's wrapper."""
-    found = next((inner for inner in model.modules() if isinstance(inner, OnnxModule)), None)
+    """The module inside a model from `from_pretrained`, or peft's, DDP's or torch.compile's wrapper."""
+    inside = (getattr(inner, "onnx_module", inner) for inner in model.modules())
+    found = next((inner for inner in inside if isinstance(inner, OnnxModule)), None)
     if found is None:
         raise InputError(f"Expected an ONNX model or a module from onnx_mps.load, not a {type(model).__name__}.")
     return found

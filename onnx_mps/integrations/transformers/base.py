@@ -1,62 +1,145 @@
-"""What all models from `from_pretrained` share: a transformers model around a loaded module."""
+"""The classes of what `from_pretrained` returns: the original's own, with a `forward` that runs graphs."""
 
 from __future__ import annotations
 
+import inspect
 import os
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import ModelOutput
 
-from onnx_mps.errors import InputError
+from onnx_mps.errors import InputError, OnnxMpsError
+from onnx_mps.integrations.transformers import heads, states
 from onnx_mps.integrations.transformers.configs import Json
 from onnx_mps.integrations.transformers.feeding import Feeder
+from onnx_mps.integrations.transformers.mounting import Mounting, ShellState
+from onnx_mps.integrations.transformers.one_pass import Runner
+from onnx_mps.integrations.transformers.original import output_class
 from onnx_mps.integrations.transformers.saving import Origin, save_folder
 from onnx_mps.nn.checkpointing import repeated_blocks, set_checkpointing
+from onnx_mps.nn.containers import Group
 from onnx_mps.nn.module import OnnxModule
-
-_INPUT_EMBEDDINGS = ("word_embeddings", "embed_tokens", "wte", "shared", "embed_in", "tok_embeddings", "embed")
-_OUTPUT_EMBEDDINGS = ("lm_head", "proj_out", "embed_out", "output_projection", "vocab_projector", "decoder")
-_ON_REQUEST = ("attentions", "hidden_states")
-# Arguments of transformers' own that say nothing about the result.
-_BOOKKEEPING = ("num_items_in_batch", "use_cache", "cache_position", "is_causal")
+from onnx_mps.ops.contrib.decoding_step import owning_caches
 
 
-class OnnxPreTrainedModel(PreTrainedModel):
-    """A transformers model that computes with `onnx_module`, whose top-level layers are also its own attributes."""
+def _hook_method(name: str) -> Any:
+    def register(shell: Shell, *arguments: Any, **options: Any) -> Any:
+        watched = shell._onnx_watched()
+        return getattr(nn.Module if watched is shell else type(watched), name)(watched, *arguments, **options)
 
-    config_class = PreTrainedConfig
-    supports_gradient_checkpointing = True
-    origin: Origin  # set by `from_pretrained`
+    return register
 
-    def __init__(self, config: PreTrainedConfig, module: OnnxModule, feeder: Feeder) -> None:
-        super().__init__(config)
-        self.onnx_module, self.feeder = module, feeder
-        self._input_embeddings = _find_layer(module, _INPUT_EMBEDDINGS)
-        self._output_embeddings = _find_layer(module, _OUTPUT_EMBEDDINGS)
-        if "input_ids" not in feeder.inputs:
-            self.main_input_name = next(iter(feeder.inputs))
-        self.post_init()
 
-    def init_weights(self) -> None:
-        """The file's weights stay as they are."""
+class Shell(nn.Module):
+    """A module of the original whose children are those of loaded graphs. See `mounting`."""
 
-    def __getattr__(self, name: str) -> Any:
-        return self.onnx_module._modules[name] if self._is_layer(name) else super().__getattr__(name)
+    _onnx_shell = ShellState("")  # a slice of a list is of its class too, and has no links
+    _onnx_class: tuple[type[nn.Module], tuple[str, ...]]  # what `shell_class` made the class from
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        return self._onnx_block()(*arguments, **options)
+
+    def _onnx_block(self) -> nn.Module:
+        """The graph's module that computes what the original's did."""
+        if not self._onnx_shell.hidden:
+            raise OnnxMpsError(f"The file has no call of {self._onnx_shell.path!r}. Use one of the modules inside it.")
+        return self._onnx_shell.hidden[-1]
+
+    def _onnx_watched(self) -> nn.Module:
+        """The module that a hook must be put on, to run when the model does."""
+        return self if isinstance(self, nn.ModuleList) else self._onnx_block()
+
+    register_forward_hook = _hook_method("register_forward_hook")
+    register_forward_pre_hook = _hook_method("register_forward_pre_hook")
+    register_full_backward_hook = _hook_method("register_full_backward_hook")
+    register_full_backward_pre_hook = _hook_method("register_full_backward_pre_hook")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_layer(name) and isinstance(value, nn.Module):
-            setattr(self.onnx_module, name, value)
-        else:
-            super().__setattr__(name, value)
+        if isinstance(value, nn.Module):
+            if name in self._onnx_shell.absent:
+                raise OnnxMpsError(f"The file has no module {name!r}, so it would not call one in its place.")
+            heads.make_copies_trainable(value)
+        super().__setattr__(name, value)
 
-    def _is_layer(self, name: str) -> bool:
-        children = self.__dict__.get("_modules", {})
-        return name not in children and "onnx_module" in children and name in children["onnx_module"]._modules
+    def _onnx_contents(self) -> Iterator[nn.Module]:
+        """The modules that really hold what is under this one. Later ones may lie inside earlier ones."""
+        yield from (*self._onnx_shell.hidden, self._onnx_shell.spare)
+        for child in self.children():
+            yield from child._onnx_contents() if isinstance(child, Shell) else [child]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`.to()` and its kin, for all graphs at once, so that what they share stays shared."""
+        together, seen = Group(), set[nn.Module]()
+        for module in self._onnx_contents():
+            if module not in seen:
+                together._modules[str(len(together._modules))] = module
+                seen.update(module.modules())
+        together._apply(fn, recurse)
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        for module in self._onnx_shell.hidden:
+            module.train(mode)
+        return super().train(mode)
+
+    def state_dict(self, *arguments: Any, **options: Any) -> Any:
+        state = super().state_dict(*arguments, **options)
+        states.transpose(state, options.get("prefix", ""), self._onnx_linked())
+        return state
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        states.transpose(state, prefix, self._onnx_linked())
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def _onnx_linked(self) -> dict[str, nn.Module]:
+        return {name: child for name, child in self._modules.items() if not isinstance(child, Shell | None)}
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return empty_shell, self._onnx_class, self.__getstate__()
+
+
+class OnnxPreTrainedModel(Shell, PreTrainedModel):
+    """A model of transformers, or a backbone or tower in one, that computes with ONNX graphs."""
+
+    origin: Origin  # only the whole model has it
+    _onnx_runner: Runner
+    _onnx_shown: dict[str, list[tuple[str, str]]]  # see `Mounting`; only the whole model has it
+
+    @property
+    def feeder(self) -> Feeder:
+        """What calls the main graph under this module."""
+        return self._onnx_runner.feeder_under(self._onnx_shell)
+
+    @property
+    def onnx_module(self) -> OnnxModule:
+        """The module that `load` gives for the main graph: of an encoder-decoder, the decoder."""
+        return self.feeder.module
+
+    def onnx_graphs(self) -> dict[str, tuple[OnnxModule, Any]]:
+        """The module for each ONNX file of the folder, by the file's name, with example inputs for `save_onnx`."""
+        feeders, layout = self._onnx_runner.feeders, self.origin.layout
+        return {getattr(layout, part): (feeder.module, feeder.example()) for part, feeder in feeders.items()}
+
+    def _onnx_watched(self) -> nn.Module:
+        state = self._onnx_shell
+        is_called = not state.path or self._onnx_runner.calls(state.path)
+        return self if is_called else self._onnx_block()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "encoder" and name not in self._modules and self.config.is_encoder_decoder:
+            return self.base_model._modules.get(name) or super().__getattr__(name)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("classifier", "score") and isinstance(value, nn.Module):
+            heads.count_labels(self, value)
 
     @property
     def device(self) -> torch.device:
@@ -66,38 +149,44 @@ class OnnxPreTrainedModel(PreTrainedModel):
     def dtype(self) -> torch.dtype:
         return next((weight.dtype for weight in self.parameters() if weight.is_floating_point()), torch.float32)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`.to()` and its kin. An embedding that the encoder shares with the decoder stays shared."""
-        places: dict[int, list[tuple[nn.Module, str]]] = {}
-        for module in self.modules():
-            for name, parameter in module.named_parameters(recurse=False):
-                places.setdefault(id(parameter), []).append((module, name))
-        super()._apply(fn, recurse)
-        for first, *others in places.values():
-            for module, name in others:
-                setattr(module, name, getattr(*first))
-        return self
+    # Weights
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if not self._onnx_shell.path:
+            states.prepare(self, state, prefix)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def init_weights(self) -> None:
+        """The file's weights stay as they are."""
+
+    def tie_weights(self, *arguments: Any, **options: Any) -> None:
+        """What the file has tied is tied already."""
 
     def get_input_embeddings(self) -> nn.Module:
-        if self._input_embeddings is None:
-            raise NotImplementedError("No layer of this file is known to be its token embedding.")
-        return self.onnx_module.get_submodule(self._input_embeddings)
+        try:
+            return super().get_input_embeddings()
+        except (AttributeError, NotImplementedError):
+            return self.onnx_module.get_submodule(self.feeder.embedding_path())
 
     def set_input_embeddings(self, value: nn.Module) -> None:
-        self.get_input_embeddings()
-        self.onnx_module.set_submodule(str(self._input_embeddings), value)
+        old = self.get_input_embeddings()
+        for feeder in self._onnx_runner.feeders.values():
+            for path, layer in list(feeder.module.named_modules()):
+                # The encoder's graph has a layer of its own for a table that it shares with the decoder.
+                if layer is old or (isinstance(layer, nn.Embedding) and layer.weight is old.weight):
+                    feeder.module.set_submodule(path, value)
 
     def get_output_embeddings(self) -> Any:
-        return None if self._output_embeddings is None else self.onnx_module.get_submodule(self._output_embeddings)
-
-    def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
-        self.onnx_module.set_submodule(str(self._output_embeddings), new_embeddings)
+        try:
+            return super().get_output_embeddings()
+        except AttributeError:
+            return None
 
     def resize_token_embeddings(self, *arguments: Any, **options: Any) -> Any:
-        """As in transformers, which would tie the output layer again by names that a file does not have."""
+        """As in transformers. An output layer that was tied is tied again."""
         weight, output = self.get_input_embeddings().weight, self.get_output_embeddings()
         was_tied = output is not None and output.weight is weight
-        embeddings = super().resize_token_embeddings(*arguments, **options)
+        embeddings = PreTrainedModel.resize_token_embeddings(self, *arguments, **options)
         if was_tied:
             output, rows = self.get_output_embeddings(), len(embeddings.weight)
             output.weight, output.out_features = embeddings.weight, rows
@@ -105,108 +194,180 @@ class OnnxPreTrainedModel(PreTrainedModel):
                 output.bias.data = nn.functional.pad(output.bias.data, (0, rows - len(output.bias)))
         return embeddings
 
+    # Checkpointing
+
+    def _onnx_modules(self) -> nn.ModuleList:
+        feeders = self._onnx_runner.feeders
+        return nn.ModuleList(feeders[part].module for part in self._onnx_shell.parts)
+
     def activation_checkpointing_enable(
         self, activation_checkpointing_kwargs: Json | None = None, every_n_layers: int = 1, offload: bool = False
     ) -> None:
         """Have the repeated blocks run again in backward. Checkpoints are never reentrant."""
         if offload or set(activation_checkpointing_kwargs or ()) - {"use_reentrant"}:
             raise InputError("Checkpointing takes no option but every_n_layers and use_reentrant.")
-        if not (blocks := repeated_blocks(self)):
+        if not (blocks := [block for module in self._onnx_modules() for block in repeated_blocks(module)]):
             raise InputError("There is nothing to checkpoint: the model is frozen, or its file has no repeated blocks.")
         self.activation_checkpointing_disable()
         set_checkpointing(blocks[::every_n_layers], True)
 
     def activation_checkpointing_disable(self) -> None:
-        set_checkpointing(list(self.modules()), False)
+        set_checkpointing(list(self._onnx_modules().modules()), False)
 
     @property
     def is_activation_checkpointing(self) -> bool:
-        return any(module.is_gradient_checkpointing for module in self.modules() if isinstance(module, OnnxModule))
+        return any(module.is_gradient_checkpointing for module in self._onnx_modules())
 
     def enable_input_require_grads(self) -> None:
         """Only reentrant checkpoints need the hook that transformers adds, and a hooked model cannot be saved."""
+
+    # Folders
+
+    @classmethod
+    def from_pretrained(cls, *arguments: Any, **options: Any) -> Any:
+        """`onnx_mps.from_pretrained`, for code that reopens a model through its class."""
+        import onnx_mps
+
+        return onnx_mps.from_pretrained(*arguments, **options)
 
     def save_pretrained(  # type: ignore[override]
         self,
         save_directory: str | os.PathLike[str],
         is_main_process: bool = True,
         *,
-        safe_serialization: bool = True,
+        safe_serialization: bool | None = None,
         max_shard_size: int | str | None = None,
         **checkpoint: Any,
     ) -> None:
         """Write a folder in the layout that the model came from, replacing files of the same names.
 
-        `Trainer` passes `state_dict`, which also writes the `model.safetensors` that it resumes from.
-        `safe_serialization` and `max_shard_size` mean nothing for ONNX files.
+        With `safe_serialization` or `state_dict`, which sentence-transformers and `Trainer` pass, the folder also gets
+        a `model.safetensors` for the original class. `max_shard_size` means nothing for ONNX files.
         """
         if unknown := checkpoint.keys() - {"state_dict"}:
             raise InputError(f"save_pretrained has no option {unknown.pop()!r}.")
+        if self._onnx_shell.path:
+            raise InputError(f"{self._onnx_shell.path!r} has no files of its own. Save the whole model.")
         if is_main_process:
-            state = (checkpoint["state_dict"] or self.state_dict()) if checkpoint else None
-            save_folder(self, save_directory, state)
-
-    def onnx_graphs(self) -> dict[str, tuple[nn.Module, Any]]:
-        """The module for each ONNX file of the folder, by the file's name, with example inputs for `save_onnx`."""
-        layout = self.origin.layout
-        parts = {layout.model: self} | ({layout.encoder: self.encoder} if layout.encoder else {})
-        return {name: (part.onnx_module, part.feeder.example(part.device)) for name, part in parts.items()}
-
-    def _run(self, given: Mapping[str, Any], *arguments: Any, **options: Any) -> dict[str, Any]:
-        """`Feeder.run`, with outputs like `attentions.0` and `attentions.1` gathered in a tuple."""
-        given = {name: value for name, value in given.items() if name not in _BOOKKEEPING}
-        unwanted = tuple(kind for kind in _ON_REQUEST if not given.pop(f"output_{kind}", None))
-        for kind in _ON_REQUEST:
-            if kind not in unwanted and not any(kind in name for name in self.feeder.results):
-                raise InputError(f"output_{kind} is not available, because the file has no such outputs.")
-        if given.get("inputs_embeds") is not None and "inputs_embeds" not in self.feeder.inputs:
-            results = self._run_on_embeddings(given, *arguments, **options)
-        else:
-            results = self.feeder.run(self.onnx_module, given, *arguments, **options)
-        gathered: dict[str, Any] = {}
-        for name, result in results.items():
-            if numbered := re.fullmatch(r"(\w+)\.\d+", name):
-                gathered[numbered[1]] = (*gathered.get(numbered[1], ()), result)
-            else:
-                gathered[name] = result
-        return {name: y for name, y in gathered.items() if not (isinstance(y, tuple) and name.endswith(unwanted))}
-
-    def _run_on_embeddings(self, given: dict[str, Any], *arguments: Any, **options: Any) -> dict[str, Tensor]:
-        """A graph that only takes ids is fed row numbers, and its embedding layer looks those up in the caller's."""
-        embeddings = given.pop("inputs_embeds")
-        if given.get("input_ids") is not None:
-            raise InputError("Pass either input_ids or inputs_embeds, not both.")
-        if self._input_embeddings is None:
-            raise InputError("inputs_embeds is not available, because the file's token embedding is not a layer.")
-        # Some graphs look for padding among the ids, so the numbers start behind its id.
-        first = (getattr(self.config, "pad_token_id", None) or 0) + 1
-        rows = torch.arange(first, first + embeddings.shape[:-1].numel(), device=embeddings.device)
-        given["input_ids"] = rows.view(embeddings.shape[:-1])
-        looked_up: list[Tensor] = []
-
-        def hold_ids(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-            looked_up.append(embeddings.flatten(0, -2).to(inputs[0].device)[inputs[0] - first])
-            return torch.zeros_like(inputs[0])
-
-        layer = self.get_input_embeddings()
-        with layer.register_forward_pre_hook(hold_ids), layer.register_forward_hook(lambda *_: looked_up[-1]):
-            results = self.feeder.run(self.onnx_module, given, *arguments, **options)
-        if not looked_up:
-            raise InputError("inputs_embeds is not available in a model loaded with trainable=False.")
-        return results
+            self._onnx_runner.before_saving(self)
+            wants_state = bool(checkpoint or safe_serialization)
+            save_folder(
+                self, save_directory, (checkpoint.get("state_dict") or self.state_dict()) if wants_state else None
+            )
 
 
-def as_output(kind: type[ModelOutput], results: Mapping[str, Any], return_dict: bool | None) -> Any:
+class _Generating(OnnxPreTrainedModel):
+    """A model that generates. `generate` itself is the original's."""
+
+    # The originals' own versions prepare masks and caches for code that is not run here.
+    prepare_inputs_for_generation = GenerationMixin.prepare_inputs_for_generation
+
+    def generate(self, inputs: Any = None, *arguments: Any, **options: Any) -> Any:
+        with owning_caches():
+            inputs, options = self._onnx_runner.before_generating(self, inputs, options)
+            return super().generate(*([] if inputs is None and not arguments else [inputs]), *arguments, **options)
+
+    def _prepare_generation_config(self, *arguments: Any, **options: Any) -> tuple[GenerationConfig, dict[str, Any]]:
+        """A file without a cache is given the whole text at each step."""
+        config, model_arguments = super()._prepare_generation_config(*arguments, **options)
+        if not self.feeder.cache:
+            config.use_cache = False
+        return config, model_arguments
+
+    def _prepare_position_ids_for_generation(self, *arguments: Any) -> Tensor | None:
+        return super()._prepare_position_ids_for_generation(*arguments) if self.feeder.needs_positions else None
+
+    def _supports_mm_encoder_outputs(self) -> bool:
+        return False  # images and sounds are in the prompt's embeddings by then
+
+    def _supports_logits_to_keep(self) -> bool:
+        return True
+
+
+class _Towers(OnnxPreTrainedModel):
+    """A model that compares texts with images or sounds, such as CLIP."""
+
+    def get_text_features(self, *arguments: Any, **options: Any) -> Any:
+        return self._onnx_features("get_text_features", arguments, options)
+
+    def get_image_features(self, *arguments: Any, **options: Any) -> Any:
+        return self._onnx_features("get_image_features", arguments, options)
+
+    def _onnx_features(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        method = getattr(super(), name)
+        given = dict(zip(inspect.signature(method).parameters, arguments)) | options
+        return_dict = given.pop("return_dict", None)
+        if (results := self._onnx_runner.run_tower(self, _present(given))) is None:
+            return method(*arguments, **options)
+        return _as_output(BaseModelOutputWithPooling, results, return_dict)
+
+
+def become_shells(mounting: Mounting, runner: Runner) -> Any:
+    """Give each shell its class, and return the whole model."""
+    inputs = tuple(name for feeder in runner.feeders.values() for name in feeder.user_inputs if name.isidentifier())
+    for path, (shell, state) in mounting.shells.items():
+        vars(shell)["_onnx_shell"] = state
+        if isinstance(shell, PreTrainedModel):
+            vars(shell)["_onnx_runner"] = runner
+        shell.__class__ = shell_class(type(shell), () if path else inputs)
+    model = mounting.shells[""][0]
+    vars(model)["_onnx_shown"] = mounting.shown
+    return model
+
+
+@cache
+def shell_class(original: type[nn.Module], inputs: tuple[str, ...]) -> type[Shell]:
+    """A subclass of `original` under the same name, by which `Trainer`, `pipeline` and peft decide what it is."""
+    members: dict[str, Any] = {"__module__": original.__module__, "_onnx_class": (original, inputs)}
+    if not issubclass(original, PreTrainedModel):
+        return type(original.__name__, (Shell, original), members)
+    is_towers = hasattr(original, "get_text_features") and hasattr(original, "get_image_features")
+    base = _Generating if original.can_generate() else _Towers if is_towers else OnnxPreTrainedModel
+    members |= {"config_class": original.config_class, "forward": _make_forward(original.forward, inputs)}
+    return type(original.__name__, (base, original), members | {"supports_gradient_checkpointing": True})
+
+
+def empty_shell(original: type[nn.Module], inputs: tuple[str, ...]) -> Shell:
+    """Pickles name this function."""
+    return object.__new__(shell_class(original, inputs))
+
+
+def _make_forward(original: Callable[..., Any], inputs: tuple[str, ...]) -> Callable[..., Any]:
+    """A `forward` with the original's signature and the graphs' further inputs, since `Trainer` drops other columns."""
+    signature, parameter = inspect.signature(original), inspect.Parameter
+    positional = [each for each in signature.parameters.values() if each.kind is parameter.POSITIONAL_OR_KEYWORD]
+    names, kind = [each.name for each in positional[1:]], output_class(original)
+
+    def forward(self: OnnxPreTrainedModel, *arguments: Any, **given: Any) -> Any:
+        if len(arguments) > len(names) or not given.keys().isdisjoint(names[: len(arguments)]):
+            raise TypeError(f"forward() takes {', '.join(names)}, and each of them once.")
+        given.update(zip(names, arguments))
+        return_dict = given.pop("return_dict", None)
+        results = self._onnx_runner(self, _present(given))
+        if isinstance(results, ModelOutput):
+            return results.to_tuple() if return_dict is False else results
+        return _as_output(kind or self._onnx_runner.output_class, results, return_dict)
+
+    further = [name for name in dict.fromkeys(inputs) if name not in (*names, "self", "kwargs")]
+    keywords = [parameter(name, parameter.KEYWORD_ONLY, default=None) for name in further]
+    forward.__signature__ = signature.replace(  # type: ignore[attr-defined]
+        parameters=[*positional, *keywords, parameter("kwargs", parameter.VAR_KEYWORD)]
+    )
+    forward.__doc__ = original.__doc__
+    return forward
+
+
+def _present(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _as_output(kind: type[ModelOutput], results: Mapping[str, Any], return_dict: bool | None) -> Any:
     """transformers' output class, which also carries any results that it has no field for."""
     fields = kind.__dataclass_fields__  # type: ignore[attr-defined]
-    output = kind(**{name: value for name, value in results.items() if name in fields})
+    if "past_key_values" in fields and "cache" not in fields:  # as older releases of transformers call it
+        results = {"past_key_values" if name == "cache" else name: value for name, value in results.items()}
+    output = kind(**{name: results.get(name) for name in fields})
     for name, value in results.items():
         if name not in fields and value is not None:
             output[name] = value
     return output.to_tuple() if return_dict is False else output
-
-
-def _find_layer(module: nn.Module, names: tuple[str, ...]) -> str | None:
-    """The path of the first layer with one of transformers' names for it."""
-    layers = {path.rpartition(".")[2]: path for path, layer in module.named_modules() if hasattr(layer, "weight")}
-    return next((layers[name] for name in names if name in layers), None)

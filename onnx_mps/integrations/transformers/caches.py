@@ -1,9 +1,9 @@
-"""Moves keys and values between transformers' cache object and a graph's inputs and outputs, without copying."""
+"""Moves keys, values and other state between transformers' cache object and a graph, without copying."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from onnx_mps.mps.workarounds.pad import pad_constant
 from onnx_mps.nn.calling import Port
 
 _PAST_KEY = re.compile(r"past_key_values\.(\d+)\.(decoder\.|encoder\.)?key")
+_PAST = re.compile(r"^past(_key_values)?")
 _SPARE_ROWS = 128
 
 
@@ -27,6 +28,47 @@ class _Layer(NamedTuple):
     present: tuple[str, str]
     empty: tuple[tuple[int, int, torch.dtype], ...]  # heads, their size, and the type
     window: int  # 0 unless the graph expects a buffer of at least that many rows
+
+
+class _State(NamedTuple):
+    """The names of a convolution's or a recurrence's state in the graph, and its sizes behind the batch."""
+
+    past: str
+    present: str
+    sizes: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class StateLayer(DynamicLayer):
+    """The last layer of a hybrid decoder's cache, which has the states of all its convolutions and recurrences."""
+
+    is_croppable = False
+
+    def __init__(self, states: dict[str, Tensor], length: int) -> None:
+        super().__init__()
+        self.states, self.length = states, length
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def reset(self) -> None:
+        self.states, self.length = {}, 0
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove:
+            raise InputError("This decoder has a state that sums up its tokens, so its cache cannot go back.")
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._change_rows(lambda state: state.index_select(0, beam_idx.to(state.device)))
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._change_rows(lambda state: state.repeat_interleave(repeats, 0))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._change_rows(lambda state: state[indices])
+
+    def _change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
+        self.states = {name: change(state) for name, state in self.states.items()}
 
 
 class BufferLayer(DynamicLayer):
@@ -51,7 +93,11 @@ class CachePorts:
     """The inputs and outputs of a graph that are its cache. False if it has none."""
 
     def __init__(
-        self, inputs: Mapping[str, Port], outputs: Sequence[str], config: PreTrainedConfig, windows: Mapping[str, int]
+        self,
+        inputs: Mapping[str, Port],
+        outputs: Mapping[str, Port],
+        config: PreTrainedConfig,
+        windows: Mapping[str, int],
     ) -> None:
         self.own: list[_Layer] = []  # self-attention
         self.cross: list[_Layer] = []  # attention to the encoder
@@ -65,16 +111,24 @@ class CachePorts:
             )
             (self.cross if match[2] == "encoder." else self.own).append(layer)
         self._windowed = [layer for layer in self.own if layer.window]
+        self.states: list[_State] = []
+        for name in sorted(inputs.keys() - self.inputs):
+            if name.startswith("past") and (output := outputs.get(_PAST.sub("present", name))):
+                self.states.append(_State(name, _PAST.sub("present", name), *_state_size(inputs[name], output)))
 
     def __bool__(self) -> bool:
-        return bool(self.own)
+        return bool(self.own or self.states)
+
+    @property
+    def inputs(self) -> set[str]:
+        return {name for layer in self.own + self.cross for name in layer.past} | {each.past for each in self.states}
 
     def new_cache(self) -> Cache:
         return EncoderDecoderCache(DynamicCache(), DynamicCache()) if self.cross else DynamicCache()
 
     def read(self, cache: Cache | None, batch: int, new_tokens: int, device: torch.device) -> dict[str, Tensor]:
         """The graph's inputs for a step."""
-        past = 0 if cache is None else cache.get_seq_length()
+        past = 0 if cache is None else int(cache.get_seq_length())
         feeds = self._stored(cache) if cache is not None and past else self._empty(batch, device)
         for layer in self._windowed:
             rows = max(past + new_tokens, layer.window)
@@ -89,14 +143,19 @@ class CachePorts:
             (heads, width, dtype): torch.empty(batch, heads, 0, width, dtype=dtype, device=device)
             for heads, width, dtype in set(sizes.values())
         }
-        return {name: empty[size] for name, size in sizes.items()}
+        states = {each.past: torch.zeros(batch, *each.sizes, dtype=each.dtype, device=device) for each in self.states}
+        return {name: empty[size] for name, size in sizes.items()} | states
 
     def _stored(self, cache: Cache) -> dict[str, Tensor]:
         feeds = {}
         for layers, part in self._parts(cache):
-            if len(part.layers) != len(layers) or any(
-                type(layer) not in (DynamicLayer, BufferLayer) for layer in part.layers
-            ):
+            held = part.layers
+            if self.states and layers is self.own:
+                if not isinstance(held[-1], StateLayer):
+                    raise InputError("This decoder can only go on from a cache that it has filled itself.")
+                feeds |= held[-1].states
+                held = held[:-1]
+            if len(held) != len(layers) or any(type(layer) not in (DynamicLayer, BufferLayer) for layer in held):
                 raise InputError(f"The cache must have {len(layers)} layers that each keep all their keys and values.")
             for ports, layer in zip(layers, part.layers):
                 feeds[ports.past[0]], feeds[ports.past[1]] = layer.keys, layer.values
@@ -120,6 +179,9 @@ class CachePorts:
                 layer.keys, layer.values = results[ports.present[0]], results[ports.present[1]]
                 if not layer.is_initialized:
                     layer.is_initialized, layer.device = True, layer.keys.device
+        if self.states:
+            states = {each.past: results[each.present] for each in self.states}
+            parts[0][1].layers[len(self.own) :] = [StateLayer(states, length)]
 
     def _parts(self, cache: Cache) -> list[tuple[list[_Layer], Any]]:
         parts = [(self.own, cache)]
@@ -131,6 +193,15 @@ class CachePorts:
             if not isinstance(part, DynamicCache) or part.offloading:
                 raise InputError("The graph grows its own cache, so only a DynamicCache without offloading will do.")
         return parts
+
+
+def _state_size(past: Port, present: Port) -> tuple[tuple[int, ...], torch.dtype]:
+    """A state has one size for good, which its input or its output declares."""
+    declared = zip((past.shape or ())[1:], (present.shape or past.shape or ())[1:])
+    sizes = tuple(size for pair in declared for size in [each for each in pair if isinstance(each, int)][:1])
+    if not past.shape or len(sizes) != len(past.shape) - 1:
+        raise UnsupportedError([f"the state {past.name!r} is {past.description}, which does not give its sizes"])
+    return sizes, TORCH_TYPES[past.onnx_type or 1]
 
 
 def _empty_size(port: Port, config: PreTrainedConfig) -> tuple[int, int, torch.dtype]:

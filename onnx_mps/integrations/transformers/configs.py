@@ -26,7 +26,6 @@ _GENAI_SEARCH = {
 }
 _GENAI_SAMPLING = ("do_sample", "temperature", "top_k", "top_p")
 _GENAI_BEAMS = ("early_stopping", "length_penalty")
-_GENAI_OTHER_GRAPHS = ("encoder", "embedding", "vision", "speech")
 _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -52,11 +51,10 @@ def settings_from_genai(genai: Json) -> tuple[Json, Json]:
     """What `config.json` and `generation_config.json` would say of an onnxruntime-genai model."""
     model, search = genai["model"], genai.get("search", {})
     decoder = model["decoder"]
-    others = [name for name in _GENAI_OTHER_GRAPHS if model.get(name, {}).get("filename")]
-    if others or decoder.get("pipeline"):
+    if model.get("encoder", {}).get("filename") or decoder.get("pipeline"):
         raise UnsupportedError(
-            [f"genai_config.json describes a {printable(str(model.get('type')))} model of several graphs, and only "
-             "onnxruntime-genai's single decoders are understood"]
+            [f"genai_config.json describes a {printable(str(model.get('type')))} model with an encoder or a "
+             "pipeline of graphs. Open its files with onnx_mps.load"]
         )  # fmt: skip
     tokens = _pick(model, _TOKENS)
     sizes = _pick(decoder, ("hidden_size", "num_attention_heads", "num_hidden_layers", "num_key_value_heads"))
@@ -80,8 +78,14 @@ def names_from_genai(genai: Json) -> dict[str, str]:
     declared = decoder.get("inputs", {}) | decoder.get("outputs", {})
     plain = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "logits")
     names = {declared[name]: name for name in plain if name in declared}
+    for part in ("embedding", "vision", "speech"):
+        graph = genai["model"].get(part, {})
+        ports = graph.get("inputs", {}) | graph.get("outputs", {})
+        names |= {
+            own: usual for usual, own in ports.items() if usual.endswith(("_features", "_embeds", "pixel_values"))
+        }
     for stem, usual in (("past", "past_key_values"), ("present", "present")):
-        for kind in ("key", "value"):
+        for kind in ("key", "value", "conv", "recurrent"):
             if pattern := declared.get(f"{stem}_{kind}_names"):
                 for layer in range(decoder["num_hidden_layers"]):
                     names[pattern.replace("%d", str(layer))] = f"{usual}.{layer}.{kind}"

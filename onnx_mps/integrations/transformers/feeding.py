@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from onnx import TensorProto
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 
 from onnx_mps.errors import InputError
 from onnx_mps.integrations.transformers.attention_nodes import AttentionNodes
 from onnx_mps.integrations.transformers.caches import CachePorts
 from onnx_mps.integrations.transformers.padding import Packing
+from onnx_mps.integrations.transformers.partial_runs import Head, Taps, find_head, without_inputs
 from onnx_mps.integrations.transformers.split_decoders import SWITCH
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.nn.module import OnnxModule
@@ -21,10 +25,13 @@ from onnx_mps.nn.module import OnnxModule
 PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
 # Their old exports number the positions themselves, padding included, and learn a vector for each.
 _LEARNED_POSITIONS = ("gpt2", "gpt_neo", "gpt_bigcode")
+_EMBEDDINGS = ("word_embeddings", "embed_tokens", "wte", "shared", "embed_in", "tok_embeddings", "embed")
+_SUPPLIED = (SWITCH, "cache_position", "num_logits_to_keep", "encoder_hidden_states", "encoder_attention_mask")
+_NUMBERED = re.compile(r"(\w+)\.\d+")
 
 
 class Feeder:
-    """What a module's inputs and outputs mean. It holds no tensors and not the module.
+    """Calls one graph's module, and knows what its inputs and outputs mean.
 
     names: the usual name of each input or output that the graph calls otherwise.
     """
@@ -32,29 +39,73 @@ class Feeder:
     def __init__(
         self, module: OnnxModule, config: PreTrainedConfig, names: Mapping[str, str], attention: AttentionNodes
     ) -> None:
+        self.module = module
         self.inputs = {names.get(port.name, port.name): port for port in module.onnx_inputs}
         self.outputs = {names.get(port.name, port.name): port for port in module.onnx_outputs}
         windows = {names.get(name, name): rows for name, rows in attention.windows.items()}
-        self.cache = CachePorts(self.inputs, list(self.outputs), config.get_text_config(decoder=True), windows)
-        self.results = [name for name in self.outputs if not name.startswith("present.")]
+        self.cache = CachePorts(self.inputs, self.outputs, config.get_text_config(decoder=True), windows)
+        self.results = [name for name in self.outputs if not name.startswith("present")]
         self.counts_tokens = attention.counts_tokens
         self.model_type = config.model_type
+        self.padding_id = getattr(config, "pad_token_id", None) or 0
         logits = self.outputs.get("logits")
         self.gives_only_last_logits = bool(self.cache and logits and (logits.shape or ())[1:-1] == (1,))
         self._last_call: list[tuple[torch.Size, torch.dtype] | None] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_head", "_without_inputs")}
+
+    @property
+    def user_inputs(self) -> list[str]:
+        """The inputs that a caller may pass by their names."""
+        return [name for name in self.inputs if name not in _SUPPLIED and name not in self.cache.inputs]
 
     @property
     def needs_positions(self) -> bool:
         """Whether positions matter: a graph either takes them, or would be wrong if they were not the usual ones."""
         return "position_ids" in self.inputs or self.model_type in _LEARNED_POSITIONS
 
-    def example(self, device: torch.device) -> tuple[Tensor | None, ...] | None:
+    @property
+    def has_positions_in_space(self) -> bool:
+        """Whether a decoder takes a time, a row and a column for each token."""
+        return bool(self.cache and (port := self.inputs.get("position_ids")) and len(port.shape or ()) == 3)
+
+    def gives(self, kind: str) -> bool:
+        return any(kind in name for name in self.results)
+
+    def embedding_path(self) -> str:
+        """The path of the token embedding in the graph's module, by the names that transformers has for it."""
+        modules = self.module.named_modules()
+        layers = {path.rpartition(".")[2]: path for path, layer in modules if hasattr(layer, "weight")}
+        if found := next((layers[name] for name in _EMBEDDINGS if name in layers), None):
+            return found
+        raise NotImplementedError("No layer of this file is known to be its token embedding.")
+
+    def head(self) -> Head | None:
+        """The head of a decoder, if the rest can run without it and nothing would miss the call of the whole module."""
+        module = self.module
+        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module) or module.onnx_graph_edited:
+            return None
+        return self._head
+
+    @cached_property
+    def _head(self) -> Head | None:
+        return find_head(self.module, list(self.outputs).index("logits"))
+
+    @cached_property
+    def _without_inputs(self) -> Callable[[tuple[int, ...]], OnnxModule]:
+        return cache(partial(without_inputs, self.module))
+
+    def example(self) -> tuple[Tensor | None, ...] | None:
         """Made-up inputs for the graph, with which `save_onnx` exports layers that the user has put in.
 
         They are shaped like those of the last call without a past. Before any call, only text can be made up.
         """
+        device = self.module.device
         if self._last_call is None:
-            if "input_ids" not in self.inputs or "encoder_hidden_states" in self.inputs:
+            if "input_ids" not in self.inputs or not set(self.user_inputs) <= {*PER_TOKEN, "attention_mask"}:
+                return None
+            if "encoder_hidden_states" in self.inputs:
                 return None
             feeds = {"input_ids": torch.ones(2, 3, dtype=torch.long, device=device)}
             self._supply(feeds, feeds["input_ids"], 0)
@@ -67,19 +118,32 @@ class Feeder:
 
     def run(
         self,
-        module: OnnxModule,
         given: Mapping[str, Any],
-        cache: Cache | None = None,
         *,
+        cache: Cache | None = None,
         is_causal: bool = False,
         logits_to_keep: int | Tensor = 0,
-    ) -> dict[str, Tensor]:
-        """The graph's outputs by name, without the cache's: those go into `cache`. None in `given` is left out."""
-        feeds = {name: value for name, value in given.items() if value is not None}
+        body: OnnxModule | None = None,
+        taps: Taps | None = None,
+        may_skip: bool = False,
+    ) -> dict[str, Any]:
+        """The graph's outputs by name, without the cache's: those go into `cache`.
+
+        Outputs such as `attentions.0` and `attentions.1` are gathered in a tuple.
+
+        body: runs in place of the module; see `Head`.
+        taps: gives further results.
+        may_skip: if inputs are missing, run what does not need them.
+        """
+        feeds, module = dict(given), self.module if body is None else body
+        if "inputs_embeds" in feeds and "inputs_embeds" not in self.inputs:
+            with self._looking_up(feeds):
+                options = {"is_causal": is_causal, "logits_to_keep": logits_to_keep, "body": body, "taps": taps}
+                return self.run(feeds, cache=cache, **options)  # type: ignore[arg-type]
         tokens: Any = feeds.get("input_ids", feeds.get("inputs_embeds"))
         if cache is not None and not self.cache:
             raise InputError("This file was exported without a cache. Pass use_cache=False and no cache.")
-        past = 0 if cache is None else cache.get_seq_length()
+        past = 0 if cache is None else int(cache.get_seq_length())
         for name in feeds.keys() - self.inputs.keys() - {"attention_mask"}:
             self._refuse_unless_redundant(name, feeds.pop(name), given.get("attention_mask"), past)
         if "attention_mask" in feeds and "attention_mask" not in self.inputs:
@@ -90,33 +154,94 @@ class Feeder:
             is_padded = "attention_mask" in feeds
             self._supply(feeds, tokens, past)
             if self.counts_tokens and is_padded:
-                packing = Packing(feeds["attention_mask"], tokens.shape[1])
-                feeds |= {name: packing.pack(feeds[name]) for name in PER_TOKEN if name in feeds}
-                feeds["attention_mask"] = packing.mask
-                if "position_ids" in feeds and given.get("position_ids") is None:
-                    feeds["position_ids"] = packing.positions()
+                packing = self._pack(feeds, tokens.shape[1], "position_ids" in given)
             feeds |= self.cache.read(cache, len(tokens), tokens.shape[1], module.device)
+        elif feeds:
+            self._supply_masks(feeds)
         if "num_logits_to_keep" in self.inputs:
             is_simple = packing is None and isinstance(logits_to_keep, int)
             feeds["num_logits_to_keep"] = torch.tensor(logits_to_keep if is_simple else 0, device="cpu")
 
         arguments = [feeds.get(name) for name in self.inputs]
-        returned = module(*arguments)
-        if not past:
+        if may_skip and feeds and (missing := tuple(index for index, x in enumerate(arguments) if x is None)):
+            module = self._without_inputs(missing)
+        elif not past:
             self._last_call = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in arguments]
+        if taps is None:
+            returned = module(*arguments)
+        else:
+            with taps.listening():
+                returned = module(*arguments)
         outputs = dict(zip(self.outputs, [returned] if len(self.outputs) == 1 else returned))
-        results = {name: outputs[name] for name in self.results}
+        results = (taps.results() if taps else {}) | _gathered({name: outputs[name] for name in self.results})
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        if packing is not None and not self.gives_only_last_logits:
-            results = {
-                name: _unpacked(packing, given["attention_mask"], tokens, result, kept if name == "logits" else None)
-                for name, result in results.items()
-            }
-        elif is_causal and "logits" in results:
+        if packing is not None:
+            mask = given["attention_mask"]
+            for name in results.keys() - ({"logits"} if self.gives_only_last_logits else set()):
+                results[name] = _unpacked(packing, mask, tokens, results[name], kept if name == "logits" else None)
+        elif is_causal and "logits" in results and not (isinstance(kept, slice) and not logits_to_keep):
             results["logits"] = results["logits"][:, kept]
         if cache is not None:
             self.cache.write(cache, outputs, past + tokens.shape[1])
         return results
+
+    def _pack(self, feeds: dict[str, Any], length: int, has_own_positions: bool) -> Packing:
+        """Put each row's real tokens first."""
+        packing = Packing(feeds["attention_mask"], length)
+        feeds["attention_mask"] = packing.mask
+        for name in feeds.keys() & PER_TOKEN:
+            if name != "position_ids":
+                feeds[name] = packing.pack(feeds[name])
+            elif not has_own_positions:
+                feeds[name] = packing.positions().expand_as(feeds[name])
+            elif feeds[name].ndim == 3:
+                feeds[name] = packing.pack(feeds[name].permute(1, 2, 0)).permute(2, 0, 1)
+            else:
+                feeds[name] = packing.pack(feeds[name])
+        return packing
+
+    @contextmanager
+    def _looking_up(self, feeds: dict[str, Any]) -> Iterator[None]:
+        """Feed a graph that only takes ids with row numbers, which its embedding looks up in `inputs_embeds`."""
+        embeddings = feeds.pop("inputs_embeds")
+        if "input_ids" in feeds:
+            raise InputError("Pass either input_ids or inputs_embeds, not both.")
+        try:
+            layer = self.module.get_submodule(self.embedding_path())
+        except NotImplementedError:
+            raise InputError(
+                "inputs_embeds is not available, because the file's token embedding is no layer."
+            ) from None
+        # Some graphs look for padding among the ids, so the numbers start behind its id.
+        first = self.padding_id + 1
+        rows = torch.arange(first, first + embeddings.shape[:-1].numel(), device=embeddings.device)
+        feeds["input_ids"] = rows.view(embeddings.shape[:-1])
+        looked_up: list[Tensor] = []
+
+        def hold_ids(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            looked_up.append(embeddings.flatten(0, -2).to(inputs[0].device)[inputs[0] - first])
+            return torch.zeros_like(inputs[0])
+
+        with layer.register_forward_pre_hook(hold_ids), layer.register_forward_hook(lambda *_: looked_up[-1]):
+            yield
+        if not looked_up:
+            raise InputError("inputs_embeds is not available in a model loaded with trainable=False.")
+
+    def _supply_masks(self, feeds: dict[str, Any]) -> None:
+        """Give the masks of images and sounds the graph's types, and make those that were left out."""
+        main = next((feeds[name] for name in self.inputs if name in feeds and not name.endswith("mask")), None)
+        for name, port in self.inputs.items():
+            if name.endswith("mask") and port.onnx_type and port.shape and isinstance(main, Tensor):
+                is_image = name.startswith("pixel") and main.ndim > 3
+                if name in feeds:
+                    feeds[name] = feeds[name].to(TORCH_TYPES[port.onnx_type])
+                elif is_image or (main.ndim == 2 and "input_ids" not in self.inputs):
+                    sizes = (*main.shape[:-3], *main.shape[-2:]) if is_image else main.shape
+                    sizes = [
+                        own if axis and isinstance(own, int) else size
+                        for axis, (own, size) in enumerate(zip(port.shape, sizes))
+                    ]
+                    feeds[name] = torch.ones(sizes, dtype=TORCH_TYPES[port.onnx_type], device=main.device)
 
     def _supply(self, feeds: dict[str, Any], tokens: Tensor, past: int) -> None:
         """Add transformers' defaults for the inputs that were left out."""
@@ -138,7 +263,10 @@ class Feeder:
                 positions = (mask.long().cumsum(-1) * mask.long() - 1)[:, -length:]
             else:
                 positions = torch.arange(past, past + length, device=device)
-            feeds["position_ids"] = positions.expand(shape) if positions.ndim <= len(shape) else positions
+            if self.has_positions_in_space:  # transformers puts the text's own positions before the three
+                feeds["position_ids"] = (positions[-3:] if positions.ndim == 3 else positions).expand(3, *shape)
+            else:
+                feeds["position_ids"] = positions.expand(shape) if positions.ndim <= len(shape) else positions
         if "token_type_ids" in self.inputs and "token_type_ids" not in feeds:
             feeds["token_type_ids"] = torch.zeros(shape, dtype=torch.long, device=device)
         if "encoder_attention_mask" in self.inputs and "encoder_attention_mask" not in feeds:
@@ -151,9 +279,9 @@ class Feeder:
 
     def _refuse_unless_redundant(self, name: str, value: Any, mask: Tensor | None, past: int) -> None:
         """An argument that the graph has no input for may be dropped only if the graph assumes the same."""
-        if name == "token_type_ids" and (self.model_type == "distilbert" or not value.any()):
+        if name == "token_type_ids" and not value.any():
             return
-        if name == "pixel_mask" and value.all():
+        if name.endswith("_mask") and value.all():
             return
         if name == "position_ids":
             length = value.shape[-1]
@@ -166,8 +294,18 @@ class Feeder:
                 )
             if mask is not None and ((value == mask.cumsum(-1)[:, -length:] - 1) | (mask[:, -length:] == 0)).all():
                 return
-        names = ", ".join(repr(name) for name in self.inputs if not name.startswith("past_key_values."))
+        names = ", ".join(repr(name) for name in self.user_inputs)
         raise InputError(f"This file has no input for {name!r}. It takes {names}.")
+
+
+def _gathered(results: Mapping[str, Any]) -> dict[str, Any]:
+    gathered: dict[str, Any] = {}
+    for name, result in results.items():
+        if "." in name and (numbered := _NUMBERED.fullmatch(name)):
+            gathered[numbered[1]] = (*gathered.get(numbered[1], ()), result)
+        elif result is not None:
+            gathered[name] = result
+    return gathered
 
 
 def _refuse_padding(mask: Tensor, is_causal: bool) -> None:
@@ -177,7 +315,9 @@ def _refuse_padding(mask: Tensor, is_causal: bool) -> None:
         raise InputError(f"This file has no input for an attention mask, so it cannot run a batch padded{where}.")
 
 
-def _unpacked(packing: Packing, mask: Tensor, tokens: Any, result: Tensor, kept: slice | Tensor | None) -> Tensor:
+def _unpacked(packing: Packing, mask: Tensor, tokens: Any, result: Any, kept: slice | Tensor | None) -> Any:
+    if isinstance(result, tuple):
+        return tuple(_unpacked(packing, mask, tokens, each, kept) for each in result)
     length = tokens.shape[1]
     if result.ndim == 3 and result.shape[1] == length:
         return packing.unpack(result) if kept is None else packing.unpack(result, kept)

@@ -20,27 +20,70 @@ GENAI_CONFIG = "genai_config.json"
 # In config.json: the files that `save_pretrained` wrote, if older ones beside them would otherwise be chosen.
 SAVED_FILES = "onnx_mps_file_names"
 
-_PARTS = re.compile(r"(encoder_model|decoder_model_merged|decoder_with_past_model|decoder_model|model)(.*)\.onnx")
+_DECODERS = ("decoder_model_merged", "decoder_with_past_model", "decoder_model")
+_TOWERS = ("text_model", "vision_model")
+# The graphs that go before a decoder: by the field of `Layout`, the file's name, and the name in genai_config.json.
+_BEFORE_DECODER = {
+    "embedding": ("embed_tokens", "embedding"),
+    "vision": ("vision_encoder", "vision"),
+    "audio": ("audio_encoder", "speech"),
+}
+_NAMES = ("encoder_model", *_DECODERS, *_TOWERS, *(name for name, _ in _BEFORE_DECODER.values()), "model")
+_PARTS = re.compile(rf"({'|'.join(_NAMES)})(.*)\.onnx")
 
 
 class Layout(NamedTuple):
     """The files of one model, by their names in its folder.
 
-    model: the only file, or the decoder.
+    model: the only file, the decoder, or the text tower.
     with_past: the second half of a split decoder, which runs every step but the first.
+    embedding, vision, audio: the graphs that turn tokens, images and sounds into embeddings.
     """
 
     model: str
     encoder: str | None = None
     with_past: str | None = None
+    embedding: str | None = None
+    vision: str | None = None
+    audio: str | None = None
 
     @property
     def files(self) -> list[str]:
-        return [name for name in (self.encoder, self.model, self.with_past) if name]
+        return [
+            name for name in (self.embedding, self.vision, self.audio, self.encoder, self.model, self.with_past) if name
+        ]
+
+    @property
+    def parts(self) -> dict[str, str]:
+        """By field, the files that each become a module. The halves of a split decoder become one."""
+        return {field: name for field, name in self._asdict().items() if name and field != "with_past"}
 
 
 def choose_layout(folder: Folder, file_name: str | Sequence[str] | None = None, subfolder: str = "") -> Layout:
-    """The model that `file_name` belongs to, or the plain one. Several names pick a variant for each part."""
+    """The model that `file_name` belongs to, or the plain one. Several names pick a variant for each part.
+
+    A graph that lies beside the model and is none of its parts is an error, unless the caller has listed the files.
+    """
+    layout = _choose(folder, file_name, subfolder)
+    is_whole = isinstance(file_name, str) and _parse(layout.model)[0] not in _DECODERS and len(layout.files) == 1
+    if not (file_name and (is_whole or not isinstance(file_name, str))) and (unused := _unused(folder, layout)):
+        raise ModelFileError(
+            f"{folder.label!r} has graphs whose place in the model is not known:{_listed(unused)}\n"
+            f"To open the model without them, pass file_name={layout.files!r}. Each opens with onnx_mps.load."
+        )
+    return layout
+
+
+def _unused(folder: Folder, layout: Layout) -> list[str]:
+    """The graphs beside the model that are neither a part of it, nor a variant or another form of a part."""
+    directory, stems = posixpath.dirname(layout.model), tuple(name.removesuffix(".onnx") for name in layout.files)
+    beside = [name for name in folder.names if name.endswith(".onnx") and posixpath.dirname(name) == directory]
+    return sorted(
+        name for name in beside if not name.startswith(stems) and not _PARTS.fullmatch(posixpath.basename(name))
+    )
+
+
+def _choose(folder: Folder, file_name: str | Sequence[str] | None, subfolder: str) -> Layout:
     subfolder = "" if subfolder in ("", ".") else posixpath.normpath(subfolder)
     names = sorted(n for n in folder.names if n.endswith(".onnx") and (not subfolder or n.startswith(f"{subfolder}/")))
     if not names:
@@ -55,11 +98,13 @@ def choose_layout(folder: Folder, file_name: str | Sequence[str] | None = None, 
             file_name = saved
     if file_name:
         wanted = [file_name] if isinstance(file_name, str) else file_name
-        return _named(candidates, [_find(folder, names, name, subfolder) for name in wanted])
-    if posixpath.join(subfolder, GENAI_CONFIG) in folder.names:
-        config = folder.read_json(posixpath.join(subfolder, GENAI_CONFIG))
-        with suppress(KeyError, TypeError):  # reported when the configuration is read
-            return Layout(_find(folder, names, config["model"]["decoder"]["filename"], subfolder))
+        found = [_find(folder, names, name, subfolder) for name in wanted]
+        for config_name in {posixpath.join(posixpath.dirname(name), GENAI_CONFIG) for name in found}:
+            if (layout := _genai_layout(folder, names, config_name)) and set(found) <= set(layout.files):
+                return layout
+        return _named(candidates, found, completes=isinstance(file_name, str))
+    if layout := _genai_layout(folder, names, posixpath.join(subfolder, GENAI_CONFIG)):
+        return layout
     for directory in (subfolder, posixpath.join(subfolder, "onnx")):
         for layout in candidates:
             if posixpath.dirname(layout.model) == directory and _parse(layout.model)[1] == "":
@@ -69,13 +114,25 @@ def choose_layout(folder: Folder, file_name: str | Sequence[str] | None = None, 
             warnings.warn(
                 f"Using {candidates[0].model!r}, the only model of {folder.label!r} in the cache. The repository "
                 "may have a plain one too. Pass file_name to choose.",
-                stacklevel=3,
+                stacklevel=4,
             )
-        return candidates[0]
+        only = candidates[0]
+        return _genai_layout(folder, names, posixpath.join(posixpath.dirname(only.model), GENAI_CONFIG)) or only
     raise ModelFileError(
         f"{folder.label!r} has several models and no plain one. Pass one of these as file_name:"
         + _listed(layout.model for layout in candidates)
     )
+
+
+def _genai_layout(folder: Folder, names: Sequence[str], config_name: str) -> Layout | None:
+    """The files that a genai_config.json names, if there is one."""
+    if config_name in folder.names:
+        model, home = folder.read_json(config_name).get("model"), posixpath.dirname(config_name)
+        with suppress(AttributeError, KeyError, TypeError):  # reported when the configuration is read
+            files = {field: model.get(key, {}).get("filename") for field, (_, key) in _BEFORE_DECODER.items()}  # type: ignore[union-attr]
+            files["model"] = model["decoder"]["filename"]  # type: ignore[index]
+            return Layout(**{field: _find(folder, names, name, home) for field, name in files.items() if name})
+    return None
 
 
 def nearest(folder: Folder, layout: Layout, name: str) -> str | None:
@@ -98,17 +155,27 @@ def _candidates(names: Sequence[str]) -> Iterator[Layout]:
     for name in names:
         part, variant = _parse(name)
         groups.setdefault((posixpath.dirname(name), variant), {})[part] = name
-    for (directory, _), parts in groups.items():
-        encoder = parts.get("encoder_model") or groups.get((directory, ""), {}).get("encoder_model")
-        whole = [Layout(parts["model"])] if "model" in parts else []
+
+    def partner(directory: str, variant: str, part: str) -> str | None:
+        """The part in the same variant, or else the plain one, or else the only one."""
+        found = {key[1]: parts[part] for key, parts in groups.items() if key[0] == directory and part in parts}
+        return found.get(variant) or found.get("") or (next(iter(found.values())) if len(found) == 1 else None)
+
+    layouts: list[Layout] = []
+    for key, parts in groups.items():
+        encoder = partner(*key, "encoder_model")
+        before = {field: partner(*key, part) for field, (part, _) in _BEFORE_DECODER.items()}
+        is_conventional = "model" in parts and _PARTS.fullmatch(posixpath.basename(parts["model"]))
+        whole = [Layout(parts["model"], **before if is_conventional else {})] if "model" in parts else []
         decoders = []
         if "decoder_model_merged" in parts:
-            decoders.append(Layout(parts["decoder_model_merged"], encoder))
+            decoders.append(Layout(parts["decoder_model_merged"], encoder, **before))
         if "decoder_model" in parts:
-            decoders.append(Layout(parts["decoder_model"], encoder, parts.get("decoder_with_past_model")))
-        yield from decoders + whole if encoder else whole + decoders
-    if not any(parts.keys() - {"encoder_model", "decoder_with_past_model"} for parts in groups.values()):
-        yield from map(Layout, names)  # such as an encoder that is published alone
+            decoders.append(Layout(parts["decoder_model"], encoder, parts.get("decoder_with_past_model"), **before))
+        layouts += decoders + whole if encoder else whole + decoders
+        if "text_model" in parts:
+            layouts.append(Layout(parts["text_model"], vision=partner(*key, "vision_model")))
+    yield from layouts or map(Layout, names)  # such as an encoder that is published alone
 
 
 def _find(folder: Folder, names: Sequence[str], wanted: str, subfolder: str) -> str:
@@ -124,17 +191,17 @@ def _find(folder: Folder, names: Sequence[str], wanted: str, subfolder: str) -> 
     return matches[0]
 
 
-def _named(candidates: Sequence[Layout], names: Sequence[str]) -> Layout:
+def _named(candidates: Sequence[Layout], names: Sequence[str], completes: bool) -> Layout:
+    """The model that the files belong to. Unless it `completes` them, it has no graphs for media that are not named."""
     by_part = {_parse(name)[0]: name for name in names}
-    main = next((name for part, name in by_part.items() if part != "encoder_model"), names[0])
+    main = next((by_part[part] for part in (*_DECODERS, "model", *_TOWERS) if part in by_part), names[0])
     layout = next((layout for layout in candidates if main in layout.files), Layout(main))
-    if layout.encoder:
-        layout = layout._replace(encoder=by_part.get("encoder_model", layout.encoder))
-    if layout.with_past:
-        layout = layout._replace(
-            model=by_part.get("decoder_model", layout.model),
-            with_past=by_part.get("decoder_with_past_model", layout.with_past),
-        )
+    if len(names) == 1 and _parse(main)[0] in _TOWERS:
+        return Layout(main)
+    for field, name in layout._asdict().items():
+        if name:
+            is_kept = completes or len(names) > 1 or field not in _BEFORE_DECODER
+            layout = layout._replace(**{field: by_part.get(_parse(name)[0], name if is_kept else None)})
     if set(names) - set(layout.files):
         raise ModelFileError(f"These files are not the parts of one model:{_listed(names)}")
     return layout

@@ -6,39 +6,43 @@ import posixpath
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import nn
-from transformers import PreTrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from onnx_mps.api import load
-from onnx_mps.errors import ModelFileError, UnsupportedError
+from onnx_mps.compat.pretrained import adapter_key_mapping
+from onnx_mps.errors import InputError, ModelFileError, UnsupportedError
 from onnx_mps.importer.files import open_model
-from onnx_mps.integrations.transformers import configs, encoders
+from onnx_mps.integrations.transformers import configs, original
 from onnx_mps.integrations.transformers.attention_nodes import AttentionNodes
-from onnx_mps.integrations.transformers.base import OnnxPreTrainedModel
+from onnx_mps.integrations.transformers.base import OnnxPreTrainedModel, become_shells
 from onnx_mps.integrations.transformers.configs import CONFIG, GENERATION_CONFIG, Json
-from onnx_mps.integrations.transformers.decoders import OnnxEncoder, OnnxModelForCausalLM, OnnxModelForSeq2SeqLM
 from onnx_mps.integrations.transformers.feeding import Feeder
 from onnx_mps.integrations.transformers.folders import Folder
+from onnx_mps.integrations.transformers.generating import DecoderRunner, EncoderDecoderRunner
+from onnx_mps.integrations.transformers.heads import resize_heads
 from onnx_mps.integrations.transformers.layouts import GENAI_CONFIG, Layout, nearest
+from onnx_mps.integrations.transformers.mounting import Mounting
+from onnx_mps.integrations.transformers.one_pass import Runner, TwoGraphsRunner
 from onnx_mps.integrations.transformers.saving import Origin, current_settings
 from onnx_mps.integrations.transformers.split_decoders import Interface, join
 from onnx_mps.text import printable
 
-# How the name of an architecture ends.
-_HEADS: dict[str, type[OnnxPreTrainedModel]] = {
-    "ForCausalLM": OnnxModelForCausalLM,
-    "LMHeadModel": OnnxModelForCausalLM,
-    "ForMaskedLM": encoders.OnnxModelForMaskedLM,
-    "ForTokenClassification": encoders.OnnxModelForTokenClassification,
-    "ForCTC": encoders.OnnxModelForCTC,
-    "ForMultipleChoice": encoders.OnnxModelForMultipleChoice,
-}
+# The outputs of a model without a head.
+_STATES = (
+    "last_hidden_state",
+    "pooler_output",
+    "token_embeddings",
+    "sentence_embedding",
+    "hidden_states",
+    "attentions",
+)
+_GENERATING = ("SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ", "MULTIMODAL_LM")
 
 
-def build_model(folder: Folder, layout: Layout, load_options: Mapping[str, Any]) -> OnnxPreTrainedModel:
-    """Load the layout's files, and wrap them in the class that suits their inputs and outputs."""
+def build_model(
+    folder: Folder, layout: Layout, load_options: Mapping[str, Any], labels: Mapping[str, Any]
+) -> OnnxPreTrainedModel:
+    """Load the layout's files, and put them in the original's place. `labels` are settings for another task."""
     origin = _read_origin(folder, layout)
     settings, generation, names = _read_settings(origin.files, folder.label)
     try:
@@ -47,34 +51,109 @@ def build_model(folder: Folder, layout: Layout, load_options: Mapping[str, Any])
         raise ModelFileError(f"The {CONFIG} of {folder.label!r} is not valid: {printable(str(error))}") from error
     config.name_or_path = folder.label
 
-    source: Any = folder.fetch_model(layout.model)
-    file = open_model(source)
-    attention = AttentionNodes.of(file.proto.graph)
-    if layout.with_past:
-        later = open_model(folder.fetch_model(layout.with_past))
-        origin.interfaces = [Interface.of(file.proto.graph), Interface.of(later.proto.graph)]
-        source = join(file, later)
-    module = load(source, **load_options)
-    feeder = Feeder(module, config, names, attention)
-    if feeder.cache and not hasattr(config.get_text_config(decoder=True), "num_hidden_layers"):
-        config.num_hidden_layers = len(feeder.cache.own)  # `generate` sizes its cache by it
+    feeders = {}
+    for part, name in layout.parts.items():
+        source: Any = folder.fetch_model(name)
+        attention = AttentionNodes(False, {})
+        if part == "model":
+            file = open_model(source)
+            attention = AttentionNodes.of(file.proto.graph)
+            if any("qkv_proj" in tensor.name for tensor in file.proto.graph.initializer) and _joins_projections(config):
+                load_options = {"split_projections": False, **load_options}
+            if layout.with_past:
+                later = open_model(folder.fetch_model(layout.with_past))
+                origin.interfaces = [Interface.of(file.proto.graph), Interface.of(later.proto.graph)]
+                source = join(file, later)
+        feeders[part] = Feeder(load(source, **load_options), config, names, attention)
+    _refuse_misfits(layout, feeders)
+    if (cache := feeders["model"].cache) and not hasattr(config.get_text_config(decoder=True), "num_hidden_layers"):
+        config.num_hidden_layers = len(cache.own) or 1  # `generate` sizes its cache by it
 
-    model: OnnxPreTrainedModel
-    if layout.encoder:
-        if "logits" not in feeder.results:
-            raise UnsupportedError([f"{layout.model!r} has no output 'logits'. Open its files with onnx_mps.load"])
-        encoder_module = load(folder.fetch_model(layout.encoder), **load_options)
-        encoder = OnnxEncoder(config, encoder_module, Feeder(encoder_module, config, {}, AttentionNodes(False, {})))
-        model = _encoder_decoder_class(config)(config, module, feeder, encoder)
-        _share_embedding(model)
-    else:
-        model = _model_class(config, feeder)(config, module, feeder)
+    model = assemble(config, feeders)
     if model.can_generate():
-        config.is_encoder_decoder = bool(layout.encoder)
         model.generation_config = configs.generation_config(generation, settings)
     origin.loaded = current_settings(model)
     model.origin = origin
+    if labels:
+        _relabel(model, labels)
     return model.eval()
+
+
+def assemble(config: PreTrainedConfig, feeders: dict[str, Feeder]) -> OnnxPreTrainedModel:
+    """Build the original without its weights, and mount the graphs' modules in it."""
+    main = feeders["model"]
+    is_decoder = "encoder" in feeders or _is_decoder(config, feeders)
+    if is_decoder:
+        config.is_encoder_decoder = "encoder" in feeders
+    model = _build_original(config, feeders, is_decoder)
+    paths = {module: path for path, module in model.named_modules()}
+    homes = dict.fromkeys(feeders, "")
+
+    runner: Runner
+    if "encoder" in feeders:
+        runner = EncoderDecoderRunner(type(model), config, feeders)
+        runner.encoder_path = homes["encoder"] = paths[model.get_encoder()]
+    elif is_decoder:
+        runner = DecoderRunner(type(model), config, feeders)
+        if model.loss_type is None:  # the name of GPT-2's class does not say
+            model.loss_type = "ForCausalLM"
+    else:
+        runner = (TwoGraphsRunner if "vision" in feeders else Runner)(type(model), config, feeders)
+    for part, modality in (("vision", "image"), ("audio", "audio")):
+        if part in feeders:
+            homes[part] = paths[model.get_encoder(modality)]
+    if "embedding" in feeders:
+        homes["embedding"] = paths[model.get_decoder()]
+
+    mounting = Mounting(model, {part: feeder.module for part, feeder in feeders.items()}, homes)
+    model = become_shells(mounting, runner)
+    if isinstance(model, original.UnknownModel):
+        first = feeders.get("encoder", main)
+        if "input_ids" not in first.inputs and "embedding" not in feeders:
+            model.main_input_name = model.get_encoder().main_input_name = next(iter(first.inputs))
+    model._checkpoint_conversion_mapping = adapter_key_mapping(mounting.shown)  # which peft looks for
+    runner.after_loading(model)
+    return model
+
+
+def _joins_projections(config: PreTrainedConfig) -> bool:
+    """Whether the original has one layer for query, key and value, as Phi-3 has. Its file looks like any other."""
+    text = config.get_text_config(decoder=True)
+    kind = original.class_for_task(text, [""])
+    return bool(
+        kind and any(path.endswith("qkv_proj") for path, _ in original.build_original(kind, text).named_modules())
+    )
+
+
+def _refuse_misfits(layout: Layout, feeders: Mapping[str, Feeder]) -> None:
+    main = feeders["model"]
+    if layout.encoder and "logits" not in main.results:
+        raise UnsupportedError([f"{layout.model!r} has no output 'logits'. Open its files with onnx_mps.load"])
+    takes_embeddings = any("inputs_embeds" in feeder.inputs for feeder in feeders.values())
+    is_tower = not layout.embedding and "logits" not in main.results
+    for name in filter(None, (layout.embedding, None if is_tower else layout.vision, layout.audio)):
+        if not (layout.embedding and takes_embeddings):
+            raise UnsupportedError(
+                [f"{name!r} would not be used, since that takes a graph for the token embedding and one with an input "
+                 f"'inputs_embeds'. To open the rest alone, pass file_name=[{layout.model!r}]"]
+            )  # fmt: skip
+
+
+def _relabel(model: Any, labels: Mapping[str, Any]) -> None:
+    """Give the model another task's labels, and a new head if their number differs."""
+    config, kind = model.config, model._onnx_runner.kind
+    before, count = dict(original.build_original(kind, config).named_modules()), config.num_labels
+    if (wanted := labels.get("num_labels")) and len(labels.get("id2label") or range(wanted)) != wanted:
+        raise InputError(f"num_labels is {wanted}, but id2label has {len(labels['id2label'])} labels.")
+    if "id2label" in labels:
+        config.id2label = {int(number): label for number, label in labels["id2label"].items()}
+        config.label2id = {label: number for number, label in config.id2label.items()}
+    for name in labels.keys() - {"id2label"}:
+        setattr(config, name, labels[name])
+    if config.num_labels != count:
+        config.problem_type = labels.get("problem_type")
+    if config.num_labels != count or "last_hidden_state" in model.feeder.results[:1]:
+        resize_heads(model, before, dict(original.build_original(kind, config).named_modules()))
 
 
 def _read_origin(folder: Folder, layout: Layout) -> Origin:
@@ -101,47 +180,83 @@ def _read_settings(files: Mapping[str, Json], label: str) -> tuple[Json, Json | 
         names = configs.names_from_genai(files[GENAI_CONFIG])
     except (AttributeError, KeyError, TypeError) as error:
         raise ModelFileError(f"{GENAI_CONFIG} of {label!r} lacks or misstates {printable(str(error))}.") from error
-    return settings | (files.get(CONFIG) or {}), files.get(GENERATION_CONFIG, generation), names
+    own = files.get(CONFIG) or {}
+    # In a model of several graphs, the decoder's sizes belong to a part of the configuration.
+    return own if "text_config" in own else settings | own, files.get(GENERATION_CONFIG, generation), names
 
 
-def _model_class(config: PreTrainedConfig, feeder: Feeder) -> type[OnnxPreTrainedModel]:
-    """The graph's outputs decide, because a file may be exported for another task than its configuration names."""
-    if {"start_logits", "end_logits"} <= set(feeder.results):
-        return encoders.OnnxModelForQuestionAnswering
-    if "logits" not in feeder.results or "pred_boxes" in feeder.results:
-        return encoders.OnnxModel
-    shape = feeder.outputs["logits"].shape or ()
-    if feeder.cache and len(shape) != 2:
-        return OnnxModelForCausalLM
-    if len(shape) == 2:
-        has_choices = "input_ids" in feeder.inputs and len(feeder.inputs["input_ids"].shape or ()) == 3
-        return encoders.OnnxModelForMultipleChoice if has_choices else encoders.OnnxModelForSequenceClassification
-    architecture = (config.architectures or [""])[0]
-    gives_words = bool(shape) and shape[-1] == getattr(config, "vocab_size", None)
-    for ending, kind in _HEADS.items():
-        if architecture.endswith(ending) and len(shape) < 4:
-            return kind
-    if len(shape) != 3 or "input_ids" not in feeder.inputs:
-        return encoders.OnnxModel
-    if not gives_words:
-        return encoders.OnnxModelForTokenClassification
-    is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    return encoders.OnnxModelForMaskedLM if is_encoder else OnnxModelForCausalLM
+# Which class the original was. The graph has the last word, because a file may be exported for another task than its
+# configuration names.
 
 
-def _encoder_decoder_class(config: PreTrainedConfig) -> type[OnnxModelForSeq2SeqLM]:
-    if config.model_type != "whisper":
-        return OnnxModelForSeq2SeqLM
-    from onnx_mps.integrations.transformers.whisper import OnnxWhisperForConditionalGeneration
-
-    return OnnxWhisperForConditionalGeneration
-
-
-def _share_embedding(model: OnnxPreTrainedModel) -> None:
-    """T5 and BART have one table of tokens, of which the encoder's file and the decoder's each hold a copy."""
+def _build_original(config: PreTrainedConfig, feeders: Mapping[str, Feeder], is_decoder: bool) -> Any:
+    declared, unknown = original.declared_class(config), original.UnknownModel
+    if is_decoder:
+        unknown = original.UnknownModelForSeq2SeqLM if "encoder" in feeders else original.UnknownModelForCausalLM
+        tasks = _GENERATING if len(feeders) > 1 else ()
+        kind = original.class_for_task(config, tasks if "encoder" in feeders else (*tasks, "CAUSAL_LM"))
+        # An encoder-decoder's class cannot stand for its decoder alone.
+        fits = declared and declared.can_generate() and (kind is None or tasks or "ForCausalLM" in declared.__name__)
+        kind = declared if fits else kind
+    else:
+        kind = _one_pass_class(config, feeders["model"], declared)
     try:
-        ours, theirs = model.get_input_embeddings(), model.encoder.get_input_embeddings()
-    except NotImplementedError:
-        return
-    if type(ours.weight) is type(theirs.weight) is nn.Parameter and torch.equal(ours.weight, theirs.weight):
-        theirs.weight = ours.weight
+        model = original.build_original(kind or unknown, config)
+    except Exception:  # its code needs a package that is not installed, or settings that the folder does not have
+        model = original.build_original(unknown, config)
+    return (
+        model
+        if "encoder" not in feeders or model.get_encoder() is not model
+        else original.build_original(unknown, config)
+    )
+
+
+def _is_decoder(config: PreTrainedConfig, feeders: Mapping[str, Feeder]) -> bool:
+    feeder = feeders["model"]
+    if "logits" not in feeder.results or len(shape := feeder.outputs["logits"].shape or (None,) * 3) != 3:
+        return False
+    name = (config.architectures or [""])[0]
+    if feeder.cache or "embedding" in feeders or name.endswith(("ForCausalLM", "LMHeadModel")):
+        return True
+    gives_words = "input_ids" in feeder.inputs and shape[-1] == getattr(config, "vocab_size", None)
+    return gives_words and not name.endswith("ForMaskedLM") and not original.class_for_task(config, ["MASKED_LM"])
+
+
+def _one_pass_class(
+    config: PreTrainedConfig, feeder: Feeder, declared: type[PreTrainedModel] | None
+) -> type[PreTrainedModel] | None:
+    results = [name.partition(".")[0] for name in feeder.results]
+    if set(results) <= set(_STATES):
+        is_text_encoder = config.is_encoder_decoder and "decoder_input_ids" not in feeder.inputs
+        if is_text_encoder:
+            return original.class_for_task(config, ["TEXT_ENCODING"])
+        base = original.class_for_task(config, [""])
+        return declared if declared and declared.__name__.endswith("Model") and not declared.can_generate() else base
+    kind = declared and original.output_class(declared.forward)
+    fields = getattr(kind, "__dataclass_fields__", results)
+    # A checkpoint from pretraining is the start of every other task, and its configuration may not have followed.
+    is_pretraining = (
+        declared is None or declared.can_generate() or declared.__name__.endswith(("ForMaskedLM", "ForPreTraining"))
+    )
+    if not is_pretraining and results[0] in fields:
+        return declared
+    return original.class_for_task(config, _likely_tasks(config, feeder)) or (
+        declared if results[0] in fields else None
+    )
+
+
+def _likely_tasks(config: PreTrainedConfig, feeder: Feeder) -> tuple[str, ...]:
+    if "start_logits" in feeder.results:
+        return ("QUESTION_ANSWERING",)
+    if "pred_boxes" in feeder.results:
+        return ("OBJECT_DETECTION",)
+    if "logits" not in feeder.results:
+        return ("",)
+    shape, ids = feeder.outputs["logits"].shape or (), feeder.inputs.get("input_ids")
+    if ids is None:
+        by_rank = {2: ("IMAGE_CLASSIFICATION", "AUDIO_CLASSIFICATION"), 4: ("SEMANTIC_SEGMENTATION",)}
+        return by_rank.get(len(shape), ())
+    if len(shape) == 2:
+        return ("MULTIPLE_CHOICE",) if len(ids.shape or ()) == 3 else ("SEQUENCE_CLASSIFICATION",)
+    gives_words = not shape or not isinstance(shape[-1], int) or shape[-1] == getattr(config, "vocab_size", None)
+    return ("MASKED_LM",) if gives_words else ("TOKEN_CLASSIFICATION",)

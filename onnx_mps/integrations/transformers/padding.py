@@ -1,4 +1,4 @@
-"""Padded batches for graphs that only count each row's tokens.
+"""Batches whose tokens a graph needs in another order: padded ones, and packed samples.
 
 GroupQueryAttention is told how many tokens a row has, and takes them to be its first. transformers pads on the left
 for generation. So the real tokens move to the front on the way in, and their results move back on the way out.
@@ -7,8 +7,13 @@ The cache stays in the graph's order.
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from onnx_mps.errors import InputError
 
 
 class Packing:
@@ -47,4 +52,55 @@ class Packing:
 def _take(tensor: Tensor, columns: Tensor) -> Tensor:
     columns = columns.to(tensor.device)
     first = torch.arange(len(tensor), device=tensor.device)[:, None] * tensor.shape[1]
-    return tensor.flatten(0, 1).index_select(0, (first + columns).flatten()).unflatten(0, columns.shape)
+    return _rows(tensor, first + columns)
+
+
+class PackedSamples:
+    """Samples that a collator has put one after another in a row, which only their positions tell apart.
+
+    transformers keeps them from seeing each other with a mask that no graph has an input for. So each sample gets a row
+    of its own, padded on the right, where no real token of a decoder looks.
+    """
+
+    def __init__(self, positions: Tensor, starts: Tensor) -> None:
+        self._shape, flat = positions.shape, starts.flatten()
+        firsts = flat.nonzero()[:, 0]
+        sample = flat.cumsum(0) - 1
+        column = torch.arange(len(flat)) - firsts[sample]
+        columns = torch.arange(int(column.max()) + 1)
+        self._sources = (firsts[:, None] + columns).clamp(max=len(flat) - 1)
+        self._positions = positions.flatten()[firsts, None] + columns
+        self._places = sample * len(columns) + column
+
+    @classmethod
+    def find(cls, positions: Tensor, batch: int) -> PackedSamples | None:
+        """A sample starts wherever a position is not the one after the last. None if no row has two samples."""
+        if positions.ndim != 2:
+            return None
+        positions = positions.cpu().expand(batch, -1)
+        starts = positions.diff(prepend=positions[:, :1]) != 1
+        return cls(positions, starts) if starts[:, 1:].any() else None
+
+    def apart(self, given: Mapping[str, Any], per_token: Collection[str]) -> dict[str, Any]:
+        """The arguments with a row for each sample."""
+        rows = {
+            name: _rows(given[name], self._sources) for name in per_token if name in given and name != "position_ids"
+        }
+        return {**given, **rows, "position_ids": self._positions.to(given["position_ids"].device)}
+
+    def joined(self, results: Mapping[str, Any]) -> dict[str, Any]:
+        """The results in the caller's rows."""
+
+        def join(result: Any) -> Any:
+            if isinstance(result, tuple):
+                return tuple(map(join, result))
+            if result.shape[:2] != self._sources.shape or result.ndim != 3:
+                raise InputError("This file does not give a result for each token, so it cannot run packed samples.")
+            return _rows(result, self._places.view(self._shape))
+
+        return {name: join(result) for name, result in results.items()}
+
+
+def _rows(tensor: Tensor, numbers: Tensor) -> Tensor:
+    """The tokens with these numbers, counted through all rows."""
+    return tensor.flatten(0, 1).index_select(0, numbers.flatten().to(tensor.device)).unflatten(0, numbers.shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +26,11 @@ def from_pretrained(
     token: str | bool | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     local_files_only: bool = False,
+    num_labels: int | None = None,
+    id2label: Mapping[int, str] | None = None,
+    label2id: Mapping[str, int] | None = None,
+    problem_type: str | None = None,
+    ignore_mismatched_sizes: bool = False,
     **load_options: Any,
 ) -> OnnxPreTrainedModel:
     """Open a folder of optimum, transformers.js or onnxruntime-genai as a transformers model, on the CPU.
@@ -35,10 +40,12 @@ def from_pretrained(
         variant with it, and a list names the parts one by one.
     subfolder: where in the folder to look.
     revision, token, cache_dir, local_files_only: as in huggingface_hub.
+    num_labels, id2label, label2id, problem_type: as in transformers. For another number of labels the model gets a new
+        head, with or without `ignore_mismatched_sizes`.
     load_options: as in `load`.
     """
     if find_spec("transformers") is None:
-        raise ImportError("from_pretrained needs transformers. Install it with: pip install 'onnx-mps[transformers]'")
+        raise ImportError("from_pretrained needs transformers. Install it with: pip install transformers")
     if unknown := load_options.keys() - inspect.signature(load).parameters.keys():
         raise InputError(f"from_pretrained has no option {min(unknown)!r}. For a device or a dtype, call `.to()`.")
     from onnx_mps.integrations.transformers.loading import build_model
@@ -46,4 +53,6 @@ def from_pretrained(
     folder = open_folder(
         folder_or_id, revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only
     )
-    return build_model(folder, choose_layout(folder, file_name, subfolder), load_options)
+    labels = {"num_labels": num_labels, "id2label": id2label, "label2id": label2id, "problem_type": problem_type}
+    labels = {name: value for name, value in labels.items() if value is not None}
+    return build_model(folder, choose_layout(folder, file_name, subfolder), load_options, labels)

@@ -153,12 +153,12 @@ def test_what_a_file_cannot_do_is_refused(built):
     model = onnx_mps.from_pretrained(built("gpt2")[0])
     with pytest.raises(onnx_mps.InputError, match="DynamicCache"):
         model(ids(3), cache=StaticCache(model.config, max_cache_len=8))
-    with pytest.raises(onnx_mps.InputError, match="output_hidden_states"):
-        model(ids(3), output_hidden_states=True)
+    with pytest.raises(onnx_mps.InputError, match="output_attentions"):
+        model(ids(3), output_attentions=True)
     with pytest.raises(onnx_mps.InputError, match="no input for 'token_type_ids'"):
         model(ids(3), token_type_ids=ids(3))
     with pytest.raises(onnx_mps.InputError, match="3 cached and 1 new"):
-        model(ids(1), torch.ones(2, 1, dtype=torch.long), cache=model(ids(3)).cache)
+        model(ids(1), attention_mask=torch.ones(2, 1, dtype=torch.long), cache=model(ids(3)).cache)
 
 
 def test_a_plain_load_of_a_decoder_points_here(built):

@@ -190,17 +190,17 @@ def test_lora_trains_reloads_and_saves(built, name, file_name, task, targets, tm
         torch.testing.assert_close(cached, afresh, **CLOSE)
 
 
-def test_a_quantised_head_is_not_silently_left_untrained(built, tmp_path):
+def test_modules_to_save_trains_a_float_copy_of_a_quantised_head(built, tmp_path):
     folder, batch = built("tagger in 4 bits")[0], labelled("tagger")
-    tuned = peft.get_peft_model(
-        onnx_mps.from_pretrained(folder, "model_q4.onnx"), peft.LoraConfig(task_type="TOKEN_CLS")
-    )
-    with pytest.warns(UserWarning, match="'classifier' is quantised"):
-        tuned(**batch)
-
     model = onnx_mps.from_pretrained(folder, "model_q4.onnx")
-    model.classifier = nn.Linear(WIDTH, 5)
-    trainer_for(peft.get_peft_model(model, peft.LoraConfig(task_type="TOKEN_CLS")), "tagger", tmp_path).train()
+    before, weight = model(**batch).logits, model.classifier.weight.clone()
+    tuned = peft.get_peft_model(model, peft.LoraConfig(task_type="TOKEN_CLS"))
+    torch.testing.assert_close(tuned(**batch).logits, before, **CLOSE)
+    trainer_for(tuned, "tagger", tmp_path).train()
+    assert not torch.equal(model.classifier.modules_to_save.default.weight, weight)
+    tuned.eval().save_pretrained(tmp_path / "adapter")
+    again = peft.PeftModel.from_pretrained(onnx_mps.from_pretrained(folder, "model_q4.onnx"), tmp_path / "adapter")
+    torch.testing.assert_close(again(**batch).logits, model(**batch).logits, **CLOSE)
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(onnx_mps.from_pretrained(tmp_path)(**batch).logits, model(**batch).logits, **CLOSE)
 

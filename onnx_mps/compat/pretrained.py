@@ -1,0 +1,81 @@
+"""Opens what `from_pretrained` models stored in format 2, when they were wrappers around their graphs' modules.
+
+Every key then started with the wrapper's attribute, and pickles name a class for each task.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from onnx_mps.errors import SaveError
+
+# By the part of the layout.
+OLD_PREFIXES = {"model": "onnx_module.", "encoder": "encoder.onnx_module."}
+
+
+def adapter_key_mapping(shown: dict[str, list[tuple[str, str]]]) -> dict[str, str]:
+    """Patterns with which peft renames the keys of an old adapter's `modules_to_save`, before it looks for them."""
+    return {
+        rf"^{re.escape(OLD_PREFIXES[part] + ours)}\.(?!(.*\.)?lora_)": f"{theirs}.".replace("\\", r"\\")
+        for part in shown.keys() & OLD_PREFIXES.keys()
+        for ours, theirs in reversed(shown[part])
+    }
+
+
+def upgrade_adapter(model: Any, source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
+    """Copy the folder of an adapter whose configuration names layers by their whole paths of format 2.
+
+    peft writes such paths for `target_modules="all-linear"` in a small model. Other adapters open as they are.
+
+    model: what `from_pretrained` gives for the files that the adapter was trained on.
+    """
+    if Path(target).exists():
+        raise SaveError(f"{os.fspath(target)!r} exists. Name a new folder.")
+    config = json.loads((Path(source) / "adapter_config.json").read_text(encoding="utf-8"))
+    paths = {layer: path for path, layer in model.named_modules()}
+    new_paths = {}
+    for part, feeder in model._onnx_runner.feeders.items():
+        from onnx_mps.compat.format2 import Format2Keys
+
+        for today, old in Format2Keys(feeder.module).layers.items() if part in OLD_PREFIXES else ():
+            new_paths[OLD_PREFIXES[part] + old] = paths.get(feeder.module.get_submodule(today), today)
+    for field in ("target_modules", "exclude_modules", "modules_to_save"):
+        if isinstance(names := config.get(field), list):
+            config[field] = sorted({new for name in names for new in _renamed(name, new_paths)})
+    shutil.copytree(source, target)
+    (Path(target) / "adapter_config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+def _renamed(name: str, new_paths: dict[str, str]) -> list[str]:
+    """The paths of the layers that an entry of the configuration stood for, which is a path or the end of one."""
+    return [new for old, new in new_paths.items() if f".{old}".endswith(f".{name}")] or [name]
+
+
+class PickledWrapper(nn.Module):
+    """Stands for any class of the wrappers while pickle fills it, and then becomes today's model."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        vars(state["feeder"]).update(
+            module=state["_modules"]["onnx_module"], padding_id=getattr(state["config"], "pad_token_id", None) or 0
+        )
+        vars(state["feeder"].cache).update(states=[])
+        if "origin" not in state:  # an encoder, which its encoder-decoder takes in
+            return
+        from onnx_mps.integrations.transformers.loading import assemble
+
+        encoder = state["_modules"].get("encoder")
+        feeders = {"model": state["feeder"]} | ({"encoder": encoder.feeder} if encoder else {})
+        modes = {module: module.training for feeder in feeders.values() for module in feeder.module.modules()}
+        model = assemble(state["config"], feeders).train(state["training"])
+        for module, mode in modes.items():
+            module.training = mode
+        carried = {name: state[name] for name in ("origin", "generation_config", "peft_config") if name in state}
+        self.__class__, self.__dict__ = type(model), vars(model) | carried

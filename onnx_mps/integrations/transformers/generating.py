@@ -1,0 +1,269 @@
+"""Runs a model that generates: a decoder or an encoder-decoder, with any graphs for images and sounds before it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, modeling_outputs
+from transformers.utils import ModelOutput
+
+from onnx_mps.errors import InputError
+from onnx_mps.integrations.transformers.feeding import PER_TOKEN
+from onnx_mps.integrations.transformers.multimodal import embed, has_media
+from onnx_mps.integrations.transformers.one_pass import Runner
+from onnx_mps.integrations.transformers.original import UnknownModel
+from onnx_mps.integrations.transformers.padding import PackedSamples
+from onnx_mps.integrations.transformers.split_decoders import SWITCH
+from onnx_mps.nn.layers.dispatch import call_layer
+
+_LABELS = ("labels", "shift_labels", "num_items_in_batch")
+# Collators that pack samples say with these what the positions say too.
+_SAMPLE_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+
+
+def head_and_loss(model: Any, head: nn.Module, states: Tensor, labels: Mapping[str, Any]) -> dict[str, Any]:
+    """The `logits` and the `loss` of a causal language model, from its last hidden states.
+
+    labels: `labels` or `shift_labels`, and perhaps `num_items_in_batch`.
+    """
+    logits = call_layer(head, states)
+    return {"logits": logits, "loss": _causal_loss(model, logits, labels)}
+
+
+def _causal_loss(model: Any, logits: Tensor, labels: Mapping[str, Any]) -> Tensor:
+    return model.loss_function(logits=logits.contiguous(), vocab_size=logits.shape[-1], **{"labels": None, **labels})
+
+
+class DecoderRunner(Runner):
+    """Runs a decoder, such as Llama, and a model that puts images or sounds among a decoder's tokens."""
+
+    output_class: type[ModelOutput] = modeling_outputs.CausalLMOutputWithPast
+
+    @cached_property
+    def _has_usual_loss(self) -> bool:
+        """Whether the original leaves its loss to `loss_function`. A few have their own, and do not shift labels."""
+        return (
+            issubclass(self.kind, UnknownModel)
+            or "loss_function" in inspect.unwrap(self.kind.forward).__code__.co_names
+        )
+
+    def __call__(self, model: Any, given: dict[str, Any]) -> Mapping[str, Any]:
+        state, feeder = model._onnx_shell, self.feeders["model"]
+        if "model" not in state.parts:
+            return super().__call__(model, given)
+        labels = {name: given.pop(name) for name in _LABELS if name in given}
+        has_labels = "labels" in labels or "shift_labels" in labels
+        inputs = dict(given) if has_labels else given
+        features = self._embed(model, given)
+        if state.path:
+            return self._states(model, given) | _media_fields(features)
+        if not has_labels:
+            return self._decode(model, given) | _media_fields(features)
+        self._require_all_logits()
+        if self._has_usual_loss and (head := feeder.head()) and head.gives_logits:
+            results = self._decode(model, given, body=head.body)
+            results |= head_and_loss(model, feeder.module.get_submodule(head.path), results["logits"], labels)
+        elif self._has_usual_loss:
+            results = self._decode(model, given)
+            results["loss"] = _causal_loss(model, results["logits"], labels)
+        else:
+            results = self._decode(model, given)
+            results |= self.original_loss(model, results, inputs, labels)
+        return results | _media_fields(features)
+
+    def _require_all_logits(self) -> None:
+        if self.feeders["model"].gives_only_last_logits and SWITCH not in self.feeders["model"].inputs:
+            raise InputError("This file gives only the last token's logits, so it has no loss for labels.")
+        if getattr(self.config.get_text_config(), "output_router_logits", False):
+            raise InputError(
+                "The original's loss includes one for balancing its experts, which the file has no outputs for. "
+                "Set config.output_router_logits = False to train without it."
+            )
+
+    def _embed(self, model: Any, given: dict[str, Any]) -> dict[str, Tensor]:
+        """If the embedding is a graph of its own, put `inputs_embeds` into `given`. Returns the media's features."""
+        if "embedding" not in self.feeders:
+            return {}
+        if self.feeders["model"].has_positions_in_space and "position_ids" not in given and has_media(given):
+            given["position_ids"] = _positions_in_space(model, given)
+        return embed(self.feeders, self.config, given)
+
+    def before_generating(self, model: Any, inputs: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Images and sounds go into the prompt's embeddings at once, which every kind of search can then repeat."""
+        if "embedding" not in self.feeders or not has_media(options):
+            return inputs, options
+        given = {name: value for name, value in options.items() if value is not None}
+        ids = given.setdefault("input_ids", inputs)
+        with torch.no_grad():
+            self._embed(model, given)
+        return None, given if self.config.is_encoder_decoder else given | {"input_ids": ids}
+
+    def _states(self, model: Any, given: dict[str, Any]) -> dict[str, Any]:
+        """The output of the backbone, without the head."""
+        feeder = self.feeders["model"]
+        if (head := feeder.head()) and head.takes_states and not feeder.gives_only_last_logits:
+            results = self._decode(model, given, body=head.body)
+            return {"last_hidden_state": results.pop("logits")} | results
+        return self._decode(model, given, is_backbone=True)
+
+    def _decode(self, model: Any, given: dict[str, Any], **options: Any) -> dict[str, Any]:
+        """Run the decoder's graph on any number of new tokens, and extend the cache."""
+        feeder = self.feeders["model"]
+        cache = _pop_cache(given)
+        tokens = given.get("input_ids", given.get("inputs_embeds"))
+        if tokens is None:
+            raise InputError("Pass input_ids or inputs_embeds.")
+        length, logits_to_keep = tokens.shape[1], given.pop("logits_to_keep", 0)
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        decoder = _decoder_in(model) if options.get("is_backbone") or _wants_states(model, given) else model
+        options = {"is_backbone": False, "is_causal": True} | options
+
+        def run(given: dict[str, Any], cache: Cache | None, **more: Any) -> dict[str, Any]:
+            return self.run(decoder, feeder, given, cache=cache, **options, **more)
+
+        if cache is None and length > 1 and "position_ids" in given and "attention_mask" not in given:
+            if (samples := PackedSamples.find(given["position_ids"], len(tokens))) is not None:
+                results = samples.joined(run(samples.apart(_without(given, _SAMPLE_BOUNDS), PER_TOKEN), None))
+                return results | {name: results[name][:, kept] for name in ("logits",) if name in results}
+            given = _without(given, _SAMPLE_BOUNDS)
+        if cache is None and feeder.cache and given.get("use_cache", getattr(self.config, "use_cache", True)):
+            cache = feeder.cache.new_cache()
+        if length > 1 and SWITCH in feeder.inputs and cache is not None and cache.get_seq_length():
+            # The branch with a cache is traced on one token, and many such exports are right for no other length.
+            steps = [run(_part(given, i, i + 1, length), cache) for i in range(length)]
+            name = "logits" if "logits" in steps[0] else "last_hidden_state"
+            return {name: torch.cat([step[name] for step in steps], 1)[:, kept], "cache": cache}
+        is_reordered = length > 1 and feeder.counts_tokens and "attention_mask" in given
+        if is_reordered and feeder.gives_only_last_logits and not options["is_backbone"]:
+            # Padding would come last, so the last token gets a step of its own.
+            between = feeder.cache.new_cache() if cache is None else cache
+            run(_part(given, 0, length - 1, length), between)
+            return run(_part(given, length - 1, length, length), between) | {"cache": cache}
+        return run(given, cache, logits_to_keep=logits_to_keep) | {"cache": cache}
+
+
+class EncoderDecoderRunner(DecoderRunner):
+    """Runs an encoder-decoder, such as T5 or Whisper. `encoder_path` is the place of its encoder."""
+
+    output_class = modeling_outputs.Seq2SeqLMOutput
+    encoder_path: str
+
+    def calls(self, path: str) -> bool:
+        return path == self.encoder_path
+
+    def __call__(self, model: Any, given: dict[str, Any]) -> Mapping[str, Any]:
+        state = model._onnx_shell
+        if state.path == self.encoder_path:
+            given.pop("labels", None)  # `Seq2SeqTrainer` hands them to `generate`
+            self._embed_for("encoder", model, given)
+            results = Runner.__call__(self, model, given)
+            return {name.removeprefix("encoder_"): result for name, result in results.items()}
+        if "model" not in state.parts:
+            return Runner.__call__(self, model, given)
+        if "encoder" not in state.parts:  # the decoder alone
+            self._embed_for("model", model, given)
+            return self._states(model, given)
+
+        labels = {name: given.pop(name) for name in ("labels", "num_items_in_batch") if name in given}
+        if "decoder_input_ids" not in given and "decoder_inputs_embeds" not in given:
+            if "labels" not in labels:
+                raise InputError("Pass decoder_input_ids or labels, or call generate.")
+            given["decoder_input_ids"] = _decoder_inputs(model, labels["labels"])
+        inputs, own = dict(given), self._take_decoders(given)
+        encoded = given.pop("encoder_outputs", None)
+        if encoded is None:
+            encoded = model.get_submodule(self.encoder_path.removeprefix(state.path).lstrip("."))(**given)
+        own["encoder_hidden_states"] = encoded[0]
+        if "encoder_attention_mask" in self.feeders["model"].inputs and "attention_mask" in given:
+            own["encoder_attention_mask"] = given["attention_mask"]
+        self._embed_for("model", model, own)
+        results = self._states(model, own) if state.path else self._decode(model, own)
+        results = {
+            f"decoder_{name}" if name in ("hidden_states", "attentions") else name: y for name, y in results.items()
+        }
+        results["encoder_last_hidden_state"] = encoded[0]
+        if isinstance(encoded, Mapping):
+            results |= {f"encoder_{name}": encoded[name] for name in ("hidden_states", "attentions") if name in encoded}
+        if "labels" in labels:
+            self._require_all_logits()
+            results |= self.original_loss(model, {"logits": results["logits"]}, inputs, labels)
+        return results
+
+    def _take_decoders(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Take the decoder's arguments out of `given`, under its graph's names. The rest is the encoder's."""
+        own = {name: given[name] for name in ("output_attentions", "output_hidden_states") if name in given}
+        for name in list(given):
+            if name.startswith("decoder_") or name in ("cache", "past_key_values", "use_cache", "logits_to_keep"):
+                own[name.removeprefix("decoder_")] = given.pop(name)
+        return own
+
+    def _embed_for(self, part: str, model: Any, given: dict[str, Any]) -> None:
+        if "inputs_embeds" in self.feeders[part].inputs:
+            self._embed(model, given)
+
+
+def _pop_cache(given: dict[str, Any]) -> Cache | None:
+    """The cache, by any of the names that transformers has had for it."""
+    caches = [given.pop(name) for name in ("cache", "past_key_values", "cache_params") if name in given]
+    if caches and not isinstance(caches[0], Cache):
+        raise InputError(f"The cache must be a transformers Cache, not a {type(caches[0]).__name__}.")
+    return caches[0] if caches else None
+
+
+def _wants_states(model: Any, given: Mapping[str, Any]) -> bool:
+    return bool(given.get("output_hidden_states", getattr(model.config, "output_hidden_states", False)))
+
+
+def _decoder_in(model: Any) -> Any:
+    """The innermost shell that has the decoder's layers, whose original takes what the graph does."""
+    while (inner := model.get_decoder()) is not model and hasattr(inner, "_onnx_runner"):
+        model = inner
+    return model
+
+
+def _without(given: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if name not in names}
+
+
+def _part(given: Mapping[str, Any], start: int, stop: int, length: int) -> dict[str, Any]:
+    """The arguments for some of `length` new tokens."""
+    part = dict(given) | {name: given[name][:, start:stop] for name in PER_TOKEN if name in given}
+    if "position_ids" in given:
+        part["position_ids"] = given["position_ids"][..., start:stop]
+    if (mask := given.get("attention_mask")) is not None:
+        part["attention_mask"] = mask[:, : mask.shape[1] - length + stop]
+    return part
+
+
+def _media_fields(features: Mapping[str, Tensor]) -> dict[str, Any]:
+    return {
+        f"{name}_outputs": modeling_outputs.BaseModelOutputWithPooling(pooler_output=x) for name, x in features.items()
+    }
+
+
+def _positions_in_space(model: Any, given: Mapping[str, Any]) -> Tensor:
+    """Each token's time, row and column, as Qwen2-VL and its kin number them."""
+    count = getattr(model.base_model, "get_rope_index", None)
+    if count is None:
+        raise InputError("This file takes positions in three dimensions. Pass position_ids.")
+    return count(**{name: given[name] for name in inspect.signature(count).parameters if name in given})[0]
+
+
+def _decoder_inputs(model: Any, labels: Tensor) -> Tensor:
+    """The labels one step later, behind the decoder's first token, with padding in place of -100."""
+    if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        return model.prepare_decoder_input_ids_from_labels(labels)
+
+    def token(name: str) -> int:
+        for config in (model.config, model.config.get_text_config(decoder=True), model.generation_config):
+            if (found := getattr(config, name, None)) is not None:
+                return found
+        raise InputError(f"Set config.{name}, which is needed to make the decoder's inputs from labels.")
+
+    ids = labels.masked_fill(labels == -100, token("pad_token_id"))
+    return torch.cat([ids.new_full((len(ids), 1), token("decoder_start_token_id")), ids[:, :-1]], 1)

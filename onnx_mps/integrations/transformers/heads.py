@@ -1,0 +1,71 @@
+"""New heads: one for another number of labels, and a float copy of a quantised one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from onnx_mps.errors import InputError
+from onnx_mps.nn.layers.quantized import QuantizedLayer
+
+
+def resize_heads(model: Any, before: Mapping[str, nn.Module], after: Mapping[str, nn.Module]) -> None:
+    """Put in a fresh layer wherever the original's has another size with the new labels than with the file's.
+
+    before, after: the original's modules by path, for the two numbers of labels.
+    """
+    changed = [path for path, layer in after.items() if _shapes(layer) != _shapes(before[path])]
+    present = dict(model.named_modules(remove_duplicate=False))
+    if not any(path in present for path in changed):
+        raise InputError(
+            "This file has no head whose width is the number of labels. Export the model for a classification task, "
+            "or put a module of your own around it."
+        )
+    for path in (path for path in changed if path in present):
+        head = after[path].to_empty(device="cpu")
+        head.reset_parameters()  # type: ignore[operator]
+        model._init_weights(head)
+        is_frozen = not any(weight.requires_grad for weight in model.parameters())
+        model.set_submodule(path, head.to(model.dtype).requires_grad_(not is_frozen))
+
+
+def _shapes(layer: nn.Module) -> list[torch.Size]:
+    return [weight.shape for weight in layer.parameters(recurse=False)]
+
+
+def count_labels(model: Any, head: nn.Module) -> None:
+    """Let the configuration follow a head that the user has put in."""
+    widths = [layer.out_features for layer in head.modules() if isinstance(layer, nn.Linear)]
+    if widths and "Classification" in type(model).__name__ and model.config.num_labels != widths[-1]:
+        model.config.num_labels = widths[-1]
+
+
+def make_copies_trainable(wrapper: nn.Module) -> None:
+    """If `wrapper` is peft's for `modules_to_save`, give its copies float layers in place of quantised ones."""
+    if type(copies := wrapper._modules.get("modules_to_save")) is nn.ModuleDict:
+        wrapper._modules["modules_to_save"] = FloatCopies(copies)
+
+
+class FloatCopies(nn.ModuleDict):
+    """peft's copies of a module, by adapter. Those of later adapters are made trainable too."""
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        super().add_module(name, module and _in_floats(module))
+
+
+def _in_floats(module: nn.Module) -> nn.Module:
+    if not isinstance(module, QuantizedLayer):
+        for name, child in module._modules.items():
+            module._modules[name] = child and _in_floats(child)
+        return module
+    if isinstance(module, nn.Embedding):
+        return nn.Embedding.from_pretrained(module.weight.clone(), freeze=False, padding_idx=module.padding_idx)
+    if not isinstance(module, nn.Linear):
+        raise InputError("A quantised convolution cannot be trained. Load the model with dequantize=True.")
+    layer = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
+    layer.weight = nn.Parameter(module.weight.clone())
+    layer.bias = None if module.bias is None else nn.Parameter(module.bias.detach().clone())  # type: ignore[assignment]
+    return layer.train(module.training)

@@ -1,0 +1,201 @@
+"""The original's own loss, for the results of a graph.
+
+A loss is some lines at the end of the original's `forward`. To run only those, each of its layers returns a `Pending`,
+which has no value and only remembers how it was made. A run without labels shows which of these the output's fields
+are. In a run with labels, each of them is swapped for the graph's result as it is made, and the code goes on with that.
+"""
+
+from __future__ import annotations
+
+import dis
+import itertools
+import sys
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from functools import partial, partialmethod
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.loss.loss_utils import LOSS_MAPPING
+
+from onnx_mps.errors import InputError
+from onnx_mps.integrations.transformers.original import UnknownModel, build_original
+
+# For the current run: the graph's results, by the expression that the original computes each with.
+_RESULTS: ContextVar[Mapping[str, Tensor]] = ContextVar("results")
+_SERIALS = itertools.count()
+
+
+class _NeedsValueError(Exception):
+    """The original's code branches on a value that the graph does not give."""
+
+
+class Pending:
+    """A value of the original that is not computed. Whatever is done with it gives another."""
+
+    def __init__(self, expression: str) -> None:
+        self._expression, self._serial = expression, next(_SERIALS)
+
+    def __repr__(self) -> str:
+        return self._expression
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _step(name, self)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Only `a, b = pending` says how many items there are."""
+        frame = sys._getframe(1)
+        instruction, count = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+        if dis.opname[instruction] != "UNPACK_SEQUENCE":
+            raise _NeedsValueError
+        return iter([self[index] for index in range(count)])  # type: ignore[index]
+
+    def __bool__(self) -> NoReturn:
+        raise _NeedsValueError
+
+    __len__ = __index__ = __bool__
+
+    def keys(self) -> tuple[()]:
+        """For `Output(**pending)`, whose further fields are of no interest."""
+        return ()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        return _step(function.__name__, *arguments, **(keywords or {}))
+
+    def _operate(self, name: str, /, *arguments: Any, **keywords: Any) -> Any:
+        return _step(name, self, *arguments, **keywords)
+
+
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
+_OTHER = ("call", "getitem", "setitem", "neg", "invert", "eq", "ne", "lt", "le", "gt", "ge")
+for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), *_OTHER):
+    setattr(Pending, f"__{_name}__", partialmethod(Pending._operate, _name))
+
+
+def _step(name: str, /, *arguments: Any, **keywords: Any) -> Any:
+    """The result of an operation on pending values: the graph's, if it has that one."""
+    expression = f"{name}:{hash(_describe((arguments, tuple(keywords.values()))))}"
+    return _RESULTS.get().get(expression, Pending(expression))
+
+
+def _describe(value: Any) -> Any:
+    """What tells an operand from others in every run. Tensors differ from run to run, so they all count as alike."""
+    if isinstance(value, slice):
+        return _describe((value.start, value.stop, value.step))
+    if isinstance(value, tuple | list):
+        return tuple(map(_describe, value))
+    return repr(value) if isinstance(value, Pending | int | str) else None
+
+
+def _call_layer(path: str, /, *arguments: Any, **keywords: Any) -> Any:
+    """Which keywords a backbone gets depends on whether there are labels, so only its main input counts."""
+    first = next(iter(arguments), None)
+    return _step(path, first if isinstance(first, Pending) else None)
+
+
+class OriginalLoss:
+    """Computes what the `forward` of a class of transformers does after its results."""
+
+    def __init__(self, kind: type[PreTrainedModel], config: PreTrainedConfig) -> None:
+        self._original = original = build_original(kind, config)
+        for path, module in original.named_modules():
+            if path and _has_weights(module):
+                module.forward = partial(_call_layer, path)
+            vars(module).update({name: Pending(f"{path}.{name}") for name in _stored_names(module)})
+        self._expressions: dict[frozenset[str], list[tuple[str, str]]] = {}
+
+    def __call__(
+        self, model: Any, results: Mapping[str, Any], inputs: Mapping[str, Any], labels: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """The fields that `labels` add to the output, such as `loss`. `inputs` are the call's other arguments."""
+        original, device = self._original, model.device
+        self._follow(model)
+        if original.loss_type == "ForCTC":  # torch has no CTC loss for mps
+            results, inputs, labels = (_moved(each, "cpu") for each in (results, inputs, labels))
+        else:
+            labels = _moved(labels, device)
+        expressions = self._expressions_of(results, inputs)
+        # A result from which weights make another is of no use, and hides that one. CLIP's embeddings are such.
+        for first in range(len(expressions)):
+            fields = self._run(
+                {key: _widened(results[name]) for name, key in expressions[first:]}, {**inputs, **labels}
+            )
+            if isinstance(loss := fields.get("loss"), Tensor):
+                del expressions[:first]
+                return {name: x for name, x in fields.items() if name.startswith("loss")} | {"loss": loss.to(device)}
+        if (usual := self._usual_loss(results, labels, device)) is not None:
+            return usual
+        raise InputError(
+            f"No loss is known for {type(original).__name__} that needs only the weights and results of this file. "
+            f"Leave out {', '.join(labels)}, and compute a loss from the outputs."
+        )
+
+    def _expressions_of(self, results: Mapping[str, Any], inputs: Mapping[str, Any]) -> list[tuple[str, str]]:
+        """The names of the results with their expressions, in the order in which the original computes them."""
+        if (key := frozenset(inputs)) not in self._expressions:
+            try:
+                fields = self._run({}, inputs)
+            except Exception:  # the code before the results checks values, in whatever way
+                fields = {}
+            names = [
+                name for name, x in fields.items() if isinstance(x, Pending) and isinstance(results.get(name), Tensor)
+            ]
+            names.sort(key=lambda name: fields[name]._serial)
+            self._expressions[key] = [(name, repr(fields[name])) for name in names]
+        return self._expressions[key]
+
+    def _usual_loss(self, results: Mapping[str, Any], labels: Mapping[str, Any], device: Any) -> dict[str, Any] | None:
+        """transformers' loss for the task, where the original's code cannot be followed and the task has only one."""
+        config, name = self._original.config, type(self._original).__name__
+        name = (config.architectures or [""])[0] if isinstance(self._original, UnknownModel) else name
+        task = name if name in LOSS_MAPPING else next((task for task in LOSS_MAPPING if name.endswith(task)), "")
+        if config.is_encoder_decoder and self._original.can_generate():
+            task = "ForMaskedLM"  # the labels are not shifted
+        has_more_terms = any(getattr(config, flag, False) for flag in ("auxiliary_loss", "two_stage"))
+        if has_more_terms or not task.endswith(("Classification", "MaskedLM", "Answering", "ForObjectDetection")):
+            return None
+        given = {name: _widened(result) for name, result in results.items()} | {"config": config, "device": device}
+        if "logits" in given:
+            given |= {"pooled_logits": given["logits"], "vocab_size": given["logits"].shape[-1]}
+        loss = LOSS_MAPPING[task](**given, **labels)
+        return {"loss": loss} if isinstance(loss, Tensor) else {"loss": loss[0], "loss_dict": loss[1]}
+
+    def _follow(self, model: Any) -> None:
+        """Take on what may have changed since the model was loaded."""
+        original = self._original
+        original.training, original.num_labels = model.training, model.config.num_labels
+        # transformers reads the device off the first parameter.
+        marker = nn.Parameter(torch.empty(0, device=model.device), requires_grad=False)
+        original._parameters = {"_device": marker} | {n: x for n, x in original._parameters.items() if n != "_device"}
+        if "_loss_function" in vars(model):
+            original.loss_function = model.loss_function
+
+    def _run(self, known: Mapping[str, Tensor], given: Mapping[str, Any]) -> dict[str, Any]:
+        token = _RESULTS.set(known)
+        try:
+            return dict(vars(self._original.forward(**given, return_dict=True)))
+        except _NeedsValueError:
+            return {}
+        finally:
+            _RESULTS.reset(token)
+
+
+def _stored_names(module: nn.Module) -> list[str]:
+    return [name for name, tensor in (module._parameters | module._buffers).items() if tensor is not None]
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _widened(result: Any) -> Any:
+    return result.float().contiguous() if isinstance(result, Tensor) and result.is_floating_point() else result
+
+
+def _moved(values: Mapping[str, Any], device: torch.device | str) -> dict[str, Any]:
+    return {name: x.to(device) if isinstance(x, Tensor) else x for name, x in values.items()}

@@ -1,0 +1,73 @@
+"""A `state_dict` with the original's keys and shapes, on its way into and out of the graphs' modules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from onnx_mps.compat.pretrained import OLD_PREFIXES
+from onnx_mps.errors import InputError
+from onnx_mps.integrations.transformers.mounting import TRANSPOSED
+
+
+def transpose(state: dict[str, Any], prefix: str, children: Mapping[str, nn.Module]) -> None:
+    """Turn the weights of the Linear layers that were GPT-2's `Conv1D`, either way. The results are views."""
+    for name, child in children.items():
+        for path, layer in child.named_modules(prefix=prefix + name, remove_duplicate=False):
+            if TRANSPOSED in vars(layer) and isinstance(weight := state.get(f"{path}.weight"), Tensor):
+                state[f"{path}.weight"] = weight.t()
+
+
+def prepare(model: Any, state: dict[str, Any], prefix: str) -> None:
+    """Edit the entries under `prefix` just before torch loads them, as each graph's module would if it were loaded."""
+    given = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+    prepared = dict(given)
+    for part, feeder in model._onnx_runner.feeders.items():
+        module, shown, old_prefix = feeder.module, model._onnx_shown[part], OLD_PREFIXES.get(part)
+        if is_old := bool(old_prefix and (old := [key for key in given if key.startswith(old_prefix)])):
+            keys = {key: [key.removeprefix(str(old_prefix))] for key in old}
+        else:
+            keys = _translated(given, [(theirs, ours) for ours, theirs in shown])
+        own = {names[0]: given[key] for key, names in keys.items()}
+        unchanged = set() if is_old else set(own)
+        module._load_from_state_dict(own, "", {"version": None if is_old else module._version}, False, [], [], [])
+        if is_old:
+            transpose(own, "", module._modules)
+            for key in keys:
+                del prepared[key]
+        new_keys = _translated(own, shown)
+        prepared |= {name: own[key] for key in own.keys() - unchanged for name in new_keys.get(key, [key])}
+    _refuse_misfit(model, prepared)
+    for key in given.keys() - prepared.keys():
+        del state[prefix + key]
+    state.update((prefix + key, value) for key, value in prepared.items())
+
+
+def _translated(keys: Iterable[str], paths: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    """The other names of each key that lies at or under the first of a pair of paths."""
+    others: dict[str, list[str]] = {}
+    for path, other in paths:
+        others.setdefault(path, []).append(other)
+    translated = {}
+    for key in keys:
+        path = key
+        while path and path not in others:
+            path = path.rpartition(".")[0]
+        if path:
+            translated[key] = [other + key.removeprefix(path) for other in others[path]]
+    return translated
+
+
+def _refuse_misfit(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """peft and `Trainer` load with `strict=False`, and would go on with a model that has taken nothing."""
+    ours = model.state_dict().keys()
+    # The head that an adapter brings along may fit where the adapter does not.
+    keys = [key for key in state if ".lora_" in key] or list(state)
+    if keys and ours.isdisjoint(keys):
+        example = next((key for key in ours if ".lora_" in key), next(iter(ours), ""))
+        raise InputError(
+            f"None of these weights fits this {type(model).__name__}: they have keys such as {keys[0]!r}, and the "
+            f"model has keys such as {example!r}. They may be for another architecture or another task."
+        )
