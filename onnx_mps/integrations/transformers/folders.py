@@ -36,6 +36,10 @@ class Folder:
         """Where an ONNX file is on disk, with its external data beside it."""
         return self.fetch(name)
 
+    def open_with(self, kind: Any, subfolder: str) -> Any:
+        """What a class of Hugging Face, such as a tokenizer's, makes of a subfolder."""
+        return kind.from_pretrained(self.root / subfolder)
+
     def read_json(self, name: str) -> dict[str, Any]:
         try:
             content = json.loads(self.fetch(name).read_bytes())
@@ -60,6 +64,9 @@ class HubFolder(Folder):
         from huggingface_hub import hf_hub_download
 
         return Path(hf_hub_download(self.label, name, **self.options))
+
+    def open_with(self, kind: Any, subfolder: str) -> Any:
+        return kind.from_pretrained(self.label, subfolder=subfolder, **self.options)
 
     def fetch_model(self, name: str) -> Path:
         path = self.fetch(name)

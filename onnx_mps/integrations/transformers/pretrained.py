@@ -6,15 +6,13 @@ import inspect
 import os
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onnx_mps.api import load
 from onnx_mps.errors import InputError
+from onnx_mps.integrations.diffusers.layouts import find_pipeline
 from onnx_mps.integrations.transformers.folders import open_folder
 from onnx_mps.integrations.transformers.layouts import choose_layout
-
-if TYPE_CHECKING:
-    from onnx_mps.integrations.transformers.base import OnnxPreTrainedModel
 
 
 def from_pretrained(
@@ -32,8 +30,10 @@ def from_pretrained(
     problem_type: str | None = None,
     ignore_mismatched_sizes: bool = False,
     **load_options: Any,
-) -> OnnxPreTrainedModel:
+) -> Any:
     """Open a folder of optimum, transformers.js or onnxruntime-genai as a transformers model, on the CPU.
+
+    A folder with a `model_index.json` gives a pipeline of diffusers.
 
     folder_or_id: a folder, or the name of a repository on the Hugging Face hub.
     file_name: the ONNX file to use, such as "model_q4.onnx". One part of an encoder-decoder brings the others of its
@@ -42,17 +42,23 @@ def from_pretrained(
     revision, token, cache_dir, local_files_only: as in huggingface_hub.
     num_labels, id2label, label2id, problem_type: as in transformers. For another number of labels the model gets a new
         head, with or without `ignore_mismatched_sizes`.
-    load_options: as in `load`.
+    load_options: as in `load`. For a pipeline also components to use in place of its own, such as `scheduler`.
     """
     if find_spec("transformers") is None:
         raise ImportError("from_pretrained needs transformers. Install it with: pip install transformers")
-    if unknown := load_options.keys() - inspect.signature(load).parameters.keys():
-        raise InputError(f"from_pretrained has no option {min(unknown)!r}. For a device or a dtype, call `.to()`.")
-    from onnx_mps.integrations.transformers.loading import build_model
-
     folder = open_folder(
         folder_or_id, revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only
     )
     labels = {"num_labels": num_labels, "id2label": id2label, "label2id": label2id, "problem_type": problem_type}
     labels = {name: value for name, value in labels.items() if value is not None}
+    if pipeline := find_pipeline(folder, file_name, subfolder):
+        if find_spec("diffusers") is None:
+            raise ImportError(f"{folder.label!r} is a pipeline of diffusers. Install that with: pip install diffusers")
+        from onnx_mps.integrations.diffusers.pipelines import build_pipeline
+
+        return build_pipeline(folder, pipeline, load_options | labels)
+    if unknown := load_options.keys() - inspect.signature(load).parameters.keys():
+        raise InputError(f"from_pretrained has no option {min(unknown)!r}. For a device or a dtype, call `.to()`.")
+    from onnx_mps.integrations.transformers.loading import build_model
+
     return build_model(folder, choose_layout(folder, file_name, subfolder), load_options, labels)

@@ -102,7 +102,7 @@ def save_folder(model: Any, directory: str | os.PathLike[str], state: Mapping[st
 
     A model that cannot be saved leaves the folder as it was.
     """
-    origin, files = model.origin, _json_files(model)
+    origin, files = model.origin, json_files(model)
     forms = _decoder_forms(origin, Path(os.path.expanduser(directory)))
     with writing_folder(directory, [*origin.layout.files, *forms]) as writer:
         _refuse_another_models_folder(writer, files, origin.layout.model)
@@ -125,7 +125,7 @@ def save_folder(model: Any, directory: str | os.PathLike[str], state: Mapping[st
             _write_checkpoint(writer, state)
 
 
-def _json_files(model: Any) -> dict[str, Json]:
+def json_files(model: Any) -> dict[str, Json]:
     """The folder's own files with the user's changes. Written afresh, they would suit only this transformers."""
     origin = model.origin
     files = copy.deepcopy(origin.files)

@@ -1,0 +1,1 @@
+"""Folders of diffusers, whose text encoders, denoiser and VAE are ONNX files."""
