@@ -31,7 +31,7 @@ from onnx_mps.nn.layers.restored import mark_restored
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.ties import add_second_names, tie_embeddings
 from onnx_mps.passes import genai
-from onnx_mps.passes.dequantize.file import dequantize_file
+from onnx_mps.passes.quantized.dequantize import dequantize_file
 
 
 def load(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from onnx import TensorProto
@@ -50,9 +52,6 @@ QLINEAR = {
     "com.microsoft.QLinearWhere": QLinearForm("Where", slice(1, 5, 3), 7),
 }
 
-# Of QEmbedLayerNormalization: where the codes, scale and zero point are of its three tables, its gamma and its beta.
-EMBEDDING_TENSORS = tuple((position, position + 6, position + 11) for position in range(2, 7))
-
 
 def float_name(name: str) -> str:
     """What a quantised tensor was called in the float model: `fc.weight_quantized` was `fc.weight`."""
@@ -75,3 +74,10 @@ def code_range(onnx_type: int) -> tuple[int, int]:
     held = TORCH_TYPES[onnx_type]
     count = 2 ** SUB_BYTE_BITS.get(onnx_type, 8 * held.itemsize)
     return (-count // 2, count // 2 - 1) if held.is_signed else (0, count - 1)
+
+
+def float_names(names: Iterable[str]) -> dict[str, str]:
+    """A head that was tied to an embedding is stored as a transposed copy. That gets no name, since it has none."""
+    found = {name: float_name(name) for name in names}
+    counts = Counter(found.values())
+    return {name: "" if counts[old] > 1 and is_transposed_copy(name) else old for name, old in found.items()}

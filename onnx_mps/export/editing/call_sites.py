@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -14,10 +15,7 @@ from onnx_mps.ir.quantizers import DEQUANTIZE, QLINEAR
 from onnx_mps.lowering import program
 from onnx_mps.lowering.containers import LOOP
 from onnx_mps.lowering.program import Program
-from onnx_mps.passes.quantized.products import scaled_product
-
-_WINDOW = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
-
+from onnx_mps.passes.quantized.forms import PRODUCTS, Codes, FloatForm, float_form
 
 Branch = tuple[Origin, str]
 
@@ -111,8 +109,10 @@ class Boundaries:
 
         Where a quantised layer has no floats at its ends, this adds them to the graph.
         """
-        if not site.callee and (found := self.node(site)) and is_qlinear_layer(found[1]):
-            x, y = open_qlinear(*found)
+        found = None if site.callee else self.node(site)
+        form = float_form(found[1]) if found and found[1].kind in QLINEAR else None
+        if found and form and form.kind in PRODUCTS:
+            x, y = _open_qlinear(found[0], form)
             return Boundary(found[0], {}, [x], [y])
         holders = [(graph, names) for graph, names in self._scopes if all(name in names.maps[0] for name in site.gives)]
         if len(holders) > 1:
@@ -121,56 +121,41 @@ class Boundaries:
             return None
         ((graph, visible),) = holders
         arguments, results = [visible.get(name) for name in site.reads], [visible[name] for name in site.gives]
-        if not site.callee and shares_its_codes(results[0]):
+        if not site.callee and _shares_its_codes(results[0]):
             return None
         if not site.callee and arguments == [None]:
-            arguments = [dequantized_input(graph, results[0])]
+            arguments = [_dequantized_input(graph, results[0])]
         return Boundary(graph, visible, arguments, results)
 
 
-def is_qlinear_layer(node: Node) -> bool:
-    return node.kind in QLINEAR and QLINEAR[node.kind].op in ("Conv", "MatMul", "Gemm")
-
-
-def open_qlinear(graph: Graph, node: Node) -> tuple[Value, Value]:
-    """Write a QLinear layer as a float one between dequantising and quantising, as QDQ files do. Gives its ends."""
-    form, name = QLINEAR[node.kind], node.origins[0].name
+def _open_qlinear(graph: Graph, form: FloatForm) -> tuple[Value, Value]:
+    """Write a QLinear layer as a float one between conversions, as QDQ files do. Gives its input and its result."""
+    name, codes = form.node.origins[0].name, form.node.output
 
     def add(op: str, *inputs: Value | None, **attributes: Any) -> Value:
-        present = list(inputs)
-        while present[-1] is None:
-            present.pop()
-        return add_node(graph, name if op == form.op else name and f"{name}_{op}", op, *present, **attributes)
+        return add_node(graph, name if op == form.kind else name and f"{name}_{op}", op, *inputs, **attributes)
 
-    def along(axis: int) -> dict[str, int]:
-        return {"axis": axis} if (node.present_inputs[4].shape or (1,)) != (1,) else {}
-
-    is_transposed = form.op == "Conv" or bool(node.attributes.get("transB"))
-    x = add("DequantizeLinear", *node.inputs[:3])
-    weight = add("DequantizeLinear", *node.inputs[3:6], **along(0 if is_transposed else 1))
-    bias = {"Conv": node.input(8), "Gemm": node.input(6)}.get(form.op)
-    if bias is not None:
-        bias = add("DequantizeLinear", bias, add("Mul", node.inputs[1], node.inputs[4]), **along(0))
-    settings = {key: value for key, value in node.attributes.items() if key in (*_WINDOW, "transB")}
-    y, codes = add(form.op, x, weight, bias, **settings), node.output
+    x, weight = (operand.dequantized(add) for operand in form.inputs)
+    bias = form.bias and Codes(form.bias, add("Mul", *(each.scale for each in form.inputs)), None, 0).dequantized(add)
+    y = add(form.kind, x, weight, bias, **form.attributes)
     detach(codes)
-    rounding = node.inputs[form.result : form.result + 2]
-    attach(graph, add("QuantizeLinear", y, *rounding) if any(rounding) else y, codes)
+    attach(
+        graph, add("QuantizeLinear", y, form.result_scale, form.result_zero_point) if form.result_scale else y, codes
+    )
     return x, y
 
 
-def dequantized_input(graph: Graph, result: Value) -> Value | None:
+def _dequantized_input(graph: Graph, result: Value) -> Value | None:
     """The floats that an integer product's codes stand for, given the layer's result."""
     last = result.producer
     candidates = [last, *(value.producer for value in last.present_inputs)] if last else []  # past a bias
     for node in candidates:
-        if node and node.kind == "Mul" and (found := scaled_product(node)):
-            inputs = filter(None, (found.node.input(0), found.first_scale, found.node.input(2)))
-            return add_node(graph, "", "DequantizeLinear", *inputs)
+        if node and node.kind == "Mul" and (form := float_form(node)):
+            return form.inputs[0].dequantized(partial(add_node, graph, ""))
     return None
 
 
-def shares_its_codes(result: Value) -> bool:
+def _shares_its_codes(result: Value) -> bool:
     """Whether other nodes read the rows of a quantised table as integers, and so would miss a change of `result`."""
     node = result.producer
     return bool(node and node.kind in DEQUANTIZE and node.present_inputs[0].only_user is not node)

@@ -2,7 +2,7 @@
 
 An integer tensor has no gradient. So while one is being recorded, the integers (the codes) travel in a float32 tensor
 of exactly the same values, which depends on the floats that they were rounded from. Otherwise they stay integers.
-The quantised operators take either form, and `passes.quantized_gradients` connects them.
+The quantised operators take either form, and `passes.quantized.gradients` connects them.
 """
 
 from __future__ import annotations

@@ -7,11 +7,14 @@ file's own tensors, so those stay packed, and are saved as they were.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
+
+from onnx import TensorProto
 
 from onnx_mps.analysis.kinds import QUANTIZED
 from onnx_mps.ir import INTERNAL, Graph, Node, Value
 from onnx_mps.ir.editing import set_inputs
-from onnx_mps.ir.quantizers import DEQUANTIZE, EMBEDDING_TENSORS, QLINEAR
+from onnx_mps.ir.quantizers import BYTES, DEQUANTIZE, QLINEAR
 from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.fuse.matching import number_in
 from onnx_mps.passes.quantized.building import (
@@ -24,17 +27,14 @@ from onnx_mps.passes.quantized.building import (
     bias_inputs,
     replace_by_layer,
 )
+from onnx_mps.passes.quantized.forms import ATTENTION, PRODUCTS, Codes, FloatForm, float_form
 from onnx_mps.passes.quantized.naming import name_after_float_model, place_rounding
-from onnx_mps.passes.quantized.products import ordered_scales, scaled_product
-from onnx_mps.passes.quantized.qlinear import open_qlinear_layer, open_qlinear_neighbours
 from onnx_mps.passes.quantized.weights import (
-    block_quantized_table,
-    bnb4_weight,
+    QuantizedWeight,
     dequantized_weight,
     dequantizing_node,
     integer_weight,
     linear_weight,
-    matmul_nbits_weight,
     produced_by,
     stored_size,
 )
@@ -42,14 +42,19 @@ from onnx_mps.passes.unfuse import open_embeddings
 from onnx_mps.passes.weights import learned_shape, lies_along, reshaped
 
 _ROUND = f"{INTERNAL}.DynamicFakeQuantize"
+_QLINEAR_NEIGHBOURS = ("Add", "Concat", "GlobalAveragePool", "LeakyRelu", "Mul", "Sigmoid")
 
 
 def recognize_integer_products(graph: Graph) -> None:
-    """Apart from the rest, because folding constants would merge two fixed scales into one."""
+    """Find the layers that are spelt around a MatMulInteger or a ConvInteger.
+
+    It runs before constants are folded, which would merge two fixed scales into one.
+    """
     rewrite(graph, _scaled_product)
 
 
 def recognize_quantized_layers(graph: Graph) -> None:
+    """Find all other quantised layers."""
     if not any(node.kind in QUANTIZED for node in graph.walk()):
         return
     rewrite(graph, _open_fused_embeddings)
@@ -57,36 +62,127 @@ def recognize_quantized_layers(graph: Graph) -> None:
 
     def visit(node: Node, editor: Editor) -> None:
         nonlocal had_qlinear_layers
-        if node.kind in QLINEAR:
-            had_qlinear_layers |= open_qlinear_layer(node, editor)
-        elif rule := _RULES.get(node.kind):
+        if rule := _FLOAT_RULES.get(node.kind):
             rule(node, editor)
+        elif node.kind in QLINEAR:
+            had_qlinear_layers |= _open_qlinear_layer(node, editor)
+        elif node.kind != "Mul" and (form := float_form(node)):
+            _fused_layer(form, editor)
 
     rewrite(graph, visit)
     if had_qlinear_layers:
-        open_qlinear_neighbours(graph)
+        rewrite(graph, _open_qlinear_neighbour)
     # Last, since the layers above add DequantizeLinear nodes of their own.
     rewrite(graph, _dequantized_rows)
     name_after_float_model(graph)
     place_rounding(graph)
 
 
-# Weights in blocks.
+# Quantised operators.
 
 
-def _matmul_nbits(node: Node, editor: Editor) -> None:
-    if (weight := matmul_nbits_weight(node)) and (bias := bias_inputs(node.input(5), weight.format.shape[0])):
-        replace_by_layer(editor, add_linear(editor, node.inputs[0], weight, bias))
+def _add_product(form: FloatForm, editor: Editor, fixed_input: bool = False, **settings: Any) -> Value | None:
+    """Add the layer for a product with stored weights. With `fixed_input`, its input may be codes of a fixed scale."""
+    x, weight = form.inputs[:2]
+    if isinstance(weight, Codes):
+        weight = integer_weight(*weight[:4])
+        if floats := x if isinstance(x, Value) else x.before_dynamic_rounding:
+            x, settings = floats, settings | {"dynamic": True, "floors_bias": form.floors_bias}
+        elif fixed_input and not form.floors_bias and (scale := _fixed_scale(x)):
+            x, settings = x.dequantized(editor.add), settings | {"input_scale": scale}
+        else:
+            return None
+    if weight is None or not weight.format.shape:
+        return None
+    if form.kind != "Conv" and not form.attributes.get("transB"):
+        weight = weight.flipped()
+    features = weight.format.layer_shape[0]
+    counts_steps = (
+        form.bias and form.bias.data and (form.bias.dtype, form.bias.shape) == (TensorProto.INT32, (features,))
+    )
+    if (bias := (form.bias, None, None) if counts_steps else bias_inputs(form.bias, features)) is None:
+        return None
+    if form.kind == "Conv":
+        return add_conv(editor, form.node, x, weight, bias, **settings)
+    return add_linear(editor, x, weight, bias, **settings)
 
 
-def _matmul_bnb4(node: Node, editor: Editor) -> None:
-    if weight := bnb4_weight(node):
-        replace_by_layer(editor, add_linear(editor, node.inputs[0], weight))
+def _fixed_scale(x: Codes) -> float | None:
+    return number_in(x.scale) if x.zero_point is None or stored_size(x.zero_point) == 1 else None
 
 
-def _gather_blocks(node: Node, editor: Editor) -> None:
-    if table := block_quantized_table(node):
-        replace_by_layer(editor, add_embedding(editor, node.present_inputs[1], table))
+def _scaled_product(node: Node, editor: Editor) -> None:
+    if node.kind != "Mul" or (form := float_form(node)) is None:
+        return
+    activations = [operand.before_dynamic_rounding for operand in form.inputs]
+    if form.kind == "MatMul" and all(activations):
+        # As in attention. That is no layer, but a float product serves it as well.
+        node.scope, node.stack = form.node.scope, form.node.stack
+        editor.become("MatMul", *(editor.add_like(each, _ROUND, each) for each in activations))
+    else:
+        replace_by_layer(editor, _add_product(form, editor, fixed_input=True), form.node)
+
+
+def _fused_layer(form: FloatForm, editor: Editor) -> None:
+    """A layer that one of onnxruntime's own operators holds."""
+    if form.kind == "MatMul":
+        replace_by_layer(editor, _add_product(form, editor))
+    elif form.kind == "Gather" and isinstance(table := form.inputs[0], QuantizedWeight):
+        replace_by_layer(editor, add_embedding(editor, form.inputs[1], table))
+    elif form.kind == ATTENTION and (qkv := _add_product(form, editor)):
+        kind, inputs = f"{INTERNAL}.PackedAttention", [qkv, *form.inputs[2:]]
+        editor.forward(*editor.add_many(kind, inputs, len(form.node.outputs), **form.attributes))
+
+
+def _open_fused_embeddings(node: Node, editor: Editor) -> None:
+    """The three tables of QEmbedLayerNormalization become Gather nodes behind DequantizeLinear nodes."""
+    if node.op == "QEmbedLayerNormalization" and (form := float_form(node)):
+        set_inputs(node, [each.dequantized(editor.add) if isinstance(each, Codes) else each for each in form.inputs])
+        open_embeddings(node, editor)
+
+
+# QLinear operators go from codes to codes. Opened into a float operator between conversions, a layer gives floats, to
+# which an adapter can add before they are rounded.
+
+
+def _open_qlinear_layer(node: Node, editor: Editor) -> bool:
+    """Gives whether the node was a layer with stored weights."""
+    form, get = float_form(node), node.attributes.get
+    if form is None or form.kind not in PRODUCTS or get("transA") or get("alpha", 1) != 1:
+        return False
+    if not _serves_whole_tensor(*form.inputs[0][1:3]):
+        return False
+    layer = None
+    if form.kind == "Gemm" and not (form.result_scale or form.result_zero_point):
+        replace_by_layer(editor, layer := _add_product(form, editor, fixed_input=True))
+    elif _can_open(form) and (layer := _add_product(form, editor, True, result_scale=number_in(form.result_scale))):
+        editor.become("QuantizeLinear", layer, form.result_scale, form.result_zero_point)
+    return layer is not None
+
+
+def _open_qlinear_neighbour(node: Node, editor: Editor) -> None:
+    """Open an operator between the layers, so that the conversions to codes and back meet and can be folded."""
+    form = float_form(node) if node.kind in QLINEAR else None
+    if form is None or form.kind not in _QLINEAR_NEIGHBOURS or not _can_open(form):
+        return
+    # With a stored operand many results are exact ties, which the closed operator rounds as onnxruntime does.
+    if all(not each.codes.data and _serves_whole_tensor(each.scale, each.zero_point) for each in form.inputs):
+        result = editor.add(form.kind, *(each.dequantized(editor.add) for each in form.inputs), **form.attributes)
+        editor.become("QuantizeLinear", result, form.result_scale, form.result_zero_point)
+
+
+def _can_open(form: FloatForm) -> bool:
+    """An operator whose codes the graph returns stays closed, and computes them in exact integer arithmetic."""
+    is_returned = any(isinstance(user, Graph) for user in form.node.output.users)
+    return not is_returned and _serves_whole_tensor(form.result_scale, form.result_zero_point)
+
+
+def _serves_whole_tensor(scale: Value | None, zero_point: Value | None) -> bool:
+    """Whether these are one constant scale and zero point, for codes of one byte."""
+    if scale is None or zero_point is None or scale.constant is None or not zero_point.is_constant:
+        return False
+    is_plain = scale.dtype == TensorProto.FLOAT and zero_point.dtype in BYTES
+    return is_plain and stored_size(scale) == stored_size(zero_point) == 1 and scale.constant.item() > 0
 
 
 # Float operators whose weights come from a DequantizeLinear.
@@ -131,83 +227,6 @@ def _dequantized_rows(node: Node, editor: Editor) -> None:
         replace_by_layer(editor, add_embedding(editor, gather.present_inputs[1], table), gather)
 
 
-def _open_fused_embeddings(node: Node, editor: Editor) -> None:
-    """QEmbedLayerNormalization holds three tables. They become Gather nodes behind DequantizeLinear nodes."""
-    if node.kind == "com.microsoft.QEmbedLayerNormalization":
-        stored = [[node.input(position) for position in positions] for positions in EMBEDDING_TENSORS]
-        floats = [tensors[0] and editor.add("DequantizeLinear", *tensors) for tensors in stored]
-        set_inputs(node, [*node.inputs[:2], *floats, node.input(7)])
-        open_embeddings(node, editor)
-
-
-# Dynamic quantisation.
-
-
-def _rounded_input(codes: Value | None, scale: Value | None, zero_point: Value | None) -> Value | None:
-    """The floats of which these are the three results of a DynamicQuantizeLinear."""
-    node = produced_by(codes, "DynamicQuantizeLinear")
-    return node.inputs[0] if node and node.outputs == [codes, scale, zero_point] else None
-
-
-def _scaled_product(node: Node, editor: Editor) -> None:
-    """`Cast(integer product) * (input's scale * weights' scale)`."""
-    if node.kind != "Mul" or (found := scaled_product(node)) is None:
-        return
-    product, x_scale, scale, bias = found
-    codes, weight_codes, zero_point, weight_zero_point = map(product.input, range(4))
-    is_conv, x = product.op == "ConvInteger", _rounded_input(codes, x_scale, zero_point)
-    if x and not is_conv and (other := _rounded_input(weight_codes, scale, weight_zero_point)):
-        # Two activations, as in attention. That is no layer, but a float product serves it as well.
-        node.scope, node.stack = product.scope, product.stack
-        editor.become("MatMul", *(editor.add_like(each, _ROUND, each) for each in (x, other)))
-        return
-    if (weight := integer_weight(weight_codes, scale, weight_zero_point, 0 if is_conv else 1)) is None:
-        return
-    settings = {"dynamic": True, "floors_bias": bias is not None} if x else {"input_scale": number_in(x_scale)}
-    if x is None:
-        # Codes with a fixed scale, such as the rows of a quantised table.
-        if bias or codes is None or not settings["input_scale"] or (zero_point and stored_size(zero_point) != 1):
-            return
-        x = editor.add("DequantizeLinear", *filter(None, (codes, x_scale, zero_point)))
-    if is_conv:
-        replace_by_layer(editor, add_conv(editor, product, x, weight, (bias, None, None), **settings), product)
-    else:
-        replace_by_layer(editor, add_linear(editor, x, weight.flipped(), **settings), product)
-
-
-def _add_dynamic_linear(
-    editor: Editor, x: Value | None, codes: Value | None, scale: Value | None, zero: Value | None, bias: Value | None
-) -> Value | None:
-    weight = integer_weight(codes, scale, zero, 1)
-    if x is None or weight is None or not (inputs := bias_inputs(bias, weight.format.layer_shape[-1])):
-        return None
-    return add_linear(editor, x, weight.flipped(), inputs, dynamic=True)
-
-
-def _dynamic_matmul(node: Node, editor: Editor) -> None:
-    replace_by_layer(editor, _add_dynamic_linear(editor, *map(node.input, range(5))))
-
-
-def _integer_matmul_to_float(node: Node, editor: Editor) -> None:
-    a, b, _, _, a_zero_point, b_zero_point, bias = map(node.input, range(7))
-    a_scale, b_scale = ordered_scales(a, b, *node.present_inputs[2:4])
-    x = _rounded_input(a, a_scale, a_zero_point)
-    replace_by_layer(editor, _add_dynamic_linear(editor, x, b, b_scale, b_zero_point, bias))
-
-
-def _attention(node: Node, editor: Editor) -> None:
-    codes, weight, bias, scale, weight_scale, mask, zero_point, weight_zero_point, past = map(node.input, range(9))
-    x = _rounded_input(codes, scale, zero_point)
-    if qkv := _add_dynamic_linear(editor, x, weight, weight_scale, weight_zero_point, bias):
-        inputs = [qkv, mask, past]
-        while inputs[-1] is None:
-            inputs.pop()
-        results = editor.add_many(f"{INTERNAL}.PackedAttention", inputs, len(node.outputs), **node.attributes)
-        for old, new in zip(node.outputs, results):
-            new.name = old.name
-        editor.forward(*results)
-
-
 def _bias(node: Node, editor: Editor) -> None:
     """An Add behind a layer that has no bias."""
     for product, given in (node.present_inputs, node.present_inputs[::-1]):
@@ -229,17 +248,11 @@ def _bias(node: Node, editor: Editor) -> None:
         return
 
 
-_RULES: dict[str, Callable[[Node, Editor], None]] = {
+_FLOAT_RULES: dict[str, Callable[[Node, Editor], None]] = {
     "Add": _bias,
     "Conv": _conv,
     "ConvTranspose": _conv,
     "Gather": _gather,
     "Gemm": _gemm,
     "MatMul": _matmul,
-    "com.microsoft.DynamicQuantizeMatMul": _dynamic_matmul,
-    "com.microsoft.GatherBlockQuantized": _gather_blocks,
-    "com.microsoft.MatMulBnb4": _matmul_bnb4,
-    "com.microsoft.MatMulIntegerToFloat": _integer_matmul_to_float,
-    "com.microsoft.MatMulNBits": _matmul_nbits,
-    "com.microsoft.QAttention": _attention,
 }

@@ -3,20 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
 
 from onnx_mps.analysis.kinds import scale_inputs
 from onnx_mps.ir import Graph, Node, Role
 from onnx_mps.ir.data import Provenance
-from onnx_mps.ir.quantizers import DEQUANTIZE, QUANTIZE, float_name, is_transposed_copy
+from onnx_mps.ir.quantizers import DEQUANTIZE, QUANTIZE, float_names
 from onnx_mps.passes.quantized.building import LAYERS
-
-
-def float_names(names: Iterable[str]) -> dict[str, str]:
-    """A head that was tied to an embedding is stored as a transposed copy. That gets no name, since it has none."""
-    found = {name: float_name(name) for name in names}
-    counts = Counter(found.values())
-    return {name: "" if counts[old] > 1 and is_transposed_copy(name) else old for name, old in found.items()}
 
 
 def name_after_float_model(graph: Graph) -> None:

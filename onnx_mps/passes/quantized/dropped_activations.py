@@ -12,7 +12,7 @@ import re
 from onnx import TensorProto, helper
 
 from onnx_mps.analysis.kinds import MOVING, moved_inputs
-from onnx_mps.ir import Node, Origin, Value, constant
+from onnx_mps.ir import Node, Value, constant
 from onnx_mps.ir.dtypes import CODED_FLOATS
 from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.quantizers import QUANTIZE, code_range
@@ -34,12 +34,10 @@ def restore_activation(quantize: Node, editor: Editor) -> None:
     if source is None or len(readers) < len(x.users) or (bounds := _dropped_bounds(quantize, x, source)) is None:
         return
     if bounds == (0, math.inf):
-        y = editor.add("Relu", x)
+        y = editor.add_named(_node_name("Relu", x, source), "Relu", x)
     else:
         dtype = helper.tensor_dtype_to_np_dtype(x.dtype or TensorProto.FLOAT)
-        y = editor.add("Clip", x, *(constant(bound, dtype) for bound in bounds))
-    assert y.producer
-    y.producer.origins = [Origin(_node_name(y.producer.op, x, source), y.producer.op, x.name)]
+        y = editor.add_named(_node_name("Clip", x, source), "Clip", x, *(constant(bound, dtype) for bound in bounds))
     if source.source is not None and source.source.proto.op_type == source.op:
         # The quantiser gave the activation's name to its input.
         x.name, y.name = "", x.name

@@ -7,17 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
-from onnx_mps.analysis.inference import infer
 from onnx_mps.analysis.kinds import MOVING
 from onnx_mps.ir import Data, Graph, Node, Value
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.ir.facts import Facts
-from onnx_mps.ir.quantizers import QUANTIZE, float_name
+from onnx_mps.ir.quantizers import QUANTIZE, float_name, float_names
 from onnx_mps.ops.helpers.quantized_weights import dequantized
 from onnx_mps.ops.standard.quantize import dequantize_linear
 from onnx_mps.passes.editor import Editor
-from onnx_mps.passes.quantized.naming import float_names
+from onnx_mps.passes.quantized.forms import Codes, Operand
 from onnx_mps.passes.quantized.weights import QuantizedWeight, fits_dequantize, stored_size
+from onnx_mps.passes.weights import is_view
 
 # They commute with dequantising. Each with the inputs that are codes.
 _ON_CODES = {
@@ -37,42 +37,41 @@ class FloatValues:
         self._declared = {info.name: info for info in graph.source.proto.value_info} if graph.source else {}
         self._made: dict[Hashable, Any] = {}
 
-    def of(
-        self, editor: Editor, codes: Value, scale: Value, zero_point: Value | None, axis: int = 1, block_size: int = 0
-    ) -> Value:
+    def of(self, editor: Editor, operand: Operand) -> Value | None:
+        """An input of a float form as a value."""
+        if isinstance(operand, QuantizedWeight):
+            return self._matrix(editor, operand)
+        return self.of_codes(editor, operand) if isinstance(operand, Codes) else operand
+
+    def of_codes(self, editor: Editor, given: Codes) -> Value:
         """An activation as it was before rounding, or a stored tensor dequantised.
 
         Integers that come from elsewhere, such as the graph's inputs, keep their DequantizeLinear.
         """
-        node = codes.producer
-        if codes.data is not None and fits_dequantize(codes, scale, zero_point, axis, block_size):
-            return self._stored(codes, scale, zero_point, axis, block_size)
-        if node is not None and codes is node.output and (node.kind in QUANTIZE or node.op == "DynamicQuantizeLinear"):
-            x = node.present_inputs[0]
+        codes, scale, node = given.codes, given.scale, given.codes.producer
+        if codes.data is not None and fits_dequantize(*given):
+            return self._stored(*given)
+        if node is None or not node.present_inputs:
+            return given.dequantized(editor.add)
+        x = node.present_inputs[0]
+        if codes is node.output and (node.kind in QUANTIZE or node.op == "DynamicQuantizeLinear"):
             return x if scale.dtype in (None, x.dtype) else editor.add("Cast", x, to=scale.dtype)
-        if node is not None and node.kind in ("Cast", "Identity") and node.input_types[0] == codes.dtype:
-            return self.of(editor, node.present_inputs[0], scale, zero_point, axis, block_size)
-        if node is not None and node.kind == "Transpose" and codes.rank == 2 and stored_size(scale) != 1:
-            is_swap = node.attributes.get("perm", (1, 0)) == (1, 0)
-            if is_swap and not block_size:
-                return editor.add("Transpose", self.of(editor, node.present_inputs[0], scale, zero_point, -1 - axis))
-        if node is not None and node.kind in _ON_CODES and stored_size(scale) == 1:
-            return self._repeated(editor, node, scale, zero_point)[node.outputs.index(codes)]
-        granularity = {} if stored_size(scale) == 1 else {"axis": axis, "block_size": block_size}
-        return editor.add("DequantizeLinear", codes, scale, *filter(None, [zero_point]), **granularity)
+        if node.kind in ("Cast", "Identity") and x.dtype == codes.dtype:
+            return self.of_codes(editor, given._replace(codes=x))
+        if node.kind in _ON_CODES and stored_size(scale) == 1:
+            return self._repeated(editor, node, given)[node.outputs.index(codes)]
+        if node.kind == "Transpose" and is_view(node) and not given.block_size:
+            return editor.add("Transpose", self.of_codes(editor, given._replace(codes=x, axis=-1 - given.axis)))
+        return given.dequantized(editor.add)
 
-    def _repeated(self, editor: Editor, node: Node, scale: Value, zero_point: Value | None) -> Sequence[Value]:
-        """The same node on floats."""
-        key = editor, node, scale, zero_point
+    def _repeated(self, editor: Editor, node: Node, given: Codes) -> Sequence[Value]:
+        """The results of the same node on floats."""
+        key = editor, node, given.scale, given.zero_point
         if key not in self._made or self._made[key].removed:
             inputs, codes = list(node.inputs), _ON_CODES[node.kind]
-            inputs[codes] = [value and self.of(editor, value, scale, zero_point) for value in inputs[codes]]
-            outputs = [Value(float_name(value.name)) for value in node.outputs]
-            copy = Node(node.op, inputs, outputs, node.attributes, node.domain, node.opset, node.origins, node.scope)
-            copy.source = node.source
-            infer(copy)
-            editor.nodes.append(copy)
-            self._made[key] = copy
+            inputs[codes] = [value and self.of_codes(editor, given._replace(codes=value)) for value in inputs[codes]]
+            for old, new in zip(node.outputs, editor.add_copy(node, inputs)):
+                new.name, self._made[key] = float_name(old.name), new.producer
         return self._made[key].outputs
 
     def _stored(self, codes: Value, scale: Value, zero_point: Value | None, axis: int, block_size: int) -> Value:
@@ -85,7 +84,7 @@ class FloatValues:
             self._made[key] = self.leaf(codes, Facts(scale.dtype, codes.shape), read)
         return self._made[key]
 
-    def matrix(self, editor: Editor, weight: QuantizedWeight) -> Value:
+    def _matrix(self, editor: Editor, weight: QuantizedWeight) -> Value:
         """A weight in blocks. It is stored as its first reader wants it, and transposed for one that is tied to it."""
         format, key = weight.format, (weight.codes, weight.scale, weight.format.shape)
 

@@ -1,0 +1,208 @@
+"""Recognises each way in which files spell a quantised operator, as the float operator that it stands for.
+
+This is the only code that knows where such a node has its codes, scales and zero points. Quantised layers,
+`dequantize=True` and the edits of saving are all rewrites of its result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from onnx import TensorProto
+
+from onnx_mps.ir import Node, Value
+from onnx_mps.ir.quantizers import QLINEAR, QUANTIZE
+from onnx_mps.passes.quantized.weights import (
+    QuantizedWeight,
+    block_quantized_table,
+    bnb4_weight,
+    matmul_nbits_weight,
+    produced_by,
+    stored_size,
+)
+from onnx_mps.passes.weights import lies_along, static_shape
+
+PRODUCTS = ("Conv", "Gemm", "MatMul")
+ATTENTION, EMBEDDINGS = "com.microsoft.Attention", "com.microsoft.EmbedLayerNormalization"
+# The float operators of the QLinear family are spelt as in this version, where ReduceMean has its axes as an attribute.
+QLINEAR_OPSET = 13
+# The axes along which a matrix product's operands may have a scale each: the first's rows, the second's features.
+_ROWS, _FEATURES = -2, -1
+
+
+class Codes(NamedTuple):
+    """Integers that stand for floats, described by the arguments of DequantizeLinear."""
+
+    codes: Value
+    scale: Value
+    zero_point: Value | None
+    axis: int = 1
+    block_size: int = 0
+
+    @property
+    def before_dynamic_rounding(self) -> Value | None:
+        """The floats from which a DynamicQuantizeLinear made these codes, if one did."""
+        node = produced_by(self.codes, "DynamicQuantizeLinear")
+        return node.inputs[0] if node and node.outputs == [self.codes, self.scale, self.zero_point] else None
+
+    def dequantized(self, add: Callable[..., Value]) -> Value:
+        """Add the DequantizeLinear that gives the floats. `add` is a builder's."""
+        axis = self.axis % self.codes.rank if self.codes.rank else self.axis
+        is_lone = stored_size(self.scale) == 1 or _is_lone(self.scale)
+        granularity = {} if is_lone else {"axis": axis, "block_size": self.block_size}
+        return add("DequantizeLinear", self.codes, self.scale, self.zero_point, **granularity)
+
+
+# An input of the float operator: a value as it is, integers, or a matrix that is packed in blocks.
+Operand = Value | Codes | QuantizedWeight | None
+
+
+class FloatForm(NamedTuple):
+    """A quantised operator as a float one.
+
+    node: the file's node that does the work, and so has the name and the attributes.
+    bias: of a product. It is floats, or int32 in steps of the product of the operands' scales.
+    floors_bias: the file rounds a float bias down to those steps.
+    result_scale, result_zero_point: of a QLinear operator, which rounds its result to codes again.
+    """
+
+    node: Node
+    kind: str
+    inputs: list[Any]  # each an `Operand`
+    attributes: dict[str, Any]
+    bias: Value | None = None
+    floors_bias: bool = False
+    result_scale: Value | None = None
+    result_zero_point: Value | None = None
+
+
+def float_form(node: Node) -> FloatForm | None:
+    """None unless the node is a quantised operator, or the last node of one, whose tensors fit each other."""
+    recognize = _RECOGNIZERS.get(node.kind)
+    return recognize(node) if recognize else None
+
+
+def _codes(node: Node, codes: int, scale: int, zero_point: int, axis: int = 1) -> Codes | None:
+    """The node's inputs at these positions."""
+    integers, step = node.input(codes), node.input(scale)
+    return Codes(integers, step, node.input(zero_point), axis) if integers and step else None
+
+
+def _qlinear(node: Node) -> FloatForm | None:
+    layout, get = QLINEAR[node.kind], node.attributes.get
+    first, *others = range(len(node.inputs))[layout.operands]
+    features = 0 if layout.op == "Conv" or get("transB") else _FEATURES
+    operands = [_codes(node, at, at + 1, at + 2, _ROWS if at == first else features) for at in (first, *others)]
+    if get("channels_last") or not all(operands):
+        return None
+    inputs = [node.inputs[0], *operands] if layout.op == "Where" else operands
+    attributes = {name: value for name, value in node.attributes.items() if name not in ("channels_last", "opset")}
+    bias = {"Conv": node.input(8), "Gemm": node.input(6)}.get(layout.op)
+    if bias and "alpha" in attributes:
+        attributes["beta"] = attributes["alpha"]  # QGemm scales its bias with the product
+    scale, zero_point = node.input(layout.result), node.input(layout.result + 1)
+    return FloatForm(node, layout.op, inputs, attributes, bias, result_scale=scale, result_zero_point=zero_point)
+
+
+def _dynamic_matmul(node: Node) -> FloatForm:
+    return FloatForm(node, "MatMul", [node.inputs[0], _codes(node, 1, 2, 3, _FEATURES)], {}, node.input(4))
+
+
+def _integer_matmul_to_float(node: Node) -> FloatForm:
+    return FloatForm(node, "MatMul", _operands(node, *node.present_inputs[2:4], zero_points=4), {}, node.input(6))
+
+
+def _attention(node: Node) -> FloatForm:
+    """Its bias is that of its projection."""
+    operands = _operands(node, *node.present_inputs[3:5], zero_points=6)
+    return FloatForm(node, ATTENTION, [*operands, node.input(5), node.input(8)], node.attributes, node.input(2))
+
+
+def _embeddings(node: Node) -> FloatForm:
+    """It has three tables, a gamma and a beta."""
+    tensors = [_codes(node, position, position + 6, position + 11) for position in range(2, 7)]
+    return FloatForm(node, EMBEDDINGS, [*node.inputs[:2], *tensors, node.input(7)], node.attributes)
+
+
+def _matmul_in_blocks(node: Node) -> FloatForm | None:
+    weight = matmul_nbits_weight(node) if node.op == "MatMulNBits" else bnb4_weight(node)
+    return weight and FloatForm(node, "MatMul", [node.inputs[0], weight.flipped()], {}, node.input(5))
+
+
+def _gather_in_blocks(node: Node) -> FloatForm | None:
+    (codes, indices, scale, *_), get = node.present_inputs, node.attributes.get
+    table: Operand = block_quantized_table(node)
+    if table is None and codes.dtype != TensorProto.UINT8:
+        table = Codes(codes, scale, node.input(3), get("quantize_axis", 1), get("block_size", 128))
+    return table and FloatForm(node, "Gather", [table, indices], {"axis": get("gather_axis", 0)})
+
+
+def _scaled_product(mul: Node) -> FloatForm | None:
+    """`Cast(MatMulInteger or ConvInteger) * (scale * scale)`."""
+    for left, right in (mul.inputs, mul.inputs[::-1]):
+        cast, scales = produced_by(left, "Cast"), produced_by(right, "Mul")
+        if cast is None or scales is None or cast.output.dtype != TensorProto.FLOAT:
+            continue
+        total, bias = _without_floored_bias(cast.present_inputs[0], scales)
+        if (node := produced_by(total, "MatMulInteger", "ConvInteger")) is None:
+            continue
+        first, second = _operands(node, *scales.present_inputs, zero_points=2)
+        # A vector of scales lies along the last axis. Only for a matrix product's second operand are those features.
+        has_features = node.op == "MatMulInteger" and second.scale.rank == 1
+        if _is_lone(first.scale) and (has_features or _is_lone(second.scale)):
+            kind = node.op.removesuffix("Integer")
+            return FloatForm(node, kind, [first, second], node.attributes, bias, floors_bias=bias is not None)
+    return None
+
+
+def _operands(node: Node, *scales: Value, zero_points: int) -> list[Codes]:
+    """The first two inputs of an integer product. Their zero points start at position `zero_points`."""
+    (a, b), (first, second) = node.present_inputs[:2], scales
+    # Quantisers write the scales in the operands' order, but an optimiser may not keep it.
+    if _own_scale(a) is second or _own_scale(b) is first or (stored_size(first) or 1) > 1:
+        first, second = second, first
+    return [Codes(a, first, node.input(zero_points), _ROWS), Codes(b, second, node.input(zero_points + 1), _FEATURES)]
+
+
+def _own_scale(codes: Value | None) -> Value | None:
+    """The scale with which an activation was rounded."""
+    if node := produced_by(codes, "DynamicQuantizeLinear"):
+        return node.outputs[1]
+    return node.inputs[1] if (node := produced_by(codes, *QUANTIZE)) else None
+
+
+def _is_lone(scale: Value) -> bool:
+    return scale.shape in ((), (1,))
+
+
+def _without_floored_bias(total: Value, scales: Node) -> tuple[Value, Value | None]:
+    """Older quantisers add `Reshape(Cast(Floor(bias / scales)))` to a ConvInteger. Gives that node's sum and `bias`."""
+    add = produced_by(total, "Add")
+    for product, steps in (add.present_inputs, add.present_inputs[::-1]) if add else ():
+        conv, node = produced_by(product, "ConvInteger"), produced_by(steps, "Reshape")
+        for kind in ("Cast", "Floor", "Div"):
+            node = node and produced_by(node.inputs[0], kind)
+        divisor = node and produced_by(node.inputs[1], "Mul")
+        if conv and node and divisor and set(divisor.inputs) == set(scales.inputs):
+            bias, shape = node.present_inputs[0], static_shape(conv.present_inputs[1]) or (0,)
+            if (
+                bias.data
+                and bias.shape == shape[:1]
+                and lies_along(static_shape(steps) or (), shape[0], len(shape) - 1)
+            ):
+                return product, bias
+    return total, None
+
+
+_RECOGNIZERS: dict[str, Callable[[Node], FloatForm | None]] = {
+    **dict.fromkeys(QLINEAR, _qlinear),
+    "Mul": _scaled_product,
+    "com.microsoft.DynamicQuantizeMatMul": _dynamic_matmul,
+    "com.microsoft.GatherBlockQuantized": _gather_in_blocks,
+    "com.microsoft.MatMulBnb4": _matmul_in_blocks,
+    "com.microsoft.MatMulIntegerToFloat": _integer_matmul_to_float,
+    "com.microsoft.MatMulNBits": _matmul_in_blocks,
+    "com.microsoft.QAttention": _attention,
+    "com.microsoft.QEmbedLayerNormalization": _embeddings,
+}
