@@ -104,6 +104,10 @@ def rearranged(current: Tensor, parts: Iterable[tuple[Binding, Tensor]]) -> Tens
     for binding, stored in parts:
         result = current.detach().to(stored, copy=True).contiguous() if result is None else result
         target = result if binding.rows is None else result[slice(*binding.rows)]
+        if binding.blocks:
+            stored = stored.reshape(-1, target.numel() // len(binding.blocks))[list(binding.blocks)]
+            target.copy_(stored.reshape(target.shape))
+            continue
         target.copy_((stored.reshape(binding.shape).T if binding.transposed else stored).reshape(target.shape))
     return current if result is None else result
 

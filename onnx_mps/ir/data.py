@@ -35,12 +35,17 @@ class Provenance(enum.Enum):
 
 
 class Binding(NamedTuple):
-    """Where a weight belongs in the file: stored tensor number `site` is `weight[rows]`, transposed, reshaped."""
+    """Where a weight belongs in the file: stored tensor number `site` is `weight[rows]`, transposed, reshaped.
+
+    blocks: for a weight that is only part of the stored tensor, such as one direction's gates of an LSTM. The weight
+        is that many blocks of equal size, and these are their positions among all such blocks of the tensor.
+    """
 
     site: int
     shape: tuple[int, ...]
     transposed: bool = False
     rows: tuple[int, int] | None = None
+    blocks: tuple[int, ...] | None = None
 
 
 @dataclass(eq=False)

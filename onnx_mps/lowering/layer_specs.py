@@ -32,7 +32,7 @@ class LayerSpec(NamedTuple):
 
 def layer_spec(node: Node) -> LayerSpec | None:
     make = _SPECS.get(node.kind)
-    if make is None or any(value.users for value in node.outputs[1:]):
+    if make is None or (make is not _recurrent and any(value.users for value in node.outputs[1:])):
         return None
     return make(node)
 
@@ -192,6 +192,22 @@ def _dropout(node: Node) -> LayerSpec | None:
     return LayerSpec(nn.Dropout, (("p", round(ratio, 7)),), (), training=training)
 
 
+def _recurrent(node: Node) -> LayerSpec | None:
+    weights, mode = node.present_inputs[-len(node.inputs[3:]) :], node.attributes["mode"]
+    settings = {name: node.attributes[name] for name in ("num_layers", "batch_first", "bidirectional")}
+    suffixes = [
+        f"_l{n}{way}"
+        for n in range(settings["num_layers"])
+        for way in ("", "_reverse")[: 1 + settings["bidirectional"]]
+    ]
+    stems = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: len(weights) // len(suffixes)]
+    settings |= {"input_size": _shape(weights[0])[1], "hidden_size": _shape(weights[1])[1], "bias": len(stems) > 2}
+    kind, _, activation = mode.partition("_")
+    settings |= {"nonlinearity": activation.lower()} if activation else {}
+    names = [stem + suffix for suffix in suffixes for stem in stems]
+    return _spec(getattr(nn, kind), dict(zip(names, weights)), **settings)
+
+
 def _quantized(node: Node) -> LayerSpec | None:
     fields = quantized_layer(node)
     return fields and LayerSpec(*fields)
@@ -210,5 +226,6 @@ _SPECS: dict[str, Callable[[Node], LayerSpec | None]] = {
     "BatchNormalization": _batch_norm,
     "onnx_mps.ChannelPRelu": _prelu,
     "Dropout": _dropout,
+    "onnx_mps.Recurrent": _recurrent,
     **dict.fromkeys(QUANTIZED_LAYERS, _quantized),
 }

@@ -38,7 +38,7 @@ def lower(
         exported = replace(exported, called={path for node in graph.walk() for path in node.stack})
     for node in graph.walk() if options.flat else ():
         node.stack = ()
-    size_rules = passes(graph, optimize=options.optimize, trainable=options.trainable)
+    size_rules = passes(graph, optimize=options.optimize, trainable=options.trainable, format=options.format)
 
     tree = Tree(graph, exported.from_pytorch)
     tree.size_rules = size_rules

@@ -48,6 +48,8 @@ def translate_node(builder: GraphBuilder, node: Node) -> None:
             _note_symbols(builder, value, contents)
     elif needs_reference(node):
         _reference(builder, node)
+    elif node.kind == "onnx_mps.Recurrent" and node in builder.shared.tree.calls:
+        _recurrent_layer(builder, node)
     elif node in builder.shared.tree.calls:
         path, operand = builder.shared.tree.calls[node]
         side = HOST if host_only_reason(node) else DEVICE
@@ -80,6 +82,19 @@ def _call_module(builder: GraphBuilder, node: Node, path: str, arguments: list[A
         program.GIVES: tuple(value.name for value in node.outputs),
     }
     return builder.emit("call_module", path, arguments, **meta, **_place(node, side), **builder.work_of(node))
+
+
+def _recurrent_layer(builder: GraphBuilder, node: Node) -> None:
+    """Call the layer as torch does: with an LSTM's two states as a pair, in the arguments and in the results."""
+    x, *states = (builder.tensor(value, DEVICE) for value in node.inputs[:3] if value)
+    call = _call_module(builder, node, builder.shared.tree.calls[node][0], [x, *states], DEVICE)
+    call.args = (call.args[0], call.args[1:]) if len(states) == 2 else call.args
+    used = [position for position, value in enumerate(node.outputs) if value.users]
+    call.meta |= {program.GIVES: tuple(node.outputs[at].name for at in used), program.USED: tuple(used)}
+    last = builder.part(call, 1)
+    finals = [builder.part(last, 0), builder.part(last, 1)] if len(node.outputs) == 3 else [last]
+    for value, result in zip(node.outputs, [builder.part(call, 0), *finals]):
+        builder.hold(value, DEVICE, result)
 
 
 def _place(node: Node, side: str) -> dict[str, str]:

@@ -30,6 +30,7 @@ REASON = "onnx_reason"  # why it is on the host, or crosses
 PATH = "onnx_path"  # from the root, the path of the module that it calls or of the weight that it reads
 READS = "onnx_reads"  # for a module's call, the file's name of each argument, empty where it has none
 GIVES = "onnx_gives"  # likewise of each result
+USED = "onnx_used"  # where the file has only some of the results, their positions among all
 CALLEE = "onnx_callee"  # for a block's call, the block's `Program`, with the names and origins of this very call
 BODIES = "onnx_bodies"  # for control flow, the numbers of its subgraphs
 REUSED = "onnx_reused"  # another block computes the same, so a pass of the model does it once

@@ -100,7 +100,9 @@ class Code:
             return f"getattr({arguments[0]}, {node.target!r})({', '.join(arguments[1:])})"
         if node.op == "call_module":
             child = self._attribute(str(node.target))
-            is_layer = program.CALLEE not in node.meta and len(node.args) == len(arguments) == 1
+            is_layer = program.USED in node.meta or (
+                program.CALLEE not in node.meta and len(node.args) == len(arguments) == 1
+            )
             caller = running.reuse_activation if node.meta.get(program.REUSED) else call_layer
             if node.kwargs:
                 return f"{child}({', '.join(arguments)})"

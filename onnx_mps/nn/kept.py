@@ -41,7 +41,8 @@ _SETTINGS = (
     "kernel_size", "stride", "padding", "padding_mode", "output_padding", "dilation", "groups", "eps", "num_groups",
     "max_norm", "p", "approximate", "negative_slope", "alpha", "min_val", "max_val", "beta", "threshold", "dim",
     "start_dim", "end_dim", "output_size", "ceil_mode", "count_include_pad", "divisor_override", "return_indices",
-    "size", "scale_factor", "mode", "align_corners", "recompute_scale_factor",
+    "size", "scale_factor", "mode", "align_corners", "input_size", "hidden_size", "num_layers", "bias", "batch_first",
+    "bidirectional", "proj_size", "recompute_scale_factor",
 )  # fmt: skip
 
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _STORED_META = (
     program.VALUE, program.OPERATOR, program.PLACE, program.REASON, program.PATH, program.READS, program.GIVES,
-    program.REUSED, program.NO_AUTOCAST, LOOP,
+    program.USED, program.REUSED, program.NO_AUTOCAST, LOOP,
 )  # fmt: skip
 
 # Made again from the rest of the state.

@@ -32,6 +32,7 @@ from onnx_mps.passes.layouts import lay_out_weights
 from onnx_mps.passes.quantized.gradients import connect_quantized_gradients
 from onnx_mps.passes.quantized.layers import recognize_integer_products, recognize_quantized_layers
 from onnx_mps.passes.quantized.pairs import fold_quantize_pairs
+from onnx_mps.passes.recurrent import recognize_recurrent_layers
 from onnx_mps.passes.unfuse import unfuse_layers
 from onnx_mps.sizes.batch.opening import open_batch
 from onnx_mps.sizes.rules import SizeRules
@@ -46,7 +47,7 @@ _FUSING_RULES = [
 ]
 
 
-def run_passes(graph: Graph, *, optimize: bool, trainable: bool) -> SizeRules:
+def run_passes(graph: Graph, *, optimize: bool, trainable: bool, format: int = 3) -> SizeRules:
     expand_operators(graph)
     unfuse_layers(graph)
     recognize_integer_products(graph)
@@ -54,6 +55,8 @@ def run_passes(graph: Graph, *, optimize: bool, trainable: bool) -> SizeRules:
     size_rules = open_batch(graph)
     if size_rules.batch:
         fold_constants(graph)
+    if format >= 3:
+        recognize_recurrent_layers(graph)
     recognize_quantized_layers(graph)
     if optimize:
         fold_quantize_pairs(graph)

@@ -42,7 +42,7 @@ _BIAS_POSITION = 5
 _PRODUCT = op("com.microsoft.MatMulNBits").where(lambda value: value.only_user)
 
 
-def run_format1_passes(graph: Graph, *, optimize: bool, trainable: bool) -> SizeRules:
+def run_format1_passes(graph: Graph, *, optimize: bool, trainable: bool, format: int = 1) -> SizeRules:
     expand_operators(graph)
     unfuse_layers(graph)
     fold_constants(graph)

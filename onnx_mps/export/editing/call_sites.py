@@ -27,6 +27,7 @@ class CallSite(NamedTuple):
     callee: for a block or a chain, its program with the names of this very call.
     in_list: the caller runs the list that holds the module, however long that is.
     branch: the If that holds the call, and which of its subgraphs. A merged decoder has the same names in both.
+    used: where `gives` are only some of the module's results, their positions among all.
     """
 
     path: str
@@ -36,6 +37,7 @@ class CallSite(NamedTuple):
     callee: Program | None
     in_list: bool
     branch: Branch | None = None
+    used: tuple[int, ...] = ()
 
     @property
     def has_own_results(self) -> bool:
@@ -71,6 +73,7 @@ def _site(node: fx.Node) -> CallSite:
         origin,
         get(program.CALLEE),
         LOOP in node.meta,
+        used=get(program.USED, ()),
     )
 
 

@@ -43,7 +43,7 @@ class Heads:
         stored = binding.shape[::-1] if binding.transposed else binding.shape
         fits = self._layer_of_bias(path) or (stored == loaded and not _reshapes(leaf))
         in_function = self.model.functions and leaf not in self.model.graph.leaves()
-        return bool(fits) and not in_function and not binding.rows and rank == len(loaded)
+        return bool(fits) and not in_function and not (binding.rows or binding.blocks) and rank == len(loaded)
 
     def resize(self, path: str, leaf: Value, binding: Binding, shape: tuple[int, ...]) -> Binding:
         """Gives the weight's new place in its leaf."""

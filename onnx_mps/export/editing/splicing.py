@@ -126,6 +126,7 @@ class Splicer:
         old = list(map(detach, results))
         arguments = [old[0], *arguments[1:]] if step.follows else arguments
         new = arguments[:1] if piece is None else self._insert(step, piece, boundary, arguments, call, number)
+        new = [new[position] for position in step.site.used if position < len(new)] or new
         if len(new) != len(results) or None in new:
             raise refusal(f"{step.path!r} must give {len(results)} of the file's tensors, as its caller expects")
         for position in piece.mutated if piece else ():
@@ -206,6 +207,8 @@ def _can_be(sizes: tuple[int | None, ...], tensor: Tensor) -> bool:
 
 def _tensor_arguments(arguments: list[Value | None], call: Call | None) -> list[Value | None]:
     given = call.args if call else ()
+    if call and len(given) < len(arguments) == len(call.tensors):  # an LSTM takes its two states as a pair
+        return arguments
     return [value if isinstance(x, Tensor) else None for value, x in zip(arguments, given) for _ in tensors_in(x)]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -50,6 +51,8 @@ class Weights:
         """A layer whose weight was another's, and now differs from it, gets a tensor of its own."""
         holders: dict[Value, list[str]] = defaultdict(list)
         for index, (path, leaf, binding) in enumerate(self.bound):
+            if binding.blocks:
+                continue
             holders[leaf].append(path)
             if _is_equal(self.tensors[first := holders[leaf][0]], self.tensors[path]):
                 continue
@@ -65,9 +68,19 @@ class Weights:
 
     def assign(self, path: str, leaf: Value, binding: Binding) -> None:
         assert leaf.data
-        data = weight_data(path, self.tensors[path], binding, leaf.data.onnx_type)
+        weight = self._assembled(leaf) if binding.blocks else self.tensors[path]
+        data = weight_data(path, weight, binding, leaf.data.onnx_type)
         leaf.data, leaf.facts = replace(data, name=leaf.data.name), Facts(data.onnx_type, data.shape)
         self._paths.pop(leaf, None)
+
+    def _assembled(self, leaf: Value) -> Tensor:
+        """The elements of a stored tensor that the module holds in blocks, as several weights."""
+        parts = [(self.tensors[path], binding) for path, each, binding in self.bound if each is leaf]
+        whole = torch.zeros(math.prod(parts[0][1].shape), dtype=parts[0][0].dtype)
+        for weight, binding in parts:
+            blocks = weight.detach().cpu().reshape(len(binding.blocks or ()), -1)
+            whole.view(-1, blocks.shape[1])[list(binding.blocks or ())] = blocks
+        return whole
 
     def missing(self, graph: Graph) -> Iterator[str]:
         """The weights that the graph still reads, and the module no longer has."""
@@ -89,7 +102,7 @@ class Weights:
                 leaf.name = ""  # a name would make it a weight, without the exporter's list of those
         for path, leaf, binding in reversed(self.bound):
             is_float = isinstance(self.tensors[path], nn.Parameter) or ".running_" in path
-            if is_float and not binding.rows:
+            if is_float and not binding.rows and not binding.blocks:
                 leaf.name = path
 
 

@@ -26,17 +26,17 @@ from onnx_mps.nn.layers.restored import RESTORED_CLASSES, awaits_statistics, run
 from onnx_mps.ops.standard import activations, pool
 
 
-def call_layer(layer: Any, input: Any) -> Any:
+def call_layer(layer: Any, input: Any, *others: Any) -> Any:
     """`layer` is whatever stands in a layer's place now."""
     direct = _DIRECT.get(type(layer))
     if direct is None:
         # peft's wrappers call a stock layer, and pruning or a parametrization gives it a subclass.
         if not (isinstance(layer, _REDIRECTED) or type(layer).__module__.startswith("peft.")):
-            return call_module(layer, input)
-    elif not is_watched(layer) and (result := direct(layer, input)) is not NotImplemented:
+            return call_module(layer, input, *others)
+    elif not others and not is_watched(layer) and (result := direct(layer, input)) is not NotImplemented:
         return result
     with _Redirect():
-        return call_module(layer, input)
+        return call_module(layer, input, *others)
 
 
 def call_module(module: Any, *inputs: Any) -> Any:
@@ -189,7 +189,7 @@ _DIRECT: dict[type[nn.Module], Callable[..., Tensor]] = {
     nn.LogSoftmax: lambda layer, input: functional.softmax(activations.log_softmax, input, layer.dim),
     **{getattr(nn, f"{name}{rank}d"): direct for rank in (1, 2, 3) for name, direct in _for_rank(rank).items()},
 }
-_REDIRECTED = tuple(_DIRECT)
+_REDIRECTED = (*_DIRECT, nn.RNNBase)
 _DIRECT |= dict.fromkeys(RESTORED_CLASSES.values(), _batch_norm)
 _DIRECT |= {
     kind: kind.forward  # type: ignore[attr-defined]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from onnx_mps.mps.workarounds import conv, matmul, normalization
 from onnx_mps.ops.internal.layers import channel_prelu
+from onnx_mps.ops.internal.recurrent import GATE_ORDERS, recurrent
 from onnx_mps.ops.standard import activations, pool
 from onnx_mps.ops.standard.normalization import group_normalization
 
@@ -152,8 +153,21 @@ def softmax(function: Callable[..., Tensor], input: Tensor, dim: int | None = No
     return NotImplemented if dim is None or others.get("dtype") else function(input, axis=dim)
 
 
+def recurrent_layers(mode: str, input: Tensor, hx: Any, weights: Any, *settings: Any) -> Any:
+    """Stands in for `torch.lstm` and its kin. It leaves packed sequences and projections to torch."""
+    if len(settings) != 6 or (not input.is_mps and input.numel()):
+        return NotImplemented
+    has_biases, num_layers, dropout, training, bidirectional, batch_first = settings
+    if len(weights) != num_layers * (1 + bidirectional) * (4 if has_biases else 2):
+        return NotImplemented
+    layout = {"num_layers": num_layers, "bidirectional": bidirectional, "batch_first": batch_first}
+    states = hx if mode == "LSTM" else (hx, None)
+    return tuple(recurrent(input, *states, *weights, mode=mode, dropout=dropout * training, **layout))
+
+
 STAND_INS: dict[Callable[..., Any], Callable[..., Tensor]] = {
     F.linear: linear,
+    **{getattr(torch, mode.lower()): partial(recurrent_layers, mode) for mode in GATE_ORDERS},
     F.embedding: embedding,
     F.batch_norm: batch_norm,
     F.group_norm: group_norm,

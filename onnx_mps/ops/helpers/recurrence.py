@@ -125,22 +125,32 @@ def run_fused(function: Callable[..., Sequence[Tensor]], order: Sequence[int], x
 
     directions = zip(reordered(layer.w, 1), reordered(layer.r, 1), reordered(layer.b, 2))
     weights = [tensor for w, r, b in directions for tensor in (w, r, *b.unbind())]
-    if x.is_cuda:
-        weights = _in_one_buffer(weights)
+    y, *finals = call_fused(function, x, layer.states, weights, len(layer.w))
+    return [y.unflatten(2, (len(layer.w), -1)).transpose(1, 2), *finals]
+
+
+def call_fused(
+    function: Callable[..., Sequence[Tensor]],
+    x: Tensor,
+    states: list[Tensor],
+    weights: Sequence[Tensor],
+    directions: int,
+) -> list[Tensor]:
+    """Run one layer through `torch.lstm` or `torch.gru`, whose layouts the arguments and results have."""
     # A strided input gets a wrong gradient on mps: https://github.com/pytorch/pytorch/issues/175189
-    x, *states = (tensor.contiguous() for tensor in (x, *layer.states))
-    y, *finals = function(
+    x, *states = (tensor.contiguous() for tensor in (x, *states))
+    results = function(
         x,
         states if len(states) > 1 else states[0],
-        weights,
-        has_biases=True,
+        _in_one_buffer(list(weights)) if x.is_cuda else list(weights),
+        has_biases=len(weights) > 2 * directions,
         num_layers=1,
         dropout=0.0,
         train=torch.is_grad_enabled(),
-        bidirectional=len(layer.w) == 2,
+        bidirectional=directions == 2,
         batch_first=False,
     )
-    return [y.unflatten(2, (len(layer.w), -1)).transpose(1, 2), *finals]
+    return list(results)
 
 
 def _loop(cell: Cell, inputs: list[Tensor], layer: Layer, activations: list[Activations], kept: int) -> list[Tensor]:
