@@ -3,7 +3,8 @@
     python -m benchmarks.laptop [JOB ...] [--layers N] [--tflops 2.5] [--gbps 80]
 
 The GPU is taken to spend on each kind of kernel the longer of its arithmetic and its traffic to memory. The host is
-taken to spend a fixed time on each launch, which leaves out the Python around it. The two work at the same time.
+taken to spend a fixed time on each launch and wait, which leaves out the Python around it.
+The two work at the same time.
 """
 
 from __future__ import annotations
@@ -13,17 +14,9 @@ import argparse
 from tests.support import steps
 from tests.support.tuning import JOBS
 
-# Reported for an M1 Pro in https://github.com/pytorch/pytorch/issues/148219
-METAL_LAUNCH_US, GRAPH_LAUNCH_US = 7, 20
-
 
 def gpu_ms(cost: steps.StepCost, tflops: float, gbps: float) -> float:
     return sum(max(cost.flops[name] / tflops / 1e9, cost.bytes_moved[name] / gbps / 1e6) for name in cost.launches)
-
-
-def host_ms(cost: steps.StepCost) -> float:
-    metal_launches = cost.launches.total() - cost.graph_launches
-    return (metal_launches * METAL_LAUNCH_US + cost.graph_launches * GRAPH_LAUNCH_US) / 1e3
 
 
 def main() -> None:
@@ -39,7 +32,9 @@ def main() -> None:
     for job in options.jobs:
         comparison = steps.compare(job, options.layers)
         costs = {"original": comparison.original, "ours": comparison.ours}
-        times = {side: (gpu_ms(cost, options.tflops, options.gbps), host_ms(cost)) for side, cost in costs.items()}
+        times = {
+            side: (gpu_ms(cost, options.tflops, options.gbps), 1e3 * cost.host_seconds) for side, cost in costs.items()
+        }
         for side, (gpu, host) in times.items():
             ratio = max(gpu, host) / max(times["original"])
             print(f"| {job} | {side} | {gpu:.0f} | {host:.1f} | {ratio:.2f} | {costs[side].memory / 1e6:.0f} |")

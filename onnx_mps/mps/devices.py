@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable
+
 import torch
 
 from onnx_mps.errors import InputError, OnnxMpsError
 from onnx_mps.mps.workarounds.faults import current_system
+
+_CLOCKS: dict[str, Callable[[], float]] = {}
 
 
 def present_devices() -> list[str]:
@@ -40,6 +45,16 @@ def choose_device(wanted: str | torch.device | None) -> torch.device:
         return torch.empty(1, device=wanted or present[0]).device
     except RuntimeError as error:
         raise InputError(f"The device {str(wanted)!r} cannot be used: {error}") from error
+
+
+def clock_of(device: str) -> Callable[[], float]:
+    """The clock, in seconds, by which work on this type of device is timed."""
+    return _CLOCKS.get(device, time.perf_counter)
+
+
+def assume_clock(device: str, clock: Callable[[], float]) -> None:
+    """Time a device by another clock. The virtual device's own speed says nothing about a Mac's."""
+    _CLOCKS[device] = clock
 
 
 def synchronize(device: torch.device) -> None:

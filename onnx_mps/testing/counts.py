@@ -10,6 +10,8 @@ import torch
 from onnx_mps.mps.kernels.kernel import PROBE_THREAD
 
 _COUNTERS = ("launches", "waits", "uploads", "bytes_moved", "flops")
+# Seconds on a Mac, as reported in https://github.com/pytorch/pytorch/issues/148219 and 152199.
+_METAL_LAUNCH, _GRAPH_LAUNCH, _WAIT = 7e-6, 20e-6, 200e-6
 
 
 class Counts:
@@ -60,6 +62,11 @@ class Counts:
         """The most bytes that tensors on the device held at once, including those from before `clear()`."""
         self.note_memory()
         return self._peak_memory
+
+    def host_seconds(self) -> float:
+        """A model of the least time that a Mac's host needs for these launches and waits."""
+        graphs = self.graphs.total()
+        return (self.launches.total() - graphs) * _METAL_LAUNCH + graphs * _GRAPH_LAUNCH + self.waits.total() * _WAIT
 
     def clear(self) -> None:
         """Start counting afresh."""

@@ -136,7 +136,7 @@ def compare(name, accelerator):
     """Exact values are equal, and floats within the zoo's limit. Gives the largest relative error."""
     theirs = CLIENTS[name]()[1]
     earlier = live_sessions()
-    with onnx_mps.patch_onnxruntime(), warnings.catch_warnings():
+    with onnx_mps.patch_onnxruntime(accelerator), warnings.catch_warnings():
         warnings.simplefilter("error", onnx_mps.SessionFallbackWarning)
         _client, ours = CLIENTS[name]()
     providers = {session.get_providers()[0] for session in live_sessions() if session not in earlier}

@@ -46,7 +46,7 @@ class StepCost:
     bytes_moved: Counter = None
     flops: Counter = None
     graphs: set = None
-    graph_launches: int = None
+    host_seconds: float = None
     memory: int = None
 
 
@@ -117,7 +117,7 @@ def count_step(model, job, shapes, autocast=None):
     if COUNTS:
         counted = {key: getattr(COUNTS, key).copy() for key in ("launches", "waits", "uploads", "bytes_moved", "flops")}
         counted |= {"memory": COUNTS.peak_memory - others, "optimizer_launches": COUNTS.launches.total() - before}
-        counted["graph_launches"] = COUNTS.graphs.total()
+        counted["host_seconds"] = COUNTS.host_seconds()
     gradients = {name: torch.zeros(x.shape) if x.grad is None else x.grad.cpu() for name, x in _trained(model).items()}
     model.zero_grad()
     model.cpu()

@@ -5,31 +5,26 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from onnxruntime import IOBinding
 from torch import Tensor
 
 from onnx_mps.errors import InputError
 from onnx_mps.integrations.onnxruntime.values import DeviceValue, turn_on
 from onnx_mps.mps.devices import choose_device, synchronize
+from onnx_mps.onnxruntime_internals import Binding
 
 if TYPE_CHECKING:
     from onnx_mps.integrations.onnxruntime.session import InferenceSession
 
 
-class DeviceBinding(IOBinding):
+class DeviceBinding(Binding):
     """Values are held by reference, so a run sees what was last written into them. A tensor may stand for a value."""
 
     def __init__(self, session: InferenceSession) -> None:
-        # onnxruntime's own `run_with_iobinding` reads `_session` and `_iobinding`.
-        self._session = session
+        Binding.__init__(self, session)
         self.inputs: dict[str, Any] = {}
         # For each output, the value to write it into, or the name of the device on which to leave it.
         self.targets: dict[str, Any] = {}
         self._outputs: list[Any] = []
-
-    @property
-    def _iobinding(self) -> DeviceBinding:
-        return self
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         self.inputs[name] = arr_on_cpu

@@ -23,7 +23,7 @@ _PROBE_INPUT = "onnx_mps.probe"
 _NAMES_SHOWN = 3
 
 
-def _probe_model(inputs: Sequence[ValueInfoProto] = ()) -> bytes:
+def probe_model(inputs: Sequence[ValueInfoProto] = ()) -> bytes:
     """One Identity node. `inputs` are declared beside its own, and never read."""
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in (_PROBE_INPUT, "onnx_mps.result"))
     graph = helper.make_graph([helper.make_node("Identity", [x.name], [y.name])], "probe", [x, *inputs], [y])
@@ -34,7 +34,7 @@ def read_session_options(options: Any, model: ModelProto) -> dict[str, list[Any]
     """The shapes of the inputs that the options fix, by name. Raises if the options change the model's weights."""
     if not isinstance(options, SessionOptions):
         return {}
-    probe = _probe_model(_open_inputs(model.graph))
+    probe = probe_model(_open_inputs(model.graph))
     if problems := list(_replaced_weights(copy_of_options(options, probe), model)):
         raise UnsupportedError(problems)
     try:
@@ -92,7 +92,7 @@ def _fails(attempt: Callable[[], object]) -> bool:
 def _probe_session() -> RealSession:
     options = quiet_options()
     options.intra_op_num_threads = 1
-    return RealSession(_probe_model(), options)
+    return RealSession(probe_model(), options)
 
 
 def check_run_options(options: Any) -> None:

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
 from types import ModuleType
 from typing import Any, Self
 
 import onnxruntime
-from onnxruntime.capi import onnxruntime_inference_collection as classes
 
-from onnx_mps.errors import OnnxMpsError
 from onnx_mps.integrations.onnxruntime.binding import DeviceBinding
-from onnx_mps.integrations.onnxruntime.real import CPU, compiled
-from onnx_mps.integrations.onnxruntime.serving import ServedSession, warn_of_fallback
+from onnx_mps.integrations.onnxruntime.options import probe_model
+from onnx_mps.integrations.onnxruntime.real import CPU
+from onnx_mps.integrations.onnxruntime.serving import ServedSession, SessionFallbackWarning, warn_of_fallback
 from onnx_mps.integrations.onnxruntime.session import provider_of
 from onnx_mps.integrations.onnxruntime.values import DeviceValue
 from onnx_mps.mps.devices import choose_device, present_devices
+from onnx_mps.onnxruntime_internals import (
+    CREATE,
+    arguments_of,
+    classes,
+    compiled,
+    engine_of,
+    missing_names,
+    set_engine,
+)
 
-# The private method in which `InferenceSession` builds its compiled session.
-_CREATE = "_create_inference_session"
 _MPS = provider_of("mps")
 
 # The patches in force. The latest chooses the device.
@@ -32,8 +39,8 @@ _replaced: list[tuple[type, str, Any]] = []
 class Patch:
     """What `patch_onnxruntime` returns. `undo()` ends it, and so does leaving it as a context manager."""
 
-    def __init__(self, device: str) -> None:
-        self.device = device
+    def __init__(self, device: str, races: bool) -> None:
+        self.device, self.races = device, races
 
     def undo(self) -> None:
         """New sessions are onnxruntime's again, once every patch is undone. Existing ones stay where they are."""
@@ -55,15 +62,19 @@ def patch_onnxruntime(device: str | None = None) -> Patch:
     It does not matter what has been imported before. A model or option that cannot be served stays on onnxruntime,
     with a `SessionFallbackWarning` that says why.
 
-    device: "mps", "cuda" or "cpu"; by default the best one present.
+    device: "mps", "cuda" or "cpu", which then runs every session. By default it is the best one present, and a session
+        that proves faster on onnxruntime goes back there.
     """
-    if not hasattr(classes.InferenceSession, _CREATE):
-        raise OnnxMpsError(
-            f"onnxruntime {onnxruntime.__version__} cannot be patched: its InferenceSession has no {_CREATE}. "
-            "Upgrade onnx-mps, install an older onnxruntime, or use onnx_mps.InferenceSession."
-        )
-    patch = Patch(choose_device(device).type)
+    patch = Patch(choose_device(device).type, races=device is None)
     if not _patches:
+        if missing := missing_names(probe_model()):
+            warnings.warn(
+                f"Sessions stay on onnxruntime {onnxruntime.__version__}, which cannot be patched: it has no "
+                f"{missing[0]}. Upgrade onnx-mps, install an older onnxruntime, or use onnx_mps.InferenceSession.",
+                SessionFallbackWarning,
+                stacklevel=2,
+            )
+            return patch
         _install()
     _patches.append(patch)
     return patch
@@ -73,7 +84,7 @@ def _install() -> None:
     _route_served_sessions()
     values = classes.OrtValue
     for owner, name, replacement in (
-        (classes.InferenceSession, _CREATE, _serving(getattr(classes.InferenceSession, _CREATE))),
+        (classes.InferenceSession, CREATE, _serving(getattr(classes.InferenceSession, CREATE))),
         (values, "ortvalue_from_numpy", _from_numpy(values.ortvalue_from_numpy)),
         (values, "ortvalue_from_shape_and_type", _from_shape(values.ortvalue_from_shape_and_type)),
     ):
@@ -114,10 +125,10 @@ def _all_providers() -> list[str]:
 def _serving(create: Callable[..., None]) -> Callable[..., None]:
     @wraps(create)
     def create_session(session: Any, providers: Any, provider_options: Any, *more: Any, **named: Any) -> None:
-        model, refusal = session._model_path or session._model_bytes, None
+        (model, options), patch, refusal = arguments_of(session), _patches[-1], None
         if not hasattr(session, "_onnx_mps_refused"):  # `set_providers` comes here again
             try:
-                return _attach(session, ServedSession(model, session._sess_options, provider_of(_patches[-1].device)))
+                return set_engine(session, ServedSession(model, options, provider_of(patch.device), patch.races))
             except Exception as error:  # whatever went wrong, the program ran on onnxruntime and still can
                 refusal, session._onnx_mps_refused = error, True
         create(session, *_without_mps(providers, provider_options), *more, **named)
@@ -125,17 +136,6 @@ def _serving(create: Callable[..., None]) -> Callable[..., None]:
             warn_of_fallback(model, refusal)
 
     return create_session
-
-
-def _attach(session: Any, served: ServedSession) -> None:
-    """Fill in what onnxruntime's getters return."""
-    session._sess = served
-    session._sess_options = served.get_session_options()
-    session._inputs_meta, session._outputs_meta = served.get_inputs(), served.get_outputs()
-    session._overridable_initializers = served.get_overridable_initializers()
-    session._model_meta = served.get_modelmeta()
-    session._providers, session._provider_options = served.providers, served.provider_options
-    session._input_meminfos, session._output_meminfos, session._input_epdevices = [], [], []
 
 
 def _without_mps(providers: Sequence[Any] | None, options: Sequence[Any] | None) -> tuple[Any, Any]:
@@ -176,9 +176,9 @@ def _route_served_sessions() -> None:
 
     @wraps(bind)
     def start_binding(binding: Any, session: Any) -> None:
-        if isinstance(session._sess, ServedSession):
+        if isinstance(engine_of(session), ServedSession):
             binding.__class__ = DeviceBinding
-            DeviceBinding.__init__(binding, session._sess)
+            DeviceBinding.__init__(binding, engine_of(session))
         else:
             bind(binding, session)
 
@@ -190,8 +190,8 @@ def _route_served_sessions() -> None:
 def _routed(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
     def routed(session: Any, *arguments: Any, **named: Any) -> Any:
-        if isinstance(session._sess, ServedSession):
-            return getattr(session._sess, method.__name__)(*arguments, **named)
+        if isinstance(engine_of(session), ServedSession):
+            return getattr(engine_of(session), method.__name__)(*arguments, **named)
         return method(session, *arguments, **named)
 
     return routed

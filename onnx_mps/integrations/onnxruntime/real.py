@@ -1,7 +1,4 @@
-"""onnxruntime itself, whatever has been patched or assigned over its Python classes.
-
-Those classes are thin wrappers around a compiled module, which is used directly here.
-"""
+"""onnxruntime itself, whatever has been patched or assigned over its Python classes."""
 
 from __future__ import annotations
 
@@ -9,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnxruntime.capi import onnxruntime_pybind11_state as compiled
+from onnx_mps.onnxruntime_internals import compiled, open_session, options_of_new_session
 
 CPU = "CPUExecutionProvider"
 SessionOptions = compiled.SessionOptions
@@ -38,12 +35,11 @@ class RealSession:
         provider: str = CPU,
         provider_options: Mapping[str, str] | None = None,
     ) -> None:
-        is_path = not isinstance(model, bytes)
-        self._session = compiled.InferenceSession(options or SessionOptions(), os.fspath(model), is_path, False)
-        self._session.initialize_session([provider], [dict(provider_options or {})], set())
-        self.input_shapes = {port.name: port.shape for port in self._session.inputs_meta}
-        self.default_names = [port.name for port in self._session.overridable_initializers]
-        self.output_names = [port.name for port in self._session.outputs_meta]
+        opened = open_session(os.fspath(model), options or SessionOptions(), provider, provider_options or {})
+        self._session, inputs, defaults, outputs = opened
+        self.input_shapes = {port.name: port.shape for port in inputs}
+        self.default_names = [port.name for port in defaults]
+        self.output_names = [port.name for port in outputs]
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any], run_options: Any = None) -> list[Any]:
         return self._session.run(list(output_names or self.output_names), dict(feeds), run_options)
@@ -54,7 +50,7 @@ def copy_of_options(options: Any, model: bytes) -> Any:
     profiling = options.enable_profiling
     options.enable_profiling = False  # or the session would start a profile file
     try:
-        copy = compiled.InferenceSession(options, model, False, False).session_options
+        copy = options_of_new_session(options, model)
     finally:
         options.enable_profiling = profiling
     copy.optimized_model_filepath = ""

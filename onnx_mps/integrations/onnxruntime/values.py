@@ -23,6 +23,7 @@ from onnx_mps.ir.dtypes import HOST_ONLY, TORCH_TYPES
 from onnx_mps.mps.devices import choose_device
 from onnx_mps.mps.workarounds.threads import device_lock
 from onnx_mps.nn.on_mps import reading_results
+from onnx_mps.onnxruntime_internals import Value
 from onnx_mps.ops.runtime import move
 
 
@@ -36,11 +37,8 @@ def onnx_type_code(element_type: Any) -> int:
     return element_type if isinstance(element_type, int) else helper.np_dtype_to_tensor_dtype(np.dtype(element_type))
 
 
-class DeviceValue(OrtValue):
+class DeviceValue(Value):
     """`value` is a tensor on any device, or another value as the module gives it: strings, a list or a dict."""
-
-    _session = None  # onnxruntime asks which session's allocator owns a value
-    _is_webgpu_buffer = False
 
     def __init__(self, value: Any, onnx_type: int | None) -> None:
         self.value, self.onnx_type = value, onnx_type or 0
@@ -94,8 +92,8 @@ class DeviceValue(OrtValue):
             )
         with turn_on(self.device_name()), turn_on(source.device.type):
             self.value.copy_(source)
-        if "_host_copy" in vars(self):
-            self._host_copy.update_inplace(self.numpy().copy())
+        if "host_copy" in vars(self):
+            self.host_copy.update_inplace(self.numpy().copy())
 
     def device_name(self) -> str:
         first = self.value[0] if self.is_tensor_sequence() and self.value else self.value
@@ -139,13 +137,8 @@ class DeviceValue(OrtValue):
         return self.value.__dlpack_device__()
 
     @cached_property
-    def _host_copy(self) -> OrtValue:
+    def host_copy(self) -> OrtValue:
         return OrtValue.ortvalue_from_numpy(self.numpy().copy())
-
-    @property
-    def _ortvalue(self) -> Any:
-        """What onnxruntime's own sessions read."""
-        return self._host_copy._ortvalue
 
 
 # onnxruntime's compiled `run` recognises a value by the name of its class.

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch._C._dynamo import eval_frame
 
+from onnx_mps.mps.devices import assume_clock
 from onnx_mps.mps.workarounds.faults import System, assume_system, current_system, parse_version
 from onnx_mps.testing.counts import COUNTS, Counts
 from onnx_mps.testing.device import composites, kernel, stream
@@ -72,6 +73,7 @@ def _install() -> None:
     torch.ops.load_library(str(_build_device()))
     _register_kernels()
     _complete_python_api()
+    assume_clock("mps", COUNTS.host_seconds)
     _present(current_system()._replace(macos=parse_version(DEFAULT_MACOS)))
 
 

@@ -1,6 +1,8 @@
 import ctypes
+import os
 import queue
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -11,6 +13,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, Invalid
 from typer.testing import CliRunner
 
 import onnx_mps
+from onnx_mps.integrations.onnxruntime import serving
+from onnx_mps.integrations.onnxruntime.real import RealSession
 from onnx_mps.ir import operators
 from onnx_mps.tools.cli import app
 from tests.support import environments
@@ -67,11 +71,73 @@ def test_it_can_be_undone_and_its_sessions_outlive_it():
     np.testing.assert_array_equal(session.run_with_ort_values(None, {"x": binding.get_outputs()[0]})[0].numpy(), 4 * X)
 
 
-def test_it_refuses_an_onnxruntime_without_the_method(monkeypatch):
-    monkeypatch.delattr(InferenceSession, "_create_inference_session")
-    with pytest.raises(onnx_mps.OnnxMpsError, match=f"onnxruntime {onnxruntime.__version__} cannot be patched"):
-        onnx_mps.patch_onnxruntime()
-    assert MPS not in onnxruntime.get_available_providers()
+def run_often(session, x, counts):
+    """Whether the last of many runs used the device."""
+    for _ in range(10):
+        counts.clear()
+        np.testing.assert_array_equal(session.run(None, {"x": x})[0], 2 * x)
+    return bool(counts.launches)
+
+
+@pytest.fixture
+def onnxruntime_takes(monkeypatch):
+    """Sets what a run on onnxruntime takes, by a clock that only such runs move."""
+    state, run = SimpleNamespace(now=0.0, seconds=None, runs=0), RealSession.run
+
+    def timed(session, names, feeds, options=None):
+        state.now, state.runs = state.now + state.seconds(len(feeds["x"])), state.runs + 1
+        return run(session, names, feeds, options)
+
+    monkeypatch.setattr(RealSession, "run", timed)
+    monkeypatch.setattr(serving, "time", SimpleNamespace(perf_counter=lambda: state.now))
+    return state
+
+
+def test_each_size_of_input_runs_where_it_is_faster(patched, counts, onnxruntime_takes):
+    onnxruntime_takes.seconds = lambda rows: 1e-5 * rows  # the device's one launch and one wait take 2e-4
+    session, few, many = InferenceSession(doubler()), np.ones((2, 16), "f"), np.ones((200, 16), "f")
+    assert not run_often(session, few, counts)
+    assert session.get_providers() == list(session.get_provider_options()) == [CPU]
+    assert run_often(session, many, counts)
+    assert session.get_providers() == [MPS, CPU]
+    runs = onnxruntime_takes.runs
+    assert run_often(session, np.tile(many, (4, 1)), counts) and onnxruntime_takes.runs == runs
+    assert not run_often(session, few[:1], counts)
+
+
+def test_a_long_run_is_repeated_on_onnxruntime_only_once(patched, counts, onnxruntime_takes):
+    onnxruntime_takes.seconds = lambda rows: 1
+    assert run_often(InferenceSession(doubler()), X, counts)
+    assert onnxruntime_takes.runs == 1
+
+
+def test_a_device_that_is_named_keeps_its_sessions(counts, onnxruntime_takes):
+    with onnx_mps.patch_onnxruntime("mps"):
+        assert run_often(InferenceSession(doubler()), X, counts)
+    assert onnxruntime_takes.runs == 0
+
+
+@pytest.mark.parametrize("target", ["cpu", "mps"])
+def test_a_binding_leaves_the_device_only_if_its_values_are_on_the_host(patched, counts, onnxruntime_takes, target):
+    onnxruntime_takes.seconds = lambda rows: 1e-6
+    session = InferenceSession(doubler())
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", X)
+    binding.bind_output("y", target)
+    for _ in range(10):
+        counts.clear()
+        session.run_with_iobinding(binding)
+        np.testing.assert_array_equal(binding.copy_outputs_to_cpu()[0], 2 * X)
+    assert bool(counts.launches) == (target == "mps") == (binding.get_outputs()[0].device_name() == "mps")
+
+
+def test_a_file_that_has_changed_never_answers_for_the_session(path, tmp_path):
+    path.write_bytes(doubler())
+    with onnx_mps.patch_onnxruntime("mps"):
+        session = InferenceSession(path)
+    os.utime(path, ns=(0, 0))
+    with with_adapter(tmp_path) as options, pytest.raises(onnx_mps.UnsupportedError, match="adapter"):
+        session.run(None, {"x": X}, options)
 
 
 def test_a_subclass_keeps_its_methods(patched):
