@@ -22,7 +22,7 @@ from onnx_mps.importer.preparing import store_densely
 from onnx_mps.importer.ties import restore_ties
 from onnx_mps.importer.unfolding import unfold_parameters
 from onnx_mps.ir import Graph
-from onnx_mps.lowering.module_outputs import name_module_outputs
+from onnx_mps.lowering.module_outputs import module_results
 from onnx_mps.lowering.options import Options
 from onnx_mps.lowering.overrides import RoleName, default_keys, make_buffers, override_roles
 from onnx_mps.nn.building import build_tree
@@ -94,8 +94,7 @@ def read_graph(source: ModelSource, outputs: Sequence[str] | str | None, options
         restore_batch_norms(file, everywhere=bool(options.batch_norms))
     if outputs is not None:
         names = [outputs] if isinstance(outputs, str) else list(outputs)
-        name_module_outputs(file, names, replace(options, trainable=True))
-        cut(file, names)
+        cut(file, names, module_results(file, names, replace(options, trainable=True)))
     return file, import_graph(file, options.float64 == "narrow")
 
 

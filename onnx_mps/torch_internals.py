@@ -38,6 +38,10 @@ is_transform_wrapper: Callable[[Tensor], bool] = _private(
 dispatch_mode_count: Callable[[], int] = _private("torch._C:_len_torch_dispatch_stack", lambda: 1)
 is_jit_tracing: Callable[[], bool] = _private("torch._C:_is_tracing", torch.jit.is_tracing)
 has_global_hooks: Callable[[], object] = _private("torch.nn.modules.module:_has_any_global_hook", lambda: True)
+#: The tables of the hooks that run before and after every module's call.
+global_forward_hooks = [
+    _private(f"torch.nn.modules.module:_global_forward_{kind}", {}) for kind in ("pre_hooks", "hooks")
+]
 
 _has_dual_levels = _private("torch.autograd.forward_ad:_current_level", None) is not None
 _is_any_autocast_enabled = _private(

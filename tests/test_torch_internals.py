@@ -42,6 +42,12 @@ def test_nothing_follows_a_plain_call():
     assert not torch_internals.is_forward_ad_active()
 
 
+def test_global_forward_hooks_are_seen():
+    assert not any(torch_internals.global_forward_hooks)
+    with nn.modules.module.register_module_forward_hook(print):
+        assert any(torch_internals.global_forward_hooks)
+
+
 def test_transforms_are_seen(internals):
     seen = []
     torch.vmap(lambda x: seen.extend([internals.are_transforms_active(), internals.is_transform_wrapper(x)]) or x)(

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from onnx_mps.ir.arrays import to_tensor
+from onnx_mps.torch_internals import pytree
 
 # An axis of a call: the position of the tensor among `Call.tensors`, and the axis of that tensor.
 Axis = tuple[int, int]

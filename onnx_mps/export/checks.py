@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import torch
 from torch import nn
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from onnx_mps.export.refusal import label, refuse_any
 from onnx_mps.export.unwrapping import WEIGHT_HOOKS, is_compiled
 from onnx_mps.nn.block import Block
+from onnx_mps.torch_internals import global_forward_hooks
 
 _STOCK_PACKAGES = ("torch.nn.", "onnx_mps.nn.")
 
@@ -26,7 +26,7 @@ def refuse_missing_values(module: nn.Module) -> None:
 
 
 def _changed_code(root: nn.Module) -> Iterator[str]:
-    if _global_forward_hooks or _global_forward_pre_hooks:
+    if any(global_forward_hooks):
         yield "a forward hook is registered for all modules, and may change their results: remove it before saving"
     for path, module in root.named_modules():
         if is_compiled(module):  # it shows the hooks of the module inside

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from onnx_mps.export.calls import Axis, Call, tensors_in
 from onnx_mps.export.refusal import refusal
@@ -83,11 +83,19 @@ def _declare_outputs(graph: Graph, names: Sequence[str], ranks: Sequence[int | N
 
 
 def _names(tree: Any, stem: str) -> list[str]:
-    """For each tensor, the keys that lead to it: `logits`, `features_0`, or with only numbers, `output_0`."""
+    """Names each tensor by the keys that lead to it: `logits`, `features_0`, or with only numbers, `output_0`."""
     names: list[str] = []
-    for keys, leaf in pytree.tree_leaves_with_path(tree):
-        if isinstance(leaf, Tensor):
-            steps = [str(key).strip(".[]\"'") for key in keys]
-            name = "_".join(steps if steps and not steps[0].isdigit() else [stem, *steps])
-            names.append(unique(name, names.__contains__))
+    for steps in _keys_of_tensors(tree):
+        name = "_".join(steps if steps and not steps[0].isdigit() else [stem, *steps])
+        names.append(unique(name, names.__contains__))
     return names
+
+
+def _keys_of_tensors(tree: Any) -> Iterator[list[str]]:
+    if isinstance(tree, Tensor):
+        yield []
+    elif isinstance(tree, Mapping | tuple | list):
+        children = tree.items() if isinstance(tree, Mapping) else zip(getattr(tree, "_fields", itertools.count()), tree)
+        yield from ([str(key), *steps] for key, child in children for steps in _keys_of_tensors(child))
+    else:  # a class that is registered with pytree, such as a cache
+        yield from ([str(number)] for number in range(len(tensors_in(tree))))

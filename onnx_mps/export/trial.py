@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from onnx import ModelProto, ValueInfoProto
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from onnx_mps.analysis.kinds import HALVES
 from onnx_mps.errors import InputError
@@ -30,6 +29,7 @@ from onnx_mps.ir import Graph
 from onnx_mps.ir.operators import find
 from onnx_mps.nn.calling import Port
 from onnx_mps.nn.made_up.inputs import InputMaker, Style
+from onnx_mps.torch_internals import pytree
 
 # Of an output's norm. A whole model on a GPU, with its shorter products, stays well below it.
 _TOLERANCE = 1e-2

@@ -7,6 +7,7 @@ from difflib import get_close_matches
 
 from onnx import ValueInfoProto
 
+from onnx_mps.analysis.builder import Builder
 from onnx_mps.errors import InputError
 from onnx_mps.importer.files import ModelFile
 from onnx_mps.importer.importer import import_model
@@ -17,8 +18,11 @@ from onnx_mps.ir.facts import unknown_sizes
 from onnx_mps.ir.schemas import type_proto
 
 
-def cut(file: ModelFile, outputs: Sequence[str]) -> None:
-    """Keep what the named values need, and every input, so that the model is called as before."""
+def cut(file: ModelFile, outputs: Sequence[str], second_names: Mapping[str, str]) -> None:
+    """Keep what the named values need, and every input, so that the model is called as before.
+
+    second_names: for an output that is not named after a value, the name of its value.
+    """
     if not outputs:
         raise InputError("`outputs` is empty; name at least one value of the graph.")
     model = import_model(file)
@@ -26,6 +30,9 @@ def cut(file: ModelFile, outputs: Sequence[str]) -> None:
     assert source
     named = (*graph.inputs, *source.stored, *(value for node in graph.nodes for value in node.outputs))
     known = {value.name: value for value in named if value.name}
+    for name, first in second_names.items():
+        known[name] = Builder(graph.nodes).add_named("", "Identity", known[first])
+        known[name].name = name
     values = [_find(name, known, graph) for name in outputs]
     declared = {port.name: port for port in source.outputs}
     source.outputs, source.unread = [declared.get(value.name) or _port(value) for value in values], set()

@@ -8,10 +8,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, TensorProto, helper
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    TensorProto,
+    helper,
+)
+from onnx.defs import onnx_opset_version
 
 from onnx_mps.analysis.inference import infer, settle_carried_ranks
-from onnx_mps.errors import ModelFileError
+from onnx_mps.errors import ModelFileError, UnsupportedError
 from onnx_mps.importer.exporters import ExportRecord, scope_of
 from onnx_mps.importer.files import ModelFile
 from onnx_mps.importer.functions import (
@@ -22,7 +32,6 @@ from onnx_mps.importer.functions import (
     standard_body,
     too_large,
 )
-from onnx_mps.importer.opsets import effective_opset, read_opsets
 from onnx_mps.importer.protos import in_execution_order, origin_of, stored_tensors
 from onnx_mps.importer.scopes import Stack, fill_in_stacks, stack_of
 from onnx_mps.importer.tensors import narrowed, tensor_data
@@ -32,6 +41,7 @@ from onnx_mps.ir.editing import prune
 from onnx_mps.ir.facts import UNKNOWN, Facts, declared_facts, unknown_sizes
 from onnx_mps.ir.model import Model
 from onnx_mps.ir.operators import CUSTOM, find
+from onnx_mps.ir.schemas import find_schema
 from onnx_mps.ir.sources import GraphSource, LeafSource, NodeSource
 
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
@@ -279,3 +289,25 @@ def _body_inputs(node: Node, body: GraphProto) -> list[Facts]:
     batched = int(node.opset < 9)  # Scan then starts with the rows' lengths, and all else has a batch axis
     states = len(passed) - node.attributes.get("num_scan_inputs", 0)
     return [less_axes(facts, batched + (index >= states)) for index, facts in enumerate(passed) if index >= batched]
+
+
+def read_opsets(model: ModelProto) -> dict[str, int]:
+    opsets = {entry.domain.removesuffix("ai.onnx"): entry.version for entry in model.opset_import}
+    if not opsets:
+        # The opsets come after the graph, so they are the first thing that a cut-off download loses.
+        raise ModelFileError(
+            "The model names no opset: it is truncated or was built without one. Download or export it again."
+        )
+    if opsets.get("", 0) > onnx_opset_version():
+        newest = f"opset {opsets['']} is newer than {onnx_opset_version()}, the newest that is known here"
+        raise UnsupportedError([f"{newest}; upgrade onnx and onnx-mps, or export with an older opset"])
+    return {"": onnx_opset_version()} | {domain: min(version, 1 << 30) for domain, version in opsets.items()}
+
+
+def effective_opset(domain: str, op: str, version: int) -> int:
+    """onnxruntime's optimiser writes operators, such as LayerNormalization, under opsets older than they are."""
+    if domain or find_schema(domain, op, version):
+        return version
+    return next(
+        (later for later in range(version, onnx_opset_version() + 1) if find_schema(domain, op, later)), version
+    )

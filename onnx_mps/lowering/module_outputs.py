@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnx import helper
-
 from onnx_mps.analysis.roles import assign_roles
 from onnx_mps.errors import InputError
 from onnx_mps.importer.files import ModelFile
@@ -17,13 +15,13 @@ from onnx_mps.lowering.lower import lower
 from onnx_mps.lowering.options import Options
 
 
-def name_module_outputs(file: ModelFile, names: Sequence[str], options: Options) -> None:
-    """Give each module among `names` a value of that name in the file: its first result. A value's name goes first."""
+def module_results(file: ModelFile, names: Sequence[str], options: Options) -> dict[str, str]:
+    """For each module among `names`, the name of its first result in the file. A value's own name goes first."""
     proto = file.proto.graph
     values = {value.name for value in (*proto.input, *proto.initializer)}
     values.update(name for node in proto.node for name in node.output)
     if values.issuperset(names):
-        return
+        return {}
     graph = import_graph(file, options.float64 == "narrow")
     assign_roles(graph)
     restore_names(graph, file.proto)
@@ -31,6 +29,7 @@ def name_module_outputs(file: ModelFile, names: Sequence[str], options: Options)
     assert tree.root.program
     nodes = tree.root.program.nodes()
     calls = [node.meta for node in nodes if node.op == "call_module" and node.target != program.OWN_LAYER]
+    found = {}
     for name in dict.fromkeys(names):
         if name in values or not isinstance(name, str) or not name or tree.find(name) is None:
             continue
@@ -39,4 +38,5 @@ def name_module_outputs(file: ModelFile, names: Sequence[str], options: Options)
             raise InputError(f"The module {name!r} is called {len(results)} times. Name one of its results: {results}.")
         if not values.intersection(results):
             raise InputError(f"The file has no value that is the result of {name!r}. Name a module inside it.")
-        proto.node.append(helper.make_node("Identity", results, [name]))
+        found[name] = results[0]
+    return found

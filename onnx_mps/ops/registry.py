@@ -8,6 +8,9 @@ Whatever a node has and the signature lacks is refused at load.
 
 from __future__ import annotations
 
+import builtins
+import keyword
+import re
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeVar
 
@@ -40,3 +43,12 @@ def op(name: str, **details: Any) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+def row(name: str, function: Function, *, prefix: str = "", **details: Any) -> Function:
+    """Register a generated function. Assign it to its snake-case name, where pickle looks for it."""
+    identifier = prefix + re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    if keyword.iskeyword(identifier) or hasattr(builtins, identifier):
+        identifier += "_"
+    function.__name__ = function.__qualname__ = identifier
+    return op(name, **details)(function)

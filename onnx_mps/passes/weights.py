@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_mps.ir import Node, Role, Value, constant
+from onnx_mps.ir import Data, Node, Role, Value, constant
 from onnx_mps.passes.editor import Editor
 
 
@@ -64,3 +64,14 @@ def reshaped(editor: Editor, value: Value, shape: tuple[int, ...]) -> Value:
 def lies_along(shape: tuple[int, ...], size: int, axis_from_end: int) -> bool:
     """Whether a tensor of `shape` holds `size` values that broadcast along one axis, counted from the end from 1."""
     return math.prod(shape) == size and (size == 1 or shape[-axis_from_end : len(shape) - axis_from_end + 1] == (size,))
+
+
+def own_weights(node: Node) -> list[Data] | None:
+    """The node's inputs after the first, if they are stored weights that nothing else reads."""
+    found = []
+    for value in node.present_inputs[1:]:
+        data = value.data
+        if data is None or value.is_constant or value.users != {node: 1} or not data.bindings:
+            return None
+        found.append(data)
+    return found

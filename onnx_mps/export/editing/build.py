@@ -30,6 +30,7 @@ from onnx_mps.ir.model import Model
 from onnx_mps.ir.writer import write
 from onnx_mps.lowering.tree import is_under
 from onnx_mps.nn.running import fetch
+from onnx_mps.torch_internals import version_of
 
 
 def build_loaded(request: Request, loaded_at: LoadedFrom, build: Build) -> Piece:
@@ -69,7 +70,7 @@ def _structure(graph: Graph) -> list[object]:
 
 def _has_overwritten_constant(module: nn.Module) -> bool:
     constants = (module._buffers.get(name) for name in module._non_persistent_buffers_set)
-    return any(constant is not None and constant._version for constant in constants)
+    return any(constant is not None and version_of(constant) for constant in constants)
 
 
 def _unedited(request: Request, loaded_at: LoadedFrom, site: CallSite | None) -> Piece:

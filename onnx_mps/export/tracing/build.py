@@ -10,7 +10,6 @@ from typing import Any
 
 from onnx import ModelProto, helper
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from onnx_mps.export.calls import Axis, Call, evaluating, tensors_in
 from onnx_mps.export.grafting import converted, insert, tidy
@@ -27,6 +26,7 @@ from onnx_mps.ir import Graph, Value, constant
 from onnx_mps.ir.editing import replace_uses
 from onnx_mps.ir.model import Model
 from onnx_mps.lowering.tree import join
+from onnx_mps.torch_internals import pytree
 
 
 def build_own(request: Request, build: Build) -> Piece:
@@ -143,13 +143,13 @@ def _is_in_its_slot(each: PartCall, call: Call, own: Call, request: Request) -> 
 def _as_value(argument: Any, formal: Value, path: str) -> Value | None:
     if isinstance(argument, Value) or not formal.users:
         return argument if isinstance(argument, Value) else None
-    if argument is None or not formal.dtype or formal.facts.containers or pytree.tree_any(_is_value, argument):
+    if argument is None or not formal.dtype or formal.facts.containers or _holds_value(argument):
         raise refusal(f"{path!r} must be given a tensor for its input {formal.name!r}")
     return constant(argument, helper.tensor_dtype_to_np_dtype(formal.dtype))
 
 
-def _is_value(leaf: Any) -> bool:
-    return isinstance(leaf, Value)
+def _holds_value(argument: Any) -> bool:
+    return any(isinstance(leaf, Value) for leaf in pytree.tree_leaves(argument))
 
 
 def _named_arguments(module: nn.Module, call: Call) -> dict[str, Any]:

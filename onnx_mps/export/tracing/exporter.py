@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from onnx_mps.export.calls import Axis, Call
 from onnx_mps.export.refusal import brief, label, refusal
@@ -24,6 +23,7 @@ from onnx_mps.ir import Role
 from onnx_mps.ir.editing import prune
 from onnx_mps.ir.model import Model
 from onnx_mps.passes.fold import fold_constants
+from onnx_mps.torch_internals import pytree
 
 HARNESSED = "module"  # the path of the user's module in what is exported
 

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from onnx_mps.export.calls import Call, tensors_in, with_tensors
 from onnx_mps.export.unwrapping import loaded_from, unwrapped
 from onnx_mps.lowering.tree import join
 from onnx_mps.nn.containers import Sequential
 from onnx_mps.nn.layers.read_only import ReadOnlyTensor
+from onnx_mps.torch_internals import pytree, version_of
 
 
 class PartCall(NamedTuple):
@@ -104,7 +104,7 @@ class HostCopy:
 
         given = [tensor.clone() for tensor in call.tensors]
         result = self.call(call.with_tensors(given), answer)
-        return Run(call, result, parts, [position for position, tensor in enumerate(given) if tensor._version])
+        return Run(call, result, parts, [position for position, tensor in enumerate(given) if version_of(tensor)])
 
     def call(self, call: Call, answer: Callable[[_StandIn, Call], Any]) -> Any:
         self.answer = answer

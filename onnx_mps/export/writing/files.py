@@ -43,7 +43,7 @@ def write_model(draft: Draft, path: Path, overwrite: bool = False, check: Callab
     try:
         if draft.size > LARGEST_SINGLE_FILE:
             with _new_file(_free_data_path(path), path, created) as data:
-                draft = Draft(draft.fill(partial(_append, data)), {})
+                draft = Draft(draft.fill(partial(store_beside, data)), {})
         with _new_file(staged, path, created) as file:
             draft.write_to(file)
         if check:
@@ -75,12 +75,13 @@ def _new_file(path: Path, replaced: Path, created: list[Path]) -> Iterator[Binar
         os.fsync(file.fileno())
 
 
-def _append(data: BinaryIO, tensor: TensorProto, payload: np.ndarray) -> None:
-    if payload.size < _SMALLEST_EXTERNAL:
+def store_beside(data: BinaryIO, tensor: TensorProto, payload: np.ndarray) -> None:
+    """Append a tensor's bytes to the open data file of its model. A small tensor holds them itself."""
+    if payload.nbytes < _SMALLEST_EXTERNAL:
         embed(tensor, payload)
         return
     data.write(bytes(-data.tell() % _ALIGNMENT))
     tensor.data_location = TensorProto.EXTERNAL
-    for key, value in (("location", Path(data.name).name), ("offset", data.tell()), ("length", payload.size)):
+    for key, value in (("location", Path(data.name).name), ("offset", data.tell()), ("length", payload.nbytes)):
         tensor.external_data.add(key=key, value=str(value))
     data.write(payload.data)

@@ -13,9 +13,8 @@ from torch import Tensor
 from onnx_mps.ir.operators import Attributes
 from onnx_mps.mps.workarounds.empty import is_empty_on_mps, unless_empty
 from onnx_mps.mps.workarounds.reductions import along_axis
-from onnx_mps.ops.helpers.rows import row
 from onnx_mps.ops.helpers.widening import widen
-from onnx_mps.ops.registry import op
+from onnx_mps.ops.registry import op, row
 from onnx_mps.ops.standard.binary import where
 from onnx_mps.ops.standard.shape import flatten
 

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from onnx_mps.mps.workarounds.empty import is_empty_on_mps
 from onnx_mps.mps.workarounds.unsigned import SIGNED, from_bits, to_bits, to_ordered
-from onnx_mps.ops.helpers.rows import row
 from onnx_mps.ops.helpers.scalars import as_tensors, fit, tensor_among
-from onnx_mps.ops.registry import Operand, op
+from onnx_mps.ops.registry import Operand, op, row
 
 Binary = Callable[[Operand, Operand], Tensor]
 

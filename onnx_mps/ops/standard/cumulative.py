@@ -9,9 +9,8 @@ from torch import Tensor
 
 from onnx_mps.mps.workarounds.reductions import along_axis
 from onnx_mps.mps.workarounds.unsigned import on_bits
-from onnx_mps.ops.helpers.rows import row
 from onnx_mps.ops.helpers.widening import widen
-from onnx_mps.ops.registry import Int, op
+from onnx_mps.ops.registry import Int, op, row
 from onnx_mps.ops.standard.movement import filled_like, flip
 
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from onnx_mps.mps.workarounds.unsigned import from_ordered, to_ordered
-from onnx_mps.ops.helpers.rows import row
-from onnx_mps.ops.registry import Int, op
+from onnx_mps.ops.registry import Int, op, row
 from onnx_mps.ops.standard.gather import gather
 from onnx_mps.ops.standard.movement import flip
 

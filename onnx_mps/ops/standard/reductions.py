@@ -12,9 +12,8 @@ from onnx_mps.mps.workarounds.empty import is_empty_on_mps
 from onnx_mps.mps.workarounds.integers import integer_square_root
 from onnx_mps.mps.workarounds.reductions import as_rows, reduced_shape, row_products
 from onnx_mps.mps.workarounds.unsigned import from_ordered, on_bits, to_ordered
-from onnx_mps.ops.helpers.rows import row
 from onnx_mps.ops.helpers.widening import widen, widest_float
-from onnx_mps.ops.registry import Ints
+from onnx_mps.ops.registry import Ints, row
 from onnx_mps.ops.standard.arithmetic import div
 from onnx_mps.ops.standard.binary import mul
 from onnx_mps.ops.standard.shape import sorted_axes

@@ -11,8 +11,7 @@ from torch import Tensor
 from onnx_mps.mps.workarounds.empty import unless_empty
 from onnx_mps.mps.workarounds.unsigned import on_bits, to_bits
 from onnx_mps.ops.helpers.narrow_floats import decode_if_coded
-from onnx_mps.ops.helpers.rows import row
-from onnx_mps.ops.registry import op
+from onnx_mps.ops.registry import op, row
 
 
 def absolute(x: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from torch import Tensor
 from onnx_mps.ir import Data, Graph, Node, Value
 from onnx_mps.ops.standard.normalization import EPSILON
 from onnx_mps.passes.editor import Editor, rewrite
-from onnx_mps.passes.frozen.ownership import own_weights
+from onnx_mps.passes.weights import own_weights
 
 
 def fold_batch_norms(graph: Graph) -> None:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
+import torch
 
 from onnx_mps.analysis.kinds import ELEMENTWISE, VIEWS
-from onnx_mps.ir import Graph, Node, Value, constant
+from onnx_mps.ir import Data, Graph, Node, Value, constant
+from onnx_mps.ops.helpers.quantized_weights import WeightFormat
 from onnx_mps.passes.editor import Editor, rewrite
-from onnx_mps.passes.frozen.ownership import own_weights
-from onnx_mps.passes.frozen.quantized_packing import quantized_form, stack_quantized
-from onnx_mps.passes.frozen.stacking import stacked
+from onnx_mps.passes.weights import own_weights
+
+_CODES, _BIAS, _GROUPS = 1, 4, 7  # positions among the inputs of a quantised layer
 
 _LINEAR, _QUANTIZED_LINEAR = "onnx_mps.Linear", "onnx_mps.QuantizedLinear"
 _ATTENTION = {
@@ -53,7 +58,7 @@ def pack_projections(graph: Graph, choose: Callable[[Node, list[Node]], tuple[st
 def _form(node: Node) -> Hashable:
     """Layers of equal forms can be packed. None for any other node."""
     if node.kind == _QUANTIZED_LINEAR:
-        return quantized_form(node)
+        return _quantized_form(node)
     if node.kind != _LINEAR or not own_weights(node):
         return None
     return tuple((value.dtype, (value.shape or ())[1:]) for value in node.present_inputs[1:])
@@ -91,11 +96,11 @@ def _is_projected(value: Value) -> bool:
 def _pack(group: list[Node], name: str, editor: Editor) -> list[Value]:
     first = group[0]
     if first.kind == _QUANTIZED_LINEAR:
-        weights, attributes = stack_quantized(group)
+        weights, attributes = _stack_quantized(group)
         sizes = [node.attributes["format"].layer_shape[0] for node in group]
     else:
         columns = zip(*([value.data for value in node.present_inputs[1:] if value.data] for node in group))
-        weights, attributes = [Value("", data=stacked(parts)) for parts in columns], {}
+        weights, attributes = [Value("", data=_stacked(parts)) for parts in columns], {}
         sizes = [(node.present_inputs[1].shape or ())[0] for node in group]
     joint = editor.add(first.kind, first.inputs[0], *weights, **attributes)
     assert joint.producer
@@ -105,3 +110,67 @@ def _pack(group: list[Node], name: str, editor: Editor) -> list[Value]:
     for part, node in zip(parts, group):
         part.facts = node.output.facts
     return parts
+
+
+def _quantized_form(node: Node) -> Hashable:
+    """Layers of equal forms can be stacked. None for one whose codes are shared, or do not part at its features."""
+    format: WeightFormat = node.attributes["format"]
+    feature_axis = int(format.transposed)
+    has_rows = format.scheme == "nbits" or (
+        format.is_bytes and (format.axis == feature_axis or _is_lone(node.inputs[2]))
+    )
+    own = [value for value in (node.input(_CODES), node.input(_BIAS)) if value]
+    if not has_rows or node.input(_GROUPS) or any(value.users != {node: 1} or value.is_constant for value in own):
+        return None
+    if not all(value.data and (value.data.bindings or value.is_constant) for value in node.present_inputs[1:]):
+        return None
+    if any(value.is_constant and not _is_lone(value) for value in node.present_inputs[1:]):
+        return None
+    tensors = tuple(value and (value.dtype, value.is_constant, (value.shape or ())[1:]) for value in node.inputs[2:])
+    settings = tuple(sorted((name, value) for name, value in node.attributes.items() if name != "format"))
+    layout = format._replace(shape=format.layer_shape[1:], axis=0, transposed=False)
+    return layout, node.present_inputs[_CODES].rank, tensors, settings
+
+
+def _stack_quantized(group: list[Node]) -> tuple[list[Value | None], dict[str, Any]]:
+    """The joint layer's inputs after the first, and its attributes."""
+    formats: list[WeightFormat] = [node.attributes["format"] for node in group]
+    features = [format.layer_shape[0] for format in formats]
+    codes = [_by_rows(node.present_inputs[_CODES], format) for node, format in zip(group, formats)]
+    others = [_joined(parts, features) for parts in zip(*(node.inputs[2:] for node in group))]
+    joint = formats[0]._replace(shape=(sum(features), formats[0].layer_shape[1]), axis=0, transposed=False)
+    return [Value("", data=_stacked(codes)), *others], group[0].attributes | {"format": joint}
+
+
+def _is_lone(value: Value | None) -> bool:
+    return bool(value and value.data and value.data.size == 1)
+
+
+def _by_rows(codes: Value, format: WeightFormat) -> Data:
+    assert codes.data
+    return codes.data.laid_out(format.layer_shape, transposed=True) if format.transposed else codes.data
+
+
+def _joined(parts: tuple[Value | None, ...], features: list[int]) -> Value | None:
+    """A lone scale or zero point is repeated for each of its layer's features."""
+    data = [part.data for part in parts if part and part.data]
+    if not data or not all(map(_is_lone, parts)):
+        return Value("", data=_stacked(data)) if data else None
+    return constant(np.concatenate([np.repeat(each.array.ravel(), count) for each, count in zip(data, features)]))
+
+
+def _stacked(parts: Sequence[Data]) -> Data:
+    """Joined along the first axis. Each binding says which rows are its tensor's."""
+    bounds = [0, *accumulate(part.shape[0] for part in parts)]
+    return replace(
+        parts[0],
+        shape=(bounds[-1], *parts[0].shape[1:]),
+        read=lambda: torch.cat([part.read() for part in parts]),
+        name="",
+        bindings=tuple(
+            binding._replace(rows=rows) for part, rows in zip(parts, pairwise(bounds)) for binding in part.bindings
+        ),
+        read_transposed=None,
+        known_array=None,
+        overwrites={site: array for part in parts for site, array in part.overwrites.items()},
+    )

@@ -25,10 +25,11 @@ from onnx_mps.passes.quantized.building import (
     add_embedding,
     add_linear,
     bias_inputs,
+    name_after_float_model,
+    place_rounding,
     replace_by_layer,
 )
 from onnx_mps.passes.quantized.forms import ATTENTION, PRODUCTS, Codes, FloatForm, float_form
-from onnx_mps.passes.quantized.naming import name_after_float_model, place_rounding
 from onnx_mps.passes.quantized.weights import (
     QuantizedWeight,
     dequantized_weight,

@@ -15,13 +15,11 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from onnx_mps.analysis.kinds import FLOATS
 from onnx_mps.export import Draft
+from onnx_mps.export.writing.files import store_beside
 from onnx_mps.importer.files import ModelFile, ModelSource, open_model
 from onnx_mps.importer.protos import stored_tensors
 from onnx_mps.importer.tensors import tensor_bytes
 from onnx_mps.integrations.onnxruntime.real import RealSession
-
-_SMALLEST_EXTERNAL = 1024  # bytes; shape inference must be able to read the small tensors
-_ALIGNMENT = 4096  # so that onnxruntime can map the tensors into memory
 
 
 def draft_of_file(source: ModelSource) -> Draft:
@@ -49,15 +47,8 @@ class WeightStore:
 
     def put(self, tensor: TensorProto, payload: np.ndarray) -> None:
         """Give a tensor without data these bytes."""
-        if payload.nbytes < _SMALLEST_EXTERNAL:
-            tensor.raw_data = payload.tobytes()
-            return
         with (self.folder / "weights").open("ab") as data:
-            data.write(bytes(-data.tell() % _ALIGNMENT))
-            tensor.data_location = TensorProto.EXTERNAL
-            for key, value in (("location", "weights"), ("offset", data.tell()), ("length", payload.nbytes)):
-                tensor.external_data.add(key=key, value=str(value))
-            data.write(payload.data)
+            store_beside(data, tensor, payload)
 
     def embed(self, model: ModelProto) -> None:
         """Make the model whole."""
