@@ -23,7 +23,7 @@ class Call(NamedTuple):
 
     @classmethod
     def of(cls, inputs: Any) -> Call:
-        """From `example_inputs`: one tensor, the arguments in order, or a dict of them by name."""
+        """The call that `example_inputs` stands for: one tensor, the arguments in order, or a dict of them by name."""
         if isinstance(inputs, Mapping):
             call = cls((), dict(inputs))
         else:
@@ -38,7 +38,10 @@ class Call(NamedTuple):
         return with_tensors(self, tensors)
 
     def resized(self, axes: Collection[Axis], size: int) -> Call:
-        """The axes are cut short, or filled up with their own entries again, so that indices stay valid."""
+        """The same call with these axes at another size.
+
+        The axes are cut short, or filled up with their own entries again, so that indices stay valid.
+        """
         tensors = self.tensors
         for position, axis in axes:
             tensor = tensors[position]
@@ -46,7 +49,10 @@ class Call(NamedTuple):
         return self.with_tensors(tensors)
 
     def moved_to(self, module: nn.Module) -> Call:
-        """On the module's device. After `.half()` it gets that type too, unless the call shows that it mixes types."""
+        """The same call on the module's device.
+
+        After `.half()` it gets that type too, unless the call shows that it mixes types.
+        """
         stored, tensors = [*module.parameters(), *module.buffers()], self.tensors
         device = next((tensor.device for tensor in stored if not tensor.is_cpu), None) or ("cpu" if stored else None)
         dtype = next((weight.dtype for weight in module.parameters() if weight.is_floating_point()), torch.float32)
@@ -57,7 +63,7 @@ class Call(NamedTuple):
         )
 
     def run(self, module: nn.Module) -> Any:
-        """On copies of the tensors, since the module may work in place."""
+        """Call the module on copies of the tensors, since it may work in place."""
         args, kwargs = self.with_tensors(tensor.clone() for tensor in self.tensors)
         return module(*args, **kwargs)
 
@@ -73,7 +79,7 @@ def with_tensors(tree: Any, tensors: Iterable[Any]) -> Any:
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """In eval mode and without gradients, so that a run leaves no trace in the module."""
+    """Put the module in eval mode and turn gradients off, so that a run leaves no trace in it."""
     modes = {inner: inner.training for inner in module.modules()}
     try:
         for inner in modes:

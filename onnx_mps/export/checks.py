@@ -41,7 +41,7 @@ def _changed_code(root: nn.Module) -> Iterator[str]:
 
 
 def _patched_classes(root: nn.Module) -> Iterator[str]:
-    """A method of torch's or our own classes that was defined elsewhere has been patched."""
+    """The methods of torch's and our own classes that something else has replaced."""
     kinds = dict.fromkeys(kind for module in root.modules() for kind in type(module).__mro__)
     for kind in (kind for kind in kinds if kind.__module__.startswith(_STOCK_PACKAGES)):
         for name in sorted(vars(kind).keys() & {"forward", "_conv_forward"}):
@@ -51,7 +51,10 @@ def _patched_classes(root: nn.Module) -> Iterator[str]:
 
 
 def _diverged(module: nn.Module) -> Iterator[str]:
-    """Only what training changes is looked at. A buffer that is a mask may well hold infinities."""
+    """The weights and statistics that hold NaN or infinity.
+
+    Only what training changes is looked at. A buffer that is a mask may well hold infinities.
+    """
     statistics = [(path, x) for path, x in module.named_buffers() if path.rpartition(".")[2].startswith("running_")]
     for path, weight in (*module.named_parameters(), *statistics):
         if weight.is_floating_point() and weight.layout == torch.strided and not weight.isfinite().all():

@@ -28,12 +28,12 @@ def scopes_of(graph: Graph, outer: ChainMap[str, Value] | None = None) -> Iterat
 
 
 def add_node(graph: Graph, name: str, op: str, *inputs: Value | None, **attributes: Any) -> Value:
-    """A standard node of the newest opset, at the graph's end until `sort_nodes` gives it its place."""
+    """Add a named standard node at the graph's end, where it stays until `sort_nodes` gives it its place."""
     return Builder(graph.nodes).add_named(name, op, *inputs, **attributes)
 
 
 def reads(node: Node) -> list[Value]:
-    """Its inputs, and what its subgraphs read."""
+    """The node's inputs, and the values that its subgraphs read."""
     inner = [value for graph in node.subgraphs.values() for each in graph.nodes for value in reads(each)]
     return node.present_inputs + inner + [value for graph in node.subgraphs.values() for value in graph.outputs]
 
@@ -107,7 +107,7 @@ def insert(graph: Graph, piece: Graph, arguments: Sequence[Value | None], name: 
 
 
 def converted(graph: Graph, value: Value, dtype: int | None, name: str) -> Value:
-    """A module takes another width of the same kind of number where a graph does not."""
+    """The value, cast to `dtype` if that is another width of its kind. A module takes either, a graph does not."""
     if None in (dtype, value.dtype) or dtype == value.dtype or (dtype in _FLOATS) != (value.dtype in _FLOATS):
         return value
     return add_node(graph, name, "Cast", value, to=dtype)

@@ -23,7 +23,7 @@ _SCOPES, _CLASSES = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarch
 
 
 def node_name(stack: Stack, last: str) -> str:
-    """The inverse of `stack_of_name`."""
+    """The name that PyTorch's exporter gives a node in this call stack. It undoes `stack_of_name`."""
     steps: list[str] = []
     for outer, path in zip(("", *stack), stack):
         step = path.removeprefix(f"{outer}.") if outer else path
@@ -56,14 +56,14 @@ def adopt(graph: Graph, path: str) -> None:
 
 
 def lift(graph: Graph, path: str) -> None:
-    """Make the module at `path` the root."""
+    """Rename the graph's nodes and weights, so that the module at `path` is the root."""
     _restack(graph, lambda stack: _below(stack, path) or (), lambda classes, count: classes[len(classes) - count :])
     for leaf in graph.leaves():
         leaf.name = leaf.name.removeprefix(f"{path}.")
 
 
 def lower_under(graph: Graph, stack: Stack) -> None:
-    """Make the root the module at the end of `stack`."""
+    """Rename the graph's nodes and weights, so that the root is the module at the end of `stack`."""
     path = stack[-1]
     if not any(_stack(node) is not None for node in graph.walk()):
         for node in graph.walk():
@@ -80,7 +80,10 @@ def lower_under(graph: Graph, stack: Stack) -> None:
 
 
 def _own_sizes(value: Value, path: str) -> None:
-    """The sizes that a part declares hold only among its own values, and only for its declared inputs."""
+    """Keep the sizes that a part declares for a value from being taken for those of the graph around it.
+
+    The sizes that a part declares hold only among its own values, and only for its declared inputs.
+    """
     if value.declared:
         declared, value.declared = value.declared, ValueInfoProto()
         value.declared.CopyFrom(declared)
@@ -95,7 +98,10 @@ def _below(stack: Stack | None, path: str) -> Stack | None:
 
 
 def _restack(graph: Graph, move: Callable[[Stack], Stack], fit: Callable[[list[str], int], list[str]]) -> None:
-    """`fit` makes a list of class names, from the root's on, as long as the new stack with its root."""
+    """Move every node to another call stack.
+
+    `fit` makes a list of class names, from the root's on, as long as the new stack with its root.
+    """
     for node in graph.walk():
         moved = _moved(_placed(node), move, fit)
         _rename(node, moved.name)

@@ -40,8 +40,9 @@ class Slot:
 
 @dataclass(frozen=True)
 class Request:
-    """path: the module's place in what is being saved, for messages.
+    """A module whose graph is wanted, with what is known of its place.
 
+    path: the module's place in what is being saved, for messages.
     slot: set for every module inside a loaded model.
     replaces: with False, modules that were replaced are taken for the file's.
     """
@@ -84,7 +85,7 @@ def absorb(model: Model, piece: Model) -> None:
 
 
 class SharedWeights:
-    """A module that is called several times gives a piece for each call, and they must all read one set of weights."""
+    """Lets the pieces for several calls of one module read one set of weights."""
 
     def __init__(self) -> None:
         self._leaves: dict[tuple[nn.Module, str, int], Value] = {}
@@ -101,6 +102,9 @@ class SharedWeights:
 
 
 def halves_to_widen(types: Iterable[int | None]) -> list[torch.dtype]:
-    """After `.half()` a module is still saved in its file's types, and so are its new layers."""
+    """The half-precision types that the file does not use, and that are saved as float32.
+
+    After `.half()` a module is still saved in its file's types, and so are its new layers.
+    """
     in_file = {TORCH_TYPES.get(code or 0) for code in types}
     return [dtype for dtype in (torch.float16, torch.bfloat16) if dtype not in in_file]

@@ -46,7 +46,10 @@ def fixed_axes(part: nn.Module, call: Call, graph: Graph, path: str) -> Iterator
 
 
 def declare_ports(graph: Graph, arguments: dict[str, Any], result: Any, size_names: Mapping[object, str]) -> None:
-    """For a user's module. An open axis takes the name that a loaded model has for it, or else a name of its own."""
+    """Name and declare the inputs and outputs of a user's module.
+
+    An open axis takes the name that a loaded model has for it, or else a name of its own.
+    """
     sizes_by_name: dict[str, int] = {}
     for value, name, tensor in zip(graph.inputs, _names(arguments, "input"), tensors_in(arguments)):
         fixed, sizes = fixed_sizes(value), list[Size]()
@@ -59,7 +62,7 @@ def declare_ports(graph: Graph, arguments: dict[str, Any], result: Any, size_nam
 
 
 def declare_block_inputs(graph: Graph, names: Mapping[Symbol, str]) -> None:
-    """They have the sizes that they had in the block's model. Those that were one there share a name."""
+    """Declare a block's inputs with the sizes that they had in its model. Equal sizes share a name."""
     names = dict(names)
     for value in graph.inputs:
         for size in value.shape or ():

@@ -27,7 +27,7 @@ def label(path: str) -> str:
 
 
 def brief(error: BaseException) -> str:
-    """Its class and its first line."""
+    """The error's class and the first line of its message."""
     return printable(f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}")
 
 

@@ -80,7 +80,10 @@ def declare(name: str, dtype: int | None, sizes: Sequence[Size] | None) -> Value
 
 
 def inferred_sizes(value: Value, names: Mapping[Symbol, str], rank: int | None) -> list[Size] | None:
-    """`rank` is that of an example, for a value whose rank cannot be inferred."""
+    """The sizes to declare for a value.
+
+    `rank` is that of an example, for a value whose rank cannot be inferred.
+    """
     if value.shape is None:
         return None if rank is None else [None] * rank
     return [size if isinstance(size, int) else names.get(size) for size in value.shape]

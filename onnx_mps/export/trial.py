@@ -163,7 +163,7 @@ def _is_reproducible(module: nn.Module, skeleton: ModelProto) -> bool:
 
 
 def _compare_fixed_sizes(skeleton: ModelProto, expected: list[Tensor], found: list[np.ndarray]) -> None:
-    """An open size may follow from values, as the number of boxes does."""
+    """Refuse a result whose fixed axes differ from the module's. Open ones may follow from values."""
     for info, ours, theirs in zip(skeleton.graph.output, expected, found):
         sizes = zip(dimensions(info), ours.shape, theirs.shape)
         if any(declared.dim_value > 0 and first != second for declared, first, second in sizes):

@@ -65,7 +65,10 @@ def own_weights(module: Any) -> dict[str, Tensor]:
 
 
 def _derived_weights(module: Any) -> Iterator[tuple[str, Tensor, tuple[str, ...]]]:
-    """Computed afresh, since what a hook left is from before the last step. The parts are what it is stored as."""
+    """Each weight that a hook or parametrization computes, with its name and those of its stored parts.
+
+    It is computed afresh, since what a hook left is from before the last step.
+    """
     for hook in module._forward_pre_hooks.values():
         if isinstance(hook, BasePruningMethod):
             yield hook._tensor_name, hook.apply_mask(module), ("orig", "mask")

@@ -19,7 +19,7 @@ def onnx_type_of(array: np.ndarray) -> int:
 
 
 def to_tensor(array: np.ndarray) -> Tensor:
-    """A copy, so that the tensor neither aliases nor inherits the odd strides of the array."""
+    """A tensor with a copy of the array's elements, which shares neither its memory nor its strides."""
     onnx_type = onnx_type_of(array)
     if onnx_type in CODED_FLOATS:
         array = array.view(np.uint8)
@@ -31,7 +31,10 @@ def to_tensor(array: np.ndarray) -> Tensor:
 
 
 def to_array(tensor: Tensor, onnx_type: int | None = None) -> np.ndarray:
-    """`onnx_type` tells what the bytes of a narrow type mean; other tensors keep their own dtype."""
+    """The tensor as an array of its ONNX type.
+
+    `onnx_type` tells what the bytes of a narrow type mean; other tensors keep their own dtype.
+    """
     tensor = tensor.detach().cpu().contiguous()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16))
@@ -43,7 +46,7 @@ def to_array(tensor: Tensor, onnx_type: int | None = None) -> np.ndarray:
 
 
 def to_numpy(value: Any, onnx_type: int | None = None) -> Any:
-    """Any ONNX value: sequences stay lists; strings, maps and empty optionals are already plain."""
+    """Any ONNX value in NumPy's form. Sequences stay lists; strings, maps and empty optionals pass as they are."""
     if isinstance(value, list):
         return [to_numpy(item, onnx_type) for item in value]
     if not isinstance(value, Tensor):

@@ -50,7 +50,9 @@ class Binding(NamedTuple):
 
 @dataclass(eq=False)
 class Data:
-    """Weights are read only when their layer is built, and never kept here, so each is in memory once.
+    """A tensor that is known at load, with a way to read it.
+
+    Weights are read only when their layer is built, and never kept here, so each is in memory once.
 
     name: the best name that the exporter left.
     read, read_transposed: give a new CPU tensor on each call.

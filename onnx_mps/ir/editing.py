@@ -40,7 +40,7 @@ def set_inputs(node: Node, inputs: Sequence[Value | None]) -> None:
 
 
 def set_outputs(graph: Graph, outputs: Sequence[Value]) -> None:
-    """Also drops what the new outputs do not need."""
+    """Give the graph other outputs, and drop the nodes that those do not need."""
     previous, graph.outputs = graph.outputs, list(outputs)
     graph.declared_shapes = [[] for _ in outputs]
     for value in outputs:
@@ -50,7 +50,7 @@ def set_outputs(graph: Graph, outputs: Sequence[Value]) -> None:
 
 
 def replace_uses(old: Value, new: Value) -> None:
-    """The producer of `old` stays until `remove_if_unused`."""
+    """Make every reader of `old` read `new`. The producer of `old` stays until `remove_if_unused`."""
     for user, count in old.users.items():
         values: list[Any] = user.inputs if isinstance(user, Node) else user.outputs
         values[:] = [new if value is old else value for value in values]

@@ -86,7 +86,9 @@ class Value:
 
 
 class Node:
-    """Attributes are numbers, strings, tuples of them, `Data` for tensors, or a TypeProto.
+    """One application of an operator.
+
+    Attributes are numbers, strings, tuples of them, `Data` for tensors, or a TypeProto.
 
     origins: the file's nodes that this one stands for, the one that gives its result first.
     scope: the dotted path of the module that the exporter says it came from. Names are made from it.
@@ -153,7 +155,10 @@ class Node:
         return self.inputs[index] if index < len(self.inputs) else None
 
     def argument(self, name: str, index: int, default: Any = None) -> Any:
-        """What is an attribute in old opsets and input `index` in new ones; `COMPUTED` unless it is constant."""
+        """A setting that old opsets give as an attribute, and new ones as input `index`.
+
+        An input that is not constant gives `COMPUTED`.
+        """
         value = self.input(index)
         if value is None:
             return self.attributes.get(name, default)
@@ -161,7 +166,7 @@ class Node:
 
 
 class Graph:
-    """Nodes are in execution order. A subgraph reads outer values directly."""
+    """A list of nodes in execution order, with inputs and outputs. A subgraph reads outer values directly."""
 
     __slots__ = ("declared_shapes", "inputs", "nodes", "outputs", "source")
 

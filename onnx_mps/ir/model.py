@@ -11,8 +11,9 @@ from onnx_mps.ir.graph import Graph, Value
 
 @dataclass
 class Model:
-    """header: gives the producer, doc string and metadata. Its graph and functions are not read.
+    """A graph, with all else that its file holds.
 
+    header: gives the producer, doc string and metadata. Its graph and functions are not read.
     opsets: the version of each domain. The writer converts nodes of other versions.
     functions: those that the graph's nodes call.
     stored: every tensor of the file as a leaf, by site, those in functions and attributes included.

@@ -24,7 +24,10 @@ def is_folded_result(name: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def dotted_path(slashed: str) -> str:
-    """`/layer1/layer1.0/conv1` is `layer1.0.conv1`: the TorchScript exporter repeats a container's name."""
+    """The module path that a node's name stands for.
+
+    `/layer1/layer1.0/conv1` is `layer1.0.conv1`: the TorchScript exporter repeats a container's name.
+    """
     steps: list[str] = []
     for step in slashed.split("/"):
         if steps and step.startswith(steps[-1] + "."):

@@ -178,7 +178,7 @@ def add(operator: Operator) -> None:
 
 
 def find(domain: str, name: str, version: int) -> Operator | None:
-    """The meaning that holds at `version`."""
+    """The operator as it is defined at `version` of its domain, or None."""
     meanings = _TABLE.get((domain, name), {})
     for since in sorted(meanings, reverse=True):
         if since <= version:
@@ -187,6 +187,6 @@ def find(domain: str, name: str, version: int) -> Operator | None:
 
 
 def operators() -> list[Operator]:
-    """The built-in ones."""
+    """All built-in operators."""
     built_in = [meanings for (domain, _), meanings in sorted(_TABLE.items()) if not domain.startswith(CUSTOM)]
     return [meanings[since] for meanings in built_in for since in sorted(meanings)]

@@ -65,7 +65,7 @@ def is_transposed_copy(name: str) -> bool:
 
 
 def float_node_name(name: str) -> str:
-    """`/fc/MatMul_quant` was `/fc/MatMul`."""
+    """What a quantised node was called in the float model: `/fc/MatMul_quant` was `/fc/MatMul`."""
     return _NODE_SUFFIX.sub("", name)
 
 
@@ -77,7 +77,10 @@ def code_range(onnx_type: int) -> tuple[int, int]:
 
 
 def float_names(names: Iterable[str]) -> dict[str, str]:
-    """A head that was tied to an embedding is stored as a transposed copy. That gets no name, since it has none."""
+    """The name that each tensor had in the float model.
+
+    A head that was tied to an embedding is stored as a transposed copy. That gets no name, since it has none.
+    """
     found = {name: float_name(name) for name in names}
     counts = Counter(found.values())
     return {name: "" if counts[old] > 1 and is_transposed_copy(name) else old for name, old in found.items()}

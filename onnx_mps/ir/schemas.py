@@ -20,7 +20,7 @@ def find_schema(domain: str, op: str, opset: int) -> onnx.defs.OpSchema | None:
 
 
 def node_proto(node: Node, schema: onnx.defs.OpSchema) -> NodeProto:
-    """Its inputs are named x0, x1, ... and its outputs y0, y1, ..."""
+    """The node as a proto, with inputs named x0, x1, ... and outputs y0, y1, ..."""
     inputs = ["" if value is None else f"x{index}" for index, value in enumerate(node.inputs)]
     proto = helper.make_node(node.op, inputs, [f"y{index}" for index in range(len(node.outputs))], domain=schema.domain)
     proto.attribute.extend(attribute_proto(node, name, schema) for name in node.attributes)

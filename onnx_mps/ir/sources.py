@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 
 
 class LeafSource(NamedTuple):
-    """data: the contents as they were read. The leaf is unchanged while it holds this very object.
+    """How the file stored a leaf.
 
+    data: the contents as they were read. The leaf is unchanged while it holds this very object.
     tensor: None for a Constant node that spells out numbers or strings.
     constant: the Constant node that holds it; None for an initializer.
     """
@@ -29,8 +30,9 @@ class LeafSource(NamedTuple):
 
 
 class NodeSource(NamedTuple):
-    """opset: the version that the file imports.
+    """How the file spelt a node.
 
+    opset: the version that the file imports.
     attributes: each as it was read, with its proto, which is written again while the node holds that very value.
     """
 
@@ -41,8 +43,9 @@ class NodeSource(NamedTuple):
 
 @dataclass
 class GraphSource:
-    """proto: gives the graph's name, doc string and metadata, and the order of what it holds.
+    """How the file spelt a graph.
 
+    proto: gives the graph's name, doc string and metadata, and the order of what it holds.
     listed: what the file lists as inputs, which may include initializers.
     stored: the leaves that this graph defines. unread: those that nothing read, which are kept all the same.
     outputs: the name and type of each output, whichever value comes to give it.

@@ -24,14 +24,17 @@ _FIRST_IR_WITH_UNLISTED_INITIALIZERS = 4
 
 
 class Written(NamedTuple):
-    """pending: the tensors of `proto` that lack their bytes, each with its leaf. No weight has been read yet."""
+    """A model as a proto that still lacks its big tensors.
+
+    pending: the tensors of `proto` that lack their bytes, each with its leaf. No weight has been read yet.
+    """
 
     proto: ModelProto
     pending: list[tuple[TensorProto, Value]]
 
 
 def write(model: Model) -> Written:
-    """Nodes of other opsets are converted first, which edits the graph."""
+    """The model as a proto. Nodes of other opsets are converted first, which edits the graph."""
     settle_opset(model)
     proto, writer = ModelProto(), _Writer(model)
     _copy_fields(model.header, proto, but=("graph", "functions"))
@@ -108,7 +111,7 @@ class _Writer:
     def _name_values(
         self, graph: Graph, source: GraphSource, leaves: list[Value], results: list[Value], taken: ChainMap[str, Value]
     ) -> list[ValueInfoProto]:
-        """Inputs and outputs have the first claim on their names. Returns the outputs as they are declared."""
+        """Name the graph's values, inputs and outputs first. Gives the outputs as they are declared."""
         for value in graph.inputs:
             self._claim(value, value.name, taken)
         ports, local = [], set(results)
@@ -156,7 +159,7 @@ class _Writer:
         proto: GraphProto,
         visible: ChainMap[str, Value],
     ) -> None:
-        """Constant nodes, which are leaves in the IR, go back between the others where the file had them."""
+        """Write the nodes. Constant nodes, which are leaves here, go back where the file had them."""
         in_file = list(source.proto.node)
         position = {id(node): index for index, node in enumerate(in_file)}
         waiting = {leaf: position.get(id(leaf.source.constant), -1) for leaf in constants if leaf.source}
@@ -178,7 +181,10 @@ class _Writer:
         flush(reversed(queue))
 
     def _node(self, node: Node, proto: NodeProto, visible: ChainMap[str, Value]) -> None:
-        """A node that a pass added takes the name and metadata of its origin, which place it in the same module."""
+        """Write one node.
+
+        A node that a pass added takes the name and metadata of its origin, which place it in the same module.
+        """
         like = node.source.proto if node.source else self.by_origin.get(node.origins[0]) if node.origins else None
         like, domain = like or NodeProto(), node.domain.removeprefix(CUSTOM)
         is_same_operator = (like.op_type, like.domain.removesuffix("ai.onnx")) == (node.op, domain)
@@ -242,7 +248,7 @@ class _Writer:
 
 
 def _is_named(node: Node, index: int) -> bool:
-    """False for an optional output that the file leaves out."""
+    """Whether the node's output needs a name. An optional one that the file leaves out does not."""
     in_file = node.source.proto.output[index : index + 1] if node.source else []
     return bool(node.outputs[index].name or node.outputs[index].users or all(in_file))
 

@@ -1,1 +1,1 @@
-"""Graph to graph, one pass a file. `pipeline` gives their order."""
+"""Rewrites of a graph. `pipeline` gives their order."""

@@ -1,4 +1,4 @@
-"""Has the GroupQueryAttention layers of a decoder work out their positions, mask and rotation once, not once each."""
+"""Lets the GroupQueryAttention layers of a decoder share their work on positions, mask and rotation."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _DECIDING_ATTRIBUTES = ("causal", "do_rotary", "local_window_size", "sliding_win
 
 
 def share_cache_layouts(graph: Graph) -> None:
-    """The first such layer returns its layout, and the others take it as a last input."""
+    """Make the first such layer return its layout, and the others take it as a last input."""
     layouts: dict[tuple[object, ...], Value] = {}
     for node in graph.nodes:
         for subgraph in node.subgraphs.values():

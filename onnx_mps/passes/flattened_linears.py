@@ -1,4 +1,4 @@
-"""A Linear between two Reshapes that only join and part its leading axes, as GPT-2's `Conv1D` is, needs neither.
+"""Drops the two Reshapes around a Linear that only join and part its leading axes, as GPT-2's `Conv1D` has.
 
 Its hooks and adapters then see the original's tensors.
 """

@@ -29,7 +29,7 @@ def _matmul(node: Node, editor: Editor) -> None:
 
 
 def _is_bare_parameter(weight: Value) -> bool:
-    """As in `x @ self.projection`, which keeps its name and its layout."""
+    """Whether the weight is no layer's, as in `x @ self.projection`, and so keeps its name and layout."""
     data = weight.data
     if data is None or not data.provenance.is_module_state or data.name != weight.name:
         return False
@@ -125,7 +125,7 @@ def _prelu(node: Node, editor: Editor) -> None:
 
 
 def _trailing_norm(node: Node, editor: Editor) -> None:
-    """Drops the leading ones of weights shaped like [1, 1, C]."""
+    """Drop the leading ones from a norm's weights of a shape like [1, 1, C]."""
     x, *weights = node.inputs
     axis = node.attributes.get("axis", -1)
     if x is None or (axis >= 0 and x.rank is None):

@@ -1,4 +1,4 @@
-"""Most Transposes swap two axes, which torch does with less work on the host than a whole permutation."""
+"""Makes a swap of two axes of each Transpose that is one, which costs the host less than a permutation."""
 
 from __future__ import annotations
 

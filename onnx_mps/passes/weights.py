@@ -1,4 +1,4 @@
-"""Seeing a weight through the views that exporters put between it and its reader."""
+"""Sees a weight through the views that exporters put between it and its reader."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from onnx_mps.passes.editor import Editor
 
 
 class WeightView(NamedTuple):
-    """`leaf`, transposed or not, then reshaped to `shape`."""
+    """A weight as a node reads it: `leaf`, transposed or not, then reshaped to `shape`."""
 
     leaf: Value
     transposed: bool
@@ -34,7 +34,7 @@ def is_view(node: Node) -> bool:
 
 
 def weight_view(value: Value | None) -> WeightView | None:
-    """None unless the value is a learned tensor or a statistic, or only a view of one."""
+    """The value as a view of a learned tensor or a statistic, or None if it is not one."""
     if value is None or (shape := static_shape(value)) is None:
         return None
     steps: list[Node] = []

@@ -34,7 +34,10 @@ def add_branches(adapters: Mapping[str, Any], sites: Sequence[CallSite], boundar
 
 
 class _Branch:
-    """Its layers are siblings of the adapted one, such as `query_lora_A`, which then still loads as a layer."""
+    """Builds the nodes of one layer's adapters.
+
+    Its layers are siblings of the adapted one, such as `query_lora_A`, which then still loads as a layer.
+    """
 
     def __init__(self, graph: Graph, site: CallSite, onnx_type: int) -> None:
         self.graph, self.path, self.onnx_type = graph, site.path, onnx_type

@@ -41,12 +41,15 @@ class CallSite(NamedTuple):
 
     @property
     def has_own_results(self) -> bool:
-        """False where a result exists only in the lowered code, and for an Identity that stands for a dropped layer."""
+        """Whether the call's results are values of the file, other than its arguments.
+
+        Some exist only in the lowered code, and an Identity that stands for a dropped layer has none.
+        """
         return bool(self.gives) and all(name and name not in self.reads for name in self.gives)
 
 
 def call_sites_in(code: Program, outer: Branch | None = None) -> Iterator[CallSite]:
-    """In running order, each block before the modules that it calls."""
+    """Every call of a module in the program, in running order, each block before the modules in it."""
     branches = {
         code.bodies[number]: (origin, name)
         for node in code.own_nodes()
@@ -78,7 +81,7 @@ def _site(node: fx.Node) -> CallSite:
 
 
 class Boundary(NamedTuple):
-    """A site in a graph. An argument is None where the file has no such value."""
+    """The values that a call reads and gives in a graph. An argument is None where the file has no such value."""
 
     graph: Graph
     visible: Mapping[str, Value]
@@ -87,7 +90,7 @@ class Boundary(NamedTuple):
 
 
 class Boundaries:
-    """Finds values by the names that they had before any edit."""
+    """Finds the boundary of each call in a graph, by the names that its values had before any edit."""
 
     def __init__(self, graph: Graph) -> None:
         self._scopes = list(scopes_of(graph))
@@ -108,7 +111,9 @@ class Boundaries:
         return bool(site.branch and len(switches) == 1 and switches[0][1].subgraphs.get(site.branch[1]) is graph)
 
     def find(self, site: CallSite) -> Boundary | None:
-        """None if a result is not in the file, or only inside a function, or cannot be told from its namesakes.
+        """The values that a call reads and gives.
+
+        None if a result is not in the file, or only inside a function, or cannot be told from its namesakes.
 
         Where a quantised layer has no floats at its ends, this adds them to the graph.
         """

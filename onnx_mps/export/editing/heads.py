@@ -46,7 +46,7 @@ class Heads:
         return bool(fits) and not in_function and not (binding.rows or binding.blocks) and rank == len(loaded)
 
     def resize(self, path: str, leaf: Value, binding: Binding, shape: tuple[int, ...]) -> Binding:
-        """Gives the weight's new place in its leaf."""
+        """Make room for a weight of another shape. Gives its new place in its leaf."""
         if layer := self._layer_of_bias(path):
             along_channels = _along_channels(layer, shape[0])
             for node in _reshapes(leaf):
@@ -75,7 +75,10 @@ class Heads:
                     attach(graph, add_node(graph, scope and f"{scope}_bias", "Add", detach(output), leaf), output)
 
     def stop_training(self) -> Iterator[str]:
-        """For each Dropout or BatchNorm that the file runs in training mode, and the module no longer does."""
+        """Switch off each Dropout and BatchNorm that the file runs in training mode, and the module does not.
+
+        Gives a complaint for each whose node is out of reach.
+        """
         for path, module in self.snapshot.modules.items():
             if path not in self.kept.layers or not self.kept.layers[path].training or module.training:
                 continue

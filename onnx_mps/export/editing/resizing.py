@@ -24,7 +24,7 @@ from onnx_mps.passes.weights import weight_view
 def follow_channels(
     graph: Graph, resized: Collection[Value], affected: Collection[Value], open_: Shapes
 ) -> Iterator[str]:
-    """Where a resized layer reads other channels of an input, the input declares those. Gives what cannot follow.
+    """Make the inputs declare the channels that resized layers read of them. Gives what cannot follow.
 
     open_: the shapes before the edit, inferred as if no input had a fixed size.
     """
@@ -63,7 +63,9 @@ def mismatched_channels(graph: Graph, affected: Collection[Value]) -> list[str]:
 
 
 def follow_views(graph: Graph, snapshot: Snapshot, affected: Collection[Value], before: Shapes) -> Iterator[str]:
-    """Lowering drops a Reshape or Expand that changes nothing at the file's sizes, so at others the file must too.
+    """Drop the views that hold old sizes, where the module does not run them.
+
+    Lowering drops a Reshape or Expand that changes nothing at the file's sizes, so at others the file must too.
 
     It also infers the graph's sizes again. Gives the nodes that hold old sizes, and that the module runs otherwise.
     """
@@ -102,7 +104,7 @@ def _become(node: Node, op: str) -> None:
 
 
 def _only_reshaped_again(value: Value) -> bool:
-    """A zero in the next shape would copy a size of this value."""
+    """Whether the value's one reader is a Reshape that copies none of its sizes."""
     user = value.only_user
     if user is None or user.kind != "Reshape" or user.inputs[0] is not value:
         return False

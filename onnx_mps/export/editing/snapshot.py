@@ -34,14 +34,19 @@ _IDLE_IN_EVAL_MODE = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dr
 
 
 class Replacement(NamedTuple):
-    """`module` is the object in the tree, wrappers and all. `reason` says how it differs from the file."""
+    """A module for which the file's nodes cannot stand.
+
+    `module` is the object in the tree, wrappers and all. `reason` says how it differs from the file.
+    """
 
     module: nn.Module
     reason: str
 
 
 class Snapshot:
-    """Paths are those at load, counted from the whole model.
+    """A loaded model or block as it is now, compared with what was loaded.
+
+    Paths are those at load, counted from the whole model.
 
     code: the program of the call that is being saved, and `sites` the calls within it.
     modules, weights: what the file's nodes can stand for. Wrappers are gone and adapters merged.
@@ -78,11 +83,14 @@ class Snapshot:
         return self._sites.get(path, [])
 
     def members(self, path: str) -> int:
-        """How many a list had."""
+        """How many members the list at `path` was loaded with."""
         return len(self._children[path])
 
     def replace(self, path: str, reason: str) -> None:
-        """Where the file has no values at the module's boundary, the chain around it is new as a whole."""
+        """Note that the module at `path` is new.
+
+        Where the file has no values at the module's boundary, the chain around it is new as a whole.
+        """
         if path == self.loaded_at.path:
             raise (refusal if loaded_from(unwrapped(self.in_tree[path], path)) else ask_for_example)(reason)
         parent, sites = path.rpartition(".")[0], self.sites_of(path)

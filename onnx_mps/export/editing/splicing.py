@@ -29,8 +29,11 @@ from onnx_mps.lowering.tree import is_under, join
 _SHARING_MEMORY = VIEWS | {"Dropout", "Identity", "Slice"}
 
 
-class _Step(NamedTuple):
-    """The module at `path` runs at `site`, or with `follows`, on its result. With no module the site is skipped."""
+class _Substitution(NamedTuple):
+    """One change of what runs at a call site.
+
+    The module at `path` runs at `site`, or with `follows`, on its result. With no module the site is skipped.
+    """
 
     site: CallSite
     path: str
@@ -39,7 +42,10 @@ class _Step(NamedTuple):
 
 
 class Splicer:
-    """ranks: those of the results on the example, if one was run."""
+    """Puts the graph of each new module in its place.
+
+    ranks: those of the results on the example, if one was run.
+    """
 
     def __init__(
         self, request: Request, model: Model, snapshot: Snapshot, boundaries: Boundaries, build: Build
@@ -49,7 +55,7 @@ class Splicer:
         self.ranks: list[int | None] = []
 
     def run(self) -> list[Value]:
-        """Gives the new values whose types or sizes may not be those of the values that they replace."""
+        """Splice in all new modules. Gives their results, where those may differ in type or size from the old."""
         steps = list(self._steps())
         calls, counts, results = self._example_calls(steps), Counter[str](), []
         for step, call in zip(steps, calls):
@@ -67,9 +73,9 @@ class Splicer:
             infer_as_declared(self.model.graph)
         return [new for old, new in results if (old.dtype, old.shape) != (new.dtype, new.shape) or new.shape is None]
 
-    def _steps(self) -> Iterator[_Step]:
-        """In running order."""
-        snapshot, waiting = self.snapshot, list[_Step]()
+    def _steps(self) -> Iterator[_Substitution]:
+        """The changes, in running order."""
+        snapshot, waiting = self.snapshot, list[_Substitution]()
         for site in snapshot.sites:
             if site.callee is None and site.path in snapshot.kept.lowered.programs:
                 continue  # a norm that does more than normalise is a block, and this is only the normalising in it
@@ -79,18 +85,18 @@ class Splicer:
             parent, _, name = site.path.rpartition(".")
             length = snapshot.lengths.get(parent) if site.in_list else None
             if site.path in snapshot.replaced:
-                yield _Step(site, site.path, snapshot.replaced[site.path].module)
+                yield _Substitution(site, site.path, snapshot.replaced[site.path].module)
             elif length is not None and int(name) >= length:
-                yield _Step(site, site.path, None)
+                yield _Substitution(site, site.path, None)
             if length is not None and int(name) == snapshot.members(parent) - 1:
                 added = (join(parent, str(number)) for number in range(int(name) + 1, length))
-                waiting = [_Step(site, path, snapshot.replaced[path].module, follows=True) for path in added]
+                waiting = [_Substitution(site, path, snapshot.replaced[path].module, follows=True) for path in added]
         yield from waiting
 
-    def _reason(self, step: _Step) -> str:
+    def _reason(self, step: _Substitution) -> str:
         return self.snapshot.replaced[step.path].reason if step.module is not None else f"{step.path!r} was removed"
 
-    def _example_calls(self, steps: list[_Step]) -> list[Call | None]:
+    def _example_calls(self, steps: list[_Substitution]) -> list[Call | None]:
         new = [step for step in steps if step.module is not None]
         example, path = self.request.example, self.request.path
         if example is None or not new:
@@ -116,8 +122,10 @@ class Splicer:
                 raise refusal(f"the example inputs make {made} calls of {step.path!r}, of the {wanted} in the graph")
         return [None if step.module is None else calls[step.module].pop(0) for step in steps]
 
-    def _splice(self, step: _Step, boundary: Boundary, call: Call | None, number: int) -> list[tuple[Value, Value]]:
-        """Gives each old result with the new."""
+    def _splice(
+        self, step: _Substitution, boundary: Boundary, call: Call | None, number: int
+    ) -> list[tuple[Value, Value]]:
+        """Carry out one change. Gives each old result with the new."""
         graph, _, arguments, results = boundary
         arguments = [results[0], *arguments[1:]] if step.follows else arguments
         piece = None if step.module is None else self._piece(step, step.module, call, arguments, results)
@@ -139,7 +147,12 @@ class Splicer:
         return list(zip(old, fitted))
 
     def _piece(
-        self, step: _Step, module: nn.Module, call: Call | None, arguments: list[Value | None], results: list[Value]
+        self,
+        step: _Substitution,
+        module: nn.Module,
+        call: Call | None,
+        arguments: list[Value | None],
+        results: list[Value],
     ) -> Piece:
         open_axes = set()
         for position, (tensor, value) in enumerate(
@@ -169,7 +182,7 @@ class Splicer:
 
     def _insert(
         self,
-        step: _Step,
+        step: _Substitution,
         piece: Piece,
         boundary: Boundary,
         arguments: list[Value | None],
@@ -192,7 +205,7 @@ class Splicer:
         return path.removeprefix(f"{self.snapshot.loaded_at.path}.") if self.snapshot.loaded_at.path else path
 
     def _stack(self, path: str, number: int) -> Stack:
-        """Counted from the whole model, as the nodes around it are."""
+        """The call stack of the module at `path`, counted from the whole model as those of the nodes around it are."""
         loaded_at = self.snapshot.loaded_at.path
         stack = [join(loaded_at, each) for each in stack_to(self.snapshot.modules[loaded_at], self._relative(path))]
         has_weights = any(True for _ in self.snapshot.replaced[path].module.parameters()) if number else False
@@ -213,7 +226,7 @@ def _tensor_arguments(arguments: list[Value | None], call: Call | None) -> list[
 
 
 def _measure_elsewhere(old_nodes: dict[Node, None], boundary: Boundary) -> None:
-    """A size that other nodes read from inside the old module must now come from its boundary."""
+    """Make the nodes that read a size from inside the old module read it from its boundary."""
     ends = [value for value in (*boundary.arguments, *boundary.results) if value]
     for value in [value for node in old_nodes for value in node.outputs if value not in boundary.results]:
         for user in [user for user in value.users if isinstance(user, Node) and user.kind == "Shape"]:
@@ -250,7 +263,7 @@ def _runs(part: nn.Module, call: Call) -> bool:
 
 
 def check_layers_in_place(snapshot: Snapshot, boundaries: Boundaries) -> None:
-    """The file's node can stand for an activation that now works in place, unless that changes what others read."""
+    """Refuse an activation that now works in place, if that changes what other nodes read."""
     for site in snapshot.sites:
         layer = snapshot.modules.get(site.path)
         if getattr(layer, "inplace", False) and not isinstance(layer, nn.Dropout) and (found := boundaries.find(site)):

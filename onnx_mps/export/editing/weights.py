@@ -27,7 +27,10 @@ from onnx_mps.passes.weights import is_view
 
 
 class Weights:
-    """bound: for each weight that the module still has, its leaf and its place in it. Some may share a leaf."""
+    """The module's weights, matched with the leaves of its graph.
+
+    bound: for each weight that the module still has, its leaf and its place in it. Some may share a leaf.
+    """
 
     def __init__(self, model: Model, snapshot: Snapshot) -> None:
         self.model, self.snapshot = model, snapshot
@@ -48,7 +51,7 @@ class Weights:
         )
 
     def untie(self, boundaries: Boundaries) -> None:
-        """A layer whose weight was another's, and now differs from it, gets a tensor of its own."""
+        """Give a layer a tensor of its own, if its weight was another's and now differs from it."""
         holders: dict[Value, list[str]] = defaultdict(list)
         for index, (path, leaf, binding) in enumerate(self.bound):
             if binding.blocks:
@@ -90,7 +93,10 @@ class Weights:
                 yield f"the weight {path!r} was removed, but the file's other nodes read it"
 
     def name_by_paths(self) -> None:
-        """For a graph that becomes part of another, where an exporter's names would no longer lead to the paths."""
+        """Name the weights by their paths in the module.
+
+        This is for a graph that becomes part of another, where an exporter's names would no longer lead to the paths.
+        """
         weights = {leaf for _, leaf, _ in self.bound}
         from_pytorch = self.model.header.producer_name == "pytorch"
         for leaf in self.model.stored:
@@ -118,7 +124,7 @@ def _viewed_instead(graph: Graph, value: Value | None, old: Value, new: Value) -
 
 
 def _removed_biases(snapshot: Snapshot) -> dict[str, Tensor]:
-    """A layer without a bias computes what one with a bias of zero does."""
+    """Zeros for each bias that the file has and the layer no longer does."""
     zeros = {}
     for path, loaded in snapshot.kept.layers.items():
         layer, weight = snapshot.modules.get(path), snapshot.weights.get(f"{path}.weight")

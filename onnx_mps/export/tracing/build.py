@@ -1,4 +1,4 @@
-"""The graph of a user's own module: its code as PyTorch exports it, around the nodes of the loaded parts in it."""
+"""Builds the graph of a user's module: its code as PyTorch exports it, around the nodes of its loaded parts."""
 
 from __future__ import annotations
 
@@ -153,7 +153,7 @@ def _holds_value(argument: Any) -> bool:
 
 
 def _named_arguments(module: nn.Module, call: Call) -> dict[str, Any]:
-    """In the order of the call, under the names of the parameters of `forward`."""
+    """The call's arguments, in order, under the names of the parameters of `forward`."""
     parameters = inspect.signature(unwrapped(module, "").forward).parameters.values()
     names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     names += [f"input_{index}" for index in range(len(names), len(call.args))]
@@ -161,7 +161,7 @@ def _named_arguments(module: nn.Module, call: Call) -> dict[str, Any]:
 
 
 def _header(opset: int, parts: Sequence[Model]) -> ModelProto:
-    """It takes the metadata of the loaded models, such as their labels."""
+    """The header of a new file. It takes the metadata of the loaded models, such as their labels."""
     opsets = [helper.make_opsetid("", opset)]
     versions = [helper.find_min_ir_version_for(opsets), *(part.header.ir_version for part in parts)]
     header = ModelProto(ir_version=max(versions), producer_name="pytorch", opset_import=opsets)

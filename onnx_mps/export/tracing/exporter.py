@@ -115,7 +115,10 @@ def _bounds(program: Any) -> list[list[Bounds]]:
 
 
 def _fixes_a_result(bounds: list[list[Bounds]], host: HostCopy, run: Run, axes: Collection[Axis]) -> bool:
-    """A size such as a detector's number of boxes follows from the data, so no probe of the inputs need change it."""
+    """Whether the trace took an open size of a loaded part's result for a constant.
+
+    A size such as a detector's number of boxes follows from the data, so no probe of the inputs need change it.
+    """
     supplied, count = Call(tuple(run.inputs), {}), len(run.call.tensors)
     fixed = [(at, axis) for at, axis in axes if at >= count and 1 < bounds[at][axis][0] == bounds[at][axis][1]]
     for group in groups_of(supplied, fixed):
@@ -157,7 +160,7 @@ def _takes_size(host: HostCopy, run: Run, open_axes: Collection[Axis], group: fr
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter's remarks are about the harness, of which the user knows nothing."""
+    """Silence the exporter, whose remarks are about a harness of which the user knows nothing."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -52,7 +52,7 @@ def groups_of(call: Call, axes: Iterable[Axis]) -> list[frozenset[Axis]]:
 def probe_sizes(
     host: HostCopy, call: Call, axes: Collection[Axis], check: Callable[[int, Call], None]
 ) -> tuple[list[Probe], set[Axis]]:
-    """Runs at a smaller and at a larger size of each open axis; and the axes that a loaded part turned out to fix."""
+    """Run the module at a smaller and a larger size of each open axis. Also gives the axes that a part fixes."""
     probes: list[Probe] = []
     fixed: set[Axis] = set()
     for group in groups_of(call, axes):
@@ -70,7 +70,7 @@ def probe_sizes(
 def probe(
     host: HostCopy, call: Call, axes: frozenset[Axis], size: int, check: Callable[[int, Call], None] = lambda *_: None
 ) -> Probe | None:
-    """None if the module itself does not take that size."""
+    """Run the module with these axes at another size. None if it does not take that size."""
     try:
         return Probe(axes, size, host.run(call.resized(axes, size), check))
     except PartTakesOneSize:
@@ -101,7 +101,10 @@ def _at(each: Probe) -> str:
 
 
 def _runner(program: Any, example: Run) -> Callable[[list[Tensor]], list[np.ndarray]]:
-    """Runs the export. For types that onnxruntime lacks, the trace that it was translated from runs instead."""
+    """A function that runs the export on a run's inputs.
+
+    For types that onnxruntime lacks, the trace that it was translated from runs instead.
+    """
     proto, tensors = program.model_proto, (*example.inputs, *example.outputs)
     is_unusual = any(tensor.dtype == torch.bfloat16 or tensor.is_complex() for tensor in tensors)
     if is_unusual or (session := open_session(proto.SerializeToString())) is None:

@@ -42,7 +42,7 @@ class Run(NamedTuple):
 
     @property
     def inputs(self) -> list[Tensor]:
-        """Those of the exported graph."""
+        """The inputs of the exported graph: the call's tensors, and what the parts returned."""
         return [*self.call.tensors, *(tensor for each in self.parts for tensor in tensors_in(each.result))]
 
     @property
@@ -92,7 +92,7 @@ class HostCopy:
         return nn.Parameter(moved, requires_grad=False) if isinstance(tensor, nn.Parameter) else moved
 
     def run(self, call: Call, check: Callable[[int, Call], None] = lambda *_: None) -> Run:
-        """`check` sees each call of a part, with its number, before the part runs."""
+        """Run the copy, and note the calls of its parts. `check` sees each, with its number, before the part runs."""
         call = call.with_tensors(map(self.tensor, call.tensors))
         parts: list[PartCall] = []
 
@@ -141,7 +141,7 @@ class Harness(nn.Module):
 
 
 class _StandIn(nn.Module):
-    """It shows the part's children and attributes too, copied when they are first asked for."""
+    """Takes a loaded part's place in the copy. It shows the part's children and attributes, copied on demand."""
 
     def __init__(self, part: nn.Module, path: str, host: HostCopy) -> None:
         super().__init__()

@@ -23,14 +23,17 @@ Payload = Callable[[], np.ndarray]
 
 
 class Draft(NamedTuple):
-    """`payloads` has, by site, the bytes that the tensors of `skeleton` lack."""
+    """A model that is ready to be written. `payloads` has, by site, the bytes that the tensors of `skeleton` lack."""
 
     skeleton: ModelProto
     payloads: dict[int, Payload]
 
     @classmethod
     def of(cls, model: Model) -> Draft:
-        """Takes the tensors out of `model`. A graph has cycles, and would keep the weights until Python collects it."""
+        """The draft of a model, which loses its tensors to it.
+
+        A graph has cycles, and would keep the weights until Python collects it.
+        """
         skeleton, pending = write(model)
         contents = {id(tensor): leaf.data for tensor, leaf in pending}
         for leaf in (*model.stored, *model.graph.leaves()):
@@ -40,7 +43,7 @@ class Draft(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Of the whole model in one file, less a few bytes a tensor."""
+        """The bytes of the whole model as one file, less a few for each tensor."""
         tensors = stored_tensors(self.skeleton)
         return self.skeleton.ByteSize() + sum(byte_count(tensors[site]) for site in self.payloads)
 
@@ -54,7 +57,10 @@ class Draft(NamedTuple):
         return model
 
     def write_to(self, file: BinaryIO) -> None:
-        """As one file. protobuf would hold every weight twice more, so the initializers are written one by one."""
+        """Write the model as one file.
+
+        protobuf would hold every weight twice more, so the initializers are written one by one.
+        """
         count = len(self.skeleton.graph.initializer)
         model = self._replace(payloads={site: read for site, read in self.payloads.items() if site >= count}).fill(
             embed

@@ -20,7 +20,7 @@ _FLOATS = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorP
 
 
 def _softmax(new: Respelling, node: Node, low: int, high: int) -> bool:
-    """Before opset 13 the axes from `axis` on were taken together."""
+    """Respell a Softmax, which before opset 13 took the axes from `axis` on together."""
     if not low < 13 <= high:
         return False
     x, is_old = node.present_inputs[0], node.opset < 13
@@ -49,7 +49,10 @@ def _shape(new: Respelling, node: Node, low: int, high: int) -> bool:
 
 
 def _split(new: Respelling, node: Node, low: int, high: int) -> bool:
-    """Parts of equal size need `num_outputs` from opset 18, and only since then may the last be smaller."""
+    """Respell a Split into equal parts.
+
+    Parts of equal size need `num_outputs` from opset 18, and only since then may the last be smaller.
+    """
     if not low < 18 <= high or node.input(1) or "split" in node.attributes:
         return False
     x, axis, count = node.present_inputs[0], node.attributes.get("axis", 0), len(node.outputs)
@@ -96,7 +99,7 @@ def _mish(new: Respelling, node: Node, low: int, high: int) -> bool:
 
 
 def _resize(new: Respelling, node: Node, low: int, high: int) -> bool:
-    """Before opset 13, `roi` and `scales` are empty where they do not apply, not absent."""
+    """Respell a Resize, whose unused `roi` and `scales` were empty before opset 13, and are absent since."""
     if not low < 13 <= high:
         return False
     x, *settings = map(node.input, range(4))
@@ -119,7 +122,7 @@ def _grid_sample(new: Respelling, node: Node, low: int, high: int) -> bool:
 
 
 def _scatter(new: Respelling, node: Node, low: int, high: int) -> bool:
-    """Reductions other than sums and products came with opset 18."""
+    """Rule out opsets before 18 for the reductions that came with it."""
     if new.version < 18 and node.attributes.get("reduction") in ("min", "max"):
         raise NoSuchForm
     return False

@@ -16,7 +16,7 @@ _HOISTED = {
 
 
 def hoist_weight_arithmetic(graph: Graph) -> None:
-    """Makes constants of the weights that only enter arithmetic with others of their kind, and folds."""
+    """Make constants of the weights that only meet each other in arithmetic, and fold that."""
     hoisted = {leaf for leaf in graph.leaves() if leaf.data and leaf.is_learned and leaf.data.size <= _LARGEST}
     while needed := {leaf for leaf in hoisted if not all(_is_foldable(user, hoisted) for user in leaf.users)}:
         hoisted -= needed

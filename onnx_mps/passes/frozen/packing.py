@@ -1,4 +1,4 @@
-"""Projections of one input become one Linear: query, key and value as `qkv`, and gate and up as `gate_up_proj`."""
+"""Joins projections of one input into one Linear: query, key and value as `qkv`, gate and up as `gate_up_proj`."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ _LONGEST_ACTIVATION = 2
 
 
 def pack_projections(graph: Graph, choose: Callable[[Node, list[Node]], tuple[str, list[Node]]] | None = None) -> None:
-    """choose: which of the layers that are like a given one are packed with it, and under what name."""
+    """Join the layers that read one input, wherever they belong together.
+
+    choose: which of the layers that are like a given one are packed with it, and under what name.
+    """
     # Nodes of other graphs may run at other times, or never.
     position = {node: index for index, node in enumerate(graph.nodes)}
     packed: dict[Node, Value] = {}
@@ -56,7 +59,7 @@ def pack_projections(graph: Graph, choose: Callable[[Node, list[Node]], tuple[st
 
 
 def _form(node: Node) -> Hashable:
-    """Layers of equal forms can be packed. None for any other node."""
+    """A key that is equal for layers that can be packed. None for any other node."""
     if node.kind == _QUANTIZED_LINEAR:
         return _quantized_form(node)
     if node.kind != _LINEAR or not own_weights(node):
@@ -65,7 +68,10 @@ def _form(node: Node) -> Hashable:
 
 
 def _group(node: Node, alike: list[Node]) -> tuple[str, list[Node]]:
-    """Other layers that share an input may be heads, which users replace."""
+    """The name and the members of the group that a layer is packed with.
+
+    Other layers that share an input may be heads, which users replace.
+    """
     if len(alike) < 2:
         return "", []
     if _feeds_attention(node.output):
@@ -113,7 +119,10 @@ def _pack(group: list[Node], name: str, editor: Editor) -> list[Value]:
 
 
 def _quantized_form(node: Node) -> Hashable:
-    """Layers of equal forms can be stacked. None for one whose codes are shared, or do not part at its features."""
+    """A key that is equal for quantised layers that can be stacked.
+
+    None for one whose codes are shared, or do not part at its features.
+    """
     format: WeightFormat = node.attributes["format"]
     feature_axis = int(format.transposed)
     has_rows = format.scheme == "nbits" or (
@@ -152,7 +161,10 @@ def _by_rows(codes: Value, format: WeightFormat) -> Data:
 
 
 def _joined(parts: tuple[Value | None, ...], features: list[int]) -> Value | None:
-    """A lone scale or zero point is repeated for each of its layer's features."""
+    """The layers' scales, zero points or biases as one tensor.
+
+    A lone scale or zero point is repeated for each of its layer's features.
+    """
     data = [part.data for part in parts if part and part.data]
     if not data or not all(map(_is_lone, parts)):
         return Value("", data=_stacked(data)) if data else None
@@ -160,7 +172,7 @@ def _joined(parts: tuple[Value | None, ...], features: list[int]) -> Value | Non
 
 
 def _stacked(parts: Sequence[Data]) -> Data:
-    """Joined along the first axis. Each binding says which rows are its tensor's."""
+    """The weights joined along their first axis. Each binding says which rows are its tensor's."""
     bounds = [0, *accumulate(part.shape[0] for part in parts)]
     return replace(
         parts[0],

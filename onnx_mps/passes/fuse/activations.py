@@ -1,4 +1,4 @@
-"""Activation functions written out as arithmetic."""
+"""Recognises activation functions that are written out as arithmetic."""
 
 from __future__ import annotations
 

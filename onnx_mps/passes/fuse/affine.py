@@ -99,7 +99,7 @@ def weighted(match: Match, editor: Editor) -> bool:
 
 @rule(op("Cast", _Y))
 def narrowed(match: Match, editor: Editor) -> bool:
-    """The norms compute in float32 by themselves."""
+    """Drop the float32 casts around a norm, which computes in float32 by itself."""
     norm, dtype = match.names["y"].producer, editor.current.output.dtype
     operands = [_narrow(value) for value in norm.present_inputs]
     if norm.kind not in _NORMS or dtype not in HALVES or any(value.dtype != dtype for value in operands):

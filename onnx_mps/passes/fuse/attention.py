@@ -95,7 +95,7 @@ def _filled(fill: float) -> Pattern:
 
 
 def _triangle(of: Pattern, upper: int) -> Pattern:
-    """The upper one lacks the diagonal."""
+    """The pattern of a triangular part of a matrix. The upper one lacks the diagonal."""
 
     def has_form(node: Node) -> bool:
         return node.attributes.get("upper", 1) == upper and node.argument("k", 1, 0) in (upper, [upper])

@@ -1,4 +1,4 @@
-"""GroupNorm as exporters spell it: InstanceNormalization between two Reshapes."""
+"""Recognises GroupNorm as exporters spell it: InstanceNormalization between two Reshapes."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def group_norm(match: Match, editor: Editor) -> bool:
 
 
 def _channels(reshape: Node) -> int | None:
-    """Where inference does not know them, the scale that follows does."""
+    """The number of channels, from inference or else from the scale that follows."""
     _, channels, *rest = reshape.output.shape or ()
     user = reshape.output.only_user
     if isinstance(channels, int):

@@ -17,7 +17,9 @@ _MERGED_HEADS = op("Transpose", op("Reshape", anything("x"))).whose_node(lambda 
 
 @rule(op("Reshape", _MERGED_HEADS, anything("shape")))
 def split_heads(match: Match, editor: Editor) -> bool:
-    """[length, batch, width] goes through [batch * heads, length, size] to [batch, heads, length, size].
+    """Split a projection into heads in fewer views.
+
+    [length, batch, width] goes through [batch * heads, length, size] to [batch, heads, length, size].
 
     Merging batch and heads copies a slice of the packed projection. Without that step it is all views.
     """
@@ -40,7 +42,10 @@ _PRODUCT = op("MatMul", anything("x"), op("Transpose", _PART).whose_node(lambda 
 
 @rule(_PRODUCT + anything("bias").where(lambda value: value.producer and value.rank == 1))
 def projection_by_part(match: Match, editor: Editor) -> bool:
-    """Cross-attention multiplies by a slice of `in_proj_weight`. That is no layer, but it can take its bias along."""
+    """Join a bias to a product with a slice of a weight.
+
+    Cross-attention multiplies by a slice of `in_proj_weight`. That is no layer, but it can take its bias along.
+    """
     x, weight, bias = (match.names[name] for name in ("x", "weight", "bias"))
     if fits := match.nodes[1].output.only_user is not None and (x.rank or 0) >= 2 and bias.shape == weight.shape[:1]:
         editor.become("onnx_mps.Linear", x, weight, bias)
@@ -48,7 +53,7 @@ def projection_by_part(match: Match, editor: Editor) -> bool:
 
 
 def split_packed_heads(graph: Graph) -> None:
-    """Queries, keys and values that are cut from one projection get their heads in three views instead of seven."""
+    """Split the queries, keys and values of one projection into heads in three views, not seven."""
     replacements: dict[Node, Value] = {}
 
     def visit(node: Node, editor: Editor) -> None:

@@ -1,4 +1,4 @@
-"""LogSoftmax written out. Whole, it keeps the digits of a log-probability near zero."""
+"""Recognises a LogSoftmax that is written out. As one operator it keeps the digits of a result near zero."""
 
 from __future__ import annotations
 

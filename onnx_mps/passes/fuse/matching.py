@@ -24,7 +24,7 @@ _COMMUTATIVE = frozenset({"Add", "Mul", "Max", "And", "Or"})
 
 
 class Match(NamedTuple):
-    """What the names stand for, and the nodes that the pattern covers."""
+    """A pattern's match: the values that its names stand for, and the nodes that it covers."""
 
     names: dict[str, Any]
     nodes: tuple[Node, ...] = ()
@@ -51,7 +51,10 @@ class Match(NamedTuple):
 
 @dataclass(frozen=True)
 class Pattern:
-    """matches: every way to extend a match to a value. kinds: the operators that can give such a value."""
+    """A formula that a part of a graph may match.
+
+    matches: every way to extend a match to a value. kinds: the operators that can give such a value.
+    """
 
     matches: Callable[[Value, Match], Iterable[Match]]
     kinds: frozenset[str] = frozenset()
@@ -100,7 +103,7 @@ def anything(name: str) -> Pattern:
 
 
 def scalar(name: str) -> Pattern:
-    """A constant of one element; the name stands for the number."""
+    """The pattern of a constant of one element. The name stands for the number."""
     return Pattern(lambda value, match: () if (found := number_in(value)) is None else match.bind(name, found))
 
 
@@ -109,7 +112,7 @@ def number(expected: float) -> Pattern:
 
 
 def op(kind: str, *operands: Pattern | float) -> Pattern:
-    """The first output of a node whose first inputs match `operands`."""
+    """The pattern of the first output of a node whose first inputs match `operands`."""
     patterns = [operand if isinstance(operand, Pattern) else number(operand) for operand in operands]
 
     def matches(value: Value, match: Match) -> Iterator[Match]:
@@ -147,12 +150,12 @@ def maybe_cast(pattern: Pattern) -> Pattern:
 
 
 def reduction(kind: str, of: Pattern) -> Pattern:
-    """One that keeps its axes. All those of a pattern have the same, under the name "axes"."""
+    """The pattern of a reduction that keeps its axes. All in one pattern have the same, named "axes"."""
     return op(kind, of).binding("axes", _reduced_axes)
 
 
 def _reduced_axes(node: Node) -> tuple[int, ...] | None:
-    """Counted from the end."""
+    """The axes that the node reduces, counted from the end."""
     rank, axes = node.present_inputs[0].rank, node.argument("axes", 1)
     if node.op == "GlobalAveragePool":
         axes = tuple(range(2, rank or 0))
@@ -169,7 +172,10 @@ def number_in(value: Value | None) -> Any:
 
 
 def is_number(value: Value | None, expected: float) -> bool:
-    """A number that no float holds exactly, such as a root, may be off by a rounding step."""
+    """Whether the value is a constant that holds the expected number.
+
+    A number that no float holds exactly, such as a root, may be off by a rounding step.
+    """
     found = number_in(value)
     if value is None or found is None or value.dtype not in FLOATS or math.isinf(expected) or expected % 0.5 == 0:
         return bool(found == expected)
@@ -181,7 +187,9 @@ def is_float(value: Value) -> bool:
 
 
 class Rule(NamedTuple):
-    """`apply` edits the node that gives the matched value, or declines by leaving it alone and returning False.
+    """A pattern, and the rewrite of what it matches.
+
+    `apply` edits the node that gives the matched value, or declines by leaving it alone and returning False.
 
     crosses_modules: it may swallow a small module of the original, as attention does an `nn.Softmax`.
     """
@@ -196,7 +204,7 @@ def rule(pattern: Pattern, crosses_modules: bool = False) -> Callable[[Callable[
 
 
 def apply_rules(graph: Graph, rules: Iterable[Rule]) -> None:
-    """At each node in order, applies the first rule that accepts."""
+    """Visit the nodes in order, and at each apply the first rule that accepts."""
     by_kind: dict[str, list[Rule]] = defaultdict(list)
     for each in rules:
         for kind in each.pattern.kinds:

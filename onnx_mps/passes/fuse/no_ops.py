@@ -42,7 +42,7 @@ def same_shape(match: Match, editor: Editor) -> bool:
 
 
 def permutation(node: Node) -> tuple[int, ...] | None:
-    """None if it is unknown, or faulty."""
+    """The order of a Transpose's axes. None if it is unknown, or faulty."""
     order = node.attributes.get("perm") or tuple(reversed(range(node.present_inputs[0].rank or 0)))
     return order if order and sorted(order) == list(range(len(order))) else None
 
@@ -80,7 +80,7 @@ def transposes(match: Match, editor: Editor) -> bool:
 
 @rule(op("Reshape", op("Transpose", op("Reshape", _X)).binding("order", permutation)))
 def transpose_of_flattened(match: Match, editor: Editor) -> bool:
-    """The dynamo exporter swaps the last two axes at rank 3, which makes a copy."""
+    """Swap the last two axes directly, where the dynamo exporter does so at rank 3, which makes a copy."""
     x, (restored, _, flattened) = match.names["x"], match.nodes
     if match.names["order"] != (0, 2, 1) or (x.rank or 0) < 3:
         return False

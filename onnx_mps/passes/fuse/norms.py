@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm written out as arithmetic. `affine` then gives them their weights."""
+"""Recognises LayerNorm and RMSNorm that are written out as arithmetic. `affine` then gives them their weights."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def _normalize(kind: str, match: Match, editor: Editor) -> bool:
 
 
 def _over_axes(kind: str, x: Value, axes: tuple[int, ...], epsilon: float, editor: Editor) -> Value:
-    """The operators take trailing axes, so any others are moved there and back."""
+    """Add a norm over these axes. The operators take trailing ones, so any others are moved there and back."""
     settings = {"axis": -len(axes), "epsilon": float(epsilon)}
     if axes[0] == -len(axes):
         return editor.add_like(x, kind, x, **settings)

@@ -1,4 +1,4 @@
-"""Zero padding in front of a convolution becomes the convolution's own."""
+"""Moves zero padding in front of a convolution into the convolution."""
 
 from __future__ import annotations
 

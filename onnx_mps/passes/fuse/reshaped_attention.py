@@ -1,4 +1,4 @@
-"""Attention whose scores take another shape to meet their mask, as in BLOOM, DeBERTa and Swin's shifted windows."""
+"""Fuses attention whose scores are reshaped to meet their mask, as in BLOOM, DeBERTa and Swin's shifted windows."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ def size_of_scores(match: Match, editor: Editor) -> bool:
 
 
 def _axis_read(node: Node, rank: int) -> int | None:
-    """Counted from the end. None unless the node reads exactly one size."""
+    """The axis whose size the node reads, counted from the end. None unless it reads exactly one."""
     settings = [number_in(value) for value in node.present_inputs[1:]]
     if None in settings or len(settings) < 1 + (node.op == "Slice") or node.output.rank not in (0, 1):
         return None
@@ -42,7 +42,7 @@ def _axis_read(node: Node, rank: int) -> int | None:
 
 
 def _follows_product(x: Value, reader: Node, steps: int = _MOST_STEPS) -> bool:
-    """Within the reader's module, whose inputs therefore stay as they are."""
+    """Whether the value comes from a matrix product within the reader's own module."""
     node = x.producer
     if node is None or node.stack != reader.stack or not steps:
         return False

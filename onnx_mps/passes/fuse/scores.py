@@ -28,7 +28,7 @@ _POWERS_OF_SIZE = ((_ROOT_OF_SIZE, 0.5), (_INVERSE_ROOT, -0.5), (op("Sqrt", _INV
 
 @dataclass
 class Scores:
-    """`q @ k.mT * scale * head_size ** power + mask`"""
+    """Attention's scores, as `q @ k.mT * scale * head_size ** power + mask`."""
 
     q: Value
     k: Value
@@ -37,7 +37,7 @@ class Scores:
     mask: Value | None = None
 
     def take_factor(self, node: Node) -> Value | None:
-        """If the node multiplies by a known positive number: takes that over, and gives the other operand."""
+        """Take over the node's factor, if that is a known positive number. Gives the other operand."""
         if node.kind not in ("Mul", "Div"):
             return None
         exponent = 1 if node.op == "Mul" else -1
@@ -65,7 +65,10 @@ class Scores:
 
 
 def read_scores(value: Value, editor: Editor, steps: int = _MOST_STEPS) -> Scores | None:
-    """None if it is anything else, or if something else reads a step on the way. Unused additions are dropped."""
+    """Read a value as attention's scores.
+
+    Gives None if it is anything else, or if another node reads a step on the way. Unused additions are dropped.
+    """
     node = value.producer
     if node is None or value.only_user is None or not steps:
         return None
@@ -112,7 +115,7 @@ def _unscaled(x: Value, scores: Scores, editor: Editor) -> Value:
 
 
 def _extend(scores: Scores, node: Node, inner: Value, other: Value, editor: Editor) -> bool:
-    """Adds what the node does to the scores `inner`."""
+    """Extend the scores `inner` by what the node does to them."""
     if node.op in ("Mul", "Div"):
         return scores.mask is None and scores.take_factor(node) is inner
     if node.op in ("Add", "Sub"):

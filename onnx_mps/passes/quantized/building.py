@@ -1,4 +1,4 @@
-"""Adding the node of a quantised layer to a graph. Each function gives None for a layer that torch does not have."""
+"""Adds the node of a quantised layer to a graph, and gives it the float model's names."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _GEOMETRY = ("auto_pad", "pads", "strides", "dilations")
 
 
 def bias_inputs(value: Value | None, features: int) -> Bias | None:
-    """None unless the bias is absent, or a stored vector of floats or of quantised numbers."""
+    """A layer's inputs for this bias. None unless it is absent, or a stored vector of floats or codes."""
     if value is None:
         return NO_BIAS
     if value.shape != (features,):
@@ -51,7 +51,7 @@ def _add(editor: Editor, kind: str, inputs: list[Value | None], **attributes: An
 def add_linear(
     editor: Editor, x: Value | None, weight: QuantizedWeight, bias: Bias = NO_BIAS, **settings: Any
 ) -> Value | None:
-    """`weight` is as `nn.Linear` has it: a row for each feature."""
+    """Add a quantised Linear, if torch has one like it. `weight` has a row for each feature."""
     if x is None or len(weight.format.shape) != 2 or x.rank == 0:
         return None
     inputs = [x, *weight.tensors, *bias, weight.groups]
@@ -61,7 +61,7 @@ def add_linear(
 def add_conv(
     editor: Editor, conv: Node, x: Value | None, weight: QuantizedWeight, bias: Bias, **settings: Any
 ) -> Value | None:
-    """`conv` is the file's node, which has the geometry."""
+    """Add a quantised convolution, if torch has one like it. `conv` is the file's node, with the geometry."""
     shape, get = weight.format.shape, conv.attributes.get
     kernel, rank, groups = shape[2:], len(shape) - 2, get("group", 1)
     if not 1 <= rank <= 3 or (get("kernel_shape") or kernel) != kernel or groups < 1 or shape[0] % groups:
@@ -106,7 +106,10 @@ def replace_by_layer(editor: Editor, layer: Value | None, original: Node | None 
 
 
 def name_after_float_model(graph: Graph) -> None:
-    """Layers are named from their tensors. Scales and zero points must have no say, since files share equal ones."""
+    """Give each layer's weight and bias the names that they had in the float model.
+
+    Layers are named from their tensors. Scales and zero points must have no say, since files share equal ones.
+    """
     layers = [node for node in graph.walk() if node.kind in LAYERS]
     naming = {value.data for node in layers for value in (node.input(1), node.input(4)) if value and value.data}
     names = float_names(data.name for data in naming)
@@ -119,7 +122,10 @@ def name_after_float_model(graph: Graph) -> None:
 
 
 def place_rounding(graph: Graph) -> None:
-    """Quantisers name these nodes after their input, which puts them inside a ReLU or a pool. They go to its caller."""
+    """Move each QuantizeLinear and DequantizeLinear into the module that it serves.
+
+    Quantisers name these nodes after their input, which puts them inside a ReLU or a pool. They go to its caller.
+    """
     rounding = [node for node in graph.walk() if node.kind in QUANTIZE or node.kind in DEQUANTIZE]
     if not rounding:
         return

@@ -70,14 +70,17 @@ def _has_pytorch_metadata(node: NodeProto) -> bool:
 
 
 def _is_still_quantized(node: Node) -> bool:
-    """Conversions stay where the graph's own inputs or outputs are integers."""
+    """Whether the node should have become a float one.
+
+    Conversions stay where the graph's own inputs or outputs are integers.
+    """
     if node.kind in DEQUANTIZE:
         return node.present_inputs[0].data is not None
     return node.kind in QUANTIZED and node.kind not in QUANTIZE and node.op != "DynamicQuantizeLinear"
 
 
 def _mark_packed_weight(node: Node) -> None:
-    """Roles are not assigned yet, and weights in blocks are recognised by theirs."""
+    """Give a weight in blocks its role ahead of the others, since it is recognised by that."""
     is_table = node.op == "GatherBlockQuantized" and node.input_types[0] == TensorProto.UINT8
     if is_table or node.op in ("MatMulNBits", "MatMulBnb4"):
         codes = node.present_inputs[0 if is_table else 1]
@@ -158,7 +161,7 @@ def _lstm(floats: FloatValues, node: Node, editor: Editor) -> None:
 
 
 def _experts(floats: FloatValues, node: Node, editor: Editor) -> None:
-    """QMoE as MoE, which has no input for the router's own weights."""
+    """Make a QMoE a MoE, which has no input for the router's own weights."""
     get, inputs = node.attributes.get, node.inputs[:2]
 
     def read(codes: Value, scale: Value, zeros: Value | None, bits: int, block: int) -> Tensor:

@@ -64,7 +64,10 @@ def _dropped_bounds(quantize: Node, x: Value, source: Node) -> tuple[float, floa
 
 
 def _has_own_name(x: Value, source: Node) -> bool:
-    """PyTorch names a value after its node. A value that replaced an activation's has that one's name."""
+    """Whether the value still has the name of its own node.
+
+    PyTorch names a value after its node. A value that replaced an activation's has that one's name.
+    """
     proto = source.source and source.source.proto
     if not proto or proto.op_type != source.op:
         return False
@@ -72,7 +75,10 @@ def _has_own_name(x: Value, source: Node) -> bool:
 
 
 def _is_never_negative(value: Value, steps: int = 8) -> bool:
-    """A graph's input counts as such: no activation can have stood in front of it."""
+    """Whether the value needs no Relu to keep it from being negative.
+
+    A graph's input counts as such: no activation can have stood in front of it.
+    """
     node = value.producer
     if node is None:
         return value.data is None
@@ -93,7 +99,10 @@ def _is_never_negative(value: Value, steps: int = 8) -> bool:
 
 
 def _node_name(op: str, x: Value, source: Node) -> str:
-    """The name puts the node into its module: the one that the value's name tells, or else the caller of the layer."""
+    """The name for a restored activation.
+
+    The name puts the node into its module: the one that the value's name tells, or else the caller of the layer.
+    """
     name = source.origins[0].name
     if (match := _NAMED_BY_NODE.fullmatch(x.name)) and match[1] != name:
         return match[1]

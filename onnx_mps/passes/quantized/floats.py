@@ -1,4 +1,4 @@
-"""The float value that a tensor of codes stands for."""
+"""Finds the float value that a tensor of codes stands for."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ _ON_CODES = {
 
 
 class FloatValues:
-    """Makes each float tensor once, so that weights which the file shares stay shared. None is read until needed."""
+    """The float values for a graph's codes.
+
+    Makes each float tensor once, so that weights which the file shares stay shared. None is read until needed.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._names = float_names(leaf.name for leaf in graph.leaves())

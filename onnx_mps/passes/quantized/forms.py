@@ -78,13 +78,13 @@ class FloatForm(NamedTuple):
 
 
 def float_form(node: Node) -> FloatForm | None:
-    """None unless the node is a quantised operator, or the last node of one, whose tensors fit each other."""
+    """The float form of a quantised operator, given its last node. None if its tensors do not fit."""
     recognize = _RECOGNIZERS.get(node.kind)
     return recognize(node) if recognize else None
 
 
 def _codes(node: Node, codes: int, scale: int, zero_point: int, axis: int = 1) -> Codes | None:
-    """The node's inputs at these positions."""
+    """The codes, scale and zero point that the node has at these positions."""
     integers, step = node.input(codes), node.input(scale)
     return Codes(integers, step, node.input(zero_point), axis) if integers and step else None
 
@@ -114,13 +114,13 @@ def _integer_matmul_to_float(node: Node) -> FloatForm:
 
 
 def _attention(node: Node) -> FloatForm:
-    """Its bias is that of its projection."""
+    """The form of QAttention. The bias is that of its projection."""
     operands = _operands(node, *node.present_inputs[3:5], zero_points=6)
     return FloatForm(node, ATTENTION, [*operands, node.input(5), node.input(8)], node.attributes, node.input(2))
 
 
 def _embeddings(node: Node) -> FloatForm:
-    """It has three tables, a gamma and a beta."""
+    """The form of QEmbedLayerNormalization, which has three tables, a gamma and a beta."""
     tensors = [_codes(node, position, position + 6, position + 11) for position in range(2, 7)]
     return FloatForm(node, EMBEDDINGS, [*node.inputs[:2], *tensors, node.input(7)], node.attributes)
 
@@ -139,7 +139,7 @@ def _gather_in_blocks(node: Node) -> FloatForm | None:
 
 
 def _scaled_product(mul: Node) -> FloatForm | None:
-    """`Cast(MatMulInteger or ConvInteger) * (scale * scale)`."""
+    """The form of `Cast(MatMulInteger or ConvInteger) * (scale * scale)`."""
     for left, right in (mul.inputs, mul.inputs[::-1]):
         cast, scales = produced_by(left, "Cast"), produced_by(right, "Mul")
         if cast is None or scales is None or cast.output.dtype != TensorProto.FLOAT:
@@ -177,7 +177,10 @@ def _is_lone(scale: Value) -> bool:
 
 
 def _without_floored_bias(total: Value, scales: Node) -> tuple[Value, Value | None]:
-    """Older quantisers add `Reshape(Cast(Floor(bias / scales)))` to a ConvInteger. Gives that node's sum and `bias`."""
+    """The integer product and the float bias that a sum is made of.
+
+    Older quantisers add `Reshape(Cast(Floor(bias / scales)))` to a ConvInteger. Gives that node's sum and `bias`.
+    """
     add = produced_by(total, "Add")
     for product, steps in (add.present_inputs, add.present_inputs[::-1]) if add else ():
         conv, node = produced_by(product, "ConvInteger"), produced_by(steps, "Reshape")

@@ -111,7 +111,10 @@ def _dequantize(node: Node, editor: Editor) -> None:
 
 
 def _interpolate(node: Node, editor: Editor) -> None:
-    """Resize rounds integers, so the codes come from one Resize and their gradient from another."""
+    """Let gradients cross a Resize of codes.
+
+    Resize rounds integers, so the codes come from one Resize and their gradient from another.
+    """
     codes = _tracked(node.inputs[0], editor)
     if codes is not node.inputs[0] and node.output.dtype in BYTES:
         exact, smooth = (editor.add_copy(node, [x, *node.inputs[1:]])[0] for x in (node.inputs[0], codes))
@@ -119,7 +122,7 @@ def _interpolate(node: Node, editor: Editor) -> None:
 
 
 def _cast_product(node: Node, editor: Editor) -> None:
-    """An int32 sum does not fit a float32, so the product, its bias and the Cast become one operator."""
+    """Join an integer product, its bias and its Cast into one operator: an int32 sum fits no float32."""
     if node.attributes.get("to") != TensorProto.FLOAT:
         return
     add = produced_by(node.inputs[0], "Add")
@@ -133,7 +136,10 @@ def _cast_product(node: Node, editor: Editor) -> None:
 
 
 def _scale_product(node: Node, editor: Editor) -> None:
-    """The scales join in as well: after `.half()`, neither the bare sum nor their product would fit the type."""
+    """Join the scales into that operator too.
+
+    The scales join in as well: after `.half()`, neither the bare sum nor their product would fit the type.
+    """
     for total, scale in (node.inputs, node.inputs[::-1]):
         product = produced_by(total, _PRODUCT)
         if product and product.input(5) is None and product.output.only_user is node and scale is not total:

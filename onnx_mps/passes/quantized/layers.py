@@ -125,7 +125,7 @@ def _scaled_product(node: Node, editor: Editor) -> None:
 
 
 def _fused_layer(form: FloatForm, editor: Editor) -> None:
-    """A layer that one of onnxruntime's own operators holds."""
+    """Recognise the layer that one of onnxruntime's own operators holds."""
     if form.kind == "MatMul":
         replace_by_layer(editor, _add_product(form, editor))
     elif form.kind == "Gather" and isinstance(table := form.inputs[0], QuantizedWeight):
@@ -147,7 +147,7 @@ def _open_fused_embeddings(node: Node, editor: Editor) -> None:
 
 
 def _open_qlinear_layer(node: Node, editor: Editor) -> bool:
-    """Gives whether the node was a layer with stored weights."""
+    """Open a QLinear operator that is a layer with stored weights. Gives whether it was one."""
     form, get = float_form(node), node.attributes.get
     if form is None or form.kind not in PRODUCTS or get("transA") or get("alpha", 1) != 1:
         return False
@@ -173,7 +173,10 @@ def _open_qlinear_neighbour(node: Node, editor: Editor) -> None:
 
 
 def _can_open(form: FloatForm) -> bool:
-    """An operator whose codes the graph returns stays closed, and computes them in exact integer arithmetic."""
+    """Whether a QLinear operator may be computed in floats.
+
+    An operator whose codes the graph returns stays closed, and computes them in exact integer arithmetic.
+    """
     is_returned = any(isinstance(user, Graph) for user in form.node.output.users)
     return not is_returned and _serves_whole_tensor(form.result_scale, form.result_zero_point)
 
@@ -220,7 +223,7 @@ def _gather(node: Node, editor: Editor) -> None:
 
 
 def _dequantized_rows(node: Node, editor: Editor) -> None:
-    """With one scale for the whole table, the rows can be gathered first."""
+    """Recognise an Embedding whose rows are gathered as codes, and then dequantised with one scale."""
     gather = produced_by(node.inputs[0], "Gather") if node.kind in DEQUANTIZE else None
     if gather is None or gather.attributes.get("axis", 0) not in (0, -2) or not dequantizing_node(node.output):
         return
@@ -229,7 +232,7 @@ def _dequantized_rows(node: Node, editor: Editor) -> None:
 
 
 def _bias(node: Node, editor: Editor) -> None:
-    """An Add behind a layer that has no bias."""
+    """Move an Add into the layer before it, if that has no bias."""
     for product, given in (node.present_inputs, node.present_inputs[::-1]):
         layer = produced_by(product, LINEAR, CONV)
         if layer is None or layer.input(4) or product.only_user is not node:

@@ -1,4 +1,4 @@
-"""Reading a layer's quantised weights from the nodes that hold them.
+"""Reads a layer's quantised weights from the nodes that hold them.
 
 Each function gives None for tensors that do not fit each other. Their node then stays as it is, and reports them.
 """
@@ -18,7 +18,7 @@ from onnx_mps.passes.weights import is_view, static_shape
 
 
 class QuantizedWeight(NamedTuple):
-    """`groups` is the `g_idx` of MatMulNBits."""
+    """A layer's stored codes, with their format and scales. `groups` is the `g_idx` of MatMulNBits."""
 
     format: WeightFormat
     codes: Value
@@ -78,7 +78,7 @@ def fits_dequantize(codes: Value, scale: Value | None, zero_point: Value | None,
 def linear_weight(
     codes: Value | None, scale: Value | None, zero_point: Value | None, axis: int = 0, block_size: int = 0
 ) -> QuantizedWeight | None:
-    """Tensors in the layout of DequantizeLinear. The codes may be a stored matrix's transpose."""
+    """A weight from tensors in DequantizeLinear's layout. The codes may be a stored matrix's transpose."""
     if codes is None or scale is None:
         return None
     codes, transposed = _untransposed(codes)
@@ -161,7 +161,7 @@ def bnb4_weight(node: Node) -> QuantizedWeight | None:
 
 
 def block_quantized_table(node: Node) -> QuantizedWeight | None:
-    """Of a GatherBlockQuantized. A table that is tied to the head is a Reshape of the head's weights."""
+    """The table of a GatherBlockQuantized. One that is tied to the head is a Reshape of its weights."""
     table, get = node.present_inputs[0], node.attributes.get
     shape, block, bits = static_shape(table), get("block_size", 128), get("bits", 4)
     if shape is None or len(shape) != 2 or get("gather_axis", 0) not in (0, -2) or get("quantize_axis", 1) % 2 != 1:
