@@ -1,4 +1,4 @@
-"""The private names of onnxruntime that this package uses.
+"""The private names of onnxruntime that this package uses, and sessions that no patch reaches.
 
 A release may drop any of them. Sessions of our own then use onnxruntime's public classes, and `patch_onnxruntime`
 leaves programs on onnxruntime, with a warning. tests/integrations/onnxruntime/test_internals.py tries each.
@@ -7,7 +7,8 @@ leaves programs on onnxruntime, with a warning. tests/integrations/onnxruntime/t
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnxruntime
@@ -23,6 +24,9 @@ def _private_module(name: str) -> Any:
 #: The compiled module, and the module of the Python classes around it. Programs assign to neither.
 compiled = _private_module("onnxruntime_pybind11_state")
 classes = _private_module("onnxruntime_inference_collection")
+
+CPU = "CPUExecutionProvider"
+SessionOptions = compiled.SessionOptions
 
 #: The method in which `InferenceSession` builds its compiled session.
 CREATE = "_create_inference_session"
@@ -41,13 +45,72 @@ _CACHED = {
 _EMPTY = ("_input_meminfos", "_output_meminfos", "_input_epdevices")
 
 
+# ---- onnxruntime itself, whatever has been patched or assigned over its Python classes ----
+def real_providers() -> list[str]:
+    return compiled.get_available_providers()
+
+
+def quiet_options(optimized: bool = False) -> Any:
+    """Session options under which onnxruntime prints nothing, and by default runs the graph as it is written."""
+    options = SessionOptions()
+    options.log_severity_level = 4
+    if not optimized:
+        options.graph_optimization_level = compiled.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
+class RealSession:
+    """A session that onnxruntime runs. It raises onnxruntime's errors, which share no base class."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | bytes,
+        options: Any = None,
+        provider: str = CPU,
+        provider_options: Mapping[str, str] | None = None,
+    ) -> None:
+        source, options, settings = os.fspath(model), options or SessionOptions(), dict(provider_options or {})
+        if compiled is onnxruntime:
+            self._session = session = onnxruntime.InferenceSession(source, options, [provider], [settings])
+            inputs, outputs = session.get_inputs(), session.get_outputs()
+            defaults = session.get_overridable_initializers()
+        else:
+            self._session = session = compiled.InferenceSession(options, source, isinstance(source, str), False)
+            session.initialize_session([provider], [settings], set())
+            inputs, outputs, defaults = session.inputs_meta, session.outputs_meta, session.overridable_initializers
+        self.input_shapes = {port.name: port.shape for port in inputs}
+        self.default_names = [port.name for port in defaults]
+        self.output_names = [port.name for port in outputs]
+
+    def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any], run_options: Any = None) -> list[Any]:
+        return self._session.run(list(output_names or self.output_names), dict(feeds), run_options)
+
+
+def copy_of_options(options: Any, model: bytes) -> Any:
+    """Session options have no copy method, but a session hands out a copy of its own. `model` is never run."""
+    profiling = options.enable_profiling
+    options.enable_profiling = False  # or the session would start a profile file
+    try:
+        copy = (
+            onnxruntime.InferenceSession(model, options).get_session_options()
+            if compiled is onnxruntime
+            else compiled.InferenceSession(options, model, False, False).session_options
+        )
+    finally:
+        options.enable_profiling = profiling
+    copy.optimized_model_filepath = ""
+    copy.log_severity_level = 4
+    return copy
+
+
+# ---- what patching reads and writes ----
 def missing_names(model: bytes) -> list[str]:
     """The names that patching needs and the installed onnxruntime lacks. `model` is opened to see."""
     if onnxruntime in (compiled, classes):
         return ["onnxruntime.capi"]
     if not hasattr(classes.InferenceSession, CREATE):
         return [CREATE]
-    session = classes.InferenceSession(model, providers=["CPUExecutionProvider"])
+    session = classes.InferenceSession(model, providers=[CPU])
     value = classes.OrtValue.ortvalue_from_shape_and_type([1], 1)
     wanted = [(session, name) for name in (*_READ, *_CACHED)]
     wanted += [(session.io_binding(), "_iobinding"), (value, "_ortvalue")]
@@ -69,23 +132,6 @@ def set_engine(session: Any, engine: Any) -> None:
     session._sess = engine
     vars(session).update({name: getattr(engine, getter)() for name, getter in _CACHED.items()})
     vars(session).update({name: [] for name in _EMPTY})
-
-
-def open_session(model: str | bytes, options: Any, provider: str, settings: Mapping[str, str]) -> tuple[Any, ...]:
-    """An object whose `run` is onnxruntime's own whatever is patched, and its inputs, defaults and outputs."""
-    if compiled is onnxruntime:
-        session = onnxruntime.InferenceSession(model, options, [provider], [dict(settings)])
-        return session, session.get_inputs(), session.get_overridable_initializers(), session.get_outputs()
-    session = compiled.InferenceSession(options, model, isinstance(model, str), False)
-    session.initialize_session([provider], [dict(settings)], set())
-    return session, session.inputs_meta, session.overridable_initializers, session.outputs_meta
-
-
-def options_of_new_session(options: Any, model: bytes) -> Any:
-    """The copy of the options that a session makes for itself."""
-    if compiled is onnxruntime:
-        return onnxruntime.InferenceSession(model, options).get_session_options()
-    return compiled.InferenceSession(options, model, False, False).session_options
 
 
 class Value(onnxruntime.OrtValue):

@@ -1,4 +1,4 @@
-"""A model's time on each device of this machine, beside onnxruntime's."""
+"""A model's time on each device of this machine, beside onnxruntime's, or that of a training step."""
 
 from __future__ import annotations
 
@@ -14,20 +14,22 @@ from typing import Any, NamedTuple
 
 import onnxruntime
 import torch
-from torch import fx
+from torch import Tensor, fx, nn
 
 from onnx_mps.api import load
-from onnx_mps.integrations.onnxruntime.real import CPU, RealSession, real_providers
+from onnx_mps.errors import InputError, OnnxMpsError
 from onnx_mps.ir.arrays import from_numpy
 from onnx_mps.ir.dtypes import HOST_ONLY
 from onnx_mps.lowering.program import PLACE, origins_of
 from onnx_mps.mps.devices import choose_device, present_devices, synchronize
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.stepping import run_stepwise
+from onnx_mps.onnxruntime_internals import CPU, RealSession, real_providers
 from onnx_mps.ops import runtime
 from onnx_mps.tools.parity import ParityReport, check_parity
 from onnx_mps.tools.parity.comparison import compare
 from onnx_mps.tools.reports import Grid, Line, Markup, Report
+from onnx_mps.torch_internals import pytree
 
 _COREML = "CoreMLExecutionProvider"
 # By default onnxruntime uses CoreML's deprecated NeuralNetwork format.
@@ -58,6 +60,7 @@ class NodeTime(NamedTuple):
 @dataclass(repr=False)
 class BenchReport(Report):
     runs: int
+    training: str = ""
     parity: list[ParityReport] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     slowest: list[NodeTime] = field(default_factory=list)
@@ -67,6 +70,7 @@ class BenchReport(Report):
             "machine": platform.platform(),
             "versions": {"torch": str(torch.__version__), "onnxruntime": onnxruntime.__version__},
             "runs": self.runs,
+            "training": self.training,
             "parity": [report.to_dict() for report in self.parity],
             "timings": [timing._asdict() for timing in self.timings],
             "slowest_nodes": [node._asdict() for node in self.slowest],
@@ -79,14 +83,15 @@ class BenchReport(Report):
             return
         inputs = self.parity[0].inputs
         shapes = [f"{name} {list(getattr(value, 'shape', ()))}" for name, value in inputs.items()]
-        yield Line(f"{self.runs} runs on {', '.join(shapes[:4])}{', ...' * (len(shapes) > 4)}")
+        yield Line(f"{self.runs} {self.training or 'runs'} on {', '.join(shapes[:4])}{', ...' * (len(shapes) > 4)}")
         rows = [
             (runner, *(("", "") if median is None else (f"{median:.2f}", f"{low:.2f} to {high:.2f}")), note)
             for runner, median, low, high, note in self.timings
         ]
-        yield Grid(("runner", "median ms", "quartiles", "parity"), rows)
-        yield Line(f"Slowest nodes on {self.parity[0].device}, each synchronised on its own:")
-        yield Grid(("node", "operator", "ms"), [(node, op, f"{ms:.3f}") for node, op, ms in self.slowest])
+        yield Grid(("runner", "median ms", "quartiles", "notes" if self.training else "parity"), rows)
+        if self.slowest:
+            yield Line(f"Slowest nodes on {self.parity[0].device}, each synchronised on its own:")
+            yield Grid(("node", "operator", "ms"), [(node, op, f"{ms:.3f}") for node, op, ms in self.slowest])
 
 
 def bench(
@@ -97,12 +102,18 @@ def bench(
     runs: int,
     warm_up: int,
     progress: Progress,
+    train: bool = False,
+    lora: int | None = None,
 ) -> BenchReport:
-    """Our inputs are on the device before the clock starts, and our outputs stay there."""
-    report = BenchReport(runs)
+    """Time a model on each device, after checking it there. Inputs are placed before the clock starts.
+
+    train: time a training step of all weights in place of inference, or of LoRA adapters whose rank is `lora`.
+    """
+    trained = f"LoRA of rank {lora}" if lora else "all weights"
+    report = BenchReport(runs, f"training steps of {trained}" if train or lora else "")
     targets = [choose_device(name) for name in devices or present_devices()]
     progress("loading", 0, None)
-    module = load(path, trainable=False)
+    module = load(path, trainable=bool(report.training))
 
     def timed(runner: str, work: Callable[[], object], note: str) -> Timing:
         times = []
@@ -126,8 +137,18 @@ def bench(
             )
             for port in module.onnx_inputs
         }
-        report.timings.append(timed(f"onnx-mps {device.type}", partial(_run, module, placed), parity.status))
+        runner = f"onnx-mps {device.type}"
+        if report.training:
+            progress(f"first step on {device}", 0, None)
+            step = _training_step(_with_lora(load(path), lora).to(device) if lora else module, placed, device)
+            timing = timed(runner, step, f"{parity.status}; first step {_milliseconds(step) / 1000:.1f} s")
+            memory = f"; holds {torch.mps.driver_allocated_memory() / 1e6:.0f} MB" if device.type == "mps" else ""
+            report.timings.append(timing._replace(note=timing.note + memory))
+            continue
+        report.timings.append(timed(runner, partial(_run, module, placed), parity.status))
         report.slowest = report.slowest or _slowest_nodes(module, placed)
+    if report.training:
+        return report
     feeds = {name: value for name, value in inputs.items() if value is not None}
     expected = None
     for provider, runner in ((CPU, "onnxruntime CPU"), (_COREML, "onnxruntime CoreML")):
@@ -166,6 +187,36 @@ def _run(module: OnnxModule, inputs: Mapping[str, Any]) -> None:
     with torch.no_grad():
         module(**inputs)
     synchronize(module.device)
+
+
+def _with_lora(module: OnnxModule, rank: int) -> nn.Module:
+    try:
+        import peft
+    except ImportError:
+        raise OnnxMpsError("LoRA needs peft: pip install peft") from None
+    try:
+        return peft.get_peft_model(module, peft.LoraConfig(r=rank, target_modules="all-linear"))
+    except ValueError as error:
+        raise InputError(f"peft cannot add LoRA to this model: {error}") from error
+
+
+def _training_step(module: nn.Module, inputs: Mapping[str, Any], device: torch.device) -> Callable[[], None]:
+    """Forward, backward and AdamW on the mean square of the first output that learns. The rate is zero."""
+    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    if not parameters:
+        raise InputError("The model has no float weights to train. For a quantised one, pass --lora 8.")
+    optimizer = torch.optim.AdamW(parameters, lr=0, fused=True)
+
+    def step() -> None:
+        learning = [x for x in pytree.tree_leaves(module(**inputs)) if isinstance(x, Tensor) and x.requires_grad]
+        if not learning:
+            raise InputError("No output of the model has a gradient, so there is no training step to time.")
+        learning[0].float().square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        synchronize(device)
+
+    return step
 
 
 def _slowest_nodes(module: OnnxModule, inputs: Mapping[str, Any]) -> list[NodeTime]:

@@ -1,9 +1,15 @@
+import json
+
 import numpy as np
 import onnx
 import pytest
+from typer.testing import CliRunner
 
-from onnx_mps.integrations.onnxruntime.real import CPU, RealSession
+import onnx_mps
+from onnx_mps.onnxruntime_internals import CPU, RealSession
 from onnx_mps.tools import bench
+from onnx_mps.tools.cli import app
+from tests.support import quantized
 from tests.support.graphs import node_model
 
 
@@ -26,3 +32,23 @@ def test_coreml_runs_as_an_ml_program_and_is_checked(path, monkeypatch, factor, 
     coreml = bench.bench(path, feeds, ["cpu"], {}, 2, 0, lambda *_: None).timings[-1]
     assert asked["CoreMLExecutionProvider"] == {"ModelFormat": "MLProgram"}
     assert (coreml.runner, coreml.note) == ("onnxruntime CoreML", verdict) and coreml.median_ms > 0
+
+
+@pytest.mark.parametrize(
+    ("way", "options"), [("qdq", ["--lora", "2"]), ("4-bit", ["--lora", "2"]), (None, ["--train"])]
+)
+def test_a_training_step_is_timed_on_every_device(path, accelerator, way, options):
+    path.write_bytes(quantized.quantized("text", way) if way else quantized.exported("text").SerializeToString())
+    result = CliRunner().invoke(app, ["bench", str(path), "--runs", "2", "--warm-up", "0", "--json", *options])
+    report = json.loads(result.stdout)
+    assert report["training"] == f"training steps of {'LoRA of rank 2' if way else 'all weights'}"
+    assert [timing["runner"] for timing in report["timings"]] == [f"onnx-mps {accelerator}", "onnx-mps cpu"]
+    assert all(timing["median_ms"] > 0 and "first step" in timing["note"] for timing in report["timings"])
+
+
+@pytest.mark.parametrize(("options", "message"), [({"train": True}, "no float weights"), ({"lora": 2}, "cannot add")])
+def test_a_model_with_nothing_to_train_is_refused(path, options, message):
+    model, feeds = node_model("Neg", [np.ones(3, np.float32)])
+    onnx.save(model, path)
+    with pytest.raises(onnx_mps.InputError, match=message):
+        bench.bench(path, feeds, ["cpu"], {}, 2, 0, lambda *_: None, **options)

@@ -16,7 +16,7 @@ from onnxruntime import OrtValue
 
 from onnx_mps.errors import InputError, UnsupportedError
 from onnx_mps.importer.protos import stored_tensors
-from onnx_mps.integrations.onnxruntime.real import RealSession, SessionOptions, copy_of_options, quiet_options
+from onnx_mps.onnxruntime_internals import RealSession, SessionOptions, copy_of_options, quiet_options
 
 _ONE = np.ones(1, np.float32)
 _PROBE_INPUT = "onnx_mps.probe"

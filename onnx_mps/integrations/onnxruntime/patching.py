@@ -13,12 +13,12 @@ import onnxruntime
 
 from onnx_mps.integrations.onnxruntime.binding import DeviceBinding
 from onnx_mps.integrations.onnxruntime.options import probe_model
-from onnx_mps.integrations.onnxruntime.real import CPU
 from onnx_mps.integrations.onnxruntime.serving import ServedSession, SessionFallbackWarning, warn_of_fallback
 from onnx_mps.integrations.onnxruntime.session import provider_of
 from onnx_mps.integrations.onnxruntime.values import DeviceValue
 from onnx_mps.mps.devices import choose_device, present_devices
 from onnx_mps.onnxruntime_internals import (
+    CPU,
     CREATE,
     arguments_of,
     classes,

@@ -17,11 +17,11 @@ import numpy as np
 from onnx_mps.errors import ExecutionError, OnnxMpsError, UnsupportedError
 from onnx_mps.integrations.onnxruntime.binding import DeviceBinding
 from onnx_mps.integrations.onnxruntime.options import files_asked_for
-from onnx_mps.integrations.onnxruntime.real import CPU, RealSession
 from onnx_mps.integrations.onnxruntime.session import InferenceSession, Names
 from onnx_mps.integrations.onnxruntime.values import DeviceValue, plain_value, turn_on
 from onnx_mps.ir.arrays import from_numpy, to_numpy
 from onnx_mps.mps.devices import clock_of
+from onnx_mps.onnxruntime_internals import CPU, RealSession
 from onnx_mps.text import printable
 
 # A race needs the weights twice. A model with more bytes of them has enough work for the GPU.

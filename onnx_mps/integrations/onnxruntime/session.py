@@ -19,11 +19,11 @@ from onnx_mps.importer.tensors import embed_data
 from onnx_mps.integrations.onnxruntime.binding import DeviceBinding
 from onnx_mps.integrations.onnxruntime.metadata import ModelMetadata, NodeArg
 from onnx_mps.integrations.onnxruntime.options import check_run_options, files_asked_for, read_session_options
-from onnx_mps.integrations.onnxruntime.real import CPU, SessionOptions
 from onnx_mps.integrations.onnxruntime.values import DeviceValue, plain_value, turn_on
 from onnx_mps.mps.devices import present_devices
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.on_mps import reading_results
+from onnx_mps.onnxruntime_internals import CPU, SessionOptions
 
 Provider = str | tuple[str, Mapping[str, Any]]
 Names = Sequence[str] | None

@@ -147,19 +147,19 @@ def bench(
         list[str] | None, typer.Option(callback=resolve_devices, help="Repeatable. By default every device present.")
     ] = None,
     runs: Annotated[int, typer.Option(min=2, help="Timed passes for each runner.")] = 20,
-    warm_up: Annotated[
-        int, typer.Option(min=0, help="Untimed passes before them. The tenth is the first replay.")
-    ] = 10,
+    warm_up: Annotated[int, typer.Option(min=0, help="Untimed passes before them.")] = 10,
+    train: Annotated[bool, typer.Option("--train", help="Time a training step: forward, backward and AdamW.")] = False,
+    lora: Annotated[int | None, typer.Option(min=1, metavar="RANK", help="Train only LoRA adapters.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Check parity, then time each device beside onnxruntime."""
+    """Check parity, then time each device beside onnxruntime, or in training."""
     with working(as_json) as progress:
         from onnx_mps.tools.bench import bench as run_bench
         from onnx_mps.tools.cli.arrays import read_dims, read_inputs
 
         feeds, dims = read_inputs(inputs or ()), read_dims(dim or ())
         reports = {
-            path: run_bench(path, feeds, device or (), known_dims(path) | dims, runs, warm_up, progress)
+            path: run_bench(path, feeds, device or (), known_dims(path) | dims, runs, warm_up, progress, train, lora)
             for path in model_files(model, file_name, needs_one=bool(inputs))
         }
     show_each(reports, as_json)

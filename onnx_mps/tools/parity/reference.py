@@ -11,8 +11,8 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoPro
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.export import Draft
 from onnx_mps.importer.protos import names_read, origin_of
-from onnx_mps.integrations.onnxruntime.real import RealSession, quiet_options
 from onnx_mps.ir.arrays import onnx_type_of
+from onnx_mps.onnxruntime_internals import RealSession, quiet_options
 from onnx_mps.tools.parity.chance import seed_random_nodes
 from onnx_mps.tools.parity.exact import make_products_exact
 from onnx_mps.tools.parity.stored import WeightStore

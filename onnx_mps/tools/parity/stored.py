@@ -19,7 +19,7 @@ from onnx_mps.export.writing.files import store_beside
 from onnx_mps.importer.files import ModelFile, ModelSource, open_model
 from onnx_mps.importer.protos import stored_tensors
 from onnx_mps.importer.tensors import tensor_bytes
-from onnx_mps.integrations.onnxruntime.real import RealSession
+from onnx_mps.onnxruntime_internals import RealSession
 
 
 def draft_of_file(source: ModelSource) -> Draft:

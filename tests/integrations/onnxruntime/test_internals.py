@@ -6,7 +6,7 @@ import pytest
 
 import onnx_mps
 from onnx_mps import onnxruntime_internals as internals
-from onnx_mps.integrations.onnxruntime.real import RealSession
+from onnx_mps.onnxruntime_internals import RealSession
 from tests.support.session_models import doubler
 from tests.support.tool_models import X
 

@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 
 import onnx_mps
 from onnx_mps.integrations.onnxruntime import serving
-from onnx_mps.integrations.onnxruntime.real import RealSession
 from onnx_mps.ir import operators
+from onnx_mps.onnxruntime_internals import RealSession
 from onnx_mps.tools.cli import app
 from tests.support import environments
 from tests.support.graphs import node_model
