@@ -12,6 +12,7 @@ from onnx_mps.mps.kernels.byte_weights import readable_scale
 from onnx_mps.mps.kernels.dequantize_rows import dequantize_rows, random_matrix
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library, aligned
+from onnx_mps.mps.kernels.tensors import with_non_finite
 
 # As in the shader, which takes only rows of whole chunks.
 CHUNK = 16
@@ -83,5 +84,9 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
 
 
 expert_products = MetalKernel(
-    "expert_products", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe
+    "expert_products",
+    source=Path(__file__).with_suffix(".metal"),
+    launcher=_launch,
+    twin=_twin,
+    probe=with_non_finite(_probe, [torch.nan]),
 )
