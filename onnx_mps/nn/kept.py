@@ -24,6 +24,7 @@ from onnx_mps.importer.protos import stored_tensors
 from onnx_mps.importer.scopes import exported_modules
 from onnx_mps.importer.tensors import byte_count, tensor_bytes
 from onnx_mps.ir import Binding, Graph, Role
+from onnx_mps.lowering.dropouts import DropoutCall, DropoutInserter
 from onnx_mps.lowering.lower import lower
 from onnx_mps.lowering.options import Options
 from onnx_mps.lowering.program import Program
@@ -77,6 +78,7 @@ class KeptGraph:
     kept: by site, the raw bytes of the big tensors that are not weights of the module.
     consulted: by site, the file's raw bytes of the few weights that a pass looked at.
     shapes, layers: by path, what the module was loaded with, to tell what has changed since.
+    dropouts: the calls that `from_pretrained` has added to the code.
     """
 
     options: Options
@@ -88,6 +90,7 @@ class KeptGraph:
     consulted: dict[int, np.ndarray] = field(default_factory=dict)
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     layers: dict[str, Layer] = field(default_factory=dict)
+    dropouts: tuple[DropoutCall, ...] = ()
 
     _lower = staticmethod(lower)
 
@@ -128,6 +131,10 @@ class KeptGraph:
         graph = self.graph(file)
         require_support(graph)
         self.lower(file, graph)
+        if self.dropouts:
+            inserter = DropoutInserter(self.lowered.programs)
+            for call in self.dropouts:
+                inserter.insert(call)
         return self.lowered
 
     def __deepcopy__(self, memo: dict[int, Any]) -> KeptGraph:
@@ -139,6 +146,7 @@ class KeptGraph:
             "options": asdict(self.options),
             "bindings": [(path, tuple(binding)) for path, binding in self.bindings],
             "layers": {path: tuple(layer) for path, layer in self.layers.items()},
+            "dropouts": [tuple(call) for call in self.dropouts],
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -150,6 +158,7 @@ class KeptGraph:
         self.options = Options(**state["options"])
         self.bindings = tuple((path, Binding(*binding)) for path, binding in state["bindings"])
         self.layers = {path: Layer(*layer) for path, layer in state["layers"].items()}
+        self.dropouts = tuple(DropoutCall(*call) for call in state.get("dropouts", ()))
 
     def keep(self, file: ModelFile, tree: Tree, module: nn.Module, consulted: set[int]) -> None:
         """Take what the module does not hold from `file`, whose tensors this empties."""

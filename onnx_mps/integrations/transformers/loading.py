@@ -16,6 +16,7 @@ from onnx_mps.integrations.transformers import configs, original
 from onnx_mps.integrations.transformers.attention_nodes import AttentionNodes
 from onnx_mps.integrations.transformers.base import OnnxPreTrainedModel, become_shells
 from onnx_mps.integrations.transformers.configs import CONFIG, GENERATION_CONFIG, Json
+from onnx_mps.integrations.transformers.dropouts import restore_dropouts
 from onnx_mps.integrations.transformers.feeding import Feeder
 from onnx_mps.integrations.transformers.folders import Folder
 from onnx_mps.integrations.transformers.generating import DecoderRunner, EncoderDecoderRunner
@@ -105,7 +106,9 @@ def assemble(config: PreTrainedConfig, feeders: dict[str, Feeder]) -> OnnxPreTra
     if "embedding" in feeders:
         homes["embedding"] = paths[model.get_decoder()]
 
-    mounting = Mounting(model, {part: feeder.module for part, feeder in feeders.items()}, homes)
+    modules = {part: feeder.module for part, feeder in feeders.items()}
+    restore_dropouts(model, modules, homes)
+    mounting = Mounting(model, modules, homes)
     model = become_shells(mounting, runner)
     if isinstance(model, original.UnknownModel):
         first = feeders.get("encoder", main)

@@ -147,7 +147,7 @@ def find_sources(original: nn.Module, given: Mapping[str, Any]) -> dict[str, Sou
             if path:
                 stack.enter_context(module.register_forward_pre_hook(partial(note, path)))
                 stack.enter_context(module.register_forward_hook(partial(note, path)))
-        output = _dry_run(original, _on_meta(given))
+        output = dry_run(original, _on_meta(given))
     return {
         name: source(value) if isinstance(value, Tensor) else [source(tensor) for tensor in value]
         for name, value in output.items()
@@ -173,7 +173,7 @@ def is_ignored(original: nn.Module, name: str, given: Mapping[str, Any]) -> bool
     on_meta = _on_meta({key: value for key, value in given.items() if key != "attention_mask" or key == name})
     try:
         with _Readers(on_meta[name]) as readers:
-            _dry_run(original, on_meta)
+            dry_run(original, on_meta)
     except Exception:  # the code needs the values of a tensor
         return False
     return not readers.found
@@ -208,6 +208,7 @@ def _on_meta(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: blank(x) if isinstance(x, Tensor) else x for name, x in given.items()}
 
 
-def _dry_run(original: nn.Module, given: Mapping[str, Any]) -> Any:
+def dry_run(original: nn.Module, given: Mapping[str, Any]) -> Any:
+    """Call the original with meta tensors."""
     with torch.no_grad(), torch.device("meta"), _NoPadding():
         return original(**given, return_dict=True)

@@ -28,7 +28,14 @@ _MASKS_KEPT = 6
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, scale: float | None = None, is_causal: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    dropout_p: float = 0.0,
 ) -> Tensor:
     """Attention on [batch, heads, sequence, size]; `k` and `v` may have fewer heads, each shared by a group.
 
@@ -40,7 +47,7 @@ def attention(
         return zeros_from((*q.shape[:-1], v.shape[-1]), q, k, v)
     if q.is_mps and _is_too_long(q, k, v, mask):
         mask = restrict(mask, _causal(q, k)) if is_causal else mask
-        return weigh_values(masked_softmax(apply_mask(scores(q, k, scale), mask)), v)
+        return weigh_values(F.dropout(masked_softmax(apply_mask(scores(q, k, scale), mask)), dropout_p), v)
     # No backend takes `is_causal` beside a mask.
     if is_causal and (
         mask is not None or (faults.HALF_CAUSAL_ATTENTION.present and q.is_mps and q.dtype != torch.float32)
@@ -54,7 +61,9 @@ def attention(
         # The CUDA kernel that serves these cases takes no groups, and the fallback builds the whole score matrix.
         k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
         grouped = False
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped)
+    return F.scaled_dot_product_attention(
+        q, k, v, mask, dropout_p, is_causal=is_causal, scale=scale, enable_gqa=grouped
+    )
 
 
 def level_mask(mask: Tensor, *, blind_rows_are_zero: int = 0) -> tuple[Tensor, Tensor | None]:

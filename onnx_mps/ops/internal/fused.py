@@ -39,20 +39,26 @@ def fused_attention(
     groups: int = 1,
     is_causal: int = 0,
     mask_is_zero: int = 0,
+    dropout: float = 0.0,
+    drops: int = 0,
 ) -> Tensor:
     """`softmax(q @ k.mT * scale + mask) @ v`, with all the broadcasting of that formula.
 
     Each head of `k` and `v` stands for `groups` consecutive ones. With `mask_is_zero` only its shape counts.
+    `dropout` and `drops` are the rate and the mode of a Dropout on the weights.
     """
+    rate = dropout if drops else 0.0
     if over_root_of_size:
         scale /= math.sqrt(q.shape[-1] or 1)
     if live_rows is not None:
         q = q * live_rows
     if _is_plain(q.shape, k.shape, v.shape, () if mask is None else mask.shape, groups):
-        return attention(q, k, v, None if mask_is_zero else mask, scale=scale, is_causal=bool(is_causal))
+        return attention(
+            q, k, v, None if mask_is_zero else mask, scale=scale, is_causal=bool(is_causal), dropout_p=rate
+        )
     if groups > 1:
         k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
-    return _broadcast_attention(q, k, v, mask, scale, bool(is_causal))
+    return _broadcast_attention(q, k, v, mask, scale, bool(is_causal), rate)
 
 
 def _is_plain(q: Shape, k: Shape, v: Shape, mask: Shape, groups: int) -> bool:
@@ -65,7 +71,9 @@ def _is_plain(q: Shape, k: Shape, v: Shape, mask: Shape, groups: int) -> bool:
     return batch in (q[0], 1) and heads in (1, q[1]) and queries in (q[2], 1) and keys in (k[2], 1)
 
 
-def _broadcast_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, is_causal: bool) -> Tensor:
+def _broadcast_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, is_causal: bool, rate: float
+) -> Tensor:
     """The kernels take exactly two leading axes, of the same sizes in all operands."""
     shapes = [(*q.shape[:-1], 1), (*k.shape[:-2], 1, k.shape[-2]), (*v.shape[:-2], 1, v.shape[-2])]
     *leading, queries, keys = _common_shape(shapes if mask is None else [*shapes, tuple(mask.shape)])
@@ -76,7 +84,8 @@ def _broadcast_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, s
     if mask is not None and mask.dim() > 2 and len(leading) > 2:
         mask = spread(mask, *mask.shape[-2:])
     q, k, v = spread(q, queries, q.shape[-1]), spread(k, keys, k.shape[-1]), spread(v, keys, v.shape[-1])
-    return attention(q, k, v, mask, scale=scale, is_causal=is_causal).reshape(*leading, queries, v.shape[-1])
+    result = attention(q, k, v, mask, scale=scale, is_causal=is_causal, dropout_p=rate)
+    return result.reshape(*leading, queries, v.shape[-1])
 
 
 def _common_shape(shapes: list[Shape]) -> list[int]:
@@ -103,6 +112,8 @@ def reshaped_attention(
     allow_zeros: Sequence[int],
     restores_first: int,
     fill: float | None = None,
+    dropout: float = 0.0,
+    drops: int = 0,
 ) -> Tensor:
     """Attention whose scores, `q @ k.mT * scale + bias`, are masked in `shape` and then reshaped to `restored`.
 
@@ -121,9 +132,10 @@ def reshaped_attention(
     sizes = _common_shape([(*q.shape[:-1], 1), (*k.shape[:-2], 1, k.shape[-2]), tuple(terms.shape)])
     penalties = masked(terms.expand(sizes))
     if penalties.shape[-1] == sizes[-1] and list((penalties := restore(penalties)).shape) == sizes:
-        return fused_attention(q, k, v, *level_mask(penalties), scale=scale)
+        return fused_attention(q, k, v, *level_mask(penalties), scale=scale, dropout=dropout, drops=drops)
     scores = masked(matmul(q, k.mT) * scale + terms)
-    return matmul(restore(scores).softmax(-1) if restores_first else restore(scores.softmax(-1)), v)
+    weights = restore(scores).softmax(-1) if restores_first else restore(scores.softmax(-1))
+    return matmul(torch.dropout(weights, dropout, bool(drops)), v)
 
 
 @op("NegateFirstHalf", domain="onnx_mps")

@@ -1,0 +1,241 @@
+"""Gives a graph's module what only training needs and exporters leave out: the original's Dropouts and `padding_idx`.
+
+A dry run of the original shows where each Dropout stands among the modules around it, which the graph has too.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from onnx_mps.integrations.transformers.matching import Matcher
+from onnx_mps.integrations.transformers.original import dry_run, first_tensor
+from onnx_mps.lowering.dropouts import DropoutCall, DropoutInserter
+from onnx_mps.lowering.tree import is_under, join
+from onnx_mps.nn.block import Block
+from onnx_mps.nn.kept import Layer
+from onnx_mps.nn.module import OnnxModule
+from onnx_mps.text import unique
+
+
+def restore_dropouts(original: Any, modules: Mapping[str, OnnxModule], homes: Mapping[str, str]) -> None:
+    """Edit the graphs' modules, which are given by part and have just been loaded, to train as `original` does."""
+    fresh = {part: each for part, each in modules.items() if each.onnx_source.options.trainable}
+    if not fresh or any(each.onnx_source.options.format < 3 for each in fresh.values()):
+        return
+    matcher, found = Matcher(original), _find_dropouts(original, list(fresh.values()))
+    for part, module in fresh.items():
+        matches = matcher.match(module, homes[part])
+        for ours, theirs in matches.items():
+            table, model = module.get_submodule(ours), original.get_submodule(theirs)
+            if isinstance(table, nn.Embedding) and isinstance(model, nn.Embedding):
+                table.padding_idx = model.padding_idx
+        if found:
+            _add_dropouts(module, found, _paths_in_graph(matches))
+
+
+@dataclass
+class _Dropout:
+    """A Dropout of the original, which the module at `owner` calls.
+
+    name: its path below the owner, or nothing if the owner calls the function.
+    places: where it could be put, best first. Their anchors are paths of the original.
+    """
+
+    owner: str
+    name: str
+    p: float
+    places: list[DropoutCall] = field(default_factory=list)
+    is_attention: bool = False
+
+
+# Finding them in the original
+
+
+def _find_dropouts(original: Any, modules: list[OnnxModule]) -> list[_Dropout]:
+    members = dict(original.named_modules())
+    rates = [value for each in members.values() for name, value in vars(each).items() if "dropout" in name]
+    if not any(isinstance(each, nn.Dropout) for each in members.values()) and not any(map(_is_rate, rates)):
+        return []
+    with ExitStack() as stack:
+        recorder = _Recorder(members)
+        for path, module in members.items():
+            stack.enter_context(module.register_forward_pre_hook(partial(recorder.enter, path), with_kwargs=True))
+            stack.enter_context(module.register_forward_hook(partial(recorder.leave, path)))
+            # Only attention hides its rate in eval mode. Other code draws random numbers in training mode.
+            module.training = "Attention" in type(module).__name__
+        stack.callback(original.eval)
+        # Code that needs the values of a tensor ends the run, and what has been found until then still holds.
+        with suppress(Exception), recorder:
+            dry_run(original, _example(original, modules))
+    return recorder.dropouts()
+
+
+def _is_rate(value: Any) -> bool:
+    return isinstance(value, float) and 0 < value < 1
+
+
+def _example(original: Any, modules: list[OnnxModule]) -> dict[str, Tensor]:
+    """The least that the original can be called with, in the ranks and fixed sizes of the graphs' inputs."""
+    config, accepted = original.config, inspect.signature(original.forward).parameters
+    config = getattr(config, "vision_config", config)
+    side = getattr(config, "image_size", 224)
+    usual = {
+        "input_ids": (1, 4),
+        "pixel_values": (1, getattr(config, "num_channels", 3), *((side, side) if isinstance(side, int) else side)),
+        "input_values": (1, 16000),
+        "input_features": (1, getattr(config, "num_mel_bins", 80), 2 * getattr(config, "max_source_positions", 1500)),
+    }
+    ports = {port.name: port for module in modules for port in module.onnx_inputs}
+    # A decoder that also takes images looks for their places among its ids, which a dry run cannot.
+    names = [original.main_input_name] if original.can_generate() else [name for name in usual if name in ports]
+    example = {}
+    for name in (name for name in names if name in accepted and name in usual):
+        declared = (ports[name].shape if name in ports else None) or usual[name]
+        sizes = (1,) * (len(declared) - len(usual[name])) + usual[name]
+        shape = [size if isinstance(size, int) else other for size, other in zip(declared, sizes)]
+        example[name] = torch.empty(shape, dtype=torch.long if name == "input_ids" else None, device="meta")
+    if original.config.is_encoder_decoder and "decoder_input_ids" in accepted and original.can_generate():
+        example["decoder_input_ids"] = torch.empty(1, 4, dtype=torch.long, device="meta")
+    return example
+
+
+class _Recorder(TorchFunctionMode):
+    """Notes which modules take and give each tensor, and which are dropped. It holds tensors, to keep their ids."""
+
+    def __init__(self, members: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self._members, self._held = members, list[Any]()
+        self._running: list[tuple[str, int, Counter[str]]] = []  # path, number of its call, and the calls that it made
+        self._takers: dict[int, list[tuple[str, int]]] = {}
+        self._givers: dict[int, list[tuple[str, int]]] = {}
+        self._reads: Counter[int] = Counter()
+        self._probabilities: set[int] = set()
+        self._found: list[tuple[_Dropout, int, int]] = []  # with the ids of its input and its result
+        self._before_projection: list[_Dropout] = []
+
+    def enter(self, path: str, module: nn.Module, arguments: Any, keywords: Any) -> None:
+        calls = self._running[-1][2] if self._running else Counter()
+        self._running.append((path, calls[path], Counter()))
+        calls[path] += 1
+        if (x := first_tensor([*arguments, *keywords.values()])) is not None:
+            self._held.append(x)
+            self._takers.setdefault(id(x), []).append(self._running[-1][:2])
+        while self._before_projection and "weight" in module._parameters:
+            self._before_projection.pop().places.append(DropoutCall("", "attention", path))
+
+    def leave(self, path: str, module: nn.Module, arguments: Any, result: Any) -> None:
+        call = self._running.pop()[:2]
+        if (y := first_tensor(result)) is not None:
+            self._held.append(y)
+            self._givers.setdefault(id(y), []).insert(0, call)
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords, x = keywords or {}, first_tensor(arguments)
+        if function is F.dropout and x is not None:
+            result = torch.empty_like(x)
+            self._note(keywords["p"], id(x) in self._probabilities, id(x), id(result))
+        elif function is F.scaled_dot_product_attention:
+            self._note(keywords.get("dropout_p", 0.0), True, 0, 0)
+            result = function(*arguments, **keywords | {"dropout_p": 0.0})
+        else:
+            result = function(*arguments, **keywords)
+        if isinstance(result, Tensor) and x is not None and result is not x:
+            self._held += [arguments, result]
+            self._reads.update({id(each) for each in arguments if isinstance(each, Tensor)})
+            name = getattr(function, "__name__", "")
+            if name == "softmax" or (id(x) in self._probabilities and name in ("to", "type", "type_as", "view")):
+                self._probabilities.add(id(result))
+        return result
+
+    def _note(self, p: float, is_attention: bool, source: int, result: int) -> None:
+        paths = [path for path, _, _ in self._running]
+        layer = paths.pop() if isinstance(self._members[paths[-1]], nn.Dropout) else ""
+        if is_attention and not layer:  # the attention function is handed the rate of a layer that is never called
+            layers = [item for item in self._members[paths[-1]].named_children() if isinstance(item[1], nn.Dropout)]
+            layer = next((join(paths[-1], name) for name, each in layers if each.p == p), "")
+        if layer or p > 0:
+            name = layer.removeprefix(f"{paths[-1]}.") if is_under(layer, paths[-1]) else ""
+            self._found.append((dropout := _Dropout(paths[-1], name, p, is_attention=is_attention), source, result))
+            self._before_projection += [dropout] if is_attention else []
+
+    def dropouts(self) -> list[_Dropout]:
+        for dropout, source, result in (each for each in self._found if not each[0].is_attention):
+            is_only_reader, owner = self._reads[source] == 1, dropout.owner
+            givers, takers = self._givers.get(source, []) if is_only_reader else [], self._takers.get(result, [])
+            ends = [("end", owner, 0) for path, _ in self._givers.get(result, []) if path == owner]
+            sides = [("after", *call) for call in givers], ends, [("before", *call) for call in takers]
+            dropout.places = [
+                DropoutCall("", "input" if place == "before" and not is_only_reader else place, path, number)  # type: ignore[arg-type]
+                for side in sides
+                for place, path, number in side
+                if place == "end" or (is_under(path, owner) and not isinstance(self._members[path], nn.Dropout))
+            ]
+        return [dropout for dropout, _, _ in self._found]
+
+
+# Adding them to a graph
+
+
+def _paths_in_graph(matches: Mapping[str, str]) -> dict[str, str]:
+    """By the original's path, the graph's path of each matched layer and of the modules around it."""
+    paths: dict[str, str] = {}
+    for ours, theirs in matches.items():
+        paths[theirs] = ours
+        while ours and theirs and ours.rpartition(".")[2] == theirs.rpartition(".")[2]:
+            ours, theirs = ours.rpartition(".")[0], theirs.rpartition(".")[0]
+            paths.setdefault(theirs, ours)
+    return paths
+
+
+def _add_dropouts(module: OnnxModule, found: list[_Dropout], paths: Mapping[str, str]) -> None:
+    kept, members = module.onnx_source, dict(module.named_modules())
+    inserter, changed = DropoutInserter(kept.lowered.programs), set[str]()
+    added: dict[tuple[str, str, float, bool], str] = {}
+    for dropout in (dropout for dropout in found if dropout.owner in paths):
+        key = dropout.owner, dropout.name, dropout.p, dropout.is_attention
+        path = added.get(key) or _path_for(dropout, paths[dropout.owner], members)
+        parent, _, name = path.rpartition(".")
+        holder, present = members.get(parent), members.get(path)
+        if holder is None or (present is not None and key not in added and type(present) is not nn.Identity):
+            continue
+        # A chain calls whatever it holds, and has kept the place of a dropped layer unless that was its last.
+        if isinstance(holder, nn.Sequential | nn.ModuleList) and present is None and name != str(len(holder)):
+            continue
+        is_called = isinstance(holder, nn.Sequential) and present is not None
+        for place in [] if is_called else dropout.places:
+            anchor = paths.get(place.anchor)
+            if anchor is None and (around := place.anchor.rpartition("."))[0] in paths:  # a layer without weights
+                anchor = join(paths[around[0]], around[2])
+            call = place._replace(layer=path, anchor=anchor or "")
+            if call in kept.dropouts:  # as in each further call of a shared block
+                break
+            if anchor is not None and (programs := inserter.insert(call)):
+                kept.dropouts, changed, is_called = (*kept.dropouts, call), changed | programs, True
+                break
+        if is_called and key not in added:
+            added[key], members[path] = path, nn.Dropout(dropout.p).eval()
+            holder._modules[name] = members[path]
+            vars(holder)["_onnx_absent"] = getattr(holder, "_onnx_absent", frozenset()) - {name}
+            kept.layers[path] = Layer("Dropout", {"p": dropout.p}, False)
+    for path in sorted(changed | {""} if changed else (), reverse=True):
+        kept.lowered.programs[path].code = None
+        if isinstance(block := members[path], Block):
+            block._onnx_install(kept.lowered.programs[path])
+
+
+def _path_for(dropout: _Dropout, owner: str, members: Mapping[str, nn.Module]) -> str:
+    """The original's name for the layer. Where it calls the function, the layer gets a name that is free."""
+    if dropout.name:
+        return join(owner, dropout.name)
+    return unique(join(owner, "attention_dropout" if dropout.is_attention else "dropout"), members.__contains__)
