@@ -42,7 +42,7 @@ def t5(width):
 
 def vae(**settings):
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
-    return moved(diffusers.AutoencoderKL(**blocks, block_out_channels=(8, 8), norm_num_groups=4, **settings))
+    return moved(diffusers.AutoencoderKL(**blocks | {"block_out_channels": (8, 8), "norm_num_groups": 4} | settings))
 
 
 def unet(**settings):
@@ -51,7 +51,7 @@ def unet(**settings):
         "up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"),
     }
     sizes = {"block_out_channels": (8, 16), "layers_per_block": 1, "norm_num_groups": 4, "attention_head_dim": 2}
-    return moved(diffusers.UNet2DConditionModel(SIDE, **blocks, **sizes, **settings))
+    return moved(diffusers.UNet2DConditionModel(**{"sample_size": SIDE} | blocks | sizes | settings))
 
 
 def stable_diffusion(folder):
