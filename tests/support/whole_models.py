@@ -3,11 +3,12 @@
 import copy
 import inspect
 import warnings
+from unittest.mock import patch
 
 import torch
 import transformers
 
-from tests.support.folders import cache_of, save_configs
+from tests.support.folders import SIZES, TOKENS, cache_of, original, save_configs, save_tokenizer
 
 # Older releases of transformers have another name for it.
 CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
@@ -84,17 +85,25 @@ def write_vision_language(model, folder):
     """An Idefics3, such as SmolVLM, in the three graphs of transformers.js."""
     inner, config = model.model, model.config.vision_config
 
+    def embed(pixel_values, patch_attention_mask):
+        """The original's arithmetic on positions is exported with wrong types. This is the same in integers."""
+        layer, side = inner.vision_model.embeddings, config.image_size // config.patch_size
+        used = patch_attention_mask.long()
+        rows, columns = (torch.arange(side) * side // line.sum(1, keepdim=True) for line in (used[:, :, 0], used[:, 0]))
+        positions = ((rows[:, :, None] * side + columns[:, None]) * used).flatten(1)
+        return layer.patch_embedding(pixel_values).flatten(2).transpose(1, 2) + layer.position_embedding(positions)
+
     def see(pixel_values, pixel_attention_mask):
         images, masks = pixel_values.flatten(0, 1), pixel_attention_mask.flatten(0, 1)
         is_real = images.abs().flatten(1).amax(1) > 0
-        patches = masks[is_real][:, :: config.patch_size, :: config.patch_size]
+        patches = masks[is_real][:, :: config.patch_size, :: config.patch_size].contiguous()
         return inner.connector(inner.vision_model(images[is_real], patches).last_hidden_state)
 
     sides = (config.image_size,) * 2
     images = {"pixel_values": torch.randn(1, 2, 3, *sides), "pixel_attention_mask": torch.ones(1, 2, *sides).bool()}
     images["pixel_attention_mask"][0, 0, -config.patch_size :] = False
     table, tokens = torch.nn.ModuleDict({"embed_tokens": model.get_input_embeddings()}), torch.ones(2, 5).long()
-    with torch.no_grad():
+    with torch.no_grad(), patch.object(inner.vision_model.embeddings, "forward", embed):
         export(inner, see, images, ["image_features"], folder / "onnx/vision_encoder.onnx")
         export(
             table, lambda input_ids: table.embed_tokens(input_ids), {"input_ids": tokens}, ["inputs_embeds"],
@@ -102,6 +111,26 @@ def write_vision_language(model, folder):
         )  # fmt: skip
         write_decoder(model, folder / "onnx/decoder_model_merged.onnx", embedded=True)
     save_configs(model, folder)
+
+
+def smolvlm_folder(folder):
+    """A tiny one with its processor, whose chat template puts a message between the words `w4` and `w6`."""
+    save_tokenizer(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    sides = {"size": {"longest_edge": 16}, "max_image_size": {"longest_edge": 16}, "do_image_splitting": False}
+    template = "w4 {% for part in messages[0].content %}{{ part.text or '<image>' }} {% endfor %}w6"
+    processor = transformers.Idefics3Processor(
+        transformers.Idefics3ImageProcessor(**sides), tokenizer, image_seq_len=4, chat_template=template
+    )
+    processor.save_pretrained(folder)
+    sizes = SIZES | {"intermediate_size": 48}
+    model = original(
+        "Idefics3ForConditionalGeneration", image_token_id=processor.image_token_id, pad_token_id=0,
+        text_config=sizes | TOKENS | {"model_type": "llama", "vocab_size": len(tokenizer)},
+        vision_config=sizes | {"image_size": 16, "patch_size": 4},
+    )  # fmt: skip
+    write_vision_language(model, folder)
+    return model
 
 
 def write_hybrid(model, folder):

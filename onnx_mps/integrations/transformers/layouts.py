@@ -74,6 +74,12 @@ def choose_layout(folder: Folder, file_name: str | Sequence[str] | None = None, 
     return layout
 
 
+def every_graph(folder: Folder, file_name: str | None) -> list[str]:
+    """The model's files, and the graphs beside them that `choose_layout` would refuse."""
+    layout = _choose(folder, file_name, "")
+    return layout.files + _unused(folder, layout)
+
+
 def _unused(folder: Folder, layout: Layout) -> list[str]:
     """The graphs beside the model that are neither a part of it, nor a variant or another form of a part."""
     directory, stems = posixpath.dirname(layout.model), tuple(name.removesuffix(".onnx") for name in layout.files)

@@ -72,9 +72,8 @@ class Origin:
         """A folder on disk with the tokenizer's files, downloaded if need be."""
         if not any(name.startswith(("tokenizer", "vocab")) or name.endswith(".model") for name in self._companions):
             raise ModelFileError(f"{self._folder.label!r} has no tokenizer.")
-        return [self._folder.fetch(name) for relative, name in self._companions.items() if "/" not in relative][
-            -1
-        ].parent
+        paths = [self._folder.fetch(name) for relative, name in self._companions.items() if "/" not in relative]
+        return paths[0].parent
 
     def _fetch(self, name: str) -> bytes:
         return self._folder.fetch(self._companions[name]).read_bytes()

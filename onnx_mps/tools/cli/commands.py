@@ -1,12 +1,12 @@
 """Each command imports what it needs itself, so that `--help` does not wait for torch."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from onnx_mps.tools.cli.environment import resolve_device, resolve_devices, show_version
-from onnx_mps.tools.cli.sources import known_dims, model_files, require_transformers, show_each
+from onnx_mps.tools.cli.sources import known_dims, model_files, report_on_each, require_package, show_each
 from onnx_mps.tools.cli.terminal import AGREE, CANNOT_RUN, DISAGREE, show, working
 
 app = typer.Typer(
@@ -74,9 +74,9 @@ def check(
         from onnx_mps.tools.parity import check_parity
 
         feeds, dims = read_inputs(inputs or ()), read_dims(dim or ())
-        reports = {}
-        for path in model_files(model, file_name, needs_one=bool(inputs or reference or write_case)):
-            reports[path] = report = check_parity(
+
+        def check_file(path: Path) -> Any:
+            report = check_parity(
                 path,
                 feeds,
                 device=device,
@@ -88,8 +88,10 @@ def check(
             )
             if write_case and report.first_divergence:
                 report.notes.append(f"The test case is in {report.write_test_case(write_case)}.")
-    show_each(reports, as_json)
-    raise typer.Exit(max(_EXIT_CODES[report.status] for report in reports.values()))
+            return report
+
+        reports = report_on_each(model_files(model, file_name, bool(inputs or reference or write_case)), check_file)
+    show_each(reports, as_json, lambda report: _EXIT_CODES[report.status])
 
 
 @app.command()
@@ -104,11 +106,10 @@ def inspect(
         progress("translating")
         from onnx_mps.tools import inspection
 
-        reports = {path: inspection.inspect(path) for path in model_files(model, file_name)}
+        reports = report_on_each(model_files(model, file_name), inspection.inspect)
     for report in reports.values():
         report.every_node = nodes
-    show_each(reports, as_json)
-    raise typer.Exit(CANNOT_RUN if any(report.unsupported for report in reports.values()) else AGREE)
+    show_each(reports, as_json, lambda report: CANNOT_RUN if report.unsupported else AGREE)
 
 
 @app.command()
@@ -128,7 +129,7 @@ def run(
         from onnx_mps.tools.cli.arrays import read_dims, read_inputs, write_outputs
         from onnx_mps.tools.cli.running import run_once
 
-        (path,) = model_files(model, file_name, needs_one=True)
+        (path,) = model_files(model, file_name, needs_one=True).values()
         report = run_once(
             path, read_inputs(inputs or ()), device, known_dims(path) | read_dims(dim or ()), seed, progress
         )
@@ -158,18 +159,22 @@ def bench(
         from onnx_mps.tools.cli.arrays import read_dims, read_inputs
 
         feeds, dims = read_inputs(inputs or ()), read_dims(dim or ())
-        reports = {
-            path: run_bench(path, feeds, device or (), known_dims(path) | dims, runs, warm_up, progress, train, lora)
-            for path in model_files(model, file_name, needs_one=bool(inputs))
-        }
-    show_each(reports, as_json)
-    raise typer.Exit(max(_EXIT_CODES[parity.status] for report in reports.values() for parity in report.parity))
+        reports = report_on_each(
+            model_files(model, file_name, needs_one=bool(inputs)),
+            lambda path: run_bench(
+                path, feeds, device or (), known_dims(path) | dims, runs, warm_up, progress, train, lora
+            ),
+        )
+    show_each(reports, as_json, lambda report: max(_EXIT_CODES[parity.status] for parity in report.parity))
 
 
 @app.command()
 def generate(
     model: Annotated[str, typer.Argument(help="A Hugging Face folder or id.", show_default=False)],
-    prompt: Annotated[str, typer.Argument(show_default=False)],
+    prompt: Annotated[str, typer.Argument(help="None for a model that reads only an image.", show_default=False)] = "",
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="A picture to ask about; repeatable.")
+    ] = None,
     file_name: FileName = None,
     max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=1)] = 128,
     temperature: Annotated[float, typer.Option(min=0, help="Above 0, tokens are sampled.")] = 0,
@@ -178,15 +183,17 @@ def generate(
     seed: Annotated[int, typer.Option(min=0, help="For sampling.")] = 0,
     as_json: Json = False,
 ) -> None:
-    """Stream a language model's answer to a prompt, and print its tokens a second."""
+    """Stream a model's answer to a prompt or an image, and print its tokens a second."""
     with working(as_json) as progress:
         progress("loading")
-        require_transformers()
-        from onnx_mps.tools.cli.generating import generate_text, load_for_text
+        require_package("transformers")
+        from onnx_mps.tools.cli.generating import generate_text, load_generator, prepare_inputs, read_image
 
-        loaded, tokenizer = load_for_text(model, file_name, device)
+        images = [read_image(path) for path in image or ()]
+        loaded, tokenizer = load_generator(model, file_name, device)
+        batch = prepare_inputs(loaded, tokenizer, prompt, images, chat)
     with working(as_json, quiet=True):
-        report = generate_text(loaded, tokenizer, prompt, max_new_tokens, temperature, chat, seed, stream=not as_json)
+        report = generate_text(loaded, tokenizer, batch, max_new_tokens, temperature, seed, stream=not as_json)
     show(report, as_json)
 
 

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import AutoTokenizer, TextStreamer
+from transformers import TextStreamer
 
 from onnx_mps.errors import InputError, ModelFileError
 from onnx_mps.integrations.transformers.pretrained import from_pretrained
 from onnx_mps.mps.devices import choose_device
 from onnx_mps.text import printable
+from onnx_mps.tools.cli.sources import require_package
 
 
 @dataclass
@@ -54,60 +57,77 @@ class _Streamer(TextStreamer):
             print(safe, end="\n" if stream_end else "", flush=True)
 
 
-def load_for_text(folder_or_id: str, file_name: str | None, device: str | None) -> tuple[Any, Any]:
+def read_image(path: Path) -> Any:
+    """The picture in RGB, turned as its camera recorded."""
+    require_package("PIL", "pillow")
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(path.expanduser()) as image:
+            return ImageOps.exif_transpose(image).convert("RGB")
+    except (OSError, Image.DecompressionBombError) as error:
+        raise InputError(f"Cannot read the image {str(path)!r}: {error}") from error
+
+
+def load_generator(folder_or_id: str, file_name: str | None, device: str | None) -> tuple[Any, Any]:
     """The frozen model on its device, and its tokenizer."""
     chosen = choose_device(device)
     model = from_pretrained(folder_or_id, file_name, trainable=False)
-    if not model.can_generate() or model.main_input_name != "input_ids":
-        raise InputError(f"{folder_or_id!r} is not a model that generates text from text.")
+    if getattr(model, "main_input_name", None) not in ("input_ids", "pixel_values") or not model.can_generate():
+        raise InputError(f"{folder_or_id!r} is not a model that generates text from text or images.")
+    return model.to(chosen), _open(transformers.AutoTokenizer, model, config=model.config)
+
+
+def _open(kind: Any, model: Any, **options: Any) -> Any:
+    """The folder's tokenizer or processor."""
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            model.origin.tokenizer_folder(), config=model.config, trust_remote_code=False
+        return kind.from_pretrained(model.origin.tokenizer_folder(), trust_remote_code=False, **options)
+    except (ImportError, OSError, ValueError) as error:
+        what = "tokenizer" if kind is transformers.AutoTokenizer else "processor"
+        raise ModelFileError(f"Cannot load the {what} of {model.config.name_or_path!r}: {error}") from error
+
+
+def prepare_inputs(model: Any, tokenizer: Any, prompt: str, images: list[Any], chat: bool) -> Any:
+    """The arguments of `generate`. With `chat`, the folder's chat template frames them as a user's message."""
+    if model.main_input_name == "pixel_values":
+        if prompt or len(images) != 1:
+            raise InputError("This model reads one image and no prompt. Pass only --image.")
+        return _open(transformers.AutoImageProcessor, model)(images, return_tensors="pt")
+    is_multimodal = bool(model.origin.layout.vision)
+    if images and not is_multimodal:
+        raise InputError("This model takes no image, since its folder has no graph for one.")
+    processor = _open(transformers.AutoProcessor, model) if is_multimodal else tokenizer
+    if chat and processor.chat_template:
+        parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": prompt}]
+        message = {"role": "user", "content": parts if is_multimodal else prompt}
+        return processor.apply_chat_template(
+            [message], add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
         )
-    except (OSError, ValueError) as error:
-        raise ModelFileError(f"Cannot load the tokenizer of {folder_or_id!r}: {error}") from error
-    return model.to(chosen), tokenizer
+    if not images:
+        return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    token = str(getattr(processor, "image_token", ""))
+    text = prompt if token in prompt else token * len(images) + prompt
+    return processor(text=[text], images=[images], return_tensors="pt")
 
 
 def generate_text(
-    model: Any,
-    tokenizer: Any,
-    prompt: str,
-    max_new_tokens: int,
-    temperature: float,
-    chat: bool,
-    seed: int,
-    stream: bool,
+    model: Any, tokenizer: Any, batch: Any, max_new_tokens: int, temperature: float, seed: int, stream: bool
 ) -> GenerationReport:
-    """Greedy at a temperature of 0. With `chat`, a tokenizer's chat template frames the prompt as a user's message."""
-    if chat and tokenizer.chat_template:
-        message = [{"role": "user", "content": prompt}]
-        batch = tokenizer.apply_chat_template(
-            message, add_generation_prompt=True, return_tensors="pt", return_dict=True
-        )
-    else:
-        batch = tokenizer(prompt, return_tensors="pt")
-    ids = batch["input_ids"]
-    if not ids.numel():
+    """Run `generate`, greedily at a temperature of 0, and time its tokens."""
+    length = batch["input_ids"].shape[1] if "input_ids" in batch else 0
+    if "input_ids" in batch and not length:
         raise InputError("The prompt has no tokens.")
-    context = getattr(model.config, "max_position_embeddings", None)
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if context and not model.config.is_encoder_decoder:
-        if ids.shape[1] >= context:
-            raise InputError(f"The prompt has {ids.shape[1]} tokens, and the model has room for {context} in all.")
-        max_new_tokens = min(max_new_tokens, context - ids.shape[1])
+        if length >= context:
+            raise InputError(f"The prompt has {length} tokens, and the model has room for {context} in all.")
+        max_new_tokens = min(max_new_tokens, context - length)
 
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    streamer, ids = _Streamer(tokenizer, quiet=not stream), ids.to(model.device)
+    streamer, batch = _Streamer(tokenizer, quiet=not stream), batch.to(model.device)
     torch.manual_seed(seed)
     start = time.perf_counter()
-    model.generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
-        max_new_tokens=max_new_tokens,
-        num_beams=1,
-        streamer=streamer,
-        **sampling,
-    )
+    model.generate(**batch, max_new_tokens=max_new_tokens, num_beams=1, streamer=streamer, **sampling)
     first, last, count = streamer.times[0], streamer.times[-1], len(streamer.times)
     speed = (count - 1) / (last - first) if last > first else None
-    return GenerationReport(model.device.type, ids.shape[1], count, first - start, speed, streamer.text)
+    return GenerationReport(model.device.type, length, count, first - start, speed, streamer.text)

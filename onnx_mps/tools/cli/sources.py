@@ -4,44 +4,51 @@ from __future__ import annotations
 
 import json
 import os
+import posixpath
 import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from onnx_mps.errors import InputError
+import typer
+
+from onnx_mps.errors import InputError, OnnxMpsError
 from onnx_mps.text import printable
-from onnx_mps.tools.cli.terminal import show
-from onnx_mps.tools.reports import to_json
+from onnx_mps.tools.cli.terminal import CANNOT_RUN, show
+from onnx_mps.tools.reports import Line, Report, to_json
 
 _CONFIGS = ("config.json", "genai_config.json")
 
 
-def model_files(model: str, file_name: str | None, needs_one: bool = False) -> list[Path]:
-    """The ONNX files to work on: several for an encoder-decoder, unless `file_name` picks one."""
+def model_files(model: str, file_name: str | None, needs_one: bool = False) -> dict[str, Path]:
+    """The ONNX files to work on, by the name to show: every graph of a folder's model, unless `file_name` picks one."""
     path = Path(os.path.expanduser(model))
     is_repository = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and not (path.exists() or path.suffix == ".onnx")
     if not (path.is_dir() or is_repository):
         if file_name:
             raise InputError(f"--file-name picks a file of a folder or repository, which {model!r} is not.")
-        return [path]
+        return {path.name: path}
     if is_repository:
-        require_transformers("huggingface_hub")
+        require_package("huggingface_hub")
 
+    from onnx_mps.integrations.diffusers.layouts import find_pipeline
     from onnx_mps.integrations.transformers.folders import open_folder
-    from onnx_mps.integrations.transformers.layouts import choose_layout, nearest
+    from onnx_mps.integrations.transformers.layouts import Layout, every_graph, nearest
 
     folder = open_folder(model)
-    layout = choose_layout(folder, file_name)
-    for config in filter(None, (nearest(folder, layout, name) for name in _CONFIGS)):
-        folder.fetch(config)  # for `known_dims`
-    names = layout.files
+    pipeline = find_pipeline(folder, file_name)
+    names = pipeline.files if pipeline else every_graph(folder, file_name)
     if file_name:
-        names = [name for name in names if Path(name).name == Path(file_name).name]
+        names = [name for name in names if f"/{name}".endswith(f"/{posixpath.normpath(file_name)}")]
     if needs_one and len(names) > 1:
         raise InputError(f"{model!r} is a model of several files. Pick one with --file-name: {', '.join(names)}.")
-    return [folder.fetch_model(name) for name in names]
+    for config in {nearest(folder, Layout(name), config) for name in names for config in _CONFIGS}:
+        if config:
+            folder.fetch(config)  # for `known_dims`
+    return {name if pipeline else posixpath.basename(name): folder.fetch_model(name) for name in names}
 
 
 def known_dims(path: Path) -> dict[str, int]:
@@ -49,18 +56,26 @@ def known_dims(path: Path) -> dict[str, int]:
     from onnx_mps.importer.files import open_model
 
     config, genai = (_settings(path, name) for name in _CONFIGS)
-    sizes: dict[tuple[str, str], Any] = {}  # by input and dimension
+    sizes: dict[tuple[str, int], Any] = {}  # by the start of an input's name, and by axis from the end
     with suppress(KeyError, TypeError):
-        sizes["past_key_values.0.key", "kv_cache_dim"] = genai["model"]["decoder"]["head_size"]
+        sizes["past_key_values", -1] = genai["model"]["decoder"]["head_size"]
+        window = genai["model"]["decoder"]["sliding_window"]
+        for layer in window["layers"]:  # their cache is a buffer, which must hold the window
+            sizes[f"past_key_values.{layer}.", -2] = window["window_size"]
     with suppress(KeyError, TypeError):
-        sizes["input_features", "feature_size"] = config["num_mel_bins"]
-        sizes["input_features", "encoder_sequence_length"] = 2 * config["max_source_positions"]  # Whisper halves it
-    with suppress(KeyError, TypeError):
-        sizes["pixel_values", "height"] = sizes["pixel_values", "width"] = config["image_size"]
-        sizes["pixel_values", "num_channels"] = config["num_channels"]
-    inputs = open_model(path).proto.graph.input if sizes else ()
-    declared = [(info.name, dim.dim_param) for info in inputs for dim in info.type.tensor_type.shape.dim]
-    return {key[1]: sizes[key] for key in declared if isinstance(sizes.get(key), int)}
+        sizes["input_features", -2] = config["num_mel_bins"]
+        sizes["input_features", -1] = 2 * config["max_source_positions"]  # Whisper halves it
+    with suppress(AttributeError, KeyError, TypeError):
+        vision = config.get("vision_config", config)
+        sizes["pixel_", -2] = sizes["pixel_", -1] = vision["image_size"]
+        sizes["pixel_values", -3] = vision["num_channels"]
+    dims = {}
+    for info in open_model(path).proto.graph.input if sizes else ():
+        names = [dim.dim_param for dim in info.type.tensor_type.shape.dim]
+        for (start, axis), size in sizes.items():
+            if info.name.startswith(start) and isinstance(size, int) and len(names) > 2 and names[axis]:
+                dims[names[axis]] = size
+    return dims
 
 
 def _settings(model: Path, name: str) -> Any:
@@ -70,18 +85,45 @@ def _settings(model: Path, name: str) -> Any:
     return {}
 
 
-def show_each(reports: dict[Path, Any], as_json: bool) -> None:
-    """One report as it is, and several under the names of their files."""
+@dataclass
+class Failure(Report):
+    """Stands for the report on one of several graphs, so that an error there does not hide the others' reports."""
+
+    error: str
+
+    def blocks(self) -> Iterator[Line]:
+        yield from (Line(line, "red") for line in f"error: {self.error}".splitlines())
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"ok": False, "status": "error", "error": self.error}
+
+
+def report_on_each(files: dict[str, Path], work: Callable[[Path], Any]) -> dict[str, Any]:
+    """What `work` gives for each file. Among several files, an error becomes that file's `Failure`."""
+    reports = {}
+    for name, path in files.items():
+        try:
+            reports[name] = work(path)
+        except OnnxMpsError as error:
+            if len(files) == 1:
+                raise
+            reports[name] = Failure(str(error))
+    return reports
+
+
+def show_each(reports: dict[str, Any], as_json: bool, exit_code: Callable[[Any], int]) -> NoReturn:
+    """Show one report as it is, or several under the names of their files, and exit with the worst of their codes."""
     if len(reports) == 1:
         show(next(iter(reports.values())), as_json)
     elif as_json:
-        print(to_json({"files": {path.name: report.to_dict() for path, report in reports.items()}}))
+        print(to_json({"files": {name: report.to_dict() for name, report in reports.items()}}))
     else:
-        for path, report in reports.items():
-            print(f"\n{printable(path.name)}")
+        for name, report in reports.items():
+            print(f"\n{printable(name)}")
             show(report)
+    raise typer.Exit(max(CANNOT_RUN if isinstance(each, Failure) else exit_code(each) for each in reports.values()))
 
 
-def require_transformers(package: str = "transformers") -> None:
-    if find_spec(package) is None:
-        raise InputError(f"This needs {package}. Install it with: pip install 'onnx-mps[transformers]'")
+def require_package(module: str, package: str = "") -> None:
+    if find_spec(module) is None:
+        raise InputError(f"This needs {module}. Install it with: pip install {package or module}")

@@ -10,8 +10,10 @@ import diffusers
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from typer.testing import CliRunner
 
 import onnx_mps
+from onnx_mps.tools.cli.commands import app
 from tests.support import pipelines
 from tests.support.graphs import run_onnxruntime
 from tests.support.pipelines import SIDE, denoiser_inputs, denoiser_of, export_denoiser
@@ -215,3 +217,11 @@ def test_a_folder_that_does_not_fit_is_refused(built, tmp_path, damage, cause):
 def name_class(folder, component, entry):
     index = json.loads((folder / "model_index.json").read_text())
     (folder / "model_index.json").write_text(json.dumps(index | {component: entry}))
+
+
+@pytest.mark.parametrize("name", ["inspect", slow("check")])
+def test_a_command_goes_through_every_graph(built, name):
+    result = CliRunner().invoke(app, [name, str(built("stable_diffusion")[0]), "--json"], catch_exceptions=False)
+    parts = "text_encoder", "unet", "vae_decoder", "vae_encoder"
+    assert list(json.loads(result.stdout)["files"]) == [f"{part}/model.onnx" for part in parts]
+    assert result.exit_code == 0, result.stdout
