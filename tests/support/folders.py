@@ -43,14 +43,17 @@ def export(model, call, inputs, outputs, path):
             super().__init__()
             for name, child in model.named_children():
                 self.add_module(name, child)
+            for name, weight in model.named_parameters(recurse=False):
+                self.register_parameter(name, weight)
 
         def forward(self, *tensors):
             return call(**dict(zip(inputs, tensors)))
 
     def axes(name):
-        if name.startswith(("past", "present")):
+        if name.endswith((".key", ".value")):
             return {0: "batch", 2: f"{name}_length"}
-        return {0: "batch"} if name in ("input_features", "pixel_values") else {0: "batch", 1: f"{name}_length"}
+        is_sized = name.startswith(("input_features", "pixel", "past"))
+        return {0: "batch"} if is_sized else {0: "batch", 1: f"{name}_length"}
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with warnings.catch_warnings(action="ignore"):

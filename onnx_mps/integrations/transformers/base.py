@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
-from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions, BaseModelOutputWithPooling
 from transformers.utils import ModelOutput
 
 from onnx_mps.errors import InputError, OnnxMpsError
@@ -250,10 +250,11 @@ class OnnxPreTrainedModel(Shell, PreTrainedModel):
             raise InputError(f"{self._onnx_shell.path!r} has no files of its own. Save the whole model.")
         if is_main_process:
             self._onnx_runner.before_saving(self)
-            wants_state = bool(checkpoint or safe_serialization)
-            save_folder(
-                self, save_directory, (checkpoint.get("state_dict") or self.state_dict()) if wants_state else None
-            )
+            state = None
+            if checkpoint or safe_serialization:
+                with torch.no_grad():
+                    state = states.plain_weights(self) | dict(checkpoint.get("state_dict") or self.state_dict())
+            save_folder(self, save_directory, state)
 
 
 class _Generating(OnnxPreTrainedModel):
@@ -276,6 +277,12 @@ class _Generating(OnnxPreTrainedModel):
 
     def _prepare_position_ids_for_generation(self, *arguments: Any) -> Tensor | None:
         return super()._prepare_position_ids_for_generation(*arguments) if self.feeder.needs_positions else None
+
+    def get_image_features(self, pixel_values: Tensor, **given: Any) -> Any:
+        return self._onnx_runner.media_features("image", {"pixel_values": pixel_values, **_present(given)})
+
+    def get_audio_features(self, input_features: Tensor, **given: Any) -> Any:
+        return self._onnx_runner.media_features("audio", {"input_features": input_features, **_present(given)})
 
     def _supports_mm_encoder_outputs(self) -> bool:
         return False  # images and sounds are in the prompt's embeddings by then
@@ -346,7 +353,8 @@ def _make_forward(original: Callable[..., Any], inputs: tuple[str, ...]) -> Call
         results = self._onnx_runner(self, _present(given))
         if isinstance(results, ModelOutput):
             return results.to_tuple() if return_dict is False else results
-        return _as_output(kind or self._onnx_runner.output_class, results, return_dict)
+        usual = BaseModelOutputWithPastAndCrossAttentions if self._onnx_shell.path else self._onnx_runner.output_class
+        return _as_output(kind or usual, results, return_dict)
 
     further = [name for name in dict.fromkeys(inputs) if name not in (*names, "self", "kwargs")]
     keywords = [parameter(name, parameter.KEYWORD_ONLY, default=None) for name in further]

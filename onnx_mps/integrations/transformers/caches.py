@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedCon
 from transformers.cache_utils import DynamicLayer
 
 from onnx_mps.errors import InputError, UnsupportedError
+from onnx_mps.integrations.transformers.padding import spread
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.mps.workarounds.pad import pad_constant
 from onnx_mps.nn.calling import Port
@@ -182,6 +183,15 @@ class CachePorts:
         if self.states:
             states = {each.past: results[each.present] for each in self.states}
             parts[0][1].layers[len(self.own) :] = [StateLayer(states, length)]
+
+    def write_rows(self, cache: Cache, rows: Sequence[Cache], columns: Sequence[Tensor], length: int) -> None:
+        """Fill an empty cache from those of single rows, whose tokens go to their `columns`."""
+        stored = [self._stored(row) for row in rows]
+        results = {each.present: torch.cat([row[each.past] for row in stored]) for each in self.states}
+        for layer in self.own:
+            for past, present in zip(layer.past, layer.present):
+                results[present] = spread([row[past] for row in stored], columns, 2, length)
+        self.write(cache, results, length)
 
     def _parts(self, cache: Cache) -> list[tuple[list[_Layer], Any]]:
         parts = [(self.own, cache)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -14,10 +14,10 @@ from transformers.utils import ModelOutput
 
 from onnx_mps.errors import InputError
 from onnx_mps.integrations.transformers.feeding import PER_TOKEN
-from onnx_mps.integrations.transformers.multimodal import embed, has_media
+from onnx_mps.integrations.transformers.multimodal import embed, encode_media, has_media
 from onnx_mps.integrations.transformers.one_pass import Runner
 from onnx_mps.integrations.transformers.original import UnknownModel
-from onnx_mps.integrations.transformers.padding import PackedSamples
+from onnx_mps.integrations.transformers.padding import PackedSamples, spread
 from onnx_mps.integrations.transformers.split_decoders import SWITCH
 from onnx_mps.nn.layers.dispatch import call_layer
 
@@ -103,6 +103,12 @@ class DecoderRunner(Runner):
             self._embed(model, given)
         return None, given if self.config.is_encoder_decoder else given | {"input_ids": ids}
 
+    def media_features(self, medium: str, given: dict[str, Any]) -> Any:
+        """The output of the original's `get_image_features` or `get_audio_features`."""
+        if medium not in (features := encode_media(self.feeders, given)):
+            raise InputError(f"This folder has no graph that gives {medium} features.")
+        return _media_fields(features)[f"{medium}_outputs"]
+
     def _states(self, model: Any, given: dict[str, Any]) -> dict[str, Any]:
         """The output of the backbone, without the head."""
         feeder = self.feeders["model"]
@@ -131,7 +137,13 @@ class DecoderRunner(Runner):
                 results = samples.joined(run(samples.apart(_without(given, _SAMPLE_BOUNDS), PER_TOKEN), None))
                 return results | {name: results[name][:, kept] for name in ("logits",) if name in results}
             given = _without(given, _SAMPLE_BOUNDS)
-        if cache is None and feeder.cache and given.get("use_cache", getattr(self.config, "use_cache", True)):
+        mask = given.get("attention_mask")
+        if feeder.cache.states and length > 1 and mask is not None and not mask[:, -length:].all():
+            # A state would take in the padding. Without a cache, nothing reads what comes after the real tokens.
+            if cache is not None:
+                results = self._decode_rows(run, given, cache)
+                return results | {name: results[name][:, kept] for name in ("logits",) if name in results}
+        elif cache is None and feeder.cache and given.get("use_cache", getattr(self.config, "use_cache", True)):
             cache = feeder.cache.new_cache()
         if length > 1 and SWITCH in feeder.inputs and cache is not None and cache.get_seq_length():
             # The branch with a cache is traced on one token, and many such exports are right for no other length.
@@ -145,6 +157,29 @@ class DecoderRunner(Runner):
             run(_part(given, 0, length - 1, length), between)
             return run(_part(given, length - 1, length, length), between) | {"cache": cache}
         return run(given, cache, logits_to_keep=logits_to_keep) | {"cache": cache}
+
+    def _decode_rows(self, run: Callable[..., Any], given: dict[str, Any], cache: Cache) -> dict[str, Any]:
+        """Run each row's real tokens alone, and put the results and the caches together as a padded batch has them."""
+        feeder, mask = self.feeders["model"], given.pop("attention_mask")
+        if cache.get_seq_length():
+            raise InputError("This decoder has a state, so only the first tokens that it is given may be padded.")
+        columns = [row.nonzero()[:, 0] for row in mask]
+        caches, rows = [feeder.cache.new_cache() for _ in columns], []
+        for row, (real, own_cache) in enumerate(zip(columns, caches)):
+            tokens = {
+                name: given[name].expand(len(mask), *given[name].shape[1:]) for name in PER_TOKEN if name in given
+            }
+            rows.append(
+                run(given | {name: x[row, None].index_select(1, real) for name, x in tokens.items()}, own_cache)
+            )
+        in_cache = (
+            [torch.arange(len(real), device=real.device) for real in columns] if feeder.counts_tokens else columns
+        )
+        feeder.cache.write_rows(cache, caches, in_cache, mask.shape[1])
+        names = [name for name, result in rows[0].items() if isinstance(result, Tensor)]
+        return {name: spread([row[name] for row in rows], columns, 1, mask.shape[1]) for name in names} | {
+            "cache": cache
+        }
 
 
 class EncoderDecoderRunner(DecoderRunner):

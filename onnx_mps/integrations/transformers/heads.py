@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from onnx_mps.errors import InputError
+from onnx_mps.integrations.transformers.mounting import TRANSPOSED
 from onnx_mps.nn.layers.quantized import QuantizedLayer
 
 
@@ -53,19 +54,21 @@ class FloatCopies(nn.ModuleDict):
     """peft's copies of a module, by adapter. Those of later adapters are made trainable too."""
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
-        super().add_module(name, module and _in_floats(module))
+        super().add_module(name, module and in_floats(module))
 
 
-def _in_floats(module: nn.Module) -> nn.Module:
+def in_floats(module: nn.Module) -> nn.Module:
+    """A float layer for a quantised one. Any other module is returned, with such layers in place of its own."""
     if not isinstance(module, QuantizedLayer):
         for name, child in module._modules.items():
-            module._modules[name] = child and _in_floats(child)
+            module._modules[name] = child and in_floats(child)
         return module
-    if isinstance(module, nn.Embedding):
-        return nn.Embedding.from_pretrained(module.weight.clone(), freeze=False, padding_idx=module.padding_idx)
-    if not isinstance(module, nn.Linear):
-        raise InputError("A quantised convolution cannot be trained. Load the model with dequantize=True.")
-    layer = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
-    layer.weight = nn.Parameter(module.weight.clone())
-    layer.bias = None if module.bias is None else nn.Parameter(module.bias.detach().clone())  # type: ignore[assignment]
-    return layer.train(module.training)
+    stored = {"weight": module.weight, "bias": getattr(module, "bias", None)}
+    layer = object.__new__(module.float_class)
+    nn.Module.__init__(layer)
+    # The settings that both classes have, such as the sizes.
+    vars(layer).update({name: x for name, x in vars(module).items() if name[0] != "_" or name.endswith("_twice")})
+    vars(layer).update({TRANSPOSED: True} if TRANSPOSED in vars(module) else {})
+    for name, tensor in stored.items():
+        layer.register_parameter(name, None if tensor is None else nn.Parameter(tensor.detach().clone()))
+    return layer

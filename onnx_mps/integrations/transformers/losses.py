@@ -197,5 +197,10 @@ def _widened(result: Any) -> Any:
     return result.float().contiguous() if isinstance(result, Tensor) and result.is_floating_point() else result
 
 
-def _moved(values: Mapping[str, Any], device: torch.device | str) -> dict[str, Any]:
-    return {name: x.to(device) if isinstance(x, Tensor) else x for name, x in values.items()}
+def _moved(value: Any, device: torch.device | str) -> Any:
+    """A detector's labels are a list of dictionaries of tensors."""
+    if isinstance(value, Mapping):
+        return {name: _moved(item, device) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_moved(item, device) for item in value]
+    return value.to(device) if isinstance(value, Tensor) else value

@@ -38,10 +38,16 @@ def has_media(given: Mapping[str, Any]) -> bool:
     return any(given.get(name) is not None for medium in _MEDIA for name in medium.contents)
 
 
+def encode_media(feeders: Mapping[str, Feeder], given: dict[str, Any]) -> dict[str, Tensor]:
+    """Take the images and sounds out of `given`, and return their features by medium."""
+    found = {each.name: _encode(feeders[each.part], each, given) for each in _MEDIA if each.part in feeders}
+    return {name: features for name, features in found.items() if features is not None}
+
+
 def embed(feeders: Mapping[str, Feeder], config: PreTrainedConfig, given: dict[str, Any]) -> dict[str, Tensor]:
     """Replace the ids, images and sounds in `given` by `inputs_embeds`. Returns the features by medium."""
     media = [medium for medium in _MEDIA if medium.part in feeders]
-    features = {m.name: found for m in media if (found := _encode(feeders[m.part], m, given)) is not None}
+    features = encode_media(feeders, given)
     for name in ("token_type_ids", "mm_token_type_ids") if media else ():
         if name not in feeders["model"].inputs:
             given.pop(name, None)  # they mark the media's tokens, which the ids do too

@@ -194,11 +194,12 @@ class _Readers(TorchFunctionMode):
         return result
 
 
-class _NoPadding(TorchFunctionMode):
-    """Answers `pad_token_id in input_ids`, which many models ask only to give a warning."""
+class _AnswersNo(TorchFunctionMode):
+    """Answers questions about values, such as whether there is padding, which decide on warnings and shortcuts."""
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        return False if function is Tensor.__contains__ else function(*arguments, **(keywords or {}))
+        is_question = function in (Tensor.__contains__, Tensor.__bool__) and arguments[0].is_meta
+        return False if is_question else function(*arguments, **(keywords or {}))
 
 
 def _on_meta(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -210,5 +211,5 @@ def _on_meta(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def dry_run(original: nn.Module, given: Mapping[str, Any]) -> Any:
     """Call the original with meta tensors."""
-    with torch.no_grad(), torch.device("meta"), _NoPadding():
+    with torch.no_grad(), torch.device("meta"), _AnswersNo():
         return original(**given, return_dict=True)

@@ -7,7 +7,7 @@ The cache stays in the graph's order.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -99,6 +99,16 @@ class PackedSamples:
             return _rows(result, self._places.view(self._shape))
 
         return {name: join(result) for name, result in results.items()}
+
+
+def spread(rows: Sequence[Tensor], columns: Sequence[Tensor], axis: int, length: int) -> Tensor:
+    """A batch of single rows, each of which has its tokens at its `columns` of `axis`, and zeros between."""
+    padded = []
+    for row, places in zip(rows, columns):
+        zeros = row.new_zeros(*row.shape[:axis], length, *row.shape[axis + 1 :])
+        # A file that gives only the last token's logits has a single column.
+        padded.append(zeros.index_add(axis, places[-row.shape[axis] :].to(row.device), row))
+    return torch.cat(padded)
 
 
 def _rows(tensor: Tensor, numbers: Tensor) -> Tensor:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Iterable, Iterator, KeysView, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from onnx_mps.compat.pretrained import OLD_PREFIXES
 from onnx_mps.errors import InputError
+from onnx_mps.integrations.transformers.heads import in_floats
 from onnx_mps.integrations.transformers.mounting import TRANSPOSED
+from onnx_mps.nn.layers.quantized import QuantizedLayer
+
+_PEFT_CHILDREN = {"base_layer", "modules_to_save"}
 
 
 def transpose(state: dict[str, Any], prefix: str, children: Mapping[str, nn.Module]) -> None:
@@ -18,6 +23,31 @@ def transpose(state: dict[str, Any], prefix: str, children: Mapping[str, nn.Modu
         for path, layer in child.named_modules(prefix=prefix + name, remove_duplicate=False):
             if TRANSPOSED in vars(layer) and isinstance(weight := state.get(f"{path}.weight"), Tensor):
                 state[f"{path}.weight"] = weight.t()
+
+
+def plain_weights(model: nn.Module) -> dict[str, Tensor]:
+    """The float weights of quantised and adapted layers, which the original class would miss in the `state_dict`."""
+    weights: dict[str, Tensor] = {}
+    for path, layer in _special_layers(model):
+        plain = layer
+        if hasattr(layer, "modules_to_save"):
+            plain = next((layer.modules_to_save[name] for name in layer.active_adapters), layer.original_module)
+        plain = in_floats(copy.deepcopy(plain)).cpu()
+        if hasattr(plain, "base_layer"):
+            plain.merge()
+            plain = plain.base_layer
+        weights |= plain.state_dict(prefix=f"{path}.")
+        transpose(weights, "", {path: plain})
+    return weights
+
+
+def _special_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The outermost layers that are quantised, or that peft has wrapped."""
+    for name, child in module._modules.items():
+        if isinstance(child, QuantizedLayer) or (child is not None and child._modules.keys() & _PEFT_CHILDREN):
+            yield prefix + name, child
+        elif child is not None:
+            yield from _special_layers(child, f"{prefix}{name}.")
 
 
 def prepare(model: Any, state: dict[str, Any], prefix: str) -> None:
@@ -39,7 +69,15 @@ def prepare(model: Any, state: dict[str, Any], prefix: str) -> None:
                 del prepared[key]
         new_keys = _translated(own, shown)
         prepared |= {name: own[key] for key in own.keys() - unchanged for name in new_keys.get(key, [key])}
-    _refuse_misfit(model, prepared)
+    ours = model.state_dict().keys()
+    _refuse_misfit(model, ours, prepared)
+    # A checkpoint has such layers twice: as they are, and as plain weights for the original class.
+    for path, layer in _special_layers(model):
+        if all(key in prepared for key in layer.state_dict(prefix=f"{path}.")):
+            for key in [
+                key for key in prepared if key.startswith(f"{path}.") and key not in ours and "lora_" not in key
+            ]:
+                del prepared[key]
     for key in given.keys() - prepared.keys():
         del state[prefix + key]
     state.update((prefix + key, value) for key, value in prepared.items())
@@ -60,9 +98,8 @@ def _translated(keys: Iterable[str], paths: Iterable[tuple[str, str]]) -> dict[s
     return translated
 
 
-def _refuse_misfit(model: nn.Module, state: Mapping[str, Any]) -> None:
+def _refuse_misfit(model: nn.Module, ours: KeysView[str], state: Mapping[str, Any]) -> None:
     """peft and `Trainer` load with `strict=False`, and would go on with a model that has taken nothing."""
-    ours = model.state_dict().keys()
     # The head that an adapter brings along may fit where the adapter does not.
     keys = [key for key in state if ".lora_" in key] or list(state)
     if keys and ours.isdisjoint(keys):

@@ -4,7 +4,7 @@ import pytest
 
 pytest.importorskip("transformers", minversion="5.27")
 
-from tests.support import folders
+from tests.support import folders, whole_folders
 
 BUILDERS = {
     "gpt2": folders.gpt2_folder,
@@ -26,6 +26,10 @@ BUILDERS = {
     "tagger": partial(folders.encoder_folder, name="BertForTokenClassification", outputs=["logits"], num_labels=5),
     "masked": partial(folders.encoder_folder, name="BertForMaskedLM", outputs=["logits"]),
     "answers": partial(folders.encoder_folder, name="BertForQuestionAnswering", outputs=["start_logits", "end_logits"]),
+    "llama": whole_folders.llama_folder,
+    "llava": whole_folders.llava_folder,
+    "llava for genai": whole_folders.genai_llava_folder,
+    "voxtral": whole_folders.voxtral_folder,
 }
 for _name in ("bert", "classifier", "tagger", "t5"):
     BUILDERS[f"{_name} in 4 bits"] = partial(folders.in_four_bits, build=BUILDERS[_name])

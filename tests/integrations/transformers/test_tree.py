@@ -1,0 +1,251 @@
+"""The model has the original's class, paths and shapes, so weights and adapters cross between the two."""
+
+import copy
+import pickle
+import shutil
+import warnings
+
+import onnx
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import onnx_mps
+from tests.support.folders import WIDTH, ids, mask, original, save_configs
+from tests.support.whole_folders import TEXT, VISION, noise, one_pass_folder
+
+CLOSE = {"rtol": 1e-3, "atol": 2e-4}
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+
+def pair(built, name, **options):
+    folder, source = built(name)
+    return onnx_mps.from_pretrained(folder, **options), copy.deepcopy(source)
+
+
+def nudge(model, only=""):
+    torch.manual_seed(1)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if only in name:
+                weight.add_(0.1 * torch.randn_like(weight))
+    return model
+
+
+def logits(model):
+    answer = {"decoder_input_ids": ids(3)} if model.config.is_encoder_decoder else {}
+    return model.eval()(input_ids=ids(6), **answer).logits
+
+
+def shapes(model):
+    return {key: tensor.shape for key, tensor in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("name", ["classifier", "masked", "gpt2", "llama", "genai", "t5"])
+def test_states_cross_both_ways(built, name):
+    ours, theirs = pair(built, name)
+    assert isinstance(ours, type(theirs)) and shapes(ours) == shapes(theirs)
+    theirs.load_state_dict(nudge(ours).state_dict())
+    torch.testing.assert_close(logits(theirs), logits(ours), **CLOSE)
+    ours.load_state_dict(nudge(theirs).state_dict())
+    torch.testing.assert_close(logits(ours), logits(theirs), **CLOSE)
+
+
+@pytest.mark.parametrize("direction", [1, -1], ids=["from ours", "from the original"])
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [("classifier", "SEQ_CLS"), ("gpt2", "CAUSAL_LM"), ("genai in 4 bits", "CAUSAL_LM"), ("t5", "SEQ_2_SEQ_LM")],
+)
+def test_adapters_cross_both_ways(built, name, task, direction, tmp_path):
+    source, target = pair(built, name)[::direction]
+    tuned = nudge(peft.get_peft_model(source, peft.LoraConfig(task_type=task, target_modules="all-linear")), "default")
+    tuned.save_pretrained(tmp_path)
+    torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(target, tmp_path)), logits(tuned), **CLOSE)
+
+
+def test_weights_that_fit_nothing_are_an_error(built, tmp_path):
+    """The adapter is for the backbone alone, whose keys lack `bert.`."""
+    peft.get_peft_model(pair(built, "bert")[1], peft.LoraConfig()).save_pretrained(tmp_path)
+    model = pair(built, "classifier")[0]
+    with pytest.raises(onnx_mps.InputError, match="None of these weights fits"):
+        model.load_state_dict(built("gpt2")[1].state_dict(), strict=False)
+    with pytest.raises(onnx_mps.InputError, match=r"None of these weights fits.*lora_"):
+        peft.PeftModel.from_pretrained(model, tmp_path)
+
+
+@pytest.mark.parametrize(("name", "adapted"), [("gpt2", False), ("gpt2", True), ("genai in 4 bits", True)])
+def test_a_checkpoint_opens_in_the_original_class_and_resumes(built, name, adapted, tmp_path):
+    def fresh():
+        model = pair(built, name)[0]
+        if adapted:
+            model.add_adapter(peft.LoraConfig(target_modules="all-linear"))
+        return model
+
+    ours, theirs = nudge(fresh(), "lora_" if adapted else ""), built(name)[1]
+    transformers.Trainer(ours, transformers.TrainingArguments(tmp_path, use_cpu=True)).save_model()
+    reopened = type(theirs).from_pretrained(tmp_path, config=theirs.config, generation_config=theirs.generation_config)
+    torch.testing.assert_close(logits(reopened), logits(ours), **CLOSE)
+    resumed = fresh()
+    resumed.load_state_dict(transformers.modeling_utils.load_state_dict(str(tmp_path / "model.safetensors")))
+    torch.testing.assert_close(logits(resumed), logits(ours))
+
+
+@pytest.mark.parametrize("name", ["classifier", "tagger", "gpt2", "gpt2 in two files", "genai", "llava"])
+def test_base_model_and_hidden_states(built, name, device):
+    ours, theirs = pair(built, name)
+    real = mask(6) if name in ("classifier", "tagger") else mask(6).flip(1)
+    batch = {"input_ids": ids(6), "attention_mask": real}
+    on_device = {key: value.to(device) for key, value in batch.items()}
+    ours.to(device)
+    for inner, fields in (
+        (lambda model: model.base_model, ["last_hidden_state", "pooler_output"]),
+        (lambda model: model, ["logits", "hidden_states"]),
+    ):
+        wish = {"output_hidden_states": "hidden_states" in fields}
+        found, expected = inner(ours)(**on_device, **wish), inner(theirs)(**batch, **wish)
+        for field in (field for field in fields if field in expected):
+            results = (
+                output[field] if isinstance(output[field], tuple) else [output[field]] for output in (found, expected)
+            )
+            for x, y in zip(*results, strict=True):
+                rows = real == 1 if x.ndim == 3 else slice(None)
+                torch.testing.assert_close(x.cpu()[rows], y[rows], **CLOSE)
+    assert not any(module._forward_hooks for module in ours.onnx_module.modules())
+
+
+def test_an_encoder_decoders_hidden_states(built):
+    ours, theirs = (each(ids(6), decoder_input_ids=ids(3), output_hidden_states=True) for each in pair(built, "t5"))
+    for field in ("encoder_hidden_states", "decoder_hidden_states"):
+        torch.testing.assert_close(ours[field], theirs[field], **CLOSE)
+
+
+def test_a_decoders_backbone_does_not_run_its_head(built):
+    model, calls = pair(built, "llama")[0], []
+    model.get_output_embeddings().register_forward_hook(lambda *_: calls.append("head"))
+    model.base_model(ids(4))
+    assert not calls
+    model(ids(4), labels=ids(4))
+    assert calls == ["head"]
+
+
+@pytest.mark.parametrize("name", ["classifier", "llama"])
+def test_freezing_base_model_leaves_the_head(built, name):
+    trained = []
+    for model in pair(built, name):
+        model.base_model.requires_grad_(False)
+        trained.append([key for key, weight in model.named_parameters() if weight.requires_grad])
+    assert trained[0] == trained[1] != []
+
+
+def test_edits_reach_the_graph_and_come_back(built):
+    model, seen = pair(built, "classifier")[0], []
+    model.onnx_module.classifier = head = nn.Linear(WIDTH, 4)
+    assert model.classifier is head and model.state_dict()["classifier.weight"].shape == (4, WIDTH)
+    model.bert.register_forward_hook(lambda block, inputs, result: seen.append(result.shape))
+    assert model(ids(4)).logits.shape == (2, 4) and seen == [(2, WIDTH)]
+    with pytest.raises(onnx_mps.OnnxMpsError, match="stands for a part of a graph"):
+        model.bert = nn.Identity()
+    assert model.half().onnx_module.bert.embeddings.word_embeddings.weight.dtype == torch.float16
+    assert model.train().onnx_module.training
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_has_graphs_of_its_own(built, duplicate):
+    model, batch = pair(built, "llama")[0], {"input_ids": ids(5), "labels": ids(5)}
+    loss = model(**batch).loss
+    twin = duplicate(model)
+    assert type(twin) is type(model) and twin(**batch).loss == loss
+    assert nudge(twin)(**batch).loss != loss and model(**batch).loss == loss
+
+
+def test_num_labels_gives_a_new_head(built, tmp_path):
+    ours, theirs = pair(built, "classifier", id2label=dict(enumerate("abcde")))
+    assert ours.config.label2id["e"] == 4 and torch.equal(
+        ours.bert.pooler.dense.weight, theirs.bert.pooler.dense.weight
+    )
+    ours(ids(4), labels=torch.tensor([4, 0])).loss.backward()
+    assert ours.classifier.weight.grad.shape == (5, WIDTH)
+    ours.save_pretrained(tmp_path)
+    reopened = onnx_mps.from_pretrained(tmp_path)
+    torch.testing.assert_close(logits(reopened), logits(ours))
+    assert reopened.config.id2label == ours.config.id2label
+    torch.testing.assert_close(logits(pair(built, "classifier", num_labels=3)[0]), logits(theirs), **CLOSE)
+
+
+@pytest.mark.parametrize("name", ["llama", "genai", "gpt2 without positions"])
+def test_packed_samples_do_not_see_each_other(built, name, device):
+    ours, theirs = pair(built, name)
+    samples = [ids(length)[0] for length in (4, 1, 5)]
+    batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)([{"input_ids": x} for x in samples])
+    found = ours.to(device)(**transformers.BatchEncoding(batch).to(device))
+    expected = torch.cat([theirs(sample[None]).logits for sample in samples], 1)
+    torch.testing.assert_close(found.logits.cpu(), expected, **CLOSE)
+    loss = nn.functional.cross_entropy(expected[0, :-1], batch["labels"][0, 1:].cpu())
+    torch.testing.assert_close(found.loss.cpu(), loss, **CLOSE)
+
+
+def rename(path, change):
+    """Give a file the names that another exporter would have."""
+    file = onnx.load(path)
+    stored = {tensor.name for tensor in file.graph.initializer}
+    for tensor in file.graph.initializer:
+        tensor.name = change(tensor.name)
+    for node in file.graph.node:
+        node.name = change(node.name)
+        node.input[:] = [change(name) if name in stored else name for name in node.input]
+    onnx.save(file, path)
+
+
+def test_a_wrappers_prefix_is_dropped(built, tmp_path):
+    """sentence-transformers exports its model as the first of a list of modules."""
+    folder, theirs = shutil.copytree(built("bert")[0], tmp_path / "bert"), built("bert")[1]
+    rename(
+        folder / "onnx/model.onnx",
+        lambda name: f"/0/auto_model{name}" if name[0] == "/" else name if "::" in name else f"0.auto_model.{name}",
+    )
+    assert shapes(onnx_mps.from_pretrained(folder)) == shapes(theirs)
+
+
+def test_names_of_an_older_transformers_become_todays(tmp_path):
+    theirs = one_pass_folder(
+        tmp_path, original("ViTForImageClassification", **VISION), {"pixel_values": noise(2, 3, 16, 16)}
+    )
+
+    def older(name):
+        dot = "/" if name[0] == "/" else "."
+        for new, old in {
+            "layers.": "encoder/layer.", "q_proj": "attention/query", "k_proj": "attention/key",
+            "v_proj": "attention/value", "o_proj": "output/dense", "mlp/fc1": "intermediate/dense",
+            "mlp/fc2": "output/dense",
+        }.items():  # fmt: skip
+            name = name.replace(new.replace("/", dot), old.replace("/", dot))
+        return name
+
+    rename(tmp_path / "model.onnx", older)
+    ours = onnx_mps.from_pretrained(tmp_path)
+    assert "vit.encoder.layer.0.attention.attention.query.weight" in ours.onnx_module.state_dict()
+    ours.load_state_dict(nudge(theirs).state_dict())
+    torch.testing.assert_close(*(each(noise(2, 3, 16, 16)).logits for each in (ours, theirs)), **CLOSE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["RobertaForSequenceClassification", "Qwen3ForCausalLM", "GPT2LMHeadModel"])
+def test_the_dynamo_exporters_files(name, tmp_path):
+    theirs = original(
+        name, **{k: v for k, v in TEXT.items() if k != "intermediate_size"}, num_key_value_heads=2, use_cache=False
+    )
+    batch, sizes = {"input_ids": ids(5), "attention_mask": mask(5)}, dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            theirs, (), tmp_path / "model.onnx", kwargs=batch, dynamic_shapes=dict.fromkeys(batch, sizes),
+            input_names=list(batch), output_names=["logits"], verbose=False,
+        )  # fmt: skip
+    save_configs(theirs, tmp_path)
+    ours = onnx_mps.from_pretrained(tmp_path)
+    assert shapes(ours) == shapes(theirs)
+    ours.load_state_dict(nudge(theirs).state_dict())
+    labels = ids(6) if theirs.can_generate() else torch.tensor([0, 1])
+    found, expected = (each(ids(6), labels=labels, output_hidden_states=True) for each in (ours, theirs))
+    torch.testing.assert_close((found.loss, found.hidden_states), (expected.loss, expected.hidden_states), **CLOSE)

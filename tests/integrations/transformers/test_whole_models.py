@@ -1,0 +1,247 @@
+"""Models of several graphs, decoders with a state, and tasks beyond text, against their originals."""
+
+import copy
+import shutil
+
+import peft
+import pytest
+import torch
+from transformers import BatchEncoding
+
+import onnx_mps
+from tests.support import folders
+from tests.support.folders import HEADS, LAYERS, TOKENS, VOCABULARY, WIDTH, ids, mask, original
+from tests.support.whole_folders import (
+    LAYER_SIZES,
+    SOUND,
+    TEXT,
+    hybrid_folder,
+    noise,
+    one_pass_folder,
+    prompt,
+    seq2seq_folder,
+    towers_folder,
+)
+
+CLOSE = {"rtol": 1e-3, "atol": 2e-4, "check_device": False}
+GREEDY = {"max_new_tokens": 5, "min_new_tokens": 5}
+
+
+def moved(batch, device):
+    return BatchEncoding(dict(batch)).to(device)
+
+
+def assert_same_tokens(ours, theirs, batch, **options):
+    found = ours.generate(**moved(batch, ours.device), **GREEDY, **options)
+    assert found.tolist() == theirs.generate(**batch, **GREEDY, **options).tolist()
+
+
+def assert_same_loss(ours, theirs, batch, weight):
+    """The loss, and its gradient for the weight at that path."""
+    losses = ours(**moved(batch, ours.device)).loss, theirs(**batch).loss
+    torch.testing.assert_close(*losses, **CLOSE)
+    gradients = (torch.autograd.grad(loss, each.get_parameter(weight)) for loss, each in zip(losses, (ours, theirs)))
+    torch.testing.assert_close(*gradients, **CLOSE)
+
+
+def media_batch(name):
+    if name == "voxtral":
+        return prompt(3) | {"input_features": noise(2, 8, 24)}
+    return prompt(4) | {"pixel_values": noise(2, 3, 16, 16)}
+
+
+def with_labels(batch):
+    return batch | {
+        "labels": batch["input_ids"].masked_fill(torch.arange(batch["input_ids"].shape[1]) < 7, -100).roll(-1, 1)
+    }
+
+
+@pytest.mark.parametrize("name", ["llava", "llava for genai", "voxtral"])
+def test_images_and_sounds_among_tokens(built, name, device):
+    folder, theirs = built(name)
+    ours, batch = onnx_mps.from_pretrained(folder).to(device), media_batch(name)
+    assert_same_tokens(ours, theirs, batch)
+    assert_same_tokens(ours, theirs, batch, num_beams=2)
+    assert_same_tokens(ours, theirs, {"input_ids": ids(4)})
+    assert_same_loss(ours, theirs, with_labels(batch), "model.multi_modal_projector.linear_1.weight")
+
+
+def test_the_images_features_come_back(built):
+    folder, theirs = built("llava")
+    ours, batch = onnx_mps.from_pretrained(folder), media_batch("llava")
+    expected = torch.stack(theirs(**batch).image_outputs.pooler_output)
+    torch.testing.assert_close(ours(**batch).image_outputs.pooler_output, expected, **CLOSE)
+    torch.testing.assert_close(ours.get_image_features(batch["pixel_values"]).pooler_output, expected, **CLOSE)
+    with pytest.raises(onnx_mps.InputError, match="6 image tokens, but the image encoder gave 8"):
+        ours(**batch | prompt(3))
+
+
+@pytest.mark.parametrize("name", ["llava", "llava for genai"])
+def test_lora_on_every_graph_is_saved_and_crosses(built, name, tmp_path):
+    folder, theirs = built(name)
+    ours, batch = onnx_mps.from_pretrained(folder), media_batch(name)
+    config = peft.LoraConfig(target_modules=r".*layers\.0\.self_attn\.[qv]_proj", init_lora_weights=False)
+    tuned = peft.get_peft_model(ours, config)
+    tuned(**with_labels(batch)).loss.backward()
+    assert [weight.grad.any().item() for weight in tuned.parameters() if weight.requires_grad] == [True] * 8
+    tuned.save_pretrained(tmp_path / "adapter")
+    ours.save_pretrained(tmp_path / "whole")
+    adapted = peft.PeftModel.from_pretrained(copy.deepcopy(theirs), tmp_path / "adapter")
+    for other in (onnx_mps.from_pretrained(tmp_path / "whole"), adapted):
+        torch.testing.assert_close(other(**batch).logits[:, 1:], tuned(**batch).logits[:, 1:], **CLOSE)
+
+
+def test_a_graph_that_would_not_be_used_is_named(built, tmp_path):
+    folder = shutil.copytree(built("llava")[0], tmp_path / "model")
+    shutil.copy(folder / "onnx/embed_tokens.onnx", folder / "onnx/speech_head.onnx")
+    with pytest.raises(onnx_mps.ModelFileError, match=r"not known:\n  onnx/speech_head.onnx"):
+        onnx_mps.from_pretrained(folder)
+    listed = ["embed_tokens.onnx", "vision_encoder.onnx", "decoder_model_merged.onnx"]
+    assert len(onnx_mps.from_pretrained(folder, listed).onnx_graphs()) == 3
+    for name in ("speech_head", "embed_tokens"):
+        (folder / f"onnx/{name}.onnx").unlink()
+    with pytest.raises(onnx_mps.UnsupportedError, match=r"vision_encoder\.onnx' would not be used"):
+        onnx_mps.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("layers", "past", "present"),
+    [
+        (["conv", "full_attention"], "past_conv.0", "present_conv.0"),
+        (["full_attention", "conv"], "past_key_values.1.conv_state", "present.1.conv_state"),
+    ],
+)
+def test_a_decoder_with_a_state(layers, past, present, accelerator, tmp_path):
+    theirs = hybrid_folder(tmp_path, layers, past, present)
+    ours, left = onnx_mps.from_pretrained(tmp_path).to(accelerator or "cpu"), mask(6).flip(1)
+    for batch in {"input_ids": ids(4)}, {"input_ids": ids(6) * left, "attention_mask": left}:
+        assert_same_tokens(ours, theirs, batch)
+        assert_same_tokens(ours, theirs, batch, num_beams=3)
+    batch = {"input_ids": ids(6), "attention_mask": mask(6), "labels": ids(6).masked_fill(mask(6) == 0, -100)}
+    assert_same_loss(ours, theirs, batch, f"model.layers.{layers.index('conv')}.conv.conv.weight")
+    with pytest.raises(onnx_mps.InputError, match="cannot go back"):
+        ours(ids(4).to(ours.device)).cache.crop(-1)
+
+
+@pytest.mark.parametrize("apart", [False, True], ids=["one file", "two files"])
+@pytest.mark.parametrize("name", ["CLIPModel", "SiglipModel"])
+def test_two_towers(name, apart, accelerator, tmp_path):
+    theirs = towers_folder(tmp_path / "source", name, apart)
+    ours = onnx_mps.from_pretrained(tmp_path / "source").to(accelerator or "cpu")
+    text, images = {"input_ids": ids(6), "attention_mask": mask(6)}, {"pixel_values": noise(2, 3, 16, 16)}
+    for method, batch in ("get_text_features", text), ("get_image_features", images):
+        found = getattr(ours, method)(**moved(batch, ours.device))
+        torch.testing.assert_close(found.pooler_output, getattr(theirs, method)(**batch).pooler_output, **CLOSE)
+    if apart:
+        with pytest.raises(onnx_mps.InputError, match=r"logit_scale.*neither graph"):
+            ours(**moved(text | images, ours.device))
+        ours.load_state_dict(dict(theirs.named_parameters(recurse=False)), strict=False)
+    assert_same_loss(ours, theirs, text | images | {"return_loss": True}, "text_model.final_layer_norm.weight")
+    ours.save_pretrained(tmp_path / "saved")
+    scores = (
+        each(**text, **images).logits_per_image for each in (onnx_mps.from_pretrained(tmp_path / "saved"), theirs)
+    )
+    torch.testing.assert_close(*scores, **CLOSE)
+
+
+def test_an_encoder_gets_its_own_inputs(accelerator, tmp_path):
+    sizes = {"hidden_size": WIDTH, "d_kv": 8, "d_ff": 48}
+    text = sizes | {"vocab_size": VOCABULARY, "num_layers": LAYERS, "num_heads": HEADS}
+    vision = sizes | {
+        "patch_embed_hidden_size": 12,
+        "seq_len": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": HEADS,
+    }
+    theirs = original("Pix2StructForConditionalGeneration", text_config=text, vision_config=vision)
+    batch = {
+        "flattened_patches": torch.cat([ids(12).view(2, 6, 2) % 3 + 1, noise(2, 6, 12)], 2),
+        "attention_mask": mask(6),
+    }
+    seq2seq_folder(tmp_path, theirs, batch)
+    ours = onnx_mps.from_pretrained(tmp_path).to(accelerator or "cpu")
+    assert_same_tokens(ours, theirs, batch)
+    assert_same_loss(ours, theirs, batch | {"labels": ids(4)}, "encoder.embeddings.patch_projection.weight")
+
+
+def test_an_encoder_decoder_with_a_graph_for_its_embedding(tmp_path):
+    heard = {"inputs_embeds": noise(2, 6, WIDTH), "attention_mask": mask(6)}
+    theirs = seq2seq_folder(tmp_path, folders.t5(), heard, embedded=True)
+    ours, batch = onnx_mps.from_pretrained(tmp_path), {"input_ids": ids(6), "attention_mask": mask(6)}
+    assert_same_tokens(ours, theirs, batch)
+    assert_same_loss(ours, theirs, batch | {"labels": ids(4)}, "shared.weight")
+
+
+def test_whispers_word_times(accelerator, tmp_path):
+    theirs, sound = folders.whisper(), noise(2, 8, 20)
+    theirs.config.median_filter_width = 3
+    settings = theirs.generation_config
+    settings.alignment_heads, settings.no_timestamps_token_id, settings._from_model_config = [[0, 1], [1, 2]], 63, False
+    seq2seq_folder(tmp_path, theirs, {"input_features": sound}, attentions=("decoder", "cross"))
+    ours = onnx_mps.from_pretrained(tmp_path).to(accelerator or "cpu")
+    found, expected = (
+        each.generate(sound.to(each.device), return_token_timestamps=True, **GREEDY) for each in (ours, theirs)
+    )
+    assert expected["token_timestamps"].any()
+    for field in ("sequences", "token_timestamps"):
+        torch.testing.assert_close(found[field], expected[field], **CLOSE)
+
+
+def detector():
+    model = original(
+        "YolosForObjectDetection", **LAYER_SIZES, image_size=[16, 16], patch_size=8, num_detection_tokens=4
+    )
+    labels = [{"class_labels": torch.arange(count), "boxes": 0.2 + 0.3 * noise(count, 4).sigmoid()} for count in (1, 2)]
+    return model, {"pixel_values": noise(2, 3, 16, 16)}, labels, ("logits", "pred_boxes")
+
+
+def segmenter():
+    stages = {"depths": [1, 1], "sr_ratios": [2, 1], "hidden_sizes": [8, 16], "patch_sizes": [7, 3], "strides": [4, 2]}
+    stages |= {"num_attention_heads": [1, 2], "mlp_ratios": [2, 2], "num_encoder_blocks": 2}
+    model = original("SegformerForSemanticSegmentation", **stages, decoder_hidden_size=8, num_labels=3)
+    labels = ids(32 * 32).view(2, 32, 32) % 3
+    labels[:, 0] = model.config.semantic_loss_ignore_index
+    return model, {"pixel_values": noise(2, 3, 32, 32)}, labels, ("logits",)
+
+
+def frames():
+    model = original("Wav2Vec2ForAudioFrameClassification", **SOUND, num_labels=3)
+    return model, {"input_values": noise(2, 1000)}, torch.nn.functional.one_hot(ids(6) % 3), ("logits",)
+
+
+def letters():
+    model = original("Wav2Vec2ForCTC", **SOUND, vocab_size=VOCABULARY, **TOKENS)
+    return model, {"input_values": noise(2, 1000)}, ids(3).masked_fill(mask(3) == 0, -100), ("logits",)
+
+
+@pytest.mark.parametrize("task", [detector, segmenter, frames, letters])
+def test_labels_give_the_originals_loss(task, accelerator, tmp_path):
+    theirs, inputs, labels, outputs = task()
+    one_pass_folder(tmp_path, theirs, inputs, outputs)
+    ours = onnx_mps.from_pretrained(tmp_path).to(accelerator or "cpu")
+    weight = [key for key, _ in theirs.named_parameters() if key.endswith("weight")][-1]
+    assert_same_loss(ours, theirs, inputs | {"labels": labels}, weight)
+
+
+def test_a_loss_with_weights_that_the_file_lacks_is_refused(tmp_path):
+    """A speaker model's loss has a matrix of its own, which no export holds."""
+    delays = {"tdnn_dim": [8], "tdnn_kernel": [1], "tdnn_dilation": [1], "xvector_output_dim": 4}
+    sound = {"input_values": noise(2, 1000)}
+    one_pass_folder(tmp_path, original("Wav2Vec2ForXVector", **SOUND, **delays), sound, ("logits", "embeddings"))
+    with pytest.raises(onnx_mps.InputError, match="No loss is known for Wav2Vec2ForXVector"):
+        onnx_mps.from_pretrained(tmp_path)(**sound, labels=torch.tensor([0, 1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "is_read"),
+    [("DebertaV2", {"pooler_hidden_size": WIDTH}, False), ("MPNet", {}, False), ("Bert", {}, True)],
+)
+def test_token_types_are_dropped_only_if_the_original_ignores_them(name, settings, is_read, tmp_path):
+    batch = {"input_ids": ids(6), "attention_mask": mask(6)}
+    theirs = one_pass_folder(tmp_path, original(f"{name}ForSequenceClassification", **TEXT, **settings), batch)
+    ours, batch = onnx_mps.from_pretrained(tmp_path), batch | {"token_type_ids": ids(6) % 2}
+    if is_read:
+        with pytest.raises(onnx_mps.InputError, match="no input for 'token_type_ids'"):
+            ours(**batch)
+    else:
+        torch.testing.assert_close(ours(**batch).logits, theirs(**batch).logits, **CLOSE)
