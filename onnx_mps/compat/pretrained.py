@@ -21,9 +21,9 @@ OLD_PREFIXES = {"model": "onnx_module.", "encoder": "encoder.onnx_module."}
 
 
 def adapter_key_mapping(shown: dict[str, list[tuple[str, str]]]) -> dict[str, str]:
-    """Patterns with which peft renames the keys of an old adapter's `modules_to_save`, before it looks for them."""
+    """Patterns with which peft renames an old adapter's keys, which it must find before the model sees them."""
     return {
-        rf"^{re.escape(OLD_PREFIXES[part] + ours)}\.(?!(.*\.)?lora_)": f"{theirs}.".replace("\\", r"\\")
+        rf"^{re.escape(OLD_PREFIXES[part] + ours)}\.": f"{theirs}.".replace("\\", r"\\")
         for part in shown.keys() & OLD_PREFIXES.keys()
         for ours, theirs in reversed(shown[part])
     }

@@ -121,10 +121,14 @@ class OnnxPreTrainedModel(Shell, PreTrainedModel):
         """The module that `load` gives for the main graph: of an encoder-decoder, the decoder."""
         return self.feeder.module
 
-    def onnx_graphs(self) -> dict[str, tuple[OnnxModule, Any]]:
+    def onnx_graphs(self) -> dict[str, tuple[nn.Module, Any]]:
         """The module for each ONNX file of the folder, by the file's name, with example inputs for `save_onnx`."""
-        feeders, layout = self._onnx_runner.feeders, self.origin.layout
-        return {getattr(layout, part): (feeder.module, feeder.example()) for part, feeder in feeders.items()}
+        graphs = {}
+        for part, feeder in self._onnx_runner.feeders.items():
+            module, example = self._onnx_runner.to_save(self, part), feeder.example()
+            by_name = dict(zip(feeder.inputs, example)) if example and module is not feeder.module else None
+            graphs[getattr(self.origin.layout, part)] = module, by_name or example
+        return graphs
 
     def _onnx_watched(self) -> nn.Module:
         state = self._onnx_shell
@@ -249,11 +253,8 @@ class OnnxPreTrainedModel(Shell, PreTrainedModel):
         if self._onnx_shell.path:
             raise InputError(f"{self._onnx_shell.path!r} has no files of its own. Save the whole model.")
         if is_main_process:
-            self._onnx_runner.before_saving(self)
-            state = None
-            if checkpoint or safe_serialization:
-                with torch.no_grad():
-                    state = states.plain_weights(self) | dict(checkpoint.get("state_dict") or self.state_dict())
+            wants_state = bool(checkpoint or safe_serialization)
+            state = states.checkpoint_state(self, checkpoint.get("state_dict")) if wants_state else None
             save_folder(self, save_directory, state)
 
 

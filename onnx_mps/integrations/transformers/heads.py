@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,24 +12,30 @@ from onnx_mps.integrations.transformers.mounting import TRANSPOSED
 from onnx_mps.nn.layers.quantized import QuantizedLayer
 
 
-def resize_heads(model: Any, before: Mapping[str, nn.Module], after: Mapping[str, nn.Module]) -> None:
+def resize_heads(model: Any, old: nn.Module, new: nn.Module) -> None:
     """Put in a fresh layer wherever the original's has another size with the new labels than with the file's.
 
-    before, after: the original's modules by path, for the two numbers of labels.
+    old, new: the original, built for the two numbers of labels.
     """
+    before, after = dict(old.named_modules()), dict(new.named_modules())
     changed = [path for path, layer in after.items() if _shapes(layer) != _shapes(before[path])]
     present = dict(model.named_modules(remove_duplicate=False))
     if not any(path in present for path in changed):
         raise InputError(
             "This file has no head whose width is the number of labels. Export the model for a classification task, "
-            "or put a module of your own around it."
+            "or without any head."
         )
     for path in (path for path in changed if path in present):
-        head = after[path].to_empty(device="cpu")
-        head.reset_parameters()  # type: ignore[operator]
-        model._init_weights(head)
-        is_frozen = not any(weight.requires_grad for weight in model.parameters())
-        model.set_submodule(path, head.to(model.dtype).requires_grad_(not is_frozen))
+        model.set_submodule(path, initialise(model, after[path]))
+
+
+def initialise(model: Any, head: nn.Module) -> nn.Module:
+    """Give a module from the meta device the weights that it would start with in the original."""
+    for layer in head.to_empty(device="cpu").modules():
+        if hasattr(layer, "reset_parameters"):
+            layer.reset_parameters()  # type: ignore[operator]
+        model._init_weights(layer)
+    return head.to(model.dtype)
 
 
 def _shapes(layer: nn.Module) -> list[torch.Size]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import posixpath
 from collections.abc import Mapping
 from typing import Any
@@ -23,6 +24,7 @@ from onnx_mps.integrations.transformers.generating import DecoderRunner, Encoder
 from onnx_mps.integrations.transformers.heads import resize_heads
 from onnx_mps.integrations.transformers.layouts import GENAI_CONFIG, Layout, nearest
 from onnx_mps.integrations.transformers.mounting import Mounting
+from onnx_mps.integrations.transformers.new_head import NewHeadRunner
 from onnx_mps.integrations.transformers.one_pass import Runner, TwoGraphsRunner
 from onnx_mps.integrations.transformers.saving import Origin, current_settings
 from onnx_mps.integrations.transformers.split_decoders import Interface, join
@@ -37,6 +39,7 @@ _STATES = (
     "hidden_states",
     "attentions",
 )
+_LABEL_SETTINGS = ("id2label", "label2id", "problem_type")
 _GENERATING = ("SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ", "MULTIMODAL_LM")
 
 
@@ -70,23 +73,33 @@ def build_model(
     if (cache := feeders["model"].cache) and not hasattr(config.get_text_config(decoder=True), "num_hidden_layers"):
         config.num_hidden_layers = len(cache.own) or 1  # `generate` sizes its cache by it
 
-    model = assemble(config, feeders)
+    is_backbone = list(feeders) == ["model"] and feeders["model"].results[0] in (
+        "last_hidden_state",
+        "token_embeddings",
+    )
+    as_stored = copy.deepcopy(config)
+    if labels:
+        _set_labels(config, labels)
+    model = assemble(config, feeders, adds_head=is_backbone and bool(labels))
+    if labels and config.num_labels != as_stored.num_labels and not is_backbone:
+        kind = model._onnx_runner.kind
+        resize_heads(model, *(original.build_original(kind, each) for each in (as_stored, config)))
     if model.can_generate():
         model.generation_config = configs.generation_config(generation, settings)
     origin.loaded = current_settings(model)
+    for name in ("architectures", *_LABEL_SETTINGS) if labels else ():
+        origin.loaded[CONFIG].pop(name, None)  # they count as the user's changes
     model.origin = origin
-    if labels:
-        _relabel(model, labels)
     return model.eval()
 
 
-def assemble(config: PreTrainedConfig, feeders: dict[str, Feeder]) -> OnnxPreTrainedModel:
+def assemble(config: PreTrainedConfig, feeders: dict[str, Feeder], adds_head: bool = False) -> OnnxPreTrainedModel:
     """Build the original without its weights, and mount the graphs' modules in it."""
     main = feeders["model"]
     is_decoder = "encoder" in feeders or _is_decoder(config, feeders)
     if is_decoder:
         config.is_encoder_decoder = "encoder" in feeders
-    model = _build_original(config, feeders, is_decoder)
+    model = _build_classifier(config, main) if adds_head else _build_original(config, feeders, is_decoder)
     paths = {module: path for path, module in model.named_modules()}
     homes = dict.fromkeys(feeders, "")
 
@@ -98,6 +111,8 @@ def assemble(config: PreTrainedConfig, feeders: dict[str, Feeder]) -> OnnxPreTra
         runner = DecoderRunner(type(model), config, feeders)
         if model.loss_type is None:  # the name of GPT-2's class does not say
             model.loss_type = "ForCausalLM"
+    elif adds_head:
+        runner, homes["model"] = NewHeadRunner(type(model), config, feeders), model.base_model_prefix
     else:
         runner = (TwoGraphsRunner if "vision" in feeders else Runner)(type(model), config, feeders)
     for part, modality in (("vision", "image"), ("audio", "audio")):
@@ -142,21 +157,17 @@ def _refuse_misfits(layout: Layout, feeders: Mapping[str, Feeder]) -> None:
             )  # fmt: skip
 
 
-def _relabel(model: Any, labels: Mapping[str, Any]) -> None:
-    """Give the model another task's labels, and a new head if their number differs."""
-    config, kind = model.config, model._onnx_runner.kind
-    before, count = dict(original.build_original(kind, config).named_modules()), config.num_labels
-    if (wanted := labels.get("num_labels")) and len(labels.get("id2label") or range(wanted)) != wanted:
-        raise InputError(f"num_labels is {wanted}, but id2label has {len(labels['id2label'])} labels.")
-    if "id2label" in labels:
-        config.id2label = {int(number): label for number, label in labels["id2label"].items()}
-        config.label2id = {label: number for number, label in config.id2label.items()}
-    for name in labels.keys() - {"id2label"}:
+def _set_labels(config: PreTrainedConfig, labels: Mapping[str, Any]) -> None:
+    names = {int(number): label for number, label in labels.get("id2label", {}).items()}
+    count = labels.get("num_labels", len(names) or config.num_labels)
+    if names and len(names) != count:
+        raise InputError(f"num_labels is {count}, but id2label has {len(names)} labels.")
+    if count != config.num_labels:
+        config.num_labels, config.problem_type = count, None
+    if names:
+        config.id2label, config.label2id = names, {label: number for number, label in names.items()}
+    for name in labels.keys() & {"label2id", "problem_type"}:
         setattr(config, name, labels[name])
-    if config.num_labels != count:
-        config.problem_type = labels.get("problem_type")
-    if config.num_labels != count or "last_hidden_state" in model.feeder.results[:1]:
-        resize_heads(model, before, dict(original.build_original(kind, config).named_modules()))
 
 
 def _read_origin(folder: Folder, layout: Layout) -> Origin:
@@ -212,6 +223,14 @@ def _build_original(config: PreTrainedConfig, feeders: Mapping[str, Feeder], is_
         if "encoder" not in feeders or model.get_encoder() is not model
         else original.build_original(unknown, config)
     )
+
+
+def _build_classifier(config: PreTrainedConfig, feeder: Feeder) -> Any:
+    medium = "SEQUENCE" if "input_ids" in feeder.inputs else "IMAGE" if "pixel_values" in feeder.inputs else "AUDIO"
+    if config.is_encoder_decoder or (kind := original.class_for_task(config, [f"{medium}_CLASSIFICATION"])) is None:
+        raise InputError(f"transformers has no classifier for a {printable(config.model_type)} graph without a head.")
+    config.architectures = [kind.__name__]
+    return original.build_original(kind, config)
 
 
 def _is_decoder(config: PreTrainedConfig, feeders: Mapping[str, Feeder]) -> bool:

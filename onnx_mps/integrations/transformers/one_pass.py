@@ -171,8 +171,9 @@ class Runner:
     def after_loading(self, model: Any) -> None:
         """Complete the model with what is in none of its graphs."""
 
-    def before_saving(self, model: Any) -> None:
-        """Put into the configuration what is in none of the graphs."""
+    def to_save(self, model: Any, part: str) -> nn.Module:
+        """The module to write to a part's file."""
+        return self.feeders[part].module
 
 
 class TwoGraphsRunner(Runner):
@@ -189,9 +190,11 @@ class TwoGraphsRunner(Runner):
         for name, shape in shapes.items():
             setattr(model, name, nn.Parameter(torch.full(shape, float(saved.get(name, self._fresh[name])))))
 
-    def before_saving(self, model: Any) -> None:
+    def to_save(self, model: Any, part: str) -> nn.Module:
+        """Also puts the scale into the configuration, since no graph holds it."""
         if not self._is_fresh(model):
             setattr(self.config, _SCALARS, {name: getattr(model, name).item() for name in self._fresh})
+        return super().to_save(model, part)
 
     def _is_fresh(self, model: Any) -> bool:
         scalars = ((getattr(model, name), value) for name, value in self._fresh.items())

@@ -27,6 +27,7 @@ from onnx_mps.integrations.transformers.configs import CONFIG, GENERATION_CONFIG
 from onnx_mps.integrations.transformers.folders import Folder, HubFolder
 from onnx_mps.integrations.transformers.layouts import GENAI_CONFIG, SAVED_FILES, Layout, choose_layout
 from onnx_mps.integrations.transformers.split_decoders import Interface, part
+from onnx_mps.integrations.transformers.states import checkpoint_state
 from onnx_mps.text import printable
 
 # The files of tokenizers, processors and sentence-transformers' further modules, which runtimes expect.
@@ -101,11 +102,11 @@ def save_folder(model: Any, directory: str | os.PathLike[str], state: Mapping[st
 
     A model that cannot be saved leaves the folder as it was.
     """
-    origin, files = model.origin, json_files(model)
+    origin, graphs, files = model.origin, model.onnx_graphs(), json_files(model)
     forms = _decoder_forms(origin, Path(os.path.expanduser(directory)))
     with writing_folder(directory, [*origin.layout.files, *forms]) as writer:
         _refuse_another_models_folder(writer, files, origin.layout.model)
-        for name, (module, example) in model.onnx_graphs().items():
+        for name, (module, example) in graphs.items():
             writer.write_graph(name, module, example, ".data" if GENAI_CONFIG in files else "_data")
         if forms:
             _write_decoder_forms(writer, origin.layout.model, forms)
@@ -119,7 +120,7 @@ def save_folder(model: Any, directory: str | os.PathLike[str], state: Mapping[st
         for name, content in origin.companions(skipping=writer.target).items():
             writer.path(name).write_bytes(content)
         if state is None and _is_our_checkpoint(writer.target / _CHECKPOINT):
-            state = model.state_dict()  # or training would resume from weights older than the graphs'
+            state = checkpoint_state(model)  # or training would resume from weights older than the graphs'
         if state is not None:
             _write_checkpoint(writer, state)
 

@@ -6,8 +6,10 @@ import copy
 from collections.abc import Iterable, Iterator, KeysView, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from onnx_mps.compat.keys import _with_adapter_names
 from onnx_mps.compat.pretrained import OLD_PREFIXES
 from onnx_mps.errors import InputError
 from onnx_mps.integrations.transformers.heads import in_floats
@@ -25,8 +27,9 @@ def transpose(state: dict[str, Any], prefix: str, children: Mapping[str, nn.Modu
                 state[f"{path}.weight"] = weight.t()
 
 
-def plain_weights(model: nn.Module) -> dict[str, Tensor]:
-    """The float weights of quantised and adapted layers, which the original class would miss in the `state_dict`."""
+@torch.no_grad()
+def checkpoint_state(model: nn.Module, state: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+    """The `state_dict`, and float weights for quantised and adapted layers, which the original class would miss."""
     weights: dict[str, Tensor] = {}
     for path, layer in _special_layers(model):
         plain = layer
@@ -38,7 +41,7 @@ def plain_weights(model: nn.Module) -> dict[str, Tensor]:
             plain = plain.base_layer
         weights |= plain.state_dict(prefix=f"{path}.")
         transpose(weights, "", {path: plain})
-    return weights
+    return weights | dict(state or model.state_dict())
 
 
 def _special_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -55,18 +58,19 @@ def prepare(model: Any, state: dict[str, Any], prefix: str) -> None:
     given = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
     prepared = dict(given)
     for part, feeder in model._onnx_runner.feeders.items():
-        module, shown, old_prefix = feeder.module, model._onnx_shown[part], OLD_PREFIXES.get(part)
-        if is_old := bool(old_prefix and (old := [key for key in given if key.startswith(old_prefix)])):
-            keys = {key: [key.removeprefix(str(old_prefix))] for key in old}
-        else:
-            keys = _translated(given, [(theirs, ours) for ours, theirs in shown])
+        module, shown, old_prefix = feeder.module, model._onnx_shown[part], OLD_PREFIXES.get(part, " ")
+        old = {key: [key.removeprefix(old_prefix)] for key in given if key.startswith(old_prefix)}
+        keys = old or _translated(given, [(theirs, ours) for ours, theirs in shown])
         own = {names[0]: given[key] for key, names in keys.items()}
-        unchanged = set() if is_old else set(own)
-        module._load_from_state_dict(own, "", {"version": None if is_old else module._version}, False, [], [], [])
-        if is_old:
+        # peft has taken the old prefix off an adapter's keys, but the layers' names may have changed too.
+        may_be_old = old or any(".lora_" in key for key in own)
+        unchanged = set() if old else set(own)
+        module._load_from_state_dict(own, "", {"version": None if may_be_old else module._version}, False, [], [], [])
+        if old:
+            own = _with_adapter_names(own, set(module.state_dict()))
             transpose(own, "", module._modules)
-            for key in keys:
-                del prepared[key]
+        for key in (key for key, names in keys.items() if old or names[0] not in own):
+            prepared.pop(key, None)
         new_keys = _translated(own, shown)
         prepared |= {name: own[key] for key in own.keys() - unchanged for name in new_keys.get(key, [key])}
     ours = model.state_dict().keys()

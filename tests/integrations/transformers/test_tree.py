@@ -174,6 +174,20 @@ def test_num_labels_gives_a_new_head(built, tmp_path):
     torch.testing.assert_close(logits(pair(built, "classifier", num_labels=3)[0]), logits(theirs), **CLOSE)
 
 
+@pytest.mark.parametrize("outputs", [["last_hidden_state"], ["last_hidden_state", "pooler_output"]])
+def test_num_labels_makes_a_classifier_of_a_backbone(outputs, tmp_path):
+    batch = {"input_ids": ids(5), "attention_mask": mask(5)}
+    one_pass_folder(tmp_path / "source", original("BertModel", **TEXT), batch, outputs)
+    ours = onnx_mps.from_pretrained(tmp_path / "source", num_labels=3)
+    theirs = original("BertForSequenceClassification", **TEXT, num_labels=3)
+    theirs.load_state_dict(nudge(ours).state_dict())
+    torch.testing.assert_close(*(each(**batch, labels=torch.tensor([2, 0])).loss for each in (ours, theirs)), **CLOSE)
+    ours.save_pretrained(tmp_path / "saved")
+    reopened = onnx_mps.from_pretrained(tmp_path / "saved")
+    assert shapes(reopened) == shapes(theirs) and reopened.config.num_labels == 3
+    torch.testing.assert_close(logits(reopened), logits(theirs), **CLOSE)
+
+
 @pytest.mark.parametrize("name", ["llama", "genai", "gpt2 without positions"])
 def test_packed_samples_do_not_see_each_other(built, name, device):
     ours, theirs = pair(built, name)
