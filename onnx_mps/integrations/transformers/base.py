@@ -264,6 +264,10 @@ class _Generating(OnnxPreTrainedModel):
     # The originals' own versions prepare masks and caches for code that is not run here.
     prepare_inputs_for_generation = GenerationMixin.prepare_inputs_for_generation
 
+    @classmethod
+    def can_generate(cls) -> bool:
+        return True
+
     def generate(self, inputs: Any = None, *arguments: Any, **options: Any) -> Any:
         with owning_caches():
             inputs, options = self._onnx_runner.before_generating(self, inputs, options)
