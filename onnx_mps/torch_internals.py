@@ -43,6 +43,8 @@ global_forward_hooks = [
     _private(f"torch.nn.modules.module:_global_forward_{kind}", {}) for kind in ("pre_hooks", "hooks")
 ]
 
+is_profiling: Callable[[], bool] = _private("torch._C:_autograd._profiler_enabled", lambda: True)
+
 _has_dual_levels = _private("torch.autograd.forward_ad:_current_level", None) is not None
 _is_any_autocast_enabled = _private(
     "torch._C:_is_any_autocast_enabled", lambda: torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
@@ -71,6 +73,17 @@ def is_in_backward() -> bool:
         # Python gives this name to threads that it did not start, as is autograd's thread for the GPU.
         return threading.current_thread().name.startswith("Dummy")
     return _graph_task() != -1
+
+
+_keeps_graph = _private("torch._C:_autograd._get_current_graph_task_keep_graph", lambda: True)
+
+
+def release_saved_tensors(ctx: Any) -> bool:
+    """In a Function's `backward`, drop its saved tensors now unless the graph is retained. Tells whether it did."""
+    if _keeps_graph() or not hasattr(ctx, "maybe_clear_saved_tensors"):
+        return False
+    ctx.maybe_clear_saved_tensors()
+    return True
 
 
 # ---- tensors ----

@@ -10,7 +10,6 @@ from onnx_mps.importer.scopes import ExportedModules
 from onnx_mps.ir import Graph, Value
 from onnx_mps.lowering.builder import SCRATCH_KEYS
 from onnx_mps.lowering.containers import arrange
-from onnx_mps.lowering.fusable import mark_fusable
 from onnx_mps.lowering.graphs import translate
 from onnx_mps.lowering.options import Options
 from onnx_mps.lowering.outline.outliner import outline
@@ -45,8 +44,6 @@ def lower(
     scopes = Scopes(graph, tree, exported, norm_blocks=options.format > 1)
     placement = Placement(graph, settings)
     flat = translate(graph, tree, placement, scopes, exported.size_names)
-    if options.optimize:
-        mark_fusable(flat.own_nodes(), placement)
     has_scopes = any(node.stack for node in graph.walk())
     callees = outline(flat, tree, replace(exported, classes=scopes.classes)) if has_scopes else {"": flat}
     for path, callee in callees.items():

@@ -19,7 +19,6 @@ CONSTANT_PREFIX = "_onnx_constant_"
 HOST_CONSTANTS = "_onnx_host"
 OWN_LAYER = "_onnx_layer"  # what a norm that is also a block calls, to normalise
 RUN_SUBGRAPH = "_onnx_run_subgraph"
-ITSELF = ""  # the path of the module that runs the graph
 
 # Keys of an fx node's `meta`.
 ORIGINS = "onnx_origins"  # the file's nodes that it works for, as `Origin`s
@@ -33,7 +32,7 @@ GIVES = "onnx_gives"  # likewise of each result
 USED = "onnx_used"  # where the file has only some of the results, their positions among all
 CALLEE = "onnx_callee"  # for a block's call, the block's `Program`, with the names and origins of this very call
 BODIES = "onnx_bodies"  # for control flow, the numbers of its subgraphs
-REUSED = "onnx_reused"  # another block computes the same, so a pass of the model does it once
+REUSED = "onnx_reused"  # another block computes the same, so a trace of both does it once
 NO_AUTOCAST = "onnx_no_autocast"  # it keeps float32 under autocast
 
 

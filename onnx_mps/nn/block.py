@@ -16,7 +16,7 @@ from onnx_mps.errors import OnnxMpsError
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.lowering.program import ANCHORS, Program, anchors
 from onnx_mps.mps.workarounds.threads import using_device
-from onnx_mps.nn import pickling
+from onnx_mps.nn import compiling, pickling
 from onnx_mps.nn.checkpointing import run_checkpointed
 from onnx_mps.nn.code import Code
 from onnx_mps.nn.containers import Numbered, Part
@@ -28,6 +28,7 @@ from onnx_mps.nn.layers.dispatch import run_as
 if TYPE_CHECKING:
     from onnx_mps.nn.kept import KeptGraph
 
+_ANCHOR = ANCHORS[TensorProto.FLOAT]
 _CODES_BY_DTYPE = {TORCH_TYPES[code]: code for code in ANCHORS}
 
 
@@ -37,6 +38,7 @@ class Block(Part, fx.GraphModule):
     _onnx_kept, _onnx_path: the graph that it was lowered from, and its place there, which give its code again.
     _onnx_program: shared with its copies until `graph` is read, since a user may then edit it.
     _onnx_unedited: the code that it was lowered to.
+    _onnx_compiled: what stands in for its code on mps. With None it always runs plain.
     """
 
     _onnx_kept: KeptGraph
@@ -46,6 +48,8 @@ class Block(Part, fx.GraphModule):
     _onnx_unedited: Code | None
     _onnx_original_class = ""
     _onnx_checkpointed = False
+    _onnx_is_traceable = True
+    _onnx_compiled: compiling.Compilations | None
     _onnx_traits: Traits
     _lineno_map = None  # torch.compile asks a GraphModule for it
 
@@ -65,26 +69,24 @@ class Block(Part, fx.GraphModule):
         if is_exported_from_mps(self, inputs):
             return run_on_host(self, Block.forward, inputs)
         try:
-            with using_device(len(inputs) > 0 and getattr(inputs[0], "is_mps", False)):
+            with using_device(getattr(self._onnx_on_device(inputs), "is_mps", False)):
                 if self._onnx_checkpointed:
-                    return run_checkpointed(self, self._onnx_code.function, *inputs)
-                return self._onnx_code.function(self, *inputs)
+                    return run_checkpointed(self, Block._onnx_run_code, self._onnx_code, *inputs)
+                return self._onnx_run_code(self._onnx_code, *inputs)
         except Exception as error:
             if explained := explain(error, self, inputs):
                 raise explained from error
             raise
 
-    def _onnx_run_inside(self, inputs: tuple[Any, ...]) -> Any:
-        """`forward` for a caller that is a block itself, and so has already taken the device."""
-        try:
-            return self._onnx_code.function(self, *inputs)
-        except Exception as error:
-            if explained := explain(error, self, inputs):
-                raise explained from error
-            raise
+    def _onnx_on_device(self, inputs: tuple[Any, ...]) -> Any:
+        """A tensor that shows where the block runs. A whole model may be given its inputs on the host."""
+        return self._buffers.get(_ANCHOR, inputs[0] if inputs else None)
+
+    def _onnx_run_code(self, code: Code, *inputs: Any) -> Any:
+        return compiling.run(self, code.graph, code.run, self._onnx_on_device(inputs), *inputs)
 
     def _onnx_run_subgraph(self, number: int, *arguments: Any) -> tuple[Any, ...]:
-        return self._onnx_bodies[number].function(self, *arguments)
+        return self._onnx_run_code(self._onnx_bodies[number], *arguments)
 
     def _onnx_check_addition(self, name: str) -> None:
         """A child that was deleted may be put back."""
@@ -95,16 +97,14 @@ class Block(Part, fx.GraphModule):
     def _onnx_layer(self, input: Tensor) -> Tensor:
         return run_as(getattr(nn, self._onnx_traits.layer), self, input)
 
-    def _onnx_compile(self, graph: fx.Graph) -> Code:
-        return Code(graph)
-
     def _onnx_install(self, program: Program, edited: bool = False) -> None:
         """Take on a program, with its constants on the block's device and in its float types."""
         self._onnx_program, self._onnx_host = program, program.host
         if program.code is None:
-            program.code = self._onnx_compile(program.graph)
+            program.code = Code(program.graph)
         self._onnx_code = cast(Code, program.code)
         self._onnx_bodies = {number: Code(body) for number, body in program.bodies.items()}
+        self._onnx_compiled = compiling.Compilations() if self._onnx_kept.options.optimize else None
         self._onnx_unedited = None if edited else self._onnx_code
         reads_anchors = any(node.op == "get_attr" and node.target in ANCHORS.values() for node in program.own_nodes())
         needs_anchors = reads_anchors or program.constants or not self._onnx_path
@@ -126,16 +126,14 @@ class Block(Part, fx.GraphModule):
         """Whether the fx graph is no longer the one that the file was lowered to."""
         if self._onnx_unedited is None:
             return True
-        return "_graph" in vars(self) and not self._onnx_compile(self._graph).computes_as(self._onnx_unedited)
+        return "_graph" in vars(self) and not Code(self._graph).computes_as(self._onnx_unedited)
 
     # torch.fx's interface.
 
     @property
     def graph(self) -> fx.Graph:
         if "_graph" not in vars(self):
-            graph = fx.Graph()
-            graph.output(graph.graph_copy(self._onnx_program.graph, {}))
-            self._onnx_own(graph)
+            self._onnx_own(_copy_of(self._onnx_program.graph))
         return self._graph
 
     @graph.setter
@@ -152,12 +150,12 @@ class Block(Part, fx.GraphModule):
 
     @property
     def code(self) -> str:
-        """The graph as fx writes it, for reading. What runs is equivalent."""
-        return self._onnx_program.graph.python_code("self").src
+        """The source of the plain path, as tracebacks and pdb show it."""
+        return self._onnx_code.source
 
     def recompile(self) -> Any:
         if "_graph" in vars(self):
-            self._onnx_code = self._onnx_compile(self._graph)
+            self._onnx_code = Code(_copy_of(self._graph))  # further edits wait for the next `recompile`
         return self._onnx_program.graph.python_code("self")
 
     def to_folder(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -206,6 +204,12 @@ class Block(Part, fx.GraphModule):
         return self._onnx_original_class or f"{self._onnx_traits.layer}Block"
 
     __str__ = nn.Module.__repr__
+
+
+def _copy_of(graph: fx.Graph) -> fx.Graph:
+    duplicate = fx.Graph()
+    duplicate.output(duplicate.graph_copy(graph, {}))
+    return duplicate
 
 
 class Traits(NamedTuple):

@@ -47,6 +47,7 @@ class _Builder:
         module.training = bool(entry.layer and entry.layer.training)
         if isinstance(module, Sequential):  # as long as it is not edited, it can be saved as the file's nodes
             vars(module)["_onnx_loaded_at"] = self.kept, path
+            module._onnx_compiled = module._onnx_compiled if self.kept.options.optimize else None
         if entry.absent:
             module._onnx_absent = frozenset(entry.absent)
         if self.kept.options.flat:

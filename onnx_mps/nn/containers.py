@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.mps.workarounds.threads import using_device
+from onnx_mps.nn import compiling
 from onnx_mps.nn.checkpointing import run_checkpointed
+from onnx_mps.nn.code import call_in_turn
 from onnx_mps.nn.conversion import apply_to_tree
 from onnx_mps.nn.exporting import is_exported_from_mps, run_on_host
 from onnx_mps.nn.on_mps import moving
-from onnx_mps.nn.running import call_in_turn
 
 _FROZEN = "the model was loaded with trainable=False, which fuses it into one function"
 _ENTANGLED = "the file shows no call of it with clear inputs and outputs"
@@ -87,12 +88,33 @@ class Sequential(Part, nn.Sequential):
     """A chain of the original. It is torch's, except that it calls layers as the model's own code does."""
 
     _onnx_checkpointed = False
+    _onnx_is_traceable = True
+    _onnx_compiled: compiling.Compilations | None
+
+    def __init__(self, *children: Any) -> None:
+        super().__init__(*children)
+        self._onnx_compiled = compiling.Compilations()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """It says only whether the chain is compiled."""
+        return super().__getstate__() | {"_onnx_compiled": self._onnx_compiled is not None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._onnx_compiled = compiling.Compilations() if state.get("_onnx_compiled", True) else None
 
     def forward(self, input: Any) -> Any:
         if is_exported_from_mps(self, (input,)):
             return run_on_host(self, Sequential.forward, (input,))
         with using_device(getattr(input, "is_mps", False)):
-            return run_checkpointed(self, call_in_turn, input) if self._onnx_checkpointed else call_in_turn(self, input)
+            return (
+                run_checkpointed(self, Sequential._onnx_run, input)
+                if self._onnx_checkpointed
+                else self._onnx_run(input)
+            )
+
+    def _onnx_run(self, input: Any) -> Any:
+        return compiling.run(self, None, call_in_turn, input, input)
 
     def _onnx_check_addition(self, name: str) -> None:
         """It calls whatever children it has."""

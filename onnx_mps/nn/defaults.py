@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnx import ModelProto
-from torch import Tensor
+from torch import Tensor, nn
 
 from onnx_mps.errors import InputError
 from onnx_mps.importer.defaults import listed_initializers
@@ -16,6 +15,8 @@ from onnx_mps.nn.calling import Port, bind_inputs
 
 if TYPE_CHECKING:
     from onnx_mps.nn.module import OnnxModule
+
+_TABLES = ("_parameters", "_buffers")
 
 
 class Default(NamedTuple):
@@ -41,22 +42,33 @@ def defaults_of(graph: Graph, model: ModelProto) -> dict[str, Default]:
     }
 
 
-@contextmanager
-def feeding(module: OnnxModule, fed: Mapping[str, Any]) -> Iterator[None]:
-    """Meanwhile the module holds these values in the place of its own. Gradients flow to them."""
-    places = [place for name, value in fed.items() for place in _places(module, name, value)]
-    own = [(table, key, table[key]) for table, key, _ in places]
-    try:
-        for table, key, tensor in places:
-            table[key] = tensor
-        yield
-    finally:
-        for table, key, tensor in own:
-            table[key] = tensor
+def with_defaults(module: OnnxModule, fed: Mapping[str, Any]) -> OnnxModule:
+    """A twin of the module that holds these values in the place of its own. Gradients flow to them.
+
+    Only the modules on the way to a value are copied. The module itself stays as it is, for other threads to see.
+    """
+    twins: dict[str, Any] = {"": _twin(module)}
+    for path, table, tensor in (place for name, value in fed.items() for place in _places(module, name, value)):
+        *steps, key = path.split(".")
+        owner = twins[""]
+        for depth, step in enumerate(steps, 1):
+            if (inner := ".".join(steps[:depth])) not in twins:
+                twins[inner] = owner._modules[step] = _twin(owner._modules[step])
+            owner = twins[inner]
+        vars(owner)[table][key] = tensor
+    return twins[""]
 
 
-def _places(module: OnnxModule, name: str, value: Any) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
-    """Each table of parameters or buffers that holds the default, its key there, and the value as it is held."""
+def _twin(module: nn.Module) -> nn.Module:
+    """A module with the same attributes and tables of its own. It lasts for one call, so it is not compiled."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), **{name: vars(module)[name].copy() for name in ("_modules", *_TABLES)})
+    vars(twin).update({"_onnx_compiled": None} if "_onnx_compiled" in vars(module) else {})
+    return twin
+
+
+def _places(module: OnnxModule, name: str, value: Any) -> Iterator[tuple[str, str, Tensor]]:
+    """Each path that holds the default, the name of its owner's table, and the value as it is held."""
     kept = module.onnx_source
     port, site, may_be_folded = kept.lowered.defaults[name]
     (given,) = bind_inputs([port], [value], (), {})
@@ -72,8 +84,6 @@ def _places(module: OnnxModule, name: str, value: Any) -> Iterator[tuple[dict[st
         raise refusal("its default was folded into the code")
     if tuple(given.shape) != port.shape:
         raise refusal(f"its shape {list(given.shape)} is not its default's, {port.description}")
-    if module.is_gradient_checkpointing:
-        raise refusal("checkpointed blocks would run again with the default")
     paths = {path for path, _ in bound}
     shares_a_tensor = any(path in paths and binding.site != site for path, binding in kept.bindings)
     if shares_a_tensor or (may_be_folded and kept.options.flat):
@@ -81,11 +91,10 @@ def _places(module: OnnxModule, name: str, value: Any) -> Iterator[tuple[dict[st
     modules = dict(module.named_modules(remove_duplicate=False))
     for path, binding in bound:
         owner_path, _, key = path.rpartition(".")
-        owner = modules.get(owner_path)
-        tables: list[Any] = [owner._parameters, owner._buffers] if owner is not None else []
-        table = next((table for table in tables if table.get(key) is not None), None)
-        if table is None or table[key].numel() != given.numel():
+        attributes = vars(modules[owner_path]) if owner_path in modules else {}
+        table = next((name for name in _TABLES if attributes.get(name, {}).get(key) is not None), None)
+        if table is None or attributes[table][key].numel() != given.numel():
             raise refusal(f"{path!r} no longer holds its default as the file has it")
-        held = table[key]
+        held = attributes[table][key]
         laid_out = given.reshape(held.shape[::-1]).T if binding.transposed else given.reshape(held.shape)
-        yield table, key, laid_out.to(held.device, held.dtype)
+        yield path, table, laid_out.to(held.device, held.dtype)

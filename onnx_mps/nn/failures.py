@@ -14,8 +14,7 @@ from onnx_mps.errors import ExecutionError, InputError, OnnxMpsError
 from onnx_mps.lowering.containers import LOOP
 from onnx_mps.lowering.program import CALLEE, PATH, origins_of
 from onnx_mps.mps.workarounds import late_errors
-from onnx_mps.nn.code import Code
-from onnx_mps.nn.running import call_in_turn
+from onnx_mps.nn.code import Code, call_in_turn
 from onnx_mps.text import printable
 
 if TYPE_CHECKING:
@@ -37,7 +36,7 @@ def explain(error: Exception, block: Block, given: Sequence[Any]) -> OnnxMpsErro
             f"The block {block._onnx_path!r} takes {len(expected)} inputs, but got {len(given)}. "
             "A forward pre-hook on it shows what the model passes."
         )
-    codes = [block._onnx_code, *block._onnx_code.segments, *block._onnx_bodies.values()]
+    codes = [block._onnx_code, *block._onnx_bodies.values()]
     if (found := _failed_node(error.__traceback__, codes)) is None:
         return None
     node, arguments = found
@@ -59,7 +58,7 @@ def _failed_node(traceback: TracebackType | None, codes: list[Code]) -> tuple[fx
     in_turn: list[fx.Node] = []
     while traceback is not None:
         frame = traceback.tb_frame
-        if code := next((code for code in codes if code.function.__code__ is frame.f_code), None):
+        if code := next((code for code in codes if code.run.__code__ is frame.f_code), None):
             in_turn = code.lines[traceback.tb_lineno - 1]
             values = {node: frame.f_locals.get(code.variables[node]) for node in in_turn[0].all_input_nodes}
             found = in_turn[0], fx.node.map_arg(in_turn[0].args, values.get)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from onnx import TensorProto
-from torch import Tensor, fx, nn
+from torch import nn
 
+from onnx_mps.compiler.source import define
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.ir.arrays import to_numpy
 from onnx_mps.lowering.program import ANCHORS, Program
@@ -16,10 +17,8 @@ from onnx_mps.nn import display
 from onnx_mps.nn.block import Block, Traits, class_for
 from onnx_mps.nn.calling import Port, bind_inputs
 from onnx_mps.nn.checkpointing import repeated_blocks, set_checkpointing
-from onnx_mps.nn.code import Code
-from onnx_mps.nn.defaults import feeding
+from onnx_mps.nn.defaults import with_defaults
 from onnx_mps.nn.on_mps import reading_results, running
-from onnx_mps.nn.replay.replayer import forget_recordings
 from onnx_mps.nn.sizes import run_at_any_size
 from onnx_mps.nn.ties import untie_where_different
 from onnx_mps.sizes.rules import SizeRules
@@ -34,7 +33,7 @@ _NOT_FOR_PARAMETERS = ("self", "extra_inputs", "named_inputs", "print")
 class OnnxModule(Block):
     """An ONNX model as a PyTorch module. Call it with its inputs in the graph's order, or by their ONNX names."""
 
-    _onnx_run_inside = None  # type: ignore[assignment]  # a model in a block's place still checks its inputs
+    _onnx_is_traceable = False  # a model in a block's place still checks its inputs
     onnx_inputs: tuple[Port, ...]
     onnx_outputs: tuple[Port, ...]
 
@@ -63,18 +62,6 @@ class OnnxModule(Block):
         """The format of the module's keys, which torch writes into a `state_dict`'s metadata."""
         return max(self._onnx_kept.options.format, 2)  # a module with the layers of format 1 has the names of format 2
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        forget_recordings(self)
-        return super()._apply(fn, recurse)
-
-    def recompile(self) -> Any:
-        forget_recordings(self)
-        return super().recompile()
-
-    def _onnx_compile(self, graph: fx.Graph) -> Code:
-        """A whole model is replayed, with its blocks inside it."""
-        return Code(graph, replays=True)
-
     def _onnx_install(self, program: Program, edited: bool = False) -> None:
         super()._onnx_install(program, edited)
         self.onnx_inputs, self.onnx_outputs = self._onnx_kept.lowered.inputs, self._onnx_kept.lowered.outputs
@@ -86,8 +73,8 @@ class OnnxModule(Block):
     def _onnx_run(self, given: Sequence[Any], extra: Sequence[Any], named: Mapping[str, Any]) -> Any:
         defaults = self._onnx_kept.lowered.defaults
         if named and defaults and (fed := {name: named[name] for name in named if name in defaults}):
-            with feeding(self, {name: value for name, value in fed.items() if value is not None}):
-                return self._onnx_run(given, extra, {name: named[name] for name in named if name not in fed})
+            twin = with_defaults(self, {name: value for name, value in fed.items() if value is not None})
+            return twin._onnx_run(given, extra, {name: named[name] for name in named if name not in fed})
         inputs = bind_inputs(self.onnx_inputs, given, extra, named, self._onnx_code.unread_inputs)
         with running(self._onnx_kept, self.device):
             return run_at_any_size(self, Block.forward, inputs)
@@ -164,11 +151,9 @@ def _make_forward(names: Sequence[str]) -> Callable[..., Any]:
     parameters = _parameter_names(names)
     source = (
         f"def forward(self, {''.join(f'{name}=None, ' for name in parameters)}*extra_inputs, **named_inputs):\n"
-        f"    return self._onnx_run([{', '.join(parameters)}], extra_inputs, named_inputs)"
+        f"    return self._onnx_run([{', '.join(parameters)}], extra_inputs, named_inputs)\n"
     )
-    namespace: dict[str, Any] = {"__name__": __name__}
-    exec(compile(source, "<onnx_mps forward>", "exec"), namespace)
-    return namespace["forward"]
+    return define(source, "forward", {})
 
 
 def _call_with_input_named_self(module: OnnxModule, /, *inputs: Any, **named: Any) -> Any:

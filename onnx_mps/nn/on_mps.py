@@ -26,7 +26,7 @@ def moving(function: Callable[[Tensor], Tensor]) -> AbstractContextManager[objec
     return device_lock
 
 
-def running(kept: KeptGraph, device: torch.device) -> AbstractContextManager[None]:
+def running(kept: KeptGraph, device: torch.device) -> AbstractContextManager[object]:
     """The context for a call of a whole model."""
     on_mps = device.type == "mps"
     if on_mps and not torch.compiler.is_compiling():

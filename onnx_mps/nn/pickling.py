@@ -20,7 +20,6 @@ from onnx_mps.lowering import program
 from onnx_mps.lowering.containers import LOOP
 from onnx_mps.lowering.options import FORMAT
 from onnx_mps.lowering.program import CONSTANT_PREFIX, Constant, Program
-from onnx_mps.nn.replay.replayer import HISTORIES
 
 if TYPE_CHECKING:
     from onnx_mps.nn.block import Block
@@ -33,7 +32,7 @@ _STORED_META = (
 # Made again from the rest of the state.
 _DERIVED = {
     "onnx_inputs", "onnx_outputs", "_onnx_program", "_onnx_code", "_onnx_unedited", "_onnx_bodies", "_onnx_host",
-    "_graph", "_compiled_call_impl", HISTORIES,
+    "_graph", "_compiled_call_impl", "_onnx_compiled",
 }  # fmt: skip
 
 

@@ -45,7 +45,7 @@ class _Stepper(fx.Interpreter):
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
         module = self.fetch_attr(target)
-        return call_layer(module, args[0]) if len(args) == 1 and not kwargs else module(*args, **kwargs)
+        return module(*args, **kwargs) if kwargs else call_layer(module, *args)
 
     def _run_subgraph(self, node: fx.Node, number: int, *arguments: Any) -> Any:
         assert self.enter is not None
@@ -71,8 +71,8 @@ def run_stepwise(
 ) -> list[Any]:
     """The module is called as usual, hooks and all. Without `enter`, an If, Loop or Scan is one step."""
     program, code = module.onnx_program, copy.copy(module._onnx_code)
-    code.function = lambda module, *inputs: _Stepper(module, program, program.graph, watch, enter).run(*inputs)
-    with torch.no_grad(), _stepped(module, _onnx_code=code):
+    code.run = lambda module, *inputs: _Stepper(module, program, program.graph, watch, enter).run(*inputs)
+    with torch.no_grad(), _stepped(module, _onnx_code=code, _onnx_compiled=None):
         results = module(**feeds)
     return [results] if len(module.onnx_outputs) == 1 else list(results)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,14 @@ def wide_type(dtype: torch.dtype) -> torch.dtype:
 
 def wide_types(*anchors: Tensor) -> dict[int, torch.dtype]:
     return current_types(*anchors) | {CONVERTIBLE_FLOATS[0]: wide_type(anchors[0].dtype)}
+
+
+def without_autocast(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    device = next((x.device.type for x in arguments if isinstance(x, Tensor)), "meta")
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return function(*arguments, **keywords)
+    with torch.autocast(device, enabled=False):
+        return function(*arguments, **keywords)
 
 
 def narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,6 @@
 """Common subexpression elimination: what one module computes several times is computed once.
 
-Across modules that would change their inputs and outputs. There, `nn.running.reuse` shares work as the model runs.
+Across modules that would change their inputs and outputs. There, the compiler shares the work.
 """
 
 from __future__ import annotations

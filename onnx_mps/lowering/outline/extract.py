@@ -11,7 +11,6 @@ from torch import fx
 
 from onnx_mps.lowering import program
 from onnx_mps.lowering.builder import SIZE_KEYS
-from onnx_mps.lowering.fusable import mark_activation
 from onnx_mps.lowering.outline.calls import Call, Calls
 from onnx_mps.lowering.outline.nodes import NodeFacts, measured_tensor
 from onnx_mps.lowering.program import Program
@@ -124,8 +123,6 @@ class Extractor:
         else:  # a layer, which stands for its one node
             assert isinstance(call.steps[0], fx.Node)
             node.meta.update(call.steps[0].meta | call.outputs[0].meta)
-            if call.callee and len(call.steps) == 1:
-                mark_activation(node, call.callee, call.steps[0])
         node.meta[program.PATH] = call.path
         node.meta[program.READS] = tuple(each.meta.get(program.VALUE, "") for each in call.inputs)
         node.meta[program.GIVES] = tuple(each.meta.get(program.VALUE, "") for each in call.outputs)

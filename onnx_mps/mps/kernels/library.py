@@ -9,9 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import handle_torch_function
 
-from onnx_mps.mps.kernels.watching import is_recording
 from onnx_mps.mps.workarounds.shader_text import as_ascii
 
 METAL_TYPES = {torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat"}
@@ -46,10 +44,10 @@ class Library:
 
     def max_threads(self, name: str) -> int:
         """The largest threadgroup of a function. One that needs many registers gets fewer than 1,024 threads."""
-        return self._pipeline(name).max_threads_per_threadgroup
+        return self.pipeline(name).max_threads_per_threadgroup
 
-    def _pipeline(self, name: str) -> Any:
-        # Each look-up on torch's library builds a pipeline.
+    def pipeline(self, name: str) -> Any:
+        """torch's own function of this name. It is kept, since each look-up on torch's library builds one."""
         if name not in self._pipelines:
             self._pipelines[name] = getattr(self._compiled, name)
         return self._pipelines[name]
@@ -57,15 +55,12 @@ class Library:
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name.startswith("_"):
             raise AttributeError(name)
-        function = self._pipeline(name)
+        function = self.pipeline(name)
 
         def launch(*arguments: Any, **options: Any) -> None:
             threads = options["threads"]
             if threads if isinstance(threads, int) else all(threads):
-                if is_recording():
-                    handle_torch_function(function, (), *arguments, **options)
-                else:
-                    function(*arguments, **options)
+                function(*arguments, **options)
 
         setattr(self, name, launch)
         return launch

@@ -117,38 +117,59 @@ inline void accumulate_any(
   }
 }
 
-// The grid is (LANES for every FEATURES features, rounded up to whole threadgroups; rows).
+// The weights may be those of up to three layers, whose results lie side by side.
+// The grid is (LANES for every FEATURES features of each layer, rounded up to whole threadgroups; rows).
 kernel void matmul_nbits(
     device T* out [[buffer(0)]],
     device const T* x [[buffer(1)]],
-    device const void* codes [[buffer(2)]],
-    device const void* scales [[buffer(3)]],
-    device const void* zeros [[buffer(4)]],
-    device const T* bias [[buffer(5)]],
-    constant long* sizes [[buffer(6)]],
+    device const T* bias [[buffer(2)]],
+    constant long* sizes [[buffer(3)]],
+    device const void* codes0 [[buffer(4)]],
+    device const void* scales0 [[buffer(5)]],
+    device const void* zeros0 [[buffer(6)]],
+    device const void* codes1 [[buffer(7)]],
+    device const void* scales1 [[buffer(8)]],
+    device const void* zeros1 [[buffer(9)]],
+    device const void* codes2 [[buffer(10)]],
+    device const void* scales2 [[buffer(11)]],
+    device const void* zeros2 [[buffer(12)]],
     uint2 position [[thread_position_in_grid]],
     uint lane [[thread_index_in_simdgroup]]) {
+  uint layer = 0, first_feature = position.x / LANES * FEATURES, before = 0;
+  for (; layer < 2 && first_feature >= uint(sizes[layer]); ++layer) {
+    first_feature -= (uint(sizes[layer]) + FEATURES - 1) / FEATURES * FEATURES;
+    before += uint(sizes[layer]);
+  }
   Matrix m;
-  m.features = uint(sizes[0]);
-  m.chunks = uint(sizes[1]);
-  m.blocks = uint(sizes[2]);
-  m.chunks_per_block_log2 = uint(sizes[3]);
-  m.stored_chunks = m.blocks << m.chunks_per_block_log2;
-  m.zero_kind = uint(sizes[4]);
-  m.has_wide_scales = sizes[5] != 0;
-  const long bits = sizes[6];
-  const bool has_bias = sizes[7] != 0;
-  const uint first_feature = position.x / LANES * FEATURES;
+  m.features = uint(sizes[layer]);
+  if (first_feature >= m.features) return;
+  m.chunks = uint(sizes[3]);
+  m.blocks = uint(sizes[4]);
+  m.chunks_per_block_log2 = uint(sizes[5]);
+  m.zero_kind = uint(sizes[6]);
+  m.has_wide_scales = sizes[7] != 0;
+  const long bits = sizes[8];
+  const bool has_bias = sizes[9] != 0;
+  device const void* codes = layer == 0 ? codes0 : layer == 1 ? codes1 : codes2;
+  device const void* scales = layer == 0 ? scales0 : layer == 1 ? scales1 : scales2;
+  device const void* zeros = layer == 0 ? zeros0 : layer == 1 ? zeros1 : zeros2;
   device const vec<T, 4>* row = (device const vec<T, 4>*)(x + position.y * m.chunks * CHUNK);
 
   float sums[FEATURES];
-  accumulate_any(sums, bits, row, codes, scales, zeros, first_feature, lane, m);
+  for (uint f = 0; f < FEATURES; ++f) sums[f] = 0.0f;
+  if (bits == 4) {
+    accumulate<4>(sums, row, codes, scales, zeros, first_feature, lane, m);
+  } else if (bits == 8) {
+    accumulate<8>(sums, row, codes, scales, zeros, first_feature, lane, m);
+  } else {
+    accumulate<2>(sums, row, codes, scales, zeros, first_feature, lane, m);
+  }
 
   for (uint f = 0; f < FEATURES; ++f) {
     const float sum = simd_sum(sums[f]);
-    const uint feature = first_feature + f;
-    if (lane == 0 && feature < m.features) {
-      out[position.y * m.features + feature] = T(has_bias ? sum + float(bias[feature]) : sum);
+    const uint feature = before + first_feature + f;
+    if (lane == 0 && first_feature + f < m.features) {
+      out[position.y * uint(sizes[0] + sizes[1] + sizes[2]) + feature] = T(has_bias ? sum + float(bias[feature]) : sum);
     }
   }
 }

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +19,7 @@ from onnx_mps.mps.kernels.tensors import with_non_finite
 from onnx_mps.mps.workarounds.matmul import linear
 
 # As in the shader.
-_LANES, _FEATURES, _CHUNK = 32, 4, 16
+_LANES, _FEATURES, CHUNK = 32, 4, 16
 _NO_ZEROS, _PACKED_ZEROS, _FLOAT_ZEROS = range(3)
 
 _SIMD_GROUPS = 2
@@ -42,27 +43,28 @@ def _launch(
     block: int,
     bits: int,
 ) -> Tensor:
-    (*leading, columns), (features, blocks) = x.shape, scales.shape
-    scales = readable_scale(scales, x.dtype)
-    if columns % _CHUNK:
-        x = F.pad(x, (0, -columns % _CHUNK))
-    zero_kind = _NO_ZEROS if zeros is None else _FLOAT_ZEROS if zeros.is_floating_point() else _PACKED_ZEROS
-    groups = -(-features // (_FEATURES * _SIMD_GROUPS))
+    (*leading, columns), features = x.shape, scales.shape[0]
     out = x.new_empty((*leading, features))
-    chunks, chunks_per_block_log2 = -(-columns // _CHUNK), (block // _CHUNK).bit_length() - 1
-    is_wide, has_bias = int(scales.dtype is torch.float32), int(bias is not None)
-    library.matmul_nbits(
-        out,
-        aligned(x),
-        aligned(codes),
-        scales,
-        codes if zeros is None else zeros,
-        x if bias is None else bias,
-        (features, chunks, blocks, chunks_per_block_log2, zero_kind, is_wide, bits, has_bias),
-        threads=(groups * _SIMD_GROUPS * _LANES, math.prod(leading)),
-        group_size=(_SIMD_GROUPS * _LANES, 1),
-    )
+    x = aligned(F.pad(x, (0, -columns % CHUNK)) if columns % CHUNK else x)
+    matrix = aligned(codes), readable_scale(scales, x.dtype), zeros
+    arguments, options = launch_arguments(out, x, bias, [matrix], [features], math.prod(leading), columns, block, bits)
+    library.matmul_nbits(*arguments, **options)
     return out
+
+
+def launch_arguments(
+    out: Any, x: Any, bias: Any, matrices: Sequence[Sequence[Any]], features: Sequence[int], rows: Any, columns: int,
+    block: int, bits: int,
+) -> tuple[tuple[Any, ...], dict[str, Any]]:  # fmt: skip
+    """A launch for the codes, scales and zero points of up to three layers. Of a tensor it reads only the dtype."""
+    _, scales, zeros = matrices[0]
+    zero_kind = _NO_ZEROS if zeros is None else _FLOAT_ZEROS if zeros.dtype.is_floating_point else _PACKED_ZEROS
+    sizes = [*[*features, 0, 0][:3], -(-columns // CHUNK), -(-columns // block), (block // CHUNK).bit_length() - 1]
+    sizes += [zero_kind, int(scales.dtype is torch.float32), bits, int(bias is not None)]
+    tables = [codes if each is None else each for codes, *others in ([*matrices] * 3)[:3] for each in (codes, *others)]
+    groups = -(-sum(-(-count // _FEATURES) for count in features) // _SIMD_GROUPS)
+    grid = {"threads": (groups * _SIMD_GROUPS * _LANES, rows), "group_size": (_SIMD_GROUPS * _LANES, 1)}
+    return (out, x, x if bias is None else bias, tuple(sizes), *tables), grid
 
 
 def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:

@@ -5,26 +5,16 @@ Rows that see no key are zeroed by torch itself, on mps since https://github.com
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-from typing import TypeVar
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnx_mps.mps.kernels.lighten_mask import lighten_mask
-from onnx_mps.mps.kernels.watching import is_watched
 from onnx_mps.mps.workarounds import faults
 from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.mps.workarounds.matmul import LONG_SUM, matmul
-from onnx_mps.mps.workarounds.threads import memo_of_pass
-
-Result = TypeVar("Result")
 
 # Adding a penalty this large to a float32 score leaves nothing of the score.
 DROWNING = -1e9
-_MASKS_KEPT = 6
 
 
 def attention(
@@ -75,13 +65,13 @@ def level_mask(mask: Tensor, *, blind_rows_are_zero: int = 0) -> tuple[Tensor, T
     """
     if mask.numel() == 0:
         return mask, None
-    if not (torch.is_grad_enabled() or mask.dtype == torch.float16 or torch.is_autocast_enabled(mask.device.type)):
-        lighten = lighten_mask.twin if mask.dim() == 0 or is_watched((mask,)) else lighten_mask
-        return lighten(mask, bool(blind_rows_are_zero)), None
     lowest = torch.finfo(mask.dtype).min
     peak = mask.detach().amax(-1, keepdim=True)
     if blind_rows_are_zero:
         peak = peak.clamp_min(lowest)
+    if not (torch.is_grad_enabled() or mask.dtype == torch.float16 or torch.is_autocast_enabled(mask.device.type)):
+        # A row of huge penalties loses half of the smallest. A row of -inf becomes NaN, unless it is to give zeros.
+        return mask.sub(peak.hardshrink(-lowest / 2), alpha=0.5), None
     drowning = -(DROWNING**2) if mask.dtype == torch.float64 else max(DROWNING, lowest / 2)
     return mask - peak, peak > drowning
 
@@ -93,8 +83,7 @@ def attention_under_any_mask(
     if mask is not None and mask.is_floating_point():
         if is_causal:
             mask, is_causal = _with_causal(mask, q, k), False
-        modes = torch.is_grad_enabled(), torch.is_autocast_enabled(q.device.type)
-        mask, live_rows = once_a_pass(partial(level_mask, mask, blind_rows_are_zero=1), q, mask, "levelled", modes)
+        mask, live_rows = level_mask(mask, blind_rows_are_zero=1)
         q = q if live_rows is None else q * live_rows
     return attention(q, k, v, mask, scale=scale, is_causal=is_causal)
 
@@ -113,34 +102,7 @@ def _is_too_long(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
 
 
 def _with_causal(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor:
-    return once_a_pass(lambda: restrict(mask, _causal(q, k)), q, mask, "causal", q.shape[2], k.shape[2])
-
-
-def _as_penalties(mask: Tensor, q: Tensor) -> Tensor:
-    """A boolean mask as 0 and -inf, which are the logarithms of true and false."""
-    return once_a_pass(lambda: mask.to(q.dtype).log(), q, mask, "penalties", q.dtype)
-
-
-def once_a_pass(compute: Callable[[], Result], q: Tensor, mask: Tensor | None, *settings: object) -> Result:
-    """What is computed from a mask, shared on mps by all the layers of a model that read that mask."""
-    if not q.is_mps or torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return compute()
-    if mask is None:
-        key = settings
-    elif type(mask) is not Tensor or mask.requires_grad or torch._C._functorch.is_functorch_wrapped_tensor(mask):
-        return compute()
-    else:
-        # Layers often get views of their own, so the memory identifies a mask. The memo keeps it from being reused.
-        version = None if mask.is_inference() else mask._version
-        key = (*settings, mask.data_ptr(), mask.shape, mask.stride(), mask.dtype, version)
-    memo = memo_of_pass().setdefault("masks", {})
-    key = (*key, torch.is_inference_mode_enabled())
-    if key not in memo:
-        # Only the latest few stay, or a model with a mask for each layer would hold them all.
-        if len(memo) >= _MASKS_KEPT:
-            del memo[next(iter(memo))]
-        memo[key] = compute(), mask
-    return memo[key][0]
+    return restrict(mask, _causal(q, k))
 
 
 def _kernel_mask(mask: Tensor, q: Tensor, keys: int) -> Tensor:
@@ -149,7 +111,7 @@ def _kernel_mask(mask: Tensor, q: Tensor, keys: int) -> Tensor:
         mask = mask if mask.dtype == q.dtype else mask.to(q.dtype)
     elif q.is_mps or (q.is_cuda and q.dtype != torch.float32):
         # cuDNN turns false into a finite penalty, under which a row that sees no key is not zero.
-        mask = _as_penalties(mask, q)
+        mask = mask.to(q.dtype).log()  # 0 and -inf are the logarithms of true and false
     if mask.dim() < 4:
         mask = mask[(None,) * (4 - mask.dim())]
     return mask if mask.shape[3] == keys else mask.expand(-1, -1, -1, keys).contiguous()

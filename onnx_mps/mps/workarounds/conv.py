@@ -7,6 +7,7 @@ their gradient is such a result.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,8 @@ from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.mps.workarounds.pad import pad_constant
 
 MAX_AXIS = 65536
+# The side of a depthwise kernel whose tile fits at any stride; see `depthwise.py`.
+_SURELY_SMALL_KERNEL = 13
 
 _FORWARD: dict[int, Callable[..., Tensor]] = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
 _TRANSPOSED: dict[int, Callable[..., Tensor]] = {3: F.conv_transpose1d, 4: F.conv_transpose2d, 5: F.conv_transpose3d}
@@ -96,6 +99,13 @@ def convolve_transposed(
     with torch.autocast("mps", enabled=False):
         bias = None if bias is None else bias.float()
         return kernel(x.float(), weight.float(), bias, stride, padding, output_padding, groups, dilation).to(x.dtype)
+
+
+def needs_no_workaround(weight: Sequence[int], sizes: Sequence[Any], is_at_most: Callable[[Any, int], bool]) -> bool:
+    """Whether torch's kernels are right as they are, for a weight of this shape and tensors with these sizes."""
+    if faults.LARGE_DEPTHWISE_KERNEL.present and weight[1] == 1 and max(weight[2:]) > _SURELY_SMALL_KERNEL:
+        return False
+    return not faults.LONG_CONVOLUTION.present or all(is_at_most(size, MAX_AXIS // 2) for size in sizes)
 
 
 def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:

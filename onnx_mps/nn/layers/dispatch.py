@@ -7,51 +7,37 @@ usual, while its `torch.nn.functional` calls are redirected.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
 from torch.overrides import TorchFunctionMode
 
-from onnx_mps.mps.kernels.generated.convolution import has_plain_geometry
+from onnx_mps import torch_internals
+from onnx_mps.compiler.rules.products import embed
 from onnx_mps.mps.workarounds.conv import convolve, convolve_transposed
 from onnx_mps.mps.workarounds.matmul import linear
 from onnx_mps.mps.workarounds.normalization import batch_norm
-from onnx_mps.mps.workarounds.threads import memo_of_pass
 from onnx_mps.nn.layers import functional
 from onnx_mps.nn.layers.quantized import QUANTIZED_CLASSES
 from onnx_mps.nn.layers.restored import RESTORED_CLASSES, awaits_statistics, run_restored
 from onnx_mps.ops.standard import activations, pool
 
 
-def call_layer(layer: Any, input: Any, *others: Any) -> Any:
-    """`layer` is whatever stands in a layer's place now."""
-    direct = _DIRECT.get(type(layer))
+def call_layer(layer: Any, *inputs: Any) -> Any:
+    """Call whatever stands in the place of a layer or a block now."""
+    direct = _DIRECT.get(type(layer)) if len(inputs) == 1 else None
     if direct is None:
         # peft's wrappers call a stock layer, and pruning or a parametrization gives it a subclass.
-        if not (isinstance(layer, _REDIRECTED) or type(layer).__module__.startswith("peft.")):
-            return call_module(layer, input, *others)
-    elif not others and not is_watched(layer) and (result := direct(layer, input)) is not NotImplemented:
+        is_layer = isinstance(layer, _REDIRECTED) and not hasattr(layer, "_onnx_code")
+        if not (is_layer or type(layer).__module__.startswith("peft.")):
+            return layer(*inputs)
+    elif not is_watched(layer) and (result := direct(layer, *inputs)) is not NotImplemented:
         return result
     with _Redirect():
-        return call_module(layer, input, *others)
-
-
-def call_module(module: Any, *inputs: Any) -> Any:
-    """An ordinary call. A hook, or a module that is handed a mask, may change in place what the blocks share.
-
-    Tensors of inference mode do not count their changes, so there the shared work is forgotten.
-    """
-    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
-        return module(*inputs)
-    if len(inputs) == 1 and isinstance(module, nn.Module) and not is_watched(module):
-        return module(*inputs)
-    memo_of_pass().clear()
-    result = module(*inputs)
-    memo_of_pass().clear()
-    return result
+        return layer(*inputs)
 
 
 def run_as(kind: type[nn.Module], layer: nn.Module, input: Tensor) -> Tensor:
@@ -60,30 +46,41 @@ def run_as(kind: type[nn.Module], layer: nn.Module, input: Tensor) -> Tensor:
     return kind.forward(layer, input) if result is NotImplemented else result
 
 
-def weights_of(kind: type[nn.Module], layer: Any, input: Tensor) -> tuple[Tensor, ...] | None:
-    """The weight and any bias of a norm or a convolution. None unless the stock class `kind` computes it from those."""
-    if type(layer) is kind and not is_watched(layer):
-        weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
-    elif type(layer) is QUANTIZED_CLASSES.get(kind) and not is_watched(layer):
-        weight, bias = layer.float_operands(input) or (None, None)
-    else:
-        return None
-    if weight is None:
-        return None
-    return (weight,) if bias is None else (weight, bias)
+def is_watched(module: nn.Module) -> bool:
+    """Whether calling the module would do, or show, anything but what its class was written to do."""
+    return is_hooked(module) or are_all_modules_watched() or not has_own_forward(type(module))
 
 
-def is_watched(layer: nn.Module) -> bool:
-    """Whether calling the module would do anything but run its class's `forward`."""
+def is_hooked(module: nn.Module) -> bool:
+    """Whether calling the module would run anything but its class's `forward`."""
     return bool(
-        layer._forward_hooks
-        or layer._forward_pre_hooks
-        or layer._backward_hooks
-        or layer._backward_pre_hooks
-        or "forward" in layer.__dict__
-        or layer._compiled_call_impl
-        or _has_any_global_hook()
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or module._compiled_call_impl
     )
+
+
+def has_own_forward(kind: type[nn.Module]) -> bool:
+    """Whether a class still has the `forward` that its library gave it, and not a patch from elsewhere."""
+    if torch.compiler.is_compiling():
+        return _FORWARDS.get(kind, kind.forward) is kind.forward
+    home = getattr(kind.forward, "__globals__", {}).get("__name__", "")
+    return home.startswith(("torch.nn.modules.", "onnx_mps.", "peft.tuners.lora.layer"))
+
+
+def are_all_modules_watched() -> bool:
+    """Whether a global hook, or a profiler that follows Python's calls, expects every module to be called."""
+    if torch.compiler.is_compiling():
+        return bool(torch_internals.has_global_hooks())
+    return bool(torch_internals.has_global_hooks()) or (sys.getprofile() is not None and torch_internals.is_profiling())
+
+
+def has_plain_geometry(layer: Any) -> bool:
+    """Whether a convolution's settings are as it was built. A user may assign a number, a list or "same" later."""
+    return type(layer.stride) is type(layer.padding) is type(layer.dilation) is tuple and layer.padding_mode == "zeros"
 
 
 class _Redirect(TorchFunctionMode):
@@ -118,11 +115,9 @@ def _conv_transpose(layer: Any, input: Tensor) -> Tensor:
 
 
 def _embedding(layer: nn.Embedding, input: Tensor) -> Tensor:
-    """ONNX counts negative indices from the end. Indexing does so in one launch, but its backward pass is slow."""
-    weight = layer.weight
-    if layer.max_norm is None and not (weight.requires_grad and torch.is_grad_enabled()):
-        return weight[input] if input.dim() else weight[input[None]][0]
-    return nn.Embedding.forward(layer, input.add(input < 0, alpha=weight.shape[0]))
+    if layer.max_norm is not None or layer.sparse or layer.scale_grad_by_freq:
+        return NotImplemented
+    return embed(input, layer.weight, layer.padding_idx)
 
 
 def _batch_norm(layer: Any, input: Tensor) -> Tensor:
@@ -195,6 +190,10 @@ _DIRECT |= {
     kind: kind.forward  # type: ignore[attr-defined]
     for kind in (
         nn.Identity, nn.Dropout, nn.Flatten, nn.RMSNorm, nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh,
-        nn.Hardswish, nn.Hardsigmoid, nn.LeakyReLU, *QUANTIZED_CLASSES.values(),
+        nn.Hardswish, nn.Hardsigmoid, nn.LeakyReLU, nn.ELU, nn.Hardtanh, nn.Mish, nn.Softplus, nn.Softsign,
+        *QUANTIZED_CLASSES.values(),
     )
 }  # fmt: skip
+#: The classes whose calls we know.
+STOCK_LAYERS = frozenset(_DIRECT)
+_FORWARDS = {kind: kind.forward for kind in STOCK_LAYERS}

@@ -12,14 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from onnx_mps.errors import OnnxMpsError
-from onnx_mps.mps.kernels.kernel import wants_gradient
 from onnx_mps.nn.layers.read_only import ReadOnlyTensor, refuse_change
-from onnx_mps.ops.helpers.block_products import block_product
 from onnx_mps.ops.helpers.quantized_products import (
     Product,
     Window,
     float_weight,
-    float_weight_and_bias,
     quantized_product,
 )
 from onnx_mps.ops.helpers.quantized_weights import WeightFormat, as_stored
@@ -98,22 +95,14 @@ class QuantizedLayer(nn.Module):
             scale = self.weight_scale.float() * self.product.input_scale
         return real_values(self.bias_quantized, scale, self.bias_quantized_zero_point).to(self.compute_dtype)
 
-    def _stored(self) -> tuple[Any, ...]:
-        """The tensors that `quantized_product` takes after the input."""
-        # `Module.__getattr__` would cost more than the launch.
-        stored: dict[str, Any] = self._buffers
-        bias = stored["bias_quantized"]
-        if bias is None:
-            bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
-        return (
-            stored["weight_quantized"],
-            stored["weight_scale"],
-            stored["weight_zero_point"],
-            bias,
-            stored["bias_quantized_scale"],
-            stored["bias_quantized_zero_point"],
-            stored["weight_groups"],
-        )
+    def stored_names(self) -> tuple[str, ...]:
+        """The attributes that hold what `quantized_product` takes after the input."""
+        bias = "bias" if self._buffers["bias_quantized"] is None else "bias_quantized"
+        return *_BUFFERS[:3], bias, "bias_quantized_scale", "bias_quantized_zero_point", "weight_groups"
+
+    def _stored(self) -> list[Any]:
+        stored = self._buffers
+        return [stored[name] if name in stored else getattr(self, name) for name in self.stored_names()]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Scales are often far below the range of float16, so they may widen but never narrow."""
@@ -146,19 +135,7 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):
     float_class = nn.Linear
 
     def forward(self, input: Tensor) -> Tensor:
-        parameters = self._parameters
-        if "bias" in parameters and (y := self.block_product(input, parameters["bias"])) is not None:
-            return y
         return quantized_product(self.product, input, *self._stored())
-
-    def block_product(self, input: Tensor, bias: Tensor | None) -> Tensor | None:
-        """The short way for block-quantised weights on mps. None where it does not apply."""
-        stored: dict[str, Any] = self._buffers
-        format = self.product.format
-        if format.scheme == "nbits" and input.is_mps and stored["weight_groups"] is stored["bias_quantized"] is None:
-            codes, scale = stored["weight_quantized"], stored["weight_scale"]
-            return block_product(format, input, codes, scale, stored["weight_zero_point"], bias)
-        return None
 
 
 class QuantizedConv(QuantizedLayer):
@@ -169,17 +146,14 @@ class QuantizedConv(QuantizedLayer):
             raise OnnxMpsError("A quantised convolution pads with zeros only, by a number of places for each axis.")
         if input.dim() == len(self.product.format.shape) - 1:  # one sample, without a batch axis
             return self.forward(input[None])[0]
-        output_padding = self.output_padding if self.transposed else None
-        window = Window(self.stride, self.padding, self.dilation, self.groups, output_padding)
-        return quantized_product(Product(self.product.format, window, *self.product[2:]), input, *self._stored())
+        return quantized_product(self.windowed_product(), input, *self._stored())
 
-    def float_operands(self, input: Tensor) -> tuple[Tensor, Tensor | None] | None:
-        """The weight and bias with which a float convolution gives the same. None if the layer has to run itself."""
-        product, stored = self.product, self._stored()
-        is_usual = input.is_floating_point() and input.dim() == len(product.format.shape)
-        if not is_usual or product.dynamic or product.input_scale or wants_gradient(input, *stored):
-            return None
-        return float_weight_and_bias(product.format, input, *stored)
+    def windowed_product(self) -> Product:
+        """`product` with the geometry that the layer has now."""
+        output_padding = self.output_padding if self.transposed else None
+        return self.product._replace(
+            window=Window(self.stride, self.padding, self.dilation, self.groups, output_padding)
+        )
 
 
 class QuantizedConv1d(QuantizedConv, nn.Conv1d):

@@ -50,7 +50,7 @@ def _attend(
     penalty = None
     if mask is not None:
         sizes, fill = (batch, queries, keys), max(filter_value, lowest)
-        penalty = fused.once_a_pass(lambda: _hidden_keys(mask, *sizes) * fill, q, mask, "filter", sizes, fill)
+        penalty = _hidden_keys(mask, *sizes) * fill
     causal = bool(unidirectional and queries > 1)
     if causal and (keys != queries or penalty is not None or with_scores):
         # The last query sees every key, also where there are more keys than tokens.

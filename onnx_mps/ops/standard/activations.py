@@ -29,12 +29,12 @@ def relu(x: Tensor) -> Tensor:
     return torch.relu(x) if x.is_floating_point() else x.clamp_min(0)
 
 
-@op("LeakyRelu", expression="x < 0.0f ? alpha * x : x")
+@op("LeakyRelu", expression="x > 0.0f ? x : alpha * x")
 def leaky_relu(x: Tensor, *, alpha: float = _HUNDREDTH) -> Tensor:
     return F.leaky_relu(x, alpha)
 
 
-@op("PRelu", weights=("slope",), expression="x < 0.0f ? slope * x : x")
+@op("PRelu", weights=("slope",), expression="x > 0.0f ? x : slope * x")
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
     if not x.dtype.is_signed:
         return x
@@ -50,12 +50,12 @@ def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return where(x > alpha, x, 0.0)
 
 
-@op("Elu", expression="x < 0.0f ? alpha * exp_minus_one(x) : x")
+@op("Elu", expression="x > 0.0f ? x : alpha * exp_minus_one(x)")
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return F.elu(x, alpha)
 
 
-@op("Selu", expression="gamma * (x < 0.0f ? alpha * exp_minus_one(x) : x)")
+@op("Selu", expression="gamma * (x > 0.0f ? x : alpha * exp_minus_one(x))")
 def selu(x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Tensor:
     return F.elu(x, alpha) * gamma
 

@@ -15,7 +15,6 @@ import onnx_mps
 from onnx_mps.mps.kernels import MetalKernel, ShaderFallbackWarning, all_kernels
 from onnx_mps.mps.kernels.gradients import as_tuple
 from onnx_mps.mps.kernels.kernel import moved
-from onnx_mps.nn.replay.replayer import FIRST_REPLAYED_CALL
 from onnx_mps.tools.selftest.case import Case
 from onnx_mps.tools.selftest.models import MODELS, Generated
 from onnx_mps.tools.selftest.report import Check, Kind
@@ -122,10 +121,9 @@ def _check_forward(generate: Callable[[], Generated], dtype: torch.dtype, device
     module, placed = onnx_mps.load(model, trainable=False).to(device, dtype), _placed(inputs, device, dtype)
     with torch.no_grad():
         expected = as_tuple(onnx_mps.load(model, optimize=False)(*inputs))
-        first, *_, replayed = (as_tuple(module(*placed)) for _ in range(FIRST_REPLAYED_CALL))
-    for name, results in (("output", first), ("replayed output", replayed)):
-        for number, (got, wanted) in enumerate(zip(results, expected, strict=True)):
-            _require_close(f"{name} {number}", got, wanted, _MODEL_LIMITS[dtype])
+        results = as_tuple(module(*placed))
+    for number, (got, wanted) in enumerate(zip(results, expected, strict=True)):
+        _require_close(f"output {number}", got, wanted, _MODEL_LIMITS[dtype])
     on_cpu = partial(onnx_mps.load(model, trainable=False), *inputs)
     return _milliseconds(partial(module, *placed), device), _milliseconds(on_cpu, torch.device("cpu"))
 

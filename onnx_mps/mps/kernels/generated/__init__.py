@@ -1,5 +1,10 @@
-"""Shaders that are generated for a chain of elementwise operators: alone, after a convolution, or before a norm.
+"""Shaders that are written for the compiler, from the formulas that operators declare.
 
-`chain.py` describes a chain and is its twin, `source.py` writes it into a template, `layout.py` tells the shader where
-each operand's elements lie, and `checking.py` compiles and probes it. The other files are the three launchers.
+| File | Job |
+|---|---|
+| `expressions.py` | reads a formula, differentiates it, and writes it in Metal or computes it in torch |
+| `lookups.py` | the functions that read whole tensors, such as a small convolution |
+| `shader.py` | describes a shader, and the numbers that a launch of it takes |
+| `source.py` | writes a shader's source |
+| `checking.py` | compiles a shader, and tries it against its twin |
 """

@@ -1,87 +1,171 @@
-"""Compiles a generated shader and tries it against its twin, once for each source."""
+"""Compiles a generated shader and tries it against its twin, once for each description."""
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from onnx_mps.mps.kernels.generated.chain import Chain, Types, compared_in
+from onnx_mps.mps.kernels.generated.expressions import in_torch
+from onnx_mps.mps.kernels.generated.lookups import LOOKUPS
+from onnx_mps.mps.kernels.generated.shader import GROUP, Access, Geometry, Part, Shader, Term, blocks_of, layout_of
+from onnx_mps.mps.kernels.generated.source import name_of, source_of
 from onnx_mps.mps.kernels.kernel import TOLERANCES, checked_or_warn
-from onnx_mps.mps.kernels.library import Library
 
-# A function of a compiled shader, called as those of `torch.mps.compile_shader` are.
-Launch = Callable[..., None]
-
-# A few roundings of float32.
-_NUDGE = 2.0**-21
-_SHADERS: dict[str, Launch | None] = {}
+# Some tens of roundings of float32. A sum over a row may be off by that much.
+_NUDGE = 2.0**-18
+_FUNCTIONS: dict[Shader, Callable[..., None] | None] = {}
 _LOCK = threading.Lock()
 
 
-def checked_shader(source: str, name: str, dtype: torch.dtype, probe: Callable[[Launch], None]) -> Launch | None:
-    """The function `name` of the source. None, after one warning, if it does not compile or `probe` raises."""
-
-    def build() -> Launch:
-        launch = getattr(Library(torch.mps.compile_shader(source)), name)
-        with torch.no_grad():
-            probe(launch)
-        return launch
-
+def checked_function(shader: Shader, numbers: Sequence[float], device: torch.device) -> Callable[..., None] | None:
+    """The shader's function. None, after one warning, if it does not compile or disagrees with its twin."""
     with _LOCK:
-        if source not in _SHADERS:
-            _SHADERS[source] = checked_or_warn(build, name, dtype)
-        return _SHADERS[source]
+        if shader not in _FUNCTIONS:
+            build = partial(compile_and_probe, shader, numbers, device)
+            _FUNCTIONS[shader] = checked_or_warn(build, name_of(shader), shader.buffers[-1])
+        return _FUNCTIONS[shader]
 
 
-def random_operands(like: Sequence[Tensor], shapes: Sequence[Sequence[int]], *, positive: bool) -> list[Tensor]:
-    """Operands on the CPU with the dtypes of `like`, which take the shapes in turn. Scalars stay scalars.
-
-    Positive values reach the logarithms and roots that the others turn into NaN.
-    """
-    generator, operands = torch.Generator().manual_seed(0), []
-    for index, x in enumerate(like):
-        values = torch.randn(shapes[index % len(shapes)] if x.dim() else (), generator=generator) * 2
-        values = values.abs() if positive or x.dtype == torch.uint8 else values
-        operands.append(values > 1 if x.dtype == torch.bool else values.to(x.dtype))
-    return operands
+def compile_and_probe(shader: Shader, numbers: Sequence[float], device: torch.device) -> Callable[..., None]:
+    """The shader's function. Raises whatever went wrong."""
+    function = getattr(torch.mps.compile_shader(source_of(shader)), name_of(shader))
+    # Positive values reach the logarithms and roots that the others turn into NaN.
+    for seed, is_positive in enumerate((False, True)):
+        _Probe(shader, numbers, torch.Generator().manual_seed(seed), is_positive).check(function, device)
+    return function
 
 
-def as_strided_on(device: torch.device, x: Tensor) -> Tensor:
-    """A copy on the device with its first two axes swapped in memory."""
-    return x.transpose(0, 1).contiguous().to(device).transpose(0, 1) if x.dim() > 2 else x.to(device)
+def _divide_up(a: int, b: int) -> int:
+    return -(-a // b)
 
 
-def check_chain(found: Tensor, chain: Chain, operands: Sequence[Tensor], types: Types) -> None:
-    """Raise AssertionError unless `found` is the chain's result.
+class _Probe:
+    """Small random operands for a shader. Each access gets a stretch of its buffer to itself."""
 
-    A chain can be anything, such as the sine of a huge product. So an element is compared only if it survives a few
-    roundings of every step.
-    """
+    def __init__(self, shader: Shader, numbers: Sequence[float], generator: torch.Generator, is_positive: bool) -> None:
+        self.shader, self.numbers, self.generator, self.is_positive = shader, numbers, generator, is_positive
+        self.buffers = [torch.zeros(0, dtype=dtype) for dtype in shader.buffers]
+        self.geometries = [self._geometry(part) for part in shader.parts]
+        # An access without an offset needs the start of its buffer.
+        for part, geometry in zip(shader.parts, self.geometries):
+            accesses = [(term.access, False) for term in part.terms] + [store[1:] for store in part.stores]
+            for access, sums in accesses:
+                if access and not access.has_offset:
+                    self._place(access, geometry, [], sums)
+
+    def _geometry(self, part: Part) -> Geometry:
+        length = 2 * part.lanes * part.batch + 7 if part.loops else part.lanes * part.batch - 5 if part.lanes else 37
+        shape = [*[3, 2, 3, 1, 2, 1, 1, 1][: part.axes], length]
+        strides = []
+        for column_stride in part.column_strides:
+            step = 2 if column_stride is None else column_stride
+            padded = [*(size + 1 for size in shape[:-1]), length * step + 1]
+            strides.append([*(math.prod(padded[axis + 1 :]) for axis in range(part.axes)), step])
+        return Geometry(shape, strides, [])
+
+    def check(self, function: Callable[..., None], device: torch.device) -> None:
+        work = [self._prepare(part, geometry) for part, geometry in zip(self.shader.parts, self.geometries)]
+        layout, threads = layout_of(self.shader, self.geometries, _divide_up)
+        placed = [buffer.to(device, copy=True) for buffer in self.buffers]
+        function(layout, list(self.numbers), *placed, threads=threads, group_size=GROUP)
+        found = [buffer.cpu() for buffer in placed]
+        numbers = iter(self.numbers)
+        for part, geometry, (sources, places) in zip(self.shader.parts, self.geometries, work):
+            scalars = (index for index, term in enumerate(part.terms) if term.kind == "scalar" and not term.is_integer)
+            sources |= {index: torch.tensor(next(numbers)) for index in scalars}
+            attempts = [self._twin(part, geometry, sources, nudge) for nudge in (0.0, _NUDGE, -_NUDGE, None, None)]
+            for store, place, (expected, *nudged) in zip(part.stores, places, zip(*attempts)):
+                _compare(found[store.access.buffer or 0][place], expected, nudged)
+
+    def _prepare(self, part: Part, geometry: Geometry) -> tuple[dict[int, Tensor], list[Tensor]]:
+        """The values of the terms that come from outside, and where each result will lie. Fills in the integers."""
+        sources: dict[int, Tensor] = {}
+        integers = geometry.integers
+        assert isinstance(integers, list)
+        for index, term in enumerate(part.terms):
+            if term.access:
+                sources[index] = self._place(term.access, geometry, integers)
+            elif term.kind == "scalar" and term.is_integer:
+                integers.append(geometry.shape[-1] // 2)
+                sources[index] = torch.tensor(integers[-1])
+            elif term.kind == "lookup":
+                sources[index] = self._lookup(term, sources[term.operands[0][1]], integers)
+        places = [self._place(store.access, geometry, integers, store.sums) for store in part.stores]
+        return sources, places
+
+    def _place(self, access: Access, geometry: Geometry, integers: list[int], sums: bool = False) -> Tensor:
+        """The position of each element in the access's buffer, which grows to hold them."""
+        taken = 0 if access.buffer is None else len(self.buffers[access.buffer])
+        offset = taken + 1 if access.has_offset else 0
+        integers += [offset] * access.has_offset
+        if sums:
+            _, blocks = blocks_of(math.prod(geometry.shape[:-1]), _divide_up)
+            places = torch.arange(blocks * geometry.shape[-1]).view(blocks, -1)
+        else:
+            indices = torch.meshgrid(*map(torch.arange, geometry.shape), indexing="ij")
+            places = sum(
+                (i * stride for i, stride in zip(indices, geometry.strides[access.walk])), torch.tensor(offset)
+            )
+        if access.buffer is not None:
+            self._grow(access.buffer, int(places.max()) + 1)
+        return places
+
+    def _grow(self, index: int, length: int) -> None:
+        buffer = self.buffers[index]
+        values = torch.randn(max(length - len(buffer), 0), generator=self.generator) * 2
+        values = values.abs() if self.is_positive or buffer.dtype == torch.uint8 else values
+        self.buffers[index] = torch.cat([buffer, values > 1 if buffer.dtype == torch.bool else values.to(buffer.dtype)])
+
+    def _lookup(self, term: Term, index: Tensor, integers: list[int]) -> Tensor:
+        dtype = self.shader.buffers[term.tables[0]]
+        example = LOOKUPS[term.expression].example(int(index.max()) + 1, dtype, self.generator)
+        for buffer, table in zip(term.tables, example.tables):
+            self.buffers[buffer] = table.flatten()
+        integers += example.settings
+        return example.elements[index]
+
+    def _twin(
+        self, part: Part, geometry: Geometry, sources: dict[int, Tensor], nudge: float | None
+    ) -> Iterator[Tensor]:
+        """The part's results in torch, with each term off by the share `nudge`. None stands for up or down at random."""
+        values: list[Tensor] = []
+        for index, term in enumerate(part.terms):
+            operands = {name: values[operand] for name, operand in term.operands}
+            if term.kind == "formula":
+                value = in_torch(term.expression, operands)
+            elif term.kind == "reduction":
+                reduce = torch.sum if term.expression == "row_sum" else torch.amax
+                value = reduce(operands["x"].expand(geometry.shape), -1, keepdim=True)
+            elif term.access and term.access.buffer is not None:
+                value = self.buffers[term.access.buffer][sources[index]]
+            else:
+                value = sources[index]
+            is_inexact = value.is_floating_point() and term.kind in ("formula", "reduction")
+            value = value.long() if term.is_integer else value.float()
+            if is_inexact and not term.is_integer:
+                signs = torch.randn(value.shape, generator=self.generator).sign()
+                value = value * (1 + (signs * _NUDGE if nudge is None else nudge))
+            values.append(value)
+        height, _ = blocks_of(math.prod(geometry.shape[:-1]), _divide_up)
+        for store in part.stores:
+            result = values[store.term].expand(geometry.shape)
+            if store.sums:
+                result = torch.stack([block.sum(0) for block in result.reshape(-1, result.shape[-1]).split(height)])
+            elif part.column_strides[store.access.walk] == 0:
+                result = result[..., :1].expand(geometry.shape)
+            yield result.to(self.shader.buffers[store.access.buffer or 0])
+
+
+def _compare(found: Tensor, expected: Tensor, nudged: Sequence[Tensor]) -> None:
+    """A formula can be anything, such as the sine of a huge product. So only elements that survive nudging count."""
     limit = TOLERANCES.get(found.dtype, 0.0)
-    generator = torch.Generator().manual_seed(0)
-    expected, *nudged = (
-        _in_float32(chain, operands, types, nudge, generator).to(found.dtype).float() for nudge in (0, *[_NUDGE] * 3)
-    )
+    found, expected = found.double(), expected.double()
     stable = torch.ones_like(expected, dtype=torch.bool)
     for other in nudged:
-        stable &= torch.isclose(other, expected, limit / 2, limit / 2, equal_nan=True)
-    torch.testing.assert_close(found.cpu().float()[stable], expected[stable], rtol=limit, atol=limit, equal_nan=True)
-
-
-def _in_float32(
-    chain: Chain, operands: Sequence[Tensor], types: Types, nudge: float, generator: torch.Generator
-) -> Tensor:
-    """The twin at the shader's precision, with each step's result off by the share `nudge`, up or down at random."""
-    values: list[Any] = [x.float() if x.is_floating_point() else x for x in operands]
-    dtypes = chain.dtypes(operands, types)
-    for slot, step in enumerate(chain.steps, chain.operands):
-        half = compared_in(step, dtypes, slot)
-        result = step.run([x.to(half) for x in values] if half else values, types)
-        if result.is_floating_point():
-            result = result.float() * (1 + nudge * torch.randn(result.shape, generator=generator).sign())
-        values.append(result)
-    return values[-1]
+        stable &= torch.isclose(other.double(), expected, limit / 2, limit / 2, equal_nan=True)
+    torch.testing.assert_close(found[stable], expected[stable], rtol=limit, atol=limit, equal_nan=True)

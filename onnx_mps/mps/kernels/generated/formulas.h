@@ -3,6 +3,9 @@
 inline float larger(float a, float b) { return a > b || a != a ? a : b; }
 inline float smaller(float a, float b) { return a < b || a != a ? a : b; }
 inline float unit_clamp(float x) { return smaller(larger(x, 0.0f), 1.0f); }
+inline float to_half(float x) { return float(half(x)); }
+inline float to_bfloat(float x) { return float(bfloat(x)); }
+inline long to_int(long x) { return long(int(x)); }
 inline float logistic(float x) { return 1.0f / (1.0f + exp(-x)); }
 
 // The fast tanh overflows into NaN. Beyond 15 the result is 1 in float32 anyway.
@@ -43,10 +46,38 @@ inline float tanh_gelu(float x) { return x * logistic(1.595769122f * (x + 0.0447
 
 // Metal's pow is trusted with a positive base only.
 inline float power(float x, float y) {
+  if (y == 1.0f) return x;
   if (y == 2.0f) return x * x;
   if (y == 3.0f) return x * x * x;
   if (y == 0.5f) return sqrt(x);
   const float magnitude = pow(fabs(x), y);
   if (y != floor(y)) return x < 0.0f && x != -INFINITY ? NAN : magnitude;
   return fmod(y, 2.0f) == 0.0f ? magnitude : copysign(magnitude, x);
+}
+
+// The threads that share a row are one SIMD group, or a whole threadgroup of 8 of them.
+template <uint LANES>
+inline float row_sum(float value, threadgroup float* shared, uint lane) {
+  value = simd_sum(value);
+  if (LANES == 32) return value;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  if (lane % 32 == 0) shared[lane / 32] = value;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  float total = 0.0f;
+  for (uint i = 0; i < LANES / 32; ++i) total += shared[i];
+  return total;
+}
+
+// simd_max drops a NaN, so the sum finds that.
+template <uint LANES>
+inline float row_max(float value, threadgroup float* shared, uint lane) {
+  const float nans = row_sum<LANES>(value != value ? 1.0f : 0.0f, shared, lane);
+  value = simd_max(value);
+  if (LANES > 32) {
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    if (lane % 32 == 0) shared[lane / 32] = value;
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    for (uint i = 0; i < LANES / 32; ++i) value = fmax(value, shared[i]);
+  }
+  return nans > 0.0f ? NAN : value;
 }

@@ -1,75 +1,172 @@
-"""Writes a chain into a shader's template.
+"""Writes the Metal source of a generated shader.
 
-The text comes from the templates, from the expressions that operators declare and from the table of types below. A
-model decides which operators follow each other, and nothing else: its names never get here, and its numbers and sizes
-are arguments of the launch.
+The text comes from this file, from its headers and from the formulas that operators declare. A model decides which
+formulas follow each other, and nothing else: its names never get here, and its numbers and sizes are arguments.
 """
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import count
 from pathlib import Path
-from string import Template
 
 import torch
 
-from onnx_mps.mps.kernels.generated.chain import Chain, Slot, compared_in
-from onnx_mps.mps.kernels.library import METAL_TYPES, read_source, specialise
+from onnx_mps.mps.kernels.generated.expressions import in_metal
+from onnx_mps.mps.kernels.generated.lookups import LOOKUPS
+from onnx_mps.mps.kernels.generated.shader import ELEMENT_TYPES, Access, Part, Shader, Term
+from onnx_mps.mps.kernels.library import read_source, specialise
 
-_INTEGERS = {torch.int64: "long", torch.int32: "int", torch.int16: "short", torch.int8: "char", torch.uint8: "uchar"}
-ELEMENT_TYPES = METAL_TYPES | {torch.bool: "bool"} | _INTEGERS
+
+def name_of(shader: Shader) -> str:
+    """The name of its function, which profiles and counts of launches show."""
+    terms = [term for part in shader.parts for term in part.terms]
+    if any(term.expression == "convolved_at" for term in terms):
+        return "strided_convolution"
+    return "strided_rows" if any(part.lanes for part in shader.parts) else "strided_pointwise"
 
 
-def generate(template: str, chain: Chain, dtypes: Sequence[torch.dtype], computes_first: bool = False) -> str:
-    """The source for slots of these dtypes. With `computes_first`, the template fills in the first operand itself."""
-    text, stored = _template(template), range(int(computes_first), chain.operands)
-    taken = text.count("[[buffer(")
-    buffers = [
-        f"    device const {ELEMENT_TYPES[dtypes[slot]]}* operand{slot} [[buffer({taken + index})]],"
-        for index, slot in enumerate(stored)
-    ]
-    loads = [
-        f"{_computed_as(dtypes[slot])}(operand{slot}[PLACE({index}, column)])" for index, slot in enumerate(stored)
-    ]
-    source = Template(text).substitute(
-        result=ELEMENT_TYPES[dtypes[-1]],
-        count=len(stored),
-        buffers="\n".join(buffers),
-        fields="\n".join(f"  {_computed_as(dtypes[slot])} slot{slot};" for slot in range(chain.operands)),
-        loads=", ".join(["0.0f"] * computes_first + loads),
-        statements="\n".join(_statements(chain, dtypes)),
-    )
-    return specialise(source, torch.float32)
+def source_of(shader: Shader) -> str:
+    written = {store.access.buffer for part in shader.parts for store in part.stores}
+    lines = [f"kernel void {name_of(shader)}("]
+    lines += ["    constant long* layout [[buffer(0)]],", "    constant float* numbers [[buffer(1)]],"]
+    for index, dtype in enumerate(shader.buffers):
+        qualifier = "device" if index in written else "device const"
+        lines.append(f"    {qualifier} {ELEMENT_TYPES[dtype]}* buffer{index} [[buffer({index + 2})]],")
+    lines += ["    uint position [[thread_position_in_grid]]) {", "  threadgroup float shared[8];", "  uint begin = 0;"]
+    integers, numbers = count(), count()
+    for part in shader.parts:
+        lines += _indented(_PartWriter(shader, part, integers, numbers).lines())
+    return specialise("\n".join([_headers(), *lines, "}", ""]), torch.float32)
 
 
 @cache
-def _template(name: str) -> str:
-    return read_source(Path(__file__).with_name(f"{name}.metal"))
+def _headers() -> str:
+    return "".join(read_source(Path(__file__).with_name(name)) for name in ("formulas.h", "lookups.h"))
 
 
-def _computed_as(dtype: torch.dtype) -> str:
-    """Booleans become 0 and 1. Integers stay exact, for the comparisons that read them."""
-    return "long" if dtype in _INTEGERS else "float"
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [line if line.startswith("#") else f"  {line}" for line in lines]
 
 
-def _statements(chain: Chain, dtypes: Sequence[torch.dtype]) -> Iterator[str]:
-    positions = count()
-    for slot in range(chain.operands):
-        yield f"  const {_computed_as(dtypes[slot])} slot{slot} = elements.slot{slot};"
-    for slot, step in enumerate(chain.steps, chain.operands):
-        yield f"  float slot{slot};\n  {{"
-        half = compared_in(step, dtypes, slot)
-        for name, meaning in step.variables.items():
-            kind = _computed_as(dtypes[meaning.index]) if isinstance(meaning, Slot) else "float"
-            value = f"slot{meaning.index}" if isinstance(meaning, Slot) else f"numbers[{next(positions)}]"
-            yield f"    const {kind} {name} = {f'float({ELEMENT_TYPES[half]}({value}))' if half else value};"
-        expression = f"float({step.expression})"
-        if dtypes[slot].is_floating_point:
-            expression = re.sub(r"\bLARGEST\b", f"{torch.finfo(dtypes[slot]).max!r}f", expression)
-            if step.types_keyword:
-                expression = f"float({ELEMENT_TYPES[dtypes[slot]]}({expression}))"
-        yield f"    slot{slot} = {expression};\n  }}"
-    yield f"  return slot{len(dtypes) - 1};"
+def _block(head: str, lines: Iterable[str]) -> list[str]:
+    return [f"{head} {{".lstrip(), *_indented(lines), "}"]
+
+
+class _PartWriter:
+    """Writes one part. `integers` and `numbers` count the entries of the launch's two lists that are taken."""
+
+    def __init__(self, shader: Shader, part: Part, integers: Iterator[int], numbers: Iterator[int]) -> None:
+        self.shader, self.part, self.integers, self.numbers = shader, part, integers, numbers
+        self.end, self.rows, self.length = self._size(), self._size(), self._size()
+        self.height = self._size() if part.sums_columns else "1"
+        quotients = [*(f"row / {self._size()}" for _ in range(part.axes - 1)), "row"][: part.axes]
+        self.starts, self.steps = [], []
+        for stride in part.column_strides:
+            self.starts.append(" + ".join(f"{quotient} * {self._size()}" for quotient in quotients) or "0")
+            self.steps.append({0: "", 1: " + column"}[stride] if stride is not None else f" + column * {self._size()}")
+        self.values = [self._value(term) for term in part.terms]
+        self.places = [self._place(store.access) for store in part.stores]
+
+    def _size(self) -> str:
+        return f"uint(layout[{next(self.integers)}])"
+
+    def _place(self, access: Access) -> str:
+        offset = f" + {self._size()}" if access.has_offset else ""
+        return f"start{access.walk}{self.steps[access.walk]}{offset}"
+
+    def _value(self, term: Term) -> str:
+        operands = {name: f"term{index}" for name, index in term.operands}
+        if term.access:
+            place = self._place(term.access)
+            return place if term.access.buffer is None else f"buffer{term.access.buffer}[{place}]"
+        if term.kind == "scalar":
+            return f"layout[{next(self.integers)}]" if term.is_integer else f"numbers[{next(self.numbers)}]"
+        if term.kind == "lookup":
+            settings = [next(self.integers) for _ in range(LOOKUPS[term.expression].settings)]
+            tables = ", ".join(f"buffer{table}" for table in term.tables)
+            return f"{term.expression}({tables}, layout + {settings[0]}, uint({operands['index']}))"
+        return in_metal(term.expression, operands) if term.kind == "formula" else ""
+
+    def lines(self) -> list[str]:
+        part, sums = self.part, [index for index, store in enumerate(self.part.stores) if store.sums]
+        lanes = part.lanes or f"(length + {part.batch - 1}) / {part.batch}"
+        body = [
+            f"const uint rows = {self.rows}, length = {self.length}, height = {self.height}, lanes = {lanes};",
+            "const uint block = (position - begin) / lanes, lane = position - begin - block * lanes;",
+            "if (block * height >= rows) return;",
+            *(f"float total{index}[{part.batch}] = {{}};" for index in sums),
+        ]
+        if sums:
+            body += _block(
+                "for (uint row = block * height; row < min(block * height + height, rows); ++row)", self._row()
+            )
+            stores = [self._assignment(i, "block * length + column", f"total{i}[i]") for i in sums]
+            body += self._each_batch(self._each_element(_block("if (inside)", stores)))
+        else:
+            body += ["const uint row = block;", *self._row()]
+        return [*_block(f"if (position < {self.end})", [*body, "return;"]), f"begin = {self.end};"]
+
+    def _row(self) -> list[str]:
+        lines = [f"const uint start{walk} = {start};" for walk, start in enumerate(self.starts)]
+        for index, term in enumerate(self.part.terms):
+            if term.kind == "reduction":
+                lines += self._reduction(index, term)
+        stores = list(enumerate(self.part.stores))
+        # All results are computed before any is stored, since a load cannot move ahead of a store.
+        batch = [
+            f"{_held_as(self.part.terms[store.term])} result{index}[{self.part.batch}];" for index, store in stores
+        ]
+        computed = self._terms(store.term for _, store in stores)
+        batch += self._each_element([*computed, *(f"result{index}[i] = term{store.term};" for index, store in stores)])
+        batch += self._each_element(_block("if (inside)", [self._store(index) for index, _ in stores]))
+        return lines + self._each_batch(batch)
+
+    def _reduction(self, index: int, term: Term) -> list[str]:
+        """A pass over the row. Where a thread has one batch, the compiler keeps it in registers for the next pass."""
+        ((_, operand),), name = term.operands, f"term{index}"
+        is_sum = term.expression == "row_sum"
+        step = f"{name} += inside ? term{operand} : 0.0f;" if is_sum else f"{name} = larger({name}, term{operand});"
+        return [
+            f"float {name} = {'0.0f' if is_sum else '-INFINITY'};",
+            *self._each_batch(self._each_element([*self._terms([operand]), step])),
+            f"{name} = {term.expression}<{self.part.lanes}>({name}, shared, lane);",
+        ]
+
+    def _terms(self, wanted: Iterable[int]) -> list[str]:
+        """The definitions of these terms and of all that they need. A reduction's result is there already."""
+        terms, needed = self.part.terms, set(wanted)
+        for index in reversed(range(len(terms))):
+            if index in needed and terms[index].kind != "reduction":
+                needed.update(operand for _, operand in terms[index].operands)
+        defined = [(index, _held_as(terms[index])) for index in sorted(needed) if terms[index].kind != "reduction"]
+        return [f"const {kind} term{index} = {kind}({self.values[index]});" for index, kind in defined]
+
+    def _store(self, index: int) -> str:
+        store = self.part.stores[index]
+        if store.sums:
+            return f"total{index}[i] += result{index}[i];"
+        is_one_a_row = self.part.column_strides[store.access.walk] == 0
+        return "if (column == 0) " * is_one_a_row + self._assignment(index, self.places[index], f"result{index}[i]")
+
+    def _assignment(self, index: int, place: str, value: str) -> str:
+        buffer = self.part.stores[index].access.buffer or 0
+        return f"buffer{buffer}[{place}] = {ELEMENT_TYPES[self.shader.buffers[buffer]]}({value});"
+
+    def _each_batch(self, lines: list[str]) -> list[str]:
+        if self.part.loops:
+            return _block(f"for (uint first = lane; first < length; first += lanes * {self.part.batch})", lines)
+        return _block("", ["const uint first = lane;", *lines])
+
+    def _each_element(self, lines: list[str]) -> list[str]:
+        """A thread's columns lie `lanes` apart, so that neighbouring threads read neighbouring elements."""
+        column = [
+            "const bool inside = first + i * lanes < length;",
+            "const uint column = inside ? first + i * lanes : 0;",
+        ]
+        return ["#pragma unroll", *_block(f"for (uint i = 0; i < {self.part.batch}; ++i)", column + lines)]
+
+
+def _held_as(term: Term) -> str:
+    return "long" if term.is_integer else "float"

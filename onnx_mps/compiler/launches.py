@@ -1,0 +1,206 @@
+"""A launch of a generated shader while it is being filled, and the shader and arguments that it comes to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from onnx_mps.compiler.symbols import Shape, Size, Symbols, Unsupported, example
+from onnx_mps.compiler.values import Buffer, Formula, Stored, Value
+from onnx_mps.mps.kernels.generated.lookups import LOOKUPS
+from onnx_mps.mps.kernels.generated.shader import (
+    GROUP,
+    INTEGERS,
+    SIMD_WIDTH,
+    Access,
+    Geometry,
+    Part,
+    Shader,
+    Store,
+    Term,
+    layout_of,
+)
+
+#: A thread holds its share of a row of up to this length in registers.
+LONGEST_HELD_ROW = 32 * GROUP
+# Metal binds 31 buffers, of which two are the lists. Results that are added afterwards take up to four.
+_MOST_BUFFERS, _SPARE_BUFFERS = 29, 4
+# These keep the layout within the 4 KB that Metal copies with a launch.
+_MOST_AXES, _LONGEST_LAYOUT = 7, 256
+_BATCH = 4
+
+
+class Output(NamedTuple):
+    """A value, and where it goes. With `sums`, the sums of its columns go there, one row for each block of rows."""
+
+    value: Value
+    place: Stored
+    sums: bool = False
+
+
+@dataclass(eq=False)
+class Piece:
+    """Outputs that are computed together, element by element over one shape. It becomes a part of a shader.
+
+    formulas: all that it computes. loads: the memory that it reads in the place of any other value.
+    """
+
+    shape: Shape
+    outputs: list[Output]
+    formulas: set[Formula]
+    loads: dict[Value, Stored] = field(default_factory=dict)
+
+    @property
+    def read(self) -> set[Buffer | None]:
+        return {x.buffer for x in self.loads.values()} - {None}
+
+    def is_related(self, other: Piece) -> bool:
+        """Whether computing the two together saves work, and is possible."""
+        if any(each.function in LOOKUPS and each.is_heavy for each in self.formulas ^ other.formulas):
+            return not any(each.reduces for each in self.formulas | other.formulas) and self.formulas <= other.formulas
+        return bool(self.formulas & other.formulas or self.read & other.read)
+
+    def absorb(self, other: Piece) -> None:
+        self.outputs += other.outputs
+        self.formulas |= other.formulas
+        self.loads = other.loads | self.loads
+
+
+@dataclass(eq=False)
+class Launch:
+    """Pieces that do not depend on each other."""
+
+    pieces: list[Piece] = field(default_factory=list)
+    written: set[Buffer] = field(default_factory=set)
+
+    def takes(self, piece: Piece) -> bool:
+        is_independent = self.written.isdisjoint(piece.read)
+        return (
+            is_independent
+            and self._layout_bound([*self.pieces, piece]) <= _LONGEST_LAYOUT
+            and self._bound([*self.pieces, piece]) < _MOST_BUFFERS - _SPARE_BUFFERS
+        )
+
+    def has_room(self, buffers: int) -> bool:
+        return self._bound(self.pieces) + buffers <= _MOST_BUFFERS
+
+    def _layout_bound(self, pieces: list[Piece]) -> int:
+        """About how many integers their layout has."""
+        return sum(3 + (len(each.loads) + len(each.outputs)) * max(len(each.shape) - 1, 2) for each in pieces)
+
+    def _bound(self, pieces: list[Piece]) -> int:
+        tables = sum(len(each.tables) for piece in pieces for each in piece.formulas)
+        loaded = {x.buffer for piece in pieces for x in piece.loads.values()}
+        only_tables = {piece.loads[x].buffer for piece in pieces for each in piece.formulas for x in each.tables}
+        return len(self.written | (loaded - only_tables)) + tables
+
+
+class Arguments:
+    """The shader for a launch, and what it is called with.
+
+    bound: for each of the shader's buffers, a buffer of the program, or a view that a lookup reads as a table.
+    """
+
+    def __init__(self, launch: Launch, symbols: Symbols) -> None:
+        self.symbols = symbols
+        self.bound: list[Buffer | Stored] = []
+        self.numbers: list[float] = []
+        described = [_PartBuilder(self, piece).finish() for piece in launch.pieces]
+        self.shader = Shader(tuple(each.dtype for each in self.bound), tuple(part for part, _ in described))
+        self.layout, self.threads = layout_of(self.shader, [geometry for _, geometry in described], symbols.divide_up)
+        if len(self.layout) > 2 * _LONGEST_LAYOUT:
+            raise Unsupported
+        self.numbers = self.numbers or [0.0]  # Metal cannot bind an empty list
+
+    def bind(self, buffer: Buffer | Stored) -> int:
+        if isinstance(buffer, Stored) or buffer not in self.bound:
+            self.bound.append(buffer)
+            return len(self.bound) - 1
+        return self.bound.index(buffer)
+
+
+class _PartBuilder:
+    def __init__(self, arguments: Arguments, piece: Piece) -> None:
+        self.arguments, self.piece, self.symbols = arguments, piece, arguments.symbols
+        self.terms: list[Term] = []
+        self.integers: list[Size] = []
+        self.walks: list[tuple[Size, ...]] = []
+        self.numbered: dict[Any, int] = {}
+
+    def finish(self) -> tuple[Part, Geometry]:
+        outputs, formulas = self.piece.outputs, self.piece.formulas
+        terms = [self._term(output.value) for output in outputs]
+        # Sums have a place of their own shape, which no walk describes.
+        accesses = [
+            Access(self._bind(each.place), 0, False) if each.sums else self._access(each.place) for each in outputs
+        ]
+        stores = tuple(Store(term, access, each.sums) for term, access, each in zip(terms, accesses, outputs))
+        self.walks = self.walks or [(0,) * len(self.piece.shape)]
+        reduces, sums = any(each.reduces for each in formulas), any(each.sums for each in outputs)
+        shape, strides = self._merged(keeps_last=reduces or sums)
+        if len(shape) > _MOST_AXES + 1:
+            raise Unsupported
+        length, lanes, batch, loops = shape[-1], 0, _BATCH, False
+        if reduces:
+            lanes = SIMD_WIDTH if example(length) <= SIMD_WIDTH * 24 else GROUP
+            loops = type(length) is not int or length > LONGEST_HELD_ROW
+            batch = _BATCH if loops else -(-length // (lanes * _BATCH)) * _BATCH
+            if loops:  # one shader for every length
+                lanes = SIMD_WIDTH
+        elif any(each.function == "convolved_at" or each.function == "total_at" for each in formulas):
+            batch = 1
+        column_strides = tuple(walk[-1] if walk[-1] in (0, 1) else None for walk in strides)
+        part = Part(len(shape) - 1, column_strides, tuple(self.terms), stores, lanes, batch, loops)
+        return part, Geometry(shape, strides, self.integers)
+
+    def _merged(self, keeps_last: bool) -> tuple[list[Size], list[list[Size]]]:
+        """The shape and each walk's strides, without axes of size 1, and with neighbours joined where all walks allow."""
+        axes: list[tuple[Size, tuple[Size, ...]]] = []
+        last = len(self.piece.shape) - 1
+        for axis, (size, strides) in enumerate(zip(map(self.symbols.resolve, self.piece.shape), zip(*self.walks))):
+            stays_apart = keeps_last and axis == last
+            if size == 1 and not stays_apart:
+                continue
+            if axes and not stays_apart and all(self.symbols.same(a, size * b) for a, b in zip(axes[-1][1], strides)):
+                size *= axes.pop()[0]
+            axes.append((size, strides))
+        axes = axes or [(1, (1,) * len(self.walks))]
+        return [size for size, _ in axes], [list(walk) for walk in zip(*(strides for _, strides in axes))]
+
+    def _bind(self, x: Stored) -> int | None:
+        return None if x.buffer is None else self.arguments.bind(x.buffer)
+
+    def _walk(self, x: Stored) -> tuple[Size, ...]:
+        strides = (0 if size == 1 else self.symbols.resolve(stride) for size, stride in zip(x.shape, x.strides))
+        return (*[0] * (len(self.piece.shape) - len(x.shape)), *strides)
+
+    def _access(self, x: Stored) -> Access:
+        if (walk := self._walk(x)) not in self.walks:
+            self.walks.append(walk)
+        self.integers += [x.offset] * (x.offset != 0)
+        return Access(self._bind(x), self.walks.index(walk), x.offset != 0)
+
+    def _term(self, value: Any, beside_integers: bool = False) -> int:
+        if not isinstance(value, Value):
+            is_integer = type(value) is not float and (beside_integers or type(value) not in (int, bool))
+            (self.integers if is_integer else self.arguments.numbers).append(value + 0 if is_integer else float(value))
+            self.terms.append(Term("scalar", is_integer))
+            return len(self.terms) - 1
+        x = None if value in self.piece.formulas else self.piece.loads[value]
+        key = value if x is None else (x.buffer, x.offset, self._walk(x))
+        if key not in self.numbered:
+            is_integer = value.dtype in INTEGERS
+            self.terms.append(Term("load", is_integer, self._access(x)) if x else self._formula(value, is_integer))
+            self.numbered[key] = len(self.terms) - 1
+        return self.numbered[key]
+
+    def _formula(self, value: Any, is_integer: bool) -> Term:
+        has_integers = any(operand.dtype in INTEGERS for operand in value.operands)
+        operands = tuple((name, self._term(meaning, has_integers)) for name, meaning in value.variables.items())
+        if value.reduces:
+            return Term("reduction", False, None, value.function, operands)
+        if value.function in LOOKUPS:
+            self.integers += value.settings
+            tables = tuple(self.arguments.bind(self.piece.loads[table]) for table in value.tables)
+            return Term("lookup", False, None, value.function, operands, tables)
+        return Term("formula", is_integer, None, value.expression, operands)

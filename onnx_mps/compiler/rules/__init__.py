@@ -1,0 +1,5 @@
+"""How each kind of node is compiled. A node without a rule stays a call, which autograd follows if it has to."""
+
+from onnx_mps.compiler.rules import attention, convolution, elementwise, normalization, products, shapes
+
+__all__ = ["attention", "convolution", "elementwise", "normalization", "products", "shapes"]

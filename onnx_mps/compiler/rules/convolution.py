@@ -1,0 +1,158 @@
+"""The rule for convolutions over one or two axes.
+
+torch runs them through MPSGraph, whose call costs the host several times a shader's. So where there is little to sum,
+a shader sums it. Otherwise torch convolves, and the shader that follows adds the bias.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnx_mps.compiler.rules.normalization import per_channel
+from onnx_mps.compiler.rules.quantized import dense_product
+from onnx_mps.compiler.symbols import Shape, Unsupported, example
+from onnx_mps.compiler.tape import Backward
+from onnx_mps.compiler.translation import Translation, operators_by_function, rule
+from onnx_mps.compiler.values import Formula, Value, positions
+from onnx_mps.mps.workarounds.conv import convolve, needs_no_workaround
+from onnx_mps.ops.helpers.quantized_products import Product, float_weight_and_bias, quantized_product
+
+# The shader shares no loads between threads. It takes a convolution of so many products in all, at most so many to a
+# thread, and a depthwise one of any size, since that has little to share.
+_MOST_PRODUCTS, _LONGEST_SUM, _LARGEST_DEPTHWISE_KERNEL = 1 << 22, 1024, 25
+# A program whose shaders sum stays in use for inputs up to this many times that large.
+_SLACK = 4
+
+Sizes = Sequence[int]
+
+
+def _result_shape(
+    t: Translation, x: Value, weight: Shape, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
+) -> Shape:
+    axes = len(x.shape) - 2
+    if axes not in (1, 2) or len(weight) != len(x.shape) or {len(stride), len(padding), len(dilation)} != {axes}:
+        raise Unsupported
+    t.symbols.require(x.shape[1], weight[1] * groups)
+    sizes = []
+    for size, taps, step, pad, spacing in zip(x.shape[2:], weight[2:], stride, padding, dilation):
+        room = size + 2 * pad - spacing * (taps - 1) - 1
+        if weight[0] % groups or not t.symbols.holds(room, ">=", 0):
+            raise Unsupported
+        sizes.append(t.symbols.settle(t.symbols.divide_down(room, step) + 1))
+    return x.shape[0], weight[0], *sizes
+
+
+@rule(convolve)
+def _convolve(
+    t: Translation, x: Any, weight: Any, bias: Any, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
+) -> Value:
+    x, weight, geometry = t.floats(x), t.floats(weight), (stride, padding, dilation, groups)
+    dtype, bias = t.autocast or x.dtype, t.optional(bias)
+    if not t.autocast and {weight.dtype, (bias or x).dtype} != {dtype}:
+        raise Unsupported
+    shape = _result_shape(t, x, tuple(map(t.fixed, weight.shape)), *geometry)
+    learns = t.needs_gradient(x, weight, bias)
+    if learns and not needs_no_workaround(weight.shape, (*x.shape, *shape), partial(_is_at_most, t)):
+        raise Unsupported
+    offsets = bias and per_channel(t, bias, Value(shape, dtype))
+    x, weight, forward = t.cast(x, dtype), t.cast(weight, dtype), t.forward
+    operands = forward.dense(x), forward.dense(weight)
+    t.work += 1
+    if not t.learns and _is_light(t, shape, weight.shape):
+        t.work += 1
+        y: Value = _summed_by_shader(operands, shape, *geometry)
+    else:
+        # Before anything but a shader, torch's kernel adds the bias for less.
+        readers = [operators_by_function().get(user.function) for user in t.node.users]  # type: ignore[arg-type]
+        inner = t.cast(bias, dtype) if bias and not any(reader and reader.expression for reader in readers) else None
+        y = forward.call(_convolved, *operands, inner, *geometry, gives=forward.new(shape, dtype))
+        offsets = None if inner else offsets
+        if t.needs_gradient(weight):
+            t.keep(x)
+        if learns:
+            t.keep(weight)
+        t.record([y], [x, weight, inner], partial(_pullback, t, x, weight, inner, geometry))
+    return t.formula("a + b", dtype, a=y, b=offsets) if offsets else y
+
+
+def _is_at_most(t: Translation, size: Any, limit: int) -> bool:
+    return t.symbols.holds(size, "<=", limit)
+
+
+def _convolved(*arguments: Any) -> Tensor:
+    return convolve(*arguments).contiguous()
+
+
+def _is_light(t: Translation, shape: Shape, weight: Shape) -> bool:
+    terms = math.prod(map(example, weight[1:]))
+    products = math.prod(shape) * terms
+    if example(weight[1]) == 1 and terms <= _LARGEST_DEPTHWISE_KERNEL:
+        return t.symbols.holds(math.prod(shape), "<", 2**30)
+    return (
+        terms <= _LONGEST_SUM
+        and example(products) <= _MOST_PRODUCTS
+        and _is_at_most(t, products, _SLACK * _MOST_PRODUCTS)
+    )
+
+
+def _summed_by_shader(
+    operands: Any, shape: Shape, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
+) -> Value:
+    def planar(sizes: Sequence[Any], filler: int = 1) -> Sequence[Any]:
+        """A signal is an image of one row."""
+        return (filler, *sizes)[-2:]
+
+    x, weight = operands
+    settings = [shape[1], *planar(shape[2:]), x.shape[1], *planar(x.shape[2:]), shape[1] // groups, weight.shape[1]]
+    settings += [*planar(weight.shape[2:]), *planar(stride), *planar(padding, 0), *planar(dilation)]
+    return Formula(shape, x.dtype, ("convolved_at", "index"), {"index": positions(shape)}, operands, settings)
+
+
+def _pullback(
+    t: Translation, x: Value, weight: Value, bias: Any, geometry: Any, backward: Backward, upstream: Value
+) -> None:
+    wanted = [t.needs_gradient(each) for each in (x, weight, bias)]
+    operands = backward.dense(upstream), backward.dense(x) if wanted[1] else None, backward.dense(weight)
+    backward.catch_up()
+    targets = [each for each in (x, weight, bias) if t.needs_gradient(each)]
+    gradients = [backward.new(each.shape, each.dtype) for each in targets]
+    backward.call(_convolution_gradients, *operands, x.shape, *geometry, wanted, gives=gradients)
+    for each, gradient in zip(targets, gradients):
+        backward.send(each, gradient)
+
+
+def _convolution_gradients(
+    upstream: Tensor, x: Tensor | None, weight: Tensor, shape: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes,
+    groups: int, wanted: list[bool],
+) -> list[Tensor]:  # fmt: skip
+    # Only the weight's gradient reads the input.
+    x = upstream.new_empty(shape) if x is None else x
+    geometry = stride, padding, dilation, False, [0] * len(stride), groups
+    gradients = torch.ops.aten.convolution_backward.default(upstream, x, weight, weight.shape[:1], *geometry, wanted)
+    return [gradient.contiguous() for gradient, is_wanted in zip(gradients, wanted) if is_wanted]
+
+
+@rule(quantized_product)
+def _quantized_convolution(t: Translation, product: Product, x: Any, *stored: Any) -> Value:
+    x, window, forward = t.floats(x), product.window, t.forward
+    if window is None or window.output_padding is not None or t.autocast or t.any_needs_gradient((x, stored)):
+        raise Unsupported
+    shape = _result_shape(t, x, product.format.shape, *window[:4])
+    if product.dynamic or product.input_scale:
+        t.work += 1
+        return forward.call(dense_product, product, x, *stored, gives=forward.new(shape, x.dtype))
+    has_bias = t.known(stored[3]) is not None
+    results = [forward.new(sizes, x.dtype) for sizes in [product.format.shape, shape[1:2]][: 1 + has_bias]]
+    forward.call(_float_operands, product, x.dtype, *stored, gives=results)
+    return _convolve(t, x, results[0], results[1] if has_bias else None, *window[:4])
+
+
+def _float_operands(product: Product, dtype: torch.dtype, codes: Tensor, *others: Any) -> list[Tensor]:
+    found = float_weight_and_bias(product.format, codes.new_empty(0, dtype=dtype), codes, *others)
+    return [each.contiguous() for each in found if each is not None]

@@ -1,0 +1,125 @@
+"""Rules for the operators that declare a formula, and for casts and dropout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from onnx_mps.compiler.symbols import Polynomial, Unsupported
+from onnx_mps.compiler.translation import Translation, operators_by_function, rule
+from onnx_mps.compiler.values import Opaque, Value
+from onnx_mps.ir.dtypes import CODED_FLOATS, SUB_BYTE_BITS
+from onnx_mps.ir.operators import Form, Operator
+from onnx_mps.mps.kernels.generated.expressions import PRIMITIVES, names_in, parse, substitute
+from onnx_mps.mps.kernels.generated.shader import ELEMENT_TYPES, INTEGERS
+from onnx_mps.ops import runtime
+from onnx_mps.ops.helpers.widening import widen
+from onnx_mps.ops.standard.cast import cast
+
+_ROUNDINGS = {torch.float16: "to_half", torch.bfloat16: "to_bfloat", torch.int32: "to_int"}
+# What is exact for integers, which a shader holds in 64 bits.
+_ON_INTEGERS = {"+", "-", "*", "negative", "?", "<", ">", "<=", ">=", "==", "!="}
+_CODED = CODED_FLOATS | frozenset(SUB_BYTE_BITS)
+
+
+def _by_name(operator: Operator, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    signature = operator.signature
+    if signature.variadic:
+        if len(arguments) != 2:
+            raise Unsupported
+        return dict(zip("ab", arguments))
+    parameters = [*signature.inputs, *signature.attributes.values()]
+    named = {each.name: each.default for each in parameters if not each.required}
+    return named | {each.name: given for each, given in zip(signature.inputs, arguments)} | dict(keywords)
+
+
+def _operand(t: Translation, x: Any) -> Any:
+    x = t.known(x)
+    return x if type(x) in (bool, int, float, Polynomial) else t.tensor(x)
+
+
+def _elementwise(operator: Operator, t: Translation, *arguments: Any, **keywords: Any) -> Value:
+    arguments = tuple(None if t.known(x) is None else _operand(t, x) for x in arguments)
+    named = _by_name(operator, arguments, keywords)
+    # Bounds and exponents that are tensors follow rules of their own for shapes and types.
+    special = (named[each.name] for each in operator.signature.inputs if each.form is Form.TENSOR_OR_NUMBER)
+    if any(isinstance(x, Value) for x in special) or any(isinstance(x, Opaque) for x in keywords.values()):
+        raise Unsupported
+    if not any(isinstance(x, Value) for x in arguments) or _CODED & {*named.get("input_types", ()), named.get("to")}:
+        raise Unsupported
+    assert operator.expression
+    expression = parse(operator.expression(named) if callable(operator.expression) else operator.expression)
+    dtype = t.result_dtype(operator.function, *arguments, **keywords)
+    if dtype not in ELEMENT_TYPES:
+        raise Unsupported
+    if dtype.is_floating_point:
+        named["LARGEST"] = torch.finfo(dtype).max
+    variables = {name: named.get(name) for name in sorted(names_in(expression) - PRIMITIVES.keys())}
+    if any(x is None for x in variables.values()):
+        raise Unsupported
+    kinds = {x.dtype for x in variables.values() if isinstance(x, Value)}
+    if dtype in INTEGERS:
+        has_floats = any(kind.is_floating_point for kind in kinds) or float in map(type, variables.values())
+        if has_floats or dtype.itemsize < 4 or names_in(expression) & PRIMITIVES.keys() - _ON_INTEGERS:
+            raise Unsupported
+    elif dtype == torch.bool and len(kinds) == 1 and (half := _ROUNDINGS.get(kinds.pop())) in ("to_half", "to_bfloat"):
+        # Or a tensor of 0.1 would not equal the number 0.1.
+        expression = substitute(expression, {name: (half, name) for name in variables})
+    is_rounded = dtype == torch.int32 or (operator.function is cast and arguments[0].dtype != dtype)
+    if is_rounded and dtype in _ROUNDINGS:
+        expression = _ROUNDINGS[dtype], expression
+    t.work += 1
+    return t.formula(expression, dtype, **variables)
+
+
+for _operator in operators_by_function().values():
+    if _operator.expression:
+        rule(_operator.function)(partial(_elementwise, _operator))
+
+
+@rule(F.hardtanh)
+def _hardtanh(t: Translation, x: Any, low: float, high: float) -> Value:
+    """Unlike ONNX's Clip, it has no gradient on its bounds."""
+    x = t.floats(x)
+    t.work += 1
+    return t.formula("smaller(larger(x, low), high)", x.dtype, x=x, low=float(low), high=float(high))
+
+
+@rule(widen)
+def _widen(t: Translation, x: Any) -> Value:
+    x = t.tensor(x)
+    return t.cast(x, torch.float32) if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+@rule(runtime.narrow)
+def _narrow(t: Translation, x: Any, dtype: torch.dtype) -> Value:
+    x = t.floats(x)
+    if dtype not in ELEMENT_TYPES:
+        raise Unsupported
+    return t.cast(x, dtype)
+
+
+@rule(runtime.narrow_mask)
+def _narrow_mask(t: Translation, mask: Any, dtype: torch.dtype) -> Value:
+    mask = t.floats(mask)
+    if dtype not in ELEMENT_TYPES:
+        raise Unsupported
+    return mask if mask.dtype == dtype else t.formula("x < low ? low : x", dtype, x=mask, low=torch.finfo(dtype).min)
+
+
+def draw_mask(shape: tuple[int, ...], share: float, device: torch.device) -> Tensor:
+    """True for the elements that dropout keeps. torch's own dropout on mps draws the same numbers."""
+    return torch.empty(shape, dtype=torch.bool, device=device).bernoulli_(share)
+
+
+@rule(F.dropout)
+def dropout(t: Translation, x: Any, p: float) -> Value:
+    x = t.floats(x)
+    t.work, t.is_random = t.work + 1, True
+    kept = t.forward.call(draw_mask, x.shape, 1 - p, t.device, gives=t.forward.new(x.shape, torch.bool))
+    return t.formula("x * kept * scale", x.dtype, x=x, kept=kept, scale=1 / (1 - p))

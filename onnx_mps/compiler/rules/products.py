@@ -1,0 +1,290 @@
+"""Rules for linear layers, float or quantised and with or without LoRA, and for embeddings.
+
+The products themselves are torch's. What is compiled is all around them: layers that read one input become one
+product, weights are cast or unpacked by the launch before it, and an adapter's result is added inside a product.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from onnx_mps.compiler.rules.elementwise import dropout
+from onnx_mps.compiler.rules.quantized import product_of_packed, quantized_weight, reads_packed, rounding_product
+from onnx_mps.compiler.rules.shapes import cut
+from onnx_mps.compiler.symbols import Unsupported, example
+from onnx_mps.compiler.tape import Backward
+from onnx_mps.compiler.translation import Translation, operators_by_function, rule
+from onnx_mps.compiler.values import Stored, Value, zeros
+from onnx_mps.mps.workarounds.matmul import LONG_SUM, linear, matmul
+from onnx_mps.ops.helpers.quantized_products import Product, quantized_product
+
+# Joining float weights copies them, which pays if they are this small or are multiplied with this many rows.
+_SMALL_WEIGHTS, _MANY_ROWS = 1 << 20, 512
+
+
+class Adapter(NamedTuple):
+    """A LoRA adapter: `dropout(x) @ down.T @ up.T * scale`."""
+
+    down: Any
+    up: Any
+    scale: float
+    dropout: float
+
+
+class Projection(NamedTuple):
+    """A linear layer. If it is quantised, it has a `product`, and `weights` are all that `quantized_product` takes."""
+
+    weights: tuple[Any, ...]
+    product: Product | None = None
+    adapter: Adapter | None = None
+
+    @property
+    def bias(self) -> Any:
+        return self.weights[3 if self.product else 1]
+
+
+def project(x: Tensor, *layers: Projection) -> list[Tensor]:
+    """The results of linear layers that read the same input."""
+    results = []
+    for weights, product, adapter in layers:
+        y = quantized_product(product, x, *weights) if product else linear(x, *weights)
+        if adapter:
+            thin = linear(F.dropout(x.to(adapter.down.dtype), adapter.dropout), adapter.down)
+            y = (y + linear(thin, adapter.up) * adapter.scale).to(y.dtype)
+        results.append(y)
+    return results
+
+
+def multiply(
+    t: Translation, pairs: Sequence[tuple[Value, Value]], bias: Value | None = None, first: Stored | None = None
+) -> Value:
+    """The sum of `x @ weight.T` over the pairs, and the bias. `first` is the first product with the bias, if it exists."""
+    forward, operands = t.forward, [each for pair in pairs for each in pair]
+    learns = t.needs_gradient(*operands, bias)
+    leading, features, dtype = pairs[0][0].shape[:-1], pairs[0][1].shape[0], pairs[0][1].dtype
+    # The backward pass multiplies through MPSGraph, which is spared most shapes if the rows are rounded up.
+    is_padded = learns and first is None
+    rest = pairs if first is None else pairs[1:]
+    matrices = [(forward.matrix(x, padded=is_padded), forward.store(weight)) for x, weight in rest]
+    if first is None:
+        (x, weight), *matrices = matrices
+        first = forward.new((x.shape[0], features), dtype)
+        forward.call(F.linear, x, weight, bias, gives=first)
+        assert first.buffer
+        first.buffer.rows = (math.prod(leading), features) if is_padded else None
+    for x, weight in matrices:
+        forward.call(Tensor.addmm_, first.viewed((x.shape[0], features)), x, _transposed(weight))
+    result = first.viewed((*leading, features))
+
+    for x, weight in pairs:
+        if t.needs_gradient(weight):
+            t.keep(x)
+        if t.needs_gradient(x):
+            t.keep(weight)
+    has_long_sums = learns and (
+        features >= LONG_SUM or t.symbols.holds(forward.padded(math.prod(leading)), ">=", LONG_SUM)
+    )
+    t.record([result], [*operands, bias], partial(_pullback, t, pairs, bias, matmul if has_long_sums else torch.mm))
+    return result
+
+
+def _transposed(x: Stored) -> Stored:
+    return x.viewed(x.shape[::-1], x.strides[::-1])
+
+
+def _pullback(
+    t: Translation, pairs: Sequence[tuple[Value, Value]], bias: Any, product: Any, backward: Backward, upstream: Value
+) -> None:
+    rows = backward.matrix(upstream, padded=True)
+    weights = {x: backward.store(weight) for x, weight in pairs if t.needs_gradient(x)}
+    backward.catch_up()
+    if t.needs_gradient(bias):
+        backward.soon(bias, lambda: backward.send(bias, upstream))
+    for x, weight in weights.items():
+        if x in backward.products and product is torch.mm:
+            backward.call(Tensor.addmm_, backward.products[x], rows, weight)
+            continue
+        gradient = backward.call(product, rows, weight, gives=backward.new((rows.shape[0], x.shape[-1]), rows.dtype))
+        gradient.buffer.rows = math.prod(x.shape[:-1]), x.shape[-1]
+        backward.products[x] = gradient
+        backward.send(x, gradient.viewed(x.shape))
+
+    def send_to_weight(x: Value, weight: Value) -> None:
+        operands = _transposed(rows), backward.matrix(x, padded=True)
+        backward.send(weight, backward.call(product, *operands, gives=backward.new(weight.shape, rows.dtype)))
+
+    for x, weight in pairs:
+        if t.needs_gradient(weight):
+            backward.soon(weight, partial(send_to_weight, x, weight), x)
+
+
+@rule(project)
+def _project(t: Translation, x: Any, *layers: Projection) -> list[Value]:
+    x = t.floats(x)
+    if len(x.shape) < 2 or (t.autocast and t.node.keeps_precision) or t.fixed(x.shape[-1]) >= LONG_SUM:
+        raise Unsupported
+    dtype = t.autocast or x.dtype
+    weights = [_weight(t, layer, x, dtype) for layer in layers]
+    if all(map(_can_join, layers, [layers[0]] * len(layers))) and _is_worth_joining(t, x, layers, weights):
+        groups = [list(range(len(layers)))]
+    else:
+        groups = [[index] for index in range(len(layers))]
+    t.work += len(layers) + sum(2 for layer in layers if layer.adapter) + any(layer.product for layer in layers)
+    x, results = t.cast(x, dtype), []
+    for group in groups:
+        y = _project_together(t, x, [layers[i] for i in group], [weights[i] for i in group], _feeds_formulas(t, group))
+        results += cut(t, y, len(y.shape) - 1, [weights[i].shape[0] for i in group])
+    return results
+
+
+def _weight(t: Translation, layer: Projection, x: Value, dtype: torch.dtype) -> Value:
+    """The layer's matrix. All that could keep the layer from being compiled is found here."""
+    weight = quantized_weight(t, layer.product, layer.weights, dtype) if layer.product else t.floats(layer.weights[0])
+    bias, (down, up) = t.optional(layer.bias), map(t.floats, layer.adapter[:2]) if layer.adapter else (None, None)
+    if len(weight.shape) != 2 or not (t.autocast or weight.dtype == dtype):
+        raise Unsupported
+    features, terms = map(t.fixed, weight.shape)
+    if terms != t.fixed(x.shape[-1]) or (bias and bias.shape != (features,)):
+        raise Unsupported
+    if bias and not (layer.product or t.autocast or bias.dtype == dtype):
+        raise Unsupported
+    if down and up and (down.shape, up.shape) != ((down.shape[0], terms), (features, down.shape[0])):
+        raise Unsupported
+    return t.cast(weight, dtype)
+
+
+def _can_join(layer: Projection, other: Projection) -> bool:
+    return not (layer.product and (layer.product.dynamic or layer.product.input_scale)) and bool(layer.product) == bool(
+        other.product
+    )
+
+
+def _is_worth_joining(t: Translation, x: Value, layers: Sequence[Projection], weights: Sequence[Value]) -> bool:
+    if not any(isinstance(weight, Stored) for weight in weights):  # they are written to a new tensor anyway
+        return True
+    is_small = sum(weight.example_size for weight in weights) <= _SMALL_WEIGHTS
+    learns = t.any_needs_gradient((x, layers))
+    return learns and (is_small or math.prod(map(example, x.shape[:-1])) >= _MANY_ROWS)
+
+
+def _feeds_formulas(t: Translation, group: Sequence[int]) -> bool:
+    """Whether a shader reads the results anyway. It can add the bias, and a product without one costs the host less."""
+    results = [user for user in t.node.users if user.function is operator.getitem and user.arguments[1] in group]
+    readers = [operators_by_function().get(reader.function) for result in results for reader in result.users]  # type: ignore[arg-type]
+    return len(group) == 1 and bool(readers) and all(reader and reader.expression for reader in readers)
+
+
+def _project_together(
+    t: Translation, x: Value, layers: Sequence[Projection], weights: Sequence[Value], leaves_bias: bool
+) -> Value:
+    first_layer, dtype, first = layers[0], x.dtype, None
+    is_rounding = bool(first_layer.product and (first_layer.product.dynamic or first_layer.product.input_scale))
+    biases = [t.optional(layer.bias) for layer in layers]
+    if is_rounding:
+        leaves_bias, bias = False, biases[0]
+    elif any(
+        layer.product and layer.bias is not None and not t.tensor(layer.bias).dtype.is_floating_point
+        for layer in layers
+    ):
+        raise Unsupported
+    else:
+        parts = [
+            t.cast(each, dtype) if each else zeros(weight.shape[:1], dtype) for each, weight in zip(biases, weights)
+        ]
+        bias = t.join(parts, 0) if any(biases) else None
+    weight, inner_bias = t.join(weights, 0), None if leaves_bias else bias
+    is_packed = not t.any_needs_gradient((x, layers)) and reads_packed(t, x, layers)
+
+    adapters = [layer.adapter for layer in layers if layer.adapter]
+    # In float16 an adapter's gradients could underflow, so there one in float32 keeps to it.
+    is_apart = (
+        bool(adapters) and dtype == torch.float16 and not t.autocast and t.floats(adapters[0].down).dtype != dtype
+    )
+    thin_dtype = torch.float32 if is_apart else dtype
+    up = _joined_ups(t, layers, weights, thin_dtype) if adapters else None
+    # Stored before any product, so that they share a launch.
+    for each in (up, *([] if is_rounding or is_packed else [weight, inner_bias])):
+        if each:
+            t.forward.store(each)
+    adapted = [(_thin(t, t.cast(x, thin_dtype), adapters), up)] if up else []
+    if is_rounding:
+        first = rounding_product(t, x, first_layer.product, first_layer.weights, weight.shape[0])
+    elif is_packed:
+        first = product_of_packed(t, x, layers, inner_bias)
+    y = multiply(t, [(x, weight), *([] if is_apart else adapted)], inner_bias, first)
+    if is_apart:
+        y = t.formula("a + b", dtype, a=y, b=multiply(t, adapted))
+    return t.formula("a + b", dtype, a=y, b=bias) if leaves_bias and bias else y
+
+
+def _joined_ups(t: Translation, layers: Sequence[Projection], weights: Sequence[Value], dtype: torch.dtype) -> Value:
+    """The adapters' second matrices on the diagonal of one, with their scales."""
+    ranks = [t.floats(layer.adapter.down).shape[0] if layer.adapter else 0 for layer in layers]
+    rows = []
+    for index, (layer, weight) in enumerate(zip(layers, weights)):
+        if layer.adapter:
+            scaled = t.formula("x * scale", dtype, x=t.floats(layer.adapter.up), scale=float(layer.adapter.scale))
+            rows.append(t.pad(scaled, 1, sum(ranks[:index]), sum(ranks[index + 1 :])))
+        else:
+            rows.append(zeros((weight.shape[0], sum(ranks)), dtype))
+    return t.join(rows, 0)
+
+
+def _thin(t: Translation, x: Value, adapters: Sequence[Adapter]) -> Value:
+    """The input times the adapters' first matrices, side by side. Without dropout that is one product."""
+    downs = [t.cast(t.floats(adapter.down), x.dtype) for adapter in adapters]
+    if any(adapter.dropout for adapter in adapters):
+        pairs = [(dropout(t, x, each.dropout) if each.dropout else x, down) for each, down in zip(adapters, downs)]
+    else:
+        pairs = [(x, t.join(downs, 0))]
+    for operand, down in pairs:
+        t.forward.store(operand)
+        t.forward.store(down)
+        if t.needs_gradient(operand):
+            t.keep(down, itself=True)
+    return t.join([multiply(t, [pair]) for pair in pairs], len(x.shape) - 1)
+
+
+def embed(indices: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+    """ONNX counts negative indices from the end. Indexing does so in one launch, but its backward pass is slow."""
+    if not (weight.requires_grad and torch.is_grad_enabled()):
+        return weight[indices] if indices.dim() else weight[indices[None]][0]
+    return F.embedding(indices.add(indices < 0, alpha=weight.shape[0]), weight, padding)
+
+
+@rule(embed)
+def _embed(t: Translation, indices: Any, weight: Any, padding: int | None) -> Value:
+    indices, weight = t.tensor(indices), t.floats(weight)
+    if not indices.shape or indices.dtype not in (torch.int64, torch.int32) or len(weight.shape) != 2:
+        raise Unsupported
+    rows = weight.shape[0]
+    result = t.forward.call(
+        _rows_of, weight, indices, gives=t.forward.new((*indices.shape, weight.shape[1]), weight.dtype)
+    )
+
+    def pullback(backward: Backward, upstream: Value) -> None:
+        wrapped = backward.store(backward.formula("i < zero ? i + rows : i", torch.int64, i=indices, zero=0, rows=rows))
+        arguments = backward.dense(upstream), wrapped, rows, -1 if padding is None else padding % rows, False
+        backward.catch_up()
+        gradient = backward.new(weight.shape, weight.dtype)
+        backward.send(
+            weight, backward.call(torch.ops.aten.embedding_dense_backward.default, *arguments, gives=gradient)
+        )
+
+    if t.needs_gradient(weight):
+        t.keep(indices, itself=True)
+    t.work += 1
+    t.record([result], [weight], pullback)
+    return result
+
+
+def _rows_of(weight: Tensor, indices: Tensor) -> Tensor:
+    return weight[indices].contiguous()

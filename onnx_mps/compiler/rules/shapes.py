@@ -1,0 +1,286 @@
+"""Rules for arithmetic on sizes, and for the operators that only view or join tensors."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from onnx_mps.compiler.symbols import Size, Unsupported, exact_quotient, example
+from onnx_mps.compiler.translation import Translation, rule
+from onnx_mps.compiler.values import Opaque, Stored, Value, positions
+from onnx_mps.ops import runtime
+from onnx_mps.ops.internal import fused, layers
+from onnx_mps.ops.standard import creation, gather, movement, shape, unary
+
+
+def _viewed(t: Translation, x: Any) -> Value:
+    """A view of what an opaque call gave can be an opaque call too. That spares ending the segment."""
+    if isinstance(x, Opaque) and not x.is_given:
+        raise Unsupported
+    return t.tensor(x)
+
+
+def axis_of(x: Value, axis: Any, rank: int | None = None) -> int:
+    rank = len(x.shape) if rank is None else rank
+    if type(axis) is not int or not -rank <= axis < rank:
+        raise Unsupported
+    return axis % rank
+
+
+# Sizes.
+
+
+@rule(getattr)
+def _attribute(t: Translation, x: Any, name: str) -> Any:
+    if name != "shape" or (isinstance(x, Opaque) and not x.is_given):
+        raise Unsupported
+    return t.tensor(x, may_be_empty=True).shape
+
+
+@rule(operator.getitem)
+def _item(t: Translation, items: Any, index: Any) -> Any:
+    if type(index) is int and isinstance(items, list | tuple) and -len(items) <= index < len(items):
+        return items[index]
+    if type(index) is int and isinstance(items, Opaque) and items.slot is not None:
+        found = t.example(items)
+        if isinstance(found, tuple) and -len(found) <= index < len(found) and type(found[index]) is int:
+            t.symbols.check(f"isinstance(values[{items.slot}], tuple) and len(values[{items.slot}]) == {len(found)}")
+            return t.integer(f"values[{items.slot}][{index}]", found[index])
+    raise Unsupported
+
+
+def _on_sizes(function: Callable[..., Any], t: Translation, *arguments: Any) -> Any:
+    if any(isinstance(x, Opaque) and not x.is_given for x in arguments):
+        raise Unsupported
+    return function(t.symbols, *t.sizes(arguments))
+
+
+def _quotient(symbols: Any, a: Size, b: Size) -> Size:
+    if not (symbols.holds(a, ">=", 0) and symbols.holds(b, ">", 0)):
+        raise Unsupported
+    return symbols.divide_down(a, b)
+
+
+for _function, _meaning in {
+    operator.add: lambda symbols, a, b: a + b,
+    operator.sub: lambda symbols, a, b: a - b,
+    operator.mul: lambda symbols, a, b: a * b,
+    operator.neg: lambda symbols, a: -a,
+    operator.floordiv: _quotient,
+    runtime.divide_toward_zero: _quotient,
+    operator.mod: lambda symbols, a, b: a - b * _quotient(symbols, a, b),
+    operator.eq: lambda symbols, a, b: symbols.holds(a, "==", b),
+    operator.lt: lambda symbols, a, b: symbols.holds(a, "<", b),
+    operator.le: lambda symbols, a, b: symbols.holds(a, "<=", b),
+    operator.gt: lambda symbols, a, b: symbols.holds(a, ">", b),
+    operator.ge: lambda symbols, a, b: symbols.holds(a, ">=", b),
+    runtime.smaller: lambda symbols, a, b: a if symbols.holds(a, "<=", b) else b,
+    runtime.larger: lambda symbols, a, b: a if symbols.holds(a, ">=", b) else b,
+}.items():
+    rule(_function)(partial(_on_sizes, _meaning))
+
+
+@rule(runtime.choose)
+def _choose(t: Translation, condition: Any, if_true: Any, if_false: Any) -> Any:
+    if type(condition) is not bool:
+        raise Unsupported
+    return if_true if condition else if_false
+
+
+@rule(creation.range_)
+def _range(
+    t: Translation, start: Any, limit: Any, delta: Any, *, device: Any, input_types: Any, torch_types: Any, **_: Any
+) -> Value:
+    if device != t.device or torch_types.get(input_types[0]) != torch.int64 or t.size(delta) != 1:
+        raise Unsupported
+    first = t.size(start)
+    if not (
+        t.symbols.holds(first, ">=", 0)
+        and t.symbols.holds(first, "<", t.size(limit))
+        and t.symbols.holds(t.size(limit), "<", 2**31)
+    ):
+        raise Unsupported
+    return positions([t.symbols.settle(t.size(limit) - first)], first=first)
+
+
+# Views.
+
+
+@rule(unary.identity)
+def _identity(t: Translation, x: Any) -> Any:
+    return x
+
+
+@rule(shape.reshape)
+def _reshape(t: Translation, data: Any, sizes: Any, *, allowzero: int = 0) -> Value:
+    x, sizes = _viewed(t, data), t.sizes(sizes)
+    for axis, size in enumerate(sizes):
+        if example(size) <= 0:
+            size = t.fixed(size)
+            sizes[axis] = x.shape[axis] if size == 0 and not allowzero and axis < len(x.shape) else size
+        elif axis < len(x.shape) and type(size) is not int:
+            t.symbols.agree(size, x.shape[axis])
+    if sizes.count(-1) == 1 and all(example(size) > 0 for size in sizes if size != -1):
+        rest = -math.prod(sizes)
+        inferred = exact_quotient(t.symbols.resolve(x.size), t.symbols.resolve(rest))
+        sizes[sizes.index(-1)] = t.symbols.divide_down(x.size, rest) if inferred is None else inferred
+    if any(example(size) <= 0 for size in sizes):
+        raise Unsupported
+    sizes = [t.symbols.settle(size) for size in sizes]
+    t.symbols.require(math.prod(sizes), x.size)
+    return t.reshape(x, sizes)
+
+
+@rule(shape.flatten)
+def _flatten(t: Translation, x: Any, *, axis: int = 1) -> Value:
+    x = _viewed(t, x)
+    return t.reshape(x, [math.prod(x.shape[:axis]), math.prod(x.shape[axis:])])
+
+
+@rule(shape.squeeze)
+def _squeeze(t: Translation, data: Any, axes: Any = None) -> Value:
+    x = _viewed(t, data)
+    dropped = {axis_of(x, axis) for axis in t.sizes(axes)}
+    if not dropped or any(x.shape[axis] != 1 for axis in dropped):
+        raise Unsupported
+    return t.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
+
+
+@rule(shape.unsqueeze)
+def _unsqueeze(t: Translation, data: Any, axes: Any) -> Value:
+    x, axes = _viewed(t, data), t.sizes(axes)
+    sizes = list(x.shape)
+    for axis in sorted({axis_of(x, axis, len(x.shape) + len(axes)) for axis in axes}):
+        sizes.insert(axis, 1)
+    # One value for all layers, so that they share what is made of it.
+    return t.once((x, tuple(sizes)), lambda: t.reshape(x, sizes))
+
+
+@rule(shape.transpose)
+def _transpose(t: Translation, data: Any, *, perm: Sequence[int] | None = None) -> Value:
+    x = _viewed(t, data)
+    order = [axis_of(x, axis) for axis in perm or reversed(range(len(x.shape)))]
+    if sorted(order) != list(range(len(x.shape))):
+        raise Unsupported
+    return t.permute(x, order)
+
+
+@rule(layers.swap_axes)
+def swap_axes(t: Translation, x: Any, *, first: int, second: int) -> Value:
+    x = _viewed(t, x)
+    order, first, second = list(range(len(x.shape))), axis_of(x, first), axis_of(x, second)
+    order[first], order[second] = second, first
+    return t.permute(x, order)
+
+
+@rule(shape.expand)
+def _expand(t: Translation, x: Any, sizes: Any) -> Value:
+    x, sizes = _viewed(t, x), t.sizes(sizes)
+    if any(example(size) <= 0 for size in sizes):
+        raise Unsupported
+    sizes = [1] * (len(x.shape) - len(sizes)) + [t.symbols.settle(size) for size in sizes]
+    for axis in range(-len(x.shape), 0):
+        if sizes[axis] != 1 and x.shape[axis] != 1:
+            t.symbols.require(sizes[axis], x.shape[axis])
+        sizes[axis] = x.shape[axis] if sizes[axis] == 1 else sizes[axis]
+    return t.expand(x, sizes)
+
+
+@rule(movement.slice_)
+def _slice(t: Translation, data: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Value:
+    x, starts, ends = _viewed(t, data), t.sizes(starts), t.sizes(ends)
+    steps = [t.fixed(step) for step in t.sizes(steps or [1] * len(starts))]
+    for axis, start, end, step in zip(t.sizes(axes or list(range(len(starts)))), starts, ends, steps):
+        axis = axis_of(x, axis)
+        start, end = (_bounded(t, index, x.shape[axis]) for index in (start, end))
+        if step < 1 or not t.symbols.holds(start, "<", end) or (step > 1 and t.needs_gradient(x)):
+            raise Unsupported
+        length = t.symbols.settle(t.symbols.divide_up(end - start, step))
+        x = t.narrow(x, axis, start, length) if step == 1 else t.forward.narrow(x, axis, start, length, step)
+    return x
+
+
+def _bounded(t: Translation, index: Size, length: Size) -> Size:
+    """An index counted from the front, within the axis."""
+    if t.symbols.holds(index, "<", 0):
+        return index + length if t.symbols.holds(index + length, ">=", 0) else 0
+    return index if t.symbols.holds(index, "<=", length) else length
+
+
+@rule(gather.gather)
+def _select(t: Translation, data: Any, indices: Any, *, axis: int = 0) -> Value:
+    if isinstance(indices, Value | Opaque):
+        raise Unsupported
+    x, index = _viewed(t, data), t.size(indices)
+    axis = axis_of(x, axis)
+    index = index + x.shape[axis] if t.symbols.holds(index, "<", 0) else index
+    if not (t.symbols.holds(index, ">=", 0) and t.symbols.holds(index, "<", x.shape[axis])):
+        raise Unsupported
+    return t.reshape(t.narrow(x, axis, index, 1), [*x.shape[:axis], *x.shape[axis + 1 :]])
+
+
+def cut(t: Translation, x: Value, axis: int, lengths: Sequence[Size]) -> list[Value]:
+    """Consecutive parts along an axis."""
+    if any(example(length) <= 0 for length in lengths):
+        raise Unsupported
+    t.symbols.require(sum(lengths), x.shape[axis])
+    return [t.narrow(x, axis, sum(lengths[:index]), t.symbols.settle(length)) for index, length in enumerate(lengths)]
+
+
+@rule(movement.split)
+def _split(
+    t: Translation, x: Any, split: Any = None, *, axis: int = 0, num_outputs: int | None = None, wanted: Any
+) -> Any:
+    x, parts = _viewed(t, x), num_outputs or len(wanted)
+    axis = axis_of(x, axis)
+    if split:
+        return cut(t, x, axis, t.sizes(split))
+    size = t.symbols.divide_up(x.shape[axis], parts)
+    return cut(t, x, axis, [*[size] * (parts - 1), x.shape[axis] - size * (parts - 1)])
+
+
+def split_heads(t: Translation, x: Value, heads: int) -> Value:
+    """[batch, tokens, heads × size] as [batch, heads, tokens, size]."""
+    if len(x.shape) != 3 or t.fixed(x.shape[2]) % heads:
+        raise Unsupported
+    return t.permute(t.reshape(x, [*x.shape[:2], heads, t.fixed(x.shape[2]) // heads]), [0, 2, 1, 3])
+
+
+def merge_heads(t: Translation, x: Value) -> Value:
+    batch, heads, tokens, size = x.shape
+    return t.reshape(t.permute(x, [0, 2, 1, 3]), [batch, tokens, heads * size])
+
+
+@rule(layers.split_heads)
+def _split_packed_heads(t: Translation, x: Any, *, parts: int, heads: int) -> list[Value]:
+    x = _viewed(t, x)
+    return [split_heads(t, part, heads) for part in cut(t, x, 2, [t.fixed(x.shape[2]) // parts] * parts)]
+
+
+@rule(movement.concat)
+def _concat(t: Translation, *inputs: Any, axis: int) -> Value:
+    given = [t.tensor(x, may_be_empty=True) for x in inputs]
+    axis = axis_of(given[0], axis)
+    if len({(x.dtype, len(x.shape)) for x in given}) > 1:
+        raise Unsupported
+    parts = [t.tensor(x) for x in given if x.shape[axis] != 0]
+    if len(parts) > 1:
+        t.work += 1
+        return t.join(parts, axis)
+    if not parts:
+        return given[0]
+    # The result is a tensor of its own, so it must not be the memory of an input.
+    is_given = isinstance(parts[0], Stored) and parts[0].buffer is not None and parts[0].buffer.is_given
+    return t.formula("x * 1.0f", parts[0].dtype, x=t.floats(parts[0])) if is_given else parts[0]
+
+
+@rule(fused.negate_first_half)
+def _negate_first_half(t: Translation, x: Any) -> Value:
+    x = t.floats(x)
+    half = t.fixed(x.shape[-1]) // 2
+    return t.formula("column < middle ? -x : x", x.dtype, x=x, column=positions([2 * half]), middle=half)

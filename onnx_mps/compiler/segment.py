@@ -1,0 +1,219 @@
+"""A stretch of a graph's nodes as one function, with its place in autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from onnx_mps import torch_internals
+from onnx_mps.compiler.graph import Node, Weight, found_in, mapped
+from onnx_mps.compiler.source import Source
+from onnx_mps.compiler.symbols import Symbols, Unsupported
+from onnx_mps.compiler.tape import Backward
+from onnx_mps.compiler.translation import Translation
+from onnx_mps.compiler.values import Buffer, Opaque, Stored, Value
+from onnx_mps.compiler.writing import PassWriter, early_symbols
+from onnx_mps.errors import OnnxMpsError
+from onnx_mps.ops.runtime import without_autocast
+
+#: The results of nodes by slot. A segment takes what it reads from there, and leaves what later nodes read.
+Values = dict[int, Any]
+
+
+class Segment(NamedTuple):
+    """fits: from the values, the sizes to run with, or None if the segment was compiled for other kinds of input.
+
+    run: takes the values, the weights and those sizes. end: the slot of the node after its last.
+    """
+
+    fits: Callable[[Values], list[int] | None]
+    run: Callable[[Values, list[Tensor], list[int]], None]
+    end: int
+
+
+def conditions_of(symbols: Symbols) -> Callable[[Values], list[int] | None]:
+    source = Source()
+    source.globals |= symbols.functions
+    return source.function("fits", "values", [*symbols.statements, f"return {early_symbols(symbols)}"])
+
+
+def _is_read_later(node: Node, end: int) -> bool:
+    return not node.users or node.users[-1].slot >= end
+
+
+class _PlainWriter(Source):
+    def leaf(self, value: Any) -> str:
+        if isinstance(value, Node):
+            return f"values[{value.slot}]"
+        return f"weights[{value.index}]" if isinstance(value, Weight) else super().leaf(value)
+
+
+def plain_function(nodes: Sequence[Node]) -> Callable[..., None]:
+    """Makes the nodes' own calls. Autograd follows them as it would on the plain path."""
+    source, lines = _PlainWriter(), []
+    for node in nodes:
+        assert node.function
+        function, *first = (without_autocast, node.function) if node.keeps_precision else (node.function,)
+        lines.append(f"values[{node.slot}] = {source.call(function, (*first, *node.arguments), node.keywords)}")
+        lines += [f"del values[{each.slot}]" for each in node.inputs if each.users[-1] is node]
+    return source.function("plain", "values, weights, sizes", lines)
+
+
+class Compiled:
+    """The programs that a translation comes to. `run` is a segment's."""
+
+    def __init__(self, translation: Translation, nodes: Sequence[Node]) -> None:
+        self.tape, self.nodes, self.device = translation, nodes, translation.device
+        end, schedule = nodes[-1].slot + 1, translation.forward
+        live = {node: translation.results[node] for node in nodes if _is_read_later(node, end)}
+        self.read = [each for node in nodes for each in node.inputs if each.slot < nodes[0].slot]
+        self.read = list(dict.fromkeys(self.read))
+
+        # A leaf that is passed on as it came is no result of ours.
+        tracked = (x for x in found_in(list(live.values()), Value) if x in translation.tracked)
+        self.results = [x for x in dict.fromkeys(tracked) if x not in translation.leaves]
+        stored = {x: schedule.in_memory(x) for x in found_in(list(live.values()), Value)}
+        self.saved = translation.saved() if self.results else []
+        # The caller may edit what it gets, which must not reach the backward pass.
+        for x in found_in(
+            [result for node, result in live.items() if not node.users or not node.users[-1].users], Value
+        ):
+            stored[x] = schedule.copy(x) if stored[x].buffer in self.saved and x in self.results else stored[x]
+        self.slots = [
+            (node.slot, self.results.index(x)) for node, x in live.items() if isinstance(x, Value) and x in self.results
+        ]
+
+        writer = PassWriter(schedule, self.device)
+        writer.write_steps()
+        for node, result in live.items():
+            if not (isinstance(result, Value) and result in self.results):
+                text = writer.result(mapped(result, lambda x: stored[x] if isinstance(x, Value) else x))
+                writer.lines.append(f"values[{node.slot}] = {text}")
+        results = ", ".join(writer.result(stored[x]) for x in self.results)
+        writer.lines.append(f"return [{results}], [{', '.join(map(writer.name, self.saved))}]")
+        head = [f"{early_symbols(translation.symbols)} = sizes"]
+        head += [f"{name} = values[{slot}]" for slot, name in writer.given().items()]
+        head += [f"del values[{node.slot}]" for node in self.read if not _is_read_later(node, end)]
+        self.forward = writer.finish("forward", "values, weights, sizes", head)
+        self._backwards: dict[tuple[bool, ...], Callable[..., Any] | None] = {}
+        self._sources = [leaf.buffer.source for leaf in translation.leaves if leaf.buffer and leaf.buffer.source]
+        self.run = (
+            self._run_with_gradients if self.results else self._run_without if translation.leaves else self.forward
+        )
+        # Only the description of the work is needed from here on, and no tensor of the call that was compiled.
+        translation.values, translation.weights = {}, []
+
+    def _run_without(self, values: Values, weights: list[Tensor], sizes: list[int]) -> None:
+        with torch.no_grad():
+            self.forward(values, weights, sizes)
+
+    def _run_with_gradients(self, values: Values, weights: list[Tensor], sizes: list[int]) -> None:
+        results = _Function.apply(_Call(self, values, weights, sizes), *self.leaves(values, weights))
+        for slot, index in self.slots:
+            values[slot] = results[index]
+
+    def leaves(self, values: Values, weights: list[Tensor]) -> list[Tensor]:
+        return [values[x.slot] if x.weight is None else weights[x.weight] for x in self._sources]  # type: ignore[index]
+
+    def backward(self, has_gradient: tuple[bool, ...]) -> Callable[..., Any] | None:
+        """The backward pass for gradients of these results, compiled when it is first needed. None if it cannot be."""
+        if has_gradient not in self._backwards:
+            try:
+                self._backwards[has_gradient] = self._write_backward(has_gradient)
+            except Unsupported:  # a shader has failed its probe, or is beyond Metal's limits
+                self._backwards[has_gradient] = None
+        return self._backwards[has_gradient]
+
+    def _write_backward(self, has_gradient: tuple[bool, ...]) -> Callable[..., Any]:
+        schedule = Backward(self.tape, self.saved)
+        upstream = {}
+        for index, result in enumerate(self.results):
+            if has_gradient[index]:
+                upstream[index] = Buffer(result.dtype, result.shape, source=Opaque())
+                schedule.send(result, schedule.receive(upstream[index]))
+        schedule.run()
+        writer = PassWriter(schedule, self.device)
+        writer.lines.append(f"[{', '.join(map(writer.name, self.saved))}] = saved; saved.clear()")
+        for index, buffer in upstream.items():
+            writer.lines.append(f"{writer.name(buffer)} = upstream[{index}].contiguous()")
+        writer.write_steps()
+        gradients: list[Stored | None] = [schedule.gradients.get(leaf) for leaf in self.tape.leaves]
+        writer.lines.append(f"return {writer.text([None, *gradients])}")
+        head = [f"{early_symbols(self.tape.symbols)} = sizes", *schedule.symbols.statements]
+        return writer.finish("backward", "saved, upstream, sizes", head)
+
+
+class _Call:
+    """One call of a compiled segment, with what it takes to make the call again on the plain path."""
+
+    def __init__(self, compiled: Compiled, values: Values, weights: list[Tensor], sizes: list[int]) -> None:
+        self.compiled, self.values, self.weights, self.sizes = compiled, values, weights, sizes
+        self.inputs = {node.slot: values[node.slot] for node in compiled.read}
+        self.versions = _versions(self.inputs)
+        device = compiled.device
+        self.random_state = torch.get_device_module(device).get_rng_state(device) if compiled.tape.is_random else None
+
+    def plain_gradients(self, upstream: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """The gradients from torch's own operators, which can be differentiated again."""
+        compiled, differentiates_again = self.compiled, torch.is_grad_enabled()
+        if _versions(self.inputs) != self.versions:
+            raise OnnxMpsError("An input was changed in place after the call, and this backward pass needs it.")
+        with torch.enable_grad(), self._as_in_the_call():
+            # Views tell apart the uses of a tensor that is given twice, as tied weights are.
+            values, weights = mapped((self.inputs, self.weights), _own_view)
+            leaves = compiled.leaves(values, weights)
+            plain_function(compiled.nodes)(values, weights, [])
+        results = {index: values[slot] for slot, index in compiled.slots if upstream[index] is not None}
+        gradients: Any = [upstream[index] for index in results]
+        found = torch.autograd.grad(
+            [*results.values()], leaves, gradients, True, differentiates_again, allow_unused=True
+        )
+        return list(found)
+
+    @contextmanager
+    def _as_in_the_call(self) -> Iterator[None]:
+        device, dtype = self.compiled.device, self.compiled.tape.autocast
+        with torch.random.fork_rng([device], self.random_state is not None, device_type=device.type):
+            if self.random_state is not None:
+                torch.get_device_module(device).set_rng_state(self.random_state, device)
+            with torch.autocast(device.type, dtype, enabled=dtype is not None):
+                yield
+
+
+def _own_view(x: Any) -> Any:
+    """The call has counted its batch in the running statistics already, so a repeat gets copies of what has no gradient."""
+    if not isinstance(x, Tensor):
+        return x
+    return x.view_as(x) if x.requires_grad or x.dim() > 1 else x.clone()
+
+
+def _versions(values: Values) -> list[object]:
+    return [torch_internals.version_of(x) for x in values.values() if isinstance(x, Tensor) and not x.is_inference()]
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *leaves: Tensor) -> tuple[Tensor, ...]:
+        results, saved = call.compiled.forward(call.values, call.weights, call.sizes)
+        ctx.call, call.values = call, {}
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> Any:
+        call, saved = ctx.call, list(ctx.saved_tensors)
+        given = [x for x in upstream if x is not None]
+        is_followed = torch_internals.are_transforms_active() or any(map(torch_internals.is_transform_wrapper, given))
+        is_plain = torch.is_grad_enabled() or is_followed or any(type(x) is not Tensor for x in given)
+        if is_plain or (backward := call.compiled.backward(tuple(x is not None for x in upstream))) is None:
+            return None, *call.plain_gradients(upstream)
+        # Each saved tensor is freed after its last use, as it would be between torch's own operators.
+        if torch_internals.release_saved_tensors(ctx):
+            call.inputs, call.weights = {}, []
+        with torch.autocast(call.compiled.device.type, enabled=False):
+            return tuple(backward(saved, upstream, call.sizes))

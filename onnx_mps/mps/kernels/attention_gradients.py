@@ -1,0 +1,125 @@
+"""The backward pass of attention, a block of queries at a time, so that it never holds all tokens × tokens at once.
+
+The products are torch's. Operands come stacked in pairs, so that three products do the work of five.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
+from onnx_mps.mps.kernels.library import Library
+
+_LANES, _ROWS_PER_GROUP = 32, 8
+# A block has at most so many queries, and fewer if it would have more scores than this.
+_MOST_QUERIES, _MOST_SCORES, _STEP = 512, 1 << 23, 64
+
+
+def padded_length(tokens: int) -> int:
+    """MPSGraph compiles a product for each shape and keeps it for good, so lengths come in few sizes."""
+    step = 16 if tokens <= 256 else 32 if tokens <= 512 else _STEP
+    return -(-tokens // step) * step
+
+
+def attention_gradients(
+    queries: Tensor, keys: Tensor, mask: Tensor | None, query_count: int, key_count: int, scale: float, is_causal: bool,
+    learns_mask: bool,
+) -> list[Tensor]:  # fmt: skip
+    """The gradient of the queries, those of the keys and values as a pair, and maybe that of the mask.
+
+    queries: [2, batch, heads, tokens, size], the queries and the upstream gradient. keys: the keys and the values,
+    maybe with fewer heads. Both are float32, and zeros from `query_count` and `key_count` tokens on.
+    """
+    (_, batch, heads, length, size), (_, _, key_heads, columns, _) = queries.shape, keys.shape
+    matrices, groups = batch * key_heads, heads // key_heads
+    most = min(max(_MOST_SCORES // (batch * heads * columns * _STEP), 1) * _STEP, _MOST_QUERIES)
+    height = math.ceil(length / math.ceil(length / most) / 16) * 16
+    right = keys.view(2 * matrices, columns, size)
+    of_queries, of_keys, of_mask = [], None, []
+    for first in range(0, length, height):
+        rows = min(height, length - first)
+        left = (queries if rows == length else queries.narrow(3, first, rows)).reshape(
+            2 * matrices, groups * rows, size
+        )
+        products = torch.bmm(left, right.mT).view(2, batch, heads, rows, columns)
+        products = softmax_gradient(products, mask, first, query_count, key_count, scale, is_causal)
+        if learns_mask and mask is not None and first < query_count:
+            real = products[0, :, :, : query_count - first, :key_count]
+            of_mask.append(real.sum_to_size(*mask.shape[:2], min(mask.shape[2], real.shape[2]), key_count) / scale)
+        products = products.view(2 * matrices, groups * rows, columns)
+        of_queries.append(torch.bmm(products[:matrices], right[:matrices]).view(batch, heads, rows, size))
+        of_keys = torch.bmm(products.mT, left) if of_keys is None else of_keys.baddbmm_(products.mT, left)
+    assert of_keys is not None
+    results = [torch.cat(of_queries, 2) if len(of_queries) > 1 else of_queries[0], of_keys.view(keys.shape)]
+    if of_mask and mask is not None:
+        results.append((torch.cat(of_mask, 2) if len(of_mask) > 1 else of_mask[0]).sum_to_size(mask.shape).contiguous())
+    return results
+
+
+def _twin(
+    products: Tensor, mask: Tensor | None, first: int, queries: int, keys: int, scale: float, is_causal: bool
+) -> Tensor:
+    """From [2, batch, heads, rows, columns], the scores and the gradient of their softmax: the same in reverse order.
+
+    The rows are the queries from `first` on. Only `queries` and `keys` of them all are real. The mask has a column for
+    each real key.
+    """
+    rows, columns = products.shape[3:]
+    real = max(min(rows, queries - first), 0)
+    scores, upstream = products[..., :real, :keys]
+    scores = scores * scale
+    if mask is not None:
+        scores = scores + (mask if mask.shape[2] == 1 else mask[:, :, first : first + real])
+    if is_causal:
+        scores = scores.masked_fill(scores.new_ones(real, keys, dtype=torch.bool).triu(first + 1), -math.inf)
+    blind = (scores == -math.inf).all(-1, keepdim=True)
+    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    gradient = weights * (upstream - (weights * upstream).sum(-1, keepdim=True)) * scale
+    return torch.stack([F.pad(each, (0, columns - keys, 0, rows - real)) for each in (gradient, weights)])
+
+
+def _launch(
+    library: Library, products: Tensor, mask: Tensor | None, first: int, queries: int, keys: int, scale: float,
+    is_causal: bool,
+) -> Tensor:  # fmt: skip
+    (_, batch, heads, rows, columns), out = products.shape, torch.empty_like(products)
+    strides = (0, 0, 0) if mask is None else [mask.stride(axis) * (mask.shape[axis] > 1) for axis in range(3)]
+    sizes = (
+        heads,
+        rows,
+        columns,
+        products.stride(0),
+        first,
+        queries,
+        keys,
+        int(is_causal),
+        int(mask is not None),
+        *strides,
+    )
+    threads = _LANES, -(-rows // _ROWS_PER_GROUP) * _ROWS_PER_GROUP, batch * heads
+    given = out, products, products if mask is None else mask, sizes, scale
+    library.strided_softmax_gradient(*given, threads=threads, group_size=(_LANES, _ROWS_PER_GROUP, 1))
+    return out
+
+
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+    products, mask = (torch.randn(shape, generator=generator) for shape in ((2, 2, 3, 5, 48), (2, 1, 7, 41)))
+    mask[0, 0, 4], mask[1, 0, 5, :20] = -math.inf, -math.inf
+    yield products, mask, 3, 7, 41, 0.5, False
+    yield products, None, 36, 40, 40, 0.25, True
+
+
+softmax_gradient = MetalKernel(
+    "softmax_gradient",
+    source=Path(__file__).with_suffix(".metal"),
+    launcher=_launch,
+    twin=_twin,
+    probe=_probe,
+    dtypes=(torch.float32,),
+)

@@ -1,0 +1,381 @@
+"""Reads what a block does now, with all the blocks and layers inside it, as one graph for the compiler.
+
+Nothing is run for it. It goes through the blocks' fx graphs, and puts in each layer's place the call that the layer
+makes. A block in which any code of the user's would run, such as a hook, has no trace.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from onnx_mps.compiler.graph import Node, Weight, mapped
+from onnx_mps.compiler.guard import Guard
+from onnx_mps.compiler.rules.normalization import frozen_batch_norm, training_batch_norm
+from onnx_mps.compiler.rules.products import Adapter, Projection, embed, project
+from onnx_mps.compiler.translation import operators_by_function
+from onnx_mps.lowering import program
+from onnx_mps.lowering.containers import LOOP
+from onnx_mps.mps.workarounds.conv import convolve
+from onnx_mps.mps.workarounds.matmul import linear
+from onnx_mps.nn.code import may_pass_on
+from onnx_mps.nn.layers.dispatch import STOCK_LAYERS, call_layer, has_own_forward, has_plain_geometry, is_hooked
+from onnx_mps.nn.layers.quantized import QuantizedConv, QuantizedEmbedding, QuantizedLinear
+from onnx_mps.ops import runtime
+from onnx_mps.ops.helpers.quantized_products import quantized_product
+from onnx_mps.ops.internal.quantized import quantized_rows
+from onnx_mps.ops.standard import activations, normalization, pool, shape, unary
+
+# They read only the device and dtypes of a block's anchors, which the guard watches.
+_OF_ANCHORS = (getattr, runtime.current_types, runtime.wide_type, runtime.wide_types)
+# A shader takes the packed weights of so many layers, and a layer's product moves ahead by at most so many nodes.
+_MOST_JOINED, _FARTHEST_JOINED = 3, 48
+
+# For each activation layer, the operator's function and its attributes.
+_ACTIVATIONS: dict[type[nn.Module], Callable[[Any], tuple[Callable[..., Tensor], dict[str, Any]]]] = {
+    nn.ELU: lambda layer: (activations.elu, {"alpha": layer.alpha}),
+    nn.GELU: lambda layer: (activations.gelu, {"approximate": layer.approximate}),
+    nn.Hardsigmoid: lambda layer: (activations.hard_sigmoid, {"alpha": 1 / 6}),
+    nn.Hardswish: lambda layer: (activations.hard_swish, {}),
+    nn.LeakyReLU: lambda layer: (activations.leaky_relu, {"alpha": layer.negative_slope}),
+    nn.Mish: lambda layer: (activations.mish, {}),
+    nn.ReLU: lambda layer: (activations.relu, {}),
+    nn.Sigmoid: lambda layer: (unary.sigmoid, {}),
+    nn.SiLU: lambda layer: (activations.swish, {}),
+    nn.Softsign: lambda layer: (activations.softsign, {}),
+    nn.Tanh: lambda layer: (unary.tanh, {}),
+}
+
+
+class Untraceable(Exception):
+    """The block runs code that the compiler does not know."""
+
+
+def trace(block: Any, graph: fx.Graph | None, inputs: int, guard: Guard) -> tuple[list[Node], list[nn.Module]]:
+    """The nodes of a block's graph or of a chain's children, and the blocks inside. The guard gets what they depend on."""
+    tracer = _Tracer(guard, inputs)
+    given = list(tracer.nodes)
+    result = tracer.children(block, given) if graph is None else tracer.graph(block, graph, given)
+    return tracer.finish(result), tracer.blocks
+
+
+def _returned(result: Any) -> Any:
+    return result
+
+
+def _call_stock_layer(layer: nn.Module, x: Tensor, *weights: Tensor) -> Any:
+    """The layer reads its weights itself. They are arguments so that the compiler sees which need gradients."""
+    return call_layer(layer, x)
+
+
+class _Tracer:
+    def __init__(self, guard: Guard, inputs: int) -> None:
+        self.guard, self.inputs = guard, inputs
+        self.nodes = [Node() for _ in range(inputs)]
+        self.blocks: list[nn.Module] = []
+        self._anchors: dict[Weight, Tensor] = {}
+        self._constants: dict[int, Weight] = {}
+        self._aliases: set[Node | Weight] = set()  # of constants
+        self._shared: dict[Any, Node] = {}
+        self._products: dict[Any, tuple[Node, int]] = {}
+        self._overwritten: list[Any] = []
+
+    def add(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Node:
+        self.nodes.append(node := Node(function, arguments, keywords))
+        return node
+
+    def finish(self, result: Any) -> list[Node]:
+        seen: set[Node] = set()
+
+        def own(x: Any) -> Any:
+            """What leaves the block is no constant, and no result that it shares with another."""
+            is_shared = isinstance(x, Node) and x in seen and x in self._shared.values()
+            seen.update([x] if isinstance(x, Node) else [])
+            return (
+                self.add(runtime.copy_of, x)
+                if is_shared or (isinstance(x, Node | Weight) and x in self._aliases)
+                else x
+            )
+
+        self.add(_returned, mapped(result, own))
+        readers = Counter(each for node in self.nodes for each in node.inputs)
+        if not all(isinstance(x, Node) and readers[x] == 1 and _is_new_tensor(x) for x in self._overwritten):
+            raise Untraceable
+        # Inputs are moved to the device first, since a segment must end before it can use one.
+        inputs, calls = self.nodes[: self.inputs], self.nodes[self.inputs :]
+        calls.sort(
+            key=lambda node: not (node.function is runtime.move and all(x.function is None for x in node.inputs))
+        )
+        return [*inputs, *calls]
+
+    # Blocks.
+
+    def graph(self, block: Any, graph: fx.Graph, inputs: Sequence[Any]) -> Any:
+        placeholders = graph.find_nodes(op="placeholder")
+        if len(inputs) != len(placeholders):
+            raise Untraceable
+        results, looped = dict(zip(placeholders, inputs)), set()
+        for node in graph.nodes:
+            arguments, keywords = mapped(
+                (node.args, node.kwargs), lambda x: results[x] if isinstance(x, fx.Node) else x
+            )
+            if node.op == "output":
+                return arguments[0]
+            if node.op == "get_attr":
+                results[node] = self._attribute(block, str(node.target))
+            elif node.op == "call_function":
+                results[node] = self._function(node, arguments, keywords)
+            elif node.op == "call_method" or keywords:
+                raise Untraceable
+            elif LOOP in node.meta:
+                # The first call of a list's members stands for them all, whichever it has now.
+                is_first = node.meta[LOOP] not in looped
+                results[node] = (
+                    self.children(self._child(block, node.meta[LOOP]), arguments) if is_first else arguments[0]
+                )
+                looped.add(node.meta[LOOP])
+            elif node.target == program.OWN_LAYER:
+                results[node] = self._norm(block, arguments[0])
+            elif node.op == "call_module":
+                results[node] = self._share(node, lambda: self.module(self._child(block, str(node.target)), arguments))  # noqa: B023
+        raise Untraceable
+
+    def children(self, container: Any, inputs: Sequence[Any]) -> Any:
+        if type(container).__iter__ not in (nn.Sequential.__iter__, nn.ModuleList.__iter__):
+            raise Untraceable
+        self.guard.watch_order(container)
+        x, *others = inputs
+        for child in container._modules.values():
+            x = self.module(child, (x, *others))
+        return x
+
+    def _child(self, module: nn.Module, path: str) -> Any:
+        for step in path.split(".") if path else ():
+            if (module := module._modules.get(step)) is None:  # type: ignore[assignment]
+                raise Untraceable
+            self.guard.watch(module)
+        return module
+
+    def _attribute(self, block: Any, path: str) -> Any:
+        if path.startswith(f"{program.HOST_CONSTANTS}."):
+            return getattr(block._onnx_host, path.partition(".")[2])
+        parents, _, name = path.rpartition(".")
+        owner = self._child(block, parents)
+        if name == "training":
+            return owner.training
+        if (weight := self._weight(owner, name)) is None:
+            raise Untraceable
+        if name in program.ANCHORS.values():
+            self._anchors[weight] = owner._buffers[name]
+        elif name.startswith(program.CONSTANT_PREFIX):
+            weight = self._constants.setdefault(id(owner._buffers[name]), weight)
+            self._aliases.add(weight)
+        return weight
+
+    def _weight(self, module: nn.Module, name: str) -> Any:
+        """A parameter or buffer, or None if its place is empty. Pruning and parametrisations compute theirs."""
+        table = module._parameters if name in module._parameters else module._buffers
+        if name not in table:
+            raise Untraceable
+        return self.guard.weight(table, name)
+
+    def _function(self, node: fx.Node, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        function: Any = node.target
+        known = operators_by_function().get(function)
+        is_helper = function is getattr or getattr(function, "__module__", "") in ("_operator", "math", "builtins")
+        if (
+            not (known or is_helper or (program.OPERATOR not in node.meta and _is_ours(function)))
+            or program.BODIES in node.meta
+        ):
+            raise Untraceable
+        if function in _OF_ANCHORS and not any(
+            isinstance(x, Node) or (isinstance(x, Weight) and x not in self._anchors) for x in arguments
+        ):
+            return function(*(self._anchors[x] if isinstance(x, Weight) else x for x in arguments))
+        if function is operator.getitem and isinstance(arguments[0], tuple | list) and type(arguments[1]) is int:
+            return arguments[0][arguments[1]]
+        if function is linear and not node.meta.get(program.NO_AUTOCAST) and not keywords:
+            return self._project(arguments[0], Projection((*arguments[1:], None)[:2]), may_join=False)
+
+        def add() -> Node:
+            self.nodes.append(call := Node(function, arguments, keywords, bool(node.meta.get(program.NO_AUTOCAST))))
+            return call
+
+        call = self._share(node, add)
+        if known and known.random:
+            self._products.clear()
+        if (
+            arguments
+            and isinstance(arguments[0], Node | Weight)
+            and arguments[0] in self._aliases
+            and may_pass_on(function)
+        ):
+            self._aliases.add(call)
+        return call
+
+    def _share(self, node: fx.Node, add: Callable[[], Any]) -> Any:
+        """Each block has its own copy of some work, such as preparing a mask. Here that is done once again."""
+        count, call = len(self.nodes), add()
+        if not node.meta.get(program.REUSED) or self.nodes[count:] != [call] or call.function is F.dropout:
+            return call
+        described = mapped(
+            (call.arguments, call.keywords), lambda x: id(x) if isinstance(x, Node | Tensor | nn.Module) else x
+        )
+        first = self._shared.setdefault((call.function, repr(described)), call)
+        if first is not call:
+            self.nodes.pop()
+        return first
+
+    # Layers.
+
+    def module(self, module: Any, inputs: Sequence[Any]) -> Any:
+        kind = type(module)
+        is_block = getattr(module, "_onnx_is_traceable", False)
+        if not (is_block or kind in STOCK_LAYERS or kind is nn.Sequential or _is_lora(kind)):
+            raise Untraceable
+        self.guard.watch(module)
+        if (
+            is_hooked(module)
+            or not has_own_forward(kind)
+            or (is_block and module._onnx_checkpointed and torch.is_grad_enabled())
+        ):
+            raise Untraceable
+        self.blocks += [module] if is_block and module._onnx_compiled else []
+        if isinstance(module, nn.Sequential) and len(inputs) == 1:
+            return self.children(module, inputs)
+        if is_block and not isinstance(module, nn.Sequential):
+            return self.graph(module, module._onnx_code.graph, inputs)
+        if len(inputs) != 1:
+            raise Untraceable
+        if getattr(module, "inplace", False) and (module.training or kind is not nn.Dropout):
+            self._overwritten.append(inputs[0])
+        return self._lora(module, inputs[0]) if _is_lora(kind) else self._layer(module, inputs[0])
+
+    def _layer(self, layer: Any, x: Any) -> Any:
+        kind = type(layer)
+        if kind is nn.Identity or (kind is nn.Dropout and not (layer.training and layer.p)):
+            return x
+        if kind is nn.Dropout and 0 < layer.p < 1:
+            self._products.clear()
+            return self.add(F.dropout, x, layer.p)
+        if kind in _ACTIVATIONS:
+            function, attributes = _ACTIVATIONS[kind](layer)
+            return self.add(function, x, **attributes)
+        if kind in (nn.Hardtanh, nn.ReLU6):
+            return self.add(F.hardtanh, x, layer.min_val, layer.max_val)
+        if kind in (nn.Linear, QuantizedLinear):
+            return self._project(x, self._projection(layer))
+        if kind in (nn.LayerNorm, nn.RMSNorm) and len(layer.normalized_shape) == 1 and layer.eps is not None:
+            return self._norm(layer, x)
+        if kind in (nn.Conv1d, nn.Conv2d) and has_plain_geometry(layer):
+            geometry = layer.stride, layer.padding, layer.dilation, layer.groups
+            return self.add(convolve, x, self._weight(layer, "weight"), self._weight(layer, "bias"), *geometry)
+        if isinstance(layer, QuantizedConv) and has_plain_geometry(layer):
+            return self.add(quantized_product, layer.windowed_product(), x, *self._stored(layer))
+        if kind is nn.Embedding and layer.max_norm is None and not (layer.sparse or layer.scale_grad_by_freq):
+            return self.add(embed, x, self._weight(layer, "weight"), layer.padding_idx)
+        if kind is QuantizedEmbedding and layer.max_norm is None and layer.product.format.scheme == "nbits":
+            return self.add(quantized_rows, layer.product.format, x, *self._stored(layer)[:3], layer.compute_dtype)
+        if kind in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d) and layer.affine and layer.track_running_stats:
+            tensors = [self._weight(layer, name) for name in ("weight", "bias", "running_mean", "running_var")]
+            if not layer.training and None not in tensors:
+                return self.add(frozen_batch_norm, x, *tensors, layer.eps)
+            if layer.momentum is not None and None not in tensors:
+                return self.add(
+                    training_batch_norm,
+                    x,
+                    *tensors,
+                    self._weight(layer, "num_batches_tracked"),
+                    layer.momentum,
+                    layer.eps,
+                )
+        if kind in (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d) and layer.output_size in (1, (1,), (1, 1)):
+            return self.add(pool.global_average_pool, x)
+        if kind is nn.Flatten and (layer.start_dim, layer.end_dim) == (1, -1):
+            return self.add(shape.flatten, x)
+        if getattr(layer, "max_norm", None) is not None or (kind is nn.Dropout and layer.inplace):
+            raise Untraceable
+        weights = [self._weight(layer, name) for name in (*layer._parameters, *layer._buffers)]
+        return self.add(_call_stock_layer, layer, x, *weights)
+
+    def _norm(self, layer: Any, x: Any) -> Node:
+        if not isinstance(layer, nn.LayerNorm | nn.RMSNorm) or layer.eps is None:
+            raise Untraceable
+        weight, settings = self._weight(layer, "weight"), {"axis": -len(layer.normalized_shape), "epsilon": layer.eps}
+        if isinstance(layer, nn.RMSNorm):
+            return self.add(normalization.rms_normalization, x, weight, **settings)
+        results = self.add(normalization.layer_normalization, x, weight, self._weight(layer, "bias"), **settings)
+        return self.add(operator.getitem, results, 0)
+
+    def _stored(self, layer: Any) -> tuple[Any, ...]:
+        return tuple(self._weight(layer, name) for name in layer.stored_names())
+
+    def _projection(self, layer: Any) -> Projection:
+        if type(layer) is QuantizedLinear:
+            return Projection(self._stored(layer), layer.product)
+        return Projection((self._weight(layer, "weight"), self._weight(layer, "bias")))
+
+    def _project(self, x: Any, layer: Projection, *, may_join: bool = True) -> Node:
+        """Layers that read one input become one node, in the place of the first."""
+        node, position = self._products.get(x, (None, 0)) if may_join else (None, 0)
+        if node is None or len(node.arguments) > _MOST_JOINED or len(self.nodes) - position > _FARTHEST_JOINED:
+            if layer.adapter and layer.adapter.dropout:  # random numbers are drawn in the order of the calls
+                self._products.clear()
+            node, position = self.add(project, x), len(self.nodes)
+            self._products |= {x: (node, position)} if may_join else {}
+        node.arguments = (*node.arguments, layer)
+        result = Node(operator.getitem, (node, len(node.arguments) - 2))
+        self.nodes.insert(self.nodes.index(node, position - 1) + 1, result)
+        return result
+
+    def _lora(self, layer: Any, x: Any) -> Node:
+        """peft's layer with at most one plain adapter at work."""
+        base, names = self._unhooked(layer.base_layer, nn.Linear, QuantizedLinear), []
+        if layer.disable_adapters and layer.merged:
+            raise Untraceable
+        if not (layer.disable_adapters or layer.merged):
+            names = [name for name in layer.active_adapters if name in self._child(layer, "lora_A")]
+        if not names:
+            return self._project(x, self._projection(base))
+        name, *others = names
+        if others or name in layer.lora_variant or not getattr(layer, "cast_input_dtype_enabled", True):
+            raise Untraceable
+        down, up = (self._unhooked(self._child(layer, table)[name], nn.Linear) for table in ("lora_A", "lora_B"))
+        dropout = self._unhooked(self._child(layer, "lora_dropout")[name], nn.Dropout, nn.Identity)
+        p, scale = getattr(dropout, "p", 0.0) * dropout.training, layer.scaling[name]
+        has_bias = self._weight(down, "bias") or self._weight(up, "bias")
+        if has_bias or p >= 1 or getattr(dropout, "inplace", False) or not isinstance(scale, int | float):
+            raise Untraceable
+        adapter = Adapter(self._weight(down, "weight"), self._weight(up, "weight"), scale, p)
+        if p and self._products.keys() - {x}:
+            self._products = {x: self._products[x]} if x in self._products else {}
+        return self._project(x, self._projection(base)._replace(adapter=adapter))
+
+    def _unhooked(self, layer: nn.Module, *kinds: type[nn.Module]) -> Any:
+        self.guard.watch(layer)
+        if type(layer) not in kinds or is_hooked(layer) or not has_own_forward(type(layer)):
+            raise Untraceable
+        return layer
+
+
+def _is_lora(kind: type) -> bool:
+    return (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear")
+
+
+def _is_ours(function: Any) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith("onnx_mps.")
+
+
+def _is_new_tensor(node: Node) -> bool:
+    """Whether no other value shares the memory of a node's result."""
+    if node.function is operator.getitem:
+        return node.inputs[0].function in (project, normalization.layer_normalization)
+    known = operators_by_function().get(node.function)  # type: ignore[arg-type]
+    makers = convolve, frozen_batch_norm, training_batch_norm, F.dropout, F.hardtanh
+    return node.function in makers or bool(known and known.expression and not may_pass_on(node.function))
