@@ -172,7 +172,7 @@ class _PartBuilder:
 
     def _walk(self, x: Stored) -> tuple[Size, ...]:
         strides = (0 if size == 1 else self.symbols.resolve(stride) for size, stride in zip(x.shape, x.strides))
-        return (*[0] * (len(self.piece.shape) - len(x.shape)), *strides)
+        return (*[0] * len(self.piece.shape), *strides)[len(x.shape) :]
 
     def _access(self, x: Stored) -> Access:
         if (walk := self._walk(x)) not in self.walks:

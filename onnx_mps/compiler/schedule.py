@@ -199,10 +199,10 @@ class Schedule:
         self._store_shared(output.value, set(), but=launch)
         if isinstance(launch, Launch):
             for known in reversed(launch.pieces):
-                if known.is_related(piece := self._piece(output, known)) and launch.takes(piece):
-                    if len(piece.shape) == len(known.shape) and all(map(self.symbols.same, piece.shape, known.shape)):
-                        known.absorb(piece)
-                        return self._note(launch, known)
+                piece = self._piece(output, known)
+                if self.symbols.same_shape(piece.shape, known.shape) and known.is_related(piece) and launch.takes(piece):
+                    known.absorb(piece)
+                    return self._note(launch, known)
         self._store_shared(output.value, set(), but=None)
         piece = self._piece(output, None)
         launch = self.steps[-1] if self.steps else None
@@ -220,7 +220,7 @@ class Schedule:
         """The work for an output. Beside another piece, it shares that one's formulas."""
         formulas, loads = self.contents(output.value, beside.formulas if beside else ())
         spans = [each.variables["x"].shape for each in formulas if each.reduces]
-        shape = spans[0] if spans and not output.sums else output.value.shape
+        shape = (*output.value.shape[:-1], spans[0][-1]) if spans and output.value.shape[-1] == 1 else output.value.shape
         tables = {x: self.store(x) for each in formulas for x in each.tables}
         return Piece(shape, [output], set(formulas), loads | tables)
 

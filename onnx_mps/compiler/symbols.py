@@ -11,6 +11,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable
+from itertools import zip_longest
 from typing import Any
 
 # A product of symbols, by their numbers in order.
@@ -174,6 +175,10 @@ class Symbols:
     def same(self, a: Size, b: Size) -> bool:
         """Whether two sizes are known to be equal in every call."""
         return a == b or self.resolve(a) == self.resolve(b)
+
+    def same_shape(self, a: Shape, b: Shape) -> bool:
+        """Whether two shapes are known to be equal, apart from leading axes of size 1."""
+        return all(self.same(x, y) for x, y in zip_longest(reversed(a), reversed(b), fillvalue=1))
 
     def agree(self, a: Size, b: Size) -> bool:
         """Whether two sizes are equal, which becomes a condition if only their examples show it."""

@@ -177,11 +177,11 @@ class Views(Schedule):
             return value
         if not isinstance(value, Formula):
             self.store(value)
-        elif value.example_size < math.prod(map(example, shape)) or len(value.shape) < len(shape):
+        elif value.example_size < math.prod(map(example, shape)):
             formulas, _ = self.contents(value)
             spans = [each.variables["x"].shape for each in formulas if each.reduces]
             if spans:
-                is_cheap = len(spans[0]) == len(shape) and all(map(self.symbols.same, spans[0], shape))
+                is_cheap = self.symbols.same_shape(spans[0], shape)
             else:
                 is_cheap = not any(each.is_heavy or names_in(each.expression) & _COSTLY for each in formulas)
             if not is_cheap:
