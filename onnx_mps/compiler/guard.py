@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from operator import attrgetter, itemgetter
+from collections.abc import Callable
+from operator import attrgetter, call, itemgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -36,13 +37,14 @@ class Guard:
         self._attributes: list[dict[str, Any]] = []
         self._copies: list[dict[str, Any]] = []
         self._seen = {id(block)}
-        self._forwards = {type(block): type(block).forward}
+        self._forwards = {type(block): _code_of(type(block))}
         self._ordered: list[dict[str, Any]] = []
         self._orders: list[list[str]] = []
         self._tables: list[dict[str, Any]] = []
         self._names: list[str] = []
         self._empty: list[tuple[dict[str, Any], str]] = []
         self._weights: dict[tuple[int, str], Weight] = {}
+        self._conditions: list[Callable[[], bool]] = []
         self._kinds: list[Any] = []
 
     def watch(self, module: nn.Module) -> None:
@@ -53,13 +55,17 @@ class Guard:
             self._classes.append(type(module))
             self._attributes.append(vars(module))
             self._copies.append(_copied(vars(module)))
-            self._forwards[type(module)] = type(module).forward
+            self._forwards[type(module)] = _code_of(type(module))
 
     def watch_order(self, module: nn.Module) -> None:
         """Note the order of a module's children too."""
         self.watch(module)
         self._ordered.append(module._modules)
         self._orders.append(list(module._modules))
+
+    def require(self, condition: Callable[[], bool]) -> None:
+        """Note something else that must stay true."""
+        self._conditions.append(condition)
 
     def weight(self, table: dict[str, Any], name: str) -> Weight | None:
         """Note an entry of a module's parameters or buffers. None if it is empty, as a missing bias is."""
@@ -87,9 +93,11 @@ class Guard:
             return None
         if list(map(type, self._modules)) != self._classes or list(map(list, self._ordered)) != self._orders:
             return None
-        if any(kind.forward is not forward for kind, forward in self._forwards.items()):
+        if any(_code_of(kind) != forward for kind, forward in self._forwards.items()):
             return None
         if any([table.get(name) is not None for table, name in self._empty]):
+            return None
+        if not all(map(call, self._conditions)):
             return None
         weights: list[Any] = list(map(dict.get, self._tables, self._names))
         return weights if list(map(type, weights)) == self._kinds[0] and _kinds_of(weights) == self._kinds else None
@@ -98,6 +106,11 @@ class Guard:
         """Whether no module has been replaced. If one has, this guard would keep it in memory."""
         is_same = list(map(_CHILDREN, self._attributes)) == list(map(_CHILDREN, self._copies))
         return is_same and self._own["_modules"] == block._modules
+
+
+def _code_of(kind: type[nn.Module]) -> tuple[Any, ...]:
+    """The methods that users patch."""
+    return kind.forward, getattr(kind, "_conv_forward", None)
 
 
 def _kinds_of(weights: list[Tensor]) -> list[list[Any]]:

@@ -154,7 +154,7 @@ class _PartBuilder:
         return part, Geometry(shape, strides, self.integers)
 
     def _merged(self, keeps_last: bool) -> tuple[list[Size], list[list[Size]]]:
-        """The shape and each walk's strides, without axes of size 1, and with neighbours joined where all walks allow."""
+        """The shape and each walk's strides. Axes of size 1 go, and neighbours are joined where all walks allow."""
         axes: list[tuple[Size, tuple[Size, ...]]] = []
         last = len(self.piece.shape) - 1
         for axis, (size, strides) in enumerate(zip(map(self.symbols.resolve, self.piece.shape), zip(*self.walks))):

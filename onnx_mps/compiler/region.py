@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -69,8 +70,6 @@ class Region:
         nodes = self.nodes[start : start + max(count, 1)]
         run = None
         if count and translation.work >= (_LEAST_WORK_WITH_GRADIENTS if translation.leaves else _LEAST_WORK):
-            try:
+            with suppress(Unsupported):  # a shader has failed its probe, or is beyond Metal's limits
                 run = Compiled(translation, nodes).run
-            except Unsupported:  # a shader has failed its probe, or is beyond Metal's limits
-                pass
         return Segment(conditions_of(translation.symbols), run or plain_function(nodes), start + len(nodes))

@@ -153,7 +153,7 @@ class Schedule:
         return self.symbols.compute(padded_rows, rows)
 
     def column_sums(self, value: Value) -> Value:
-        """The sums over all axes but the last, in float32. Two stages without atomics give the same sum in every run."""
+        """The sums over all axes but the last, in float32. Two stages without atomics give every run the same."""
         _, blocks = blocks_of(math.prod(value.shape[:-1]), self.symbols.divide_up)
         width = value.shape[-1]
         partial = self.new((blocks, width), torch.float32)
@@ -200,7 +200,11 @@ class Schedule:
         if isinstance(launch, Launch):
             for known in reversed(launch.pieces):
                 piece = self._piece(output, known)
-                if self.symbols.same_shape(piece.shape, known.shape) and known.is_related(piece) and launch.takes(piece):
+                if (
+                    self.symbols.same_shape(piece.shape, known.shape)
+                    and known.is_related(piece)
+                    and launch.takes(piece)
+                ):
                     known.absorb(piece)
                     return self._note(launch, known)
         self._store_shared(output.value, set(), but=None)
@@ -220,7 +224,9 @@ class Schedule:
         """The work for an output. Beside another piece, it shares that one's formulas."""
         formulas, loads = self.contents(output.value, beside.formulas if beside else ())
         spans = [each.variables["x"].shape for each in formulas if each.reduces]
-        shape = (*output.value.shape[:-1], spans[0][-1]) if spans and output.value.shape[-1] == 1 else output.value.shape
+        shape = (
+            (*output.value.shape[:-1], spans[0][-1]) if spans and output.value.shape[-1] == 1 else output.value.shape
+        )
         tables = {x: self.store(x) for each in formulas for x in each.tables}
         return Piece(shape, [output], set(formulas), loads | tables)
 
@@ -229,10 +235,10 @@ class Schedule:
         if not isinstance(value, Formula) or value in self.stored or value in seen:
             return
         seen.add(value)
-        if value in self._computed and self._computed[value][0] is not but:
-            if not self.is_light(value) and self._computed[value][0].has_room(1):
-                self.store(value)
-                return
+        launch, _ = self._computed.get(value, (None, None))
+        if launch and launch is not but and launch.has_room(1) and not self.is_light(value):
+            self.store(value)
+            return
         for operand in value.operands:
             self._store_shared(operand, seen, but)
 
@@ -243,7 +249,7 @@ class Schedule:
         return len(large) <= 1 and not any(each.is_heavy for each in formulas)
 
     def contents(self, value: Value, inlined: Container[Value] = ()) -> tuple[list[Formula], dict[Value, Stored]]:
-        """The formulas that computing a value takes now, and what they load. `inlined` count even if they are stored."""
+        """The formulas that computing a value takes now, and what they load. `inlined` count even if stored."""
         formulas: dict[Formula, None] = {}
         loads: dict[Value, Stored] = {}
         waiting = [value]

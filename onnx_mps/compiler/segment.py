@@ -185,7 +185,7 @@ class _Call:
 
 
 def _own_view(x: Any) -> Any:
-    """The call has counted its batch in the running statistics already, so a repeat gets copies of what has no gradient."""
+    """A repeat gets copies of vectors without gradients, since the call has updated running statistics already."""
     if not isinstance(x, Tensor):
         return x
     return x.view_as(x) if x.requires_grad or x.dim() > 1 else x.clone()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -57,9 +58,7 @@ class Compilations:
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except _ORDINARY as error:
-            failure = f"{type(error).__name__}: {error}"
-            if _DEBUG:
-                raise
+            failure = "".join(traceback.format_exception(error, limit=-6))
         # The plain path tells which node cannot take these inputs. If it has no complaint, the fault is the compiler's.
         result = plain(block, *inputs)
         traces[0] = traces[0]._replace(region=None)
@@ -96,11 +95,6 @@ class Compilations:
                 inner._onnx_compiled.forget()
         traces.insert(0, _Trace(guard, region))
         return guard.finish()
-
-
-import os
-
-_DEBUG = os.environ.get("DEBUG_COMPILER")
 
 
 def run(block: Any, graph: fx.Graph | None, plain: Callable[..., Any], on_device: Any, *inputs: Any) -> Any:

@@ -153,7 +153,7 @@ def _make_forward(names: Sequence[str]) -> Callable[..., Any]:
         f"def forward(self, {''.join(f'{name}=None, ' for name in parameters)}*extra_inputs, **named_inputs):\n"
         f"    return self._onnx_run([{', '.join(parameters)}], extra_inputs, named_inputs)\n"
     )
-    return define(source, "forward", {})
+    return define(source, "forward", {"__name__": __name__})
 
 
 def _call_with_input_named_self(module: OnnxModule, /, *inputs: Any, **named: Any) -> Any:

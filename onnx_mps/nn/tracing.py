@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,11 +28,13 @@ from onnx_mps.mps.workarounds.matmul import linear
 from onnx_mps.nn.code import may_pass_on
 from onnx_mps.nn.layers.dispatch import STOCK_LAYERS, call_layer, has_own_forward, has_plain_geometry, is_hooked
 from onnx_mps.nn.layers.quantized import QuantizedConv, QuantizedEmbedding, QuantizedLinear
+from onnx_mps.nn.layers.restored import awaits_statistics, is_identity
 from onnx_mps.ops import runtime
 from onnx_mps.ops.helpers.quantized_products import quantized_product
 from onnx_mps.ops.internal.quantized import quantized_rows
 from onnx_mps.ops.standard import activations, normalization, pool, shape, unary
 
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 # They read only the device and dtypes of a block's anchors, which the guard watches.
 _OF_ANCHORS = (getattr, runtime.current_types, runtime.wide_type, runtime.wide_types)
 # A shader takes the packed weights of so many layers, and a layer's product moves ahead by at most so many nodes.
@@ -58,7 +61,7 @@ class Untraceable(Exception):
 
 
 def trace(block: Any, graph: fx.Graph | None, inputs: int, guard: Guard) -> tuple[list[Node], list[nn.Module]]:
-    """The nodes of a block's graph or of a chain's children, and the blocks inside. The guard gets what they depend on."""
+    """The nodes of a block's graph or a chain's children, and the blocks inside. The guard notes what was read."""
     tracer = _Tracer(guard, inputs)
     given = list(tracer.nodes)
     result = tracer.children(block, given) if graph is None else tracer.graph(block, graph, given)
@@ -167,8 +170,8 @@ class _Tracer:
             return getattr(block._onnx_host, path.partition(".")[2])
         parents, _, name = path.rpartition(".")
         owner = self._child(block, parents)
-        if name == "training":
-            return owner.training
+        if type(setting := vars(owner).get(name)) in (bool, int, float):
+            return setting
         if (weight := self._weight(owner, name)) is None:
             raise Untraceable
         if name in program.ANCHORS.values():
@@ -282,19 +285,8 @@ class _Tracer:
             return self.add(embed, x, self._weight(layer, "weight"), layer.padding_idx)
         if kind is QuantizedEmbedding and layer.max_norm is None and layer.product.format.scheme == "nbits":
             return self.add(quantized_rows, layer.product.format, x, *self._stored(layer)[:3], layer.compute_dtype)
-        if kind in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d) and layer.affine and layer.track_running_stats:
-            tensors = [self._weight(layer, name) for name in ("weight", "bias", "running_mean", "running_var")]
-            if not layer.training and None not in tensors:
-                return self.add(frozen_batch_norm, x, *tensors, layer.eps)
-            if layer.momentum is not None and None not in tensors:
-                return self.add(
-                    training_batch_norm,
-                    x,
-                    *tensors,
-                    self._weight(layer, "num_batches_tracked"),
-                    layer.momentum,
-                    layer.eps,
-                )
+        if isinstance(layer, _BATCH_NORMS) and (result := self._batch_norm(layer, x)):
+            return result
         if kind in (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d) and layer.output_size in (1, (1,), (1, 1)):
             return self.add(pool.global_average_pool, x)
         if kind is nn.Flatten and (layer.start_dim, layer.end_dim) == (1, -1):
@@ -304,7 +296,25 @@ class _Tracer:
         weights = [self._weight(layer, name) for name in (*layer._parameters, *layer._buffers)]
         return self.add(_call_stock_layer, layer, x, *weights)
 
-    def _norm(self, layer: Any, x: Any) -> Node:
+    def _batch_norm(self, layer: Any, x: Any) -> Any:
+        """None if the layer has unusual settings."""
+        if not (layer.training or torch.is_grad_enabled()) and is_identity(layer):
+            self.guard.require(partial(is_identity, layer))
+            return x
+        tensors = [self._weight(layer, name) for name in ("weight", "bias", "running_mean", "running_var")]
+        if None in tensors or not layer.track_running_stats:
+            return None
+        # A restored layer that takes its statistics changes itself. With frozen weights it goes on as in eval mode.
+        if layer.training and awaits_statistics(layer) and layer._parameters.get("weight").requires_grad:
+            raise Untraceable
+        if not layer.training or awaits_statistics(layer):
+            return self.add(frozen_batch_norm, x, *tensors, layer.eps)
+        count = self._weight(layer, "num_batches_tracked")
+        return layer.momentum and self.add(training_batch_norm, x, *tensors, count, layer.momentum, layer.eps)
+
+    def _norm(self, layer: Any, x: Any) -> Any:
+        if isinstance(layer, _BATCH_NORMS) and (result := self._batch_norm(layer, x)):
+            return result
         if not isinstance(layer, nn.LayerNorm | nn.RMSNorm) or layer.eps is None:
             raise Untraceable
         weight, settings = self._weight(layer, "weight"), {"axis": -len(layer.normalized_shape), "epsilon": layer.eps}

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from onnx_mps.compiler.rules.normalization import rms_norm
 from onnx_mps.compiler.rules.shapes import cut, merge_heads, split_heads
-from onnx_mps.compiler.symbols import Unsupported
+from onnx_mps.compiler.symbols import Unsupported, example
 from onnx_mps.compiler.tape import Backward
 from onnx_mps.compiler.translation import Translation, rule
 from onnx_mps.compiler.values import Opaque, Stored, Value, positions, zeros
@@ -78,6 +78,8 @@ def _check_shapes(t: Translation, q: Value, k: Value, v: Value, mask: Value | No
             t.symbols.require(size, full)
     if not all(t.symbols.holds(padded, "<", LONG_SUM - 512) for padded in (q.shape[2], k.shape[2])):
         raise Unsupported
+    for each in (q, v):
+        t.fixed(each.shape[3])
     if t.fixed(q.shape[1]) % t.fixed(k.shape[1]) or not (t.autocast or q.dtype == k.dtype == v.dtype):
         raise Unsupported
 
@@ -137,7 +139,7 @@ def _pullback(
     t: Translation, operands: Any, wide_mask: Any, scale: float, is_causal: bool, backward: Backward, upstream: Value
 ) -> None:
     q, k, v, mask = operands
-    width = max(backward.symbols.resolve(each.shape[3]) for each in (q, v))
+    width = max(example(each.shape[3]) for each in (q, v))
 
     def stacked(first: Value, second: Value) -> Stored:
         """Both in one tensor of float32, filled up with zeros to one of few lengths."""

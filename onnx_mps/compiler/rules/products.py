@@ -66,7 +66,7 @@ def project(x: Tensor, *layers: Projection) -> list[Tensor]:
 def multiply(
     t: Translation, pairs: Sequence[tuple[Value, Value]], bias: Value | None = None, first: Stored | None = None
 ) -> Value:
-    """The sum of `x @ weight.T` over the pairs, and the bias. `first` is the first product with the bias, if it exists."""
+    """The sum of `x @ weight.T` over the pairs, and the bias. `first` is the first of them with the bias, if made."""
     forward, operands = t.forward, [each for pair in pairs for each in pair]
     learns = t.needs_gradient(*operands, bias)
     leading, features, dtype = pairs[0][0].shape[:-1], pairs[0][1].shape[0], pairs[0][1].dtype

@@ -29,8 +29,8 @@ from onnx_mps.ir import Graph, Value
 from onnx_mps.ir.model import Model
 from onnx_mps.ir.writer import write
 from onnx_mps.lowering.tree import is_under
-from onnx_mps.torch_internals import version_of
 from onnx_mps.nn.code import fetch
+from onnx_mps.torch_internals import version_of
 
 
 def build_loaded(request: Request, loaded_at: LoadedFrom, build: Build) -> Piece:

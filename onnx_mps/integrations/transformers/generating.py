@@ -8,8 +8,10 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, modeling_outputs
+from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 
 from onnx_mps.errors import InputError
@@ -19,6 +21,7 @@ from onnx_mps.integrations.transformers.one_pass import Runner
 from onnx_mps.integrations.transformers.original import UnknownModel
 from onnx_mps.integrations.transformers.padding import PackedSamples, spread
 from onnx_mps.integrations.transformers.split_decoders import SWITCH
+from onnx_mps.nn.chunked_loss import IGNORED, loss_and_logits, takes_chunks
 from onnx_mps.nn.layers.dispatch import call_layer
 
 _LABELS = ("labels", "shift_labels", "num_items_in_batch")
@@ -31,8 +34,19 @@ def head_and_loss(model: Any, head: nn.Module, states: Tensor, labels: Mapping[s
 
     labels: `labels` or `shift_labels`, and perhaps `num_items_in_batch`.
     """
-    logits = call_layer(head, states)
-    return {"logits": logits, "loss": _causal_loss(model, logits, labels)}
+    if model.loss_function is not ForCausalLMLoss or not takes_chunks(head, states):
+        logits = call_layer(head, states)
+        return {"logits": logits, "loss": _causal_loss(model, logits, labels)}
+    shifted = labels.get("shift_labels")
+    shifted = (F.pad(labels["labels"][..., 1:], (0, 1), value=IGNORED) if shifted is None else shifted).to(
+        states.device
+    )
+    if shifted.numel() != states.shape[:-1].numel():
+        raise InputError(f"Got labels of shape {list(shifted.shape)} for tokens of shape {list(states.shape[:-1])}.")
+    total, logits = loss_and_logits(head, states, shifted)
+    count = labels.get("num_items_in_batch")
+    count = (shifted != IGNORED).sum() if count is None else count.to(total.device) if torch.is_tensor(count) else count
+    return {"logits": logits, "loss": total / count}
 
 
 def _causal_loss(model: Any, logits: Tensor, labels: Mapping[str, Any]) -> Tensor:

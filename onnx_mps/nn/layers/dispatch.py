@@ -25,6 +25,8 @@ from onnx_mps.nn.layers.quantized import QUANTIZED_CLASSES
 from onnx_mps.nn.layers.restored import RESTORED_CLASSES, awaits_statistics, run_restored
 from onnx_mps.ops.standard import activations, pool
 
+_LIBRARIES = ("torch.nn.modules.", "onnx_mps.", "peft.tuners.lora.layer")
+
 
 def call_layer(layer: Any, *inputs: Any) -> Any:
     """Call whatever stands in the place of a layer or a block now."""
@@ -64,11 +66,12 @@ def is_hooked(module: nn.Module) -> bool:
 
 
 def has_own_forward(kind: type[nn.Module]) -> bool:
-    """Whether a class still has the `forward` that its library gave it, and not a patch from elsewhere."""
-    if torch.compiler.is_compiling():
-        return _FORWARDS.get(kind, kind.forward) is kind.forward
-    home = getattr(kind.forward, "__globals__", {}).get("__name__", "")
-    return home.startswith(("torch.nn.modules.", "onnx_mps.", "peft.tuners.lora.layer"))
+    """Whether a class still computes as its library wrote it, and not through a patch from elsewhere."""
+    for method in (kind.forward, getattr(kind, "_conv_forward", kind.forward)):
+        # A patch may copy the name and the `__module__` of what it wraps, but not its globals.
+        if not getattr(method, "__globals__", {}).get("__name__", "").startswith(_LIBRARIES):
+            return False
+    return True
 
 
 def are_all_modules_watched() -> bool:
@@ -196,4 +199,3 @@ _DIRECT |= {
 }  # fmt: skip
 #: The classes whose calls we know.
 STOCK_LAYERS = frozenset(_DIRECT)
-_FORWARDS = {kind: kind.forward for kind in STOCK_LAYERS}

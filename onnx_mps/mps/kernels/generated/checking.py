@@ -132,7 +132,7 @@ class _Probe:
     def _twin(
         self, part: Part, geometry: Geometry, sources: dict[int, Tensor], nudge: float | None
     ) -> Iterator[Tensor]:
-        """The part's results in torch, with each term off by the share `nudge`. None stands for up or down at random."""
+        """The part's results in torch, with each term off by the share `nudge`. None means up or down at random."""
         values: list[Tensor] = []
         for index, term in enumerate(part.terms):
             operands = {name: values[operand] for name, operand in term.operands}

@@ -1,0 +1,45 @@
+"""Cross-entropy and its gradient in one launch, without a copy of the logits in float32."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
+from onnx_mps.mps.kernels.library import Library
+from onnx_mps.mps.kernels.tensors import normals, widened, with_non_finite
+
+_LANES = 256
+
+
+def _twin(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss of each row of a matrix, and its gradient. A row whose label is negative gives zeros."""
+    logarithms, ignored, chosen = widened(logits).log_softmax(1), labels[:, None] < 0, labels.clamp_min(0)[:, None]
+    gradients = logarithms.exp().scatter_add(1, chosen, logarithms.new_full(chosen.shape, -1))
+    return -logarithms.gather(1, chosen).masked_fill(ignored, 0)[:, 0], gradients.masked_fill(ignored, 0).to(
+        logits.dtype
+    )
+
+
+def _launch(library: Library, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    rows, classes = logits.shape
+    losses, gradients = logits.new_empty(rows, dtype=torch.float32), torch.empty_like(logits)
+    library.cross_entropy(losses, gradients, logits, labels, classes, threads=rows * _LANES, group_size=_LANES)
+    return losses, gradients
+
+
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+    for classes in (5, 2500):
+        yield *normals(dtype, generator, (4, classes)), torch.tensor([1, -100, classes - 1, 0])
+
+
+cross_entropy = MetalKernel(
+    "cross_entropy",
+    source=Path(__file__).with_suffix(".metal"),
+    launcher=_launch,
+    twin=_twin,
+    probe=with_non_finite(_probe),
+)

@@ -1,0 +1,186 @@
+"""A language model's head and its loss together, a chunk of tokens at a time.
+
+The logits of all tokens are the largest tensor of a training step, and the loss would hold them several times over.
+Here they exist only for one chunk. The whole of them is computed only if somebody reads it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from onnx_mps import torch_internals
+from onnx_mps.errors import OnnxMpsError
+from onnx_mps.mps.kernels.cross_entropy import cross_entropy
+from onnx_mps.mps.kernels.watching import is_watched
+from onnx_mps.mps.workarounds.matmul import linear, matmul
+from onnx_mps.mps.workarounds.threads import using_device
+from onnx_mps.nn.layers import dispatch
+from onnx_mps.nn.layers.quantized import QuantizedLinear
+from onnx_mps.ops.helpers.quantized_products import float_weight
+
+IGNORED = -100
+# A chunk's logits take about this much. Its rows come in steps, so that MPSGraph meets few shapes.
+_CHUNK_BYTES, _ROW_STEP, _FEWEST_ROWS = 32 << 20, 64, 128
+
+# Gives the head's matrix in a dtype.
+Matrix = Callable[[torch.dtype], Tensor]
+
+
+def takes_chunks(head: Any, states: Tensor) -> bool:
+    """Whether `loss_and_logits` can stand in for this head, and saves memory."""
+    if type(head) not in (nn.Linear, QuantizedLinear) or dispatch.is_watched(head) or is_watched((states,)):
+        return False
+    if type(head) is QuantizedLinear:
+        is_plain = not (head.product.dynamic or head.product.input_scale) and head.bias_quantized is None
+    else:
+        is_plain = type(head.weight) is nn.Parameter
+    tokens, width = states.shape[:-1].numel(), states.shape[-1]
+    # Without gradients the logits are usually wanted. A head that learns is copied, which must be the smaller.
+    is_smaller = tokens > (width if head.weight.requires_grad else 0)
+    return is_plain and is_smaller and torch.is_grad_enabled() and width == head.weight.shape[1]
+
+
+def loss_and_logits(head: Any, states: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The summed cross-entropy of `head(states)` over the labels that are not `IGNORED`, and those logits."""
+    kind = states.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else states.dtype
+    with using_device(states.is_mps), torch.autocast(kind, enabled=False):
+        states, bias = states.to(dtype), None if head.bias is None else head.bias.to(dtype, copy=True)
+        if isinstance(head, QuantizedLinear):
+            stored = head.weight_quantized, head.weight_scale, head.weight_zero_point, head.weight_groups
+            weight, matrix = None, _unchanged(partial(_unpacked, head.product.format), *stored)
+        elif head.weight.requires_grad:
+            # The logits may be read after the optimizer's step.
+            weight = head.weight.to(dtype, copy=True)
+            matrix = weight.detach().to
+        else:
+            weight, matrix = None, _unchanged(Tensor.to, head.weight.detach())
+        loss = _Loss.apply(states, weight, bias, matrix, labels)
+        return loss, _Logits.apply(states, weight, bias, matrix, head.weight.shape[0])
+
+
+def _unpacked(format: Any, codes: Tensor, scale: Tensor, zero_point: Any, groups: Any, dtype: torch.dtype) -> Tensor:
+    return float_weight(format, scale.new_empty(0, dtype=dtype), codes, scale, zero_point, groups)
+
+
+def _unchanged(function: Callable[..., Tensor], *tensors: Tensor | None) -> Matrix:
+    """`function` with its first arguments bound, for as long as nobody edits those."""
+
+    def versions() -> list[object]:
+        return [torch_internals.version_of(x) for x in tensors if x is not None and not x.is_inference()]
+
+    def matrix(dtype: torch.dtype) -> Tensor:
+        if versions() != before:
+            raise OnnxMpsError("The head's weights were changed after the call. Read `logits` before changing them.")
+        return function(*tensors, dtype)
+
+    before = versions()
+    return matrix
+
+
+class _Loss(torch.autograd.Function):
+    """It computes the gradients along with the loss, while it has a chunk's logits. Backward only scales them."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, weight: Any, bias: Any, matrix: Matrix, labels: Tensor) -> Tensor:
+        ctx.matrix, full = matrix, matrix(states.dtype)
+        rows, flat = states.flatten(0, -2), labels.flatten().long()
+        # It reports a label that is out of range, as torch's loss does and a shader cannot.
+        full[:, 0].gather(0, flat.masked_fill(flat == IGNORED, 0))
+        padding = -len(rows) % _ROW_STEP
+        rows, flat = F.pad(rows, (0, 0, 0, padding)), F.pad(flat, (0, padding), value=IGNORED)
+        height = max(_CHUNK_BYTES // (len(full) * full.itemsize) // _ROW_STEP * _ROW_STEP, _FEWEST_ROWS)
+        wanted, wide = ctx.needs_input_grad, torch.promote_types(full.dtype, torch.float32)
+        losses, of_rows = [], []
+        of_weight = torch.zeros_like(full, dtype=wide) if wanted[1] else None
+        of_bias = torch.zeros_like(bias, dtype=wide) if wanted[2] else None
+        for chunk, chosen in zip(rows.split(height), flat.split(height)):
+            loss, gradient = cross_entropy(linear(chunk, full, bias), chosen)
+            losses.append(loss)
+            of_rows += [matmul(gradient, full)] if wanted[0] else []
+            if of_weight is not None and wide == full.dtype:
+                of_weight.addmm_(gradient.T, chunk)
+            elif of_weight is not None:
+                of_weight.add_(gradient.T @ chunk)
+            if of_bias is not None:
+                of_bias.add_(gradient.sum(0, dtype=wide))
+            del gradient
+        of_states = torch.cat(of_rows)[: labels.numel()].view(states.shape) if of_rows else None
+        ctx.save_for_backward(of_states, of_weight, of_bias, states, weight, bias, labels)
+        return torch.cat(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        *gradients, states, weight, bias, labels = ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return *(x if x is None else x * upstream for x in gradients), None, None
+        # A second derivative needs torch's own operators.
+        logits = linear(states, ctx.matrix(states.dtype) if weight is None else weight, bias)
+        loss = F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten(), ignore_index=IGNORED, reduction="sum")
+        inputs = [x for x, is_wanted in zip((states, weight, bias), ctx.needs_input_grad) if is_wanted]
+        found = iter(torch.autograd.grad(loss, inputs, upstream, create_graph=True))
+        return tuple(next(found) if is_wanted else None for is_wanted in ctx.needs_input_grad)
+
+
+class _Logits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, weight: Any, bias: Any, matrix: Matrix, classes: int) -> Tensor:
+        ctx.matrix = matrix
+        ctx.save_for_backward(states, weight)
+        rows, offsets = states.detach(), bias if bias is None else bias.detach()
+        shape = (*states.shape[:-1], classes)
+        return LazyTensor(lambda: linear(rows, matrix(rows.dtype), offsets), shape, states.dtype, states.device)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (states, weight), wanted, rows = ctx.saved_tensors, ctx.needs_input_grad, upstream.flatten(0, -2)
+        of_states = matmul(upstream, ctx.matrix(states.dtype) if weight is None else weight) if wanted[0] else None
+        of_weight = matmul(rows.T, states.flatten(0, -2)) if wanted[1] else None
+        return of_states, of_weight, rows.sum(0) if wanted[2] else None, None, None
+
+
+class LazyTensor(Tensor):
+    """A tensor that is computed when an operator first reads it. A cast does not, since accelerate casts all outputs."""
+
+    __torch_function__ = torch_internals.plain_torch_function
+
+    def __new__(cls, compute: Callable[[], Tensor], shape: Any, dtype: torch.dtype, device: torch.device) -> LazyTensor:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+    def __init__(self, compute: Callable[[], Tensor], *description: Any) -> None:
+        self._compute, self._value = compute, list[Tensor]()
+
+    def value(self) -> Tensor:
+        """The ordinary tensor that it stands for."""
+        if not self._value:
+            with torch.no_grad(), torch.autocast(self.device.type, enabled=False), using_device(self.is_mps):
+                self._value.append(self._compute())
+        return self._value[0]
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:  # type: ignore[override]
+        first, keywords = arguments[0], keywords or {}
+        is_cast = function is torch.ops.aten._to_copy.default and keywords.get("device", first.device) == first.device
+        if is_cast and not first._value:
+            dtype, compute = keywords.get("dtype") or first.dtype, first._compute
+            return LazyTensor(lambda: compute().to(dtype), first.shape, dtype, first.device)
+        arguments, keywords = torch_internals.pytree.tree_map_only(LazyTensor, LazyTensor.value, (arguments, keywords))
+        return function(*arguments, **keywords)
+
+    def tolist(self) -> Any:
+        return self.value().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.value().detach().requires_grad_(self.requires_grad).numpy(force=force)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.value().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(self.value())
