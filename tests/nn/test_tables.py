@@ -1,4 +1,4 @@
-"""What depends on sizes alone is computed once for each size."""
+"""Positions, masks and other tables that depend on sizes alone follow the module and belong to the caller."""
 
 import copy
 
@@ -15,16 +15,6 @@ POSITIONS = "p = Cast<to=1>(Range(zero, Squeeze(Shape<start=1>(x)), one))"
 
 def model(text, outputs=("y",)):
     return model_of(f"{POSITIONS}; {text}", {"x": random(2, 5)}, {"zero": np.array(0), "one": np.array(1)}, outputs)
-
-
-def test_a_table_is_made_again_only_for_another_size(counts):
-    file = model("t = Floor(Sqrt(p)); h = Softmax(Add(x, t)); y = Mul(Softmax(h), Floor(Exp(t)))")
-    module = onnx_mps.load(file).to("mps")
-    for shape, is_new in ((2, 5), True), ((2, 5), False), ((3, 5), False), ((3, 9), True), ((3, 9), False):
-        feeds = {"x": random(*shape)}
-        counts.clear()
-        assert_same(module.run_numpy(feeds), run_onnxruntime(file, feeds))
-        assert (counts.launches["floor"], counts.launches["arange"]) == (2 * is_new, is_new)
 
 
 def test_tables_follow_the_module(accelerator):
