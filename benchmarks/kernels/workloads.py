@@ -116,14 +116,17 @@ def _decoding(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Worklo
     yield Workload("rotary", "Llama-3-8B, 512 queries", (*prompt, torch.arange(512)[None], 64, False, False))
 
 
-def _masks_and_tables(dtype: torch.dtype) -> Iterator[Workload]:
+def _gradients_and_tables(dtype: torch.dtype) -> Iterator[Workload]:
+    yield Workload("cross_entropy", "SmolLM2, 256 tokens", (torch.randn(256, 49152).to(dtype), torch.arange(256)))
     if dtype == torch.float32:
-        causal = torch.full((16, 1, 512, 512), torch.finfo(dtype).min).triu(1)
-        yield Workload("lighten_mask", "a causal mask, 16×512×512", (causal, False))
+        products = torch.randn(2, 4, 9, 512, 512)
+        yield Workload("softmax_gradient", "SmolLM2, 4×512 tokens", (products, None, 0, 512, 512, 0.125, True))
         yield Workload("write_table", "8 sizes", (torch.zeros(1, dtype=torch.int64), list(range(8)), []))
 
 
 def workloads(dtype: torch.dtype) -> list[Workload]:
     generator = torch.Generator().manual_seed(0)
     families = _quantized, _vision, _decoding
-    return [workload for family in families for workload in family(dtype, generator)] + list(_masks_and_tables(dtype))
+    return [workload for family in families for workload in family(dtype, generator)] + list(
+        _gradients_and_tables(dtype)
+    )

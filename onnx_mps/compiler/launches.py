@@ -30,12 +30,25 @@ _MOST_AXES, _LONGEST_LAYOUT = 7, 256
 _BATCH = 4
 
 
+class Sums(NamedTuple):
+    """How an output is summed, in so many blocks of rows.
+
+    kept: the axes that are not summed over. They come first in the order of the rows, and a block gives one number.
+        With None the last axis is kept, and a block gives a row.
+    is_split: several blocks share the first of the other axes.
+    """
+
+    blocks: Size
+    kept: tuple[int, ...] | None = None
+    is_split: bool = False
+
+
 class Output(NamedTuple):
-    """A value, and where it goes. With `sums`, the sums of its columns go there, one row for each block of rows."""
+    """A value, and where it or its sums go."""
 
     value: Value
     place: Stored
-    sums: bool = False
+    sums: Sums | None = None
 
 
 @dataclass(eq=False)
@@ -54,8 +67,15 @@ class Piece:
     def read(self) -> set[Buffer | None]:
         return {x.buffer for x in self.loads.values()} - {None}
 
+    @property
+    def sums(self) -> Sums | None:
+        return next((output.sums for output in self.outputs if output.sums), None)
+
     def is_related(self, other: Piece) -> bool:
         """Whether computing the two together saves work, and is possible."""
+        sums, is_heavy = self.sums or other.sums, any(each.is_heavy for each in self.formulas | other.formulas)
+        if sums and (sums != (other.sums or sums) or (sums.kept is not None and is_heavy)):
+            return False
         if any(each.function in LOOKUPS and each.is_heavy for each in self.formulas ^ other.formulas):
             return not any(each.reduces for each in self.formulas | other.formulas) and self.formulas <= other.formulas
         return bool(self.formulas & other.formulas or self.read & other.read)
@@ -128,44 +148,54 @@ class _PartBuilder:
         self.numbered: dict[Any, int] = {}
 
     def finish(self) -> tuple[Part, Geometry]:
-        outputs, formulas = self.piece.outputs, self.piece.formulas
-        terms = [self._term(output.value) for output in outputs]
-        # Sums have a place of their own shape, which no walk describes.
-        accesses = [
-            Access(self._bind(each.place), 0, False) if each.sums else self._access(each.place) for each in outputs
-        ]
-        stores = tuple(Store(term, access, each.sums) for term, access, each in zip(terms, accesses, outputs))
+        formulas, sums = self.piece.formulas, self.piece.sums
+        terms = [self._term(output.value) for output in self.piece.outputs]
+        stores = tuple(map(self._store, terms, self.piece.outputs))
         self.walks = self.walks or [(0,) * len(self.piece.shape)]
-        reduces, sums = any(each.reduces for each in formulas), any(each.sums for each in outputs)
-        shape, strides = self._merged(keeps_last=reduces or sums)
+        reduces, sums_all = any(each.reduces for each in formulas), bool(sums and sums.kept is not None)
+        shape, strides = self._merged(self._groups(reduces))
         if len(shape) > _MOST_AXES + 1:
             raise Unsupported
-        length, lanes, batch, loops = shape[-1], 0, _BATCH, False
-        if reduces:
-            lanes = SIMD_WIDTH if example(length) <= SIMD_WIDTH * 24 else GROUP
-            loops = type(length) is not int or length > LONGEST_HELD_ROW
-            batch = _BATCH if loops else -(-length // (lanes * _BATCH)) * _BATCH
-            if loops:  # one shader for every length
-                lanes = SIMD_WIDTH
-        elif any(each.function == "convolved_at" or each.function == "total_at" for each in formulas):
-            batch = 1
         column_strides = tuple(walk[-1] if walk[-1] in (0, 1) else None for walk in strides)
+        length, lanes, batch, loops = shape[-1], 0, _BATCH, False
+        if reduces and type(length) is int and length <= LONGEST_HELD_ROW:
+            lanes = SIMD_WIDTH if length <= SIMD_WIDTH * 24 else GROUP
+            batch = -(-length // (lanes * _BATCH)) * _BATCH
+        elif reduces or sums_all:  # one shader serves rows of any length
+            lanes, loops = GROUP if sums_all and example(length) >= 8 * GROUP else SIMD_WIDTH, True
+        elif lookups := [term for term in self.terms if term.expression in ("convolved_at", "total_at")]:
+            # These take a loop: for each element, or once for a row, which a thread had better have more of.
+            indices = [self.terms[term.operands[0][1]].access for term in lookups]
+            batch = 1 if any(index is None or column_strides[index.walk] != 0 for index in indices) else 2 * _BATCH
         part = Part(len(shape) - 1, column_strides, tuple(self.terms), stores, lanes, batch, loops)
-        return part, Geometry(shape, strides, self.integers)
+        return part, Geometry(shape, strides, self.integers, sums and sums.blocks)
 
-    def _merged(self, keeps_last: bool) -> tuple[list[Size], list[list[Size]]]:
+    def _store(self, term: int, output: Output) -> Store:
+        if output.sums is None:
+            return Store(term, self._access(output.place))
+        return Store(term, Access(self._bind(output.place), 0, False), "columns" if output.sums.kept is None else "all")
+
+    def _groups(self, reduces: bool) -> list[list[int]]:
+        """The axes in the order of the work. Only those of one group may be joined, and the last makes the columns."""
+        axes, sums = list(range(len(self.piece.shape))), self.piece.sums
+        if sums and sums.kept is not None:
+            kept = [len(axes) + axis for axis in sums.kept]
+            others = [axis for axis in axes if axis not in kept and self.piece.shape[axis] != 1]
+            return [kept, others[:1], others[1:]] if sums.is_split else [kept, others]
+        return [axes[:-1], axes[-1:]] if reduces or sums else [axes]
+
+    def _merged(self, groups: list[list[int]]) -> tuple[list[Size], list[list[Size]]]:
         """The shape and each walk's strides. Axes of size 1 go, and neighbours are joined where all walks allow."""
-        axes: list[tuple[Size, tuple[Size, ...]]] = []
-        last = len(self.piece.shape) - 1
-        for axis, (size, strides) in enumerate(zip(map(self.symbols.resolve, self.piece.shape), zip(*self.walks))):
-            stays_apart = keeps_last and axis == last
-            if size == 1 and not stays_apart:
-                continue
-            if axes and not stays_apart and all(self.symbols.same(a, size * b) for a, b in zip(axes[-1][1], strides)):
-                size *= axes.pop()[0]
-            axes.append((size, strides))
-        axes = axes or [(1, (1,) * len(self.walks))]
-        return [size for size, _ in axes], [list(walk) for walk in zip(*(strides for _, strides in axes))]
+        merged: list[tuple[Size, tuple[Size, ...]]] = []
+        for group in groups:
+            axes: list[tuple[Size, tuple[Size, ...]]] = []
+            for axis in (axis for axis in group if self.piece.shape[axis] != 1):
+                size, strides = self.symbols.resolve(self.piece.shape[axis]), tuple(walk[axis] for walk in self.walks)
+                if axes and all(self.symbols.same(a, size * b) for a, b in zip(axes[-1][1], strides)):
+                    size *= axes.pop()[0]
+                axes.append((size, strides))
+            merged += axes or [(1, (1,) * len(self.walks))] * (group is groups[-1])
+        return [size for size, _ in merged], [list(walk) for walk in zip(*(strides for _, strides in merged))]
 
     def _bind(self, x: Stored) -> int | None:
         return None if x.buffer is None else self.arguments.bind(x.buffer)

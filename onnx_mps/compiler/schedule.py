@@ -22,10 +22,8 @@ from onnx_mps.compiler.values import (
     Stored,
     Value,
     dense_strides,
-    positions,
     zeros,
 )
-from onnx_mps.mps.kernels.generated.shader import blocks_of
 
 # Metal numbers threads in 32 bits. Half of that is left for the buffers that only a backward pass has.
 _TOO_MANY_ELEMENTS = 2**30
@@ -152,15 +150,6 @@ class Schedule:
     def padded(self, rows: Size) -> Size:
         return self.symbols.compute(padded_rows, rows)
 
-    def column_sums(self, value: Value) -> Value:
-        """The sums over all axes but the last, in float32. Two stages without atomics give every run the same."""
-        _, blocks = blocks_of(math.prod(value.shape[:-1]), self.symbols.divide_up)
-        width = value.shape[-1]
-        partial = self.new((blocks, width), torch.float32)
-        self._add(Output(value if isinstance(value, Formula) else self.store(value), partial, sums=True))
-        index = positions([width])
-        return Formula((width,), torch.float32, ("total_at", "index"), {"index": index}, [partial], [blocks, width])
-
     def write(self, value: Value, place: Stored) -> None:
         """Have a launch write the value to a view of a new buffer."""
         if isinstance(value, Joined) and value not in self.stored:
@@ -175,9 +164,10 @@ class Schedule:
         ):
             self.write(value.inner, view)
         else:
-            self._add(Output(value if isinstance(value, Formula) else self.store(value), place))
+            self.emit(Output(value if isinstance(value, Formula) else self.store(value), place))
 
-    def _add(self, output: Output) -> None:
+    def emit(self, output: Output) -> None:
+        """Have a launch compute an output, whose value is a formula or is stored."""
         assert output.place.buffer
         if output.value in self._computed and not output.sums and self._can_add_to(output):
             launch, piece = self._computed[output.value]
@@ -225,7 +215,9 @@ class Schedule:
         formulas, loads = self.contents(output.value, beside.formulas if beside else ())
         spans = [each.variables["x"].shape for each in formulas if each.reduces]
         shape = (
-            (*output.value.shape[:-1], spans[0][-1]) if spans and output.value.shape[-1] == 1 else output.value.shape
+            (*output.value.shape[:-1], spans[0][-1])
+            if spans and output.value.shape[-1:] == (1,)
+            else output.value.shape
         )
         tables = {x: self.store(x) for each in formulas for x in each.tables}
         return Piece(shape, [output], set(formulas), loads | tables)

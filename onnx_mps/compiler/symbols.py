@@ -197,9 +197,9 @@ class Symbols:
                     self._equals[symbol] = solution
                     self._resolved.clear()
                     return True
-        larger, smaller = (a, b) if len(_terms(a)) >= len(_terms(b)) and type(a) is Polynomial else (b, a)
-        self._equals[larger] = smaller
-        self._resolved.clear()
+        if int in (type(a), type(b)):
+            self._equals.update([(a, b) if type(b) is int else (b, a)])
+            self._resolved.clear()
         return True
 
     def require(self, a: Size, b: Size) -> None:

@@ -5,7 +5,6 @@ Gradients are lazy values too, so a backward pass is fused by the same schedule 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import accumulate
@@ -13,7 +12,6 @@ from typing import Any
 
 import torch
 
-from onnx_mps.compiler.launches import LONGEST_HELD_ROW
 from onnx_mps.compiler.symbols import Shape, Size, Symbols, Unsupported
 from onnx_mps.compiler.values import Buffer, Formula, Stored, Value
 from onnx_mps.compiler.views import Views
@@ -148,6 +146,9 @@ class Tape:
     def row_sum(self, x: Value) -> Value:
         return self._unary(self.forward.reduce_rows("row_sum", x), x, lambda backward, g: backward.expand(g, x.shape))
 
+    def sum_over(self, x: Value, axes: Sequence[int], dtype: torch.dtype) -> Value:
+        return self._unary(self.forward.sum_over(x, axes, dtype), x, lambda backward, g: backward.expand(g, x.shape))
+
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
         return self._unary(self.forward.reshape(x, shape), x, lambda backward, g: backward.reshape(g, x.shape))
 
@@ -211,7 +212,7 @@ class Backward(Views):
     def send(self, x: Any, gradient: Value) -> None:
         """Add to the gradient of a value. Axes along which it was broadcast are summed."""
         if x in self.tape.tracked:
-            self._terms.setdefault(x, []).append(self._sum_to(gradient, x.shape))
+            self._terms.setdefault(x, []).append(self._sum_to(gradient, x.shape, x.dtype))
 
     def _total(self, x: Value) -> Value | None:
         terms = self._terms.pop(x, None)
@@ -220,18 +221,12 @@ class Backward(Views):
         dtype = x.dtype if all(term.dtype == x.dtype for term in terms) or len(terms) == 1 else torch.float32
         return self.cast(reduce(self.add, (self.cast(term, dtype) for term in terms)), x.dtype)
 
-    def _sum_to(self, gradient: Value, shape: Shape) -> Value:
+    def _sum_to(self, gradient: Value, shape: Shape, dtype: torch.dtype) -> Value:
         sizes, rank = (1,) * (len(gradient.shape) - len(shape)) + shape, len(gradient.shape)
         axes = [axis for axis in range(rank) if sizes[axis] == 1 and gradient.shape[axis] != 1]
-        width = self.symbols.resolve(gradient.shape[-1]) if axes else None
         if axes == [rank - 1] and rank == len(shape):
             return self.reduce_rows("row_sum", gradient)
-        if type(width) is int and width <= LONGEST_HELD_ROW and math.prod(sizes[:-1]) == 1 and rank - 1 not in axes:
-            gradient = self.column_sums(gradient)
-        elif axes:
-            kept = [size for axis, size in enumerate(gradient.shape) if axis not in axes]
-            gradient = self.call(torch.sum, self.dense(gradient), axes, gives=self.new(kept, gradient.dtype))
-        return self.reshape(gradient, shape)
+        return self.reshape(self.sum_over(gradient, axes, dtype) if axes else gradient, shape)
 
     # Nothing waits for the gradients of weights, so their work can share the launches of later work.
 

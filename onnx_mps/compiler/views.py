@@ -11,15 +11,25 @@ from typing import Any
 
 import torch
 
+from onnx_mps.compiler.launches import LONGEST_HELD_ROW, Output, Sums
 from onnx_mps.compiler.schedule import Schedule
 from onnx_mps.compiler.symbols import Shape, Size, Unsupported, example
-from onnx_mps.compiler.values import Formula, Joined, Reshaped, Stored, Value, is_zero, zeros
+from onnx_mps.compiler.values import Formula, Joined, Reshaped, Stored, Value, is_zero, positions, zeros
 from onnx_mps.mps.kernels.generated.expressions import PRIMITIVES, Expression, names_in, parse
 
 # A launch binds at most 31 buffers, and its source grows with each formula.
-_MOST_LOADS, _MOST_FORMULAS, _MOST_PARTS = 10, 48, 4
+_MOST_LOADS, _MOST_FORMULAS, _MOST_PARTS = 12, 48, 4
+# The first stage of a sum leaves at most so many rows of a column, or so many numbers of anything else.
+_MOST_BLOCKS, _MOST_SPLITS = 512, 8
 # Repeating a formula that calls one of these for each element that it is broadcast to would cost more than a launch.
-_COSTLY = frozenset(name for name in PRIMITIVES if name[0].isalpha() and not name.startswith(("to_", "negative")))
+_COSTLY = frozenset(name for name in PRIMITIVES if name[0].isalpha() and not name.startswith(("to_", "negative"))) | {
+    "total_at"
+}
+
+
+def number_of_splits(size: int) -> int:
+    """Into how many equal parts an axis is cut for the first stage of a sum."""
+    return max(count for count in range(1, _MOST_SPLITS + 1) if size % count == 0)
 
 
 class _NoView(Exception):
@@ -48,7 +58,10 @@ class Views(Schedule):
         variables = {name: self._as_operand(meaning, shape) for name, meaning in variables.items()}
         result = Formula(shape, dtype, expression, variables)
         formulas, loads = self.contents(result)
-        if len(formulas) > _MOST_FORMULAS or len(loads) > _MOST_LOADS:
+        if (
+            len(formulas) > _MOST_FORMULAS
+            or len({x.buffer for x in loads.values()}) + sum(len(each.tables) for each in formulas) > _MOST_LOADS
+        ):
             for operand in result.operands:
                 self.store(operand)
         return result
@@ -77,6 +90,41 @@ class Views(Schedule):
         if not isinstance(value, Formula) or any(each.is_heavy and not each.reduces for each in formulas):
             self.store(value)
         return Formula((*value.shape[:-1], 1), torch.float32, (reduction, "x"), {"x": value})
+
+    def sum_over(self, value: Value, axes: Sequence[int], dtype: torch.dtype = torch.float32) -> Value:
+        """The sum over some axes, which stay with size 1. Two stages without atomics give every run the same."""
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(value.shape))
+        summed = [axis for axis in sorted(axes) if value.shape[axis] != 1]
+        kept = [axis for axis, size in enumerate(shape) if size != 1]
+        if not summed:
+            return self.cast(value, dtype)
+        if not kept or kept[-1] < summed[-1]:
+            return self._sum_of_all(self._latest(value), kept, summed, shape, dtype)
+        width = self.symbols.resolve(value.shape[kept[-1]])
+        if len(kept) == 1 and type(width) is int and width <= LONGEST_HELD_ROW:
+            rows = self.reshape(value, [*value.shape[: kept[0]], width])
+            return self.reshape(self._sum_of_columns(rows, dtype), shape)
+        value = self.dense(value)
+        return self.call(torch.sum, value, summed, keepdim=True, dtype=dtype, gives=self.new(shape, dtype))
+
+    def _sum_of_columns(self, value: Value, dtype: torch.dtype) -> Value:
+        rows, width = math.prod(value.shape[:-1]), value.shape[-1]
+        blocks = self.symbols.divide_up(rows, self.symbols.divide_up(rows, _MOST_BLOCKS) + 1)
+        sums = self.new((blocks, width), torch.float32)
+        self.emit(Output(value if isinstance(value, Formula) else self.store(value), sums, Sums(blocks)))
+        return Formula((width,), dtype, ("total_at", "index"), {"index": positions([width])}, [sums], [blocks, width])
+
+    def _sum_of_all(self, value: Value, kept: list[int], summed: list[int], shape: Shape, dtype: torch.dtype) -> Value:
+        """Where few sums are wanted, each is shared out, so that the device has enough to do at once."""
+        if not isinstance(value, Formula) or any(each.is_heavy for each in self.contents(value)[0]):
+            value = self.store(value)
+        count, is_split = math.prod(shape), len(summed) > 1 and (not kept or summed[0] < kept[0])
+        splits = self.symbols.compute(number_of_splits, value.shape[summed[0]]) if is_split else 1
+        sums = self.new((*shape, splits), torch.float32) if is_split else self.new(shape, dtype)
+        from_end = tuple(axis - len(shape) for axis in kept)
+        self.emit(Output(value, sums, Sums(count * splits, from_end, is_split)))
+        index = {"index": positions(shape, sums.strides[: len(shape)])}
+        return Formula(shape, dtype, ("total_at", "index"), index, [sums], [splits, 1]) if is_split else sums
 
     def join(self, parts: Sequence[Value], axis: int) -> Value:
         parts = [part for part in parts if part.shape[axis] != 0]
@@ -183,7 +231,9 @@ class Views(Schedule):
             if spans:
                 is_cheap = self.symbols.same_shape(spans[0], shape)
             else:
-                is_cheap = not any(each.is_heavy or names_in(each.expression) & _COSTLY for each in formulas)
+                is_once_a_row = value.shape[-1:] in ((), (1,)) and shape[-1] != 1
+                is_costly = not is_once_a_row and any(names_in(each.expression) & _COSTLY for each in formulas)
+                is_cheap = not (is_costly or any(each.is_heavy for each in formulas))
             if not is_cheap:
                 self.store(value)
         return value

@@ -146,7 +146,7 @@ class _Logits(torch.autograd.Function):
 
 
 class LazyTensor(Tensor):
-    """A tensor that is computed when an operator first reads it. A cast does not, since accelerate casts all outputs."""
+    """A tensor that is computed when an operator first reads it. A cast stays lazy: accelerate casts all outputs."""
 
     __torch_function__ = torch_internals.plain_torch_function
 

@@ -42,6 +42,7 @@ _MOST_JOINED, _FARTHEST_JOINED = 3, 48
 
 # For each activation layer, the operator's function and its attributes.
 _ACTIVATIONS: dict[type[nn.Module], Callable[[Any], tuple[Callable[..., Tensor], dict[str, Any]]]] = {
+    nn.CELU: lambda layer: (activations.celu, {"alpha": layer.alpha}),
     nn.ELU: lambda layer: (activations.elu, {"alpha": layer.alpha}),
     nn.GELU: lambda layer: (activations.gelu, {"approximate": layer.approximate}),
     nn.Hardsigmoid: lambda layer: (activations.hard_sigmoid, {"alpha": 1 / 6}),
@@ -49,6 +50,7 @@ _ACTIVATIONS: dict[type[nn.Module], Callable[[Any], tuple[Callable[..., Tensor],
     nn.LeakyReLU: lambda layer: (activations.leaky_relu, {"alpha": layer.negative_slope}),
     nn.Mish: lambda layer: (activations.mish, {}),
     nn.ReLU: lambda layer: (activations.relu, {}),
+    nn.SELU: lambda layer: (activations.selu, {}),
     nn.Sigmoid: lambda layer: (unary.sigmoid, {}),
     nn.SiLU: lambda layer: (activations.swish, {}),
     nn.Softsign: lambda layer: (activations.softsign, {}),
@@ -211,7 +213,7 @@ class _Tracer:
             return call
 
         call = self._share(node, add)
-        if known and known.random:
+        if (known and known.random) or keywords.get("drops"):
             self._products.clear()
         if (
             arguments
@@ -270,6 +272,8 @@ class _Tracer:
         if kind in _ACTIVATIONS:
             function, attributes = _ACTIVATIONS[kind](layer)
             return self.add(function, x, **attributes)
+        if kind is nn.Softplus and (layer.beta, layer.threshold) == (1, 20):
+            return self.add(activations.softplus, x)
         if kind in (nn.Hardtanh, nn.ReLU6):
             return self.add(F.hardtanh, x, layer.min_val, layer.max_val)
         if kind in (nn.Linear, QuantizedLinear):
@@ -289,6 +293,8 @@ class _Tracer:
             return result
         if kind in (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d) and layer.output_size in (1, (1,), (1, 1)):
             return self.add(pool.global_average_pool, x)
+        if kind is nn.Softmax and layer.dim is not None:
+            return self.add(activations.softmax, x, axis=layer.dim)
         if kind is nn.Flatten and (layer.start_dim, layer.end_dim) == (1, -1):
             return self.add(shape.flatten, x)
         if getattr(layer, "max_norm", None) is not None or (kind is nn.Dropout and layer.inplace):

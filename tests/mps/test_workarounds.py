@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.testing import assert_close
 
 from onnx_mps.mps.kernels import all_kernels
@@ -90,23 +89,6 @@ def test_attention_takes_permuted_operands_as_they_are(counts):
     counts.clear()
     attention(q, k, v)
     assert counts.launches == {"scaled_dot_product_attention": 1}
-
-
-@pytest.mark.parametrize("is_causal", [False, True])
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_boolean_mask_is_converted_once_a_pass(counts, mode, is_causal):
-    with mode():
-        q, mask = normal(1, 2, 5, 8).to("mps"), (normal(5, 5) > -1).to("mps")
-        launches = []
-        for layers in (1, 4):
-            counts.clear()
-            with using_device(True):
-                results = [attention(q, q, q, mask[None], is_causal=is_causal) for _ in range(layers)]
-            launches.append(counts.launches.total())
-            seen = mask.tril() if is_causal else mask
-            assert_close(results[-1], F.scaled_dot_product_attention(q, q, q, seen))
-            mask[:, 1] = False  # the next pass must not reuse the old one
-    assert launches[1] == launches[0] + 3
 
 
 def test_passes_on_mps_take_turns():

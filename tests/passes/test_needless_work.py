@@ -98,9 +98,9 @@ def test_onnxruntimes_attention_prepares_its_mask_once(counts):
         module = assert_equivalent(model, feeds, "mps")
         counts.clear()
         module.run_numpy(feeds)
-        return counts.launches["ge"], counts.launches["lighten_mask"]
+        return counts.launches["ge"], counts.launches["strided_rows"]
 
-    assert mask_launches(3) == mask_launches(1) == (1, 1)
+    assert mask_launches(3) == mask_launches(1) == (0, 1)
 
 
 class CrossAttention(nn.Module):

@@ -1,5 +1,13 @@
 """How each kind of node is compiled. A node without a rule stays a call, which autograd follows if it has to."""
 
-from onnx_mps.compiler.rules import attention, convolution, elementwise, normalization, products, shapes
+from onnx_mps.compiler.rules import (
+    attention,
+    attention_nodes,
+    convolution,
+    elementwise,
+    normalization,
+    products,
+    shapes,
+)
 
-__all__ = ["attention", "convolution", "elementwise", "normalization", "products", "shapes"]
+__all__ = ["attention", "attention_nodes", "convolution", "elementwise", "normalization", "products", "shapes"]

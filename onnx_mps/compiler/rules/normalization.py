@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -13,10 +14,12 @@ from onnx_mps.compiler.rules.shapes import axis_of
 from onnx_mps.compiler.symbols import Unsupported
 from onnx_mps.compiler.tape import Backward
 from onnx_mps.compiler.translation import Translation, rule
-from onnx_mps.compiler.values import Value
-from onnx_mps.ops.standard import normalization, pool, reductions
+from onnx_mps.compiler.values import Formula, Value
+from onnx_mps.ops.standard import activations, normalization, pool, reductions
 
 _WIDE = torch.float32
+# One SIMD group takes a row of a softmax, so torch's kernel does better on longer ones.
+_LONGEST_SOFTMAX = 4096
 
 
 def normalize(
@@ -110,22 +113,79 @@ def _frozen_batch_norm(t: Translation, x: Any, *arguments: Any) -> Value:
     )
 
 
-def _mean(t: Translation, x: Value, axes: list[int], keepdims: bool) -> Value:
-    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    count = math.prod(x.shape[axis] for axis in axes)
-    result = t.forward.call(_dense_mean, x, axes, gives=t.forward.new(kept, x.dtype))
+@rule(training_batch_norm)
+def _training_batch_norm(t: Translation, x: Any, *arguments: Any) -> Value:
+    x, (*vectors, count, momentum, epsilon) = t.floats(x), arguments
+    weight, bias, *running = (per_channel(t, each, x) for each in vectors)
+    axes, count, forward = [0, *range(2, len(x.shape))], t.tensor(count), t.forward
+    size = math.prod(x.shape[axis] for axis in axes)
+    if not t.symbols.holds(size, ">", 1) or t.needs_gradient(*running):
+        raise Unsupported
+    t.work += 3
+    if not (isinstance(x, Formula) and forward.is_light(x)):
+        forward.store(x)
+    # One pass gives both moments. They are taken about a channel's first element, so that they do not cancel.
+    first = functools.reduce(lambda each, axis: forward.narrow(each, axis, 0, 1), axes, x)
+    shifted = forward.formula("x - first", _WIDE, x=x, first=first)
+    sums = [forward.sum_over(each, axes) for each in (shifted, forward.formula("x * x", _WIDE, x=shifted))]
+    shift = forward.formula("total / size", _WIDE, total=sums[0], size=size)
+    mean = forward.formula("first + shift", _WIDE, first=first, shift=shift)
+    variance = forward.formula(
+        "larger(total / size - shift * shift, 0.0f)", _WIDE, total=sums[1], size=size, shift=shift
+    )
+    scale = forward.formula("1.0f / sqrt(variance + epsilon)", _WIDE, variance=variance, epsilon=float(epsilon))
+    normalized = forward.formula("(x - mean) * scale", _WIDE, x=x, mean=mean, scale=scale)
+    y = forward.formula("x * weight + bias", x.dtype, x=normalized, weight=weight, bias=bias)
+
+    unbiased = forward.formula("variance * size / (size - 1.0f)", _WIDE, variance=variance, size=size)
+    for old, new in zip(running, (mean, unbiased)):
+        updated = forward.formula("old + share * (latest - old)", old.dtype, old=old, latest=new, share=float(momentum))
+        forward.write(updated, forward.store(old))
+    forward.write(forward.formula("count + one", count.dtype, count=count, one=1), forward.store(count))
 
     def pullback(backward: Backward, upstream: Value) -> None:
-        shares = backward.formula("upstream / count", x.dtype, upstream=upstream, count=count)
-        backward.send(x, backward.expand(shares, x.shape))
+        of_bias = backward.sum_over(upstream, axes)
+        of_weight = backward.sum_over(backward.formula("a * b", _WIDE, a=upstream, b=normalized), axes)
+        backward.send(bias, of_bias)
+        backward.send(weight, of_weight)
+        if t.needs_gradient(x):
+            means = [backward.formula("total / size", _WIDE, total=each, size=size) for each in (of_bias, of_weight)]
+            variables = {"g": upstream, "x": normalized, "weight": weight, "scale": scale, "a": means[0], "b": means[1]}
+            backward.send(x, backward.formula("(g - a - x * b) * (weight * scale)", x.dtype, **variables))
 
+    if t.needs_gradient(x, weight, bias):
+        for each in (x, normalized, weight):
+            t.keep(each)
+    t.record([y], [x, weight, bias], pullback)
+    return y
+
+
+def _mean(t: Translation, x: Value, axes: list[int], keepdims: bool) -> Value:
     t.work += 1
-    t.record([result], [x], pullback)
+    shares = t.formula("x / count", _WIDE, x=x, count=math.prod(x.shape[axis] for axis in axes))
+    result = t.sum_over(shares, axes, x.dtype)
     return result if keepdims else t.reshape(result, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
-def _dense_mean(x: Tensor, axes: list[int]) -> Tensor:
-    return x.mean(axes, keepdim=True).contiguous()
+def softmax(t: Translation, x: Value, dtype: torch.dtype, *, blind_rows_are_zero: bool = False) -> Value:
+    """Over the last axis. A row of -inf gives NaN, or else zeros."""
+    t.work += 1
+    if t.needs_gradient(x):
+        t.keep(x)
+    peak = t.forward.reduce_rows("row_max", x)
+    if blind_rows_are_zero:
+        peak = t.forward.formula("larger(peak, lowest)", _WIDE, peak=peak, lowest=torch.finfo(_WIDE).min)
+    weights = t.formula("exp(x - peak)", _WIDE, x=x, peak=peak)
+    # The largest weight is 1, so only a row of -inf has a smaller total.
+    return t.formula("total == 0.0f ? 0.0f : x / total", dtype, x=weights, total=t.row_sum(weights))
+
+
+@rule(activations.softmax)
+def _softmax(t: Translation, x: Any, *, axis: int = -1) -> Value:
+    x = t.floats(x)
+    if axis_of(x, axis) != len(x.shape) - 1 or not t.symbols.holds(x.shape[-1], "<=", _LONGEST_SOFTMAX):
+        raise Unsupported
+    return softmax(t, x, t.result_dtype(activations.softmax, x))
 
 
 @rule(pool.global_average_pool)

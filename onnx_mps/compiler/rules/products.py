@@ -19,12 +19,14 @@ from torch import Tensor
 from onnx_mps.compiler.rules.elementwise import dropout
 from onnx_mps.compiler.rules.quantized import product_of_packed, quantized_weight, reads_packed, rounding_product
 from onnx_mps.compiler.rules.shapes import cut
-from onnx_mps.compiler.symbols import Unsupported, example
+from onnx_mps.compiler.schedule import Schedule
+from onnx_mps.compiler.symbols import Shape, Unsupported, example
 from onnx_mps.compiler.tape import Backward
 from onnx_mps.compiler.translation import Translation, operators_by_function, rule
 from onnx_mps.compiler.values import Stored, Value, zeros
 from onnx_mps.mps.workarounds.matmul import LONG_SUM, linear, matmul
 from onnx_mps.ops.helpers.quantized_products import Product, quantized_product
+from onnx_mps.ops.standard.matmul import mat_mul
 
 # Joining float weights copies them, which pays if they are this small or are multiplied with this many rows.
 _SMALL_WEIGHTS, _MANY_ROWS = 1 << 20, 512
@@ -97,7 +99,7 @@ def multiply(
 
 
 def _transposed(x: Stored) -> Stored:
-    return x.viewed(x.shape[::-1], x.strides[::-1])
+    return x.viewed(*((*each[:-2], each[-1], each[-2]) for each in (x.shape, x.strides)))
 
 
 def _pullback(
@@ -251,6 +253,55 @@ def _thin(t: Translation, x: Value, adapters: Sequence[Adapter]) -> Value:
         if t.needs_gradient(operand):
             t.keep(down, itself=True)
     return t.join([multiply(t, [pair]) for pair in pairs], len(x.shape) - 1)
+
+
+def multiply_batches(t: Translation, a: Value, b: Value) -> Value:
+    """`a @ b` for operands with the same leading axes."""
+    if t.needs_gradient(a):
+        t.keep(b)
+    if t.needs_gradient(b):
+        t.keep(a)
+
+    def pullback(backward: Backward, upstream: Value) -> None:
+        gradient = _batch(backward, upstream)
+        others = [_transposed(_batch(backward, y)) if t.needs_gradient(x) else None for x, y in ((a, b), (b, a))]
+        backward.catch_up()
+        for x, operands in ((a, (gradient, others[0])), (b, (others[1], gradient))):
+            if t.needs_gradient(x):
+                backward.send(x, _product_of_batches(backward, *operands, x.shape))
+
+    t.work += 1
+    result = _product_of_batches(t.forward, _batch(t.forward, a), _batch(t.forward, b), (*a.shape[:-1], b.shape[-1]))
+    t.record([result], [a, b], pullback)
+    return result
+
+
+def _batch(schedule: Schedule, x: Value) -> Stored:
+    """The value with one leading axis. Its matrices are contiguous, or the transposes of contiguous ones."""
+    stored, count = schedule.store(x), math.prod(x.shape[:-2])
+    if schedule.is_dense(_transposed(stored)):
+        return _transposed(stored.viewed((count, x.shape[-1], x.shape[-2])))
+    return schedule.dense(stored).viewed((count, *x.shape[-2:]))
+
+
+def _product_of_batches(schedule: Schedule, a: Any, b: Any, shape: Shape) -> Stored:
+    return schedule.call(torch.bmm, a, b, gives=schedule.new((*a.shape[:2], b.shape[2]), a.dtype)).viewed(shape)
+
+
+@rule(mat_mul)
+def _mat_mul(t: Translation, a: Any, b: Any) -> Value:
+    a, b = t.floats(a), t.floats(b)
+    if (
+        not len(a.shape) == len(b.shape) > 2
+        or not (a.dtype == b.dtype or t.autocast)
+        or (t.autocast and t.node.keeps_precision)
+    ):
+        raise Unsupported
+    for ours, theirs in (*zip(a.shape[:-2], b.shape), (a.shape[-1], b.shape[-2])):
+        t.symbols.require(ours, theirs)
+    if not all(t.symbols.holds(size, "<", LONG_SUM) for size in (*a.shape[-2:], b.shape[-1])):
+        raise Unsupported
+    return multiply_batches(t, t.cast(a, t.autocast or a.dtype), t.cast(b, t.autocast or a.dtype))
 
 
 def embed(indices: Tensor, weight: Tensor, padding: int | None) -> Tensor:

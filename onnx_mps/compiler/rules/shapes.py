@@ -246,7 +246,7 @@ def _split(
 
 def split_heads(t: Translation, x: Value, heads: int) -> Value:
     """[batch, tokens, heads × size] as [batch, heads, tokens, size]."""
-    if len(x.shape) != 3 or t.fixed(x.shape[2]) % heads:
+    if len(x.shape) != 3 or not heads or t.fixed(x.shape[2]) % heads:
         raise Unsupported
     return t.permute(t.reshape(x, [*x.shape[:2], heads, t.fixed(x.shape[2]) // heads]), [0, 2, 1, 3])
 

@@ -1,10 +1,11 @@
 // The softmax of attention and its gradient, for a block of queries. A SIMD group takes one query's row.
 
 constant constexpr uint LANES = 32;
+constant constexpr float DROWNING = -1e9f;  // as in workarounds/attention.py
 
 // `products` holds the queries times the keys, and then the upstream gradient times the values. `out` gets the
 // gradient of the first, and then the softmax. Rows and columns that are only padding become zeros.
-kernel void strided_softmax_gradient(
+kernel void softmax_gradient(
     device float* out [[buffer(0)]],
     device const float* products [[buffer(1)]],
     device const float* mask [[buffer(2)]],
@@ -24,6 +25,8 @@ kernel void strided_softmax_gradient(
 #pragma unroll 4
   for (uint key = lane; key < keys; key += LANES) peak = fmax(peak, scores[key] * scale + (has_mask ? penalties[key] : 0.0f));
   peak = simd_max(peak);
+  // The scores are lost under huge penalties, and have no gradient, as on the plain path.
+  const float slope = peak > DROWNING ? scale : 0.0f;
   // A row that sees no key has weights of zero.
   if (peak == -INFINITY) peak = 0.0f;
 
@@ -42,7 +45,7 @@ kernel void strided_softmax_gradient(
     float weight = 0.0f, gradient = 0.0f;
     if (key < keys) {
       weight = exp(scores[key] * scale + (has_mask ? penalties[key] : 0.0f) - peak) * share;
-      gradient = weight * (scores[second + key] - mean) * scale;
+      gradient = weight * (scores[second + key] - mean) * slope;
     }
     out[start + key] = gradient;
     out[start + second + key] = weight;

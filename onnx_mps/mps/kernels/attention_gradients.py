@@ -15,6 +15,7 @@ from torch import Tensor
 
 from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
+from onnx_mps.mps.workarounds.attention import DROWNING
 
 _LANES, _ROWS_PER_GROUP = 32, 8
 # A block has at most so many queries, and fewer if it would have more scores than this.
@@ -81,6 +82,7 @@ def _twin(
     blind = (scores == -math.inf).all(-1, keepdim=True)
     weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
     gradient = weights * (upstream - (weights * upstream).sum(-1, keepdim=True)) * scale
+    gradient = gradient * (scores.amax(-1, keepdim=True) > DROWNING)
     return torch.stack([F.pad(each, (0, columns - keys, 0, rows - real)) for each in (gradient, weights)])
 
 
@@ -104,13 +106,13 @@ def _launch(
     )
     threads = _LANES, -(-rows // _ROWS_PER_GROUP) * _ROWS_PER_GROUP, batch * heads
     given = out, products, products if mask is None else mask, sizes, scale
-    library.strided_softmax_gradient(*given, threads=threads, group_size=(_LANES, _ROWS_PER_GROUP, 1))
+    library.softmax_gradient(*given, threads=threads, group_size=(_LANES, _ROWS_PER_GROUP, 1))
     return out
 
 
 def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
     products, mask = (torch.randn(shape, generator=generator) for shape in ((2, 2, 3, 5, 48), (2, 1, 7, 41)))
-    mask[0, 0, 4], mask[1, 0, 5, :20] = -math.inf, -math.inf
+    mask[0, 0, 4], mask[1, 0, 5, :20], mask[1, 0, 6] = -math.inf, -math.inf, -1e30
     yield products, mask, 3, 7, 41, 0.5, False
     yield products, None, 36, 40, 40, 0.25, True
 

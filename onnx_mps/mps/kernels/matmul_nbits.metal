@@ -146,6 +146,7 @@ kernel void matmul_nbits(
   m.chunks = uint(sizes[3]);
   m.blocks = uint(sizes[4]);
   m.chunks_per_block_log2 = uint(sizes[5]);
+  m.stored_chunks = m.blocks << m.chunks_per_block_log2;
   m.zero_kind = uint(sizes[6]);
   m.has_wide_scales = sizes[7] != 0;
   const long bits = sizes[8];
@@ -156,14 +157,7 @@ kernel void matmul_nbits(
   device const vec<T, 4>* row = (device const vec<T, 4>*)(x + position.y * m.chunks * CHUNK);
 
   float sums[FEATURES];
-  for (uint f = 0; f < FEATURES; ++f) sums[f] = 0.0f;
-  if (bits == 4) {
-    accumulate<4>(sums, row, codes, scales, zeros, first_feature, lane, m);
-  } else if (bits == 8) {
-    accumulate<8>(sums, row, codes, scales, zeros, first_feature, lane, m);
-  } else {
-    accumulate<2>(sums, row, codes, scales, zeros, first_feature, lane, m);
-  }
+  accumulate_any(sums, bits, row, codes, scales, zeros, first_feature, lane, m);
 
   for (uint f = 0; f < FEATURES; ++f) {
     const float sum = simd_sum(sums[f]);

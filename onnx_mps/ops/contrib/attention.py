@@ -16,7 +16,7 @@ from onnx_mps.ops.helpers.rules import always, like
 from onnx_mps.ops.registry import Int
 from onnx_mps.ops.standard.attention import merge_heads, rotate, split_heads
 
-_FILTER = -10000.0
+FILTER = -10000.0
 _ROTARY_BASE = 10000.0
 
 
@@ -105,7 +105,7 @@ def packed_attention(
     *,
     num_heads: int,
     do_rotary: int = 0,
-    mask_filter_value: float = _FILTER,
+    mask_filter_value: float = FILTER,
     past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Sequence[int] = (),
     rotary_embedding_dim: int = 0,
@@ -139,7 +139,7 @@ def attention(
     *,
     num_heads: int,
     do_rotary: int = 0,
-    mask_filter_value: float = _FILTER,
+    mask_filter_value: float = FILTER,
     past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Sequence[int] = (),
     rotary_embedding_dim: int = 0,
@@ -187,7 +187,7 @@ def quantized_attention(
     *,
     num_heads: int,
     do_rotary: int = 0,
-    mask_filter_value: float = _FILTER,
+    mask_filter_value: float = FILTER,
     past_present_share_buffer: Literal[0] = 0,
     scale: float = 0.0,
     unidirectional: int = 0,
@@ -248,7 +248,7 @@ def multi_head_attention(
     cache_indirection: Tensor | None = None,
     *,
     num_heads: int,
-    mask_filter_value: float = _FILTER,
+    mask_filter_value: float = FILTER,
     scale: float = 0.0,
     unidirectional: int = 0,
     wanted: tuple[bool, ...] = (True,),

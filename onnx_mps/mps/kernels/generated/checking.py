@@ -12,7 +12,7 @@ from torch import Tensor
 
 from onnx_mps.mps.kernels.generated.expressions import in_torch
 from onnx_mps.mps.kernels.generated.lookups import LOOKUPS
-from onnx_mps.mps.kernels.generated.shader import GROUP, Access, Geometry, Part, Shader, Term, blocks_of, layout_of
+from onnx_mps.mps.kernels.generated.shader import GROUP, Access, Geometry, Part, Shader, Term, layout_of
 from onnx_mps.mps.kernels.generated.source import name_of, source_of
 from onnx_mps.mps.kernels.kernel import TOLERANCES, checked_or_warn
 
@@ -53,7 +53,7 @@ class _Probe:
         self.geometries = [self._geometry(part) for part in shader.parts]
         # An access without an offset needs the start of its buffer.
         for part, geometry in zip(shader.parts, self.geometries):
-            accesses = [(term.access, False) for term in part.terms] + [store[1:] for store in part.stores]
+            accesses = [(term.access, None) for term in part.terms] + [store[1:] for store in part.stores]
             for access, sums in accesses:
                 if access and not access.has_offset:
                     self._place(access, geometry, [], sums)
@@ -66,7 +66,7 @@ class _Probe:
             step = 2 if column_stride is None else column_stride
             padded = [*(size + 1 for size in shape[:-1]), length * step + 1]
             strides.append([*(math.prod(padded[axis + 1 :]) for axis in range(part.axes)), step])
-        return Geometry(shape, strides, [])
+        return Geometry(shape, strides, [], _divide_up(math.prod(shape[:-1]), 2))
 
     def check(self, function: Callable[..., None], device: torch.device) -> None:
         work = [self._prepare(part, geometry) for part, geometry in zip(self.shader.parts, self.geometries)]
@@ -98,14 +98,13 @@ class _Probe:
         places = [self._place(store.access, geometry, integers, store.sums) for store in part.stores]
         return sources, places
 
-    def _place(self, access: Access, geometry: Geometry, integers: list[int], sums: bool = False) -> Tensor:
+    def _place(self, access: Access, geometry: Geometry, integers: list[int], sums: str | None = None) -> Tensor:
         """The position of each element in the access's buffer, which grows to hold them."""
         taken = 0 if access.buffer is None else len(self.buffers[access.buffer])
         offset = taken + 1 if access.has_offset else 0
         integers += [offset] * access.has_offset
         if sums:
-            _, blocks = blocks_of(math.prod(geometry.shape[:-1]), _divide_up)
-            places = torch.arange(blocks * geometry.shape[-1]).view(blocks, -1)
+            places = torch.arange(geometry.blocks * (geometry.shape[-1] if sums == "columns" else 1))
         else:
             indices = torch.meshgrid(*map(torch.arange, geometry.shape), indexing="ij")
             places = sum(
@@ -151,11 +150,12 @@ class _Probe:
                 signs = torch.randn(value.shape, generator=self.generator).sign()
                 value = value * (1 + (signs * _NUDGE if nudge is None else nudge))
             values.append(value)
-        height, _ = blocks_of(math.prod(geometry.shape[:-1]), _divide_up)
+        height = _divide_up(math.prod(geometry.shape[:-1]), geometry.blocks)
         for store in part.stores:
             result = values[store.term].expand(geometry.shape)
             if store.sums:
-                result = torch.stack([block.sum(0) for block in result.reshape(-1, result.shape[-1]).split(height)])
+                sums = torch.stack([block.sum(0) for block in result.reshape(-1, result.shape[-1]).split(height)])
+                result = sums.flatten() if store.sums == "columns" else sums.sum(1)
             elif part.column_strides[store.access.walk] == 0:
                 result = result[..., :1].expand(geometry.shape)
             yield result.to(self.shader.buffers[store.access.buffer or 0])

@@ -11,10 +11,10 @@ inline float packed_at(device const uchar* table, constant long* settings, uint 
 }
 
 inline float total_at(device const float* table, constant long* settings, uint index) {
-  const uint rows = uint(settings[0]), width = uint(settings[1]);
+  const uint rows = uint(settings[0]), stride = uint(settings[1]);
   float total = 0.0f;
 #pragma unroll 16
-  for (uint row = 0; row < rows; ++row) total += table[row * width + index];
+  for (uint row = 0; row < rows; ++row) total += table[index + row * stride];
   return total;
 }
 

@@ -44,7 +44,7 @@ def _packed(count: int, dtype: torch.dtype, generator: torch.Generator) -> Examp
 
 
 def _total(count: int, dtype: torch.dtype, generator: torch.Generator) -> Example:
-    """The sums of the columns of a table whose shape is the settings. It is the second stage of a long sum."""
+    """The second stage of a long sum: it adds settings[0] entries that lie settings[1] apart."""
     table = torch.randn(19, count, generator=generator)
     return Example([table], table.shape, table.sum(0))
 

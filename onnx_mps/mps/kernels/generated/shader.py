@@ -21,8 +21,6 @@ from onnx_mps.mps.kernels.library import METAL_TYPES
 #: Threads in a threadgroup: a size that every Apple GPU takes, however many registers a shader needs.
 GROUP = 256
 SIMD_WIDTH = 32
-#: A part sums its columns in at most so many blocks of rows.
-MOST_BLOCKS = 512
 ROW_REDUCTIONS = ("row_sum", "row_max")
 INTEGERS = {torch.int64: "long", torch.int32: "int", torch.int16: "short", torch.int8: "char", torch.uint8: "uchar"}
 ELEMENT_TYPES = METAL_TYPES | {torch.bool: "bool"} | INTEGERS
@@ -60,11 +58,14 @@ class Term(NamedTuple):
 
 
 class Store(NamedTuple):
-    """A result. With `sums`, its buffer gets one row for each block of rows, and the walk is not used."""
+    """A result. One that is summed over each block of rows has no walk: its buffer holds block after block.
+
+    sums: "columns" gives a row for each block, and "all" gives one number.
+    """
 
     term: int
     access: Access
-    sums: bool = False
+    sums: Literal["columns", "all"] | None = None
 
 
 class Part(NamedTuple):
@@ -72,7 +73,7 @@ class Part(NamedTuple):
 
     axes: how many axes the rows are numbered by.
     column_strides: for each walk, 0 or 1, or None if the layout tells.
-    lanes: the threads that share a row, if the part reduces rows. Otherwise 0, and there are as many as a row needs.
+    lanes: the threads that share a row, if the part sums along rows. Otherwise 0, and there are as many as a row needs.
     batch: the elements that a thread loads before it computes any, since it would otherwise wait for memory for each.
     loops: a thread takes several batches of its row, one after the other.
     """
@@ -86,7 +87,7 @@ class Part(NamedTuple):
     loops: bool
 
     @property
-    def sums_columns(self) -> bool:
+    def has_blocks(self) -> bool:
         return any(store.sums for store in self.stores)
 
 
@@ -102,17 +103,13 @@ class Geometry(NamedTuple):
 
     shape, strides: over the part's axes and then its columns; the strides are those of each walk.
     integers: in the order of the terms and then the stores, each one's offset, integer scalar or lookup settings.
+    blocks: how many blocks of rows it sums, if it does.
     """
 
     shape: Sequence[Count]
     strides: Sequence[Sequence[Count]]
     integers: Sequence[Count]
-
-
-def blocks_of(rows: Count, divide_up: Callable[[Count, Count], Count]) -> tuple[Count, Count]:
-    """How many rows a thread adds up in a part that sums its columns, and how many blocks that makes."""
-    height = divide_up(rows, MOST_BLOCKS) + 1
-    return height, divide_up(rows, height)
+    blocks: Count = None
 
 
 def layout_of(
@@ -121,12 +118,12 @@ def layout_of(
     """The integers that a launch takes, in the order in which `source.py` reads them, and its number of threads."""
     layout: list[Count] = []
     threads: Count = 0
-    for part, (shape, strides, integers) in zip(shader.parts, geometries):
+    for part, (shape, strides, integers, blocks) in zip(shader.parts, geometries):
         *sizes, length = shape
         rows = math.prod(sizes)
-        height, blocks = blocks_of(rows, divide_up) if part.sums_columns else (1, rows)
+        height, blocks = (divide_up(rows, blocks), blocks) if part.has_blocks else (1, rows)
         threads = threads + divide_up(blocks * (part.lanes or divide_up(length, part.batch)), GROUP) * GROUP
-        layout += [threads, rows, length, *[height] * part.sums_columns]
+        layout += [threads, rows, length, *[height] * part.has_blocks]
         layout += [math.prod(sizes[axis + 1 :]) for axis in range(part.axes - 1)]
         for walk, column_stride in zip(strides, part.column_strides):
             # The index along an axis is `row // span - size * (row // outer_span)`. Gathering the terms of each

@@ -60,13 +60,20 @@ class _PartWriter:
     def __init__(self, shader: Shader, part: Part, integers: Iterator[int], numbers: Iterator[int]) -> None:
         self.shader, self.part, self.integers, self.numbers = shader, part, integers, numbers
         self.end, self.rows, self.length = self._size(), self._size(), self._size()
-        self.height = self._size() if part.sums_columns else "1"
+        self.height = self._size() if part.has_blocks else "1"
         quotients = [*(f"row / {self._size()}" for _ in range(part.axes - 1)), "row"][: part.axes]
         self.starts, self.steps = [], []
         for stride in part.column_strides:
             self.starts.append(" + ".join(f"{quotient} * {self._size()}" for quotient in quotients) or "0")
             self.steps.append({0: "", 1: " + column"}[stride] if stride is not None else f" + column * {self._size()}")
         self.values = [self._value(term) for term in part.terms]
+        # A term that is the same all along a row is computed once for it.
+        self.of_row: list[bool] = []
+        for term in part.terms:
+            steps = term.access is not None and part.column_strides[term.access.walk] != 0
+            self.of_row.append(
+                term.kind == "reduction" or (not steps and all(self.of_row[i] for _, i in term.operands))
+            )
         self.places = [self._place(store.access) for store in part.stores]
 
     def _size(self) -> str:
@@ -90,34 +97,40 @@ class _PartWriter:
         return in_metal(term.expression, operands) if term.kind == "formula" else ""
 
     def lines(self) -> list[str]:
-        part, sums = self.part, [index for index, store in enumerate(self.part.stores) if store.sums]
+        part = self.part
+        columns, totals = (
+            [i for i, store in enumerate(part.stores) if store.sums == kind] for kind in ("columns", "all")
+        )
         lanes = part.lanes or f"(length + {part.batch - 1}) / {part.batch}"
         body = [
             f"const uint rows = {self.rows}, length = {self.length}, height = {self.height}, lanes = {lanes};",
             "const uint block = (position - begin) / lanes, lane = position - begin - block * lanes;",
             "if (block * height >= rows) return;",
-            *(f"float total{index}[{part.batch}] = {{}};" for index in sums),
+            *(f"float total{index}[{part.batch}] = {{}};" for index in columns),
+            *(f"float total{index} = 0.0f;" for index in totals),
         ]
-        if sums:
+        if part.has_blocks:
             body += _block(
                 "for (uint row = block * height; row < min(block * height + height, rows); ++row)", self._row()
             )
-            stores = [self._assignment(i, "block * length + column", f"total{i}[i]") for i in sums]
-            body += self._each_batch(self._each_element(_block("if (inside)", stores)))
         else:
             body += ["const uint row = block;", *self._row()]
+        if columns:
+            stores = [self._assignment(index, "block * length + column", f"total{index}[i]") for index in columns]
+            body += self._each_batch(self._each_element(_block("if (inside)", stores)))
+        for index in totals:
+            body.append(f"total{index} = row_sum<{lanes}>(total{index}, shared, lane);")
+            body.append(f"if (lane == 0) {self._assignment(index, 'block', f'total{index}')}")
         return [*_block(f"if (position < {self.end})", [*body, "return;"]), f"begin = {self.end};"]
 
     def _row(self) -> list[str]:
+        part, stores = self.part, list(enumerate(self.part.stores))
         lines = [f"const uint start{walk} = {start};" for walk, start in enumerate(self.starts)]
-        for index, term in enumerate(self.part.terms):
-            if term.kind == "reduction":
-                lines += self._reduction(index, term)
-        stores = list(enumerate(self.part.stores))
+        for index, term in enumerate(part.terms):
+            if self.of_row[index]:
+                lines += self._reduction(index, term) if term.kind == "reduction" else [self._definition(index)]
         # All results are computed before any is stored, since a load cannot move ahead of a store.
-        batch = [
-            f"{_held_as(self.part.terms[store.term])} result{index}[{self.part.batch}];" for index, store in stores
-        ]
+        batch = [f"{_held_as(part.terms[store.term])} result{index}[{part.batch}];" for index, store in stores]
         computed = self._terms(store.term for _, store in stores)
         batch += self._each_element([*computed, *(f"result{index}[i] = term{store.term};" for index, store in stores)])
         batch += self._each_element(_block("if (inside)", [self._store(index) for index, _ in stores]))
@@ -135,18 +148,21 @@ class _PartWriter:
         ]
 
     def _terms(self, wanted: Iterable[int]) -> list[str]:
-        """The definitions of these terms and of all that they need. A reduction's result is there already."""
+        """The definitions of these terms and of all that they need, apart from those of the whole row."""
         terms, needed = self.part.terms, set(wanted)
         for index in reversed(range(len(terms))):
-            if index in needed and terms[index].kind != "reduction":
+            if index in needed and not self.of_row[index]:
                 needed.update(operand for _, operand in terms[index].operands)
-        defined = [(index, _held_as(terms[index])) for index in sorted(needed) if terms[index].kind != "reduction"]
-        return [f"const {kind} term{index} = {kind}({self.values[index]});" for index, kind in defined]
+        return [self._definition(index) for index in sorted(needed) if not self.of_row[index]]
+
+    def _definition(self, index: int) -> str:
+        kind = _held_as(self.part.terms[index])
+        return f"const {kind} term{index} = {kind}({self.values[index]});"
 
     def _store(self, index: int) -> str:
         store = self.part.stores[index]
         if store.sums:
-            return f"total{index}[i] += result{index}[i];"
+            return f"total{index}{'[i]' if store.sums == 'columns' else ''} += result{index}[i];"
         is_one_a_row = self.part.column_strides[store.access.walk] == 0
         return "if (column == 0) " * is_one_a_row + self._assignment(index, self.places[index], f"result{index}[i]")
 

@@ -44,10 +44,10 @@ def test_an_activation_layer_joins_the_launch_before_it(activation, counts):
     assert type(module.first) is type(activation)
     with torch.no_grad():
         torch.testing.assert_close(module(x).cpu(), original(x))
-    assert counts.launches == {"strided_convolution": 1, "strided_pointwise": 1}
+    assert counts.launches == {"strided_convolution": 1}
 
 
-@pytest.mark.parametrize(("rank", "launches"), [(1, 2), (3, 3)])
+@pytest.mark.parametrize(("rank", "launches"), [(1, 1), (3, 2)])
 def test_a_batch_norm_of_any_rank_joins(rank, launches, counts):
     module, original, x = pair(rank=rank)
     with torch.no_grad():
@@ -110,7 +110,7 @@ def test_half_precision_is_as_close_as_the_originals(dtype, counts):
     with torch.no_grad():
         exact, found, plain = original(x), module.to(dtype)(x).cpu(), original.to(dtype)(x.to(dtype))
     assert found.dtype == dtype and (found - exact).norm() <= (plain - exact).norm()
-    assert counts.launches["strided_pointwise"] == 1
+    assert counts.launches == {"strided_convolution": 1}
 
 
 def test_a_batch_norm_of_one_channel_is_not_broadcast(accelerator):
