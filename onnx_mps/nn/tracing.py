@@ -32,7 +32,7 @@ from onnx_mps.nn.layers.restored import awaits_statistics, is_identity
 from onnx_mps.ops import runtime
 from onnx_mps.ops.helpers.quantized_products import quantized_product
 from onnx_mps.ops.internal.quantized import quantized_rows
-from onnx_mps.ops.standard import activations, normalization, pool, shape, unary
+from onnx_mps.ops.standard import activations, arithmetic, normalization, pool, shape, unary
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 # They read only the device and dtypes of a block's anchors, which the guard watches.
@@ -275,7 +275,7 @@ class _Tracer:
         if kind is nn.Softplus and (layer.beta, layer.threshold) == (1, 20):
             return self.add(activations.softplus, x)
         if kind in (nn.Hardtanh, nn.ReLU6):
-            return self.add(F.hardtanh, x, layer.min_val, layer.max_val)
+            return self.add(arithmetic.clip, x, float(layer.min_val), float(layer.max_val))
         if kind in (nn.Linear, QuantizedLinear):
             return self._project(x, self._projection(layer))
         if kind in (nn.LayerNorm, nn.RMSNorm) and len(layer.normalized_shape) == 1 and layer.eps is not None:
@@ -393,5 +393,5 @@ def _is_new_tensor(node: Node) -> bool:
     if node.function is operator.getitem:
         return node.inputs[0].function in (project, normalization.layer_normalization)
     known = operators_by_function().get(node.function)  # type: ignore[arg-type]
-    makers = convolve, frozen_batch_norm, training_batch_norm, F.dropout, F.hardtanh
+    makers = convolve, frozen_batch_norm, training_batch_norm, F.dropout
     return node.function in makers or bool(known and known.expression and not may_pass_on(node.function))

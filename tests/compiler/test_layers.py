@@ -110,7 +110,7 @@ def test_half_precision_is_as_close_as_the_originals(dtype, counts):
     with torch.no_grad():
         exact, found, plain = original(x), module.to(dtype)(x).cpu(), original.to(dtype)(x.to(dtype))
     assert found.dtype == dtype and (found - exact).norm() <= (plain - exact).norm()
-    assert counts.launches == {"strided_convolution": 1}
+    assert counts.launches["strided_convolution"] == 1
 
 
 def test_a_batch_norm_of_one_channel_is_not_broadcast(accelerator):

@@ -89,6 +89,7 @@ class Program(nn.Module):
         self.operands = [rng.randrange(index + 2) for index in range(length)]
 
     def forward(self, *values):
+        values = values[0], values[0] + values[1]
         for step, other in zip(self.steps, self.operands):
             values = (*values, step(values[-1], values[other]))
         return values[-1], values[len(values) // 2]

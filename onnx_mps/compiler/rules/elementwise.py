@@ -82,14 +82,6 @@ for _operator in operators_by_function().values():
         rule(_operator.function)(partial(_elementwise, _operator))
 
 
-@rule(F.hardtanh)
-def _hardtanh(t: Translation, x: Any, low: float, high: float) -> Value:
-    """Unlike ONNX's Clip, it has no gradient on its bounds."""
-    x = t.floats(x)
-    t.work += 1
-    return t.formula("smaller(larger(x, low), high)", x.dtype, x=x, low=float(low), high=float(high))
-
-
 @rule(widen)
 def _widen(t: Translation, x: Any) -> Value:
     x = t.tensor(x)

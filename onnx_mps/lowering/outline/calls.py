@@ -146,7 +146,7 @@ class Calls:
         for user, chain in chains.items():
             left = [call for call in callers if call not in chain and any(call in each for each in chains.values())]
             pairs = ((own, twin) for own in reversed(left) for twin in reversed(chain) if twin not in callers)
-            pair = next((pair for pair in pairs if _kind_of(pair[0]) == _kind_of(pair[1])), None)
+            pair = next((pair for pair in pairs if self._are_alike(*pair)), None)
             if pair and is_pure(node) and self._follows_from_arguments(node, pair[0], _LONGEST_SHARED):
                 others[pair].append(user)
         for (own, twin), users in others.items():
@@ -161,6 +161,12 @@ class Calls:
             self._facts.add_copy(node, copy)
             for user in users:
                 user.replace_input_with(node, copy)
+
+    def _are_alike(self, first: Call, second: Call) -> bool:
+        """Whether two modules seem to be of one class: by their names, or by those of their children."""
+        entries = [self._tree.find(call.path) for call in (first, second)]
+        children = [set(entry.children) if entry else set() for entry in entries]
+        return _kind_of(first) == _kind_of(second) or (len(children[0]) > 1 and children[0] == children[1])
 
     def _follows_from_arguments(self, node: fx.Node, call: Call, steps: int) -> bool:
         """Whether none of the call's own weights go into the node, so that another call can compute it too."""

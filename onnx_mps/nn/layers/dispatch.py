@@ -83,7 +83,9 @@ def are_all_modules_watched() -> bool:
 
 def has_plain_geometry(layer: Any) -> bool:
     """Whether a convolution's settings are as it was built. A user may assign a number, a list or "same" later."""
-    return type(layer.stride) is type(layer.padding) is type(layer.dilation) is tuple and layer.padding_mode == "zeros"
+    if not type(layer.stride) is type(layer.padding) is type(layer.dilation) is tuple or layer.padding_mode != "zeros":
+        return False
+    return all(type(size) is int for size in (*layer.stride, *layer.padding, *layer.dilation))
 
 
 class _Redirect(TorchFunctionMode):

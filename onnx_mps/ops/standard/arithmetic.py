@@ -100,26 +100,27 @@ def _tensor_and_others(operands: Sequence[Operand]) -> tuple[Tensor, list[Operan
     return tensors[0], [*tensors[1:], *(x for x in operands if not isinstance(x, Tensor))]
 
 
-def _bound_expression(beats: str, arguments: Attributes) -> str:
-    """Where two tensors tie, torch shares the gradient between them. A tensor that ties with a number gets it all."""
-    a, b = ("b", "a") if isinstance(arguments["a"], int | float) else ("a", "b")
-    chosen = f"{b} {beats} {a} || {b} != {b} ? {b} : {a}"
-    return chosen if isinstance(arguments[b], int | float) else f"a == b ? 0.5f * a + 0.5f * b : {chosen}"
+def _bound_expression(function: str, arguments: Attributes) -> str:
+    """Where two tensors tie, torch shares the gradient between them. A tensor that ties with a number gets none."""
+    if isinstance(arguments["a"], int | float):
+        return f"{function}(b, a)"
+    tie = "" if isinstance(arguments["b"], int | float) else "a == b ? 0.5f * a + 0.5f * b : "
+    return f"{tie}{function}(a, b)"
 
 
-@op("Max", expression=functools.partial(_bound_expression, ">"))
+@op("Max", expression=functools.partial(_bound_expression, "larger"))
 def maximum(*data: Operand) -> Tensor:
     return _bound(*_tensor_and_others(data), torch.clamp_min, torch.maximum)
 
 
-@op("Min", expression=functools.partial(_bound_expression, "<"))
+@op("Min", expression=functools.partial(_bound_expression, "smaller"))
 def minimum(*data: Operand) -> Tensor:
     return _bound(*_tensor_and_others(data), torch.clamp_max, torch.minimum)
 
 
 def _clip_expression(arguments: Attributes) -> str:
     low, high = "-LARGEST" if arguments["min"] is None else "min", "LARGEST" if arguments["max"] is None else "max"
-    return f"x > {high} || {low} > {high} && x == x ? {high} : x < {low} ? {low} : x"
+    return f"smaller(larger(x, {low}), {high})"
 
 
 @op("Clip", expression=_clip_expression)
