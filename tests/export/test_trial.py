@@ -56,6 +56,27 @@ def test_a_head_that_the_rest_of_the_graph_cannot_follow_is_refused(with_example
     assert_refused(module, path, "fails", example_inputs=x if with_example else None)
 
 
+@pytest.mark.parametrize("is_open", [False, True])
+def test_a_head_of_another_width_ahead_of_a_baked_reshape_is_right_or_refused(is_open, path):
+    x, original = torch.randn(2, 4), Net(lambda m, x: m.head(x).reshape(-1, 2, 3).softmax(-1), head=nn.Linear(4, 6))
+    path.write_bytes(before := export(original.eval(), (x,), "torchscript", [(0,) if is_open else ()]))
+    module = onnx_mps.load(path)
+    module.head = nn.Linear(4, 10)
+    try:
+        save_onnx(module, path, overwrite=True)
+    except SaveError:
+        assert path.read_bytes() == before
+    else:
+        assert_file_agrees(module, path, (x,))
+
+
+def test_an_upsample_that_recomputes_its_factor_is_new_code(path):
+    x = torch.randn(1, 2, 5, 5)
+    module = load_from(path, nn.Sequential(nn.Conv2d(2, 2, 1), nn.Upsample(scale_factor=2)), x)
+    module[1].recompute_scale_factor = True
+    assert_refused(module, path, "recompute_scale_factor=True")
+
+
 def test_a_wrong_edit_is_caught_by_its_values(path):
     module = loaded("network")
     module.fc = nn.Linear(module.fc.in_features, 3)
@@ -119,6 +140,12 @@ def test_a_method_that_is_patched_on_a_layers_class_is_refused(kind, name, path)
 def test_code_that_goes_another_way_only_for_very_long_inputs_is_refused(path):
     module = Net(lambda m, x: m.fc(x) if x.shape[0] < 50_000 else -m.fc(x), fc=nn.Linear(4, 4))
     assert_refused(module, path, "another way for an axis of size 50000", example_inputs=torch.randn(3, 4))
+
+
+@pytest.mark.parametrize("is_special", [lambda n: n == 11, lambda n: n % 8 == 0], ids=["one size", "multiples"])
+def test_code_that_goes_another_way_for_special_sizes_is_refused(is_special, path):
+    module = Net(lambda m, x: -x if is_special(x.shape[0]) else x.relu())
+    assert_refused(module, path, "computes something else", example_inputs=torch.randn(3, 4))
 
 
 def test_a_long_table_of_positions_is_no_other_way(path):

@@ -59,7 +59,7 @@ def export(model, call, inputs, outputs, path):
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             Traced().eval(), tuple(inputs.values()), path, dynamo=False, opset_version=17, input_names=list(inputs),
-            output_names=outputs, dynamic_axes={name: axes(name) for name in inputs},
+            output_names=outputs, dynamic_axes={name: axes(name) for name in inputs if inputs[name].dim()},
         )  # fmt: skip
 
 

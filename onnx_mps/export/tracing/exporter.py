@@ -75,7 +75,8 @@ def export_run(
     if _fixes_a_result(bounds, host, run, open_axes):
         raise refusal(f"{label(path)} takes a size of a loaded model's result for a constant, as a loop over it does")
     probes = list(probes)
-    for group, size in _past_the_bounds(bounds, run, open_axes):
+    special = _special_sizes(program.exported_program, run, open_axes)
+    for group, size in dict.fromkeys([*_past_the_bounds(bounds, run, open_axes), *special]):
         if size <= _LARGEST_PROBE:
             probes += filter(None, [probe(host, run.call, group, size)])
         elif _takes_size(host, run, open_axes, group, size):
@@ -109,9 +110,12 @@ def _bounds(program: Any) -> list[list[Bounds]]:
         known = program.range_constraints.get(size.node.expr)
         return (0, math.inf) if known is None else (float(known.lower), float(known.upper))
 
+    return [[bounds(size) for size in shape] for shape in _traced_shapes(program)]
+
+
+def _traced_shapes(program: Any) -> list[Sequence[Any]]:
     names = program.graph_signature.user_inputs
-    inputs = [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]
-    return [[bounds(size) for size in node.meta["val"].shape] for node in inputs]
+    return [node.meta["val"].shape for node in program.graph.find_nodes(op="placeholder") if node.name in names]
 
 
 def _fixes_a_result(bounds: list[list[Bounds]], host: HostCopy, run: Run, axes: Collection[Axis]) -> bool:
@@ -138,6 +142,23 @@ def _past_the_bounds(
         least, greatest = bounds[position][axis]
         if least < greatest:
             yield from ((group, int(size)) for size in (least - 1, greatest + 1) if 1 < size < _LARGEST_AXIS)
+
+
+def _special_sizes(program: Any, run: Run, axes: Collection[Axis]) -> Iterator[tuple[frozenset[Axis], int]]:
+    """The sizes that break a condition of the trace other than a bound, as `if x.shape[1] % 8 == 0` leaves one."""
+    shapes = _traced_shapes(program)
+    sizes = {(at, axis): shapes[at][axis].node for at, axis in axes if isinstance(shapes[at][axis], torch.SymInt)}
+    traced = {size.expr: size.hint for size in sizes.values()}
+    for group in groups_of(run.call, [axis for axis in sizes if axis[0] < len(run.call.tensors)]):
+        first = sizes[min(group)]
+        symbols = [symbol for symbol, hint in traced.items() if hint == first.hint]
+        for condition in _conditions_of_trace(first):
+            for number in sorted(
+                int(atom) for atom in condition.atoms() if atom.is_Integer and 1 < atom < _LARGEST_AXIS
+            ):
+                holds = condition.subs(traced | dict.fromkeys(symbols, number))
+                if not holds.free_symbols and not holds:
+                    yield group, number
 
 
 def _takes_size(host: HostCopy, run: Run, open_axes: Collection[Axis], group: frozenset[Axis], size: int) -> bool:
@@ -169,3 +190,10 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logger.setLevel(level)
+
+
+def _conditions_of_trace(size: Any) -> list[Any]:
+    """What a trace has assumed of its sizes, as sympy expressions. `size` is the node of one of its SymInts."""
+    known = getattr(size, "shape_env", None)
+    deferred = [each for group in getattr(known, "deferred_runtime_asserts", {}).values() for each in group]
+    return [condition.expr for condition in (*getattr(known, "guards", ()), *deferred)]

@@ -6,7 +6,6 @@ alone, and nothing in it would say so.
 
 from __future__ import annotations
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -19,11 +18,14 @@ from torch import Tensor
 
 from onnx_mps.export.calls import Axis, Call
 from onnx_mps.export.tracing.stand_ins import HostCopy, Run
+from onnx_mps.onnxruntime_internals import RealSession, quiet_options
 
 # Of an output's norm: well above rounding, and far below a fault.
 _TOLERANCES = {torch.bfloat16: 1e-1, torch.float16: 2e-2, torch.float32: 1e-3, torch.float64: 1e-3}
 _MOST_FLIPPED = 0.01  # the share of integers that may differ, since rounding can decide a tie
-_BEYOND_ONNXRUNTIME = re.compile("is not a registered function/op|Unsupported model IR version|is under development")
+_BEYOND_ONNXRUNTIME = re.compile(
+    "NOT_IMPLEMENTED|is not a registered function/op|Unsupported model IR version|is under development"
+)
 
 Session = Callable[[dict[str, Any]], list[Any]]
 
@@ -115,22 +117,15 @@ def _runner(program: Any, example: Run) -> Callable[[list[Tensor]], list[np.ndar
 
 def open_session(model: Path | bytes, optimized: bool = False) -> Session | None:
     """A function that runs the model in onnxruntime. None if that lacks a kernel, an operator or a version."""
-    # The compiled module, because `onnxruntime.InferenceSession` may have been patched to run on this package.
-    from onnxruntime.capi import onnxruntime_pybind11_state as compiled
-
-    options = compiled.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
-    if not optimized:
-        options.graph_optimization_level = compiled.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options = quiet_options(optimized)
+    options.intra_op_num_threads = torch.get_num_threads()
     try:
-        session = compiled.InferenceSession(options, os.fspath(model), isinstance(model, Path), False)
-        session.initialize_session(["CPUExecutionProvider"], [{}], set())
-    except Exception as error:
-        if isinstance(error, compiled.NotImplemented) or _BEYOND_ONNXRUNTIME.search(str(error)):
+        session = RealSession(model, options)
+    except Exception as error:  # onnxruntime's errors share no base class
+        if _BEYOND_ONNXRUNTIME.search(str(error)):
             return None
         raise
-    names = [port.name for port in session.outputs_meta]
-    return lambda feeds: session.run(names, {name: x for name, x in feeds.items() if x is not None}, None)
+    return lambda feeds: session.run(None, {name: x for name, x in feeds.items() if x is not None})
 
 
 def _as_array(tensor: Tensor) -> np.ndarray:

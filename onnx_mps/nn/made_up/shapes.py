@@ -39,6 +39,8 @@ _TRIED_IN_TURN = [
     Sizes(1, 32, 32),
     Sizes(64, 256, 48),
     Sizes(128, 384, 16),
+    # A vision transformer takes one size of image, though its file may leave that open.
+    *(Sizes(16, side, 64) for side in (28, 96, 112, 128, 160, 192, 288, 320, 336, 448, 512, 518)),
 ]
 
 

@@ -9,7 +9,7 @@ import torch
 
 import onnx_mps
 from onnx_mps.integrations.transformers.folders import Folder
-from tests.support.folders import ids, mask, save_tokenizer
+from tests.support.folders import SIZES, TOKENS, export, ids, mask, original, save_configs, save_tokenizer
 from tests.support.graphs import assert_same, run_onnxruntime
 
 
@@ -102,6 +102,25 @@ def test_a_head_of_the_users_own_is_exported(built, tmp_path):
     reopened = onnx_mps.from_pretrained(tmp_path)
     torch.testing.assert_close(reopened(ids(5)[:1]).logits, model(ids(5)[:1]).logits)
     assert reopened.config.num_labels == 4
+
+
+def test_a_new_head_is_saved_beside_num_logits_to_keep(tmp_path):
+    decoder = original("GPT2LMHeadModel", **SIZES, **TOKENS, n_positions=64)
+
+    def call(num_logits_to_keep, **given):
+        states = decoder.transformer(**given, use_cache=False).last_hidden_state
+        return decoder.lm_head(states[:, -num_logits_to_keep:])
+
+    inputs = {"input_ids": ids(5), "attention_mask": mask(5), "num_logits_to_keep": torch.tensor(2)}
+    export(decoder, call, inputs, ["logits"], tmp_path / "source/model.onnx")
+    save_configs(decoder, tmp_path / "source")
+    model, (words, width) = onnx_mps.from_pretrained(tmp_path / "source"), decoder.lm_head.weight.shape
+    model.lm_head = decoder.lm_head = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Linear(width, words))
+    model.save_pretrained(tmp_path / "saved")
+    for kept in (0, 3):
+        inputs = {"input_ids": ids(4), "attention_mask": mask(4), "num_logits_to_keep": torch.tensor(kept)}
+        feeds, expected = {name: x.numpy() for name, x in inputs.items()}, call(**inputs).detach().numpy()
+        assert_same([expected], run_onnxruntime(tmp_path / "saved/model.onnx", feeds), 1e-4, 1e-4)
 
 
 def test_links_are_replaced_and_a_tokenizer_is_kept(built, tmp_path):
