@@ -11,6 +11,8 @@ from tests.support.devices import ACCELERATOR, COUNTS
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
+# Or Ultralytics looks for a network, and installs packages.
+os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false")
 
 
 @pytest.fixture(params=["cpu", ACCELERATOR])

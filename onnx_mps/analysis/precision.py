@@ -12,13 +12,15 @@ from collections.abc import Container
 import numpy as np
 from onnx import TensorProto
 
-from onnx_mps.analysis.kinds import ELEMENTWISE, FLOATS, GROWING, MOVING, QUANTIZED
+from onnx_mps.analysis.kinds import ELEMENTWISE, FLOATS, GROWING, MOVING, QUANTIZED, REDUCTIONS
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.operators import CUSTOM
 
 _LARGEST_HALF, _SMALLEST_HALF = float(np.finfo(np.float16).max), float(np.finfo(np.float16).tiny)
 # How far float32 lasts after a fragile constant. Enough for `x / sqrt(variance + epsilon)` and its kin.
 _FRAGILE_STEPS = 4
+# How far from such a constant the logarithm or division that needs it is looked for.
+_EXTREME_STEPS = 8
 # To these a huge constant means "no limit" or "masked out", which the largest half-precision number means too.
 _SATURATING = frozenset({"Where", "Clip", "Min", "Max", "Pad", "Attention", "onnx_mps.FusedAttention"})
 # A tiny entry of a table matters to these only beside larger ones.
@@ -38,10 +40,13 @@ class Precision:
         self._exact: set[Value] = set()
         self.learned: set[Value] = set()
         self._steps_left: dict[Value, int] = {}
+        self._extreme: dict[Value, int] = {}
+        self._searched: set[Node] = set()
         self._layers = layers
         nodes = list(graph.walk())
         for node in nodes:
             self._follow(node)
+        self._widen_until_tamed(nodes)
         for node in nodes:
             if node.kind in ("Sin", "Cos") or _has_step(node, ("Sin", "Cos")) or self._counts_with_floats(node):
                 self._widen_sources(node)
@@ -72,6 +77,8 @@ class Precision:
         steps = 0
         if (is_huge and node.kind not in _SATURATING) or any(_vanishes(array, node) for array in constants):
             steps = _FRAGILE_STEPS
+            if node.output not in self.masks or node.kind == "Mul":
+                self._extreme.update(dict.fromkeys(node.outputs, _EXTREME_STEPS))
         elif node.kind in ELEMENTWISE or node.kind in MOVING:
             near = [value for value in inputs if value.producer and value.producer.stack == node.stack]
             steps = max((self._steps_left.get(value, 0) for value in near), default=0)
@@ -81,6 +88,40 @@ class Precision:
             self.wide.add(node)
         if steps and node.output not in self.masks:
             self._steps_left.update(dict.fromkeys(node.outputs, steps - (node.kind not in MOVING)))
+
+    def _widen_until_tamed(self, nodes: list[Node]) -> None:
+        """Widen the way from a value that float16 cannot hold to the logarithm or division that brings it into range.
+
+        The way may lead out of a block, whose result then stays float32.
+        """
+        ways: list[Node] = []
+        for node in nodes:
+            steps = max((self._extreme.get(value, 0) for value in node.present_inputs), default=0)
+            passes_on = (
+                node.kind in ELEMENTWISE or node.kind in MOVING or node.kind in REDUCTIONS or node.kind == "MatMul"
+            )
+            if steps and passes_on and self._can_be_wide(node):
+                ways.append(node)
+                if not self._tames(node):
+                    for value in node.outputs:
+                        self._extreme[value] = max(self._extreme.get(value, 0), steps - (node.kind not in MOVING))
+        needed: set[Node] = set()
+        for node in reversed(ways):
+            if (
+                node.kind == "Reciprocal"
+                or self._tames(node)
+                or any(user in needed for value in node.outputs for user in value.users)
+            ):
+                needed.add(node)
+        self.wide |= needed
+
+    def _tames(self, node: Node) -> bool:
+        if node.kind == "Pow":
+            exponent = node.present_inputs[1].constant
+            return exponent is not None and bool((exponent < 0.5).all())
+        if node.kind == "Mul":  # `1 / x` is exported as a reciprocal and a product
+            return any(value.producer and value.producer.kind == "Reciprocal" for value in node.present_inputs)
+        return node.kind == "Log" or (node.kind == "Div" and bool(self._extreme.get(node.present_inputs[1])))
 
     def _is_exact(self, value: Value) -> bool:
         is_integer = value.dtype is not None and value.dtype not in FLOATS
@@ -92,19 +133,18 @@ class Precision:
         return is_to_integer and node.output not in self.learned
 
     def _widen_sources(self, reader: Node) -> None:
-        """Everything on the way to `reader`, back to the last learned layer."""
-        pending, seen = [reader], {reader}
+        """Widen everything on the way to `reader`, back to the last learned layer."""
+        pending = [reader]
         while pending:
             node = pending.pop()
-            if not self._can_be_wide(node):
+            if node in self._searched or not self._can_be_wide(node):
                 continue
             is_arithmetic = node.kind in ELEMENTWISE or node.kind in MOVING or node is reader
             if node.output in self.learned and not (is_arithmetic and node.stack == reader.stack):
                 continue
             self.wide.add(node)
-            sources = {value.producer for value in node.present_inputs if value.producer and value.dtype in FLOATS}
-            pending += sources - seen
-            seen |= sources
+            self._searched.add(node)
+            pending += [value.producer for value in node.present_inputs if value.producer and value.dtype in FLOATS]
 
 
 def _has_step(node: Node, kinds: tuple[str, ...]) -> bool:

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from onnx import helper
 from torch import nn
 
 from onnx_mps.errors import SaveError
@@ -41,6 +42,7 @@ def save_onnx(
     *,
     example_inputs: Any = None,
     dynamic_batch: bool = False,
+    metadata: Mapping[str, str] | None = None,
     overwrite: bool = False,
 ) -> Path:
     """Write a file that computes what `module` does in eval mode. The module is left as it is.
@@ -52,18 +54,21 @@ def save_onnx(
         where there is new code to export, such as a head of several layers. An edited file is tried on them, or else
         on made-up inputs.
     dynamic_batch: open the batch axis of a model that was exported for one batch size.
+    metadata: entries to add to the file's metadata or to replace there, such as a detector's class names.
     overwrite: replace a file that is already at `path`.
 
     Raises `SaveError`, and writes nothing, if the file could not compute what the module does.
     """
     if not isinstance(module, nn.Module):
         raise SaveError(f"Expected a module, such as one from onnx_mps.load, not a {type(module).__name__}.")
+    if not all(isinstance(text, str) for entry in (metadata or {}).items() for text in entry):
+        raise SaveError(f"The keys and values of metadata must be strings, but it is {metadata!r}.")
     target = Path(os.path.expanduser(path))
     check_target(target, overwrite)
     with _own_context():
         refuse_unsavable(module)
         example = None if example_inputs is None else Call.of(example_inputs)
-        _save(Request(module, example, dynamic_batch=dynamic_batch), target, overwrite)
+        _save(Request(module, example, dynamic_batch=dynamic_batch), target, metadata or {}, overwrite)
     return target
 
 
@@ -74,8 +79,10 @@ def current_model(module: nn.Module) -> Draft:
         return Draft.of(_build(Request(module, None, replaces=False)).model)
 
 
-def _save(request: Request, target: Path, overwrite: bool) -> None:
+def _save(request: Request, target: Path, metadata: Mapping[str, str], overwrite: bool) -> None:
     piece = _build(request)
+    entries = {entry.key: entry.value for entry in piece.model.header.metadata_props}
+    helper.set_model_props(piece.model.header, {**entries, **metadata})
     join_projections(piece.model.graph)
     if not piece.is_edited:
         write_model(Draft.of(piece.model), target, overwrite)

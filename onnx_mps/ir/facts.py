@@ -28,13 +28,16 @@ class Symbol:
 
 
 class Declared(Symbol):
-    """The size of an input's axis for which the file declares a number. Callers may pass another."""
+    """The size of an input's axis for which the file declares a number. Callers may pass another.
 
-    __slots__ = ("number",)
+    is_vouched: whether the user says that none of the graph's constants came from this size.
+    """
+
+    __slots__ = ("is_vouched", "number")
 
     def __init__(self, number: int) -> None:
         super().__init__()
-        self.number = number
+        self.number, self.is_vouched = number, False
 
 
 Shape = tuple[int | Symbol, ...]

@@ -31,6 +31,7 @@ from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.tree import Tree
 from onnx_mps.nn.calling import Port, is_setting
 from onnx_mps.nn.defaults import Default, defaults_of
+from onnx_mps.sizes.batch.opening import vouch_for
 from onnx_mps.sizes.rules import SizeRules
 
 _PAYLOAD_FIELDS = (
@@ -119,6 +120,7 @@ class KeptGraph:
         settings = [value for value, port in zip(graph.inputs, inputs) if is_setting(port)]
         defaults = defaults_of(graph, file.proto)
         forget_default_sizes(graph, file.proto)
+        vouch_for(graph, self.options.dynamic_axes)
         tree = self._lower(graph, self.options, exported_modules(file.proto), settings)
         programs = {path: entry.program for path, entry in tree.root.walk() if entry.program}
         self.lowered = Lowered(programs, *_ports(file.proto.graph, graph), tree.size_rules, defaults)

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from onnx_mps.errors import ExecutionError, InputError, SizeError
 from onnx_mps.nn.calling import Port
-from onnx_mps.sizes.rules import Batch, Join
+from onnx_mps.sizes.rules import BakedSize, Batch, Join
 
 if TYPE_CHECKING:
     from onnx_mps.nn.module import OnnxModule
@@ -21,22 +21,30 @@ if TYPE_CHECKING:
 def run_at_any_size(module: OnnxModule, run: Callable[..., Any], inputs: list[Any]) -> Any:
     """`run(module, *inputs)`, or what it would give if the graph took these sizes, or an `InputError`."""
     rules = module.onnx_sizes
-    for position, axis, size, node, obstacle in rules.baked:
-        if inputs[position] is not None and (found := inputs[position].shape[axis]) != size:
-            as_batch = f"It cannot be opened as a batch, because {obstacle}. " if obstacle else ""
-            raise InputError(
-                f"{_differs(module.onnx_inputs[position], axis, found)}, and {node} has that size baked in. "
-                f"{as_batch}Give the input that size, or export the model again with this axis dynamic."
-            )
+    for baked in rules.baked:
+        if inputs[baked.input] is not None:
+            change = (found := inputs[baked.input].shape[baked.axis]) - baked.size
+            if (change % baked.period if baked.period else change) != 0:
+                raise InputError(_refusal(baked, module.onnx_inputs[baked.input], found))
     try:
         batch = rules.batch
-        if batch is None or (len(batch.axes) == 1 and not batch.obstacle):
+        if batch is None or batch.is_paired or (len(batch.axes) == 1 and not batch.obstacle):
             return run(module, *inputs)
         return _run_batch(module, batch, run, inputs)
     except ExecutionError as error:
         if not torch.compiler.is_compiling() and (cause := _other_size(module, inputs)):
             raise SizeError(f"{cause}. {error}") from error.__cause__
         raise
+
+
+def _refusal(baked: BakedSize, port: Port, found: int) -> str:
+    as_batch = f"It cannot be opened as a batch, because {baked.obstacle}. " if baked.obstacle else ""
+    size = f"a size that differs from {baked.size} by a multiple of {baked.period}" if baked.period else "that size"
+    return (
+        f"{_differs(port, baked.axis, found)}, and {baked.node} may have that size baked in. {as_batch}Give the input "
+        f"{size}, or export the model again with this axis dynamic. If you know that the model's constants do not "
+        f"depend on this size, load it with dynamic_axes={{{port.name!r}: [{baked.axis}]}}."
+    )
 
 
 def _differs(port: Port, axis: int, found: int) -> str:

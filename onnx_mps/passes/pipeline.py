@@ -36,6 +36,7 @@ from onnx_mps.passes.recurrent import recognize_recurrent_layers
 from onnx_mps.passes.unfuse import unfuse_layers
 from onnx_mps.sizes.batch.opening import open_batch
 from onnx_mps.sizes.rules import SizeRules
+from onnx_mps.sizes.widths import follow_widths
 
 # These recover layers and precision, so they apply without `optimize` too.
 _LAYER_RULES = [
@@ -57,6 +58,8 @@ def run_passes(graph: Graph, *, optimize: bool, trainable: bool, format: int = 3
         fold_constants(graph)
     if format >= 3:
         recognize_recurrent_layers(graph)
+    if trainable:
+        follow_widths(graph)
     recognize_quantized_layers(graph)
     if optimize:
         fold_quantize_pairs(graph)

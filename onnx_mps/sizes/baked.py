@@ -13,49 +13,43 @@ from typing import Any
 
 import numpy as np
 
-from onnx_mps.analysis.kinds import ELEMENTWISE, REDUCTIONS, VIEWS
+from onnx_mps.analysis.kinds import VIEWS
 from onnx_mps.analysis.shapes import slice_bounds
-from onnx_mps.ir import Graph, Node, Value
+from onnx_mps.analysis.sizes import product, quotient
+from onnx_mps.ir import Graph, Node, Origin, Value
 from onnx_mps.ir.facts import Declared, Shape
 from onnx_mps.sizes.axes import alignment
-from onnx_mps.sizes.baked_reshapes import tied_by_reshape
+from onnx_mps.sizes.counts import Counts
 from onnx_mps.sizes.dependence import NO_AXES, Axes, Dependence, union
-from onnx_mps.sizes.example import Example, static_size
+from onnx_mps.sizes.example import Example
 
-# A position this near an end is the model's own, such as a class token's.
+# Up to this, a position, a window or a number of parts is small enough to be the model's own.
 _FEW = 4
 
 
-def baked_axes(graph: Graph, example: Example, dependence: Dependence) -> dict[Declared, Node]:
-    """Each input axis that has a constant tied to it, with the first node that shows it."""
-    finder = _Finder(example, dependence)
-    baked: dict[Declared, Node] = {}
-    for node in graph.walk():
-        for axis in union(finder.ties(node)) if node.inputs and node.outputs else ():
-            baked.setdefault(axis, node)
-    return baked
+class BakedAxes:
+    """The input axes that a graph's constants are tied to, each with the first node that shows it.
 
+    exact: the axes that must keep their size.
+    periodic: those whose size may change by multiples of `stride`, since padding was fitted to their remainder.
+    factors: those by whose very size a node multiplies or divides. Opening a batch cannot mend that.
+    """
 
-class _Finder:
-    """summaries: for what was computed from a reduction, how many elements went into it, and from which axes."""
-
-    def __init__(self, example: Example, dependence: Dependence) -> None:
+    def __init__(self, graph: Graph, example: Example, dependence: Dependence) -> None:
         self.example, self.dependence = example, dependence
-        self.summaries: dict[Value, list[tuple[int, Axes]]] = {}
-
-    def ties(self, node: Node) -> Iterator[Axes]:
-        yield from self._restores_a_reduced_size(node)
-        if not any(self.dependence.of_shape(value) for value in node.present_inputs) and not node.subgraphs:
-            return
-        first = node.inputs[0]
-        if rule := _RULES.get(node.kind):
-            shape = first and self.example.shape(first)
-            if first and shape is not None:
-                yield from rule(self, node, shape, self.dependence.of_axes(first))
-        elif node.kind == "Loop":
-            yield from self._counts_steps(node)
-        elif len(node.inputs) > 1:
-            yield from self._meets_a_fixed_size(node)
+        self.counts = Counts(graph, example, dependence)
+        self.exact: dict[Declared, Node] = {}
+        self.periodic: dict[Declared, Node] = {}
+        self.factors: dict[Declared, Node] = {}
+        self.strides: dict[Value, int] = {}
+        for node in graph.walk():
+            if node.inputs and node.outputs:
+                self._follow_stride(node)
+                _tie(self.exact, union(self._ties(node)), node)
+            for value in node.outputs:
+                self.counts.note(value)
+        self.stride = math.lcm(*self.strides.values())
+        self._tie_constant_results(graph)
 
     def numbers(self, value: Value | None) -> np.ndarray | None:
         """The contents of a value that the inputs have no part in."""
@@ -66,22 +60,72 @@ class _Finder:
         numbers = self.numbers(node.input(position))
         return node.attributes.get(name) if numbers is None else numbers.tolist()
 
+    def _follow_stride(self, node: Node) -> None:
+        """Note how many of the input's places one place of the node's results stands for."""
+        steps = self.argument(node, "steps", 4) if node.kind == "Slice" else node.attributes.get("strides")
+        before = [self.strides[value] for value in node.inputs if value in self.strides]
+        stride = math.lcm(*before) * max(math.lcm(*steps or ()), 1) * node.attributes.get("blocksize", 1)
+        if stride > 1:
+            is_growing = node.op in ("ConvTranspose", "DepthToSpace")
+            self.strides.update(dict.fromkeys(node.outputs, math.lcm(*before) if is_growing else min(stride, 2**40)))
+
+    def _ties(self, node: Node) -> Iterator[Axes]:
+        for number, tolerance in self.counts.operands(node):
+            yield (axes := self.counts.axes_of_number(node, number, tolerance))
+            if node.op in ("Mul", "Div") and number > 2:
+                _tie(
+                    self.factors, (axis for axis in axes if math.isclose(axis.number, number, rel_tol=tolerance)), node
+                )
+        first = node.inputs[0]
+        if node.op in ("Expand", "Tile", "OneHot", "Resize") and first:
+            yield from self._spreads_to_a_count(node, first)
+        if not any(self.dependence.of_shape(value) for value in node.present_inputs) and not node.subgraphs:
+            if len(node.inputs) > 1 and any(value.is_constant and value.shape for value in node.present_inputs):
+                yield from self._meets_a_fixed_size(node)
+            return
+        if rule := _RULES.get(node.kind):
+            shape = first and self.example.shape(first)
+            if first and shape is not None:
+                yield from rule(self, node, shape, self.dependence.of_axes(first))
+        elif node.kind == "Loop":
+            yield from self._counts_steps(node)
+        elif len(node.inputs) > 1:
+            yield from self._meets_a_fixed_size(node)
+
     def _meets_a_fixed_size(self, node: Node) -> Iterator[Axes]:
-        """As a table of positions does. A product's inner axis is left to fail, since its layer may be replaced."""
+        """Tie the axes along which a node combines its input with a table, such as one of positions.
+
+        A product's inner axis is left to fail, since its layer may be replaced.
+        """
         aligned = alignment(node, lambda value: self.example.value(value).rank)
         if aligned is None:
             return
         open_axes: dict[object, Axes] = {}
-        fixed = set()
+        stored: dict[object, int] = {}
+        computed = set()
         for position, labels in aligned.operands.items():
             value = node.inputs[position]
             assert value
+            is_constant = self.dependence.is_measure(value)
             for label, size, axes in zip(labels, self.example.shape(value) or (), self.dependence.of_axes(value)):
                 if axes:
                     open_axes[label] = open_axes.get(label, NO_AXES) | axes
-                elif isinstance(size, int) and (size != 1 or not aligned.broadcasts):
-                    fixed.add(label)
-        yield from (axes for label, axes in open_axes.items() if label in fixed and label in aligned.result)
+                elif isinstance(size, int) and (is_constant or (size == 1 and aligned.broadcasts)):
+                    stored[label] = max(size, stored.get(label, 0))
+                elif isinstance(size, int):
+                    computed.add(label)
+        for label in aligned.result:
+            axes, size = open_axes.get(label, NO_AXES), stored.get(label)
+            if label in computed or (size is not None and (size != 1 or not aligned.broadcasts)):
+                yield axes
+            elif size == 1:  # it may be a table for an example of one token
+                yield frozenset(axis for axis in axes if axis.number == 1 and not self.dependence.is_first(axis))
+            if size and not axes and label not in computed and aligned.broadcasts:  # as in `mean * arange(n)`
+                yield self.counts.axes_of_size(size)
+        # Constants that are joined to an open axis fill it up to some length.
+        parts = {label for labels in aligned.operands.values() for label in labels} - set(aligned.result)
+        if not aligned.broadcasts and any(stored.get(label, 0) > 1 for label in parts):
+            yield union(open_axes.get(label, NO_AXES) for label in parts)
 
     def _counts_steps(self, loop: Node) -> Iterator[Axes]:
         steps = self.numbers(loop.input(0))
@@ -90,169 +134,298 @@ class _Finder:
             sizes = zip(self.example.shape(value) or (), self.dependence.of_axes(value))
             yield from (axes for size, axes in sizes if size == steps)
 
-    def _restores_a_reduced_size(self, node: Node) -> Iterator[Axes]:
-        """A sum that is divided by the example's count, or a mean that is spread over the example's length."""
-        source = next((value for value in node.present_inputs if value in self.summaries), None)
-        if node.kind in REDUCTIONS or node.op.startswith("Global"):
-            self._note_summary(node)
-        if source is None:
-            return
-        summary = self.summaries[source]
-        if node.kind in ("Expand", "Tile", "Resize"):
-            before, after = (self.example.shape(value) or () for value in (source, node.output))
-            fixed = [size for size, axes in zip(after, self.dependence.of_axes(node.output)) if not axes]
-            yield from (axes for count, axes in summary if fixed.count(count) > before.count(count))
-        elif node.kind in ("Mul", "Div"):
-            factors = [n.item() for n in map(self.numbers, node.inputs) if n is not None and n.size == 1]
-            yield from (axes for count, axes in summary if any(_is_a_count(factor, count) for factor in factors))
-        carries_on = node.kind in ELEMENTWISE or node.kind in VIEWS or node.kind in ("Conv", "Gemm", "MatMul")
-        still_open = self.dependence.of_shape(node.output)
-        if carries_on and (left := [each for each in summary if not each[1] <= still_open]):
-            self.summaries[node.output] = left
+    def _spreads_to_a_count(self, node: Node, source: Value) -> Iterator[Axes]:
+        """Tie the axes whose size a value is repeated to, as a mean is that is spread over the example's length."""
+        before, after = (self.example.shape(value) or () for value in (source, node.output))
+        if node.op == "Tile":
+            yield from map(self.counts.axes_of_size, np.ravel(self.argument(node, "repeats", 1) or ()).tolist())
+        for own, size, axes in zip(
+            (*before[::-1], *[1] * len(after)), after[::-1], self.dependence.of_axes(node.output)[::-1]
+        ):
+            if isinstance(size, int) and size != own and not axes:
+                yield self.counts.axes_of_size(size)
 
-    def _note_summary(self, node: Node) -> None:
-        source = node.present_inputs[0]
-        left = self.dependence.of_shape(node.output)
-        sizes = zip(self.example.shape(source) or (), self.dependence.of_axes(source))
-        gone = [(size, axes) for size, axes in sizes if isinstance(size, int) and size > 1 and not axes <= left]
-        before, after = (static_size(self.example.shape(value)) for value in (source, node.output))
-        if gone:
-            total = [(before // after, union(axes for _, axes in gone))] if before and after else []
-            self.summaries[node.output] = gone + total
+    def _tie_constant_results(self, graph: Graph) -> None:
+        """A result that the inputs have no part in, such as a detector's prior boxes, was made for their sizes."""
+        declared = union(map(self.dependence.of_shape, graph.inputs))
+        for value in graph.outputs:
+            if self.dependence.is_measure(value) and not self.dependence.of_contents(value):
+                name = Origin("", "Constant", value.name)
+                _tie(self.exact, declared, value.producer or Node("Constant", [], [], {}, "", 1, [name]))
 
 
-def _is_a_count(factor: float, count: int) -> bool:
-    """Or one less, or their ratio, as in an unbiased variance. A 2 is too common to tell."""
-    counts = (count, count - 1, count / (count - 1), math.sqrt(count)) if count > 3 else (count,) * (count > 2)
-    return any(
-        math.isclose(factor, n, rel_tol=1e-6) or math.isclose(factor * n, 1, rel_tol=1e-6) for n in counts if n != 2
-    )
+def _tie(ties: dict[Declared, Node], axes: Iterable[Declared], node: Node) -> None:
+    for axis in axes:
+        if not axis.is_vouched:
+            ties.setdefault(axis, node)
 
 
 def _is_near_an_end(position: int, size: int) -> bool:
-    """And so far from the other that it is no half, third or quarter of the size."""
+    """Whether a position is so close to an end, like a class token's, that it is no plain fraction of the size."""
     distance = abs(position)
-    return distance == 0 or (distance == 1 and size > 2) or (distance <= _FEW and 4 * distance < size)
+    return position in (0, -1) or (distance == 1 and size >= 8) or (distance <= _FEW and distance < size // 8)
 
 
-def _slice(finder: _Finder, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
-    bounds = slice_bounds(finder.example.node(node)) or {}
+def _slice(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
+    bounds = slice_bounds(baked.example.node(node)) or {}
     starts, ends = (
-        (finder.dependence.of_items(value) if value else None) or [None] * len(bounds)
+        (baked.dependence.of_items(value) if value else None) or [None] * len(bounds)
         for value in (node.input(1), node.input(2))
     )
-    for (axis, (start, end, _)), start_moves, end_moves in zip(bounds.items(), starts, ends):
+    source = node.present_inputs[0].producer
+    is_padded = source is not None and (source.op == "Pad" or "Conv" in source.op)
+    for (axis, (start, end, step)), start_moves, end_moves in zip(bounds.items(), starts, ends):
         size = shape[axis]
         if not axes[axis] or not isinstance(size, int):
             continue
-        # A negative end takes off padding, and then so does the start.
-        trims = isinstance(end, int) and -size <= end < 0
+        step = abs(step) if isinstance(step, int) else 1
+        # A negative end takes off a convolution's padding, and then so does the start.
+        trims = is_padded and isinstance(end, int) and -size <= end < 0
+        is_tied = step > 2 and step >= size // _FEW
         if isinstance(start, int) and start_moves is None and not trims and abs(start) <= size:
-            yield NO_AXES if _is_near_an_end(start, size) or start == -1 else axes[axis]
-        if isinstance(end, int) and end_moves is None and end > 0:
+            is_tied |= not (_is_near_an_end(start, size) or 0 <= start < step)
+        if isinstance(end, int) and end_moves is None and not trims and end >= -size:
             # An end beyond the size is the model's own limit, unless it is the size of the input.
             is_within = end <= size or any(end == each.number for each in axes[axis])
-            yield axes[axis] if is_within and not _is_near_an_end(end, size) else NO_AXES
+            is_tied |= is_within and not _is_near_an_end(end, size)
+        if is_tied:
+            yield axes[axis]
 
 
-def _gather(finder: _Finder, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
+def _reshape(baked: BakedAxes, node: Node, before: Shape, axes: list[Axes]) -> Iterator[Axes]:
+    """An axis stays open if the target copies it, computes a size from it, or leaves it to -1.
+
+    So `[1, C, H, W]` to `[1, C, -1]` leaves H and W open, and to `[-1, 49 * C]` it does not: there another H would only
+    change the number of rows.
+    """
+    target, after, dependence = node.input(1), baked.example.shape(node.output), baked.dependence
+    sizes, moving = baked.example.listed(target), dependence.of_items(target) if target else None
+    if target is None or after is None or sizes is None or moving is None:
+        return
+    computed = [each for each in moving if each is not None]
+    if computed and not dependence.is_measure(target):
+        return  # the caller or the data decides the sizes
+    constants = [size for size, moves in zip(sizes, moving) if moves is None]
+    for axis, mine in enumerate(axes):
+        is_copied = sizes[axis : axis + 1] == [0] and not node.attributes.get("allowzero")
+        # As in `x.reshape(-1, n)`, where `n` happens to divide the other axes.
+        is_named = any(
+            each.number > 2 and constants.count(each.number) >= before.count(each.number) > 0 for each in mine
+        )
+        if not is_copied and (is_named or not (-1 in sizes and _takes_axis(before, axis, after, sizes.index(-1)))):
+            yield mine - dependence.with_twins(union(computed))
+
+
+def _takes_axis(before: Shape, axis: int, after: Shape, rest: int) -> bool:
+    """Whether the target's axis `rest` holds the outermost part of the source's `axis`, as when audio is framed."""
+    starts_within = quotient(product(before[:axis]), product(after[:rest])) is not None
+    inner, later = product(before[axis:]), product(after[rest + 1 :])
+    # With sizes that are not known to be equal, the other end may show it.
+    if not starts_within and quotient(product(before), product(after)) is None:
+        starts_within = rest == len(after) - 1 or product(before[axis + 1 :]) == later
+    if before[axis] == 1:
+        return starts_within and quotient(inner, later) is not None
+    # Of only a few frames, the width may be the one that was computed.
+    frames = quotient(inner, later) if quotient(product(before[axis + 1 :]), later) is None else None
+    return starts_within and quotient(later, inner) is None and not (isinstance(frames, int) and frames <= _FEW)
+
+
+def _gather(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
     axis, indices = node.attributes.get("axis", 0), node.input(1)
     if indices is None or not -len(shape) <= axis < len(shape):
         return
-    size, numbers = shape[axis], finder.numbers(indices)
+    size, numbers = shape[axis], baked.numbers(indices)
     if numbers is not None and numbers.size and isinstance(size, int):
-        farthest = max(int(numbers.max()), -1 - int(numbers.min()))
-        picks_few = _is_near_an_end(farthest, size) and (numbers.size == 1 or numbers.size < size)
+        picks_few = all(_is_near_an_end(int(n), size) for n in (numbers.min(), numbers.max())) and (
+            numbers.size == 1 or numbers.size < size
+        )
         yield NO_AXES if picks_few else axes[axis]
     elif indices.data:
         yield axes[axis]
     if node.op == "GatherElements":
-        others = zip(axes, finder.dependence.of_axes(indices))
+        others = zip(axes, baked.dependence.of_axes(indices))
         yield from (mine for i, (mine, theirs) in enumerate(others) if i != axis % len(shape) and not theirs)
 
 
-def _index(finder: _Finder, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
+def _index(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
     """Positions that do not grow with the axes that they point into."""
     indices = node.present_inputs[1]
-    depth = (finder.example.shape(indices) or (None,))[-1] if node.op.endswith("ND") else len(shape)
-    moving = finder.dependence.with_twins(finder.dependence.of_shape(indices) | finder.dependence.of_contents(indices))
-    numbers = finder.numbers(indices)
+    depth = (baked.example.shape(indices) or (None,))[-1] if node.op.endswith("ND") else len(shape)
+    moving = baked.dependence.with_twins(baked.dependence.of_shape(indices) | baked.dependence.of_contents(indices))
+    numbers = baked.numbers(indices)
     for axis, size in enumerate(shape[:depth] if isinstance(depth, int) else shape):
         if numbers is not None and numbers.size and node.op.endswith("ND") and isinstance(size, int) and size > 1:
             column = numbers[..., axis]
-            if _is_near_an_end(max(int(column.max()), -1 - int(column.min())), size):
+            if all(_is_near_an_end(int(n), size) for n in (column.min(), column.max())):
                 continue
-        if finder.dependence.is_measure(indices) or size == 1:
+        if baked.dependence.is_measure(indices) or size == 1:
             yield axes[axis] - moving
 
 
-def _split(finder: _Finder, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
-    axis = node.attributes.get("axis", 0)
-    if finder.argument(node, "split", 1) and -len(shape) <= axis < len(shape):
+def _split(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
+    """Even equal parts are tied: the dynamo exporter writes `x.split(4)` so if the example's parts come out equal."""
+    axis, sizes = node.attributes.get("axis", 0), node.input(1)
+    is_computed = baked.numbers(sizes) is None if sizes else node.op == "SplitToSequence"
+    if not is_computed and -len(shape) <= axis < len(shape):
         yield axes[axis]
 
 
-def _squeeze(finder: _Finder, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
-    named = finder.argument(node, "axes", 1)
+def _squeeze(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
+    named = baked.argument(node, "axes", 1)
     yield from (axes[axis] for axis in np.ravel(named or ()).astype(int) if -len(shape) <= axis < len(shape))
 
 
-def _takes_a_whole_axis(name: str) -> Callable[..., Iterator[Axes]]:
-    """As when TopK sorts."""
+def _takes_a_share(name: str, default_axis: int) -> Callable[..., Iterator[Axes]]:
+    """A rule for an argument that counts along an axis, such as the `k` of TopK. A quarter or more of it is tied."""
 
-    def rule(finder: _Finder, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
-        counts = np.ravel(finder.argument(node, name, 1) or ()).tolist()
-        yield from (mine for size, mine in zip(shape, axes) if size in counts and size != 1)
+    def rule(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
+        axis = node.attributes.get("axis", default_axis)
+        size = shape[axis] if -len(shape) <= axis < len(shape) else None
+        for count in np.ravel(baked.argument(node, name, 1) or ()).tolist():
+            if isinstance(size, int) and abs(count) > 1 and abs(count) >= size // _FEW:
+                yield axes[axis]
 
     return rule
 
 
-def _pool(finder: _Finder, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
+def _pool(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
     """Adaptive pooling is exported as windows that tile the example. Small ones are the model's own, but for 1."""
     get = node.attributes.get
     kernel = get("kernel_shape", ())
     if any(get("pads", ())):
+        yield from _window(baked, node, shape, axes)
         return
     for size, mine, width, stride in zip(shape[2:], axes[2:], kernel, get("strides") or [1] * len(kernel)):
-        is_whole = size == width >= (_FEW if node.op == "MaxPool" else 2)
-        leaves_few = isinstance(size, int) and width == stride > _FEW and size % width == 0 and size < 8 * width
-        yield mine if is_whole or leaves_few or set(kernel) == {stride} == {1} or _was_adaptive(node) else NO_AXES
+        # The last pool of a network may well cover what is left of a small picture.
+        is_last = node.inputs[0] in baked.strides and (width, stride) in ((2, 2), (3, 2))
+        is_whole = size == width > 1 and not is_last
+        leaves_few = isinstance(size, int) and width == stride > _FEW and size < 8 * width
+        if is_whole or leaves_few or set(kernel) == {stride} == {1} or _was_adaptive(node):
+            yield mine
 
 
 def _was_adaptive(pool: Node) -> bool:
-    """Whether the pool's name says so, or the dynamo exporter's record of its module and its line of code."""
+    """Whether the exporter's record of the pool's module or line of code says so, or the attributes that it wrote."""
+    name = pool.origins[0].name
     notes = [entry.value for entry in pool.source.proto.metadata_props] if pool.source else []
-    return any(re.search(r"(?i)adaptive_?(avg|max)?_?pool", text) for text in (pool.origins[0].name, *notes))
+    if any(re.search(r"(?i)adaptive_?(avg|max)?_?pool", text) for text in (name, *notes)):
+        return True
+    # The TorchScript exporter gives every other pool `pads`, and from opset 10 on `ceil_mode`.
+    if pool.source is None or not re.fullmatch(r"(/.*)?(Average|Max)Pool(_\d+)?", name):
+        return False
+    written = set(pool.source.attributes) - {"kernel_shape", "strides"}
+    return not written if pool.op == "AveragePool" else written == {"pads"} and pool.source.opset >= 10
 
 
-def _fixes_its_result(finder: _Finder, node: Node, shape: Shape, axes: list[Axes]) -> Iterable[Axes]:
+def _window(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
+    """More padding behind than before was computed from the example's size, unless it only keeps that size.
+
+    A strided window then has TensorFlow's "same" padding. Optimisers also merge a Pad into the window that reads it.
+    """
+    pads = node.attributes.get("pads") or ()
+    for axis, before, behind in zip(range(2, len(shape)), pads, pads[len(pads) // 2 :]):
+        reach, stride = _reach_and_stride(node, axis - len(shape))
+        if behind > before and before + behind > reach:
+            yield axes[axis]
+        elif behind > before and stride > 1:
+            _tie(baked.periodic, axes[axis], node)
+
+
+def _pad(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
+    """Padding is the model's own if a window needs it. Any other may fill the example up to some size or multiple."""
+    pads = baked.argument(node, "pads", 1)
+    padded = baked.argument(node, "axes", 3) or range(len(shape))
+    if not isinstance(pads, list | tuple) or len(pads) != 2 * len(padded) or any(abs(n) > len(shape) for n in padded):
+        return
+    amounts = {axis % len(shape): pair for axis, pair in zip(padded, zip(pads, pads[len(padded) :]))}
+    # Padding that came out as zero for the example may be on either of the last two axes.
+    padded = [axis for axis, pair in amounts.items() if any(pair)] or range(len(shape))[-2:]
+    window = _window_after(node)
+    if window and (window.op == "STFT" or (window.op == "AveragePool" and not any(pads))):
+        return
+    for axis in padded:
+        before, behind = amounts.get(axis, (0, 0))
+        reach, stride = _reach_and_stride(window, axis - len(shape))
+        if 0 < before <= reach and (behind <= before or (stride == 1 and before + behind == reach)):
+            continue
+        if stride == 1 and (before, behind, reach) == (0, 1, 1):
+            continue
+        # A U-Net pads what it has scaled up again, to make up for an odd size on the way down.
+        is_rejoined = node.output in baked.strides and max(before, behind) <= 1 and not window and _is_joined(node)
+        if is_rejoined or (stride > 1 and 0 <= before + behind <= reach):
+            _tie(baked.periodic, union(axes[axis:]) if axes[axis] else (), node)
+        elif axes[axis]:
+            yield union(axes[axis:])
+
+
+def _is_joined(node: Node) -> bool:
+    reader = node.output.only_user
+    return reader is not None and reader.kind == "Concat" and reader.attributes.get("axis") == 1
+
+
+def _window_after(pad: Node) -> Node | None:
+    """The convolution, pool or STFT that reads a Pad's result, perhaps through views or quantisation."""
+    reader = pad.output.only_user
+    while reader and (reader.kind in VIEWS or reader.op in ("Cast", "QuantizeLinear", "DequantizeLinear")):
+        reader = reader.output.only_user
+    readers = [reader] if reader else [user for user in pad.output.users if isinstance(user, Node)]
+    return next((each for each in readers if re.search("Conv|Pool|STFT", each.op)), None)
+
+
+def _reach_and_stride(window: Node | None, axis_from_end: int) -> tuple[int, int]:
+    """The distance from a window's first place to its last, and its stride."""
+    if window is None:
+        return 0, 1
+    get, weight = window.attributes.get, window.input(1)
+    kernel = get("kernel_shape") or ((weight.shape or ())[2:] if weight else ())
+    width, dilation, stride = (
+        each[axis_from_end] if len(each) >= -axis_from_end else 1
+        for each in (kernel, get("dilations") or (), get("strides") or ())
+    )
+    return ((width - 1) * dilation if isinstance(width, int) else 0), stride
+
+
+def _resize(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
+    """A scale that is no round number was computed to reach some size."""
+    yield from _fixes_its_result(baked, node, shape, axes)
+    scales = baked.argument(node, "scales", 2 if node.op == "Resize" and node.opset > 10 else 1) or ()
+    for mine, scale in zip(axes[::-1], scales[::-1]):
+        if scale > 0 and not any(math.isclose(4 * each, round(4 * each), rel_tol=1e-6) for each in (scale, 1 / scale)):
+            yield mine
+
+
+def _fixes_its_result(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterable[Axes]:
     """An axis of the result whose size no longer follows the source's, as after a Resize to constant sizes."""
-    result = finder.example.shape(node.output) or ()
-    triples = list(zip(result[::-1], finder.dependence.of_axes(node.output)[::-1], axes[::-1]))
+    result = baked.example.shape(node.output) or ()
+    triples = list(zip(result[::-1], baked.dependence.of_axes(node.output)[::-1], axes[::-1]))
     if node.op in ("ConvTranspose", "GridSample", "MaxUnpool"):
         del triples[-2:-1]  # the channels
     return [mine for size, theirs, mine in triples if isinstance(size, int) and not theirs]
 
 
-def _recurrent(finder: _Finder, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
+def _recurrent(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
     """The lengths and the first states."""
     time = node.attributes.get("layout", 0)
     if len(shape) == 3:
         lengths, *states = (node.input(position) for position in (4, 5, 6))
-        yield axes[time] if finder.numbers(lengths) is not None else NO_AXES
-        yield from (axes[1 - time] for value in (lengths, *states) if value and not finder.dependence.of_shape(value))
+        yield axes[time] if baked.numbers(lengths) is not None else NO_AXES
+        yield from (axes[1 - time] for value in (lengths, *states) if value and not baked.dependence.of_shape(value))
 
 
 _RULES: dict[str, Callable[..., Iterable[Axes]]] = {
-    "Reshape": lambda finder, node, shape, axes: tied_by_reshape(node, finder.example, finder.dependence),
+    "Reshape": _reshape,
     "Slice": _slice,
-    "Split": _split,
     "Squeeze": _squeeze,
-    "TopK": _takes_a_whole_axis("k"),
-    "DFT": _takes_a_whole_axis("dft_length"),
+    "Pad": _pad,
+    "Conv": _window,
+    "TopK": _takes_a_share("k", -1),
+    "Trilu": _takes_a_share("k", -1),
+    "DFT": _takes_a_share("dft_length", -2),
+    **dict.fromkeys(("Split", "SplitToSequence"), _split),
+    **dict.fromkeys(("Resize", "Upsample"), _resize),
     **dict.fromkeys(("Gather", "GatherElements"), _gather),
     **dict.fromkeys(("GatherND", "Scatter", "ScatterElements", "ScatterND"), _index),
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
-    **dict.fromkeys(("ConvTranspose", "Expand", "GridSample", "MaxUnpool", "Resize"), _fixes_its_result),
+    **dict.fromkeys(("ConvTranspose", "Expand", "GridSample", "MaxUnpool"), _fixes_its_result),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),
 }

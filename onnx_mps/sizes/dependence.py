@@ -55,6 +55,10 @@ class Dependence:
             if any(axis.number == number and owner is not other for number, other in known)
         )
 
+    def is_first(self, axis: Declared) -> bool:
+        """Whether this is the first axis of its input, where the batch mostly is."""
+        return (self._inputs[axis].shape or ())[0] is axis
+
     def of_size(self, size: Any) -> Axes:
         if not isinstance(size, Symbol):
             return NO_AXES

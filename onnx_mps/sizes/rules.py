@@ -13,6 +13,7 @@ class BakedSize(NamedTuple):
     """An axis of input number `input` that must have the exported `size`, because `node` has a constant tied to it.
 
     obstacle: if the axis looks like a batch, why it could not be opened.
+    period: if not 0, the axis also takes the sizes that differ from `size` by a multiple of this.
     """
 
     input: int
@@ -20,6 +21,7 @@ class BakedSize(NamedTuple):
     size: int
     node: str
     obstacle: str | None = None
+    period: int = 0
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Batch:
     obstacle: why the model runs sample by sample, or None if the graph takes a whole batch.
     apart: if the obstacle only stands when certain inputs differ between the samples, those inputs.
     must_agree: whether the graph takes its inputs to hold the same number of samples.
+    is_paired: whether the inputs hold two batches of any sizes, and results may have an axis for each.
     """
 
     size: int
@@ -39,6 +42,7 @@ class Batch:
     obstacle: str | None = None
     apart: tuple[int, ...] | None = None
     must_agree: bool = True
+    is_paired: bool = False
 
 
 @dataclass(frozen=True)

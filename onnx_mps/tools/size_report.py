@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from onnx_mps.nn.calling import Port
-from onnx_mps.sizes.rules import SizeRules
+from onnx_mps.sizes.rules import BakedSize, SizeRules
 from onnx_mps.tools.reports import Grid, Line
 
 
@@ -17,6 +17,10 @@ def sizes_as_dict(rules: SizeRules, inputs: Sequence[Port]) -> dict[str, Any]:
         "sample_by_sample": batch.obstacle if batch and batch.apart is None else None,
         "baked": [each._asdict() | {"input": inputs[each.input].name} for each in rules.baked],
     }
+
+
+def _sizes(baked: BakedSize) -> str:
+    return f"{baked.size} ± multiples of {baked.period}" if baked.period else str(baked.size)
 
 
 def describe_sizes(rules: SizeRules, inputs: Sequence[Port]) -> Iterator[Line | Grid]:
@@ -30,5 +34,5 @@ def describe_sizes(rules: SizeRules, inputs: Sequence[Port]) -> Iterator[Line | 
             names = " or ".join(repr(inputs[position].name) for position in batch.apart)
             yield Line(f"{opening} in one pass. Given one {names} for each sample, it runs them in turn.", "green")
     if rules.baked:
-        rows = [(inputs[each.input].name, str(each.axis), str(each.size), each.node) for each in rules.baked]
+        rows = [(inputs[each.input].name, str(each.axis), _sizes(each), each.node) for each in rules.baked]
         yield Grid(("input", "axis", "must be", "baked into"), rows)

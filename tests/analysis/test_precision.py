@@ -126,3 +126,30 @@ def test_smollm2_errs_at_most_twice_as_much_as_in_transformers():
         ours, theirs = (float((result - exact).norm() / exact.norm()) for result in results)
         print(f"{dtype} {autocast=}: ours {ours:.4f}, transformers {theirs:.4f}")
         assert ours <= 2 * theirs
+
+
+class _Step(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [lambda x: x * x + 2e-8, lambda x: x.log() * 4.34],
+        [lambda x: x.clamp(min=1e-10), lambda x: x.t() * 2, lambda x: x.t().log10()],
+        [lambda x: x * x + 2e-8, lambda x: x * 2, lambda x: 1e-4 / x],
+        [lambda x: x + 2e-8, lambda x: x[:, :1].sum(-1, keepdim=True).pow(-0.25)],
+        [lambda x: (x + 1) * 1e5, lambda x: x.log()],
+    ],
+)
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_a_fragile_value_survives_the_end_of_its_block(steps, exporter, device):
+    original, x = torch.nn.Sequential(*map(_Step, steps)), torch.tensor([[0.0, 0.5, 2.0]])
+    result = onnx_mps.load(export(original, (x,), exporter, [()])).to(device).half()(x)
+    assert result.dtype == torch.float16
+    torch.testing.assert_close(result.float().cpu(), original(x), rtol=2e-3, atol=2e-3)

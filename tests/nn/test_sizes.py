@@ -219,3 +219,86 @@ def test_a_class_token_and_its_position_accumulate_their_own_gradients():
     for count in (1, 1, 3):
         (module(torch.ones(count, 2, 4)) * 2).sum().backward()
     assert [weight.grad.unique().tolist() for weight in module.parameters()] == [[10]] * 3
+
+
+class Formula(nn.Module):
+    def __init__(self, formula, **layers):
+        super().__init__()
+        self.formula = formula
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+
+    def forward(self, *inputs):
+        return self.formula(self, *inputs)
+
+
+def _two_towers(m, images, texts):
+    images = m.vision(images.reshape(int(images.shape[0]), 6))
+    texts = m.text(texts).reshape(int(texts.shape[0]), 4)
+    return images, texts, images @ texts.t(), (images[:, None] - texts[None]).abs().sum(-1).t()
+
+
+@pytest.mark.parametrize("counts", [(3, 3), (1, 4), (2, 1), (2, 5), (1, 1)])
+def test_a_file_for_one_pair_scores_every_pair(counts, tmp_path):
+    original = Formula(_two_towers, vision=nn.Linear(6, 4), text=nn.Linear(5, 2))
+    module = onnx_mps.load(exported(original, torch.ones(1, 2, 3), torch.ones(1, 2, 5)))
+    images, texts = torch.randn(counts[0], 2, 3), torch.randn(counts[1], 2, 5)
+    torch.testing.assert_close(module(images, texts), original(images, texts))
+    path = onnx_mps.save_onnx(module, tmp_path / "open.onnx", dynamic_batch=True)
+    feeds = dict(zip(module.input_names, (images.numpy(), texts.numpy())))
+    assert_same(run_onnxruntime(path, feeds), module.run_numpy(feeds))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda m, x: torch.cat([x[:1] * 2, x[1:]]),
+        lambda m, x: (x.reshape(int(x.shape[0]), 24) @ x.flatten(1).t()).softmax(-1),
+    ],
+)
+def test_a_model_that_relates_its_samples_is_not_run_on_each(formula):
+    original, x = Formula(formula), torch.randn(3, 3, 8)
+    module = onnx_mps.load(exported(original, x[:1]))
+    torch.testing.assert_close(module(x[:1]), original(x[:1]))
+    with pytest.raises(onnx_mps.InputError, match="cannot be opened as a batch"):
+        module(x)
+
+
+def test_an_empty_part_of_each_sample():
+    original, x = Formula(lambda m, x: torch.cat([x[0, :3] * 2, x[0, 3:]])[None]), torch.randn(2, 3, 8)
+    torch.testing.assert_close(onnx_mps.load(exported(original, x[:1]))(x), x * 2)
+
+
+@pytest.mark.parametrize("width", [1, 4])
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda y: y.squeeze(),
+        lambda y: y.squeeze().sigmoid(),
+        lambda y: y.squeeze(0),
+        lambda y: y[0].softmax(0),
+        lambda y: y.reshape(-1),
+        lambda y: y.reshape(-1).softmax(0),
+        lambda y: y.t(),
+        lambda y: y - y.mean(),
+        lambda y: y.reshape(1, -1, 1).sum(0),
+    ],
+)
+def test_opening_the_batch_leaves_a_heads_width_open(tail, width):
+    original = Formula(lambda m, x: tail(m.head(m.body(x).tanh())), body=nn.Linear(6, 6), head=nn.Linear(6, width))
+    module, x = onnx_mps.load(exported(original, torch.ones(1, 6))), torch.randn(3, 6)
+    module.head = original.head = nn.Linear(6, 8)
+    torch.testing.assert_close(module(x[:1]), original(x[:1]))
+    (join,), each = module.onnx_sizes.batch.joins, [original(sample[None]) for sample in x]
+    torch.testing.assert_close(module(x), torch.stack(each) if join == "stack" else torch.cat(each, join))
+
+
+def test_rows_of_places_take_a_batch_in_one_pass():
+    def rows(m, x):
+        return m.boxes(x).permute(2, 3, 0, 1).reshape(-1, 4)
+
+    original, seen = Formula(rows, boxes=nn.Conv2d(3, 8, 3, stride=2)), []
+    module, x = onnx_mps.load(exported(original, torch.ones(1, 3, 8, 8))), torch.randn(3, 3, 10, 14)
+    module.boxes.register_forward_hook(lambda layer, inputs, result: seen.append(len(result)))
+    torch.testing.assert_close(module(x), torch.cat([original(sample[None]) for sample in x]))
+    assert seen == [3]

@@ -1,6 +1,7 @@
 """A size that an exporter baked in is refused, and a graph without one takes any size."""
 
 import io
+import pickle
 
 import numpy as np
 import pytest
@@ -59,6 +60,10 @@ BAKED = {
     "spread": lambda m, x, n: x.mean(-1, keepdim=True).expand(-1, -1, n),
     "sort": lambda m, x, n: x.topk(n)[0],
     "unrolled": lambda m, x, n: sum(x[..., step] for step in range(n)),
+    "scale": lambda m, x, n: (x / n) @ x.transpose(1, 2),
+    "root": lambda m, x, n: x.softmax(-1) * n**-0.5,
+    "padding that came out as none": lambda m, x, n: m.conv(F.pad(x, (0, -n % 6))),
+    "small adaptive window": lambda m, x, n: F.adaptive_max_pool1d(x, 15),
     "assignment": lambda m, x, n: assigned(x, n),
 }
 OPEN = {
@@ -75,6 +80,9 @@ OPEN = {
     "channels": lambda m, x, n: x[:, :2] * x[:, 2:],
     "scores": lambda m, x, n: (x.transpose(1, 2) @ x).softmax(-1) @ x.transpose(1, 2),
     "chunks": lambda m, x, n: x.chunk(2, -1)[0],
+    "hard-swish": lambda m, x, n: x * F.relu6(x + 3) / 6,
+    "reflection": lambda m, x, n: F.conv1d(F.pad(x, (1, 1), "reflect"), m.conv.weight, stride=2),
+    "causal padding": lambda m, x, n: F.conv1d(F.pad(x, (2, 0)), m.conv.weight),
     "top 3": lambda m, x, n: x.topk(3)[0],
 }
 
@@ -140,3 +148,43 @@ def test_small_windows_are_baked_where_the_exporter_records_an_adaptive_pool():
     module = onnx_mps.load(torch.onnx.export(model, (torch.ones(1, 2, 6, 6),), verbose=False).model_proto)
     with pytest.raises(onnx_mps.InputError, match="exported for 6"):
         module(torch.ones(1, 2, 12, 12))
+
+
+def test_a_vouched_axis_takes_any_size():
+    original = Formula(lambda m, x, n: m.conv(x) / 30).eval()
+    torch.onnx.export(original, (torch.ones(1, 4, 30),), file := io.BytesIO(), dynamo=False, input_names=["audio"])
+    x = torch.randn(2, 4, 50)
+    with pytest.raises(onnx_mps.InputError, match=r"dynamic_axes=\{'audio': \[2\]\}"):
+        onnx_mps.load(file.getvalue())(x)
+    module = onnx_mps.load(file.getvalue(), dynamic_axes={"audio": [-1]})
+    torch.testing.assert_close([module(x), pickle.loads(pickle.dumps(module))(x)], [original(x)] * 2)
+    for wrong, cause in (({"sound": [2]}, "inputs are"), ({"audio": [3]}, "has 3 axes")):
+        with pytest.raises(onnx_mps.InputError, match=cause):
+            onnx_mps.load(file.getvalue(), dynamic_axes=wrong)
+
+
+def test_same_padding_takes_the_sizes_that_it_is_right_for():
+    def same(m, x, n):
+        for _ in range(2):
+            x = F.conv1d(F.pad(x, (int(x.shape[-1]) % 2, 1)), m.conv.weight, stride=2)
+        return x
+
+    original, module = loaded(same)
+    x = torch.randn(2, 4, 42)
+    torch.testing.assert_close(module(x), original(x))
+    with pytest.raises(onnx_mps.InputError, match="differs from 30 by a multiple of 4"):
+        module(x[..., :32])
+
+
+def test_a_batch_that_a_node_divides_by_is_refused():
+    module = onnx_mps.load(parsed("g(float[3,4] x) => (y) { y = Div(x, n) }", n=np.float32(3)))
+    with pytest.raises(onnx_mps.InputError, match="number of samples"):
+        module(torch.ones(5, 4))
+
+
+def test_a_constant_result_ties_every_axis_but_the_batch():
+    text = "g(float[1,8] x) => (y, priors) { y = Relu(x)  priors = Neg(table) }"
+    module = onnx_mps.load(parsed(text, table=np.float32([[0, 1], [2, 3]])))
+    assert module(torch.ones(3, 8))[0].shape == (3, 8)
+    with pytest.raises(onnx_mps.InputError, match="axis 1"):
+        module(torch.ones(1, 16))

@@ -14,8 +14,8 @@ from onnx_mps.ir.facts import Symbol
 from onnx_mps.ir.model import Model
 from onnx_mps.nn.kept import KeptGraph
 from onnx_mps.sizes.batch.editing import carry_out
-from onnx_mps.sizes.batch.layout import STACKED, Layout
-from onnx_mps.sizes.batch.plan import Plan
+from onnx_mps.sizes.batch.layout import STACKED, BatchLayout
+from onnx_mps.sizes.batch.plan import BatchPlan
 from onnx_mps.sizes.batch.results import plan_results
 from onnx_mps.sizes.batch.search import Search
 from onnx_mps.text import unique
@@ -27,16 +27,15 @@ def open_batch(model: Model, kept: KeptGraph) -> None:
     # Weights may change, so nothing may be concluded from their values.
     for data in (leaf.data for leaf in graph.leaves() if leaf.data and leaf.data.bindings):
         data.role = Role[kept.roles.get(data.bindings[0].site, Role.CONSTANT.name)]
-    if (plan := Search(graph).best_plan()) is None:
-        return
-    plan_results(plan, graph)
-    if plan.obstacle:
-        raise refusal(f"its batch axis cannot be opened, because {plan.reason}")
-    _declare(graph, plan)
-    carry_out(plan, graph)
+    for plan in Search(graph).plans():
+        plan_results(plan, graph)
+        if plan.obstacle:
+            raise refusal(f"its batch axis cannot be opened, because {plan.reason}")
+        _declare(graph, plan)
+        carry_out(plan, graph)
 
 
-def _declare(graph: Graph, plan: Plan) -> None:
+def _declare(graph: Graph, plan: BatchPlan) -> None:
     taken = {each.dim_param for value in graph.inputs for each in dimensions(value.declared)}
     name = unique("batch", taken.__contains__)
     for value in plan.layouts:
@@ -45,7 +44,7 @@ def _declare(graph: Graph, plan: Plan) -> None:
     # An input that nothing reads is fed the batch too.
     for value in graph.inputs:
         if not value.users and value.declared and fixed_sizes(value).get(0) == plan.size:
-            value.declared = _opened(value.declared, Layout(0), plan, name)
+            value.declared = _opened(value.declared, BatchLayout(0), plan, name)
             value.facts = value.facts._replace(shape=value.shape and (Symbol(), *value.shape[1:]))
     for each in (graph, *(body for node in graph.walk() for body in node.subgraphs.values())):
         ports = each.source.outputs if each.source else []
@@ -54,7 +53,7 @@ def _declare(graph: Graph, plan: Plan) -> None:
                 ports[position] = _opened(port, layout, plan, name)
 
 
-def _opened(info: ValueInfoProto, layout: Layout, plan: Plan, name: str) -> ValueInfoProto:
+def _opened(info: ValueInfoProto, layout: BatchLayout, plan: BatchPlan, name: str) -> ValueInfoProto:
     opened = ValueInfoProto()
     opened.CopyFrom(info)
     sizes = dimensions(opened) if opened.type.tensor_type.HasField("shape") else None

@@ -22,7 +22,7 @@ from onnx_mps.export.naming import lift
 from onnx_mps.export.pieces import Build, Piece, Request
 from onnx_mps.export.ports import declare_block_inputs, name_block_ports
 from onnx_mps.export.refusal import label, refusal, refuse_any
-from onnx_mps.export.shapes import conflict_in, declare_again, downstream, infer_as_declared, shapes_in
+from onnx_mps.export.shapes import conflict_in, declare_again, downstream, infer_as_declared, infer_node, shapes_in
 from onnx_mps.export.unwrapping import LoadedFrom
 from onnx_mps.importer.importer import import_model
 from onnx_mps.ir import Graph, Value
@@ -30,6 +30,7 @@ from onnx_mps.ir.model import Model
 from onnx_mps.ir.writer import write
 from onnx_mps.lowering.tree import is_under
 from onnx_mps.nn.code import fetch
+from onnx_mps.sizes.widths import find_width_ties, rewrite_widths
 from onnx_mps.torch_internals import version_of
 
 
@@ -127,7 +128,7 @@ def _edit(model: Model, snapshot: Snapshot, request: Request, build: Build) -> W
     open_shapes = shapes_in(graph)
     if changes_sizes := bool(resized or snapshot.replaced or snapshot.lengths):
         infer_as_declared(graph)
-    before = shapes_in(graph)
+    before, width_ties = shapes_in(graph), find_width_ties(graph) if changes_sizes else {}
 
     changed = _put_weights(weights, heads, boundaries, resized)
     if request.path or snapshot.loaded_at.path:
@@ -144,6 +145,7 @@ def _edit(model: Model, snapshot: Snapshot, request: Request, build: Build) -> W
     affected = downstream(graph, changed)
     if changed:
         infer_as_declared(graph)
+        rewrite_widths(graph, width_ties, infer_node)
         problems += follow_views(graph, snapshot, affected, before)
     if (changes_sizes or any(node.source is None for node in graph.walk())) and not tidy(graph):
         problems.append("a new module reads a size from a value that is computed after it")

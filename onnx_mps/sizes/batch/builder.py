@@ -5,90 +5,50 @@ They are operators whose inputs and attributes have not changed since opset 8, s
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from onnx import TensorProto
 
 from onnx_mps.analysis.inference import infer
 from onnx_mps.analysis.kinds import ELEMENTWISE
-from onnx_mps.analysis.sizes import product
+from onnx_mps.analysis.sizes import Size, product, quotient
 from onnx_mps.ir import Node, Value, constant
-from onnx_mps.ir.editing import remove_if_unused, set_inputs
+from onnx_mps.ir.editing import remove_if_unused
 from onnx_mps.ir.facts import Shape
-from onnx_mps.ir.schemas import find_schema
-from onnx_mps.sizes.batch.layout import STACKED, Layout, Operand
+from onnx_mps.sizes.batch.layout import STACKED, BatchLayout, Operand
+from onnx_mps.sizes.builder import Item, SizeBuilder
 
 if TYPE_CHECKING:
-    from onnx_mps.sizes.batch.plan import Plan
+    from onnx_mps.sizes.batch.plan import BatchPlan
 
-# A size: a number, or a vector of one int64 that is computed when the model runs.
-Item = int | Value
 HAS_RANGE = 11  # the first opset that has Range, which a few edits need
 _FUSIBLE = ELEMENTWISE | {"MatMul", "Softmax", "Transpose"}
 
 
-class Builder:
-    """nodes: those that run in the place of `node`, in order, and that node among them once it is `placed`."""
+class BatchBuilder(SizeBuilder):
+    """Moves and repeats the samples around one node. Once that node is `placed`, it is among `nodes`."""
 
-    def __init__(self, plan: Plan, node: Node, given: Sequence[Value]) -> None:
-        self.plan, self.node, self._given = plan, node, list(given)
-        self.nodes: list[Node] = []
-        self.placed = False
-        self._shapes: dict[Value, Value] = {}
+    def __init__(self, plan: BatchPlan, node: Node, given: Sequence[Value]) -> None:
+        super().__init__(node, plan.opset)
+        self.plan, self._given, self.placed = plan, list(given), False
 
     def operand(self, position: int) -> Operand:
         value = self.node.inputs[position]
         assert value
         return self.plan.operand(value)
 
-    def add(self, op: str, *inputs: Value | None, **attributes: Any) -> Value:
-        served = self.node
-        node = Node(op, inputs, [Value("")], attributes, "", self.plan.opset, served.origins[:1], served.scope)
-        node.stack = served.stack
-        infer(node)
-        self.nodes.append(node)
-        return node.output
-
     # Sizes
 
-    def vector(self, items: Sequence[Item]) -> Value:
-        if not any(isinstance(item, Value) for item in items):
-            return constant(items, np.int64)
-        parts = [item if isinstance(item, Value) else constant([item], np.int64) for item in items]
-        return parts[0] if len(parts) == 1 else self.add("Concat", *parts, axis=0)
-
-    def item(self, vector: Value, index: int) -> Item:
-        known = vector.constant
-        return int(known[index]) if known is not None else self.add("Gather", vector, self.vector([index]), axis=0)
-
-    def times(self, *items: Item) -> Item:
-        number = math.prod(item for item in items if isinstance(item, int))
-        values = [item for item in items if isinstance(item, Value)]
-        if not values:
-            return number
-        return reduce(lambda a, b: self.add("Mul", a, b), values + [self.vector([number])] * (number != 1))
-
-    def divided(self, a: Item, b: Item) -> Item:
-        if isinstance(a, int) and isinstance(b, int):
-            return a // b
-        return a if b == 1 else self.add("Div", self.vector([a]), self.vector([b]))
-
-    def real_size(self, value: Value, axis: int) -> Item:
-        if value not in self._shapes:
-            self._shapes[value] = self.add("Shape", value)
-        return self.item(self._shapes[value], axis)
-
     def size(self, operand: Operand, axis: int) -> Item:
-        """As the file has it, for its own number of samples."""
+        """An axis's size for the file's own number of samples. It is read at run time, as a layer may be replaced."""
         value, shape, layout = operand
-        if isinstance(known := shape[axis], int):
+        holds_batch = layout is not None and layout.axis == axis
+        if isinstance(known := shape[axis], int) and (value.is_constant or (holds_batch and self._is_plain(operand))):
             return known
         size = self.real_size(value, axis + (layout == STACKED))
-        return self.times(self.divided(size, self.count), self.plan.size) if layout and layout.axis == axis else size
+        return self.times(self.divided(size, self.count), self.plan.size) if holds_batch else size
 
     def sizes(self, operand: Operand) -> list[Item]:
         return [self.size(operand, axis) for axis in range(len(operand.shape))]
@@ -115,16 +75,27 @@ class Builder:
     def _counted_operand(self) -> Operand:
         """Not a value within a pattern, such as attention's scores: one more reader would keep it from being fused."""
         values, stack, in_pattern = self._given, self.node.stack, self.node.kind in _FUSIBLE
+        fallback = None
         while batched := [self.plan.operand(value) for value in values if value in self.plan.layouts]:
-            operand = max(batched, key=_shows_the_count)
+            operand = max(batched, key=lambda each: (self._is_plain(each), _shows_the_count(each)))
             source = operand.value.producer
-            in_pattern = in_pattern and bool(source and source.kind in _FUSIBLE and source.stack[: len(stack)] == stack)
+            is_inside = source is not None and source.stack[: len(stack)] == stack
+            in_pattern = in_pattern and is_inside and source is not None and source.kind in _FUSIBLE
             if source is None or (_shows_the_count(operand) and not in_pattern):
-                return operand
+                if source is None or self._is_plain(operand):
+                    return operand
+                # The samples share their axis with a width, which a new layer may change. Look a little further.
+                fallback = fallback or operand
+            if fallback and not is_inside:
+                break
             values = source.present_inputs
-        return self.plan.operand(next(iter(self.plan.inputs)))
+        return fallback or self.plan.operand(next(iter(self.plan.inputs)))
 
-    # Layouts
+    def _is_plain(self, operand: Operand) -> bool:
+        """Whether the samples have an axis to themselves. A vector may be a head of width 1, flattened."""
+        return _extent(operand) is None or (_extent(operand) == self.plan.size and len(operand.shape) > 1)
+
+    # BatchLayouts
 
     def reshape(self, x: Value, sizes: Sequence[Item]) -> Value:
         return self.add("Reshape", x, self.vector(sizes))
@@ -132,7 +103,7 @@ class Builder:
     def expand(self, x: Value, rank: int, sizes: dict[int, Item]) -> Value:
         return self.add("Expand", x, self.vector([sizes.get(axis, 1) for axis in range(rank)]))
 
-    def arranged(self, operand: Operand, layout: Layout, shape: Shape, in_turn: bool = False) -> Value:
+    def arranged(self, operand: Operand, layout: BatchLayout, shape: Shape, in_turn: bool = False) -> Value:
         """The operand in another layout. One without a batch is repeated for each sample.
 
         shape: the operand's own, or that with leading ones added and the batch's axis broadcast.
@@ -147,7 +118,7 @@ class Builder:
             return self._noted(self.reshape(x, [self.count, *sizes]) if operand.layout else x, shape, layout)
 
         is_broadcast = own[axis] != shape[axis]
-        inside = Layout(axis) if is_broadcast else layout
+        inside = BatchLayout(axis) if is_broadcast else layout
         before = self._before(sizes, own, inside)
         if operand.layout is None and own[axis] == self.plan.size:
             return self._noted(self._repeated(x, len(own), axis, in_turn), shape, layout)
@@ -159,8 +130,7 @@ class Builder:
             extent, outer = shape[axis], layout.outer
             assert isinstance(extent, int) and isinstance(outer, int)
             x = self.expand(self.reshape(x, [before, 1, self.count, 1, -1]), 5, {1: outer, 3: extent // outer})
-            sizes[axis] = extent
-        sizes[axis] = self.opened(sizes[axis])
+        sizes[axis] = -1
         return self._noted(self.reshape(x, sizes), shape, layout)
 
     def _repeated(self, x: Value, rank: int, axis: int, in_turn: bool) -> Value:
@@ -175,12 +145,15 @@ class Builder:
         first = x if self.plan.size == 1 else self.add("Gather", x, self.vector([0]), axis=axis - rank)
         return self.expand(first, rank, {axis: self.count})
 
-    def _before(self, sizes: list[Item], shape: Shape, layout: Layout) -> Item:
+    def _before(self, sizes: list[Item], shape: Shape, layout: BatchLayout) -> Item:
         """How many things come before the samples in row-major order."""
         if layout.axis is None:
             return 1
-        outer = layout.outer if isinstance(layout.outer, int) else sizes[layout.axis]
-        return self.times(*sizes[: layout.axis], outer)
+        if isinstance(layout.outer, int):
+            return self.times(*sizes[: layout.axis], layout.outer)
+        inner = quotient(shape[layout.axis], layout.outer)
+        assert isinstance(inner, int)
+        return self.times(*sizes[: layout.axis], self.divided(sizes[layout.axis], inner))
 
     def _moved(self, operand: Operand, before: Item, known: Any) -> Value:
         """In some shape, with so many things before the samples. `known` is that number as inference has it."""
@@ -194,32 +167,11 @@ class Builder:
             x = self.add("Transpose", self.reshape(x, [self.count, before, -1]), perm=(1, 0, 2))
         return x
 
-    def _noted(self, value: Value, shape: Shape, layout: Layout) -> Value:
+    def _noted(self, value: Value, shape: Shape, layout: BatchLayout) -> Value:
         self.plan.note(value, shape, layout)
         return value
 
     # The node itself
-
-    def set_input(self, position: int, value: Value) -> None:
-        inputs = self.node.inputs + [None] * (position + 1 - len(self.node.inputs))
-        inputs[position] = value
-        set_inputs(self.node, inputs)
-
-    def set_item(self, position: int, length: int, index: int, item: Item) -> None:
-        """Of an input that is a vector of sizes."""
-        vector = self.operand(position).value
-        self.set_input(position, self.vector([item if i == index else self.item(vector, i) for i in range(length)]))
-
-    def set_argument(self, name: str, position: int, numbers: int | list[int]) -> None:
-        """What is an attribute in old opsets and an input in new ones."""
-        node = self.node
-        schema = find_schema(node.domain, node.op, node.opset)
-        if schema is None or name in schema.attributes:
-            node.attributes = node.attributes | {name: tuple(numbers) if isinstance(numbers, list) else numbers}
-        else:
-            peer = node.input(position) or (node.input(1) if node.op == "Slice" else None)
-            is_narrow = peer is not None and peer.dtype == TensorProto.INT32
-            self.set_input(position, constant(numbers, np.int32 if is_narrow else np.int64))
 
     def replace(self, result: Value) -> None:
         """Drop the node: the last node that was added, which gives `result`, gives its output."""
@@ -249,7 +201,13 @@ def _give(result: Value, output: Value) -> None:
     node.outputs, output.producer = [output], node
 
 
+def _extent(operand: Operand) -> Size | None:
+    """The size of the axis that holds the batch, or None if the samples are stacked."""
+    axis = operand.layout and operand.layout.axis
+    return None if axis is None else operand.shape[axis] if axis < len(operand.shape) else 0
+
+
 def _shows_the_count(operand: Operand) -> bool:
     """Whether each sample is known to take up the same number of places on the batch's axis."""
-    axis = operand.layout and operand.layout.axis
-    return axis is None or any(isinstance(size, int) and size > 0 for size in operand.shape[axis : axis + 1])
+    extent = _extent(operand)
+    return extent is None or (isinstance(extent, int) and extent > 0)

@@ -20,8 +20,8 @@ from onnx_mps.analysis.binding import run_on_host
 from onnx_mps.analysis.kinds import FLOATS, MOVING
 from onnx_mps.ir import Value
 from onnx_mps.ir.dtypes import TORCH_TYPES
-from onnx_mps.sizes.batch.layout import Layout
-from onnx_mps.sizes.batch.plan import Plan
+from onnx_mps.sizes.batch.layout import BatchLayout
+from onnx_mps.sizes.batch.plan import BatchPlan
 from onnx_mps.sizes.example import static_size
 
 _MOST_ELEMENTS = 1 << 24
@@ -29,7 +29,9 @@ _MOST_READ = 1 << 20
 _MOST_NODES = 300
 
 
-def same_for_all_samples(plan: Plan, value: Value, layout: Layout, rank: int, as_stored: bool = False) -> bool:
+def same_for_all_samples(
+    plan: BatchPlan, value: Value, layout: BatchLayout, rank: int, as_stored: bool = False
+) -> bool:
     """`layout` counts the axes of the value as broadcast to `rank`. With `as_stored`, weights are read."""
     assert layout.axis is not None
     node, from_end = value.producer, layout.axis - rank
@@ -48,7 +50,7 @@ def same_for_all_samples(plan: Plan, value: Value, layout: Layout, rank: int, as
     return torch.allclose(samples.float(), samples[:, :1].float(), tolerance, tolerance * scale, equal_nan=True)
 
 
-def stand_in(plan: Plan, value: Value, as_stored: bool = False) -> Tensor | None:
+def stand_in(plan: BatchPlan, value: Value, as_stored: bool = False) -> Tensor | None:
     """The value in the example, with random weights and inputs. None if that is too much work, or no proof."""
     generator = torch.Generator().manual_seed(0)
     known: dict[Value | None, Tensor | None] = {None: None}

@@ -10,13 +10,13 @@ from onnx_mps.analysis.sizes import product, quotient
 from onnx_mps.ir import Graph, Node, Origin, Value
 from onnx_mps.ir.editing import prune
 from onnx_mps.ir.facts import Symbol
-from onnx_mps.sizes.batch.builder import Builder
-from onnx_mps.sizes.batch.layout import STACKED, Layout
-from onnx_mps.sizes.batch.plan import Plan
+from onnx_mps.sizes.batch.builder import BatchBuilder
+from onnx_mps.sizes.batch.layout import STACKED, BatchLayout
+from onnx_mps.sizes.batch.plan import BatchPlan
 from onnx_mps.sizes.batch.results import can_squeeze
 
 
-def carry_out(plan: Plan, graph: Graph) -> None:
+def carry_out(plan: BatchPlan, graph: Graph) -> None:
     for value in plan.layouts:
         plan.shape(value)  # from the facts of the file, before they change
     for node in graph.walk() if plan.edits else ():
@@ -30,7 +30,7 @@ def carry_out(plan: Plan, graph: Graph) -> None:
 
 
 class _Editor:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: BatchPlan) -> None:
         self.plan = plan
         self.count = Symbol()
 
@@ -40,7 +40,7 @@ class _Editor:
             for subgraph in node.subgraphs.values():
                 self.edit(subgraph)
             if node in self.plan.edits and not node.removed:
-                outputs, builder = list(node.outputs), Builder(self.plan, node, node.present_inputs)
+                outputs, builder = list(node.outputs), BatchBuilder(self.plan, node, node.present_inputs)
                 for edit in self.plan.edits[node]:
                     edit(builder)
                 nodes += builder.nodes if builder.placed else [*builder.nodes, node]
@@ -64,15 +64,17 @@ class _Editor:
             shape = (self.count, *shape)
         elif layout.axis < len(shape):
             each = quotient((self.plan.shape(value) or shape)[layout.axis], self.plan.size)
-            size = product([self.count, each]) if isinstance(each, int) else Symbol()
+            # A flattened head must not be taken to have the batch's size, since a wider one may replace it.
+            is_flattened = len(shape) == 1 and value.producer is not None and value.producer.kind == "Reshape"
+            size = product([self.count, each]) if isinstance(each, int) and not is_flattened else Symbol()
             shape = (*shape[: layout.axis], size, *shape[layout.axis + 1 :])
         value.facts = value.facts._replace(shape=shape, contents=None)
 
-    def _edit_result(self, graph: Graph, position: int, layout: Layout, is_model: bool) -> list[Node]:
+    def _edit_result(self, graph: Graph, position: int, layout: BatchLayout, is_model: bool) -> list[Node]:
         """The new nodes belong to no module: a block returns what it always did."""
         value = graph.outputs[position]
         origins = value.producer.origins if value.producer else [Origin("", "Identity", value.name)]
-        builder = Builder(self.plan, Node("Identity", [], [Value("")], {}, "", self.plan.opset, origins), [value])
+        builder = BatchBuilder(self.plan, Node("Identity", [], [Value("")], {}, "", self.plan.opset, origins), [value])
         operand, result = self.plan.operand(value), value
         if operand.layout != layout:
             result = builder.arranged(operand, layout, operand.shape)
@@ -88,6 +90,6 @@ class _Editor:
         return builder.nodes
 
 
-def _unstacked_if_one(new: Builder, stack: Value) -> Value:
+def _unstacked_if_one(new: BatchBuilder, stack: Value) -> Value:
     is_one = new.add("Cast", new.add("Equal", new.vector([new.count]), new.vector([1])), to=TensorProto.INT64)
     return new.add("Reshape", stack, new.add("Slice", new.add("Shape", stack), is_one, new.vector([ALL_THE_WAY])))

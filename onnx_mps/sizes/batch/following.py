@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from onnx_mps.ir import Graph, Node, Value
-from onnx_mps.sizes.batch.layout import LEADING, STACKED, Layout, LostError
-from onnx_mps.sizes.batch.plan import Plan
-from onnx_mps.sizes.batch.rules import Layouts, follow_node
-from onnx_mps.sizes.batch.step import Step, check_movable
+from onnx_mps.sizes.batch.layout import LEADING, STACKED, AcrossSamplesError, BatchLayout, LostError
+from onnx_mps.sizes.batch.node_view import NodeView, check_movable
+from onnx_mps.sizes.batch.plan import BatchPlan
+from onnx_mps.sizes.batch.rules import BatchLayouts, follow_node
 from onnx_mps.sizes.example import static_size
 
 _NOISE = frozenset(
@@ -14,28 +14,31 @@ _NOISE = frozenset(
 )
 
 
-def follow(plan: Plan, graph: Graph, past_obstacles: bool) -> None:
+def follow(plan: BatchPlan, graph: Graph, past_obstacles: bool) -> None:
     """With `past_obstacles`, go on by guessing, which tells how to join the results of single samples."""
     for node in graph.nodes:
         try:
             found = _follow_control(plan, node) if node.subgraphs else _follow_plain(plan, node)
         except LostError as error:
+            if isinstance(error, AcrossSamplesError):
+                plan.obstacle, plan.relates_samples = (node, str(error)), True
+                return
             plan.obstacle = plan.obstacle or (node, str(error))
             if not past_obstacles:
                 return
             found = [_guess(plan, value) for value in node.outputs]
         plan.progress += plan.obstacle is None
-        layouts = [found] * len(node.outputs) if isinstance(found, Layout) else found or ()
+        layouts = [found] * len(node.outputs) if isinstance(found, BatchLayout) else found or ()
         plan.layouts.update((value, layout) for value, layout in zip(node.outputs, layouts) if layout)
 
 
-def _follow_plain(plan: Plan, node: Node) -> Layouts:
+def _follow_plain(plan: BatchPlan, node: Node) -> BatchLayouts:
     if any(value in plan.layouts for value in node.inputs):
         is_measure = node.kind in ("Shape", "Size")
         if plan.obstacle and is_measure and static_size(plan.example.shape(node.present_inputs[0])) is None:
             return LEADING  # past an obstacle, sizes may differ between the samples
         try:
-            return follow_node(Step(plan, node))
+            return follow_node(NodeView(plan, node))
         except (LookupError, TypeError, ValueError) as error:
             # It may sit in a branch that never runs; if it does run, it fails under its own name.
             raise LostError("has inputs that do not fit its operator") from error
@@ -44,14 +47,14 @@ def _follow_plain(plan: Plan, node: Node) -> Layouts:
     return None
 
 
-def _guess(plan: Plan, value: Value) -> Layout:
+def _guess(plan: BatchPlan, value: Value) -> BatchLayout:
     shape = plan.shape(value)
     if shape is not None and 1 in shape[:2]:
-        return Layout(shape.index(1))
+        return BatchLayout(shape.index(1))
     return STACKED if static_size(shape) is not None and plan.size == 1 else LEADING
 
 
-def _follow_control(plan: Plan, node: Node) -> Layouts:
+def _follow_control(plan: BatchPlan, node: Node) -> BatchLayouts:
     inner = [each for graph in node.subgraphs.values() for each in graph.walk()]
     read = {value for each in (node, *inner) for value in each.present_inputs}
     read.update(value for each in (node, *inner) for graph in each.subgraphs.values() for value in graph.outputs)
@@ -73,7 +76,7 @@ def _follow_control(plan: Plan, node: Node) -> Layouts:
     return [_agree(plan, branches, position) for position in range(min(len(branch.outputs) for branch in branches))]
 
 
-def _agree(plan: Plan, branches: list[Graph], position: int) -> Layout | None:
+def _agree(plan: BatchPlan, branches: list[Graph], position: int) -> BatchLayout | None:
     """The layout of the first branch that has one, to which the other's result is brought."""
     results = [branch.outputs[position] for branch in branches]
     layout = next((plan.layouts[value] for value in results if value in plan.layouts), None)

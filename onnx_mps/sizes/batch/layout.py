@@ -9,22 +9,22 @@ from onnx_mps.ir import Value
 from onnx_mps.ir.facts import Shape
 
 
-class Layout(NamedTuple):
+class BatchLayout(NamedTuple):
     """The batch is part of `axis`, which counts through `outer` things, then the samples, then whatever is left.
 
-    Images `[batch, C, H, W]` have `Layout(0)`, and so have heads `[batch * heads, T, D]`. Rows `[T * batch, C]` have
-    `Layout(0, T)`. With no axis, the file has dropped it, and the opened tensor has one more in front: `STACKED`.
+    Images `[batch, C, H, W]` have `BatchLayout(0)`, and so have heads `[batch * heads, T, D]`. Rows `[T * batch, C]` have
+    `BatchLayout(0, T)`. With no axis, the file has dropped it, and the opened tensor has one more in front: `STACKED`.
     """
 
     axis: int | None
     outer: Size = 1
 
-    def at(self, axis: int) -> Layout:
-        return Layout(axis, self.outer)
+    def at(self, axis: int) -> BatchLayout:
+        return BatchLayout(axis, self.outer)
 
 
-STACKED = Layout(None)
-LEADING = Layout(0)
+STACKED = BatchLayout(None)
+LEADING = BatchLayout(0)
 
 
 class Operand(NamedTuple):
@@ -35,11 +35,15 @@ class Operand(NamedTuple):
 
     value: Value
     shape: Shape
-    layout: Layout | None
+    layout: BatchLayout | None
 
 
 class LostError(Exception):
     """The batch cannot be followed through a node. The message says why, as a clause about that node."""
+
+
+class AcrossSamplesError(LostError):
+    """The node shows that the model relates its samples to each other, so running them in turn would be wrong too."""
 
 
 MIXES = "works across the samples"

@@ -10,13 +10,13 @@ import torch
 from onnx import TensorProto
 
 from onnx_mps.ir import Node, Value
-from onnx_mps.sizes.batch.builder import HAS_RANGE, Builder
+from onnx_mps.sizes.batch.builder import HAS_RANGE, BatchBuilder
 from onnx_mps.sizes.batch.copies import stand_in
-from onnx_mps.sizes.batch.layout import Layout
-from onnx_mps.sizes.batch.plan import Plan
+from onnx_mps.sizes.batch.layout import BatchLayout
+from onnx_mps.sizes.batch.plan import BatchPlan
 
 
-def counts_samples(plan: Plan, node: Node, position: int, layout: Layout, rank: int) -> bool:
+def counts_samples(plan: BatchPlan, node: Node, position: int, layout: BatchLayout, rank: int) -> bool:
     """Whether the input is such indices, or a part of them. If so, the node that reads them is noted in the plan."""
     value, is_part = node.inputs[position], node.kind in ("Add", "Concat")
     reader = _only_reader(node.output) if is_part else node
@@ -49,10 +49,10 @@ def _only_reader(value: Value) -> Node | None:
     return readers[0] if len(readers) == 1 and isinstance(readers[0], Node) else None
 
 
-def _steps(plan: Plan, reader: Node, node: Node, position: int, width: int) -> torch.Tensor | None:
+def _steps(plan: BatchPlan, reader: Node, node: Node, position: int, width: int) -> torch.Tensor | None:
     """How far the indices must move from one sample to the next."""
     data = reader.present_inputs[0]
-    shape, layout = plan.example.shape(data), plan.layouts.get(data, Layout(0))
+    shape, layout = plan.example.shape(data), plan.layouts.get(data, BatchLayout(0))
     if not shape or layout.axis is None or layout.outer != 1 or not isinstance(extent := shape[layout.axis], int):
         return None
     if reader.kind == "Gather":
@@ -66,7 +66,7 @@ def _steps(plan: Plan, reader: Node, node: Node, position: int, width: int) -> t
     return (torch.arange(width) == layout.axis) * (extent // plan.size) if layout.axis < width else None
 
 
-def continued(new: Builder, position: int, axis_from_end: int) -> None:
+def continued(new: BatchBuilder, position: int, axis_from_end: int) -> None:
     value, shape, _ = new.operand(position)
     axis = len(shape) + axis_from_end
     first, second = (new.add("Gather", value, new.vector([number]), axis=axis) for number in (0, 1))

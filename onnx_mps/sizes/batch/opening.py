@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+from onnx_mps.errors import InputError
 from onnx_mps.ir import Graph
 from onnx_mps.ir.facts import Declared
 from onnx_mps.sizes.batch.editing import carry_out
-from onnx_mps.sizes.batch.plan import Plan
+from onnx_mps.sizes.batch.plan import BatchPlan
 from onnx_mps.sizes.batch.results import plan_results
 from onnx_mps.sizes.batch.search import Search
 from onnx_mps.sizes.rules import BakedSize, Batch, SizeRules
+
+
+def vouch_for(graph: Graph, axes: Iterable[tuple[str, int]]) -> None:
+    """Take the user's word that no constant came from the sizes of these axes, each given with its input's name."""
+    shapes = {value.name: value.shape for value in graph.inputs}
+    for name, axis in axes:
+        if name not in shapes:
+            raise InputError(f"dynamic_axes names {name!r}, but the model's inputs are {list(shapes)}.")
+        shape = shapes[name]
+        if shape is not None and not (isinstance(axis, int) and -len(shape) <= axis < len(shape)):
+            raise InputError(f"dynamic_axes names axis {axis!r} of {name!r}, which has {len(shape)} axes.")
+        if shape and isinstance(size := shape[axis], Declared):
+            size.is_vouched = True
 
 
 def open_batch(graph: Graph) -> SizeRules:
@@ -26,26 +42,36 @@ def open_batch(graph: Graph) -> SizeRules:
     if not declared:
         return SizeRules()
     search = Search(graph)
-    plan = search.best_plan()
-    batch, reasons = None, {}
-    if plan and plan.obstacle and plan.size > 1:  # only a file for one sample can run sample by sample
-        reasons = {(graph.inputs.index(value), axis): plan.reason for value, axis in plan.inputs.items()}
-    elif plan and (search.is_needed(plan) or _is_for_one_sample(plan)):
-        batch = _open(graph, plan, search)
+    batch, opened, reasons = None, set(), {}
+    for plan in search.plans():
+        axes = {(graph.inputs.index(value), axis) for value, axis in plan.inputs.items()}
+        joins = plan_results(plan, graph) if plan.is_one_of_two else None
+        if plan.obstacle and plan.relates_samples:
+            reasons |= dict.fromkeys(axes, plan.reason)
+        elif joins is not None:
+            carry_out(plan, graph)
+            opened |= axes
+            batch = Batch(plan.size, dict(sorted(opened)), joins, is_paired=True)
+        elif search.is_needed(plan) or _is_for_one_sample(plan):
+            batch = _open(graph, plan, search)
+            opened.update(batch.axes.items())
+    found = search.baked
     baked = [
-        BakedSize(*declared[size], size.number, str(node.origins[0]), reasons.get(declared[size]))
-        for size, node in search.baked.items()
-        if not (batch and declared[size] in batch.axes.items())
+        BakedSize(
+            *place, size.number, str(node.origins[0]), reasons.get(place), found.stride * (size not in found.exact)
+        )
+        for size, node in (found.periodic | found.exact).items()
+        if (place := declared.get(size)) and place not in opened
     ]
     return SizeRules(tuple(sorted(baked)), batch)
 
 
-def _is_for_one_sample(plan: Plan) -> bool:
+def _is_for_one_sample(plan: BatchPlan) -> bool:
     """Then even a graph with nothing baked in must not mix the samples, as a mean over all axes would."""
     return plan.size == 1 and any(value.rank != 1 for value in plan.inputs)
 
 
-def _open(graph: Graph, plan: Plan, search: Search) -> Batch:
+def _open(graph: Graph, plan: BatchPlan, search: Search) -> Batch:
     joins = plan_results(plan, graph)
     is_edited = not plan.obstacle and any((*plan.edits.values(), *plan.results.values()))
     must_agree = is_edited or search.is_baked(plan)

@@ -9,17 +9,16 @@ from typing import TYPE_CHECKING
 from onnx_mps.analysis.sizes import Product, Size, product
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Declared, Shape, Symbol
-from onnx_mps.sizes.batch.layout import Layout, Operand
-from onnx_mps.sizes.dependence import Axes, Dependence
-from onnx_mps.sizes.example import Example
+from onnx_mps.sizes.batch.layout import BatchLayout, Operand
 
 if TYPE_CHECKING:
-    from onnx_mps.sizes.batch.builder import Builder
+    from onnx_mps.sizes.batch.builder import BatchBuilder
+    from onnx_mps.sizes.batch.search import Search
 
-Edit = Callable[["Builder"], object]
+Edit = Callable[["BatchBuilder"], object]
 
 
-class Plan:
+class BatchPlan:
     """size: the number of samples that the file was exported for.
 
     inputs: the graph's inputs that have a batch, each with its axis.
@@ -31,23 +30,29 @@ class Plan:
     repeats: whether something without a batch must be repeated for each sample.
     numbered: the nodes whose indices count the samples; see `numbering`.
     obstacle: the first node that the batch cannot be followed through, and why; `progress` counts the nodes before it.
+    relates_samples: whether the obstacle also rules out running the samples in turn.
+    pairings: the nodes that combine every sample of one operand with every sample of the other.
+    is_one_of_two: whether other inputs have a batch of their own, which another plan opens.
     wider: the plan that gave more inputs a batch, and met an obstacle.
     """
 
-    def __init__(
-        self, example: Example, dependence: Dependence, fixed: Axes, size: int, inputs: dict[Value, int], opset: int
-    ) -> None:
-        self.example, self.dependence, self.fixed = example, dependence, fixed
-        self.size, self.inputs, self.opset = size, inputs, opset
-        self.layouts = {value: Layout(axis) for value, axis in inputs.items()}
+    def __init__(self, search: Search, size: int, inputs: dict[Value, int]) -> None:
+        self.graph, self.example, self.dependence = search.graph, search.example, search.dependence
+        self.size, self.inputs, self.opset = size, inputs, search.opset
+        sizes = [value.shape[axis] for value, axis in inputs.items() if value.shape]
+        self.fixed = frozenset(search.baked.exact).union(each for each in sizes if isinstance(each, Declared))
+        self.layouts = {value: BatchLayout(axis) for value, axis in inputs.items()}
         self.edits: dict[Node, list[Edit]] = defaultdict(list)
-        self.results: dict[Graph, dict[int, Layout]] = defaultdict(dict)
+        self.results: dict[Graph, dict[int, BatchLayout]] = defaultdict(dict)
         self.moves: list[Node] = []
         self.progress = 0
         self.repeats = False
         self.numbered: set[Node] = set()
         self.obstacle: tuple[Node, str] | None = None
-        self.wider: Plan | None = None
+        self.relates_samples = size > 1
+        self.pairings: list[Node] = []
+        self.is_one_of_two = False
+        self.wider: BatchPlan | None = None
         self._shapes: dict[Value, Shape | None] = {}
 
     def shape(self, value: Value) -> Shape | None:
@@ -72,9 +77,19 @@ class Plan:
         """The obstacle, as a clause."""
         return self.obstacle and f"{self.obstacle[0].origins[0]} {self.obstacle[1]}"
 
+    def sources(self, value: Value) -> set[Value]:
+        """The inputs whose samples a value is computed from."""
+        pending, seen = [value], {value}
+        while pending:
+            node = pending.pop().producer
+            fresh = [each for each in node.present_inputs if each in self.layouts and each not in seen] if node else []
+            pending += fresh
+            seen.update(fresh)
+        return seen.intersection(self.inputs)
+
     def operand(self, value: Value) -> Operand:
         return Operand(value, self.shape(value) or (), self.layouts.get(value))
 
-    def note(self, value: Value, shape: Shape, layout: Layout) -> None:
+    def note(self, value: Value, shape: Shape, layout: BatchLayout) -> None:
         """Of a value that an edit adds."""
         self._shapes[value], self.layouts[value] = shape, layout

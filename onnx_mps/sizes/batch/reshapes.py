@@ -4,31 +4,34 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnx_mps.analysis.kinds import ELEMENTWISE
 from onnx_mps.analysis.sizes import Size, product, quotient
 from onnx_mps.ir import Node, Value, constant
 from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.facts import Shape
-from onnx_mps.sizes.batch.builder import Builder, Item
-from onnx_mps.sizes.batch.layout import LEADING, STACKED, UNKNOWN_SIZES, Layout, LostError
-from onnx_mps.sizes.batch.step import Step
+from onnx_mps.sizes.batch.builder import BatchBuilder
+from onnx_mps.sizes.batch.layout import LEADING, STACKED, UNKNOWN_SIZES, BatchLayout, LostError
+from onnx_mps.sizes.batch.node_view import NodeView
+from onnx_mps.sizes.batch.results import can_squeeze
+from onnx_mps.sizes.builder import Item
 
 
-def reshape(step: Step) -> Layout:
+def reshape(view: NodeView) -> BatchLayout:
     """A Reshape keeps the order of the elements, so the samples go where as many elements come before them."""
-    step.only(0)
-    target = step.plan.example.listed(step.node.input(1))
+    view.only(0)
+    target = view.plan.example.listed(view.node.input(1))
     if target is None:
         raise LostError(UNKNOWN_SIZES)
-    if (layout := _layout_after_reshape(step)) is None:
-        step.arrange(0, STACKED)
+    if (layout := _layout_after_reshape(view)) is None:
+        view.arrange(0, STACKED)
         layout = LEADING if target else STACKED
-    source, axis = step.layouts[0], layout.axis
+    source, axis = view.layouts[0], layout.axis
     if axis is None:
-        step.edit(lambda new: new.set_input(1, new.vector([-1])))
+        view.edit(lambda new: new.set_input(1, new.vector([-1])))
         return layout
 
-    before, after = step.shape(0), step.result_shape
-    allows_zero = bool(step.node.attributes.get("allowzero"))
+    before, after = view.shape(0), view.result_shape
+    allows_zero = bool(view.node.attributes.get("allowzero"))
     copied = [] if allows_zero else [index for index, size in enumerate(target) if size == 0]
     wrongly_copied = [index for index in copied if source.axis in (None, index) and index != axis]
     keeps_axis = source.axis == axis and before[axis] == after[axis]
@@ -38,13 +41,13 @@ def reshape(step: Step) -> Layout:
     if not wrongly_copied and ((is_rest and divides) or (axis in copied and source.axis == axis)):
         return layout
 
-    def edit(new: Builder) -> None:
+    def edit(new: BatchBuilder) -> None:
         operand, vector = new.operand(0), new.node.present_inputs[1]
         sizes = [new.size(operand, i) if i in wrongly_copied else new.item(vector, i) for i in range(len(target))]
         if keeps_axis and (not allows_zero or all(isinstance(size, int) and size for size in sizes)):
             sizes[axis] = 0
             new.node.attributes = {name: value for name, value in new.node.attributes.items() if name != "allowzero"}
-        elif isinstance(size := after[axis], int):
+        elif isinstance(size := after[axis], int) and not is_rest:
             sizes[axis] = new.opened(size)
         elif is_rest:
             others = [new.size(operand, i) if i in copied else size for i, size in enumerate(sizes) if i != axis]
@@ -53,7 +56,7 @@ def reshape(step: Step) -> Layout:
             sizes[axis] = new.opened(new.size(operand, axis) if axis in copied else sizes[axis])
         new.set_input(1, new.vector(sizes))
 
-    step.edit(edit)
+    view.edit(edit)
     return layout
 
 
@@ -61,11 +64,11 @@ def _without(shape: Shape, axis: int) -> Shape:
     return (*shape[:axis], *shape[axis + 1 :])
 
 
-def _layout_after_reshape(step: Step) -> Layout | None:
+def _layout_after_reshape(view: NodeView) -> BatchLayout | None:
     """With one sample several layouts may fit. The likeliest is taken, and a reader that needs another moves it."""
-    source, size = step.layouts[0], step.plan.size
-    after, example = step.result_shape, step.plan.example.shape(step.node.output) or ()
-    before = product([*step.shape(0)[: source.axis or 0], source.outer])
+    source, size = view.layouts[0], view.plan.size
+    after, example = view.result_shape, view.plan.example.shape(view.node.output) or ()
+    before = product([*view.shape(0)[: source.axis or 0], source.outer])
     fitting = []
     for axis in range(len(after)):
         outer = quotient(before, product(after[:axis]))
@@ -74,9 +77,9 @@ def _layout_after_reshape(step: Step) -> Layout | None:
         # A size that calls may change is judged by the example's.
         taken = product([outer, size])
         if taken == 1 or any(quotient(shape[axis], taken) is not None for shape in (after, example)):
-            fitting.append(Layout(axis, outer))
+            fitting.append(BatchLayout(axis, outer))
 
-    def rank(layout: Layout) -> tuple[bool, ...]:
+    def rank(layout: BatchLayout) -> tuple[bool, ...]:
         assert layout.axis is not None
         is_plain = after[layout.axis] == size
         return not is_plain, is_plain and layout.axis != source.axis, layout.axis == len(after) - 1, layout.outer != 1
@@ -84,138 +87,148 @@ def _layout_after_reshape(step: Step) -> Layout | None:
     return min(fitting, key=rank, default=None)
 
 
-def _reshaped_to(step: Step, kept: list[int | None], layout: Layout) -> Layout:
+def _reshaped_to(view: NodeView, kept: list[int | None], layout: BatchLayout) -> BatchLayout:
     """Replace the node with a Reshape of its stacked input. `kept` has, for each axis, the input's axis or None."""
 
-    def edit(new: Builder) -> None:
+    def edit(new: BatchBuilder) -> None:
         operand = new.operand(0)
         sizes: list[Item] = [1 if axis is None else new.size(operand, axis) for axis in kept]
         new.replace(new.reshape(operand.value, [new.count, *(sizes if layout == STACKED else sizes[1:])]))
 
-    step.edit(edit)
+    view.edit(edit)
     return layout
 
 
-def unsqueeze(step: Step) -> Layout:
-    step.only(0)
-    layout, rank = step.layouts[0], len(step.result_shape)
-    added = step.axes(np.ravel(step.argument("axes", 1)).tolist(), rank)
+def unsqueeze(view: NodeView) -> BatchLayout:
+    view.only(0)
+    layout, rank = view.layouts[0], len(view.result_shape)
+    added = view.axes(np.ravel(view.argument("axes", 1)).tolist(), rank)
     old_axes = [axis for axis in range(rank) if axis not in added]
     if layout.axis is not None:
         return layout.at(old_axes[layout.axis])
     kept = [old_axes.index(axis) if axis in old_axes else None for axis in range(rank)]
-    return _reshaped_to(step, kept, LEADING if 0 in added else STACKED)
+    return _reshaped_to(view, kept, LEADING if 0 in added else STACKED)
 
 
-def squeeze(step: Step) -> Layout:
-    step.only(0)
-    layout, shape, named = step.layouts[0], step.shape(0), step.argument("axes", 1)
+def squeeze(view: NodeView) -> BatchLayout:
+    view.only(0)
+    layout, shape, named = view.layouts[0], view.shape(0), view.argument("axes", 1)
     named = None if named in ([], ()) else named  # as the operator reads an empty list
     # An open size is taken not to be 1 if the example's is not: the nodes that follow rely on their input's rank.
-    example = step.plan.example.shape(step.node.present_inputs[0]) or ()
+    example = view.plan.example.shape(view.node.present_inputs[0]) or ()
     if named is None and not all(size == 1 or (isinstance(n, int) and n != 1) for size, n in zip(shape, example)):
         raise LostError(UNKNOWN_SIZES)
-    gone = [axis for axis, size in enumerate(shape) if size == 1] if named is None else step.axes(np.ravel(named))
+    if named is None and layout == LEADING and view.is_plain(0) and _only_leads_to_a_result(view):
+        return STACKED  # it goes on dropping whichever axes are 1, as the original does with a head of another width
+    gone = [axis for axis, size in enumerate(shape) if size == 1] if named is None else view.axes(np.ravel(named))
     kept: list[int | None] = [axis for axis in range(len(shape)) if axis not in gone]
     if layout.axis in kept and (gone or named is not None):
         if named is None:  # it would also take the batch's axis when there is one sample
-            step.set_argument("axes", 1, gone)
+            view.set_argument("axes", 1, gone)
         return layout.at(kept.index(layout.axis))
     if layout.axis in kept:
-        step.edit(lambda new: new.replace(new.add("Identity", new.operand(0).value)))
+        view.edit(lambda new: new.replace(new.add("Identity", new.operand(0).value)))
         return layout
     if product(shape[: layout.axis or 0]) != 1:
-        step.arrange(0, STACKED)
-    return _reshaped_to(step, kept, STACKED)
+        view.arrange(0, STACKED)
+    return _reshaped_to(view, kept, STACKED)
 
 
-def flatten(step: Step) -> Layout:
-    shape, cut = step.shape(0), step.node.attributes.get("axis", 1)
+def _only_leads_to_a_result(view: NodeView) -> bool:
+    """Whether the model returns the node's result, perhaps through activations, and nothing else reads it."""
+    value = view.node.output
+    while (reader := value.only_user) and reader.kind in ELEMENTWISE and len(reader.inputs) == 1:
+        value = reader.output
+    return view.plan.size == 1 and can_squeeze(view.result_shape) and list(value.users) == [view.plan.graph]
+
+
+def flatten(view: NodeView) -> BatchLayout:
+    shape, cut = view.shape(0), view.node.attributes.get("axis", 1)
     cut = len(shape[:cut])
-    if not shape or (step.plan.size == 1 and cut == 0):
-        step.arrange(0, STACKED)
-        step.set_argument("axis", 0, 1)
+    if not shape or (view.plan.size == 1 and cut == 0):
+        view.arrange(0, STACKED)
+        view.set_argument("axis", 0, 1)
         return LEADING
-    layout = step.settle(0, range(len(shape)))
+    layout = view.settle(0, range(len(shape)))
     assert layout.axis is not None
     side = int(layout.axis >= cut)
-    return Layout(side, product([*shape[cut * side : layout.axis], layout.outer]))
+    return BatchLayout(side, product([*shape[cut * side : layout.axis], layout.outer]))
 
 
-def transpose(step: Step) -> Layout:
-    layout, rank = step.layouts[0], len(step.shape(0))
-    order = step.axes(step.node.attributes.get("perm") or reversed(range(rank)))
+def transpose(view: NodeView) -> BatchLayout:
+    layout, rank = view.layouts[0], len(view.shape(0))
+    order = view.axes(view.node.attributes.get("perm") or reversed(range(rank)))
     if sorted(order) != list(range(rank)):
         raise LostError("names an axis twice")
     if layout.axis is None:
-        step.set_argument("perm", 0, [0, *(axis + 1 for axis in order)])
+        view.set_argument("perm", 0, [0, *(axis + 1 for axis in order)])
         return layout
     return layout.at(order.index(layout.axis))
 
 
-def expand(step: Step) -> Layout:
-    step.only(0)
-    target, before, after = step.plan.example.listed(step.node.input(1)), step.shape(0), step.result_shape
+def expand(view: NodeView) -> BatchLayout:
+    view.only(0)
+    target, before, after = view.plan.example.listed(view.node.input(1)), view.shape(0), view.result_shape
     if target is None:
         raise LostError(UNKNOWN_SIZES)
-    layout = step.layouts[0]
+    layout = view.layouts[0]
     from_end = 0 if layout.axis is None else layout.axis - len(before)
     if layout.axis is None or (before[from_end] == 1 and after[from_end] != 1):
-        step.arrange(0, STACKED, len(after))
-        return step.unstacked(keep=False)
+        view.arrange(0, STACKED, len(after))
+        return view.unstacked(keep=False)
     index = len(target) + from_end
     if index >= 0 and not (target[index] == 1 and before[from_end] == 1):
-        step.edit(lambda new: new.set_item(1, len(target), index, 1))
+        view.edit(lambda new: new.set_item(1, len(target), index, 1))
     return layout.at(len(after) + from_end)
 
 
-def tile(step: Step) -> Layout:
+def tile(view: NodeView) -> BatchLayout:
     """Each repeat holds all the samples."""
-    step.only(0)
-    layout, repeats = step.settle(0, range(len(step.shape(0)))), step.plan.example.listed(step.node.input(1))
-    if repeats is None or layout.axis is None or len(repeats) != len(step.shape(0)):
+    view.only(0)
+    layout, repeats = view.settle(0, range(len(view.shape(0)))), view.plan.example.listed(view.node.input(1))
+    if repeats is None or layout.axis is None or len(repeats) != len(view.shape(0)):
         raise LostError(UNKNOWN_SIZES)
     times: Size | None = repeats[layout.axis]
-    if not step.plan.dependence.of_contents(step.node.input(1)) <= step.plan.fixed:
-        times = quotient(step.result_shape[layout.axis], step.shape(0)[layout.axis])
+    if not view.plan.dependence.of_contents(view.node.input(1)) <= view.plan.fixed:
+        times = quotient(view.result_shape[layout.axis], view.shape(0)[layout.axis])
     if times is None:
         raise LostError(UNKNOWN_SIZES)
-    return Layout(layout.axis, product([times, layout.outer]))
+    return BatchLayout(layout.axis, product([times, layout.outer]))
 
 
-def resize(step: Step) -> Layout:
-    step.only(0)
-    before, after, get = step.shape(0), step.result_shape, step.node.attributes.get
-    resized = step.axes(get("axes") or range(len(before)))
-    sizes = step.plan.example.listed(step.node.input(3))
+def resize(view: NodeView) -> BatchLayout:
+    view.only(0)
+    before, after, get = view.shape(0), view.result_shape, view.node.attributes.get
+    resized = view.axes(get("axes") or range(len(before)))
+    sizes = view.plan.example.listed(view.node.input(3))
     if sizes:
         same = [axis for axis in resized if before[axis] == after[axis]]
     else:
-        scales = step.argument("scales", 2 if step.node.op == "Resize" and step.node.opset > 10 else 1)
+        scales = view.argument("scales", 2 if view.node.op == "Resize" and view.node.opset > 10 else 1)
         same = [axis for axis, scale in zip(resized, scales or ()) if scale == 1]
     if get("keep_aspect_ratio_policy", "stretch") != "stretch" or "crop" in get("coordinate_transformation_mode", ""):
         same = []
-    layout = step.settle(0, [axis for axis in range(len(before)) if axis in same or axis not in resized])
+    layout = view.settle(0, [axis for axis in range(len(before)) if axis in same or axis not in resized])
     if sizes and (axis := layout.axis) is not None and axis in resized:
         index = resized.index(axis)
-        step.edit(lambda new: new.set_item(3, len(sizes), index, new.real_size(new.operand(0).value, axis)))
+        view.edit(lambda new: new.set_item(3, len(sizes), index, new.real_size(new.operand(0).value, axis)))
     return layout
 
 
-def measure(step: Step) -> None:
+def measure(view: NodeView) -> None:
     """Shape and Size give what they give in the file, so all that is computed from them is the same for every sample.
 
     The caller, to whom the graph may return them, sees the real ones.
     """
-    node, layout = step.node, step.layouts[0]
-    axes = range(len(step.shape(0)))[node.attributes.get("start") : node.attributes.get("end")]
+    node, layout = view.node, view.layouts[0]
+    axes = range(len(view.shape(0)))[node.attributes.get("start") : node.attributes.get("end")]
     readers = [user for user in node.output.users if isinstance(user, Node)]
     if layout.axis is not None and node.op == "Shape":
-        readers = [reader for reader in readers if _may_read(step, reader, axes, layout.axis)]
+        readers = [reader for reader in readers if _may_read(view, reader, axes, layout.axis)]
     if not readers:
         return
 
-    def edit(new: Builder) -> None:
+    def edit(new: BatchBuilder) -> None:
         operand = new.operand(0)
         # The other sizes are read, not taken from the example, so that they stay open.
         sizes = [
@@ -228,10 +241,10 @@ def measure(step: Step) -> None:
         for reader in readers:
             set_inputs(reader, [result if value is node.output else value for value in reader.inputs])
 
-    step.edit(edit)
+    view.edit(edit)
 
 
-def _may_read(step: Step, reader: Node, axes: range, batch_axis: int) -> bool:
+def _may_read(view: NodeView, reader: Node, axes: range, batch_axis: int) -> bool:
     if batch_axis not in axes:
         return False
     indices: Value | None = reader.input(1) if reader.kind == "Gather" else None

@@ -8,14 +8,14 @@ from onnx_mps.ir.facts import Shape
 from onnx_mps.ir.operators import CUSTOM
 from onnx_mps.sizes.batch.builder import HAS_RANGE
 from onnx_mps.sizes.batch.copies import same_for_all_samples
-from onnx_mps.sizes.batch.layout import LEADING, STACKED, Layout, LostError
-from onnx_mps.sizes.batch.plan import Plan
-from onnx_mps.sizes.batch.step import check_movable
+from onnx_mps.sizes.batch.layout import LEADING, STACKED, BatchLayout, LostError
+from onnx_mps.sizes.batch.node_view import check_movable
+from onnx_mps.sizes.batch.plan import BatchPlan
 from onnx_mps.sizes.example import static_size
 from onnx_mps.sizes.rules import Join
 
 
-def plan_results(plan: Plan, graph: Graph) -> tuple[Join, ...]:
+def plan_results(plan: BatchPlan, graph: Graph) -> tuple[Join, ...]:
     joins = []
     for position, value in enumerate(graph.outputs):
         current, wanted = plan.layouts.get(value), _joined_layout(plan, value)
@@ -31,9 +31,9 @@ def plan_results(plan: Plan, graph: Graph) -> tuple[Join, ...]:
     return tuple(joins)
 
 
-def _joined_layout(plan: Plan, value: Value) -> Layout | None:
+def _joined_layout(plan: BatchPlan, value: Value) -> BatchLayout | None:
     layout, shape = plan.layouts.get(value), plan.shape(value)
-    if shape is None:
+    if shape is None or (layout is None and plan.is_one_of_two):
         return layout
     if layout is None:
         # A result such as a mask of ones does not depend on the samples, but has a row for each.

@@ -8,12 +8,12 @@ from onnx_mps.sizes.axes import alignment
 from onnx_mps.sizes.batch import along, indexing, layers, reshapes
 from onnx_mps.sizes.batch.aligned import follow_aligned
 from onnx_mps.sizes.batch.layers import batch_first, rows
-from onnx_mps.sizes.batch.layout import UNKNOWN_SIZES, Layout, LostError
-from onnx_mps.sizes.batch.step import Step
+from onnx_mps.sizes.batch.layout import UNKNOWN_SIZES, BatchLayout, LostError
+from onnx_mps.sizes.batch.node_view import NodeView
 
 # One layout for all outputs, or one for each. None is for a result that is the same for all samples.
-Layouts = Layout | Sequence[Layout | None] | None
-Rule = Callable[[Step], Layouts]
+BatchLayouts = BatchLayout | Sequence[BatchLayout | None] | None
+Rule = Callable[[NodeView], BatchLayouts]
 
 _CACHES = ("key", "value", "past_key", "past_value")
 _POSITIONS = {"position_ids": 2}
@@ -89,21 +89,21 @@ _RULES: dict[str, Rule] = {
 }
 
 
-def follow_node(step: Step) -> Layouts:
-    node = step.node
-    if node.op == "DynamicQuantizeLSTM" and step.plan.size == 1:
+def follow_node(view: NodeView) -> BatchLayouts:
+    node = view.node
+    if node.op == "DynamicQuantizeLSTM" and view.plan.size == 1:
         # The samples must run apart. Where the batch lies in the results is known all the same, for joining them.
-        step.plan.obstacle = step.plan.obstacle or (node, "takes one scale from all that it is given")
-        return layers.recurrent(step)
+        view.plan.obstacle = view.plan.obstacle or (node, "takes one scale from all that it is given")
+        return layers.recurrent(view)
     is_dynamic = node.op in ("DynamicQuantizeMatMul", "DynamicFakeQuantize") or node.attributes.get("dynamic")
-    if is_dynamic and step.plan.size == 1:
-        return along.dynamic_quantisation(step)
+    if is_dynamic and view.plan.size == 1:
+        return along.dynamic_quantisation(view)
     if node.domain == "ai.onnx.ml":
-        return layers.table_of_rows(step)
+        return layers.table_of_rows(view)
     is_built_in = node.domain in ("", "com.microsoft", "onnx_mps")
     if is_built_in and (rule := _RULES.get(node.kind) or _RULES.get(node.op)):
-        return rule(step)
-    if aligned := alignment(node, lambda value: step.plan.example.value(value).rank):
-        return follow_aligned(step, aligned)
+        return rule(view)
+    if aligned := alignment(node, lambda value: view.plan.example.value(value).rank):
+        return follow_aligned(view, aligned)
     is_known = alignment(node, lambda value: 2) is not None
     raise LostError(UNKNOWN_SIZES if is_known else "is not known to keep the samples of a batch apart")

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import cast
 
 from onnx.defs import onnx_opset_version
 
-from onnx_mps.ir import Graph, Value
+from onnx_mps.analysis.kinds import ELEMENTWISE
+from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Declared
-from onnx_mps.sizes.baked import baked_axes
+from onnx_mps.sizes.baked import BakedAxes
 from onnx_mps.sizes.batch.following import follow
-from onnx_mps.sizes.batch.plan import Plan
+from onnx_mps.sizes.batch.plan import BatchPlan
 from onnx_mps.sizes.dependence import Dependence
 from onnx_mps.sizes.example import Example
 
@@ -23,9 +25,23 @@ def _declared(value: Value, axis: int) -> int | None:
     return size.number if isinstance(size, Declared) else None
 
 
-def _is_exact(plan: Plan | None) -> bool:
-    """And with the batch where each operator expects it."""
+def _is_exact(plan: BatchPlan | None) -> bool:
+    """Whether the plan runs a batch in one pass, without moving the batch axis anywhere."""
     return plan is not None and not plan.obstacle and not plan.moves
+
+
+def _reaches_a_result(table: Node) -> bool:
+    """Whether the graph returns a node's result with its axes, perhaps scaled or normalised."""
+    pending, seen = [table], {table}
+    while pending:
+        for user in pending.pop().output.users:
+            if not isinstance(user, Node):
+                return True
+            keeps_axes = user.kind in ELEMENTWISE or user.op in ("Transpose", "Softmax", "LogSoftmax", "Identity")
+            if keeps_axes and user not in seen:
+                seen.add(user)
+                pending.append(user)
+    return False
 
 
 class Search:
@@ -35,26 +51,56 @@ class Search:
         self.graph = graph
         self.example = Example(graph)
         self.dependence = Dependence(graph, self.example)
-        self.baked = baked_axes(graph, self.example, self.dependence)
+        self.baked = BakedAxes(graph, self.example, self.dependence)
         self.inputs = [value for value in graph.inputs if value.shape and value.users]
         standard = [node.opset for node in graph.walk() if not node.domain]
         self.opset = max(min(standard, default=onnx_opset_version()), _HAS_EXPAND)
 
-    def best_plan(self) -> Plan | None:
+    def plans(self) -> Iterator[BatchPlan]:
+        """The plan of each batch. The caller carries out one before it asks for the next.
+
+        Most graphs have one batch or none. One that scores every image against every text has two.
+        """
+        plan = self.best_plan()
+        if plan is None:
+            return
+        tables = [(node, *map(plan.sources, node.present_inputs[:2])) for node in plan.pairings if plan.size == 1]
+        second = next((right for _, left, right in tables if left and right and left.isdisjoint(right)), None)
+        if second is None:
+            if table := next((node for node, *_ in tables if _reaches_a_result(node)), None):
+                plan.obstacle, plan.relates_samples = (table, "compares every sample with every other"), True
+            yield plan
+            return
+        for is_second in (False, True):
+            inputs = {value: axis for value, axis in plan.inputs.items() if (value in second) == is_second}
+            part = (Search(self.graph) if is_second else self).follow(inputs, size=1)
+            part.is_one_of_two = part.relates_samples = True
+            yield part
+
+    def follow(self, inputs: dict[Value, int], size: int) -> BatchPlan:
+        """The plan in which these axes of these inputs hold the batch."""
+        plan = BatchPlan(self, size, inputs)
+        follow(plan, self.graph, past_obstacles=size == 1)
+        for value, axis in inputs.items():
+            if node := self.baked.factors.get(cast(Declared, (value.shape or ())[axis])):
+                plan.obstacle = plan.obstacle or (node, "may scale by the number of samples")
+        return plan
+
+    def best_plan(self) -> BatchPlan | None:
         """None if the graph has no fixed batch. The plan may have met an obstacle."""
         tensors = [value for value in self.inputs if value.rank != 1] or self.inputs
         if not tensors:
             return None
         return self._fixed(tensors) if all(_declared(value, 0) for value in tensors) else self._with_open_axis(tensors)
 
-    def is_needed(self, plan: Plan) -> bool:
+    def is_needed(self, plan: BatchPlan) -> bool:
         """Whether another number of samples would go wrong in the graph as it is."""
         return plan.repeats or self.is_baked(plan)
 
-    def is_baked(self, plan: Plan) -> bool:
-        return any(value.shape and value.shape[axis] in self.baked for value, axis in plan.inputs.items())
+    def is_baked(self, plan: BatchPlan) -> bool:
+        return any(value.shape and value.shape[axis] in self.baked.exact for value, axis in plan.inputs.items())
 
-    def _fixed(self, tensors: list[Value]) -> Plan | None:
+    def _fixed(self, tensors: list[Value]) -> BatchPlan | None:
         """The first axis of the first input; else its second, as in `[time, batch, features]`; else another's first."""
         main = tensors[0]
         first = self._plan(main, 0)
@@ -72,7 +118,7 @@ class Search:
             return third
         return first
 
-    def _with_open_axis(self, tensors: list[Value]) -> Plan | None:
+    def _with_open_axis(self, tensors: list[Value]) -> BatchPlan | None:
         """An open first axis is the batch itself, unless it is time, and the 1 that follows it is tied or recurs."""
         sequences = [value for value in tensors if not _declared(value, 0)]
         if not all(value.rank != 2 and _declared(value, 1) == 1 for value in sequences):
@@ -83,18 +129,15 @@ class Search:
     def _feeds_a_recurrence(self) -> bool:
         return any(node.op in _RECURRENT for node in self.graph.nodes)
 
-    def _plan(self, main: Value, axis: int) -> Plan:
+    def _plan(self, main: Value, axis: int) -> BatchPlan:
         """The best plan in which the batch is this axis of this input."""
         size = _declared(main, axis)
         assert size
-        plans: list[Plan] = []
+        plans: list[BatchPlan] = []
         for inputs in self._assignments(main, axis, size):
             if any(plan.inputs == inputs for plan in plans):
                 continue
-            sizes = [value.shape[at] for value, at in inputs.items() if value.shape]
-            fixed = frozenset(self.baked).union(each for each in sizes if isinstance(each, Declared))
-            plans.append(Plan(self.example, self.dependence, fixed, size, inputs, self.opset))
-            follow(plans[-1], self.graph, past_obstacles=size == 1)
+            plans.append(self.follow(inputs, size))
             if _is_exact(plans[-1]):
                 break
         # An input is taken to have no batch only if that is what lets the others through.

@@ -14,7 +14,7 @@ from onnx_mps.sizes.rules import Join
 def split_batch(module: OnnxModule, feeds: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The inputs of each sample, or none if these inputs are no such batch."""
     batch = module.onnx_sizes.batch
-    if batch is None or batch.size != 1:
+    if batch is None or batch.size != 1 or batch.is_paired:
         return []
     axes = {module.input_names[position]: axis for position, axis in batch.axes.items()}
     grown = {name: axis for name, axis in axes.items() if feeds[name] is not None and feeds[name].shape[axis] > 1}

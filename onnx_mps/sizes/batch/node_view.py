@@ -9,21 +9,21 @@ from onnx_mps.analysis.sizes import Size, product, quotient
 from onnx_mps.ir import Node, Value
 from onnx_mps.ir.facts import Shape
 from onnx_mps.ir.graph import COMPUTED
-from onnx_mps.sizes.batch.builder import HAS_RANGE, Builder
+from onnx_mps.sizes.batch.builder import HAS_RANGE, BatchBuilder
 from onnx_mps.sizes.batch.copies import same_for_all_samples
-from onnx_mps.sizes.batch.layout import LEADING, MIXES, STACKED, UNKNOWN_SIZES, Layout, LostError, Operand
+from onnx_mps.sizes.batch.layout import LEADING, MIXES, STACKED, UNKNOWN_SIZES, BatchLayout, LostError, Operand
 from onnx_mps.sizes.batch.numbering import continued, counts_samples
-from onnx_mps.sizes.batch.plan import Edit, Plan
+from onnx_mps.sizes.batch.plan import BatchPlan, Edit
 
 
-class Step:
+class NodeView:
     """A rule reads the layouts of the node's inputs, asks for edits, and gives the layouts of its outputs.
 
     With one sample in the file, any node can be made to work sample by sample, by moving the batch to an axis that the
     node leaves alone. With several, a node that works along their axis mixes them, and the batch is lost.
     """
 
-    def __init__(self, plan: Plan, node: Node) -> None:
+    def __init__(self, plan: BatchPlan, node: Node) -> None:
         self.plan, self.node = plan, node
         self.layouts = {i: plan.layouts[value] for i, value in enumerate(node.inputs) if value in plan.layouts}
 
@@ -69,7 +69,7 @@ class Step:
     def set_argument(self, name: str, position: int, numbers: int | list[int]) -> None:
         self.edit(lambda builder: builder.set_argument(name, position, numbers))
 
-    def arrange(self, position: int, layout: Layout, rank: int = 0, extent: Size | None = None) -> None:
+    def arrange(self, position: int, layout: BatchLayout, rank: int = 0, extent: Size | None = None) -> None:
         """Bring an input to a layout, adding leading axes up to `rank`, and broadcasting a 1 to the axis's `extent`."""
         value, current = self.node.inputs[position], self.layouts.get(position)
         if current == layout and not rank and extent is None:
@@ -97,27 +97,27 @@ class Step:
                 raise LostError("takes something that differs between the samples of the file")
         self.edit(lambda new: new.set_input(position, new.arranged(new.operand(position), layout, (*shape,), in_turn)))
 
-    def _holds_the_samples(self, shape: Shape, layout: Layout) -> bool:
+    def _holds_the_samples(self, shape: Shape, layout: BatchLayout) -> bool:
         taken = product([layout.outer, self.plan.size])
         return layout.axis is not None and quotient(shape[layout.axis], taken) is not None
 
-    def settle(self, position: int, axes: Collection[int]) -> Layout:
+    def settle(self, position: int, axes: Collection[int]) -> BatchLayout:
         """Have the batch of an input on one of these axes."""
         layout = self.layouts.get(position)
         if layout is None or layout.axis not in axes:
             if not axes:
                 raise LostError(MIXES)
-            layout = Layout(min(axes, key=lambda axis: (self.shape(position)[axis] != self.plan.size, axis)))
+            layout = BatchLayout(min(axes, key=lambda axis: (self.shape(position)[axis] != self.plan.size, axis)))
             self.arrange(position, layout)
         return layout
 
-    def unstacked(self, keep: bool, layout: Layout = LEADING) -> Layout:
+    def unstacked(self, keep: bool, layout: BatchLayout = LEADING) -> BatchLayout:
         """The node has been made to give stacked results. Unless they are to be kept so, bring them to `layout`."""
         shapes = [self._shape_of(value) for value in self.node.outputs if value.users]
         if keep or not all(shapes):
             return STACKED
 
-        def change(builder: Builder) -> None:
+        def change(builder: BatchBuilder) -> None:
             def merged(stacked: Value, output: Value) -> Value:
                 shape = self._shape_of(output)
                 return builder.arranged(Operand(stacked, shape, STACKED), layout, shape)
@@ -128,11 +128,12 @@ class Step:
         return layout
 
 
-def check_movable(shape: Shape, layout: Layout | None) -> None:
-    """Moving a batch takes the size of what lies before it on its axis, which must be a number or the axis's own."""
+def check_movable(shape: Shape, layout: BatchLayout | None) -> None:
+    """Raise unless a batch can be moved: what lies before it on its axis must be a number, or a known part of it."""
+    if 0 in shape:
+        raise LostError("has an empty operand")
     if layout is None or layout.axis is None:
         return
-    if layout.axis >= len(shape) or (layout.outer != 1 and quotient(shape[layout.axis], layout.outer) is None):
-        raise LostError(UNKNOWN_SIZES)
-    if not isinstance(layout.outer, int) and layout.outer != shape[layout.axis]:
+    inner = quotient(shape[layout.axis], layout.outer) if layout.axis < len(shape) else None
+    if inner is None or not (isinstance(layout.outer, int) or isinstance(inner, int)):
         raise LostError(UNKNOWN_SIZES)

@@ -1,0 +1,133 @@
+"""Recognises the numbers in a graph's arithmetic that an exporter may have computed from its example's sizes.
+
+`x / x.size(1)` is exported as a division by 10 if the example had 10 rows, and nothing else remains of the size.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from onnx_mps.analysis.kinds import ELEMENTWISE, VIEWS
+from onnx_mps.ir import Graph, Node, Value
+from onnx_mps.ir.facts import Declared, Shape
+from onnx_mps.sizes.dependence import NO_AXES, Axes, Dependence, union
+from onnx_mps.sizes.example import Example
+
+_MOST_NUMBERS = 4  # as in `boxes / [width, height, width, height]`
+_MOST_ELEMENTS = 4096
+_LARGEST_FACTOR = 16
+# The ranges of pixels and of 16-bit sound.
+_WELL_KNOWN = (127.5, 255, 32767, 32768)
+# The constants of hard-swish and GELU, each with the operators that show it to be part of one.
+_IN_ACTIVATIONS = {3: ("Clip",), 6: ("Clip",), 2: ("Erf", "Tanh"), math.sqrt(2): ("Erf",)}
+_PASSING = ELEMENTWISE | VIEWS | {"MatMul", "QuantizeLinear", "DequantizeLinear"}
+
+
+class Counts:
+    """The sizes and the numbers of elements in the example that would change with an input's axis."""
+
+    def __init__(self, graph: Graph, example: Example, dependence: Dependence) -> None:
+        self._example, self._dependence = example, dependence
+        self._declared = [size for value in graph.inputs for size in value.shape or () if isinstance(size, Declared)]
+        self._counts: dict[int, Axes] = {}
+        self._seen: set[Shape] = set()
+        for value in graph.inputs:
+            self.note(value)
+
+    def note(self, value: Value) -> None:
+        """Add a value's sizes, and the products of its leading axes, its trailing axes and its open axes."""
+        if value.shape is None or value.shape in self._seen:
+            return
+        self._seen.add(value.shape)
+        pairs = zip(self._example.shape(value) or (), self._dependence.of_axes(value))
+        sizes = [(size, axes) for size, axes in pairs if isinstance(size, int) and size > 1]
+        groups = [group for i in range(len(sizes)) for group in (sizes[i : i + 1], sizes[i:], sizes[:i])]
+        for group in (*groups, [each for each in sizes if each[1]]):
+            if axes := union(axes for _, axes in group):
+                count = math.prod(size for size, _ in group)
+                self._counts[count] = self._counts.get(count, NO_AXES) | axes
+
+    def axes_of_size(self, size: int) -> Axes:
+        """The axes that a fixed size may have been copied from. A 2 is too common to tell, unless an input has it."""
+        if size > 2:
+            return self._counts.get(size, NO_AXES)
+        return frozenset(axis for axis in self._declared if axis.number == size == 2)
+
+    def axes_of_number(self, node: Node, number: float, tolerance: float) -> Axes:
+        """The axes that a node's number may have been computed from, as `n`, `n - 1` and `sqrt(n)` are from `n`."""
+        found, is_factor, reader = NO_AXES, node.op in ("Mul", "Div"), node.output.only_user
+        scales_a_residual = node.op == "Mul" and reader is not None and reader.op == "Add" and round(number) in (5, 10)
+        for guess in (number, number + 1, number**2, number / (number - 1)) if number != 2 else ():
+            count = round(guess)
+            formulas = (count, count - 1, math.sqrt(count), count / (count - 1)) if count > 4 else (count,)
+            if (
+                count > 2
+                and not scales_a_residual
+                and any(math.isclose(number, n, rel_tol=tolerance) for n in formulas)
+            ):
+                found |= self._counts.get(count, NO_AXES)
+        # An input's own sizes are few, so they can be tried in many more formulas without false alarms.
+        return found.union(
+            axis
+            for axis in self._declared
+            if any(math.isclose(number, each, rel_tol=tolerance) for each in _formulas(axis.number, is_factor))
+        )
+
+    def operands(self, node: Node) -> Iterator[tuple[float, float]]:
+        """The constants of an elementwise node that are not plainly the model's own, each with its precision.
+
+        A number and its reciprocal are given as the one that is above 1.
+        """
+        if node.kind not in ELEMENTWISE:
+            return
+        is_on_sizes = self._dependence.is_measure(node.output) and not self._dependence.of_shape(node.output)
+        for value in () if is_on_sizes else node.present_inputs:
+            array = None if self._dependence.of_contents(value) else self._example.value(value).constant
+            if array is None or array.size > _MOST_ELEMENTS or array.dtype.kind not in "fi":
+                continue
+            magnitudes = set(map(abs, array.ravel().tolist())) - {0, 1}
+            tolerance = 4 * float(np.finfo(np.float16 if array.dtype == np.float16 else np.float32).eps)
+            for magnitude in magnitudes if len(magnitudes) <= _MOST_NUMBERS else ():
+                number = max(magnitude, 1 / magnitude)
+                if number < 2**40 and not self._is_the_models_own(node, magnitude, number, tolerance):
+                    yield number, tolerance
+
+    def _is_the_models_own(self, node: Node, magnitude: float, number: float, tolerance: float) -> bool:
+        def is_among(numbers: Collection[float]) -> bool:
+            return any(math.isclose(number, each, rel_tol=tolerance) for each in numbers)
+
+        is_epsilon = magnitude < 1 and node.op not in ("Mul", "Div") and is_among([10**n for n in range(3, 13)])
+        if is_epsilon or is_among(_WELL_KNOWN) or (node.op == "Pow" and is_among((2, 3, 4))):
+            return True
+        if any(is_among([each]) and is_near(node, kinds) for each, kinds in _IN_ACTIVATIONS.items()):
+            return True
+        # Attention scales its scores by the root of a head's width, or both operands by its fourth root.
+        scaled = [value for value in node.present_inputs if not value.is_constant]
+        scaled += [value for each in scaled if each.producer for value in each.producer.present_inputs]
+        pairs = (pair for x in scaled for pair in zip(self._example.shape(x) or (), self._dependence.of_axes(x)))
+        widths = [size for size, axes in pairs if isinstance(size, int) and not axes]
+        return is_among([size**power for size in widths for power in (0.5, 0.25)]) and is_near(node, ("Softmax",), 8)
+
+
+def _formulas(n: int, is_factor: bool) -> list[float]:
+    """What programs compute from a size `n`, as numbers of at least 1. A 3 is mostly a picture's colours."""
+    numbers = [n, n * n, math.sqrt(n), n**0.25, math.log(n), n / math.pi, n / math.tau, math.sqrt(n / 2)]
+    if n > 3:
+        numbers += [n - 1, n + 1, n // 2, n / 2, (n - 1) / 2, math.sqrt(n - 1), math.sqrt(2 * n), math.log(n + 1)]
+        numbers += [n * factor for factor in range(2, _LARGEST_FACTOR + 1)] * is_factor
+    return [max(number, 1 / number) for number in numbers] if n > 1 else []
+
+
+def is_near(node: Node, kinds: Collection[str], steps: int = 4) -> bool:
+    """Whether the node, or one that is a few steps of arithmetic or views before or after it, is of one of `kinds`."""
+    before, after = [node], [node]
+    for _ in range(steps + 1):
+        if any(each.kind in kinds for each in before + after):
+            return True
+        sources = (value.producer for each in before if each.kind in _PASSING for value in each.present_inputs)
+        readers = (user for each in after if each.kind in _PASSING for user in each.output.users)
+        before, after = list(set(filter(None, sources))), [each for each in set(readers) if isinstance(each, Node)]
+    return False
