@@ -281,7 +281,7 @@ class _Finder:
             if axes[0] in constants:
                 tied(axes[0])
             return source._replace(axis=axes[0])
-        # Of anchors times classes, the classes are the larger number, unless the anchors are left to -1 or join the rows.
+        # Of anchors times classes, the classes are the larger number, unless the anchors are left to -1 or merged.
         factors, last = [axis for axis in axes if axis in constants], len(after) - 1
         has_rest = any(target[axis] == -1 for axis in axes)
         if not axes and source.axis == len(before) - 1 and last in constants and width % constants[last] == 0:

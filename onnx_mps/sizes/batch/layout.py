@@ -10,10 +10,10 @@ from onnx_mps.ir.facts import Shape
 
 
 class BatchLayout(NamedTuple):
-    """The batch is part of `axis`, which counts through `outer` things, then the samples, then whatever is left.
+    """Where a tensor holds the batch: along `axis`, which counts through `outer` things, the samples, and the rest.
 
-    Images `[batch, C, H, W]` have `BatchLayout(0)`, and so have heads `[batch * heads, T, D]`. Rows `[T * batch, C]` have
-    `BatchLayout(0, T)`. With no axis, the file has dropped it, and the opened tensor has one more in front: `STACKED`.
+    Images `[batch, C, H, W]` have axis 0, and so have heads `[batch * heads, T, D]`. Rows `[T * batch, C]` have axis 0
+    and `outer` T. With no axis, the file has dropped it, and the opened tensor has one more in front: `STACKED`.
     """
 
     axis: int | None
