@@ -102,6 +102,13 @@ int_mm: Callable[[Tensor, Tensor], Tensor] | None = _private("torch:_int_mm", No
 plain_torch_function: Any = _private("torch._C:_disabled_torch_function_impl", torch.nn.Parameter.__torch_function__)
 
 
+def conditions_of_trace(size: Any) -> list[Any]:
+    """What a trace has assumed of its sizes, as sympy expressions. `size` is the node of one of its SymInts."""
+    known = getattr(size, "shape_env", None)
+    deferred = [each for group in getattr(known, "deferred_runtime_asserts", {}).values() for each in group]
+    return [condition.expr for condition in (*getattr(known, "guards", ()), *deferred)]
+
+
 # ---- nested results ----
 def _tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, dict):

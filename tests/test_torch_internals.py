@@ -48,6 +48,17 @@ def test_global_forward_hooks_are_seen():
         assert any(torch_internals.global_forward_hooks)
 
 
+def test_the_conditions_of_a_trace_are_found():
+    class Odd(nn.Module):
+        def forward(self, x):
+            return -x if x.shape[0] == 11 else x
+
+    program = torch.export.export(Odd(), (torch.ones(3),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    size = next(iter(program.graph.nodes)).meta["val"].shape[0].node
+    assert any("11" in str(condition) for condition in torch_internals.conditions_of_trace(size))
+    assert torch_internals.conditions_of_trace(None) == []
+
+
 def test_transforms_are_seen(internals):
     seen = []
     torch.vmap(lambda x: seen.extend([internals.are_transforms_active(), internals.is_transform_wrapper(x)]) or x)(

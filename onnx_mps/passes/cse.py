@@ -50,7 +50,10 @@ def _call(node: Node) -> tuple[Hashable, ...]:
 
 
 def _sizes(node: Node) -> Hashable:
-    """Each layer reads the batch size and the length anew, and makes its mask from those."""
+    """What identifies a node that computes sizes.
+
+    Each layer reads the batch size and the length anew, and makes its mask from those.
+    """
     contents = node.output.facts.contents
     if len(node.outputs) > 1 or contents is None or not contents.size or not all(map(is_size, contents.flat)):
         return None

@@ -23,7 +23,7 @@ from onnx_mps.ir import Role
 from onnx_mps.ir.editing import prune
 from onnx_mps.ir.model import Model
 from onnx_mps.passes.fold import fold_constants
-from onnx_mps.torch_internals import pytree
+from onnx_mps.torch_internals import conditions_of_trace, pytree
 
 HARNESSED = "module"  # the path of the user's module in what is exported
 
@@ -152,7 +152,7 @@ def _special_sizes(program: Any, run: Run, axes: Collection[Axis]) -> Iterator[t
     for group in groups_of(run.call, [axis for axis in sizes if axis[0] < len(run.call.tensors)]):
         first = sizes[min(group)]
         symbols = [symbol for symbol, hint in traced.items() if hint == first.hint]
-        for condition in _conditions_of_trace(first):
+        for condition in conditions_of_trace(first):
             for number in sorted(
                 int(atom) for atom in condition.atoms() if atom.is_Integer and 1 < atom < _LARGEST_AXIS
             ):
@@ -190,10 +190,3 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logger.setLevel(level)
-
-
-def _conditions_of_trace(size: Any) -> list[Any]:
-    """What a trace has assumed of its sizes, as sympy expressions. `size` is the node of one of its SymInts."""
-    known = getattr(size, "shape_env", None)
-    deferred = [each for group in getattr(known, "deferred_runtime_asserts", {}).values() for each in group]
-    return [condition.expr for condition in (*getattr(known, "guards", ()), *deferred)]
