@@ -29,7 +29,7 @@ from onnx_mps.nn.building import build_tree
 from onnx_mps.nn.kept import KeptGraph, roles_of, weights_consulted
 from onnx_mps.nn.layers.restored import mark_restored
 from onnx_mps.nn.module import OnnxModule
-from onnx_mps.nn.ties import add_second_names, tie_embeddings
+from onnx_mps.nn.ties import add_second_names, tie_copies, tie_embeddings
 from onnx_mps.passes import genai
 from onnx_mps.passes.quantized.dequantize import dequantize_file
 
@@ -113,6 +113,7 @@ def build_module(
     module = build_tree(tree, kept)
     kept.keep(file, tree, module, consulted | defaults)  # importing reads what it takes for a constant
     tie_embeddings(module, kept, file.proto)
+    tie_copies(module, kept, file.proto)
     add_second_names(module, tree)
     make_buffers(module, [path for path, binding in kept.bindings if binding.site in buffers])
     if options.trainable and any(weight.dtype == torch.float16 for weight in module.parameters()):

@@ -95,6 +95,7 @@ def fits(weight: Tensor, binding: Binding) -> bool:
 def as_stored(weight: Tensor, binding: Binding) -> Tensor:
     """The part of a weight that is one stored tensor, with the file's order of elements."""
     part = weight.detach() if binding.rows is None else weight.detach()[slice(*binding.rows)]
+    part = part + binding.offset if binding.offset else part
     return part.reshape(binding.shape[::-1]).T if binding.transposed else part
 
 
@@ -104,6 +105,7 @@ def rearranged(current: Tensor, parts: Iterable[tuple[Binding, Tensor]]) -> Tens
     for binding, stored in parts:
         result = current.detach().to(stored, copy=True).contiguous() if result is None else result
         target = result if binding.rows is None else result[slice(*binding.rows)]
+        stored = stored - binding.offset if binding.offset else stored
         if binding.blocks:
             stored = stored.reshape(-1, target.numel() // len(binding.blocks))[list(binding.blocks)]
             target.copy_(stored.reshape(target.shape))

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from onnx_mps.compat.inventory import Inventory, as_stored, fits, rearranged, same_layers, weight_at
 from onnx_mps.ir import Binding
 from onnx_mps.nn.layers.restored import first_state, is_restored
+from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.ties import SECOND_NAMES
 
 State = dict[str, Any]
@@ -107,6 +108,22 @@ def _with_adapter_names(given: State, old_keys: set[str]) -> State:
     for key in old_keys:
         completed[re.sub(r"(\.lora_\w+)\.[^.]+", r"\1", key)].append(key)
     return {completed[key][0] if len(completed[key]) == 1 else key: value for key, value in given.items()}
+
+
+def offset_keys(module: OnnxModule) -> list[str]:
+    """The weights that the file stores with one added, such as Gemma's norms."""
+    return [path for path, binding in module.onnx_source.bindings if binding.offset]
+
+
+def holds_sums(keys: list[str], live: State, given: State) -> bool:
+    """Whether the given state holds `1 + weight` under these keys, as format 1 did. Only the values tell."""
+    pairs = [(given[key], live[key]) for key in keys if shape_of(given.get(key)) == shape_of(live.get(key)) is not None]
+    steps = [
+        float(theirs.float().mean()) - float(ours.float().mean())
+        for theirs, ours in pairs
+        if not (theirs.is_meta or ours.is_meta)
+    ]
+    return bool(steps) and abs(sum(steps) / len(steps) - 1) < 0.25
 
 
 def shape_of(value: Any) -> Any:

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from onnx_mps.compat.genai import with_split_projections
-from onnx_mps.compat.keys import KeyMap, State, shape_of
+from onnx_mps.compat.keys import KeyMap, State, holds_sums, offset_keys, shape_of
 from onnx_mps.importer.unfolding import INDEX, TABLE
 from onnx_mps.nn.kept import KeptGraph
 from onnx_mps.nn.module import OnnxModule
@@ -69,6 +69,8 @@ def _may_be_old(module: OnnxModule, live: State, given: State) -> bool:
     A state that has all the module's keys is never old, whatever else it has. Nor is an adapter that fits.
     """
     if any(shape_of(live[key]) != shape_of(given[key]) for key in live.keys() & given.keys()):
+        return True
+    if holds_sums(offset_keys(module), live, given):
         return True
     has_weights = any(key in given for key in module.onnx_source.shapes)
     return bool(live.keys() - given.keys()) and bool(has_weights or given.keys() - live.keys())

@@ -17,7 +17,7 @@ TRACED_CALL = "pkg.torch.onnx.fx_node"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _LITERAL = re.compile(r"Constant(OfShape)?(_\d+)?_output_0$")
 # The traced calls that leave a parameter's values as they are. `val` stands for a step inside one call.
-_REARRANGING = {
+REARRANGING = {
     "_to_copy", "_unsafe_view", "alias", "clone", "contiguous", "detach", "expand", "flatten", "numpy_t", "permute",
     "reshape", "squeeze", "t", "to", "transpose", "type_as", "unsqueeze", "val", "view",
 }  # fmt: skip
@@ -76,6 +76,10 @@ class ExportRecord:
         sources = [*self._folded_from[name], name] if name in self._folded_from else []
         return {re.sub(r"_\d+$", "", source) for source in sources if source not in self.is_parameter}
 
+    def is_folded_from(self, name: str, attribute: str) -> bool:
+        """Whether a parameter or a buffer of this name, in any module, went into a stored tensor."""
+        return any(source.rpartition(".")[2] == attribute for source in self._folded_from.get(name, ()))
+
     def is_changed(self, name: str, rank: int) -> bool:
         """Whether a stored tensor was computed from one parameter, and holds other values than that does."""
         parameters = [source for source in self._folded_from.get(name, ()) if self.is_parameter.get(source)]
@@ -83,7 +87,7 @@ class ExportRecord:
             return False
         # Whisper's encoder looks up every row of its table, in order.
         is_whole_table = rank == 2 and parameters[0].endswith("encoder.embed_positions.weight")
-        return not is_whole_table and not self.folded_steps(name) <= _REARRANGING
+        return not is_whole_table and not self.folded_steps(name) <= REARRANGING
 
     def describe(self, name: str, tensor: TensorProto) -> tuple[str, Provenance]:
         """The tensor's original name, and where it came from."""

@@ -9,7 +9,7 @@ from functools import lru_cache, reduce
 from onnx import ModelProto, NodeProto
 
 from onnx_mps.analysis.kinds import QUANTIZED
-from onnx_mps.importer.exporters import CLASSES, SCOPES, metadata, quoted
+from onnx_mps.importer.exporters import CLASSES, SCOPES, ExportRecord, metadata, quoted
 from onnx_mps.importer.protos import walk
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.names import dotted_path
@@ -29,6 +29,7 @@ class ExportedModules:
     numbers_calls: a module's second call is named like `relu_1`, as the TorchScript exporter does.
     """
 
+    record: ExportRecord
     from_pytorch: bool = False
     numbers_calls: bool = False
     called: set[str] = field(default_factory=set)
@@ -48,7 +49,9 @@ def exported_modules(model: ModelProto) -> ExportedModules:
     # Quantisers and optimisers put their own name on a PyTorch export, whose node names start with a slash.
     numbers_calls = not classes and any(node.name.startswith("/") for node in walk(model.graph.node))
     called = {path for stack in set(map(stack_of, walk(model.graph.node))) for path in stack or ()}
-    return ExportedModules(from_pytorch or numbers_calls, numbers_calls, called, classes, size_names)
+    return ExportedModules(
+        ExportRecord(model), from_pytorch or numbers_calls, numbers_calls, called, classes, size_names
+    )
 
 
 def stack_of(node: NodeProto) -> Stack | None:

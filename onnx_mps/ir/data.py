@@ -39,6 +39,7 @@ class Binding(NamedTuple):
 
     blocks: for a weight that is only part of the stored tensor, such as one direction's gates of an LSTM. The weight
         is that many blocks of equal size, and these are their positions among all such blocks of the tensor.
+    offset: what the stored tensor has added to the weight.
     """
 
     site: int
@@ -46,6 +47,7 @@ class Binding(NamedTuple):
     transposed: bool = False
     rows: tuple[int, int] | None = None
     blocks: tuple[int, ...] | None = None
+    offset: int = 0
 
 
 @dataclass(eq=False)

@@ -13,6 +13,7 @@ from onnx_mps.lowering.containers import arrange
 from onnx_mps.lowering.graphs import translate
 from onnx_mps.lowering.options import Options
 from onnx_mps.lowering.outline.outliner import outline
+from onnx_mps.lowering.parameters import restore_parameters
 from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.scopes import Scopes
 from onnx_mps.lowering.tree import Tree
@@ -38,6 +39,8 @@ def lower(
     for node in graph.walk() if options.flat else ():
         node.stack = ()
     size_rules = passes(graph, optimize=options.optimize, trainable=options.trainable, format=options.format)
+    if options.format >= 3:
+        restore_parameters(graph, exported.record, options.trainable)
 
     tree = Tree(graph, exported.from_pytorch)
     tree.size_rules = size_rules

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.importer.exporters import ExportRecord
+from onnx_mps.importer.protos import stored_tensors
 from onnx_mps.lowering.tree import Tree, is_under
 
 if TYPE_CHECKING:
@@ -38,6 +39,20 @@ def tie_embeddings(module: nn.Module, kept: KeptGraph, model: ModelProto) -> Non
         if type(layer) is nn.Linear:
             for table in [table for table in tables if _is_same_matrix(table, layer.weight)][:1]:
                 layer.weight = table
+
+
+def tie_copies(module: nn.Module, kept: KeptGraph, model: ModelProto) -> None:
+    """Make one Parameter of the copies that the dynamo exporter stores of a matrix, one for each call of its layer."""
+    record, tensors, firsts = ExportRecord(model), stored_tensors(model), {}
+    for path, binding in kept.bindings if record.is_parameter else ():
+        owner, original = (
+            path.removesuffix(".weight"),
+            record.describe(tensors[binding.site].name, tensors[binding.site])[0],
+        )
+        if record.is_parameter.get(original) and owner in kept.layers:
+            layer = module.get_submodule(owner)
+            if _is_same_matrix(first := firsts.setdefault(original, layer.weight), layer.weight):
+                layer.weight = first
 
 
 def _is_same_matrix(table: Tensor, matrix: Tensor) -> bool:

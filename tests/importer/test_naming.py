@@ -34,9 +34,64 @@ def assert_trains_alike(model, x, dynamo=False, renamed=(), device="cpu"):
 
 @each_exporter
 def test_ties_tables_and_tokens_are_restored_and_a_changed_weight_is_renamed(dynamo, device):
-    renamed = {"block.norm.weight": "block.norm.weight_folded"}
+    renamed = {} if dynamo else {"block.norm.weight": "block.norm.weight_folded"}  # only dynamo records the step
     module = assert_trains_alike(models.Text(), torch.randint(11, (2, 3)), dynamo, renamed, device)
     assert module.head.weight is module.embed.weight
+
+
+class Scaled(nn.Module):
+    """Has ConvNeXt's vector of scales, and CLIP's table of positions."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.positions, self.gamma = nn.Conv2d(3, 4, 1), nn.Embedding(9, 4), nn.Parameter(torch.randn(4))
+        self.register_buffer("position_ids", torch.arange(9)[None], persistent=False)
+
+    def forward(self, x):
+        x = self.conv(x) * self.gamma.reshape(1, -1, 1, 1)
+        return x.flatten(2).mT + self.positions(self.position_ids)
+
+
+class TwoCalls(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(40, 40)  # small enough for the exporter to transpose, and too big to be stored once
+
+    def forward(self, x):
+        return self.fc(self.fc(x).tanh())
+
+
+@each_exporter
+def test_a_broadcast_vector_and_a_whole_table_have_their_own_shapes(dynamo, path):
+    original, x = nn.Sequential(Scaled()), torch.randn(2, 3, 3, 3)
+    module = assert_trains_alike(original, x, dynamo)
+    module.load_state_dict({name: 2 * tensor for name, tensor in original.state_dict().items()})
+    torch.testing.assert_close(onnx_mps.load(onnx_mps.save_onnx(module, path))(x), module(x))
+
+
+def test_the_copies_of_a_matrix_for_each_call_train_as_one():
+    original, x = TwoCalls(), torch.randn(2, 3, 40)
+    module = onnx_mps.load(models.exported(original, x, True)[0])
+    assert len(list(module.parameters())) == 2
+    torch.testing.assert_close(gradients(module, x)["fc.weight"], gradients(original, x)["fc.weight"])
+
+
+def test_gemmas_weights_cross_both_ways(path):
+    folders = pytest.importorskip("tests.support.folders")
+    sizes = {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 16, "use_cache": False}
+    original, ids = (
+        folders.original("Gemma2Model", **folders.SIZES, **folders.TOKENS, **sizes),
+        torch.tensor([[3, 9, 4]]),
+    )
+    folders.export(original, lambda model, input_ids: (model(input_ids)[0],), {"input_ids": ids}, ["y"], path)
+    module = onnx_mps.load(path)
+    for weight in original.parameters():
+        weight.data.add_(0.1 * torch.randn_like(weight))
+    module.load_state_dict(original.state_dict())
+    original.load_state_dict(module.state_dict())
+    torch.testing.assert_close(module(ids), original(ids)[0], rtol=1e-4, atol=1e-4)
+    saved = onnx_mps.load(onnx_mps.save_onnx(module, path, overwrite=True))
+    torch.testing.assert_close(dict(saved.state_dict()), dict(original.state_dict()))
 
 
 def test_a_restored_table_is_saved(path):

@@ -213,12 +213,19 @@ def test_copies_that_are_still_equal_stay_one():
     assert module.head.weight is module.embed.weight
 
 
-@pytest.mark.parametrize("name", ["text", "dynamo_text"])
-def test_the_originals_weight_is_not_taken_for_a_folded_one(name):
-    state = read(name, "state")
+def test_the_originals_weight_is_not_taken_for_a_folded_one():
+    state = read("text", "state")
     state["block.norm.weight"] -= 1
     with pytest.raises(RuntimeError, match=r"Unexpected key.*block\.norm\.weight"):
-        fresh(name).load_state_dict(state)
+        fresh("text").load_state_dict(state)
+
+
+@pytest.mark.parametrize("added", [0, 1])
+def test_a_norms_weight_is_told_from_the_sum_that_had_its_name(added):
+    module, state = fresh("dynamo_text"), read("dynamo_text", "state")
+    weight = state["block.norm.weight"] - 1
+    module.load_state_dict(state | {"block.norm.weight": weight + added})
+    torch.testing.assert_close(module.block.norm.weight.data, weight)
 
 
 def test_a_model_that_was_trained_from_new_weights_is_not_taken_for_the_original():

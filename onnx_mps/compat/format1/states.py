@@ -12,7 +12,7 @@ from onnx_mps.compat.edits import remove_restored_nodes, share_copies
 from onnx_mps.compat.format1.names import inventory_of
 from onnx_mps.compat.format1.replay import fold_again, replayed
 from onnx_mps.compat.inventory import Inventory, file_of_module
-from onnx_mps.compat.keys import KeyMap, State, shape_of
+from onnx_mps.compat.keys import KeyMap, State, holds_sums, offset_keys, shape_of
 from onnx_mps.importer.ties import COPY_OF, FRESH
 from onnx_mps.importer.unfolding import INDEX, TABLE
 from onnx_mps.ir.names import FOLDED
@@ -23,6 +23,7 @@ class Format1Keys(KeyMap):
     """The key map for format 1.
 
     folded: by today's path, the shape of a weight that format 1 held as the exporter had folded it.
+    offset: the weights that format 1 held with one added.
     """
 
     def __init__(self, module: OnnxModule) -> None:
@@ -32,10 +33,14 @@ class Format1Keys(KeyMap):
         remove_restored_nodes(file)
         folded = fold_again(file)
         super().__init__(module, inventory_of(replayed(file, kept.options, kept.converted)), today)
+        self.offset = offset_keys(module)
         self.folded = {path: folded[new.site] for path, ((new, _, _), *_) in self.weights.items() if new.site in folded}
 
     def upgraded(self, module: nn.Module, live: State, given: State, modules: set[str]) -> State:
         refused = _from_the_original(self, live, given, _lists_weightless_modules(self, given, modules))
+        # Where the key is still the same, the value is left as it is unless it is the sum.
+        kept_keys = [key for key in self.offset if self.old_keys(key) == [key]]
+        refused |= set() if holds_sums(kept_keys, live, given) else set(kept_keys)
         return self._renamed(live, given, frozenset(refused))
 
     def fit_unfolded(self, live: State, state: State) -> None:

@@ -22,6 +22,7 @@ from onnx_mps.ir.dtypes import SUB_BYTE_BITS, TORCH_TYPES, type_name
 from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.facts import Facts
 from onnx_mps.ir.model import Model
+from onnx_mps.ir.names import FOLDED
 from onnx_mps.ir.sources import LeafSource
 from onnx_mps.passes.weights import is_view
 
@@ -72,6 +73,7 @@ class Weights:
     def assign(self, path: str, leaf: Value, binding: Binding) -> None:
         assert leaf.data
         weight = self._assembled(leaf) if binding.blocks else self.tensors[path]
+        weight = weight.detach().float() + binding.offset if binding.offset else weight
         data = weight_data(path, weight, binding, leaf.data.onnx_type)
         leaf.data, leaf.facts = replace(data, name=leaf.data.name), Facts(data.onnx_type, data.shape)
         self._paths.pop(leaf, None)
@@ -109,7 +111,7 @@ class Weights:
         for path, leaf, binding in reversed(self.bound):
             is_float = isinstance(self.tensors[path], nn.Parameter) or ".running_" in path
             if is_float and not binding.rows and not binding.blocks:
-                leaf.name = path
+                leaf.name = path + FOLDED * bool(binding.offset)
 
 
 def _viewed_instead(graph: Graph, value: Value | None, old: Value, new: Value) -> Value | None:
