@@ -14,7 +14,9 @@ from typing import Any
 
 from torch import nn
 
+from onnx_mps.compat.genai import joined_path
 from onnx_mps.errors import SaveError
+from onnx_mps.nn.module import OnnxModule
 
 # By the part of the layout.
 OLD_PREFIXES = {"model": "onnx_module.", "encoder": "encoder.onnx_module."}
@@ -30,22 +32,33 @@ def adapter_key_mapping(shown: dict[str, list[tuple[str, str]]]) -> dict[str, st
 
 
 def upgrade_adapter(model: Any, source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
-    """Copy the folder of an adapter whose configuration names layers by their whole paths of format 2.
+    """Copy the folder of an adapter of format 2, with today's names for the layers that its configuration targets.
 
-    peft writes such paths for `target_modules="all-linear"` in a small model. Other adapters open as they are.
+    It is needed where peft finds none of the targets. Other adapters open as they are.
 
-    model: what `from_pretrained` gives for the files that the adapter was trained on.
+    model: what `load` or `from_pretrained` gives for the files that the adapter was trained on.
     """
+    from onnx_mps.compat.format2 import Format2Keys
+
     if Path(target).exists():
         raise SaveError(f"{os.fspath(target)!r} exists. Name a new folder.")
     config = json.loads((Path(source) / "adapter_config.json").read_text(encoding="utf-8"))
     paths = {layer: path for path, layer in model.named_modules()}
-    new_paths = {}
-    for part, feeder in model._onnx_runner.feeders.items():
-        from onnx_mps.compat.format2 import Format2Keys
-
-        for today, old in Format2Keys(feeder.module).layers.items() if part in OLD_PREFIXES else ():
-            new_paths[OLD_PREFIXES[part] + old] = paths.get(feeder.module.get_submodule(today), today)
+    modules = (
+        {"": model}
+        if isinstance(model, OnnxModule)
+        else {
+            OLD_PREFIXES[part]: feeder.module
+            for part, feeder in model._onnx_runner.feeders.items()
+            if part in OLD_PREFIXES
+        }
+    )
+    new_paths = [
+        (prefix + old_path, paths.get(module.get_submodule(today), today))
+        for prefix, module in modules.items()
+        for today, old in Format2Keys(module).layers.items()
+        for old_path in (old, joined_path(old))
+    ]
     for field in ("target_modules", "exclude_modules", "modules_to_save"):
         if isinstance(names := config.get(field), list):
             config[field] = sorted({new for name in names for new in _renamed(name, new_paths)})
@@ -53,9 +66,9 @@ def upgrade_adapter(model: Any, source: str | os.PathLike[str], target: str | os
     (Path(target) / "adapter_config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
 
 
-def _renamed(name: str, new_paths: dict[str, str]) -> list[str]:
+def _renamed(name: str, new_paths: list[tuple[str, str]]) -> list[str]:
     """The paths of the layers that an entry of the configuration stood for, which is a path or the end of one."""
-    return [new for old, new in new_paths.items() if f".{old}".endswith(f".{name}")] or [name]
+    return [new for old, new in new_paths if f".{old}".endswith(f".{name}")] or [name]
 
 
 class PickledWrapper(nn.Module):

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from onnx_mps.compat.genai import with_split_projections
+from onnx_mps.compat.genai import adapt_split_projections, with_split_projections
 from onnx_mps.compat.keys import KeyMap, State, holds_sums, offset_keys, shape_of
 from onnx_mps.importer.unfolding import INDEX, TABLE
 from onnx_mps.nn.kept import KeptGraph
@@ -22,13 +22,14 @@ def upgrade_state(module: OnnxModule, state: State, prefix: str, version: int | 
     version: the format that the state's metadata gives. Safetensors files and adapters have none.
     """
     given = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-    live, upgraded = module.state_dict(keep_vars=True), dict(given)
+    adapt_split_projections(module, module, given)
+    live, upgraded = module.state_dict(keep_vars=True), with_split_projections(module, given)
     is_older = version is None or version < module._version
     with torch.no_grad():
-        may_be_old = is_older and _may_be_old(module, live, given)
-        if may_be_old and (keys := _best_key_map(module, live, old := with_split_projections(module, given))):
+        may_be_old = is_older and _may_be_old(module, live, upgraded)
+        if may_be_old and (keys := _best_key_map(module, live, upgraded)):
             listed = {path.removeprefix(prefix) for path in getattr(state, "_metadata", ()) if path.startswith(prefix)}
-            upgraded = keys.upgraded(module, live, old, listed - {""})
+            upgraded = keys.upgraded(module, live, upgraded, listed - {""})
         # What was trained in format 1 stays spread out in later formats.
         if _has_spread_out_weights(live, upgraded):
             _key_map(module, 1).fit_unfolded(live, upgraded)

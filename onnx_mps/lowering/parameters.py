@@ -76,7 +76,7 @@ def _offset_scale(leaf: Value, record: ExportRecord, is_gemma: bool) -> _Paramet
     assert leaf.data
     if leaf.rank != 1 or not re.search(rf"norm\w*\.weight{FOLDED}$", leaf.data.name):
         return None
-    is_sum = is_gemma or record.folded_steps(leaf.name) - REARRANGING == {"add"}
+    is_sum = is_gemma or record.folded_steps(leaf.name) - REARRANGING - {"scalar_tensor_default"} == {"add"}
     return _Parameter(leaf.data.name.removesuffix(FOLDED), leaf.data.shape, 1) if is_sum else None
 
 

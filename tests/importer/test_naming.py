@@ -49,7 +49,7 @@ class Scaled(nn.Module):
 
     def forward(self, x):
         x = self.conv(x) * self.gamma.reshape(1, -1, 1, 1)
-        return x.flatten(2).mT + self.positions(self.position_ids)
+        return x.flatten(2).transpose(1, 2) + self.positions(self.position_ids)
 
 
 class TwoCalls(nn.Module):
@@ -83,13 +83,14 @@ def test_gemmas_weights_cross_both_ways(path):
         folders.original("Gemma2Model", **folders.SIZES, **folders.TOKENS, **sizes),
         torch.tensor([[3, 9, 4]]),
     )
-    folders.export(original, lambda model, input_ids: (model(input_ids)[0],), {"input_ids": ids}, ["y"], path)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    folders.export(original, lambda **inputs: (original(**inputs)[0],), inputs, ["y"], path)
     module = onnx_mps.load(path)
     for weight in original.parameters():
         weight.data.add_(0.1 * torch.randn_like(weight))
     module.load_state_dict(original.state_dict())
     original.load_state_dict(module.state_dict())
-    torch.testing.assert_close(module(ids), original(ids)[0], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(module(**inputs), original(ids)[0], rtol=1e-4, atol=1e-4)
     saved = onnx_mps.load(onnx_mps.save_onnx(module, path, overwrite=True))
     torch.testing.assert_close(dict(saved.state_dict()), dict(original.state_dict()))
 

@@ -15,6 +15,7 @@ from torch import nn
 
 import onnx_mps
 from onnx_mps.compat import states
+from onnx_mps.compat.pretrained import upgrade_adapter
 from onnx_mps.ir import operators
 from onnx_mps.nn import pickling
 from tests.nn.stored import cases
@@ -42,8 +43,11 @@ def own_registry(monkeypatch):
 
 @cache
 def archive(number):
-    with tarfile.open(STORED / f"format-{number}.tar.xz") as files:
-        return {entry.name: files.extractfile(entry).read() for entry in files}
+    contents = {}
+    for path in STORED.glob(f"format-{number}*.tar.xz"):
+        with tarfile.open(path) as files:
+            contents |= {entry.name: files.extractfile(entry).read() for entry in files}
+    return contents
 
 
 def read(name, file, number=1, **options):
@@ -190,6 +194,22 @@ def test_an_adapter_alone_finds_its_renamed_layers():
     head = {key: value for key, value in peft.get_peft_model_state_dict(module).items() if "lora_" not in key}
     assert not peft.set_peft_model_state_dict(module, adapter | head).unexpected_keys
     assert cases.layer(module, "block_0").lora_B["default"].weight.any()
+
+
+def test_an_adapter_of_a_joined_projection_goes_to_its_parts(tmp_path):
+    peft = pytest.importorskip("peft")
+    unpickled("lora_on_genai", 2).save_pretrained(tmp_path / "old")
+    assert "qkv_proj" in peft.PeftConfig.from_pretrained(tmp_path / "old").target_modules
+    base = {key.removeprefix("base_model.model.").replace(".base_layer", ""): value
+            for key, value in read("lora_on_genai", "state", 2).items() if "lora_" not in key}  # fmt: skip
+    upgrade_adapter(onnx_mps.load(archive(2)["lora_on_genai/model.onnx"]), tmp_path / "old", tmp_path / "upgraded")
+    assert "qkv_proj" not in peft.PeftConfig.from_pretrained(tmp_path / "upgraded").target_modules
+    for source, target in (("old", "new"), ("new", "newer"), ("upgraded", "newest")):
+        module = onnx_mps.load(archive(2)["lora_on_genai/model.onnx"])
+        module.load_state_dict(base)
+        tuned = peft.PeftModel.from_pretrained(module, tmp_path / source)
+        assert_gives_the_stored_results(tuned, "lora_on_genai", 2)
+        tuned.save_pretrained(tmp_path / target)
 
 
 @pytest.mark.parametrize("wrap", [torch.compile, nn.DataParallel, lambda module: nn.ModuleDict({"a": module})])

@@ -6,6 +6,7 @@ import onnx
 import pytest
 import torch
 from torch import nn
+from transformers.models.phi3.modeling_phi3 import Phi3MLP
 
 import onnx_mps
 from tests.support import folders, genai
@@ -96,6 +97,17 @@ def test_a_replaced_projection_is_saved(llama, path):
     module.model.layers[1].self_attn.k_proj = nn.Linear(32, 32)
     onnx_mps.save_onnx(module, path, example_inputs=FEEDS)
     assert_close(in_onnxruntime(path), module(**FEEDS)[0])
+
+
+def test_an_adapter_of_phi3s_joined_gate_and_up_goes_to_both(llama, tmp_path):
+    theirs = copy.deepcopy(llama[0])
+    for layer in theirs.model.layers:
+        joined = Phi3MLP(theirs.config)
+        joined.gate_up_proj.weight.data = torch.cat([layer.mlp.gate_proj.weight, layer.mlp.up_proj.weight])
+        joined.down_proj, layer.mlp = layer.mlp.down_proj, joined
+    config = peft.LoraConfig(r=2, target_modules=["gate_up_proj", "o_proj"], init_lora_weights=False)
+    peft.get_peft_model(theirs, config).save_pretrained(tmp_path)
+    assert_close(peft.PeftModel.from_pretrained(onnx_mps.load(llama[1]), tmp_path)(**FEEDS)[0], theirs(IDS).logits)
 
 
 def test_the_projections_can_stay_joined(llama):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onnx_mps.compat.genai import adapt_split_projections
 from onnx_mps.compat.keys import _with_adapter_names
 from onnx_mps.compat.pretrained import OLD_PREFIXES
 from onnx_mps.errors import InputError
@@ -64,6 +65,7 @@ def prepare(model: Any, state: dict[str, Any], prefix: str) -> None:
         own = {names[0]: given[key] for key, names in keys.items()}
         # peft has taken the old prefix off an adapter's keys, but the layers' names may have changed too.
         may_be_old = old or any(".lora_" in key for key in own)
+        adapt_split_projections(model, module, own)
         unchanged = set() if old else set(own)
         module._load_from_state_dict(own, "", {"version": None if may_be_old else module._version}, False, [], [], [])
         if old:

@@ -81,6 +81,13 @@ def lora_on_four_bit(module):
     return peft.get_peft_model(module, peft.LoraConfig(r=2, target_modules=["fc1"]))
 
 
+def lora_on_genai(module):
+    import peft
+
+    names = {path.rpartition(".")[2] for path, layer in module.named_modules() if isinstance(layer, nn.Linear)}
+    return peft.get_peft_model(module, peft.LoraConfig(r=2, target_modules=names - {"lm_head"}))
+
+
 def edited_blocks(module):
     module.classifier[1] = nn.GELU()
     module.classifier.register_forward_hook(double)
@@ -196,7 +203,17 @@ SINCE_FORMAT_2 = {
     "lora_on_four_bit": Case(models.four_bit, change=lora_on_four_bit),
     "edited_blocks": Case(models.head, change=edited_blocks, saves=False),
 }
-CASES |= SINCE_FORMAT_2
+# Models whose layers format 3 changed. The earlier releases have stored them too, in archives of their own.
+CHANGED_IN_FORMAT_3 = {
+    "speech": Case(models.speech),
+    "dynamo_speech": Case(models.dynamo_speech),
+    "genai": Case(models.genai),
+    "frozen_genai": Case(models.genai, FROZEN),
+    "float_genai": Case(models.genai, {"dequantize": True}),
+    "lora_on_genai": Case(models.genai, change=lora_on_genai),
+}
+SINCE_FORMAT_2 |= {name: CHANGED_IN_FORMAT_3[name] for name in ("float_genai", "lora_on_genai")}
+CASES |= SINCE_FORMAT_2 | CHANGED_IN_FORMAT_3
 
 
 def cases_of(number):

@@ -1,7 +1,8 @@
 """Writes the fixtures of one format: `python -m tests.nn.stored.make 2`.
 
 Later releases must open what earlier ones stored, so add an archive for a new format, and make an old one only with
-the release that wrote it first on the path. `format-1.tar.xz` is from commit c28c581.
+the release that wrote it first on the path. `format-1.tar.xz` is from commit c28c581, and format 2 from eb9558d.
+A second argument, as in `make 2 changed`, names a further archive for the cases that the format's archives lack.
 """
 
 import io
@@ -51,8 +52,13 @@ def files(case):
 
 if __name__ == "__main__":
     number = int(sys.argv[1])
-    with tarfile.open(Path(__file__).parent / f"format-{number}.tar.xz", "x:xz") as archive:
-        for name, case in cases_of(number).items():
+    folder, present = Path(__file__).parent, set()
+    for path in folder.glob(f"format-{number}*.tar.xz"):
+        with tarfile.open(path) as archive:
+            present.update(name.partition("/")[0] for name in archive.getnames())
+    missing = {name: case for name, case in cases_of(number).items() if name not in present}
+    with tarfile.open(folder / f"{'-'.join(['format', *sys.argv[1:]])}.tar.xz", "x:xz") as archive:
+        for name, case in missing.items():
             for file, contents in files(case).items():
                 entry = tarfile.TarInfo(f"{name}/{file}")
                 entry.size = len(contents)

@@ -222,3 +222,41 @@ def converted():
     text = """g(float[N,4] x) => (float[N,4] y) {
         a = Gemm(x, "fc.weight", "fc.bias")  b = acme.StoredShift(a, by)  y = Tanh(b) }"""
     return written(text, fc__weight=values(4, 4), fc__bias=values(4), by=values(4)), {"x": values(2, 4)}
+
+
+class Speech(nn.Module):
+    """Recurrent layers of both kinds, and a vector of scales that the exporter reshapes."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.gamma = nn.Conv1d(4, 4, 1), nn.Parameter(torch.ones(4))
+        self.lstm, self.gru = nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True), nn.GRU(6, 5, batch_first=True)
+
+    def forward(self, x):
+        x = self.conv(x) * self.gamma.view(1, -1, 1)
+        return self.gru(self.lstm(x.transpose(1, 2))[0])[0]
+
+
+def speech():
+    return exported(Speech(), torch.randn(2, 4, 3))
+
+
+def dynamo_speech():
+    return exported(Speech(), torch.randn(2, 4, 3), dynamo=True)
+
+
+def genai():
+    """A Llama of one layer, as onnxruntime-genai's model builder writes it."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    from tests.support.genai import write_genai_folder
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = LlamaConfig(vocab_size=8, num_hidden_layers=1, max_position_embeddings=8, initializer_range=0.2, **sizes)
+    with tempfile.TemporaryDirectory() as folder:
+        write_genai_folder(LlamaForCausalLM(config), Path(folder))
+        model = onnx.load(Path(folder) / "model.onnx")
+    for attribute in (each for node in model.graph.node for each in node.attribute if each.name == "accuracy_level"):
+        attribute.i = 1  # so that onnxruntime does not round activations
+    feeds = {"input_ids": np.array([[1, 5, 2]]), "attention_mask": np.ones((1, 3), np.int64)}
+    return model, feeds | {f"past_key_values.0.{kind}": np.zeros((1, 1, 0, 16), "f") for kind in ("key", "value")}
