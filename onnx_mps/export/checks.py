@@ -12,6 +12,7 @@ from onnx_mps.export.unwrapping import WEIGHT_HOOKS, is_compiled
 from onnx_mps.nn.block import Block
 from onnx_mps.torch_internals import global_forward_hooks
 
+_METHODS = {"__call__", "forward", "_conv_forward"}  # those that a call of a module goes through
 _STOCK_PACKAGES = ("torch.nn.", "onnx_mps.nn.")
 
 
@@ -33,8 +34,8 @@ def _changed_code(root: nn.Module) -> Iterator[str]:
             continue
         if isinstance(module, Block) and module.onnx_graph_edited:
             yield f"the fx graph was edited in {label(path)}"
-        if "forward" in vars(module):
-            yield f"the forward method of {label(path)} was replaced"
+        for name in sorted(vars(module).keys() & _METHODS):
+            yield f"the {name} method of {label(path)} was replaced"
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
         if not all(isinstance(hook, WEIGHT_HOOKS) for hook in hooks):
             yield f"{label(path)} has a forward hook, which may change its result: remove the hook before saving"
@@ -44,7 +45,7 @@ def _patched_classes(root: nn.Module) -> Iterator[str]:
     """The methods of torch's and our own classes that something else has replaced."""
     kinds = dict.fromkeys(kind for module in root.modules() for kind in type(module).__mro__)
     for kind in (kind for kind in kinds if kind.__module__.startswith(_STOCK_PACKAGES)):
-        for name in sorted(vars(kind).keys() & {"forward", "_conv_forward"}):
+        for name in sorted(vars(kind).keys() & _METHODS):
             namespace = getattr(vars(kind)[name], "__globals__", {"__name__": ""})
             if not namespace.get("__name__", kind.__module__).startswith(_STOCK_PACKAGES):
                 yield f"the method {name} of the class {kind.__name__} was replaced: put the code in a subclass"

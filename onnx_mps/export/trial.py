@@ -33,8 +33,9 @@ from onnx_mps.torch_internals import pytree
 
 # Of an output's norm. A whole model on a GPU, with its shorter products, stays well below it.
 _TOLERANCE = 1e-2
-# The last bit of a score decides what these return.
+# The last bit of a score decides the order of what these return.
 _RANKING = ("TopK", "NonMaxSuppression")
+_MOST_ROWS = 100  # of a ranked result that are looked for
 _NEWEST = 1 << 30
 
 Feeds = dict[str, Any]
@@ -73,7 +74,7 @@ def try_file(request: Request, ports: Sequence[Port], skeleton: ModelProto, path
             if len(found) != len(expected):  # maps and strings have no counterpart among tensors
                 continue
             if _is_reproducible(module, skeleton):
-                _compare_values(path, feeds, expected, found)
+                _compare_values(skeleton, path, feeds, expected, found)
             else:
                 _compare_fixed_sizes(skeleton, expected, found)
 
@@ -148,7 +149,7 @@ def _numbers_in(results: list[Any]) -> list[np.ndarray]:
 
 
 def _is_reproducible(module: nn.Module, skeleton: ModelProto) -> bool:
-    """Whether two correct runtimes give the same numbers: nothing is drawn, rounded, ranked or in half precision."""
+    """Whether two correct runtimes give the same numbers: nothing is drawn, rounded or in half precision."""
     if any(weight.is_floating_point() and weight.element_size() < 4 for weight in module.parameters()):
         return False
     if any(tensor.data_type in HALVES for tensor in stored_tensors(skeleton)):
@@ -157,7 +158,7 @@ def _is_reproducible(module: nn.Module, skeleton: ModelProto) -> bool:
         operator, numbers = find(node.domain, node.op_type, _NEWEST), {each.name: each.i for each in node.attribute}
         is_training = numbers.get("training_mode") or (node.op_type == "Dropout" and len(node.input) > 2)
         is_narrow = numbers.get("accuracy_level", 0) > 1 or numbers.get("to") in HALVES
-        if is_training or is_narrow or node.op_type in _RANKING or (operator and (operator.random or operator.rounds)):
+        if is_training or is_narrow or (operator and (operator.random or operator.rounds)):
             return False
     return True
 
@@ -170,12 +171,31 @@ def _compare_fixed_sizes(skeleton: ModelProto, expected: list[Tensor], found: li
             raise refusal(f"the edited graph gives {info.name!r} shape {list(theirs.shape)}, not {list(ours.shape)}")
 
 
-def _compare_values(path: Path, feeds: Feeds, expected: list[Tensor], found: list[np.ndarray]) -> None:
-    differing = [index for index, pair in enumerate(zip(found, expected)) if not agree(*pair, tolerance=_TOLERANCE)]
+def _compare_values(
+    skeleton: ModelProto, path: Path, feeds: Feeds, expected: list[Tensor], found: list[np.ndarray]
+) -> None:
+    """Refuse a result that differs from the module's, unless onnxruntime is not sure of it either."""
+    is_ranked = any(node.op_type in _RANKING for node in all_nodes(skeleton))
+
+    def is_close(got: np.ndarray, wanted: Tensor, tolerance: float, least_shared: float) -> bool:
+        return _shared_rows(got, wanted) >= least_shared if is_ranked else agree(got, wanted, tolerance=tolerance)
+
+    differing = [index for index, pair in enumerate(zip(found, expected)) if not is_close(*pair, _TOLERANCE, 0.5)]
     if not differing or (session := open_session(path, optimized=True)) is None:
         return
     # An output that magnifies rounding errors, as a waveform does, also differs between two runs of onnxruntime.
     again = _numbers_in(session(feeds))
     for index in differing:
-        if agree(again[index], torch.from_numpy(found[index])):
+        if is_close(again[index], torch.from_numpy(found[index]), _TOLERANCE / 10, 0.95):
             raise refusal(f"the edited graph gives other values than the module for output {index}")
+
+
+def _shared_rows(got: np.ndarray, expected: Tensor) -> float:
+    """The share of the expected rows, such as a detector's boxes, that the result has in any order."""
+    if not got.size or not expected.numel():
+        return float(got.size == expected.numel())
+    # A matrix may be a batch of lists of scores, so its elements count one by one.
+    width = expected.shape[-1] if expected.dim() > 2 and got.shape[-1:] == expected.shape[-1:] else 1
+    rows, wanted = got.reshape(-1, width).astype(float), expected.reshape(-1, width).double().numpy()
+    sample = wanted[:: len(wanted) // _MOST_ROWS + 1]
+    return float(np.mean([np.isclose(rows, row, _TOLERANCE, 1e-3, equal_nan=True).all(1).any() for row in sample]))

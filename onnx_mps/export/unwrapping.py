@@ -57,6 +57,8 @@ def own_weights(module: Any) -> dict[str, Tensor]:
         for name, tensor in stored.items()
         if tensor is not None and name not in module._non_persistent_buffers_set
     }
+    if isinstance(bias := vars(module).get("bias", stored.get("bias")), Tensor) and not loaded_from(module):
+        weights["bias"] = bias  # a stock layer adds it however it is held, also as a plain attribute
     for name, weight, parts in _derived_weights(module):
         weights[name] = weight
         for part in parts:

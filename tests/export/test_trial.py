@@ -77,10 +77,26 @@ def test_an_upsample_that_recomputes_its_factor_is_new_code(path):
     assert_refused(module, path, "recompute_scale_factor=True")
 
 
+def test_a_bias_that_is_a_plain_attribute_is_saved(path):
+    module = loaded("network")
+    del module.fc.bias
+    module.fc.bias = torch.arange(5.0)
+    assert_file_agrees(module, save_onnx(module, path), inputs("network"))
+
+
 def test_a_wrong_edit_is_caught_by_its_values(path):
     module = loaded("network")
     module.fc = nn.Linear(module.fc.in_features, 3)
     path.write_bytes(b"old")
+    with mock.patch("onnx_mps.export.editing.weights._converted", lambda path, weight, *_: 2 * weight):
+        assert_refused(module, path, "other values")
+
+
+def test_a_wrong_edit_is_caught_behind_a_ranking(path):
+    x = torch.randn(1, 9, 4)
+    module = load_from(path, Net(lambda m, x: m.fc(x).topk(3, 1).values, fc=nn.Linear(4, 4)), x)
+    module.fc = nn.Linear(4, 6)
+    assert_file_agrees(module, save_onnx(module, path, overwrite=True), (x,))
     with mock.patch("onnx_mps.export.editing.weights._converted", lambda path, weight, *_: 2 * weight):
         assert_refused(module, path, "other values")
 
@@ -130,7 +146,9 @@ def test_a_hook_on_all_modules_is_refused(register, path):
         assert_refused(loaded("network"), path, "hook is registered for all modules")
 
 
-@pytest.mark.parametrize(("kind", "name"), [(nn.Linear, "forward"), (nn.Conv2d, "_conv_forward"), (nn.ReLU, "forward")])
+@pytest.mark.parametrize(
+    ("kind", "name"), [(nn.Linear, "forward"), (nn.Conv2d, "_conv_forward"), (nn.ReLU, "__call__")]
+)
 def test_a_method_that_is_patched_on_a_layers_class_is_refused(kind, name, path):
     module, method = loaded("network"), getattr(kind, name)
     with mock.patch.object(kind, name, lambda *arguments: 2 * method(*arguments)):
