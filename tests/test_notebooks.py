@@ -16,6 +16,7 @@ CLAIMS = {
     "3-minilm-lora": "after > before + 0.02",
     "4-minilm-qlora": "after > before + 0.02 and abs(saved - after) < 0.005 and growth <= 1.05 "
     "and memory_after < floats / 4",
+    "5-diffusion-lora": "difference < 1 / 255 and loss_after < 0.9 * loss_before and saved_agrees",
 }
 
 
