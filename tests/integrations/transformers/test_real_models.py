@@ -8,6 +8,8 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import transformers
+from sklearn.datasets import load_sample_image
 from transformers import AutoProcessor, AutoTokenizer, WhisperForConditionalGeneration
 from typer.testing import CliRunner
 
@@ -16,6 +18,7 @@ from onnx_mps.tools.cli.commands import app
 from tests.support import zoo
 from tests.support.folders import ids, save_tokenizer
 from tests.support.graphs import run_onnxruntime
+from tests.support.whole_models import write_vision_language
 
 pytestmark = pytest.mark.download
 
@@ -105,3 +108,18 @@ def test_a_plain_load_names_its_missing_inputs_briefly(smollm2):
     with pytest.raises(onnx_mps.InputError, match="from_pretrained") as raised:
         onnx_mps.load(smollm2 / "model.onnx")(torch.ones(1, 3, dtype=torch.long))
     assert len(str(raised.value)) < 600
+
+
+def test_smolvlm_describes_a_photograph_as_its_original_does(tmp_path):
+    name, options = "HuggingFaceTB/SmolVLM-256M-Instruct", {"max_new_tokens": 12, "do_sample": False}
+    original = transformers.AutoModelForImageTextToText.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="eager"
+    )
+    processor = transformers.AutoProcessor.from_pretrained(name, do_image_splitting=False)
+    text = "<|im_start|>User:<image>What is in this picture?<end_of_utterance>\nAssistant:"
+    batch = processor(text=text, images=load_sample_image("flower.jpg"), return_tensors="pt")
+    expected = original.generate(**batch, **options)
+    write_vision_language(original, tmp_path)
+    del original
+    assert "flower" in processor.decode(expected[0])
+    assert onnx_mps.from_pretrained(tmp_path).generate(**batch, **options).tolist() == expected.tolist()

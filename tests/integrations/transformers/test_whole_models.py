@@ -22,6 +22,7 @@ from tests.support.whole_folders import (
     seq2seq_folder,
     towers_folder,
 )
+from tests.support.whole_models import write_mixture
 
 CLOSE = {"rtol": 1e-3, "atol": 2e-4, "check_device": False}
 GREEDY = {"max_new_tokens": 5, "min_new_tokens": 5}
@@ -121,6 +122,14 @@ def test_a_decoder_with_a_state(layers, past, present, accelerator, tmp_path):
     assert_same_loss(ours, theirs, batch, f"model.layers.{layers.index('conv')}.conv.conv.weight")
     with pytest.raises(onnx_mps.InputError, match="cannot go back"):
         ours(ids(4).to(ours.device)).cache.crop(-1)
+
+
+def test_a_mixture_of_experts(accelerator, tmp_path):
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": HEADS}
+    write_mixture(theirs := original("MixtralForCausalLM", **TEXT, **TOKENS, **experts), tmp_path)
+    ours = onnx_mps.from_pretrained(tmp_path).to(accelerator or "cpu")
+    assert_same_tokens(ours, theirs, {"input_ids": ids(4)})
+    assert_same_loss(ours, theirs, {"input_ids": ids(6), "labels": ids(6)}, "model.layers.0.mlp.experts.down_proj")
 
 
 @pytest.mark.parametrize("apart", [False, True], ids=["one file", "two files"])
