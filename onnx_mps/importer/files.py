@@ -32,7 +32,7 @@ class Region(NamedTuple):
 
 @dataclass
 class ModelFile:
-    """`proto` is our own copy. Tensors marked external in it are found with `locate`."""
+    """An opened model. `proto` is our own copy. Tensors marked external in it are found with `locate`."""
 
     path: Path | None = None
     proto: ModelProto = field(default_factory=ModelProto)
@@ -154,7 +154,7 @@ def _parse(file: ModelFile, label: str, buffer: Any, opener: Callable[[], Binary
 
 
 def _from_proto(model: ModelProto) -> ModelFile:
-    """The caller's proto is left alone, and its weights, which may pass 2 GB, are not copied."""
+    """Open a ModelProto. The caller's proto is left alone, and its weights, which may pass 2 GB, are not copied."""
     file = ModelFile()
     _copy_fields(model, file.proto, but="graph")
     _copy_fields(model.graph, file.proto.graph, but="initializer")

@@ -57,7 +57,7 @@ class HubFolder(Folder):
         self.label, self.names, self.options = repo_id, names, options
 
     def __getstate__(self) -> dict[str, Any]:
-        """A model keeps its folder, and a pickle of it must not hold the user's token."""
+        """The state without the user's token, which a pickle of a model must not hold."""
         return vars(self) | {"options": self.options | {"token": None}}
 
     def fetch(self, name: str) -> Path:

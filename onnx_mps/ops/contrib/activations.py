@@ -45,7 +45,10 @@ def bias_add(x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
 
 @contrib_op("BiasSoftmax")
 def bias_softmax(data: Tensor, bias: Tensor, *, is_inner_broadcast: int, axis: int = 1) -> Tensor:
-    """Each row of the bias serves a run of the data's rows, or else the bias repeats as a whole."""
+    """The softmax of data plus a bias.
+
+    Each row of the bias serves a run of the data's rows, or else the bias repeats as a whole.
+    """
     if data.numel() == 0:
         return data
     rows = bias.reshape(-1, math.prod(data.shape[axis:]))

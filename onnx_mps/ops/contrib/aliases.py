@@ -46,7 +46,7 @@ def expand_dims(x: Tensor, axis: Int) -> Tensor:
 
 @contrib_op("Inverse")
 def inverse(x: Tensor) -> Tensor:
-    """`inv_ex` does not wait to learn whether a matrix was singular."""
+    """The inverse of each matrix. `inv_ex` does not wait to learn whether a matrix was singular."""
     return torch.linalg.inv_ex(widen(x)).inverse.to(x.dtype) if x.numel() else x
 
 
@@ -93,7 +93,10 @@ def image_scaler(input: Tensor, *, bias: Sequence[float] = (), scale: float = 1.
 
 @contrib_op("Crop", domain="")
 def crop(input: Tensor, *, border: Sequence[int], scale: Sequence[int] = ()) -> Tensor:
-    """`border` is left, top, right, bottom. `scale`, a height and a width, replaces the last two."""
+    """Cut the borders off images.
+
+    `border` is left, top, right, bottom. `scale`, a height and a width, replaces the last two.
+    """
     left, top, right, bottom = border
     height, width = scale or (input.shape[2] - top - bottom, input.shape[3] - left - right)
     return input.narrow(2, top, height).narrow(3, left, width)

@@ -44,7 +44,10 @@ def _attend(
     unidirectional: int,
     with_scores: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """A masked key is only penalised by `filter_value`, so a row of masked keys still has a result."""
+    """Attention with onnxruntime's masks.
+
+    A masked key is only penalised by `filter_value`, so a row of masked keys still has a result.
+    """
     batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
     lowest = torch.finfo(q.dtype).min
     penalty = None

@@ -27,7 +27,7 @@ def _refuse_block_size(attributes: Attributes, input_types: Types) -> str | None
 
 
 def _shaped(name: str, tensor: Tensor, *shape: int) -> Tensor:
-    """Older files store these tensors flat."""
+    """The tensor in the shape that the node needs. Older files store these tensors flat."""
     if tensor.shape == shape:
         return tensor
     if tensor.numel() != math.prod(shape):
@@ -59,7 +59,10 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: Literal[0] = 0,
 ) -> Tensor:
-    """`accuracy_level` only allows a runtime to round `a`; the product here is always at the full precision."""
+    """A linear layer with block-quantised weights.
+
+    `accuracy_level` only allows a runtime to round `a`; the product here is always at the full precision.
+    """
     if a.dim() == 0 or a.shape[-1] != K:
         raise ValueError(f"the input has shape {list(a.shape)}, but the weights need a last axis of {K}")
     result_shape = (*a.shape[:-1], N)
@@ -94,7 +97,7 @@ def _gather_rows(
     bits: int,
     onnx_type: int,
 ) -> Tensor:
-    """An embedding table's case: gathered along the first axis, quantised along the last."""
+    """Look up the rows of an embedding table, which is quantised along its last axis."""
     rows, columns, blocks = math.prod(shape[:-1]), shape[-1], scales.shape[-1]
     chosen = indices.long().flatten()
     if len(shape) > 2:
@@ -171,7 +174,10 @@ def gather_block_quantized(
     quantize_axis: int = 1,
     input_types: Types = (),
 ) -> Tensor:
-    """An index out of range gives zeros. uint8 data holds several elements a byte along its last axis."""
+    """Gather from a block-quantised table.
+
+    An index out of range gives zeros. uint8 data holds several elements a byte along its last axis.
+    """
     onnx_type = stored_type(data, input_types, 0) or TensorProto.UINT8
     shape, rank = list(data.shape), len(data.shape)
     if not (-rank <= gather_axis < rank and -rank <= quantize_axis < rank and shape[gather_axis]):

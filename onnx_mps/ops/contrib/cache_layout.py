@@ -14,15 +14,17 @@ from onnx_mps.ops.standard.binary import where
 from onnx_mps.ops.standard.integer_codes import round_to_codes
 
 
-class Sizes(NamedTuple):
+class TokenCounts(NamedTuple):
     queries: int
     new_keys: int
     capacity: int
     total: int
 
 
-class Layout(NamedTuple):
-    """Rows index the new tokens, one row of zeros, and the past, laid end to end. First axes are the batch, or 1.
+class CacheRows(NamedTuple):
+    """Which rows of keys and values a call reads and keeps, and the mask over them.
+
+    Rows index the new tokens, one row of zeros, and the past, laid end to end. First axes are the batch, or 1.
 
     present_rows: what the next cache holds.
     attended_rows: what attention reads, if not the start of that cache.
@@ -32,7 +34,7 @@ class Layout(NamedTuple):
     rotation: the cosines and sines for the queries, once they have been looked up.
     """
 
-    sizes: Sizes
+    sizes: TokenCounts
     present_rows: Tensor
     attended_rows: Tensor | None
     keys: Tensor
@@ -42,8 +44,8 @@ class Layout(NamedTuple):
 
 
 def lay_out(
-    sizes: Sizes, seqlens_k: Tensor, query_seqlens: Tensor | None, causal: int, window: int, sliding: int
-) -> Layout:
+    sizes: TokenCounts, seqlens_k: Tensor, query_seqlens: Tensor | None, causal: int, window: int, sliding: int
+) -> CacheRows:
     length, device = sizes.queries, seqlens_k.device
     last = seqlens_k.reshape(-1, 1)
     valid = None if query_seqlens is None else query_seqlens.reshape(-1, 1)
@@ -75,7 +77,7 @@ def lay_out(
     else:
         slots = torch.arange(max(sizes.capacity, sizes.total), device=device)[None]
         keys, present_rows, attended_rows = slots[:, : sizes.total], rows(slots), None
-    return Layout(sizes, present_rows, attended_rows, keys, positions, _visible(keys, newest, window))
+    return CacheRows(sizes, present_rows, attended_rows, keys, positions, _visible(keys, newest, window))
 
 
 def _first_resident(tokens: Tensor, capacity: int, window: int) -> Tensor:
@@ -92,7 +94,7 @@ def _visible(keys: Tensor, newest: Tensor, window: int) -> Tensor:
 
 
 def update_cache(
-    layout: Layout, k: Tensor, v: Tensor, past_key: Tensor | None, past_value: Tensor | None
+    layout: CacheRows, k: Tensor, v: Tensor, past_key: Tensor | None, past_value: Tensor | None
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The keys and values to attend to, and the next cache.
 
@@ -115,7 +117,7 @@ def update_cache(
 
 
 def update_quantized_cache(
-    layout: Layout, k: Tensor, v: Tensor, past_key: Tensor | None, past_value: Tensor | None, *scales: Tensor
+    layout: CacheRows, k: Tensor, v: Tensor, past_key: Tensor | None, past_value: Tensor | None, *scales: Tensor
 ) -> tuple[list[Tensor], list[Tensor]]:
     """`update_cache` for int8. The scales of keys and of values are each one number, or one for every channel."""
     sizes = [scale.detach().float().reshape(k.shape[1] if scale.numel() > 1 else 1, 1, -1) for scale in scales]

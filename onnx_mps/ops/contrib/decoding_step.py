@@ -93,7 +93,7 @@ def _take_buffer(buffers: WeakIdKeyDictionary, past: Tensor) -> Tensor | None:
 
 
 def _is_recorded(operands: Operands) -> bool:
-    """By a tracer or by autograd, which need the general operator. A mode that only observes sees what really runs."""
+    """Whether a tracer or autograd records the call. A mode that only observes sees what really runs."""
     if is_watched(operands) and (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
@@ -106,7 +106,10 @@ def _is_recorded(operands: Operands) -> bool:
 
 
 def _fits(operands: Operands, settings: Settings) -> bool:
-    """Metal checks no shape and no type, so whatever is unusual goes to the general operator, which does."""
+    """Whether the shader can take these operands.
+
+    Metal checks no shape and no type, so whatever is unusual goes to the general operator, which does.
+    """
     query, key, value, past_key, past_value, lengths, cos, sin, positions, bias, sinks, query_norm, key_norm = operands
     heads, kv_heads, total, window, slides, rotates, _ = settings
     if past_value is None or past_key.ndim != 4:

@@ -17,7 +17,10 @@ _MOST_ELEMENTS = 1 << 24
 
 @contrib_op("CDist", ranks=always(2))
 def distances(a: Tensor, b: Tensor, *, metric: Literal["sqeuclidean", "euclidean"] = "sqeuclidean") -> Tensor:
-    """From the differences themselves: a matrix product would lose the distances of near points to cancellation."""
+    """The distance of every pair of points, computed from their differences.
+
+    A matrix product would lose the distances of near points to cancellation.
+    """
     if a.shape[1:] != b.shape[1:]:
         raise ValueError(f"points of shapes {list(a.shape)} and {list(b.shape)} cannot be compared")
     parts = widen(a).split(max(_MOST_ELEMENTS // max(b.numel(), 1), 1))

@@ -10,5 +10,8 @@ from onnx_mps.ops.registry import Function, op
 
 
 def contrib_op(name: str, **details: Any) -> Callable[[Function], Function]:
-    """Unless told otherwise, the first output has the type and rank of the first input."""
+    """Register an operator of onnxruntime's domain.
+
+    Unless told otherwise, the first output has the type and rank of the first input.
+    """
     return op(name, **{"domain": "com.microsoft", "ranks": like(0), **details})

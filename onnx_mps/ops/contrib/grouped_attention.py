@@ -11,7 +11,7 @@ from torch import Tensor
 
 from onnx_mps.ir.operators import Attributes
 from onnx_mps.mps.workarounds import attention as fused
-from onnx_mps.ops.contrib.cache_layout import Layout, Sizes, lay_out, update_cache, update_quantized_cache
+from onnx_mps.ops.contrib.cache_layout import CacheRows, TokenCounts, lay_out, update_cache, update_quantized_cache
 from onnx_mps.ops.contrib.decoding_step import Settings, decode_step
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.rules import Facts, always
@@ -24,7 +24,7 @@ _Quantization = Literal["NONE", "PER_TENSOR", "PER_CHANNEL"]
 
 
 def _rotation(
-    layout: Layout, position_ids: Tensor | None, chunked: bool, *caches: Tensor | None
+    layout: CacheRows, position_ids: Tensor | None, chunked: bool, *caches: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     if position_ids is None:
         position_ids = layout.positions
@@ -37,8 +37,11 @@ def _rotation(
     return found[0], found[1]
 
 
-def _bias_of_keys(bias: Tensor, layout: Layout) -> Tensor:
-    """The bias has a column for every position, whether or not a sliding window still holds it."""
+def _bias_of_keys(bias: Tensor, layout: CacheRows) -> Tensor:
+    """The bias's columns for the keys that attention reads.
+
+    The bias has a column for every position, whether or not a sliding window still holds it.
+    """
     if layout.attended_rows is None:
         return bias[..., : layout.sizes.total]
     columns = layout.keys.clamp(max=bias.shape[3] - 1)[:, None, None, :]
@@ -103,7 +106,7 @@ def group_query_attention(
     q_norm_weight: Tensor | None = None,
     k_norm_weight: Tensor | None = None,
     query_seqlens: Tensor | None = None,
-    layout: Layout | None = None,
+    layout: CacheRows | None = None,
     *,
     kv_num_heads: int,
     num_heads: int,
@@ -122,8 +125,11 @@ def group_query_attention(
     smooth_softmax: int = -1,
     softcap: float = 0.0,
     v_quant_type: _Quantization = "NONE",
-) -> tuple[Tensor | Layout | None, ...]:
-    """`layout` is no input of the schema: it is the last result of an earlier layer with the same lengths."""
+) -> tuple[Tensor | CacheRows | None, ...]:
+    """Attention with shared key heads, which also rotates the new tokens and adds them to the cache.
+
+    `layout` is no input of the schema: it is the last result of an earlier layer with the same lengths.
+    """
     is_plain = k_quant_type == v_quant_type == "NONE" and not (qk_output or smooth_softmax == 1)
     if query.is_mps and is_plain and past_key is not None and query_seqlens is None and local_window_size != 0:
         tables = (cos_cache, sin_cache, position_ids) if do_rotary else (None, None, None)
@@ -153,7 +159,7 @@ def group_query_attention(
         q = rms_normalization(q, q_norm_weight, epsilon=q_norm_epsilon or qk_norm_epsilon)
         k, qk = rms_normalization(k, k_norm_weight, epsilon=k_norm_epsilon or qk_norm_epsilon), None
 
-    sizes = Sizes(q.shape[2], k.shape[2], 0 if past_key is None else past_key.shape[2], total_sequence_length)
+    sizes = TokenCounts(q.shape[2], k.shape[2], 0 if past_key is None else past_key.shape[2], total_sequence_length)
     if layout is None or layout.sizes != sizes:
         layout = lay_out(sizes, seqlens_k, query_seqlens, causal, local_window_size, sliding_window_cache)
         if do_rotary:

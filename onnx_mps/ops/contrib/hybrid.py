@@ -57,7 +57,7 @@ def linear_attention_of_any_grouping(
     state_window: Literal[0] = 0,
     update_rule: Literal["linear", "gated", "delta", "gated_delta"] = "gated_delta",
 ) -> tuple[Tensor, ...]:
-    """Unlike the standard operator, this one may have fewer query or key heads than states."""
+    """Linear attention. Unlike the standard operator, this one may have fewer query or key heads than states."""
     key_heads, heads = key.shape[2] * q_num_heads // query.shape[2], max(q_num_heads, kv_num_heads)
     return linear_attention(
         _repeat_heads(query, q_num_heads, heads // q_num_heads),

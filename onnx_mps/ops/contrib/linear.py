@@ -161,7 +161,10 @@ def nhwc_conv(
     pads: PerAxis = None,
     strides: PerAxis = None,
 ) -> Tensor:
-    """The weight has its channels last too: so the optimiser writes it, although the schema's text says otherwise."""
+    """A convolution with the channels last.
+
+    The weight has its channels last too: so the optimiser writes it, although the schema's text says otherwise.
+    """
     x, w = x.movedim(-1, 1), w.movedim(-1, 1)
     y = conv(
         x,

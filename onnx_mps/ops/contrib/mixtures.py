@@ -42,7 +42,10 @@ class _Activation(NamedTuple):
     limit_after: int
 
     def __call__(self, gate: Tensor, up: Tensor | None) -> Tensor:
-        """`gate` is the result of the first layer, and `up` that of the third, if there is one."""
+        """Apply the activation.
+
+        `gate` is the result of the first layer, and `up` that of the third, if there is one.
+        """
         if up is None and self.kind in ("swiglu", "geglu"):
             if not self.fusion:
                 raise ValueError(f"{self.kind} needs a third layer, or swiglu_fusion to say how the first holds both")
@@ -138,7 +141,7 @@ def mixture_of_experts(
     swiglu_limit_after_activation: int = 0,
     use_sparse_mixer: Literal[0] = 0,
 ) -> Tensor:
-    """`router_probs` holds logits, despite its name."""
+    """A mixture of float experts. `router_probs` holds logits, despite its name."""
     stored = [(fc1, fc1_bias), (fc2, fc2_bias), *([] if fc3 is None else [(fc3, fc3_bias)])]
     if _are_transposed(input, router_probs, (fc1, 8), (fc2, 8)):
         stored = [(weights.reshape(weights.mT.shape), bias) for weights, bias in stored]
@@ -209,7 +212,10 @@ def quantized_mixture_of_experts(
     use_sparse_mixer: Literal[0] = 0,
     weights_prepacked: Literal[-1, 0] = -1,
 ) -> Tensor:
-    """The weights stay packed. As on onnxruntime's CPU, a token's shares from a softmax always sum to 1."""
+    """A mixture of quantised experts.
+
+    The weights stay packed. As on onnxruntime's CPU, a token's shares from a softmax always sum to 1.
+    """
     bits = [
         own or expert_weight_bits for own in (fc1_expert_weight_bits, fc2_expert_weight_bits, fc3_expert_weight_bits)
     ]

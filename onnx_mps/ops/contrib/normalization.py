@@ -46,7 +46,7 @@ def simplified_layer_normalization(
     stash_type: int = 1,
     wanted: tuple[bool, ...] = (True,),
 ) -> tuple[Tensor, ...]:
-    """onnxruntime's own operator, although files put it in the standard domain."""
+    """RMSNorm. The operator is onnxruntime's own, although files put it in the standard domain."""
     y = rms_normalization(x, scale, axis=axis, epsilon=epsilon)
     return (y, _inverse_rms(x, range(axis % x.dim(), x.dim()), epsilon).float()) if True in wanted[1:] else (y,)
 

@@ -20,12 +20,15 @@ from onnx_mps.ops.standard.pool import average_pool
 
 
 def _codes(steps: Tensor, zero_point: Tensor | None, x: Tensor) -> Tensor:
-    """Without a zero point, the result has the type of the input `x`."""
+    """Quantise a result. Without a zero point, the result has the type of the input `x`."""
     return round_to_codes(steps, x.new_zeros(()) if zero_point is None else per_column(zero_point))
 
 
 def _codes_of_arithmetic(steps: Tensor, zero_point: Tensor | None, x: Tensor) -> Tensor:
-    """With a constant operand, half of all results can be exact ties. onnxruntime shifts them before it rounds."""
+    """Quantise the result of a sum or a product.
+
+    With a constant operand, half of all results can be exact ties. onnxruntime shifts them before it rounds.
+    """
     if zero_point is None:
         return _codes(steps, None, x)
     return _codes(steps + per_column(zero_point), None, zero_point)
@@ -101,7 +104,10 @@ def qlinear_softmax(
     axis: int = -1,
     **attributes: int,
 ) -> Tensor:
-    """`opset` is an attribute here: the version of the Softmax. onnxruntime rounds the number of steps down."""
+    """A softmax from codes to codes.
+
+    `opset` is an attribute here: the version of the Softmax. onnxruntime rounds the number of steps down.
+    """
     function = softmax if attributes["opset"] >= 13 else flat_softmax
     steps = per_column(y_scale).detach().float().reciprocal().floor()
     return _codes(function(real_values(x, x_scale, x_zero_point), axis=axis) * steps, y_zero_point, x)
@@ -172,7 +178,7 @@ def qlinear_global_average_pool(
 
 @contrib_op("QLinearConcat", types=like(1), ranks=like(2), scales=("y_scale", "inputs"), rounds=True)
 def qlinear_concat(y_scale: Tensor, y_zero_point: Tensor, *inputs: Tensor, axis: int) -> Tensor:
-    """`inputs` are triples of codes, scale and zero point."""
+    """Join quantised tensors. `inputs` are triples of codes, scale and zero point."""
     parts = [real_values(*triple) for triple in zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True)]
     return _quantized(torch.cat(parts, axis), y_scale, y_zero_point, inputs[0])
 

@@ -25,7 +25,7 @@ from onnx_mps.ops.standard.recurrent import LSTM_ACTIVATIONS
 
 
 def _weights(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-    """From [directions, inputs, gates] to the standard LSTM's [directions, gates, inputs]."""
+    """Float weights, turned from [directions, inputs, gates] to the standard LSTM's [directions, gates, inputs]."""
     shape = (codes.shape[0], 1, -1)
     return real_values(codes, scale.reshape(shape), zero_point.reshape(shape)).mT
 

@@ -28,7 +28,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int, heads: int) -
 def _in_one_launch(
     x: Tensor, position_ids: Tensor, cos: Tensor, sin: Tensor, interleaved: int, heads: int, width: int
 ) -> Tensor | None:
-    """None for operands that the shader, which checks nothing, should not see."""
+    """The shader's result, or None for operands that it must not see, since it checks nothing."""
     if not (x.dtype == cos.dtype == sin.dtype and position_ids.dtype == torch.int64 and position_ids.is_mps):
         return None
     if cos.ndim != 2 or cos.shape != sin.shape or x.ndim not in (3, 4):
@@ -54,7 +54,10 @@ def rotary_embedding_by_position(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Tensor:
-    """A lone position is that of the first token. Like onnxruntime's kernel, this leaves `scale` to the caches."""
+    """A rotary embedding.
+
+    A lone position is that of the first token. Like onnxruntime's kernel, this leaves `scale` to the caches.
+    """
     if position_ids.dim() < 2:
         position_ids = position_ids + torch.arange(input.shape[-2], device=input.device)[None]
     if input.is_mps and input.numel() and not wants_gradient(input, cos_cache, sin_cache):
@@ -80,7 +83,10 @@ def multimodal_rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Tensor:
-    """Each token has a time, a row and a column, and each pair of elements turns by one of them."""
+    """A rotary embedding for text, images and video.
+
+    Each token has a time, a row and a column, and each pair of elements turns by one of them.
+    """
     time, rows, columns = mrope_section
     pairs = torch.arange(time + rows + columns, device=input.device)
     if mrope_layout:

@@ -16,7 +16,10 @@ from onnx_mps.errors import InputError, SaveError
 
 
 def read_inputs(arguments: Sequence[str]) -> dict[str, Any] | list[np.ndarray] | None:
-    """Each argument is FILE.npz, NAME=FILE.npy, NAME=NUMBER, or FILE.npy for the next input in the graph's order."""
+    """The arrays that the `--inputs` options name.
+
+    Each argument is FILE.npz, NAME=FILE.npy, NAME=NUMBER, or FILE.npy for the next input in the graph's order.
+    """
     named: dict[str, Any] = {}
     listed: list[np.ndarray] = []
     for argument in arguments:

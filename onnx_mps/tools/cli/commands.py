@@ -1,4 +1,4 @@
-"""Each command imports what it needs itself, so that `--help` does not wait for torch."""
+"""The commands of `onnx-mps`. Each command imports what it needs itself, so that `--help` does not wait for torch."""
 
 from pathlib import Path
 from typing import Annotated, Any

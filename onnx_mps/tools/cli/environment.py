@@ -14,7 +14,10 @@ VIRTUAL = "virtual-mps"
 
 
 def show_version(wanted: bool) -> None:
-    """It imports none of the packages, so it works where one of them is broken."""
+    """Print the packages' versions and exit.
+
+    It imports none of the packages, so it works where one of them is broken.
+    """
     if not wanted:
         return
     ours, *others = (f"{name} {_version_of(name)}" for name in ("onnx-mps", "torch", "onnx", "onnxruntime"))
@@ -28,7 +31,7 @@ def _version_of(package: str) -> str:
 
 
 def resolve_device(name: str | None) -> str | None:
-    """Once the virtual device is installed, it is called mps."""
+    """torch's name for a device. Once the virtual device is installed, it is called mps."""
     if name != VIRTUAL:
         return name
     with working() as progress:

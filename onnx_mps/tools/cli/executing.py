@@ -12,7 +12,10 @@ from onnx_mps.integrations.onnxruntime.patching import patch_onnxruntime
 
 
 def prepare(script: Path, device: str | None) -> None:
-    """The patch is never undone, since the program's threads and exit handlers outlive its last line."""
+    """Patch onnxruntime for a script.
+
+    The patch is never undone, since the program's threads and exit handlers outlive its last line.
+    """
     if not script.is_file():
         raise InputError(f"{str(script)!r} is not a file. Pass the path of a Python script.")
     patch_onnxruntime(device)

@@ -21,7 +21,10 @@ from onnx_mps.tools.cli.sources import require_package
 
 @dataclass
 class GenerationReport:
-    """The speed leaves out the first token, which also pays for the prompt and for compiling shaders."""
+    """The text that was generated, and how long it took.
+
+    The speed leaves out the first token, which also pays for the prompt and for compiling shaders.
+    """
 
     device: str
     prompt_tokens: int

@@ -74,7 +74,10 @@ def _first_that_runs(module: OnnxModule, maker: InputMaker) -> tuple[dict[str, A
 
 
 def _flattened(outputs: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
-    """The items of a sequence or map become NAME.0, NAME.1, ...; an empty optional is left out."""
+    """The tensors in an output, by name.
+
+    The items of a sequence or map become NAME.0, NAME.1, ...; an empty optional is left out.
+    """
     for name, value in outputs.items():
         if isinstance(value, list | dict):
             items = value.items() if isinstance(value, dict) else enumerate(value)

@@ -1,4 +1,4 @@
-"""Results go to standard output; progress and errors to standard error."""
+"""What a command writes. Results go to standard output; progress and errors to standard error."""
 
 from __future__ import annotations
 
