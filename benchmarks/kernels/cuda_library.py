@@ -19,8 +19,9 @@ from onnx_mps.testing import Parameter, Signature, parse_kernels, preprocess
 from onnx_mps.testing.toolchain import build, cached
 
 ENTRY_PREFIX = "metal_"
-# The longest list that a launch can carry.
-CONSTANT_BYTES = 576
+# The longest list that a launch can carry, as in Metal, and enough for any list of a hand-written shader.
+CONSTANT_BYTES = 4096
+USUAL_BYTES = 576
 HEADER = Path(__file__).with_name("metal_stdlib.cuh")
 
 
@@ -57,7 +58,9 @@ def compile_cubin(source: str, architecture: str) -> bytearray:
     body = re.sub(r"\bthreadgroup\s+(?=(const\s+)?\w+\s*[*&])", "", source)
     text = body + "\n" + "".join(map(_entry_point, parse_kernels(preprocess(source))))
     program = checked(nvrtc.nvrtcCreateProgram(text.encode(), b"shader", 1, [HEADER.read_bytes()], [b"metal_stdlib"]))
-    options = [f"-arch={architecture}", "-default-device", "-lineinfo", "-w", f"-DCONSTANT_BYTES={CONSTANT_BYTES}"]
+    # CUDA copies a parameter of fixed size with each launch. A generated shader shows how much of its layout it reads.
+    size = max([USUAL_BYTES, *(8 * (int(index) + 32) for index in re.findall(r"layout(?:\[| \+ )(\d+)", source))])
+    options = [f"-arch={architecture}", "-default-device", "-lineinfo", "-w", f"-DCONSTANT_BYTES={size}"]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
     if status != 0:
         log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))

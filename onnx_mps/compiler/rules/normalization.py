@@ -154,7 +154,7 @@ def _training_batch_norm(t: Translation, x: Any, *arguments: Any) -> Value:
             backward.send(x, backward.formula("(g - a - x * b) * (weight * scale)", x.dtype, **variables))
 
     if t.needs_gradient(x, weight, bias):
-        for each in (x, normalized, weight):
+        for each in (x, scale, normalized, weight):
             t.keep(each)
     t.record([y], [x, weight, bias], pullback)
     return y
