@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 import torch
+from torch import nn
 
 from onnx_mps.analysis.roles import assign_roles
 from onnx_mps.analysis.support import require_support
@@ -27,6 +28,7 @@ from onnx_mps.lowering.options import Options
 from onnx_mps.lowering.overrides import RoleName, default_keys, make_buffers, override_roles
 from onnx_mps.nn.building import build_tree
 from onnx_mps.nn.kept import KeptGraph, roles_of, weights_consulted
+from onnx_mps.nn.layers.quantized_training import warn_when_training_starts
 from onnx_mps.nn.layers.restored import mark_restored
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.ties import add_second_names, tie_copies, tie_embeddings
@@ -116,12 +118,25 @@ def build_module(
     tie_copies(module, kept, file.proto)
     add_second_names(module, tree)
     make_buffers(module, [path for path, binding in kept.bindings if binding.site in buffers])
-    if options.trainable and any(weight.dtype == torch.float16 for weight in module.parameters()):
+    if options.trainable:
+        _prepare_for_training(module, file)
+    return module
+
+
+def _prepare_for_training(module: OnnxModule, file: ModelFile) -> None:
+    kept = module.onnx_source
+    if any(weight.dtype == torch.float16 for weight in module.parameters()):
         # Adam's epsilon is zero in float16, so its first step would give NaN.
         module._apply(lambda tensor: tensor.float() if tensor.dtype == torch.float16 else tensor)
-    if options.trainable:
-        paths = {binding.site: path for path, binding in kept.bindings}
-        biases = {paths.get(mean, ""): paths.get(bias, "") for mean, bias in restored_sites(file.proto).items()}
-        layers = {mean.rpartition(".")[0]: bias for mean, bias in biases.items()}
-        mark_restored(module, {path: bias for path, bias in layers.items() if path in kept.layers})
-    return module
+    for table in (layer for layer in module.modules() if type(layer) is nn.Embedding):
+        # Training leaves no row at zero, except the one that gets no gradient.
+        if (
+            len(rows := (torch.linalg.vector_norm(table.weight.detach(), dim=1) == 0).nonzero()) == 1
+            and len(table.weight) > 2
+        ):
+            table.padding_idx = int(rows)
+    warn_when_training_starts(module)
+    paths = {binding.site: path for path, binding in kept.bindings}
+    biases = {paths.get(mean, ""): paths.get(bias, "") for mean, bias in restored_sites(file.proto).items()}
+    layers = {mean.rpartition(".")[0]: bias for mean, bias in biases.items()}
+    mark_restored(module, {path: bias for path, bias in layers.items() if path in kept.layers})

@@ -233,7 +233,7 @@ def _customary_name(convolution: str) -> str:
     if convolution == "convolution":  # as transformers has them
         return "normalization"
     plain = re.fullmatch(r"(_?)conv(\d*)", convolution)
-    return f"{plain[1]}bn{plain[2]}" if plain else f"{convolution}_bn"
+    return f"{plain[1]}bn{plain[2]}" if plain else f"{convolution.removesuffix('_conv')}_bn"
 
 
 def _move_to_module(node: NodeProto, path: str, class_name: str) -> None:

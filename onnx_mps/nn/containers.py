@@ -16,6 +16,7 @@ from onnx_mps.nn.checkpointing import run_checkpointed
 from onnx_mps.nn.code import call_in_turn
 from onnx_mps.nn.conversion import apply_to_tree
 from onnx_mps.nn.exporting import is_exported_from_mps, run_on_host
+from onnx_mps.nn.layers.quantized_training import make_copies_trainable
 from onnx_mps.nn.on_mps import moving
 
 _FROZEN = "the model was loaded with trainable=False, which fuses it into one function"
@@ -71,6 +72,8 @@ class Part(nn.Module):
         # torch keeps the parametrizations of a weight in a child.
         if old is None and isinstance(new, nn.Module) and name != "parametrizations":
             self._onnx_check_addition(name)
+        if isinstance(new, nn.Module):
+            make_copies_trainable(new)
 
     def _onnx_check_addition(self, name: str) -> None:
         warnings.warn(f"{name!r} is a new child, so the model's own code will not call it.", stacklevel=4)

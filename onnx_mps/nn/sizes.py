@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from onnx_mps.errors import ExecutionError, InputError, SizeError
 from onnx_mps.nn.calling import Port
+from onnx_mps.nn.layers.restored import awaits_statistics
 from onnx_mps.sizes.rules import BakedSize, Batch, Join
 
 if TYPE_CHECKING:
@@ -98,7 +99,8 @@ def _run_each_sample(
     if count == 0:
         raise InputError(f"{reason}. So it cannot take an empty batch.")
     for path, layer in module.named_modules():
-        if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
+        stays_fixed = layer.training and awaits_statistics(layer) and not layer.get_parameter("weight").requires_grad
+        if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None) and not stays_fixed:
             raise InputError(
                 f"{reason}. So the BatchNorm {path!r} cannot take its statistics from a batch of {count}. Put the "
                 "BatchNorm layers in eval mode, or export the model again with a dynamic batch axis."

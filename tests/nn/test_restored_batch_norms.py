@@ -145,6 +145,13 @@ def test_saving_folds_them_away(dynamo, path):
     assert onnx_mps.check_parity(module, X).ok
 
 
+def test_another_epsilon_is_saved(path):
+    module = loaded()
+    module.stem[1].eps = 0.5
+    assert_saves(module, path)
+    assert onnx_mps.check_parity(module, X).ok
+
+
 def test_a_replaced_layer_beside_one_is_saved(path):
     module = train(loaded())
     module.units[0].conv1 = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Tanh())
@@ -300,6 +307,18 @@ def test_no_edit_is_taken_for_the_identity(edit, device):
         after = module(x)
     assert not torch.allclose(after, before)
     assert_close(after, module(x), atol=1e-4, rtol=1e-4)
+
+
+def test_they_cost_no_launch_in_eval_mode(counts):
+    def launches(module):
+        x = X.to("mps")
+        with torch.no_grad():
+            module(x)
+            counts.clear()
+            module(x)
+        return counts.launches.total()
+
+    assert launches(loaded().to("mps")) == launches(loaded(batch_norms=False).to("mps"))
 
 
 def train_on_rank(rank, file, folder):

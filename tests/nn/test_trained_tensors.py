@@ -13,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
 import onnx_mps
+from tests.support import quantized
 from tests.support.graphs import assert_same, run_onnxruntime
 
 
@@ -189,3 +190,41 @@ def test_an_optimizer_trains_a_weight_that_a_state_unties(named):
         optimizer.step()
         assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, each.parameters()))
     torch.testing.assert_close(module.state_dict(), model.state_dict())
+
+
+def test_the_padding_row_of_an_embedding_stays_zero():
+    model, ids = nn.Sequential(nn.Embedding(9, 4, padding_idx=1), nn.Linear(4, 2)), torch.tensor([[1, 2, 0]])
+    assert_trains_alike(exported(model, ids), model, ids)
+
+
+def backward(module):
+    module(torch.from_numpy(quantized.feeds("text")["x"])).sum().backward()
+
+
+@pytest.mark.parametrize("way", ["dynamic", "4-bit"])
+def test_training_a_plain_quantised_module_warns_once(way, device):
+    module = onnx_mps.load(quantized.quantized("text", way)).to(device)
+    with pytest.warns(UserWarning, match="quantised layers do not train") as caught:
+        for _ in range(2):
+            backward(module)
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error:.*do not train")
+def test_adapters_and_float_models_do_not_warn():
+    peft, file = pytest.importorskip("peft"), quantized.quantized("text", "4-bit")
+    adapted = peft.get_peft_model(onnx_mps.load(file), peft.LoraConfig(target_modules=["query"], bias="all"))
+    for module in (adapted, onnx_mps.load(file, dequantize=True)):
+        backward(module)
+        assert all(weight.grad is not None for weight in module.parameters() if weight.requires_grad)
+
+
+def test_a_quantised_head_that_peft_saves_trains_as_a_float_copy(path):
+    peft, feeds = pytest.importorskip("peft"), quantized.feeds("text")
+    config = peft.LoraConfig(target_modules=["query"], modules_to_save=["head"])
+    adapted = peft.get_peft_model(onnx_mps.load(quantized.quantized("text", "4-bit")), config)
+    backward(adapted)
+    assert adapted.head.modules_to_save["default"].weight.grad.any()
+    torch.optim.SGD(adapted.parameters(), lr=0.01).step()
+    onnx_mps.save_onnx(adapted.eval(), path, example_inputs=torch.from_numpy(feeds["x"]))
+    assert_same(adapted.run_numpy(feeds), run_onnxruntime(path, feeds), 1e-3, 1e-3)

@@ -27,7 +27,7 @@ from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.tree import is_under, join
 from onnx_mps.nn.containers import Sequential
 from onnx_mps.nn.kept import Layer, settings_of
-from onnx_mps.nn.layers.restored import stock_class
+from onnx_mps.nn.layers.restored import is_restored, stock_class
 from onnx_mps.nn.ties import SECOND_NAMES
 
 _IDLE_IN_EVAL_MODE = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
@@ -199,7 +199,7 @@ def _chain(code: Program) -> list[str] | None:
 def _changed_settings(module: nn.Module, layer: Layer, path: str) -> Iterator[str]:
     settings = settings_of(module)
     for name, expected in layer.settings.items():
-        if not _is_same(settings.get(name), expected):
+        if not _is_same(settings.get(name), expected) and not is_restored(module):
             yield f"{path!r} has {name}={settings.get(name)!r}, but the file has {name}={expected!r}"
 
 

@@ -17,13 +17,14 @@ from onnx_mps.export.editing.call_sites import Boundaries
 from onnx_mps.export.editing.snapshot import Snapshot, takes_bias
 from onnx_mps.export.grafting import cone
 from onnx_mps.export.refusal import refusal, refuse_any
-from onnx_mps.ir import Binding, Data, Graph, Role, Value
+from onnx_mps.ir import Binding, Data, Graph, Node, Role, Value
 from onnx_mps.ir.dtypes import SUB_BYTE_BITS, TORCH_TYPES, type_name
 from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.facts import Facts
 from onnx_mps.ir.model import Model
 from onnx_mps.ir.names import FOLDED
 from onnx_mps.ir.sources import LeafSource
+from onnx_mps.nn.layers.restored import is_restored
 from onnx_mps.passes.weights import is_view
 
 
@@ -77,6 +78,11 @@ class Weights:
         data = weight_data(path, weight, binding, leaf.data.onnx_type)
         leaf.data, leaf.facts = replace(data, name=leaf.data.name), Facts(data.onnx_type, data.shape)
         self._paths.pop(leaf, None)
+        owner, _, name = path.rpartition(".")
+        if name == "running_var" and is_restored(layer := self.snapshot.modules[owner]):
+            # The file never had this BatchNorm's setting, so the layer's own counts.
+            for node in (user for user in leaf.users if isinstance(user, Node)):
+                node.attributes["epsilon"] = float(layer.eps)  # type: ignore[arg-type]
 
     def _assembled(self, leaf: Value) -> Tensor:
         """The elements of a stored tensor that the module holds in blocks, as several weights."""

@@ -61,10 +61,8 @@ class Shell(nn.Module):
     register_full_backward_pre_hook = _hook_method("register_full_backward_pre_hook")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, nn.Module):
-            if name in self._onnx_shell.absent:
-                raise OnnxMpsError(f"The file has no module {name!r}, so it would not call one in its place.")
-            heads.make_copies_trainable(value)
+        if isinstance(value, nn.Module) and name in self._onnx_shell.absent:
+            raise OnnxMpsError(f"The file has no module {name!r}, so it would not call one in its place.")
         super().__setattr__(name, value)
 
     def _onnx_contents(self) -> Iterator[nn.Module]:

@@ -1,4 +1,4 @@
-"""New heads: one for another number of labels, and a float copy of a quantised one."""
+"""A new head for another number of labels."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ import torch
 from torch import nn
 
 from onnx_mps.errors import InputError
-from onnx_mps.integrations.transformers.mounting import TRANSPOSED
-from onnx_mps.nn.layers.quantized import QuantizedLayer
 
 
 def resize_heads(model: Any, old: nn.Module, new: nn.Module) -> None:
@@ -47,33 +45,3 @@ def count_labels(model: Any, head: nn.Module) -> None:
     widths = [layer.out_features for layer in head.modules() if isinstance(layer, nn.Linear)]
     if widths and "Classification" in type(model).__name__ and model.config.num_labels != widths[-1]:
         model.config.num_labels = widths[-1]
-
-
-def make_copies_trainable(wrapper: nn.Module) -> None:
-    """If `wrapper` is peft's for `modules_to_save`, give its copies float layers in place of quantised ones."""
-    if type(copies := wrapper._modules.get("modules_to_save")) is nn.ModuleDict:
-        wrapper._modules["modules_to_save"] = FloatCopies(copies)
-
-
-class FloatCopies(nn.ModuleDict):
-    """peft's copies of a module, by adapter. Those of later adapters are made trainable too."""
-
-    def add_module(self, name: str, module: nn.Module | None) -> None:
-        super().add_module(name, module and in_floats(module))
-
-
-def in_floats(module: nn.Module) -> nn.Module:
-    """A float layer for a quantised one. Any other module is returned, with such layers in place of its own."""
-    if not isinstance(module, QuantizedLayer):
-        for name, child in module._modules.items():
-            module._modules[name] = child and in_floats(child)
-        return module
-    stored = {"weight": module.weight, "bias": getattr(module, "bias", None)}
-    layer = object.__new__(module.float_class)
-    nn.Module.__init__(layer)
-    # The settings that both classes have, such as the sizes.
-    vars(layer).update({name: x for name, x in vars(module).items() if name[0] != "_" or name.endswith("_twice")})
-    vars(layer).update({TRANSPOSED: True} if TRANSPOSED in vars(module) else {})
-    for name, tensor in stored.items():
-        layer.register_parameter(name, None if tensor is None else nn.Parameter(tensor.detach().clone()))
-    return layer

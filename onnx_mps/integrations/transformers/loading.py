@@ -17,7 +17,6 @@ from onnx_mps.integrations.transformers import configs, original
 from onnx_mps.integrations.transformers.attention_nodes import AttentionNodes
 from onnx_mps.integrations.transformers.base import OnnxPreTrainedModel, become_shells
 from onnx_mps.integrations.transformers.configs import CONFIG, GENERATION_CONFIG, Json
-from onnx_mps.integrations.transformers.dropouts import restore_dropouts
 from onnx_mps.integrations.transformers.feeding import Feeder
 from onnx_mps.integrations.transformers.folders import Folder
 from onnx_mps.integrations.transformers.generating import DecoderRunner, EncoderDecoderRunner
@@ -26,6 +25,7 @@ from onnx_mps.integrations.transformers.layouts import GENAI_CONFIG, Layout, nea
 from onnx_mps.integrations.transformers.mounting import Mounting
 from onnx_mps.integrations.transformers.new_head import NewHeadRunner
 from onnx_mps.integrations.transformers.one_pass import Runner, TwoGraphsRunner
+from onnx_mps.integrations.transformers.restoring import restore_for_training
 from onnx_mps.integrations.transformers.saving import Origin, current_settings
 from onnx_mps.integrations.transformers.split_decoders import Interface, join
 from onnx_mps.text import printable
@@ -122,7 +122,7 @@ def assemble(config: PreTrainedConfig, feeders: dict[str, Feeder], adds_head: bo
         homes["embedding"] = paths[model.get_decoder()]
 
     modules = {part: feeder.module for part, feeder in feeders.items()}
-    restore_dropouts(model, modules, homes)
+    restore_for_training(model, modules, homes)
     mounting = Mounting(model, modules, homes)
     model = become_shells(mounting, runner)
     if isinstance(model, original.UnknownModel):

@@ -13,9 +13,9 @@ from onnx_mps.compat.genai import adapt_split_projections
 from onnx_mps.compat.keys import _with_adapter_names
 from onnx_mps.compat.pretrained import OLD_PREFIXES
 from onnx_mps.errors import InputError
-from onnx_mps.integrations.transformers.heads import in_floats
 from onnx_mps.integrations.transformers.mounting import TRANSPOSED
 from onnx_mps.nn.layers.quantized import QuantizedLayer
+from onnx_mps.nn.layers.quantized_training import in_floats
 
 _PEFT_CHILDREN = {"base_layer", "modules_to_save"}
 

@@ -67,7 +67,19 @@ def mark_restored(model: nn.Module, biases: dict[str, str]) -> None:
         layer.register_load_state_dict_pre_hook(_allow_absence)
         layer.register_load_state_dict_post_hook(_follow_state)
     if biases:
-        model.register_load_state_dict_pre_hook(partial(_add_zero_biases, biases))
+        model.register_load_state_dict_pre_hook(partial(_fit_biases, biases))
+
+
+@torch.no_grad()
+def follow_original(layer: Any, convolution: Any, originals: tuple[Any, Any]) -> None:
+    """Give a restored BatchNorm, and the convolution before it, the settings and keys that their originals have."""
+    norm, original_convolution = originals
+    if norm.eps != layer.eps:
+        layer.running_var.add_(layer.eps - norm.eps)
+    layer.eps, layer.momentum = norm.eps, norm.momentum
+    if original_convolution.bias is None and convolution.bias is not None:
+        layer.running_mean.sub_(convolution.bias)
+        convolution.bias = None
 
 
 def is_restored(layer: nn.Module) -> bool:
@@ -153,13 +165,19 @@ def _allow_absence(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> N
         state.update((prefix + name, tensor) for name, tensor in tensors.items())
 
 
-def _add_zero_biases(biases: dict[str, str], model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """The original's own state has the BatchNorms, and usually no bias in front of them, which is a bias of zeros."""
-    means = {prefix + bias: state.get(f"{prefix}{path}.running_mean") for path, bias in biases.items()}
-    lacking = {key: mean for key, mean in means.items() if key not in state and isinstance(mean, Tensor)}
-    if 2 * len(lacking) > len(biases):  # one that is lost from a state of ours is still reported
-        has_kernel = [key for key in lacking if f"{key.removesuffix('bias')}weight" in state]
-        state.update((key, torch.zeros_like(lacking[key])) for key in has_kernel)
+def _fit_biases(biases: dict[str, str], model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Edit a state that has no bias in front of a BatchNorm where the model has one, or the reverse."""
+    members, lacking = dict(model.named_modules(remove_duplicate=False)), {}
+    for path, bias in biases.items():
+        owner, key = bias.rpartition(".")[0], f"{prefix}{path}.running_mean"
+        if not isinstance(mean := state.get(key), Tensor) or f"{prefix}{owner}.weight" not in state:
+            continue
+        if getattr(members.get(owner), "bias", True) is None and prefix + bias in state:
+            state[key] = mean - state.pop(prefix + bias).to(mean)
+        elif getattr(members.get(owner), "bias", None) is not None and prefix + bias not in state:
+            lacking[prefix + bias] = torch.zeros_like(mean)
+    # The original's own state lacks most. One that is lost from a state of ours is still reported.
+    state.update(lacking if 2 * len(lacking) > len(biases) else {})
 
 
 def _follow_state(layer: Any, _: Any) -> None:

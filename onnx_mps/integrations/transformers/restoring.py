@@ -1,4 +1,4 @@
-"""Gives a graph's module what only training needs and exporters leave out: the original's Dropouts and `padding_idx`.
+"""Gives a graph's module what only training needs and exporters leave out: Dropouts, and settings of its layers.
 
 A dry run of the original shows where each Dropout stands among the modules around it, which the graph has too.
 """
@@ -21,14 +21,16 @@ from torch.overrides import TorchFunctionMode
 from onnx_mps.integrations.transformers.matching import Matcher
 from onnx_mps.integrations.transformers.original import dry_run, first_tensor
 from onnx_mps.lowering.dropouts import DropoutCall, DropoutInserter
+from onnx_mps.lowering.program import PATH
 from onnx_mps.lowering.tree import is_under, join
 from onnx_mps.nn.block import Block
 from onnx_mps.nn.kept import Layer
+from onnx_mps.nn.layers.restored import follow_original, is_restored
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.text import unique
 
 
-def restore_dropouts(original: Any, modules: Mapping[str, OnnxModule], homes: Mapping[str, str]) -> None:
+def restore_for_training(original: Any, modules: Mapping[str, OnnxModule], homes: Mapping[str, str]) -> None:
     """Edit the graphs' modules, which are given by part and have just been loaded, to train as `original` does."""
     fresh = {part: each for part, each in modules.items() if each.onnx_source.options.trainable}
     if not fresh or any(each.onnx_source.options.format < 3 for each in fresh.values()):
@@ -40,8 +42,19 @@ def restore_dropouts(original: Any, modules: Mapping[str, OnnxModule], homes: Ma
             table, model = module.get_submodule(ours), original.get_submodule(theirs)
             if isinstance(table, nn.Embedding) and isinstance(model, nn.Embedding):
                 table.padding_idx = model.padding_idx
+        _follow_batch_norms(module, original, matches)
         if found:
             _add_dropouts(module, found, _paths_in_graph(matches))
+
+
+def _follow_batch_norms(module: OnnxModule, original: Any, matches: Mapping[str, str]) -> None:
+    """Leave each restored BatchNorm and its convolution with the original's keys, so that checkpoints cross over."""
+    for node in module.onnx_program.nodes():
+        paths = [each.meta.get(PATH) for each in (node, *node.all_input_nodes[:1]) if each.op == "call_module"]
+        if len(paths) == 2 and all(path in matches for path in paths) and is_restored(module.get_submodule(paths[0])):
+            norm, convolution = (original.get_submodule(matches[path]) for path in paths)
+            if hasattr(norm, "running_mean") and hasattr(norm, "momentum") and hasattr(convolution, "bias"):
+                follow_original(*map(module.get_submodule, paths), (norm, convolution))
 
 
 @dataclass

@@ -134,3 +134,33 @@ def test_the_padding_row_does_not_train(encoder):
     ours(input_ids=torch.tensor([[0, 5, 0]])).logits.sum().backward()
     gradient = ours.get_input_embeddings().weight.grad
     assert gradient[5].any() and not gradient[0].any()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        (
+            "ResNetForImageClassification",
+            {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [1, 1], "layer_type": "basic"},
+        ),
+        pytest.param(
+            "MobileNetV2ForImageClassification", {"depth_multiplier": 0.1, "image_size": 32}, marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_network_with_folded_batch_norms_has_its_originals_keys(name, settings, tmp_path):
+    original, inputs = folders.original(name, **settings), {"pixel_values": torch.randn(4, 3, 32, 32)}
+    folders.export(original, lambda **given: original(**given)[0], inputs, ["logits"], tmp_path / "model.onnx")
+    folders.save_configs(original, tmp_path)
+    ours = onnx_mps.from_pretrained(tmp_path)
+    assert_close(ours(**inputs).logits, original(**inputs).logits, atol=1e-3, rtol=1e-3)
+    training_result(ours, inputs).sum().backward()
+    torch.optim.SGD(ours.parameters(), lr=1e-3).step()
+    original.load_state_dict(ours.state_dict())
+    ours.save_pretrained(tmp_path / "saved")
+    for each in (original, onnx_mps.from_pretrained(tmp_path / "saved")):
+        assert_close(each(**inputs).logits, ours(**inputs).logits, atol=1e-3, rtol=1e-3)
+
+    old = onnx_mps.load(tmp_path / "model.onnx", batch_norms=False)
+    ours.load_state_dict(old.state_dict(prefix="onnx_module."))  # as format 2 stored it
+    assert_close(ours(**inputs).logits, old(**inputs), atol=1e-3, rtol=1e-3)
