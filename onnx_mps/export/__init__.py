@@ -1,4 +1,4 @@
-"""From a module back to a file.
+"""Saves a module as an ONNX file.
 
 A loaded model is saved by editing the graph that it kept (`editing`), since exporting it again would bake in
 shapes and lose fused and quantised operators. Only a user's own modules go through PyTorch's exporter (`tracing`).
@@ -104,7 +104,10 @@ def _build(request: Request) -> Piece:
 
 @contextmanager
 def _own_context() -> Iterator[None]:
-    """The caller's modes must not decide what is saved, and running an example must not use up random numbers."""
+    """Shield a save from the caller's modes, and the caller from the save.
+
+    The caller's modes must not decide what is saved, and running an example must not use up random numbers.
+    """
     with ExitStack() as stack:
         for device in present_devices():
             stack.enter_context(torch.autocast(device, enabled=False))

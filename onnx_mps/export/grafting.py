@@ -12,7 +12,7 @@ from onnx.defs import onnx_opset_version
 
 from onnx_mps.analysis.builder import Builder
 from onnx_mps.ir import Graph, Node, Value, constant
-from onnx_mps.ir.editing import prune, replace_uses, set_inputs
+from onnx_mps.ir.editing import prune, reads, replace_uses, set_inputs, sort_nodes
 
 _MEASURING = ("Shape", "Size")
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
@@ -30,31 +30,6 @@ def scopes_of(graph: Graph, outer: ChainMap[str, Value] | None = None) -> Iterat
 def add_node(graph: Graph, name: str, op: str, *inputs: Value | None, **attributes: Any) -> Value:
     """Add a named standard node at the graph's end, where it stays until `sort_nodes` gives it its place."""
     return Builder(graph.nodes).add_named(name, op, *inputs, **attributes)
-
-
-def reads(node: Node) -> list[Value]:
-    """The node's inputs, and the values that its subgraphs read."""
-    inner = [value for graph in node.subgraphs.values() for each in graph.nodes for value in reads(each)]
-    return node.present_inputs + inner + [value for graph in node.subgraphs.values() for value in graph.outputs]
-
-
-def sort_nodes(graph: Graph) -> bool:
-    """Put each node after what it reads, and otherwise keep the order. False if there is a cycle."""
-    own = {node for node in graph.nodes if not node.removed}
-    done: dict[Node, None] = {}
-    started, pending = set(), [node for node in reversed(graph.nodes) if node in own]
-    while pending:
-        node = pending.pop()
-        needed = [value.producer for value in reads(node) if value.producer in own and value.producer not in done]
-        if node in done or not needed:
-            done[node] = None
-        elif node in started:
-            return False
-        else:
-            started.add(node)
-            pending += [node, *filter(None, reversed(needed))]
-    graph.nodes = list(done)
-    return all(sort_nodes(subgraph) for node in graph.nodes for subgraph in node.subgraphs.values())
 
 
 def cone(results: Iterable[Value], arguments: Collection[Value | None]) -> dict[Node, None]:

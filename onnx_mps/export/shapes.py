@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from onnx import ModelProto, TensorShapeProto, ValueInfoProto, helper, shape_inference
 
 from onnx_mps.analysis.inference import infer
-from onnx_mps.export.grafting import reads
 from onnx_mps.ir import Graph, Node, Value
+from onnx_mps.ir.editing import reads
 from onnx_mps.ir.facts import Shape, Symbol, unknown_sizes
 from onnx_mps.ir.schemas import find_schema
 from onnx_mps.ir.sources import GraphSource

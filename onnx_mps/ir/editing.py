@@ -87,3 +87,28 @@ def _release(reads: Iterable[tuple[Node | Graph, Value | None]]) -> list[Node]:
             gone.append(value.producer)
             pending += _remove(value.producer)
     return gone
+
+
+def reads(node: Node) -> list[Value]:
+    """The node's inputs, and the values that its subgraphs read."""
+    inner = [value for graph in node.subgraphs.values() for each in graph.nodes for value in reads(each)]
+    return node.present_inputs + inner + [value for graph in node.subgraphs.values() for value in graph.outputs]
+
+
+def sort_nodes(graph: Graph) -> bool:
+    """Put each node after what it reads, and otherwise keep the order. False if there is a cycle."""
+    own = {node for node in graph.nodes if not node.removed}
+    done: dict[Node, None] = {}
+    started, pending = set(), [node for node in reversed(graph.nodes) if node in own]
+    while pending:
+        node = pending.pop()
+        needed = [value.producer for value in reads(node) if value.producer in own and value.producer not in done]
+        if node in done or not needed:
+            done[node] = None
+        elif node in started:
+            return False
+        else:
+            started.add(node)
+            pending += [node, *filter(None, reversed(needed))]
+    graph.nodes = list(done)
+    return all(sort_nodes(subgraph) for node in graph.nodes for subgraph in node.subgraphs.values())

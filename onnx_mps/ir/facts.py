@@ -44,8 +44,9 @@ Shape = tuple[int | Symbol, ...]
 
 
 class Facts(NamedTuple):
-    """containers: the wrappers around the tensor, outermost first, such as ("optional", "sequence"), or ("map",).
+    """The type and the sizes of a value, as far as they are known.
 
+    containers: the wrappers around the tensor, outermost first, such as ("optional", "sequence"), or ("map",).
     contents: for shape arithmetic, an object array of ints and symbols.
     """
 
@@ -82,7 +83,7 @@ def declared_facts(proto: TypeProto) -> Facts:
 
 
 def either(first: Facts, second: Facts) -> Facts:
-    """What holds for a value that may be either."""
+    """The facts that hold for a value that may have either of these."""
     shape = None
     if first.shape is not None and second.shape is not None and len(first.shape) == len(second.shape):
         shape = tuple(a if a == b else Symbol() for a, b in zip(first.shape, second.shape))

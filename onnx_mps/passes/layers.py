@@ -9,6 +9,7 @@ from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.names import is_generated
 from onnx_mps.ops.helpers.windows import conv_pads, transposed_conv_pads
 from onnx_mps.passes.editor import Editor, rewrite
+from onnx_mps.passes.fuse.matching import Match, anything, op, rule
 from onnx_mps.passes.weights import learned_shape, lies_along, reshaped
 
 _GEOMETRY = ("auto_pad", "pads", "strides", "dilations")
@@ -152,3 +153,26 @@ _RULES = {
     "RMSNormalization": _trailing_norm,
     "SimplifiedLayerNormalization": _trailing_norm,
 }
+
+
+_ROWS = op("Reshape", anything("x"))
+
+
+@rule(op("Reshape", op("onnx_mps.Linear", _ROWS) | op("onnx_mps.QuantizedLinear", _ROWS)))
+def flattened_linear(match: Match, editor: Editor) -> bool:
+    """Drop the two Reshapes around a Linear that only join and part its leading axes, as GPT-2's `Conv1D` has.
+
+    Its hooks and adapters then see the original's tensors.
+    """
+    x, (parted, linear, joined) = match.names["x"], match.nodes
+    before, after, rows = x.shape, parted.output.shape, joined.output.shape
+    if not (before and after and rows and match.is_private()):
+        return False
+    if before[-1] != rows[-1] or after != (*before[:-1], (linear.output.shape or (0,))[-1]):
+        return False
+    parted.scope, parted.origins = linear.scope, [*linear.origins, *parted.origins]
+    editor.become(linear.kind, x, *linear.inputs[1:], **linear.attributes)
+    return True
+
+
+LATE_RULES = (flattened_linear,)  # after the weights are laid out

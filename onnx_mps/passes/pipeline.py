@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx_mps.ir import Graph
-from onnx_mps.passes import flattened_linears, ranges, swaps
+from onnx_mps.passes import layers, ranges
 from onnx_mps.passes.cache_layouts import share_cache_layouts
 from onnx_mps.passes.cse import eliminate_common_subexpressions
 from onnx_mps.passes.expand import expand_operators
@@ -16,9 +16,7 @@ from onnx_mps.passes.fuse import (
     affine,
     attention,
     einsum,
-    group_norm,
     heads,
-    log_softmax,
     no_ops,
     norms,
     padding,
@@ -39,9 +37,7 @@ from onnx_mps.sizes.rules import SizeRules
 from onnx_mps.sizes.widths import follow_widths
 
 # These recover layers and precision, so they apply without `optimize` too.
-_LAYER_RULES = [
-    rule._replace(crosses_modules=True) for family in (norms, group_norm, affine, log_softmax) for rule in family.RULES
-]
+_LAYER_RULES = [rule._replace(crosses_modules=True) for rule in (*norms.RULES, *affine.RULES, *activations.EXACT_RULES)]
 _SIMPLIFYING_RULES = [*no_ops.RULES, *einsum.RULES, *ranges.RULES, *heads.RULES, *score_sizes.RULES]
 _FUSING_RULES = [
     rule for family in (activations, attention, reshaped_attention, rotary, padding) for rule in family.RULES
@@ -73,7 +69,7 @@ def run_passes(graph: Graph, *, optimize: bool, trainable: bool, format: int = 3
         eliminate_common_subexpressions(graph)
     recognize_layers(graph)
     lay_out_weights(graph)
-    apply_rules(graph, flattened_linears.RULES)
+    apply_rules(graph, layers.LATE_RULES)
     if optimize and not trainable:
         fold_batch_norms(graph)
         pack_projections(graph)
@@ -82,5 +78,5 @@ def run_passes(graph: Graph, *, optimize: bool, trainable: bool, format: int = 3
         share_cache_layouts(graph)
         apply_rules(graph, heads.LATE_RULES)
         heads.split_packed_heads(graph)
-        apply_rules(graph, swaps.RULES)
+        apply_rules(graph, no_ops.LATE_RULES)
     return size_rules

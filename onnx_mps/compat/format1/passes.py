@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from onnx_mps.analysis.kinds import VIEWS
 from onnx_mps.ir import Graph, Node, Value
-from onnx_mps.passes import ranges, swaps
+from onnx_mps.passes import ranges
 from onnx_mps.passes.cse import eliminate_common_subexpressions
 from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.expand import expand_operators
@@ -20,8 +20,6 @@ from onnx_mps.passes.fuse import (
     affine,
     attention,
     einsum,
-    group_norm,
-    log_softmax,
     no_ops,
     norms,
     padding,
@@ -52,7 +50,7 @@ def run_format1_passes(graph: Graph, *, optimize: bool, trainable: bool, format:
     connect_quantized_gradients(graph)
     if optimize:
         eliminate_common_subexpressions(graph)
-    layer_rules = [*norms.RULES, *group_norm.RULES, *affine.RULES, *log_softmax.RULES]
+    layer_rules = [*norms.RULES, *affine.RULES, *activations.EXACT_RULES]
     apply_rules(graph, [each._replace(crosses_modules=True) for each in layer_rules])
     if optimize:
         apply_rules(graph, [*no_ops.RULES, *einsum.RULES, *ranges.RULES])
@@ -65,7 +63,7 @@ def run_format1_passes(graph: Graph, *, optimize: bool, trainable: bool, format:
         pack_projections(graph, _query_key_value)
         hoist_weight_arithmetic(graph)
     if optimize:
-        apply_rules(graph, swaps.RULES)
+        apply_rules(graph, no_ops.LATE_RULES)
     return size_rules
 
 

@@ -22,7 +22,7 @@ from onnx_mps.text import unique
 
 
 def open_batch(model: Model, kept: KeptGraph) -> None:
-    """A graph whose batch is open already stays as it is."""
+    """Open the graph's batch axis, unless it is open already."""
     graph = model.graph
     # Weights may change, so nothing may be concluded from their values.
     for data in (leaf.data for leaf in graph.leaves() if leaf.data and leaf.data.bindings):

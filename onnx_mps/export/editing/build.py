@@ -1,4 +1,4 @@
-"""The graph of a loaded model or block: the kept graph, edited to compute what the module does now."""
+"""Builds the graph of a loaded model or block: the kept graph, edited to compute what the module does now."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from onnx_mps.export.editing.restored import fold_restored_layers
 from onnx_mps.export.editing.snapshot import Snapshot
 from onnx_mps.export.editing.splicing import Splicer, check_layers_in_place
 from onnx_mps.export.editing.weights import Weights
-from onnx_mps.export.grafting import extract, sort_nodes, tidy
+from onnx_mps.export.grafting import extract, tidy
 from onnx_mps.export.naming import lift
 from onnx_mps.export.pieces import Build, Piece, Request
 from onnx_mps.export.ports import declare_block_inputs, name_block_ports
@@ -26,6 +26,7 @@ from onnx_mps.export.shapes import conflict_in, declare_again, downstream, infer
 from onnx_mps.export.unwrapping import LoadedFrom
 from onnx_mps.importer.importer import import_model
 from onnx_mps.ir import Graph, Value
+from onnx_mps.ir.editing import sort_nodes
 from onnx_mps.ir.model import Model
 from onnx_mps.ir.writer import write
 from onnx_mps.lowering.tree import is_under
@@ -64,7 +65,7 @@ def build_loaded(request: Request, loaded_at: LoadedFrom, build: Build) -> Piece
 
 
 def _structure(graph: Graph) -> list[object]:
-    """All about a graph that can make it invalid, which leaves out the values of its tensors."""
+    """A graph's nodes and the shapes of its tensors, which is all that can make it invalid."""
     nodes = [(node, node.op, list(node.inputs), dict(node.attributes)) for node in graph.walk()]
     return [nodes, [(leaf.dtype, leaf.shape) for leaf in graph.leaves()]]
 
@@ -100,7 +101,10 @@ def _own_site(request: Request, loaded_at: LoadedFrom) -> CallSite | None:
 
 
 def _bypassed_modules(snapshot: Snapshot) -> Iterator[str]:
-    """Where the graph also reads a layer's weight directly, that reader misses what was put around the layer."""
+    """The changes to a layer that a direct reader of its weight would miss.
+
+    Where the graph also reads a layer's weight directly, that reader misses what was put around the layer.
+    """
     for path, reader in dict.fromkeys(snapshot.direct_reads()):
         owner = path.rpartition(".")[0]
         if snapshot.is_replaced(reader) or not is_under(path, snapshot.loaded_at.path):
@@ -159,7 +163,7 @@ def _edit(model: Model, snapshot: Snapshot, request: Request, build: Build) -> W
 
 
 def _put_weights(weights: Weights, heads: Heads, boundaries: Boundaries, resized: list[str]) -> list[Value]:
-    """Gives the leaves that changed their size."""
+    """Give the graph the module's weights. Gives the leaves that changed their size."""
     weights.untie(boundaries)
     changed = []
     for path, leaf, binding in weights.bound:

@@ -14,7 +14,7 @@ from onnx_mps.analysis.kinds import VIEWS
 from onnx_mps.export.calls import Axis, Call, evaluating, record_calls, tensors_in
 from onnx_mps.export.editing.call_sites import Boundaries, Boundary, CallSite
 from onnx_mps.export.editing.snapshot import Snapshot
-from onnx_mps.export.grafting import attach, cone, converted, detach, insert, measure_instead, sort_nodes
+from onnx_mps.export.grafting import attach, cone, converted, detach, insert, measure_instead
 from onnx_mps.export.naming import node_name, stack_to
 from onnx_mps.export.pieces import Build, Piece, Request, SharedWeights, Slot, absorb
 from onnx_mps.export.ports import fixed_axes
@@ -23,6 +23,7 @@ from onnx_mps.export.shapes import fix_size, infer_as_declared, numbers
 from onnx_mps.export.unwrapping import loaded_from, unwrapped
 from onnx_mps.importer.scopes import Stack, exported_modules
 from onnx_mps.ir import Graph, Node, Value
+from onnx_mps.ir.editing import sort_nodes
 from onnx_mps.ir.model import Model
 from onnx_mps.lowering.tree import is_under, join
 

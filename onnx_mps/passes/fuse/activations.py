@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx_mps.ir import Node
 from onnx_mps.passes.editor import Editor
-from onnx_mps.passes.fuse.matching import Match, Pattern, Rule, anything, is_float, op, product, scaled
+from onnx_mps.passes.fuse.matching import Match, Pattern, Rule, anything, is_float, op, product, reduction, rule, scaled
 
 _SIXTH = float(np.float32(1 / 6))
 _TANH_SLOPE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -43,6 +43,19 @@ _QUADRATIC = (op("Pow", _X, 2) | _X * _X) * _TANH_CUBIC | _X * _TANH_CUBIC * _X
 _TANH_ARGUMENT = (_X + _CUBIC) * _TANH_SLOPE | (_X * _TANH_SLOPE) * (_QUADRATIC + 1)
 _RELU6 = op("Clip", _X + 3).whose_node(_clips_to_six)
 
+
+_SHIFTED = _X - reduction("ReduceMax", _X)
+
+
+@rule(_SHIFTED - op("Log", reduction("ReduceSum", op("Exp", _SHIFTED))))
+def log_softmax(match: Match, editor: Editor) -> bool:
+    """Make a LogSoftmax, which as one operator keeps the digits of a result near zero."""
+    axis, *others = match.names["axes"]
+    if not others:
+        editor.become("LogSoftmax", match.names["x"], axis=axis)
+    return not others
+
+
 RULES = (
     _becomes(_times_x(op("Erf", scaled(_X, math.sqrt(0.5))) + 1, 0.5), "Gelu"),
     _becomes(_X * (op("Erf", scaled(_X, math.sqrt(0.5))) * 0.5 + 0.5), "Gelu"),
@@ -52,3 +65,4 @@ RULES = (
     _becomes(_times_x(_RELU6, 1 / 6) | _X * op("HardSigmoid", _X).whose_node(_has_slope_of_a_sixth), "HardSwish"),
     _becomes(scaled(_RELU6, 1 / 6), "HardSigmoid", alpha=_SIXTH),
 )
+EXACT_RULES = (log_softmax,)  # for precision, not for speed

@@ -8,7 +8,7 @@ from onnx_mps.analysis.kinds import FLOATS, HALVES
 from onnx_mps.analysis.shapes import intended_shape
 from onnx_mps.ir import Node, Value
 from onnx_mps.passes.editor import Editor
-from onnx_mps.passes.fuse.matching import Match, anything, op, rule
+from onnx_mps.passes.fuse.matching import Match, anything, is_float, op, rule
 
 _X = anything("x")
 _INTEGER = _X.where(lambda value: value.dtype and value.dtype not in FLOATS)  # for floats, -0 + 0 is not -0
@@ -103,4 +103,15 @@ def reshapes(match: Match, editor: Editor) -> bool:
     return literal
 
 
+@rule(op("Transpose", anything("x").where(is_float)).binding("order", permutation))
+def swap(match: Match, editor: Editor) -> bool:
+    """Make a swap of a Transpose that moves two axes, which costs the host less than a permutation."""
+    x, order = match.names["x"], match.names["order"]
+    moved = [axis for axis, source in enumerate(order) if axis != source]
+    if is_swap := len(moved) == 2 and x.rank == len(order):
+        editor.become("onnx_mps.SwapAxes", x, first=moved[0], second=moved[1])
+    return is_swap
+
+
 RULES = (neutral, there_and_back, same_shape, transposes, transpose_of_flattened, reshapes)
+LATE_RULES = (swap,)  # after the rules that look for a Transpose
