@@ -14,16 +14,15 @@ from onnx_mps.analysis.support import require_support
 from onnx_mps.errors import InputError
 from onnx_mps.importer.batch_norms import restore_batch_norms, restored_sites
 from onnx_mps.importer.converters import apply_converters
-from onnx_mps.importer.cutting import cut
 from onnx_mps.importer.defaults import keep_defaults_open
 from onnx_mps.importer.files import ModelFile, ModelSource, open_model
 from onnx_mps.importer.importer import import_graph
 from onnx_mps.importer.naming import restore_names
-from onnx_mps.importer.preparing import store_densely
+from onnx_mps.importer.tensors import store_densely
 from onnx_mps.importer.ties import restore_ties
 from onnx_mps.importer.unfolding import unfold_parameters
 from onnx_mps.ir import Graph
-from onnx_mps.lowering.module_outputs import module_results
+from onnx_mps.lowering.cutting import cut, module_results
 from onnx_mps.lowering.options import Options
 from onnx_mps.lowering.overrides import RoleName, default_keys, make_buffers, override_roles
 from onnx_mps.nn.building import build_tree

@@ -18,7 +18,10 @@ CONVERTED = "onnx_converted"  # the child that holds the converters' modules
 
 
 def apply_converters(graph: Graph) -> dict[str, list[int | None]]:
-    """Returns, by the name of each served node's output, which of the node's inputs its module takes."""
+    """Hand the nodes that have an onnx2torch converter to it.
+
+    Returns, by the name of each served node's output, which of the node's inputs its module takes.
+    """
     served: dict[str, list[int | None]] = {}
     # Whoever registered a converter has imported onnx2torch.
     if "onnx2torch" not in sys.modules:
@@ -48,7 +51,7 @@ def apply_converters(graph: Graph) -> dict[str, list[int | None]]:
 
 
 def restore_converted(graph: Graph, served: dict[str, list[int | None]]) -> None:
-    """For lowering a graph again, when the converters' modules exist already."""
+    """Mark again the nodes that converters serve, when a graph is lowered whose converted modules exist already."""
     for node in list(graph.walk()) if served else ():
         infer(node)
         if node.origins[0].output in served:
@@ -63,7 +66,7 @@ def _serve(node: Node, module: nn.Module, positions: list[int | None]) -> None:
 
 
 def _graph_of(node: Node, inputs: dict[str, Value]) -> GraphProto:
-    """The node alone, with the stored inputs that a converter may look up."""
+    """A graph of the node alone, with the stored inputs that a converter may look up."""
     names = {value: name for name, value in inputs.items()}
     outputs = {value.name or f"output_{index}": value for index, value in enumerate(node.outputs)}
     attributes = {

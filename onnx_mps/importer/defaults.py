@@ -48,7 +48,7 @@ def keep_defaults_open(graph: Graph, model: ModelProto) -> set[int]:
 
 
 def forget_default_sizes(graph: Graph, model: ModelProto) -> None:
-    """Sizes were inferred while every stored tensor still counted as a constant."""
+    """Infer sizes again if a default can be fed. The importer took every stored tensor for a constant."""
     if any(leaf.data and leaf.data.role is Role.FROZEN for leaf in listed_initializers(graph, model)):
         for node in graph.walk():
             if node.outputs:

@@ -34,5 +34,5 @@ _FORMATS = [
 
 
 def other_format(head: bytes) -> str | None:
-    """The rest of a sentence about a file that starts with `head`."""
+    """Say what a file that starts with `head` is, as the end of a sentence. None if it may be a model."""
     return next((cause for pattern, cause in _FORMATS if re.match(pattern, head)), None)

@@ -41,13 +41,16 @@ def scope_of(node: NodeProto) -> str:
 
 
 def mark_as_constant(tensor: TensorProto) -> None:
-    """In the dynamo exporter's terms: folded from something that is no parameter."""
+    """Record, as the dynamo exporter would, that a tensor was folded from something that is no parameter."""
     tensor.ClearField("metadata_props")
     tensor.metadata_props.add(key=_FOLDED_FROM, value="['constant']")
 
 
 class ExportRecord:
-    """`is_parameter` is the dynamo exporter's list of parameters and buffers, and empty for other files."""
+    """What an exporter has recorded about the origins of a file's tensors.
+
+    `is_parameter` is the dynamo exporter's list of parameters and buffers, and empty for other files.
+    """
 
     def __init__(self, model: ModelProto) -> None:
         signature = metadata(model.graph.metadata_props, _SIGNATURE) or ""

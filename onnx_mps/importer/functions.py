@@ -34,7 +34,10 @@ def too_large() -> ModelFileError:
 
 
 def check_expansion(model: ModelProto) -> None:
-    """Count before inlining: a few functions that each call the next twice expand to billions of nodes."""
+    """Refuse a model that inlining would blow up.
+
+    A few functions that each call the next twice give billions of nodes.
+    """
     functions = {function_key(function): function for function in model.functions}
     sizes: dict[FunctionKey, int] = {}
 

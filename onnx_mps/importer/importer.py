@@ -124,7 +124,7 @@ class _Importer:
         return narrowed(data) if self.element_type(data.onnx_type) != data.onnx_type else data
 
     def leaf(self, name: str, tensor: TensorProto) -> Value:
-        """One leaf a stored tensor, however often its function is called."""
+        """The leaf of a stored tensor. There is only one, however often the tensor's function is called."""
         site = self.sites.get(id(tensor))
         if site is None:
             return _stored(name, self.data(tensor), tensor)
@@ -258,7 +258,7 @@ def _stored(name: str, data: Data, tensor: TensorProto | None) -> Value:
 
 
 def _graph_source(proto: GraphProto, defined: Mapping[str, Value | None]) -> GraphSource:
-    """Also gives each of the graph's values its declared type."""
+    """Record how a graph was written, and give each of its values its declared type."""
     for info in (*proto.value_info, *proto.input):
         if (value := defined.get(info.name)) is not None and value.name == info.name:
             value.declared = info
@@ -305,7 +305,10 @@ def read_opsets(model: ModelProto) -> dict[str, int]:
 
 
 def effective_opset(domain: str, op: str, version: int) -> int:
-    """onnxruntime's optimiser writes operators, such as LayerNormalization, under opsets older than they are."""
+    """The opset by which a node is read.
+
+    onnxruntime's optimiser writes operators, such as LayerNormalization, under opsets older than they are.
+    """
     if domain or find_schema(domain, op, version):
         return version
     return next(

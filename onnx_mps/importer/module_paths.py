@@ -62,7 +62,7 @@ def _align(steps: Steps, owner: str, known: dict[Steps, Gap]) -> list[Gap]:
 
     @cache
     def rest(depth: int, reached: int) -> tuple[Gap, ...] | None:
-        """For the steps from `depth` on, if the earlier ones cover so many names."""
+        """The gaps of the steps from `depth` on, if the earlier steps cover `reached` names."""
         if depth == len(steps):
             return () if reached == len(names) else None
         own = _first_call(steps[depth]).split(".")
@@ -91,7 +91,7 @@ def _repeats(step: str, following: str) -> bool:
 
 
 def _guess_gaps(caller: Steps, called: list[str], gaps: dict[Steps, Gap]) -> dict[Steps, Gap]:
-    """For the modules without a named weight, from the others that the same module calls."""
+    """Guess the gaps of the modules without a named weight, from the others that the same module calls."""
     known = {step: gaps[*caller, step] for step in called if (*caller, step) in gaps}
     by_list = {_first_call(step).partition(".")[0]: gap for step, gap in known.items()}
     # Several modules behind one gap: the caller has run another module's method, such as `forward_features`.

@@ -23,7 +23,7 @@ _FOLDED_SCALE = re.compile(r"onnx::(Mul|LayerNormalization)_\d+")
 
 
 def restore_names(graph: Graph, model: ModelProto) -> None:
-    """The tensors must have their roles."""
+    """Give the graph's weights and scopes the original's names. Its tensors must have their roles."""
     weights = [(value, value.data) for value in graph.leaves() if value.data and value.data.bindings]
     for _, data in weights:
         data.name = _MERGED.sub("", data.name)
@@ -42,7 +42,10 @@ def restore_names(graph: Graph, model: ModelProto) -> None:
 
 
 def _quantized_parameter(name: str, record: ExportRecord) -> str:
-    """A quantiser renames the dynamo exporter's `val_12`, but leaves the note of what that was folded from."""
+    """The name of the parameter that a quantised tensor was made from, or nothing.
+
+    A quantiser renames the dynamo exporter's `val_12`, but leaves the note of what that was folded from.
+    """
     folded = float_name(name)
     if folded == name or not is_generated(folded):
         return ""
@@ -51,7 +54,10 @@ def _quantized_parameter(name: str, record: ExportRecord) -> str:
 
 
 def _scope_of_changed_scale(value: Value) -> str:
-    """TorchScript drops the name of whatever it folds. A vector was neither transposed nor reshaped, but computed."""
+    """The scope of a norm whose scale the TorchScript exporter has computed from its parameter, or nothing.
+
+    TorchScript drops the name of whatever it folds. A vector was neither transposed nor reshaped, but computed.
+    """
     reader = next(user for user in value.users)
     if not isinstance(reader, Node) or value.rank != 1 or (reader.op == "Mul" and value.shape == (1,)):
         return ""
@@ -61,7 +67,10 @@ def _scope_of_changed_scale(value: Value) -> str:
 
 
 def _offsets_norms(model: ModelProto, graph: Graph) -> bool:
-    """onnxruntime's model builder adds Gemma's 1 into its norms. Only Gemma scales embeddings by their width's root."""
+    """Whether the file stores its norms' scales as `1 + weight`.
+
+    onnxruntime's model builder adds Gemma's 1 into its norms. Only Gemma scales embeddings by their width's root.
+    """
     nodes = graph.nodes if model.producer_name == "onnxruntime-genai" else []
     scaling = next((node for node in nodes if node.origins[0].name == "/model/embed_tokens/Mul"), None)
     factor = scaling.present_inputs[1].constant if scaling else None

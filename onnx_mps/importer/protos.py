@@ -52,7 +52,7 @@ def origin_of(node: NodeProto) -> Origin:
 
 
 def names_read(node: NodeProto) -> list[str]:
-    """Its inputs, and the outer values that its subgraphs read."""
+    """The names of a node's inputs, and of the outer values that its subgraphs read."""
     names = list(node.input)
     for graph in subgraphs(node):
         local = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
@@ -63,7 +63,7 @@ def names_read(node: NodeProto) -> list[str]:
 
 
 def in_execution_order(nodes: Sequence[NodeProto], roots: Iterable[str] | None = None) -> list[NodeProto]:
-    """As listed, except that each node follows what it reads. With `roots`, only what those values need."""
+    """Sort nodes so that each follows what it reads. With `roots`, keep only what those values need."""
     nodes = list(nodes)
     producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     starts = range(len(nodes)) if roots is None else sorted(producers[name] for name in roots if name in producers)

@@ -55,14 +55,14 @@ def exported_modules(model: ModelProto) -> ExportedModules:
 
 
 def stack_of(node: NodeProto) -> Stack | None:
-    """None if the file does not say, as for the nodes that an optimiser has added."""
+    """The call stack of a node, or None if the file does not say, as for the nodes that an optimiser has added."""
     if node.metadata_props and (scopes := quoted(metadata(node.metadata_props, SCOPES))):
         return None if scopes[0] else _nested(scopes[1:-1])
     return stack_of_name(node.name) if "/" in node.name else None
 
 
 def stack_of_name(node_name: str) -> Stack:
-    """`/layer1/layer1.0/conv1/Conv` gives `("layer1", "layer1.0", "layer1.0.conv1")`."""
+    """The call stack in a name: `/layer1/layer1.0/conv1/Conv` gives `("layer1", "layer1.0", "layer1.0.conv1")`."""
     return _stack_of_scope(node_name.rpartition("/")[0])
 
 
@@ -73,7 +73,7 @@ def _stack_of_scope(scope: str) -> Stack:
 
 
 def _nested(paths: Iterable[str]) -> Stack:
-    """Each path lies under the one before. A module that several parents share counts as each caller's own."""
+    """A stack in which each path lies under the one before. A shared module counts as each caller's own."""
     stack: list[str] = []
     for path in paths:
         if not path or path in stack[-1:]:
@@ -112,7 +112,7 @@ def fill_in_stacks(graph: Graph, unknown: set[Node]) -> None:
 
 
 def _drop_torn_scopes(graph: Graph, fused: list[Node]) -> None:
-    """An optimiser's fused node has taken work from the modules around it. What is left of those is no whole module."""
+    """Drop the scopes from which an optimiser's fused node has taken work, since they are no whole modules."""
     torn: set[str] = set()
     for node in fused:
         sources = [value.producer for value in node.present_inputs if value.facts.contents is None]

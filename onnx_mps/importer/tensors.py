@@ -1,4 +1,4 @@
-"""A TensorProto as `Data`."""
+"""Reads a file's stored tensors, in all the ways that they can be stored."""
 
 from __future__ import annotations
 
@@ -9,18 +9,19 @@ from typing import BinaryIO
 
 import numpy as np
 import torch
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import AttributeProto, ModelProto, SparseTensorProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from onnx_mps.errors import ModelFileError
 from onnx_mps.importer.diagnosis import DAMAGED
 from onnx_mps.importer.files import ModelFile, Region
-from onnx_mps.importer.protos import stored_tensors
+from onnx_mps.importer.protos import all_nodes, stored_tensors
 from onnx_mps.importer.wire import BIG
 from onnx_mps.ir import Data
 from onnx_mps.ir.arrays import to_tensor
 from onnx_mps.ir.dtypes import SUB_BYTE_BITS, TORCH_TYPES, type_name
 
+MOST_SPARSE_ELEMENTS = 1 << 28
 _CHUNK = 1 << 18  # bytes transposed at a time
 
 
@@ -30,7 +31,7 @@ def byte_count(tensor: TensorProto) -> int:
 
 
 def tensor_bytes(tensor: TensorProto, file: ModelFile) -> Tensor:
-    """As `raw_data` would hold them."""
+    """The bytes of a tensor, as `raw_data` would hold them."""
     if tensor.data_location == TensorProto.EXTERNAL:
         return _read(_region(tensor, file), torch.uint8, (byte_count(tensor),))
     raw = tensor.raw_data or numpy_helper.from_array(_decode(tensor)).raw_data
@@ -66,7 +67,7 @@ def tensor_data(tensor: TensorProto, file: ModelFile) -> Data:
 
 
 def narrowed(data: Data) -> Data:
-    """float64 as float32."""
+    """The data of a float64 tensor as float32."""
     small = Data.of(data.array.astype(np.float32)) if data.known_array is not None else None
     return small or replace(data, onnx_type=TensorProto.FLOAT, read=lambda: data.read().float(), read_transposed=None)
 
@@ -111,7 +112,7 @@ def _read(region: Region, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
 
 
 def _read_transposed(region: Region, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    """In strips, so that the largest matrix is never in memory twice."""
+    """Read a matrix transposed, in strips, so that it is never in memory twice."""
     rows, columns = shape
     result = torch.empty(columns, rows, dtype=dtype, device="cpu")
     # From NumPy: the holes that torch's aligned allocations leave between the weights are not reused.
@@ -122,3 +123,44 @@ def _read_transposed(region: Region, dtype: torch.dtype, shape: tuple[int, ...])
         for target in result.split(len(strip), dim=1):
             target.copy_(_fill(stream, strip[: target.shape[1]]).T)
     return result
+
+
+def store_densely(file: ModelFile) -> None:
+    """Give every possible weight a TensorProto of its own, so that it can be written back."""
+    budget = MOST_SPARSE_ELEMENTS
+
+    def dense(sparse: SparseTensorProto) -> TensorProto:
+        nonlocal budget
+        name, size = sparse.values.name, math.prod(sparse.dims)
+        budget -= abs(size)
+        if budget < 0:
+            raise ModelFileError(
+                f"The sparse tensor {name!r} is too large to hold densely: it has {size:,} elements, and the limit "
+                f"for a model is {MOST_SPARSE_ELEMENTS:,}."
+            )
+        values, indices = (tensor_data(part, file).array for part in (sparse.values, sparse.indices))
+        try:
+            array = np.zeros(tuple(sparse.dims), values.dtype)
+            array.put(indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape), values)
+        except (IndexError, ValueError) as error:
+            raise ModelFileError(
+                f"The sparse tensor {name!r} has indices outside its shape. Export it again."
+            ) from error
+        return numpy_helper.from_array(array, name)
+
+    graphs = [file.proto.graph]
+    for node in all_nodes(file.proto):
+        for attribute in node.attribute:
+            if attribute.type == AttributeProto.GRAPH:
+                graphs.append(attribute.g)
+            elif node.op_type != "Constant" or attribute.ref_attr_name:
+                continue
+            elif attribute.name == "sparse_value":
+                attribute.CopyFrom(helper.make_attribute("value", dense(attribute.sparse_tensor)))
+            elif attribute.name == "value_floats":
+                attribute.CopyFrom(
+                    helper.make_attribute("value", numpy_helper.from_array(np.array(attribute.floats, np.float32)))
+                )
+    for graph in graphs:
+        graph.initializer.extend(dense(sparse) for sparse in graph.sparse_initializer)
+        graph.ClearField("sparse_initializer")

@@ -55,13 +55,13 @@ def unfold_parameters(file: ModelFile) -> None:
 
 
 def _run_beside(node: NodeProto, reader: NodeProto) -> None:
-    """In the same module, whichever way the exporter records that."""
+    """Put a new node into the module of `reader`, whichever way the exporter records that."""
     node.name = f"{reader.name}_{node.op_type}_{node.output[0].replace('/', '_')}"
     node.metadata_props.extend(entry for entry in reader.metadata_props if not entry.key.endswith("fx_node"))
 
 
 def _unfold_rows(name: str, original: str, array: np.ndarray) -> _Unfolded | None:
-    """A class token, repeated for each sample of the example's batch."""
+    """Unfold a class token that was repeated for each sample of the example's batch."""
     if array.ndim < 2 or len(array) < 2 or not (array == array[:1]).all():
         return None
     arrays = {original: array[:1], f"{name}_shape": np.array(array.shape, np.int64)}
@@ -74,7 +74,7 @@ def _may_be_position_bias(tensor: TensorProto, reader: NodeProto) -> bool:
 
 
 def _unfold_position_bias(name: str, table_name: str, array: np.ndarray) -> _Unfolded | None:
-    """Swin's and BEiT's bias of each pair of patches, looked up by their offset. The table has a column per head."""
+    """Unfold Swin's or BEiT's bias of each pair of patches into a table by their offset, with a column per head."""
     _, heads, count, _ = array.shape
     pairs = array.reshape(heads, -1).T
     for index in _position_indices(count):
@@ -92,7 +92,10 @@ def _unfold_position_bias(name: str, table_name: str, array: np.ndarray) -> _Unf
 
 
 def _looks_learned(table: np.ndarray) -> bool:
-    """Masks and ALiBi's distances also depend on the offset alone, but repeat their values. A new table is zero."""
+    """Whether a table of biases by offset seems to have been a parameter.
+
+    Masks and ALiBi's distances also depend on the offset alone, but repeat their values. A new table is zero.
+    """
     first = table[:32, 0].astype(np.float32)
     return (table.shape[1] > 1 and not table.any()) or 4 * len(np.unique(np.abs(first))) > 3 * len(first)
 

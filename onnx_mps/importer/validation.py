@@ -46,7 +46,10 @@ def malformed(proto: NodeProto, complaint: str) -> ModelFileError:
 
 
 def check_node(proto: NodeProto, attributes: Mapping[str, AttributeProto], domain: str, opset: int) -> None:
-    """`attributes` are the node's own, with those that refer to a function's filled in."""
+    """Refuse a node whose attributes, or whose number of inputs and outputs, do not fit its operator.
+
+    `attributes` are the node's own, with those that refer to a function's filled in.
+    """
     rules = _rules(find_schema(domain, proto.op_type, opset), find(domain, proto.op_type, opset))
     for complaint in _complaints(proto, attributes, rules):
         raise malformed(proto, complaint)
@@ -55,7 +58,10 @@ def check_node(proto: NodeProto, attributes: Mapping[str, AttributeProto], domai
 def check_inputs(
     proto: NodeProto, attributes: Mapping[str, AttributeProto], inputs: Sequence[Value | None], domain: str, opset: int
 ) -> None:
-    """Only what is stored, or holds strings, is judged: onnxruntime takes more types of numbers than the schemas do."""
+    """Refuse a node whose inputs have types that its operator does not take.
+
+    Only what is stored, or holds strings, is judged: onnxruntime takes more types of numbers than the schemas do.
+    """
     schema, operator = find_schema(domain, proto.op_type, opset), find(domain, proto.op_type, opset)
     if domain.startswith(CUSTOM) or not (schema or operator):
         return
@@ -90,7 +96,10 @@ def _kind(type_text: str) -> str:
 
 
 class _Rules(NamedTuple):
-    """`is_known` is false for an operator that is the user's, or nobody's."""
+    """What an operator allows of its nodes.
+
+    `is_known` is false for an operator that is the user's, or nobody's.
+    """
 
     is_known: bool
     attribute_types: dict[str, set[int]]
@@ -101,7 +110,7 @@ class _Rules(NamedTuple):
 
 @cache
 def _rules(schema: OpSchema | None, operator: Operator | None) -> _Rules:
-    """From onnx's schema, and for what that lacks, from the annotations of the operator's function."""
+    """Read an operator's rules from onnx's schema, and what that lacks from the annotations of our function."""
     types: dict[str, set[int]] = {}
     if operator and operator.domain.startswith(CUSTOM):
         operator = None
@@ -180,7 +189,7 @@ def _impossible_values(attributes: Mapping[str, AttributeProto]) -> Iterator[str
 
 
 def _misfitting_subgraphs(proto: NodeProto, attributes: Mapping[str, AttributeProto]) -> Iterator[str]:
-    """A subgraph's inputs and outputs are matched with the node's by position."""
+    """Say why a node's subgraphs do not fit it. Their inputs and outputs are matched with the node's by position."""
     for name, attribute in attributes.items():
         if attribute.type != _A.GRAPH or proto.op_type not in ("If", "Loop", "Scan"):
             continue

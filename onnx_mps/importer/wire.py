@@ -31,7 +31,10 @@ class TruncatedError(DecodeError):
 
 
 def without_payloads(buffer: Any, stand_in: Callable[[int, int], bytes]) -> bytes:
-    """`stand_in(offset, length)` gives the serialised tensor fields that take a payload's place."""
+    """The serialised model without the bytes of its big tensors.
+
+    `stand_in(offset, length)` gives the serialised tensor fields that take a payload's place.
+    """
 
     def copy(message: str, start: int, end: int, depth: int) -> bytes:
         if depth > _DEEPEST:
@@ -85,7 +88,7 @@ def varint(value: int) -> bytes:
 
 
 def mend_text(message: Any) -> None:
-    """protobuf gives bytes for a string that is not UTF-8, such as a name in Latin-1. Those bytes become escapes."""
+    """Escape the strings that are not UTF-8, such as a name in Latin-1, for which protobuf would give bytes."""
     for field, value in message.ListFields():
         if field.type == field.TYPE_MESSAGE:
             for child in [value] if isinstance(value, Message) else value:

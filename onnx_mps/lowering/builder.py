@@ -139,7 +139,7 @@ class GraphBuilder:
         return self.once((name, side), lambda: self.call(types, *map(self.attribute, anchors)))
 
     def constant(self, contents: Any, side: str) -> fx.Node:
-        """`contents` is `Data`, or for the host any hashable object."""
+        """Read a constant on the given side. `contents` is `Data`, or for the host any hashable object."""
         prefix = program.CONSTANT_PREFIX if side != HOST else f"{program.HOST_CONSTANTS}.constant_"
         path = self.shared.constant_paths.setdefault((contents, side), f"{prefix}{len(self.shared.constant_paths)}")
         self.shared.constants[path] = contents
@@ -149,7 +149,7 @@ class GraphBuilder:
     # Values.
 
     def item(self, item: Any) -> Any:
-        """An int of shape arithmetic."""
+        """The number, or the fx node, that stands for an int of shape arithmetic."""
         if not isinstance(item, Symbol):
             return item
         builder: GraphBuilder | None = self
@@ -162,7 +162,7 @@ class GraphBuilder:
         return self.once(item, lambda: self.call(item.operation, *map(self.item, item.operands), **SHAPE_WORK))
 
     def anywhere(self, value: Value) -> Any:
-        """The value on whichever side it costs nothing."""
+        """The fx node of the value on whichever side already has it."""
         if value.data is not None or value in self.shared.contents:
             return self.tensor(value, DEVICE if value.data and not value.is_constant else HOST)
         held = self._owner(value)._held[value]
@@ -183,7 +183,7 @@ class GraphBuilder:
         return owner._held[value][side]
 
     def items(self, value: Value) -> Any:
-        """A flat list on the host."""
+        """The value's elements as a flat list on the host."""
         contents = value.constant if value.is_constant else self.contents(value)
         if contents is not None:
             return [self.item(item) for item in contents.ravel().tolist()]
@@ -258,5 +258,5 @@ def side_for(value: Value, side: str) -> str:
 
 
 def _work_done_by(node: fx.Node) -> dict[str, Any]:
-    """For a step that belongs to the same node of the graph, and so to the same block."""
+    """The `meta` that puts a further step into the same block as `node`, working for the same node of the graph."""
     return {key: node.meta[key] for key in (SOURCE, STACK) if key in node.meta}

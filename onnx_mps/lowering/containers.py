@@ -22,7 +22,10 @@ _MOST_GAPS = 64  # a file can give a child any number
 
 
 def arrange(tree: Tree, scopes: set[str], classes: Mapping[str, str]) -> None:
-    """`scopes` are the paths of all modules that the file shows, whether or not anything is left of them."""
+    """Mark the tree's chains and lists, fill the gaps in their numbers, and sort children in running order.
+
+    `scopes` are the paths of all modules that the file shows, whether or not anything is left of them.
+    """
     for path in scopes:
         parent, _, name = path.rpartition(".")
         if (entry := tree.find(parent)) and name not in entry.children and (entry.program or not entry.layer):
@@ -54,7 +57,10 @@ def _sort_children(tree: Tree) -> None:
 
 
 def _seems_sequential(entry: Entry, original_class: str | None) -> bool:
-    """An index must mean what it does in the original, so a chain with named children must have them all."""
+    """Whether the original's module was probably an `nn.Sequential`.
+
+    An index must mean what it does in the original, so a chain with named children must have them all.
+    """
     if entry.is_numbered:
         return True
     if original_class is not None:
@@ -83,7 +89,7 @@ def _is_chain(entry: Entry, is_root: bool) -> bool:
 
 
 def _fill_gaps(entry: Entry, path: str) -> None:
-    """Where the exporter dropped a child, a chain gets an Identity and a list a group, so that the numbers hold."""
+    """Fill the numbers of children that the exporter dropped: in a chain with an Identity, in a list with a group."""
     count = max(int(name) for name in (*entry.children, *entry.absent) if name.isdigit()) + 1
     names = [str(number) for number in range(count)] if count <= 2 * len(entry.children) + _MOST_GAPS else []
     if not set(names) >= set(entry.children):
@@ -111,7 +117,7 @@ def _call_every_child(chain: Program, names: list[str], path: str) -> None:
 
 
 def _find_loops(caller: Entry, graph: fx.Graph) -> None:
-    """A list whose members each take the last one's result, and the same further arguments, is run as a loop."""
+    """Mark as loops the lists whose members each take the last one's result, and the same further arguments."""
     for path, entry in _lists(caller):
         calls = [node for node in graph.nodes if isinstance(node.target, str) and node.target.startswith(f"{path}.")]
         if [(node.op, node.target) for node in calls] != [("call_module", f"{path}.{n}") for n in entry.children]:

@@ -24,7 +24,7 @@ from onnx_mps.ops import control_flow
 def translate(
     graph: Graph, tree: Tree, placement: Placement, scopes: Scopes, size_names: dict[str, tuple[str, ...]]
 ) -> program.Program:
-    """The whole model as one program."""
+    """Translate the whole model into one flat program."""
     shared = Shared(tree, placement, Precision(graph, tree.calls), scopes, size_names)
     builder = GraphBuilder(shared)
     for index, value in enumerate(graph.inputs):
@@ -132,6 +132,9 @@ def _control(builder: GraphBuilder, node: Node) -> None:
 
 
 def _empty_step(builder: GraphBuilder, value: Value, declared: list[int], side: str) -> tuple[Any, ...]:
-    """With no step to look at, the sizes of a stacked result can only come from the file."""
+    """The shape, device and type of a loop's stacked result when it takes no step.
+
+    With no step to look at, the sizes of a stacked result can only come from the file.
+    """
     shape = [n if isinstance(n, int) else 0 for n in declared or value.shape or ()]
     return shape, builder.context("device", side), builder.dtype(value.dtype, side)

@@ -6,18 +6,26 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from onnx import TensorProto
 from torch import nn
 
 from onnx_mps.ir import Node, Role, Value
-from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS
-from onnx_mps.lowering.quantized_specs import quantized_layer
+from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS, TORCH_TYPES
+from onnx_mps.ops.helpers.quantized_products import Product, Window
+from onnx_mps.ops.helpers.quantized_weights import WeightFormat
 from onnx_mps.ops.standard.normalization import EPSILON, MOMENTUM
 from onnx_mps.passes.quantized.building import LAYERS as QUANTIZED_LAYERS
 
+# What a quantised layer calls its node's inputs after the first.
+_TENSORS = (
+    "weight_quantized", "weight_scale", "weight_zero_point",
+    "bias_quantized", "bias_quantized_scale", "bias_quantized_zero_point", "weight_groups",
+)  # fmt: skip
+
 
 class LayerSpec(NamedTuple):
-    """Equal specs are one layer, called several times.
+    """How to construct a stock layer. Nodes with equal specs are one layer, called several times.
 
     operand: the position of the node's input that the layer is called with.
     training: the file runs the node in training mode, so the layer starts in it.
@@ -38,7 +46,7 @@ def layer_spec(node: Node) -> LayerSpec | None:
 
 
 def _spec(kind: type[nn.Module], weights: dict[str, Value | None], **arguments: Any) -> LayerSpec | None:
-    """None unless every weight is stored, in one dtype, and is what the layer takes it for."""
+    """A spec with these weights, or None unless all are stored, in one dtype and with the roles that it needs."""
     present = {name: value for name, value in weights.items() if value is not None}
     for name, value in present.items():
         if value.data is None or value.data.role is not (Role.FROZEN if name.startswith("running") else Role.LEARNED):
@@ -209,8 +217,47 @@ def _recurrent(node: Node) -> LayerSpec | None:
 
 
 def _quantized(node: Node) -> LayerSpec | None:
-    fields = quantized_layer(node)
-    return fields and LayerSpec(*fields)
+    """The spec of a quantised layer, or None unless all its tensors are stored.
+
+    It names the stock class. The argument `product` tells `nn.building` to take the quantised subclass of that.
+    """
+    tensors = {name: value for name, value in zip(_TENSORS, node.inputs[1:]) if value is not None}
+    if (bias := node.input(4)) and bias.dtype in CONVERTIBLE_FLOATS:
+        tensors["bias"] = tensors.pop("bias_quantized")
+    for name, value in tensors.items():
+        if value.data is None or value.data.role is (Role.FROZEN if name == "bias" else Role.LEARNED):
+            return None
+
+    format: WeightFormat = node.attributes["format"]
+    kind, arguments = _stock_form(node, format.layer_shape)
+    arguments |= {
+        "product": Product(**{name: value for name, value in node.attributes.items() if name not in ("window", "to")}),
+        "compute_dtype": TORCH_TYPES[tensors["weight_scale"].dtype or 0],
+        "constants": tuple(_constant(name, value) for name, value in tensors.items() if value.is_constant),
+    }
+    return LayerSpec(kind, tuple(arguments.items()), tuple(item for item in tensors.items() if not item[1].is_constant))
+
+
+def _stock_form(node: Node, shape: tuple[int, ...]) -> tuple[type[nn.Module], dict[str, Any]]:
+    """The stock class of a quantised layer, and the arguments that construct it."""
+    if node.op == "QuantizedLinear":
+        return nn.Linear, {"in_features": shape[1], "out_features": shape[0]}
+    if node.op == "QuantizedEmbedding":
+        return nn.Embedding, {"num_embeddings": shape[0], "embedding_dim": shape[1]}
+    window: Window = node.attributes["window"]
+    arguments, channels = window._asdict() | {"kernel_size": shape[2:]}, (shape[1] * window.groups, shape[0])
+    if window.output_padding is None:
+        del arguments["output_padding"]
+        name = f"Conv{len(shape) - 2}d"
+    else:
+        name, channels = f"ConvTranspose{len(shape) - 2}d", channels[::-1]
+    return getattr(nn, name), arguments | {"in_channels": channels[0], "out_channels": channels[1]}
+
+
+def _constant(name: str, value: Value) -> tuple[str, tuple[float, ...], tuple[int, ...], torch.dtype]:
+    assert value.data
+    tensor = value.data.read()
+    return name, tuple(tensor.flatten().tolist()), value.data.shape, tensor.dtype
 
 
 _SPECS: dict[str, Callable[[Node], LayerSpec | None]] = {

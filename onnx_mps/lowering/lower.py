@@ -29,7 +29,7 @@ def lower(
     settings: list[Value],
     passes: Callable[..., SizeRules] = run_passes,
 ) -> Tree:
-    """Rewrites `graph`, whose tensors have their roles. It reads no weight, so it gives the same plan every time.
+    """Rewrite the graph and plan its module tree. The graph's tensors must have their roles.
 
     settings: the inputs, such as a sample rate, that callers tend to pass from the host.
     """

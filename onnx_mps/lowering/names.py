@@ -75,12 +75,12 @@ def _layer_path(node: Node, spec: LayerSpec, holders: Mapping[Value, set[LayerSp
 
 
 def default_stem(kind: str) -> str:
-    """`BatchNorm2d` is `batch_norm`."""
+    """The name of a layer that has none, without its number: `batch_norm` for a `BatchNorm2d`."""
     return re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", re.sub(r"\dd$", "", kind)).lower()
 
 
 def loose_weight_path(value: Value, reader: Node) -> str:
-    """For a weight that no stock layer holds."""
+    """The path of a weight that no stock layer holds."""
     if name := _weight_path(value):
         return name
     bias = reader.input(2) if reader.op == "Linear" else None

@@ -148,7 +148,7 @@ def _metadata(builder: GraphBuilder, node: Node) -> None:
 
 
 def _sizes_at_unknown_rank(builder: GraphBuilder, node: Node) -> list[np.ndarray] | None:
-    """Single sizes can be Python ints even where the length of the whole shape is unknown."""
+    """The sizes that a Gather picks from a shape of unknown length, as Python ints. None for any other node."""
     if node.kind != "Gather" or (sizes := builder.shared.whole_shapes.get(node.present_inputs[0])) is None:
         return None
     axes = symbols.constant_contents(node.present_inputs[1])

@@ -39,7 +39,9 @@ def default_keys(
 
 
 def override_roles(graph: Graph, roles: Mapping[str, RoleName], keys: Iterable[tuple[str, Binding]]) -> set[int]:
-    """Returns the sites of the learned tensors that are to be buffers. They keep their role, and so their layer.
+    """Give tensors the roles that the user has asked for.
+
+    Returns the sites of the learned tensors that are to be buffers. They keep their role, and so their layer.
 
     A tensor goes by its name in the file and by its `keys`. Of several entries that fit one tensor, the last wins.
     """

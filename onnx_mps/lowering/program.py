@@ -66,7 +66,7 @@ class Constant:
 
 @dataclass(eq=False)
 class Program:
-    """Paths in the graphs are relative to the module that runs them.
+    """The fx code of one module, with its constants. Paths in its graphs are relative to that module.
 
     bodies: the subgraphs of its control flow, by number.
     constants: by name, those that the module must hold as buffers.
@@ -80,11 +80,11 @@ class Program:
     code: object = None
 
     def own_nodes(self) -> Iterator[fx.Node]:
-        """Those of the main graph, then those of the bodies."""
+        """The nodes of the main graph, then those of the bodies."""
         return (node for graph in (self.graph, *self.bodies.values()) for node in graph.nodes)
 
     def nodes(self) -> Iterator[fx.Node]:
-        """Its own nodes, each call of a block followed by that block's nodes."""
+        """The program's own nodes, with each call of a block followed by that block's nodes."""
         for node in self.own_nodes():
             yield node
             if CALLEE in node.meta:

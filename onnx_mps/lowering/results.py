@@ -35,7 +35,7 @@ def results_of(builder: GraphBuilder, outputs: list[Value]) -> list[fx.Node]:
 
 
 def _may_be_table(value: Value) -> bool:
-    """Whether it follows from sizes and constants alone, so that `nn/fusion` may keep it for the next call."""
+    """Whether the value follows from sizes and constants alone, so that compiled code may keep it for the next call."""
     seen, pending = {value}, [value]
     while pending:
         source = pending.pop()

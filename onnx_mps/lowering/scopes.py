@@ -55,7 +55,7 @@ class Scopes:
         return stack_holding(stack, [layer])
 
     def _blocks_of(self, stack: Stack) -> Stack:
-        """A norm may do more than normalise, as timm's do. What other layers' scopes do is left to their callers.
+        """The paths in a stack that may be blocks. Of the layers only a norm may, since timm's do more than normalise.
 
         That is because an adapter adds a product of its own to such a layer's, from the same input.
         """
@@ -81,7 +81,7 @@ class Scopes:
         return steps
 
     def _learn_full_paths(self, node: Node) -> None:
-        """A scope lacks the modules that were passed through without a call. A weight's name has them all."""
+        """Complete the scopes of a node from its weights' names, which also have the modules that were never called."""
         if node in self._tree.calls:
             owners = [self._tree.calls[node][0]]
         else:
@@ -93,7 +93,7 @@ class Scopes:
                 self._full_paths.setdefault(".".join(steps[: depth + 1]), full[: position + 1])
 
     def _join_later_calls(self, nodes: list[Node]) -> None:
-        """`relu_1` is the second call of `relu` if it has nothing of its own, and does nothing that `relu` does not."""
+        """Take a scope like `relu_1` for the second call of `relu`, if it has no weights and does no other work."""
         kinds: dict[str, set[str]] = defaultdict(set)
         for node in nodes:
             kinds[node.stack[-1]].update([node.kind] if node.output.facts.contents is None else [])
@@ -125,7 +125,7 @@ def _positions(steps: list[str], full: list[str]) -> list[int]:
 
 
 def ancestors(path: str) -> list[str]:
-    """Outermost first, without the root."""
+    """The paths of the modules around a path, outermost first and without the root."""
     steps = path.split(".")
     return [".".join(steps[:depth]) for depth in range(1, len(steps))]
 

@@ -68,7 +68,7 @@ def is_under(path: str, ancestor: str) -> bool:
 
 
 class Tree:
-    """It starts with the layers and weights. Outlining adds the blocks, and never moves a weight.
+    """The plan of a module tree. It starts with the layers and weights, and outlining adds the blocks.
 
     calls: for each node that is a layer, its path and the position of the input that it is called with.
     paths: for each weight, the first path under which it is registered.

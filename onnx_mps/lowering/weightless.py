@@ -25,7 +25,10 @@ _PLAIN = {
 
 
 def weightless_spec(node: Node, original_class: str) -> LayerSpec | None:
-    """`original_class` is empty where the file does not record it."""
+    """The spec of the stock layer without weights that computes the node, if there is one.
+
+    `original_class` is empty where the file does not record it.
+    """
     if node.input_types[0] not in CONVERTIBLE_FLOATS or any(value.users for value in node.outputs[1:]):
         return None
     if node.kind in _PLAIN:
@@ -104,7 +107,7 @@ def _one_if_equal(sizes: tuple[Any, ...]) -> Any:
 
 
 def _upsample(node: Node) -> LayerSpec | None:
-    """By whole factors only, where torch and ONNX place their samples alike."""
+    """The spec of a Resize by whole factors, for which torch and ONNX place their samples alike."""
     get, scales = node.attributes.get, node.argument("scales", 2)
     if node.opset < 11 or not isinstance(scales, list) or not 3 <= len(scales) <= 5 or scales[:2] != [1, 1]:
         return None

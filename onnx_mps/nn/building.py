@@ -24,7 +24,7 @@ _GRAPH_MODULE_STATE = frozenset(vars(Block()))
 
 
 def build_tree(tree: Tree, kept: KeptGraph) -> OnnxModule:
-    """In eval mode, except for the layers that the file runs in training mode."""
+    """Build the planned modules, in eval mode except for the layers that the file runs in training mode."""
     root = cast(OnnxModule, _Builder(tree, kept).module(tree.root, ""))
     if tree.converted:
         root._modules[CONVERTED] = nn.ModuleList(tree.converted).eval()

@@ -68,7 +68,7 @@ class Lowered(NamedTuple):
 
 @dataclass(eq=False)
 class KeptGraph:
-    """It never changes once its module is built, so all blocks and all copies of them share it.
+    """The graph of a module's file, without the weights. It never changes, so all blocks and their copies share it.
 
     A stored tensor's *site* is its position among those of the file; see `stored_tensors`.
 
@@ -128,7 +128,7 @@ class KeptGraph:
 
     @cached_property
     def lowered(self) -> Lowered:
-        """A pickle does not hold it, so a stored module gains the rewrites of later releases."""
+        """The programs and the interface. A pickle does not hold them, so a stored module gains later rewrites."""
         file = self.file()
         graph = self.graph(file)
         require_support(graph)
@@ -143,7 +143,7 @@ class KeptGraph:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """In built-in types and arrays."""
+        """The state in built-in types and arrays."""
         return {name: value for name, value in vars(self).items() if name != "lowered"} | {
             "options": asdict(self.options),
             "bindings": [(path, tuple(binding)) for path, binding in self.bindings],
@@ -186,7 +186,10 @@ class KeptGraph:
 
 
 def settings_of(layer: nn.Module) -> dict[str, Any]:
-    """They include its constants, such as a quantised layer's lone scale, which are not saved as weights are."""
+    """The settings of a layer that decide its results.
+
+    They include its constants, such as a quantised layer's lone scale, which are not saved as weights are.
+    """
     constants = {name: layer._buffers.get(name) for name in layer._non_persistent_buffers_set if name[:1] != "_"}
     settings = {name: x.tolist() for name, x in constants.items() if x is not None and x.numel() == 1}
     return settings | {name: vars(layer)[name] for name in _SETTINGS if name in vars(layer)}

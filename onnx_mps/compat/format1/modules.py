@@ -29,7 +29,10 @@ from onnx_mps.nn.ties import add_second_names
 
 
 class Unopened(nn.Module):
-    """What pickle makes first. Others may refer to it by the time it gets its state, so it turns into the module."""
+    """Stands for a module of format 1 while pickle fills it.
+
+    What pickle makes first. Others may refer to it by the time it gets its state, so it turns into the module.
+    """
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.no_grad():
@@ -52,7 +55,7 @@ def _opened(old: Pickled) -> OnnxModule:
 
 
 def _built(old: Pickled, options: Options) -> tuple[OnnxModule, Tree]:
-    """As `load` does, except that what was a parameter or a buffer stays one."""
+    """Build the module as `load` does, except that what was a parameter or a buffer stays one."""
     file = old.file()
     graph = import_graph(file, options.float64 == "narrow")
     restore_converted(graph, old.converted)
@@ -78,7 +81,7 @@ def _built(old: Pickled, options: Options) -> tuple[OnnxModule, Tree]:
 
 
 def _with_old_code(old: Pickled, module: OnnxModule) -> OnnxModule:
-    """An edited fx graph cannot be made again from the file, so it stays flat, with the tree that it calls."""
+    """Give the module its edited fx graph, flat and with the old tree, since the file cannot make that again."""
     Transplant(old, module).take_whole_tree()
     kept = module.onnx_source
     kept.bindings = tuple((path, each) for path, bindings in old.inventory.bindings.items() for each in bindings)

@@ -227,7 +227,7 @@ def is_generated(name: str) -> bool:
 
 
 def dotted_path(slashed: str) -> str:
-    """`/layer1/layer1.0/conv1` is `layer1.0.conv1`: the TorchScript exporter repeats a container's name."""
+    """A scope as a path: `/layer1/layer1.0/conv1` is `layer1.0.conv1`."""
     steps: list[str] = []
     for step in slashed.split("/"):
         if steps and step.startswith(steps[-1] + "."):

@@ -28,7 +28,7 @@ _OPTIMIZED = {"FusedAttention", "SwapAxes"}  # operators that only `optimize=Tru
 
 
 class Row(NamedTuple):
-    """An fx node."""
+    """A node of a pickled fx graph."""
 
     op: str
     name: str
@@ -39,8 +39,9 @@ class Row(NamedTuple):
 
 
 class Pickled:
-    """root: a plain module with the old one's children, tensors, hooks and other attributes.
+    """The state of a pickled module of format 1.
 
+    root: a plain module with the old one's children, tensors, hooks and other attributes.
     tables: the fx graph, and then its subgraphs.
     """
 
@@ -66,12 +67,15 @@ class Pickled:
 
     @property
     def has_values(self) -> bool:
-        """torch's oldest file format fills tensors after unpickling. Until then they can be moved, but not packed."""
+        """Whether the tensors have their values yet.
+
+        torch's oldest file format fills tensors after unpickling. Until then they can be moved, but not packed.
+        """
         tensors = (x for x in (*self.root.parameters(), *self.root.buffers()) if x.layout == torch.strided)
         return not any(getattr(x.untyped_storage(), "_torch_load_uninitialized", False) for x in tensors)
 
     def at(self, path: str, start: nn.Module | None = None) -> Any:
-        """None if the user has removed it."""
+        """The module or tensor at a path, or None if the user has removed it."""
         found: Any = self.root if start is None else start
         for step in path.split(".") if path else ():
             found = getattr(found, step, None)
@@ -91,7 +95,7 @@ class Pickled:
         return isinstance(self.at(path), nn.Parameter) or self.at(f"{path}_orig") is not None
 
     def options(self) -> Options:
-        """They were not stored. Those that give the same weights and the same fused operators are taken."""
+        """Guess the options of `load`, which were not stored: those that give the same weights and fused operators."""
         parameters = list(self.root.parameters())
         looks_frozen = bool(parameters) and not any(parameter.requires_grad for parameter in parameters)
         fused = {op for _, op, _ in self.operators} & _OPTIMIZED

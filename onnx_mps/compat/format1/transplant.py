@@ -26,7 +26,7 @@ _HOOKS = [name for name in vars(nn.Module()) if "hook" in name]
 
 
 class BoundForward:
-    """Format 1 set one of these as each layer's `forward`. It remains only on layers outside a loaded module."""
+    """The object that format 1 set as each layer's `forward`. It remains only on layers outside a loaded module."""
 
     def __init__(self, function: None, layer: nn.Module) -> None:
         self.layer = layer
@@ -36,8 +36,9 @@ class BoundForward:
 
 
 class Transplant:
-    """layers: by today's path, the old path of the same layer.
+    """The move of a pickled module's contents into a new module.
 
+    layers: by today's path, the old path of the same layer.
     scopes: by the old path of a group of layers, today's path of the module that holds the same.
     """
 
@@ -65,7 +66,7 @@ class Transplant:
         return state == shapes and settings.items() <= settings_of(layer).items()
 
     def _match_scopes(self) -> dict[str, str]:
-        """Paths change by steps that are renamed or put in front, so they are matched from their ends."""
+        """Match the old groups with today's modules, from the ends of their paths, since steps were put in front."""
         pairs = list(self.layers.items())
         for path, (binding, *_) in self.today.bindings.items():
             if binding.site in self.holders and path.rpartition(".")[0] not in self.layers:
@@ -100,7 +101,7 @@ class Transplant:
             self.module._modules[CONVERTED] = self.old.root._modules[CONVERTED]
 
     def _fill(self, target: nn.Module, place: str, source: nn.Module, old_place: str, skipped: Any = ()) -> None:
-        """`target` is today's module at `place`, and `source` the old one at `old_place`."""
+        """Move what `source`, the old module at `old_place`, holds into `target`, today's module at `place`."""
 
         def is_wanted(path: str) -> bool:
             return is_under(f"{path}.", place) and not any(is_under(f"{path}.", other) for other in skipped)
@@ -136,7 +137,7 @@ class Transplant:
             current.requires_grad_(weight.requires_grad)
 
     def _move_additions(self, group: nn.Module, old_path: str, target: nn.Module) -> None:
-        """Whatever the user put on a group or on the model itself."""
+        """Move whatever the user put on a group or on the model itself."""
         known = {*self.old.inventory.bindings, *self.old.inventory.layers}
         for table in _TABLES:
             for name, value in vars(group)[table].items():

@@ -46,7 +46,7 @@ class Call:
         return tuple(call.path for call in self.chain() if call.path)
 
     def walk(self) -> Iterator[Call]:
-        """Inner calls first."""
+        """Yield this call and all calls inside it, the inner ones first."""
         for step in self.steps:
             if isinstance(step, Call):
                 yield from step.walk()
@@ -101,7 +101,10 @@ class Calls:
                 self._split(Call(path, call), part, depth + 1)
 
     def _repetitions(self, path: str, nodes: list[fx.Node], depth: int) -> list[list[fx.Node]]:
-        """A module that was called several times shows the same work, on the same weights, that many times."""
+        """Split a scope's nodes into its calls.
+
+        A module that was called several times shows the same work, on the same weights, that many times.
+        """
         main = [node for node in nodes if node in self._facts.activations]
         period = _period([self._work(node) for node in main])
         firsts = main[::period]
@@ -119,7 +122,7 @@ class Calls:
         return self._stacks[node], node.target, *weights
 
     def _was_called_again(self, path: str, main: list[fx.Node], period: int, depth: int) -> bool:
-        """Or did one call repeat its work in a loop?"""
+        """Whether repeated work in a scope comes from several calls, and not from a loop in one call."""
         own = [node for node in main if len(self._stacks[node]) == depth and program.PATH not in node.meta]
         if own and self._exported.numbers_calls:
             return len({node.meta[SOURCE].stack for node in own if SOURCE in node.meta}) > 1
@@ -132,14 +135,14 @@ class Calls:
         return any(program.PATH in source.meta for node in main[:period] for source in (node, *node.all_input_nodes))
 
     def _owner_of_helper(self, node: fx.Node) -> Call:
-        """For a node that stands for none of the file's, such as a move to the device: it goes with its readers."""
+        """The call that runs a node which stands for none of the file's, such as a move to the device: its readers'."""
         readers = [self.owner[user] for user in node.users if user in self.owner]
         if node.op != "call_function" or not readers or any(s.op == "placeholder" for s in node.all_input_nodes):
             return self.root
         return reduce(common_call, readers)
 
     def _undo_sharing(self, node: fx.Node) -> None:
-        """Exporters compute once what every layer computed, and leave it in the first. Give each its own copy."""
+        """Give each layer its own copy of a node that the exporter computed once for all, and left in the first."""
         callers = self.owner[node].chain()
         chains = {user: self.owner[user].chain() for user in node.users if user in self.owner}
         others: dict[tuple[Call, Call], list[fx.Node]] = defaultdict(list)

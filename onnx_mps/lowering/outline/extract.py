@@ -16,21 +16,21 @@ from onnx_mps.lowering.outline.nodes import NodeFacts, measured_tensor
 from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.tree import is_under
 
-Step = fx.Node | Call
+NodeOrCall = fx.Node | Call
 
 
 class CycleError(Exception):
-    """A path leaves `call` and comes back, so no single call can do its work."""
+    """Raised where a path leaves `call` and comes back, so that no single call can do its work."""
 
     def __init__(self, call: Call) -> None:
         self.call = call
 
 
-def needs(step: Step) -> list[fx.Node]:
+def needs(step: NodeOrCall) -> list[fx.Node]:
     return step.inputs if isinstance(step, Call) else step.all_input_nodes
 
 
-def gives(step: Step) -> list[fx.Node]:
+def gives(step: NodeOrCall) -> list[fx.Node]:
     return step.outputs if isinstance(step, Call) else [step]
 
 
@@ -51,14 +51,14 @@ class Extractor:
         self._once: dict[Hashable, fx.Node] = {}
 
     def extract_root(self, flat: fx.Graph) -> None:
-        """For the outermost call, whose arguments and results are the flat graph's."""
+        """Build the graph of the outermost call, whose arguments and results are the flat graph's."""
         for node in flat.find_nodes(op="placeholder"):
             self._define(node, self.graph.node_copy(node))
         self._add_steps()
         self._copy(flat.output_node())
 
     def extract(self) -> None:
-        """Also sets the call's `inputs`."""
+        """Build the graph of an inner call, and set the call's `inputs`."""
         inside = {node for step in self.call.steps for node in gives(step)}
         for node in (node for step in self.call.steps for node in needs(step)):
             if node not in inside and node not in self._facts.floating:
@@ -73,7 +73,7 @@ class Extractor:
                 first.prepend(self._parameters[node])
 
     def _precedence(self, node: fx.Node) -> tuple[bool, ...]:
-        """Activations first, feature maps before vectors; then masks, weights and sizes. Otherwise by first use."""
+        """The sort key of an argument: activations, with feature maps before vectors, then masks, weights and sizes."""
         is_vector = len(node.meta.get(SIZE_KEYS, "any")) < 3
         return node in self._facts.floating, program.is_weight(node), node not in self._facts.activations, is_vector
 
@@ -84,8 +84,8 @@ class Extractor:
             else:
                 self._define(step, self._copy(step))
 
-    def _in_order(self) -> list[Step]:
-        """The file's order, except that a call waits for all its arguments."""
+    def _in_order(self) -> list[NodeOrCall]:
+        """The call's steps in the file's order, except that an inner call waits for all its arguments."""
         steps = self.call.steps
         index_of = {node: index for index, step in enumerate(steps) for node in gives(step)}
         awaited = [{index_of[node] for node in self._tensors_read(step) if node in index_of} for step in steps]
@@ -104,8 +104,8 @@ class Extractor:
             raise CycleError(_call_on_cycle(steps, awaited))
         return [steps[index] for index in order]
 
-    def _tensors_read(self, step: Step) -> Iterator[fx.Node]:
-        """Its arguments, and the tensors whose sizes it reads."""
+    def _tensors_read(self, step: NodeOrCall) -> Iterator[fx.Node]:
+        """The arguments of a step, and the tensors whose sizes it reads."""
         pending, seen = list(needs(step)), set()
         while pending:
             node = pending.pop()
@@ -161,7 +161,7 @@ class Extractor:
         return []
 
     def _size(self, node: fx.Node) -> fx.node.Argument:
-        """An int, read from a tensor at hand where one has it. None if it is computed as in the flat graph."""
+        """Read an int from a tensor at hand that has it as a size. None if it must be computed as in the flat graph."""
         tensor, key = measured_tensor(node), self._facts.key_of_int(node)
         if tensor is not None and (tensor in self._local or tensor in self._facts.floating or self._holds(tensor)):
             return None
@@ -203,7 +203,7 @@ class Extractor:
         return path[len(self.call.path) + 1 :] if self.call.path else path
 
 
-def _call_on_cycle(steps: list[Step], awaited: list[set[int]]) -> Call:
+def _call_on_cycle(steps: list[NodeOrCall], awaited: list[set[int]]) -> Call:
     index = next(index for index, sources in enumerate(awaited) if sources)
     visited: dict[int, int] = {}
     while index not in visited:

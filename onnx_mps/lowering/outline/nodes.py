@@ -13,7 +13,7 @@ from onnx_mps.lowering.builder import HOST, INT_KEYS, IS_FLOAT, SIZE_KEYS, SOURC
 
 
 def measured_tensor(node: fx.Node) -> fx.Node | None:
-    """If the node is `x.shape[axis]`: x."""
+    """The tensor `x` if the node is `x.shape[axis]`, and otherwise None."""
     shape = node.args[0] if node.target is operator.getitem else None
     return shape.args[0] if isinstance(shape, fx.Node) and _is_shape(shape) else None  # type: ignore[return-value]
 
@@ -23,8 +23,9 @@ def _is_shape(node: fx.Node) -> bool:
 
 
 class NodeFacts:
-    """floating: sizes, constants and what the host makes of them. Each block that needs one computes it itself.
+    """Sorts the nodes of the flat graph by what they depend on.
 
+    floating: sizes, constants and what the host makes of them. Each block that needs one computes it itself.
     learned: what depends on the values of weights.
     activations: what depends on those, or on a float input.
     """
@@ -80,7 +81,7 @@ class NodeFacts:
         return key
 
     def key_of_int(self, node: fx.Node) -> Hashable:
-        """None if nothing is known of it."""
+        """The key of the size that an int equals, or None if nothing is known of it."""
         if (tensor := measured_tensor(node)) is not None and (axes := tensor.meta.get(SIZE_KEYS)):
             return self.size_key(axes[node.args[1]])
         return self.size_key(node.meta.get(INT_KEYS, ()))
@@ -91,7 +92,7 @@ def _is_cheap(node: fx.Node) -> bool:
 
 
 def is_pure(node: fx.Node) -> bool:
-    """Whether it gives the same result whenever it is given the same arguments."""
+    """Whether the node gives the same result whenever it is given the same arguments."""
     source = node.meta.get(SOURCE)
     return source is None or (source.operator is not None and not source.operator.random)
 

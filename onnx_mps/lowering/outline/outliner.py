@@ -22,7 +22,7 @@ Callee = Program | LayerSpec
 
 
 def outline(flat: Program, tree: Tree, exported: ExportedModules) -> dict[str, Callee]:
-    """By path, the program of each block and the spec of each layer without weights. The root's path is empty."""
+    """Split the flat program into blocks. Gives by path each block's program, and each weightless layer's spec."""
     facts = NodeFacts([flat.graph, *flat.bodies.values()])
     inlined: set[str] = set()
     while True:
@@ -34,7 +34,11 @@ def outline(flat: Program, tree: Tree, exported: ExportedModules) -> dict[str, C
 
 
 class _Attempt:
-    """failed: the scopes that turned out not to be functions. is_stale: the flat graph has changed under it."""
+    """One try at outlining every scope that is not in `inlined`.
+
+    failed: the scopes that turned out not to be functions.
+    is_stale: the flat graph has changed under it.
+    """
 
     def __init__(
         self, flat: Program, tree: Tree, exported: ExportedModules, facts: NodeFacts, inlined: set[str]
@@ -99,7 +103,7 @@ class _Attempt:
         self.is_stale = True
 
     def _layer(self, call: Call) -> LayerSpec | None:
-        """A scope that runs one operator may be a stock layer."""
+        """The spec of the stock layer that a call is, if it runs just one operator."""
         first = call.steps[0]
         if self.tree.find(call.path) or not isinstance(first, fx.Node) or SOURCE not in first.meta:
             return None
@@ -122,7 +126,7 @@ class _Attempt:
 
 
 def _find_outputs(flat: fx.Graph, calls: Calls, facts: NodeFacts) -> None:
-    """What each call returns: activations first, in the order in which they are read, so the main one leads."""
+    """Set what each call returns: activations first, in the order in which they are read, so the main one leads."""
     for user in flat.nodes:
         for node in user.all_input_nodes if user in calls.owner else ():
             if node not in calls.owner:

@@ -105,7 +105,10 @@ class QuantizedLayer(nn.Module):
         return [stored[name] if name in stored else getattr(self, name) for name in self.stored_names()]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Scales are often far below the range of float16, so they may widen but never narrow."""
+        """Convert the layer's tensors.
+
+        Scales may widen but never narrow, since they are often far below float16's range.
+        """
         scales = [self._buffers[name] for name in _EXACT]
 
         def convert(tensor: Tensor) -> Tensor:
@@ -149,7 +152,7 @@ class QuantizedConv(QuantizedLayer):
         return quantized_product(self.windowed_product(), input, *self._stored())
 
     def windowed_product(self) -> Product:
-        """`product` with the geometry that the layer has now."""
+        """The layer's product, with the geometry that the layer has now."""
         output_padding = self.output_padding if self.transposed else None
         return self.product._replace(
             window=Window(self.stride, self.padding, self.dilation, self.groups, output_padding)

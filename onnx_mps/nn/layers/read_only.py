@@ -20,7 +20,7 @@ def refuse_change(*arguments: object) -> NoReturn:
 
 
 class ReadOnlyTensor(Tensor):
-    """Has a shape, a dtype and a device, which is all that most tools ask of a weight, and holds no values.
+    """A tensor without values. It has a shape, a dtype and a device, which is all that most tools ask of a weight.
 
     An operator gets them from `compute`. One that would write to them fails, since the layer would not notice.
     """

@@ -12,7 +12,7 @@ from onnx_mps.ops.helpers.recurrence import (
     Activations,
     Direction,
     Layer,
-    Step,
+    Transition,
     checked_layer,
     read_activations,
     recur,
@@ -62,7 +62,7 @@ def dynamic_quantize_lstm(
     hidden_size: int | None = None,
     input_forget: int = 0,
 ) -> list[Tensor]:
-    def cell(layer: Layer, functions: Activations) -> tuple[Tensor, Step]:
+    def cell(layer: Layer, functions: Activations) -> tuple[Tensor, Transition]:
         settings = layer.r.mT, layer.peepholes, *functions, bool(input_forget)
         return layer.b.sum(1), lambda share, states: rounded_lstm_step(*states, share, *settings)
 

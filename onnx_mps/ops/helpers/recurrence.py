@@ -21,7 +21,7 @@ _KINDS = {activation.name: kind for kind, activation in enumerate(ACTIVATIONS)}
 
 
 class Layer(NamedTuple):
-    """Each tensor's first axis is the direction. `b` is `[directions, 2, gates * hidden]`."""
+    """The tensors of a recurrent node, each with the direction first. `b` is `[directions, 2, gates * hidden]`."""
 
     w: Tensor
     r: Tensor
@@ -43,9 +43,9 @@ class Activations(NamedTuple):
 
 
 # From the input's share of the gates and the states, the next states.
-Step = Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]
+Transition = Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]
 # The bias that joins the input's share, and the step.
-Cell = Callable[[Layer, Activations], tuple[Tensor, Step]]
+Cell = Callable[[Layer, Activations], tuple[Tensor, Transition]]
 # All hidden states as `[time, directions, batch, hidden]`, then the final states.
 Fused = Callable[[Tensor, Layer], list[Tensor]]
 
@@ -63,7 +63,7 @@ def read_activations(
     betas: Sequence[float],
     clip: float | None,
 ) -> list[Activations]:
-    """Alphas and betas are used up in order, by the activations that take them."""
+    """Each direction's activations. Alphas and betas are used up in order, by the activations that take them."""
     count, directions = len(defaults), 2 if direction == "bidirectional" else 1
     names = names or [*defaults] * directions
     if len(names) < count * directions:
@@ -92,7 +92,7 @@ def checked_layer(
     gates: int,
     layout: int,
 ) -> Layer:
-    """Checks every shape, since the shaders check none."""
+    """Gather a node's tensors and check every shape, since the shaders check none."""
     directions, width, batch = r.shape[0], r.shape[-1], x.shape[1 - layout]
     state_shape = (batch, directions, width) if layout else (directions, batch, width)
     for name, tensor, shape in (
@@ -110,14 +110,14 @@ def checked_layer(
 
 
 def _in_one_buffer(weights: list[Tensor]) -> list[Tensor]:
-    """cuDNN warns unless the matrices, then the biases, lie back to back."""
+    """Copy the matrices, then the biases, into one buffer. cuDNN warns otherwise."""
     order = [i for rank in (2, 1) for i, weight in enumerate(weights) if weight.ndim == rank]
     pieces = torch.cat([weights[i].flatten() for i in order]).split([weights[i].numel() for i in order])
     return [pieces[order.index(i)].view_as(weight) for i, weight in enumerate(weights)]
 
 
 def run_fused(function: Callable[..., Sequence[Tensor]], order: Sequence[int], x: Tensor, layer: Layer) -> list[Tensor]:
-    """`order` lists ONNX's gates in torch's order."""
+    """Run a node through torch's fused layer. `order` lists ONNX's gates in torch's order."""
 
     def reordered(tensor: Tensor, dim: int) -> Sequence[Tensor]:
         gates = tensor.chunk(len(order), dim)
@@ -154,7 +154,7 @@ def call_fused(
 
 
 def _loop(cell: Cell, inputs: list[Tensor], layer: Layer, activations: list[Activations], kept: int) -> list[Tensor]:
-    """The first `kept` states at every step, each as `[time, directions, batch, hidden]`."""
+    """Run a node step by step. Gives the first `kept` states of all steps, as `[time, directions, batch, hidden]`."""
     if activations[0] != activations[-1]:
         halves = [_loop(cell, [x], layer.direction(d), [activations[d]], kept) for d, x in enumerate(inputs)]
         return [torch.cat(pair, 1) for pair in zip(*halves)]
@@ -213,7 +213,7 @@ def recur(
     layout: int,
     kept: int = 1,
 ) -> list[Tensor]:
-    """Y, then at least the first `kept` final states."""
+    """Run a recurrent node. Gives Y, then at least the first `kept` final states."""
     if len(layer.w) != len(activations):
         raise ValueError(f"the direction is {direction}, but the weights are for {len(layer.w)}")
     x = (x.transpose(0, 1) if layout else x).to(layer.r.dtype)
