@@ -53,9 +53,9 @@ class Heads:
                 set_inputs(node, [leaf, constant(along_channels, np.int64)])
             leading = len(binding.shape) - len(along_channels)
             shape = (1,) * leading + along_channels if leading >= 0 else shape
-        for node in leaf.users:
-            if isinstance(node, Node) and node.input(1) is leaf and "kernel_shape" in node.attributes:
-                node.attributes["kernel_shape"] = shape[2:]
+        for user in leaf.users:
+            if isinstance(user, Node) and user.input(1) is leaf and "kernel_shape" in user.attributes:
+                user.attributes["kernel_shape"] = shape[2:]
         return binding._replace(shape=shape[::-1] if binding.transposed else shape)
 
     def add_biases(self, weights: Weights) -> None:

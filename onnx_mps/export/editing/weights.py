@@ -147,7 +147,7 @@ def _removed_biases(snapshot: Snapshot) -> dict[str, Tensor]:
 def _is_equal(a: Tensor, b: Tensor) -> bool:
     if a.shape != b.shape:
         return False
-    if a.device == b.device and a.data_ptr() == b.data_ptr() and a.stride() == b.stride():
+    if a is b:
         return True
     dtype = torch.promote_types(a.dtype, b.dtype)
     return torch.equal(a.cpu().to(dtype), b.cpu().to(dtype))

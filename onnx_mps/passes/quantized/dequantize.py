@@ -165,7 +165,8 @@ def _experts(floats: FloatValues, node: Node, editor: Editor) -> None:
     get, inputs = node.attributes.get, node.inputs[:2]
 
     def read(codes: Value, scale: Value, zeros: Value | None, bits: int, block: int) -> Tensor:
-        layer = quantized_experts(contents(codes), contents(scale), zeros and contents(zeros), None, bits, block)
+        zero_points = contents(zeros) if zeros else None
+        layer = quantized_experts(contents(codes), contents(scale), zero_points, None, bits, block)
         return layer.matrices(contents(scale).dtype)
 
     if node.input(14) or get("quant_type", "int") != "int" or get("weights_prepacked") == 1:

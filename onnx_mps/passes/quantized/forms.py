@@ -135,7 +135,7 @@ def _gather_in_blocks(node: Node) -> FloatForm | None:
     table: Operand = block_quantized_table(node)
     if table is None and codes.dtype != TensorProto.UINT8:
         table = Codes(codes, scale, node.input(3), get("quantize_axis", 1), get("block_size", 128))
-    return table and FloatForm(node, "Gather", [table, indices], {"axis": get("gather_axis", 0)})
+    return FloatForm(node, "Gather", [table, indices], {"axis": get("gather_axis", 0)}) if table else None
 
 
 def _scaled_product(mul: Node) -> FloatForm | None:
