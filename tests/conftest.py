@@ -1,5 +1,8 @@
 """One suite for every device present. torch allows one accelerator a process, so that is cpu and one other."""
 
+import contextlib
+import functools
+import gc
 import os
 
 import pytest
@@ -14,6 +17,18 @@ torch.backends.cudnn.allow_tf32 = False
 # Or Ultralytics looks for a network, and installs packages.
 os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false")
 
+# torch's exporter parses the source of its 500 operators anew for every export, a third of a small one's time.
+with contextlib.suppress(ImportError):
+    from onnxscript._framework_apis import torch_2_11 as exporter_apis
+
+    exporter_apis.get_torchlib_ops = functools.cache(exporter_apis.get_torchlib_ops)
+
+
+def pytest_collection_finish():
+    """The libraries and the collected tests live to the end, so Python's garbage collector need not walk them."""
+    gc.collect()
+    gc.freeze()
+
 
 @pytest.fixture(params=["cpu", ACCELERATOR])
 def device(request):
@@ -26,10 +41,31 @@ def accelerator():
 
 
 @pytest.fixture
-def counts():
-    """Launches, waits and uploads on the virtual mps device."""
+def virtual_device():
+    """For a test of the virtual device itself, or of a fault that only it can be made to show."""
     if COUNTS is None:
-        pytest.skip("only the virtual mps device counts its work")
+        pytest.skip("needs the virtual mps device")
+
+
+class Uncounted:
+    """Stands for the counts on a real device. A test runs up to its first look at them, so check values before that."""
+
+    def clear(self):
+        pass
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        pytest.skip("ran up to its counts, which only the virtual mps device keeps")
+
+
+@pytest.fixture
+def counts():
+    """The work that is given to the mps device: launches, waits, memory and so on."""
+    if ACCELERATOR != "mps":
+        pytest.skip("tests with counts name the mps device")
+    if COUNTS is None:
+        return Uncounted()
     COUNTS.clear()
     return COUNTS
 

@@ -43,6 +43,6 @@ def test_the_backward_pass_that_replaces_cudas_is_right():
     run(sys.executable, "-c", ATTENTION)
 
 
-def test_the_laptop_model_says_that_it_is_one(counts):
+def test_the_laptop_model_says_that_it_is_one(virtual_device):
     printed = run(sys.executable, "-m", "benchmarks.laptop", "qwen3_lora", "--layers", "1")
     assert printed.startswith("A model, not a measurement") and "| qwen3_lora | ours |" in printed

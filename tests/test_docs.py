@@ -28,7 +28,7 @@ def test_examples_run(page, accelerator, tmp_path, monkeypatch, request):
     if accelerator != "mps":
         pytest.skip("the examples are written for mps")
     if "install_virtual_mps" in "".join(examples(page)):
-        request.getfixturevalue("counts")  # skips on a real Mac
+        request.getfixturevalue("virtual_device")  # skips on a real Mac
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(operators, "_TABLE", {key: dict(meanings) for key, meanings in operators._TABLE.items()})
     namespace = {"__name__": "example"}

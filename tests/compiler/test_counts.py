@@ -45,7 +45,7 @@ def test_other_families_cost_less_than_their_originals(job):
 
 
 @pytest.mark.parametrize("job", ["minilm_lora", "smollm2_lora"])
-def test_a_new_length_compiles_nothing(job, monkeypatch, counts):
+def test_a_new_length_compiles_nothing(job, monkeypatch, virtual_device):
     _, module, _ = steps.prepared(job, layers=1)
     steps.count_step(module, JOBS[job], [(2, 2), (2, 12)])
     monkeypatch.setattr(Region, "_compile", None)
@@ -57,7 +57,7 @@ def test_a_new_length_compiles_nothing(job, monkeypatch, counts):
 
 
 @pytest.mark.slow
-def test_300_lengths_give_mpsgraph_a_fifth_of_the_originals_shapes(counts):
+def test_300_lengths_give_mpsgraph_a_fifth_of_the_originals_shapes(virtual_device):
     assert (
         steps.compare("minilm_lora", layers=1, shapes=[(2, length) for length in range(8, 308)]).ratio("graphs") <= 0.2
     )

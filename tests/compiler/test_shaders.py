@@ -35,7 +35,7 @@ def tensors(feeds, device="cpu"):
 
 
 @pytest.fixture
-def sources(monkeypatch, counts):
+def sources(monkeypatch, virtual_device):
     """The sources that reach the compiler, in a process that seems to have compiled none."""
     seen, compile_shader = [], torch.mps.compile_shader
     monkeypatch.setattr(checking, "_FUNCTIONS", {})
@@ -330,7 +330,7 @@ def test_fused_layers_give_gradients_autocast_and_copies(device):
     torch.testing.assert_close(compiled(x, r).cpu(), module(x, r).cpu())
 
 
-def test_no_access_is_out_of_bounds(counts, monkeypatch):
+def test_no_access_is_out_of_bounds(virtual_device, monkeypatch):
     cases = [
         gate(),
         with_norm("Layer", 150, ("y", "h")),
@@ -371,7 +371,7 @@ def test_the_shaders_keep_address_spaces_apart(sources):
 
 @pytest.mark.parametrize("macos", ["14.0", "15.7"])
 @pytest.mark.parametrize(("name", "setting"), [("stride", 2), ("stride", [2, 1]), ("padding", 1), ("dilation", [2, 2])])
-def test_a_convolution_takes_any_setting_that_torch_does(name, setting, macos, counts):
+def test_a_convolution_takes_any_setting_that_torch_does(name, setting, macos, virtual_device):
     feeds = {"x": random(1, 2, 9, 9)}
     module = onnx_mps.load(model_of("y = Relu(Conv(x, w))", feeds, {"w": random(3, 2, 3, 3)}), trainable=False)
     (layer,) = (each for each in module.modules() if isinstance(each, nn.Conv2d))

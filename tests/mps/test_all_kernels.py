@@ -28,7 +28,7 @@ def test_the_probe_would_catch_fast_math(kernel):
 
 
 @pytest.mark.parametrize("limit", [64, 384])
-def test_decoding_keeps_to_its_pipelines_limit_on_threads(counts, monkeypatch, limit):
+def test_decoding_keeps_to_its_pipelines_limit_on_threads(virtual_device, monkeypatch, limit):
     compiled = torch.mps.compile_shader(decode_attention.source_for(torch.float32))
     monkeypatch.setattr(compiled.decode_attention, "max_threads_per_threadgroup", limit)
     decode_attention.check(partial(decode_attention.launch, Library(compiled)), decode_attention.cases(torch.float32))
@@ -41,7 +41,7 @@ def test_the_twin_runs_on_the_device(kernel):
 
 
 @each_kernel
-def test_no_access_is_out_of_bounds(kernel, counts, monkeypatch):
+def test_no_access_is_out_of_bounds(kernel, virtual_device, monkeypatch):
     kernel(*moved(kernel.cases(torch.float32)[0], "mps"))
     monkeypatch.setenv("ONNX_MPS_SANITIZE", "1")
     kernel.check(kernel, kernel.cases(torch.float32, seed=1))

@@ -51,7 +51,7 @@ FIXED = [name for name, fault in faults.FAULTS.items() if fault.fixed_in_torch o
 
 
 @pytest.mark.parametrize("name", FIXED)
-def test_a_workaround_ends_at_the_version_that_fixes_its_fault(counts, name):
+def test_a_workaround_ends_at_the_version_that_fixes_its_fault(virtual_device, counts, name):
     fault, (function, arguments) = faults.FAULTS[name], CALLS[name]
     part, (major, minor) = ("torch", fault.fixed_in_torch) if fault.fixed_in_torch else ("macos", fault.fixed_in_macos)
     launches = []
@@ -74,7 +74,7 @@ def test_the_table_names_real_files():
 @pytest.mark.parametrize(
     ("size", "kernel", "stride"), [((30, 33), (22, 25), (1, 1)), ((30, 33), (15, 16), (2, 2)), ((300,), (256,), (2,))]
 )
-def test_large_depthwise_kernels_train_as_on_the_cpu(counts, size, kernel, stride):
+def test_large_depthwise_kernels_train_as_on_the_cpu(virtual_device, size, kernel, stride):
     def run(device):
         leaves = [t.to(device).requires_grad_() for t in (normal(2, 2, *size), normal(4, 1, *kernel), normal(4))]
         y = convolve(*leaves, stride, [3] * len(size), [1] * len(size), 2)
@@ -117,7 +117,7 @@ def test_checkpointing_under_the_lock_does_not_deadlock(accelerator):
     assert x.grad.tolist() == [1, 1]
 
 
-def test_shader_source_is_ascii(counts):
+def test_shader_source_is_ascii(virtual_device):
     assert all(kernel.source_for(torch.float32).isascii() for kernel in all_kernels())
     source = "// x² in µs\nkernel void square(device T* x, uint i [[thread_position_in_grid]]) { x[i] *= x[i]; }"
     with pytest.raises(SyntaxError, match="ASCII"):

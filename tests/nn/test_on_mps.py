@@ -33,7 +33,7 @@ def embeddings(*more, outputs=("y",), **options):
 
 
 @pytest.mark.parametrize("trainable", [True, False])
-def test_a_wait_of_the_callers_raises_torchs_own_error(counts, trainable):
+def test_a_wait_of_the_callers_raises_torchs_own_error(virtual_device, trainable):
     y = embeddings(trainable=trainable)(torch.tensor([[1, 77]]).to("mps"))
     with pytest.raises(torch.AcceleratorError, match=r"index 77 .* with size 50$"):
         y.cpu()
@@ -55,7 +55,7 @@ def test_a_session_names_a_bad_token(counts):
         onnx_mps.InferenceSession(model.SerializeToString()).run(None, {"ids": IDS + 60})
 
 
-def test_a_shaders_first_probe_does_not_swallow_a_bad_index(counts):
+def test_a_shaders_first_probe_does_not_swallow_a_bad_index(virtual_device):
     torch.ones(3, device="mps")[torch.tensor([5]).to("mps")]
     with pytest.raises(torch.AcceleratorError, match="index 5"):
         checked_or_warn(lambda: torch.ones(1, device="mps").item(), "probed", torch.float32)
@@ -66,14 +66,14 @@ def test_a_sequence_that_is_too_long_is_named(counts):
         embeddings().run_numpy({"ids": np.ones((1, 9), np.int64)})
 
 
-def test_an_error_of_the_callers_own_is_left_alone(counts):
+def test_an_error_of_the_callers_own_is_left_alone(virtual_device):
     module = embeddings()
     module(IDS)
     with pytest.raises(torch.AcceleratorError, match=r"with size 3$"):
         torch.ones(3, device="mps")[torch.tensor([5]).to("mps")].cpu()
 
 
-def test_a_module_does_not_move_to_a_device_that_would_abort(counts):
+def test_a_module_does_not_move_to_a_device_that_would_abort(virtual_device):
     module = embeddings().cpu()
     with presenting(torch="2.16", macos="14.6"):
         for moved in (module, torch.nn.Sequential(module)):

@@ -123,7 +123,7 @@ def test_every_way_to_store_a_gate_gives_the_same(device, kind, fusion):
 @pytest.mark.parametrize(
     ("version", "tokens", "waits"), [("2.16", 1, 0), ("2.16", 50, 0), ("2.14", 1, 0), ("2.14", 50, 1)]
 )
-def test_a_layer_waits_once_at_most(counts, op, version, tokens, waits):
+def test_a_layer_waits_once_at_most(virtual_device, counts, op, version, tokens, waits):
     if torch.__version__ < version:
         pytest.skip("this torch is older")
     model, feeds = example(op, tokens)

@@ -26,7 +26,7 @@ def test_version():
     assert result.stdout.startswith("onnx-mps ") and f"torch {torch.__version__[:4]}" in result.stdout
 
 
-def test_the_command_line_installs_the_virtual_device(counts, path):
+def test_the_command_line_installs_the_virtual_device(virtual_device, path):
     onnx.save(node_model("Relu", [np.ones(3, np.float32)])[0], path)
     command = [sys.executable, "-m", "onnx_mps", "run", path, "--device", "virtual-mps", "--json"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -42,7 +42,7 @@ def test_macos_14_is_kept_on_torch_2_14(darwin, allowed):
     assert all("2.16.0" in r.specifier for r in applying) == allowed
 
 
-def test_torch_2_15_on_macos_14_is_refused(counts):
+def test_torch_2_15_on_macos_14_is_refused(virtual_device):
     with presenting(torch="2.15", macos="14.6"):
         for wanted in ("mps", None):
             with pytest.raises(OnnxMpsError, match=r"needs macOS 15.*torch<2\.15"):

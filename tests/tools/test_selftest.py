@@ -103,7 +103,7 @@ def test_a_hang_is_reported(monkeypatch):
     assert "hung" in run_selftest("cpu", only="Relu").failures[0].problem
 
 
-def test_torch_that_does_not_fit_the_system_is_explained(counts):
+def test_torch_that_does_not_fit_the_system_is_explained(virtual_device):
     with presenting(torch="2.15", macos="14.6"):
         (check,) = run_selftest().checks
     assert "needs macOS 15" in check.problem and not check.crashed

@@ -93,7 +93,7 @@ def onnxruntime_takes(monkeypatch):
     return state
 
 
-def test_each_size_of_input_runs_where_it_is_faster(patched, counts, onnxruntime_takes):
+def test_each_size_of_input_runs_where_it_is_faster(patched, virtual_device, counts, onnxruntime_takes):
     onnxruntime_takes.seconds = lambda rows: 1e-5 * rows  # the device's one launch and one wait take 2e-4
     session, few, many = InferenceSession(doubler()), np.ones((2, 16), "f"), np.ones((200, 16), "f")
     assert not run_often(session, few, counts)
@@ -105,20 +105,22 @@ def test_each_size_of_input_runs_where_it_is_faster(patched, counts, onnxruntime
     assert not run_often(session, few[:1], counts)
 
 
-def test_a_long_run_is_repeated_on_onnxruntime_only_once(patched, counts, onnxruntime_takes):
+def test_a_long_run_is_repeated_on_onnxruntime_only_once(patched, virtual_device, counts, onnxruntime_takes):
     onnxruntime_takes.seconds = lambda rows: 1
     assert run_often(InferenceSession(doubler()), X, counts)
     assert onnxruntime_takes.runs == 1
 
 
-def test_a_device_that_is_named_keeps_its_sessions(counts, onnxruntime_takes):
+def test_a_device_that_is_named_keeps_its_sessions(virtual_device, counts, onnxruntime_takes):
     with onnx_mps.patch_onnxruntime("mps"):
         assert run_often(InferenceSession(doubler()), X, counts)
     assert onnxruntime_takes.runs == 0
 
 
 @pytest.mark.parametrize("target", ["cpu", "mps"])
-def test_a_binding_leaves_the_device_only_if_its_values_are_on_the_host(patched, counts, onnxruntime_takes, target):
+def test_a_binding_leaves_the_device_only_if_its_values_are_on_the_host(
+    patched, virtual_device, counts, onnxruntime_takes, target
+):
     onnxruntime_takes.seconds = lambda rows: 1e-6
     session = InferenceSession(doubler())
     binding = session.io_binding()

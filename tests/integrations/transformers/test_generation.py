@@ -135,7 +135,7 @@ def test_generate_appends_in_place_to_its_own_cache_only(built, counts):
 
 
 @pytest.mark.parametrize("version", ["2.14", "2.15"])
-def test_a_windows_empty_buffer_grows_on_older_torch(built, version, counts):
+def test_a_windows_empty_buffer_grows_on_older_torch(built, version, virtual_device):
     folder, original = built("genai with a window")
     with presenting(torch=version):
         assert_same_tokens(onnx_mps.from_pretrained(folder).to("mps"), original, {"input_ids": ids(5)})
