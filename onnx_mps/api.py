@@ -1,4 +1,4 @@
-"""`load`: a file's way to a module."""
+"""`load`, which turns an ONNX file into a module."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def load(
 
 
 def read_graph(source: ModelSource, outputs: Sequence[str] | str | None, options: Options) -> tuple[ModelFile, Graph]:
-    """The file after the edits that a saved file has too, and its graph."""
+    """Open a file, undo what its exporter did to the weights and layers, and import its graph."""
     file = open_model(source)
     store_densely(file)
     if options.trainable and options.split_projections:
@@ -102,6 +102,7 @@ def read_graph(source: ModelSource, outputs: Sequence[str] | str | None, options
 def build_module(
     file: ModelFile, graph: Graph, options: Options, roles: Mapping[str, RoleName] | None = None
 ) -> OnnxModule:
+    """Decide the tensors' roles and names, lower the graph, and build the tree of modules with its weights."""
     converted = apply_converters(graph)
     require_support(graph)
     assign_roles(graph)
@@ -123,6 +124,7 @@ def build_module(
 
 
 def _prepare_for_training(module: OnnxModule, file: ModelFile) -> None:
+    """Make the settings that matter only once the module trains."""
     kept = module.onnx_source
     if any(weight.dtype == torch.float16 for weight in module.parameters()):
         # Adam's epsilon is zero in float16, so its first step would give NaN.

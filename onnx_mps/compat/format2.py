@@ -9,9 +9,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from onnx_mps.analysis.roles.convention import conventional_role
-from onnx_mps.analysis.roles.uses import reads_of
 from onnx_mps.compat.edits import remove_restored_nodes, share_copies
+from onnx_mps.compat.format1.roles import reads_of, role_of
 from onnx_mps.compat.inventory import Inventory, file_of_module, grouped, layer_origins
 from onnx_mps.compat.keys import KeyMap
 from onnx_mps.importer.ties import FRESH
@@ -56,4 +55,4 @@ def _fix_folded_results(graph: Graph) -> None:
     for leaf in graph.leaves():
         data = leaf.data
         if data and not leaf.is_constant and data.provenance is Provenance.LITERAL and is_folded_result(leaf.name):
-            data.role = conventional_role(data, list(reads_of(leaf)))
+            data.role = role_of(data, list(reads_of(leaf)))

@@ -74,7 +74,7 @@ class _Restorer:
             elif node.op_type == "Identity" and node.input and node.output and node.input[0] in self.weights:
                 self.weights[node.output[0]] = self.weights[node.input[0]]  # as a module's second call reads it
         reshapes = (node for node in self.nodes if node.op_type == "Reshape" and self.weights.keys() & node.input[:1])
-        self.stored = {*self.weights, *(name for node in reshapes for name in node.output)}
+        self.biases = self.weights | {name: self.weights[node.input[0]] for node in reshapes for name in node.output}
         self.names = {*self.weights, *self.readers, *(name for node in self.nodes for name in node.output)}
         # By a scope as node names spell it, the steps of the scopes inside it.
         self.children: dict[str, set[str]] = defaultdict(set)
@@ -92,7 +92,9 @@ class _Restorer:
             if end is None or any(reader.op_type in _NORMS for reader in self.readers[end.output[0]]):
                 continue
             kernel = self.weights[layer.input[1]]
-            if id(kernel) not in made and (norm := self._recorded(layer) or self._guessed(layer, id(layer) in usual)):
+            if id(kernel) not in made and (
+                norm := self._recorded(layer) or self._guessed(layer, end, id(layer) in usual)
+            ):
                 made[id(kernel)] = norm, self._add_tensors(norm, layer)
             if id(kernel) in made:
                 added[id(end)] = self._node(*made[id(kernel)], layer, end)
@@ -110,7 +112,7 @@ class _Restorer:
         if len(layer.input) > 2 and layer.input[2]:
             return layer if layer.input[2] in self.weights else None
         readers = self.readers[layer.output[0]]
-        is_bias = len(readers) == 1 and readers[0].op_type == "Add" and self.stored.intersection(readers[0].input)
+        is_bias = len(readers) == 1 and readers[0].op_type == "Add" and self.biases.keys() & readers[0].input
         return readers[0] if is_bias else None
 
     def _recorded(self, layer: NodeProto) -> _Norm | None:
@@ -123,58 +125,59 @@ class _Restorer:
             return None
         return _Norm(state[0].rpartition(".")[0], "", float(settings[1]) or 0.1, float(settings[2]))
 
-    def _guessed(self, layer: NodeProto, is_wanted: bool) -> _Norm | None:
+    def _guessed(self, layer: NodeProto, end: NodeProto, is_wanted: bool) -> _Norm | None:
         """A BatchNorm of which the file has lost the name, under the one that is customary."""
-        is_shown = self._has_folded_names(layer)
+        is_shown = self._has_folded_names(layer, end)
         if not (is_shown or is_wanted):
             return None
         *outer, step = layer.name.split("/")[:-1] or [""]
         if layer.name.startswith("/") and step:
-            guess = self._step_after(layer, "/".join(outer), step, is_shown)
+            guess = self._step_after(end, "/".join(outer), step, is_shown)
             return _Norm(step=guess) if guess else None
         owner = layer.input[1].removesuffix(".weight") if layer.input[1].endswith(".weight") else ""
         parent, dot, name = owner.rpartition(".")
         self.counts[""] += 1
-        if name.isdigit():
-            path = f"{parent}{dot}{int(name) + 1}"
+        if path := _next_number(owner):
             is_taken = any(f"{each}.".startswith(f"{path}.") for each in (*self.weights, *map(scope_of, self.nodes)))
             return None if is_taken else _Norm(path)
         return _Norm(f"{parent}{dot}{_customary_name(name)}" if name else f"bn_{self.counts[''] - 1}")
 
-    def _has_folded_names(self, layer: NodeProto) -> bool:
+    def _has_folded_names(self, layer: NodeProto, end: NodeProto) -> bool:
         """Whether the weight and the bias are named as exporters name those that they make by folding a BatchNorm."""
-        if len(layer.input) < 3 or layer.input[2] == f"{layer.input[1]}_bias":
-            return len(layer.input) == 3 and self.is_from_pytorch and not metadata(layer.metadata_props, TRACED_CALL)
-        weight, bias = (_FOLDED_NAME.fullmatch(self.weights[name].name) for name in layer.input[1:3])
-        if layer.op_type != "Conv" or not weight or not bias or not (weight[1] or self.is_from_pytorch):
+        kernel = self.weights[layer.input[1]].name
+        bias = next(self.biases[name].name for name in reversed(end.input) if name in self.biases)
+        if bias == f"{kernel}_bias":
+            return self.is_from_pytorch and not metadata(layer.metadata_props, TRACED_CALL)
+        first, second = _FOLDED_NAME.fullmatch(kernel), _FOLDED_NAME.fullmatch(bias)
+        if layer.op_type != "Conv" or not first or not second or not (first[1] or self.is_from_pytorch):
             return False
         # An optimiser stores a new model's equal biases once.
-        return int(bias[2]) == int(weight[2]) + 1 or len(self.readers[layer.input[2]]) > 1
+        return int(second[2]) == int(first[2]) + 1 or len(self.readers[bias]) > 1
 
-    def _step_after(self, layer: NodeProto, outer: str, step: str, is_shown: bool) -> str:
+    def _step_after(self, end: NodeProto, outer: str, step: str, is_shown: bool) -> str:
         """The step for the BatchNorm of the convolution whose scope is `outer/step`. Nothing if it has no room."""
         siblings = self.children[outer]
         self.counts[outer] += 1
+        readers = [node.name for node in self.readers[end.output[0]] if node.name.startswith(f"{outer}/")]
         # timm's BatchNorms hold the activation, whose name still has theirs.
-        for reader in self.readers[layer.output[0]]:
-            inner = reader.name.removeprefix(f"{outer}/").split("/")[:-1] if reader.name.startswith(f"{outer}/") else []
-            if inner and re.search(r"(?i)bn|norm", inner[0]):
+        for *inner, _ in (name.removeprefix(f"{outer}/").split("/") for name in readers):
+            if inner and (re.search(r"(?i)bn|norm", inner[0]) or inner == [_next_number(step), "act"]):
                 return inner[0]
-        if numbered := re.fullmatch(r"(.*\.|)(\d+)", step):
-            stem, following = numbered[1], f"{numbered[1]}{int(numbered[2]) + 1}"
-            is_chain = stem in ("", f"{outer.rpartition('/')[2]}.")
-            has_gap = any(f"{stem}{int(numbered[2]) + later}" in siblings for later in (2, 3))
+        if following := _next_number(step):
+            is_chain = step.rpartition(".")[0] in ("", outer.rpartition("/")[2])
+            has_gap = not siblings.isdisjoint(_next_number(step, by) for by in (2, 3))
             if following not in siblings and (is_chain or has_gap):
                 guess = following
-            elif is_chain:  # one more child would change the numbers of the others
-                holds_activation = any(f"{outer}/{following}/act/" in r.name for r in self.readers[layer.output[0]])
-                return following if holds_activation else ""
-            else:
-                guess = f"{step.replace('.', '_')}_bn" if is_shown else ""
+            else:  # one more child would change a chain's numbers, and a list's length
+                guess = f"{step.replace('.', '_')}_bn" if is_shown and not is_chain else ""
         else:
             stem, dot, name = step.rpartition(".")
             guess = stem + dot + (f"bn{self.counts[outer]}" if name.startswith("conv_") else _customary_name(name))
-            guess = f"{step}_bn" if guess in siblings else guess
+            if any(re.fullmatch(r"norm\d", sibling) for sibling in siblings):  # as in DenseNet
+                guess = re.sub(r"^bn(?=\d)", "norm", guess)
+            # Where each convolution has a BatchNorm before it, the one after it has the next number.
+            candidates = guess, re.sub(r"\d+$", lambda number: str(int(number[0]) + 1), guess)
+            guess = next((each for each in candidates if each not in siblings), f"{step}_bn")
         siblings.add(guess)
         return guess
 
@@ -227,6 +230,12 @@ class _Restorer:
     def _claim(self, wanted: str) -> str:
         self.names.add(name := unique(wanted, self.names.__contains__))
         return name
+
+
+def _next_number(step: str, by: int = 1) -> str:
+    """The step of a later child of the same list, as `layers.4` is for `layers.3`. Nothing for a named child."""
+    stem, dot, number = step.rpartition(".")
+    return f"{stem}{dot}{int(number) + by}" if number.isdecimal() else ""
 
 
 def _customary_name(convolution: str) -> str:

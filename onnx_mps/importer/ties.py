@@ -37,6 +37,7 @@ _FRESH_SLOTS = {
 
 
 def restore_ties(file: ModelFile) -> None:
+    """Edit the file so that each parameter of the original is one stored tensor."""
     ties = _Ties(file)
     if ties.record.is_parameter:
         ties.part_by_arguments()
@@ -68,7 +69,7 @@ class _Ties:
         self.names.update(name for node in self.graph.node for name in node.output)
 
     def part_identities(self) -> None:
-        """The TorchScript exporter keeps each further name on an Identity node."""
+        """Copy a tensor for each further name, which the TorchScript exporter keeps on an Identity node."""
         seconds = [(index, node) for index, node in enumerate(self.graph.node) if self._is_second_name(node)]
         by_scope = {
             (node.input[0], self._scope(name)): name for _, node in seconds for name in (node.input[0], node.output[0])
@@ -83,7 +84,7 @@ class _Ties:
                 del self.graph.node[index]
 
     def part_remaining_identities(self) -> None:
-        """The same nodes in a file that another tool has been over, such as the branches of optimum's merged decoders.
+        """Copy a tensor for each such Identity node that another tool has left, as in optimum's merged decoders.
 
         Both branches are exports of one model, so nodes of one name read one parameter.
         """
@@ -137,7 +138,7 @@ class _Ties:
         return bool(is_identity and node.input and node.output and node.input[0] in self.weights)
 
     def part_by_arguments(self) -> None:
-        """The dynamo exporter leaves on each node the parameters that it was traced with."""
+        """Copy a tensor for each parameter that the dynamo exporter says its readers were traced with."""
         claims = {name: list(self._claims(name)) for name in self.weights if self._is_shared_state(name)}
         for name, wanted in claims.items():
             places = {self._original(name): name}
@@ -161,6 +162,7 @@ class _Ties:
             self._remove(name)
 
     def join_transposed(self) -> None:
+        """Compute a matrix from its parameter, where the dynamo exporter has stored that transposed too."""
         listed = {value.name for value in self.graph.input}
         for name, tensor in list(self.weights.items()):
             original = self._original(name)

@@ -64,7 +64,7 @@ def _is_same_matrix(table: Tensor, matrix: Tensor) -> bool:
 
 
 def add_second_names(module: nn.Module, tree: Tree) -> None:
-    """Where the file names a layer's weight after a module further up, that module holds it too, as in the original.
+    """Let a module hold a layer's weight too, as in the original, if the file names the weight after that module.
 
     BERT's `cls.predictions.bias` is its `cls.predictions.decoder.bias`. Nothing reads the second name.
     """

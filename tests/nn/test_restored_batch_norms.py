@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from onnxruntime.quantization import quantize_dynamic
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import fuse_conv_bn_eval
@@ -195,6 +196,18 @@ def test_a_list_of_convolutions_keeps_its_length(path):
     module = onnx_mps.load(export(Lists()))
     assert len(module.convs) == len(norms(module)) == 2
     assert_saves(train(module), path)
+
+
+def test_a_dense_networks_are_named_after_those_that_the_file_has_kept():
+    layers = {"norm1": nn.BatchNorm2d(3), "conv1": nn.Conv2d(3, 4, 1), "norm2": nn.BatchNorm2d(4)}
+    assert list(norms(onnx_mps.load(export(nn.Sequential(OrderedDict(layers)))))) == ["norm1", "norm2"]
+
+
+def test_a_dequantised_file_has_them_too(path, tmp_path):
+    quantize_dynamic(onnx.load_from_string(network()[1]), tmp_path / "int8.onnx")
+    module = onnx_mps.load(tmp_path / "int8.onnx", dequantize=True)
+    assert norms(module).keys() == norms(network()[0]).keys()
+    assert "BatchNormalization" not in [node.op_type for node in assert_saves(train(module), path).graph.node]
 
 
 def test_the_option_adds_them_where_the_file_does_not_show_them(path):

@@ -12,6 +12,7 @@ from onnx_mps.ir import Graph
 
 
 def assign_roles(graph: Graph) -> None:
+    """Make each of the file's tensors a Parameter, a buffer or a constant."""
     for value in graph.leaves():
         data = value.data
         if data is not None and data.bindings and data.size:

@@ -41,6 +41,7 @@ _LARGEST_TABLE = 1 << 22  # a bigger tensor is not read just to look at its valu
 
 
 def conventional_role(data: Data, reads: list[Read]) -> Role:
+    """The first answer for a stored tensor, which mostly needs no look at its values."""
     reads = [read for read in reads if not read.is_setting]
     if not reads or data.onnx_type == TensorProto.INT64:
         return Role.CONSTANT
@@ -95,7 +96,7 @@ def _is_learned(data: Data, reads: list[Read]) -> bool:
 
 
 def _is_placeholder(data: Data, reads: list[Read]) -> bool:
-    """Ones and zeros that only fill an input, as in GroupNorm through InstanceNormalization."""
+    """Whether the tensor is ones or zeros that only fill an input, as in GroupNorm through InstanceNormalization."""
     first = reads[0].node.inputs[0]
     grouped = (
         reads[0].node.op == "InstanceNormalization" and first and first.producer and first.producer.op == "Reshape"
@@ -110,7 +111,7 @@ def _is_frequencies(data: Data, reads: list[Read]) -> bool:
 
 
 def _is_table(data: Data) -> bool:
-    """A mask, a grid of coordinates, or sines of positions."""
+    """Whether the tensor is a mask, a grid of coordinates, or sines of positions."""
     if data.size > _LARGEST_TABLE:
         return False
     array = data.array.astype(np.float32).squeeze()
@@ -124,7 +125,7 @@ def _is_table(data: Data) -> bool:
 
 
 def is_position_embedding(data: Data, reads: list[Read]) -> bool:
-    """All sines and then all cosines: Whisper, Marian and their kin hold that table in an `nn.Embedding`."""
+    """Whether the tensor is the table of sines and then cosines that Whisper and Marian hold in an `nn.Embedding`."""
     if data.provenance is not Provenance.MODULE_STATE or len(data.shape) < 2 or reads[0].node.op != "Add":
         return False
     first, second = np.array_split(data.array.reshape(-1, data.shape[-1])[0], 2)
@@ -132,7 +133,7 @@ def is_position_embedding(data: Data, reads: list[Read]) -> bool:
 
 
 def _is_bins(data: Data, read: Read) -> bool:
-    """The 0, 1, 2 ... with which detectors take the mean of a distribution, stored like a learned kernel."""
+    """Whether the kernel is the 0, 1, 2 ... with which a detector takes the mean of a distribution."""
     if read.node.op != "Conv" or data.shape[:2] != (1, data.size):
         return False
     source = producer_behind(read.node.present_inputs[0], "Transpose")

@@ -38,6 +38,7 @@ class Evidence:
         return self.data.array.astype(np.float32)
 
     def corrected(self, role: Role) -> Role:
+        """The tensor's final role, given the one that it has by convention."""
         data = self.data
         if data.onnx_type == TensorProto.INT64 and self.word == "relative_position_index":
             return Role.FROZEN if any(read.node.kind == "Gather" for read in self.reads) else role
@@ -63,6 +64,7 @@ class Evidence:
         return is_statistic or values.is_grid(self.array)
 
     def _is_posing_as_weight(self) -> bool:
+        """Whether the tensor stands where a weight would, and yet is fixed in the original."""
         if self._is_logits_offset():
             return True
         if self.reads[0].node.kind == "Gather" and self.word != "weight" and len(self.data.shape) == 2:
@@ -81,7 +83,7 @@ class Evidence:
         return is_early and values.is_transform(self.array)
 
     def _is_logits_offset(self) -> bool:
-        """BART's and Marian's `final_logits_bias`, a buffer that is added outside the output layer."""
+        """Whether the tensor is BART's `final_logits_bias`, a buffer that is added outside the output layer."""
         if self.word == "final_logits_bias":
             return True
         node, others = self.reads[0].node, self.reads[0].others
@@ -91,6 +93,7 @@ class Evidence:
         return bool(layer and layer.kind == "MatMul" and layer.scope != node.scope and not self.array.any())
 
     def _may_be_learned(self) -> bool:
+        """Whether a tensor that convention takes for a constant has the use and the values of a weight."""
         data = self.data
         if self.is_attribute:
             return True
@@ -119,6 +122,7 @@ class Evidence:
         return len(weight.shape) == 1 or weight.shape[0 if is_rows else -1] == 1
 
     def _is_fixed(self) -> bool:
+        """Whether the values come from a formula, or are statistics of the data."""
         array, reads = self.array, self.reads
         if values.is_formula(array) or all(self._standardises(read) for read in reads):
             return True
@@ -184,7 +188,7 @@ def _meets_input(read: Read) -> bool:
 
 
 def _reads_by_position(read: Read) -> bool:
-    """As a schedule is looked up by timestep, or slopes multiply distances."""
+    """Whether the tensor meets only positions, as a schedule meets timesteps and ALiBi's slopes meet distances."""
     return read.node.kind.startswith("Gather") or all(
         uses.precedes_layers(value) and not uses.is_stored(value) for value in read.others or [read.node.output]
     )

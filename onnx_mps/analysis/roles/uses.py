@@ -24,7 +24,7 @@ _DEEPEST = 8
 
 
 class Read(NamedTuple):
-    """`node` reads the tensor as its input number `position`: itself if `direct`, or else something made of it."""
+    """One use of a stored tensor, as input number `position` of `node`. Unless `direct`, it was rearranged first."""
 
     node: Node
     position: int
@@ -62,7 +62,7 @@ class Read(NamedTuple):
 
 
 def reads_of(value: Value, depth: int = 0) -> Iterator[Read]:
-    """Who reads the value in the end, past operators that only rearrange it."""
+    """The uses of a value, past the operators that only rearrange it."""
     for node in value.users:
         if not isinstance(node, Node):
             continue
@@ -76,7 +76,7 @@ def reads_of(value: Value, depth: int = 0) -> Iterator[Read]:
 
 
 def final_reads(value: Value) -> Iterator[Read]:
-    """Where the value meets an activation, past functions of stored tensors alone, such as `exp(w)` or `w * mask`."""
+    """The uses at which a value meets an activation, past functions of stored tensors such as `exp(w)`."""
     pending, seen = [value], set()
     while pending:
         for read in reads_of(pending.pop()):

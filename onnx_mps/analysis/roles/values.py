@@ -18,7 +18,7 @@ def is_uniform(array: np.ndarray) -> bool:
 
 
 def is_formula(array: np.ndarray) -> bool:
-    """A mask, a grid, a window, a blur, a filterbank or a table of sines. Of a uniform tensor one cannot tell."""
+    """Whether the values are a mask, a grid, a window, a blur, a filterbank or sines. Equal values show nothing."""
     if not np.isfinite(array).all() or (np.abs(array).max() >= HUGE and len(np.unique(array)) <= 3):
         return True
     if is_uniform(array):
@@ -27,7 +27,7 @@ def is_formula(array: np.ndarray) -> bool:
 
 
 def is_transform(array: np.ndarray) -> bool:
-    """A matrix of sinusoids, as for positions or a Fourier transform, or of overlapping bands, as for a mel scale."""
+    """Whether the matrix holds sinusoids, as a Fourier transform does, or overlapping bands, as a mel scale does."""
     array = array.squeeze()
     if array.ndim < 2:
         return False
@@ -38,7 +38,7 @@ def is_transform(array: np.ndarray) -> bool:
 
 
 def _has_waves(rows: np.ndarray) -> bool:
-    """Along any sinusoid, (previous + next) / current is constant."""
+    """Whether four rows follow sinusoids, along which (previous + next) / current is constant."""
     spread = rows.std(axis=0).max() if len(rows) == 4 and rows.shape[1] >= 4 else 0
     if not spread or np.allclose(np.diff(rows, 2, axis=0), 0, atol=1e-3 * spread):
         return False
@@ -47,12 +47,12 @@ def _has_waves(rows: np.ndarray) -> bool:
 
 
 def _is_mirrored(flat: np.ndarray) -> bool:
-    """A periodic window is symmetric without its first element."""
+    """Whether the values are symmetric, or are so without the first, as a periodic window is."""
     return any(len(part) > 2 and np.abs(part - part[::-1]).max() < 1e-4 * np.ptp(part) for part in (flat, flat[1:]))
 
 
 def is_progression(array: np.ndarray) -> bool:
-    """A vector that only rises or only falls, like frequencies or a schedule, and too regularly for chance."""
+    """Whether a vector only rises or only falls, too regularly for chance, as frequencies and schedules do."""
     if array.size != max(array.shape, default=1) or array.size < 3:
         return False
     flat = array.ravel().astype(np.float64)

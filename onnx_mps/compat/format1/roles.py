@@ -43,10 +43,10 @@ _LARGEST_TABLE = 1 << 22  # a bigger tensor is not read just to look at its valu
 def assign_roles(graph: Graph) -> None:
     for value in graph.leaves():
         if value.data is not None and value.data.bindings and value.data.size:
-            value.data.role = _role(value.data, list(reads_of(value)))
+            value.data.role = role_of(value.data, list(reads_of(value)))
 
 
-def _role(data: Data, reads: list[Read]) -> Role:
+def role_of(data: Data, reads: list[Read]) -> Role:
     reads = [read for read in reads if not read.is_setting]
     if not reads or data.onnx_type == TensorProto.INT64:
         return Role.CONSTANT
