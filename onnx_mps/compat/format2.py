@@ -17,6 +17,7 @@ from onnx_mps.importer.ties import FRESH
 from onnx_mps.ir import Graph
 from onnx_mps.ir.data import Provenance
 from onnx_mps.ir.names import is_folded_result
+from onnx_mps.lowering.tree import join
 from onnx_mps.nn.kept import KeptGraph
 from onnx_mps.nn.module import OnnxModule
 
@@ -31,7 +32,10 @@ def upgrade_kept_graph(kept: KeptGraph, state: dict[str, Any]) -> None:
 
 
 class Format2Keys(KeyMap):
-    """The key map for format 2."""
+    """The key map for format 2.
+
+    order: the paths of the weights and layers, in the order in which `parameters()` visited them.
+    """
 
     def __init__(self, module: OnnxModule) -> None:
         kept, file = module.onnx_source, file_of_module(module)
@@ -44,6 +48,9 @@ class Format2Keys(KeyMap):
         tree = then.lower(file, graph)
         layers = {path: entry.layer.kind.__name__ for path, entry in tree.root.walk() if entry.layer}
         old = Inventory(grouped(tree.bindings), layers, layer_origins(then))
+        self.order = [
+            key for path, entry in tree.root.walk() for key in (path, *(join(path, name) for name in entry.weights))
+        ]
         super().__init__(module, old, today)
         # A layer that is new, such as a restored BatchNorm, keeps what it has.
         filled = {path.rpartition(".")[0] for path in self.weights}

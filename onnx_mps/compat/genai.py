@@ -23,11 +23,12 @@ _PARTS = {
 _SHARED_BY_PARTS = re.compile(r"lora_A|weight_groups|g_idx")
 
 
-def joined_path(path: str) -> str:
-    """The path that formats 1 and 2 gave a projection's layer, if the file has joined it with others."""
+def joined_path(module: OnnxModule, path: str) -> str:
+    """The path that formats 1 and 2 gave a layer or a weight, given the one that it has if nothing is joined."""
     for joined, parts in _PARTS.items():
-        for part, _ in parts:
-            path = path.replace(part, joined)
+        for part in (part for part, _ in parts if f".{part}" in path):
+            concat = f"/{path.partition(part)[0]}{joined}/Concat".replace(".", "/").replace("layers/", "layers.")
+            return path.replace(part, joined) if concat.encode() in module.onnx_source.skeleton else path
     return path
 
 

@@ -54,10 +54,9 @@ def upgrade_adapter(model: Any, source: str | os.PathLike[str], target: str | os
         }
     )
     new_paths = [
-        (prefix + old_path, paths.get(module.get_submodule(today), today))
+        (prefix + joined_path(module, old), paths.get(module.get_submodule(today), today))
         for prefix, module in modules.items()
         for today, old in Format2Keys(module).layers.items()
-        for old_path in (old, joined_path(old))
     ]
     for field in ("target_modules", "exclude_modules", "modules_to_save"):
         if isinstance(names := config.get(field), list):

@@ -15,6 +15,7 @@ from torch import nn
 
 import onnx_mps
 from onnx_mps.compat import states
+from onnx_mps.compat.optimizers import load_optimizer_state
 from onnx_mps.compat.pretrained import upgrade_adapter
 from onnx_mps.ir import operators
 from onnx_mps.nn import pickling
@@ -149,6 +150,30 @@ def test_a_module_in_torchs_oldest_file_format_opens(name):
 def test_an_optimizer_that_was_stored_with_its_module_still_trains_it(name):
     module, optimizer = read(name, "training")
     assert set(optimizer.param_groups[0]["params"]) <= set(module.parameters())
+
+
+@pytest.mark.parametrize(
+    "name", ["speech", "dynamo_speech", "float_genai", "lora_on_genai", "folded_vision", "dynamo_text"]
+)
+def test_an_optimizers_state_of_format_2_continues(name):
+    torch.manual_seed(0)
+    old, module = unpickled(name, 2), fresh(name, 2)
+    theirs = torch.optim.SGD([p for p in old.parameters() if p.requires_grad], lr=0.1, momentum=0.9)
+    for weight in theirs.param_groups[0]["params"]:
+        weight.grad = torch.randn_like(weight)
+    theirs.step()
+    module.load_state_dict(old.state_dict())
+    ours = torch.optim.SGD([p for p in module.parameters() if p.requires_grad], lr=1.0)
+    loaded_module = next(each for each in module.modules() if isinstance(each, onnx_mps.OnnxModule))
+    load_optimizer_state(loaded_module, ours, theirs.state_dict())
+    # With gradients of zero, a step moves each weight by its momentum alone.
+    for optimizer in (theirs, ours):
+        for weight in optimizer.param_groups[0]["params"]:
+            weight.grad = torch.zeros_like(weight)
+        optimizer.step()
+    expected = fresh(name, 2)
+    expected.load_state_dict(old.state_dict())
+    torch.testing.assert_close(module.state_dict(), expected.state_dict())
 
 
 def test_an_edited_graph_stays_edited(path):
