@@ -45,6 +45,8 @@ def export(model, call, inputs, outputs, path):
                 self.add_module(name, child)
             for name, weight in model.named_parameters(recurse=False):
                 self.register_parameter(name, weight)
+            for name, buffer in model.named_buffers(recurse=False):
+                self.register_buffer(name, buffer)
 
         def forward(self, *tensors):
             return call(**dict(zip(inputs, tensors)))

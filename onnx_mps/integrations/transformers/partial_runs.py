@@ -57,13 +57,17 @@ class Taps:
         return {name: result for name, result in results.items() if result is not None}
 
     def _find(self, source: Source) -> Tensor | None:
-        """A layer has one input and one result, so it is surer than a block. Later places are behind any dropout."""
+        """The tensor at the surest of its places. Among those, later ones are behind any dropout."""
 
-        def is_block(place: Place) -> bool:
-            return isinstance(self._modules[place.path], Part) or hasattr(self._modules[place.path], "_onnx_shell")
+        def doubt(place: Place) -> int:
+            module = self._modules[place.path]
+            if isinstance(module, Part) or hasattr(module, "_onnx_shell"):
+                return 1  # a block has several inputs and results
+            # Our layer may be only the core of the original's, as Gemma's embedding is without its scale.
+            return 2 if place.is_result and not place.is_stock else 0
 
         places = [place for place in reversed(source.places) if place.call < len(self._calls.get(place.path, ()))]
-        for place in sorted(places, key=is_block):
+        for place in sorted(places, key=doubt):
             tensor = first_tensor(self._calls[place.path][place.call][place.is_result])
             if tensor is not None and tensor.ndim == len(source.shape):
                 return tensor
