@@ -54,6 +54,8 @@ def export(model, call, inputs, outputs, path):
     def axes(name):
         if name.endswith((".key", ".value")):
             return {0: "batch", 2: f"{name}_length"}
+        if name == "position_ids" and inputs[name].ndim == 3:
+            return {1: "batch", 2: f"{name}_length"}
         is_sized = name.startswith(("input_features", "pixel", "past"))
         return {0: "batch"} if is_sized else {0: "batch", 1: f"{name}_length"}
 

@@ -31,6 +31,7 @@ VISION = LAYER_SIZES | {"image_size": 16, "patch_size": 8}
 SOUND = LAYER_SIZES | {"conv_dim": [8, 8], "conv_kernel": [40, 8], "conv_stride": [20, 8]}
 SOUND |= {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
 PLACEHOLDER = VOCABULARY  # the token that stands for an image or a sound
+GRIDS = torch.tensor([[1, 4, 4]] * 2)
 
 
 def noise(*shape):
@@ -134,6 +135,23 @@ def genai_llava_folder(folder):
     described["embedding"] = {"filename": path.name, "inputs": {"input_ids": "input_ids", "image_features": "visual"}}
     described["vision"] = {"filename": "llava-vision.onnx"}
     (folder / "genai_config.json").write_text(json.dumps({"model": described}))
+    return model
+
+
+def qwen2_vl_folder(folder):
+    """Its decoder takes a time, a row and a column for each token. The image encoder is traced for two 4 x 4 grids."""
+    text = _language_model() | {"model_type": "qwen2_vl_text"}
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": WIDTH, "num_heads": 2, "patch_size": 2}
+    model = original("Qwen2VLForConditionalGeneration", text_config=text, vision_config=vision, image_token_id=PLACEHOLDER)
+
+    def see(pixel_values):
+        return model.model.visual(pixel_values, grid_thw=GRIDS).pooler_output
+
+    export(model.model, see, {"pixel_values": noise(32, 24)}, ["image_features"], folder / "onnx/vision_encoder.onnx")
+    embedding_file(model, folder / "onnx/embed_tokens.onnx")
+    decoder_file(model, folder / "onnx/decoder_model_merged.onnx", positions=mask(5).cumsum(1).repeat(3, 1, 1))
+    save_configs(model, folder)
     return model
 
 

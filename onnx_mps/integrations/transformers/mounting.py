@@ -19,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.integrations.transformers.matching import Matcher, is_within
 from onnx_mps.lowering.tree import join
+from onnx_mps.nn.containers import Group
 from onnx_mps.text import unique
 
 TABLES = ("_modules", "_parameters", "_buffers")
@@ -133,7 +134,9 @@ class Mounting:
             inner = join(path, name)
             within = {ours: theirs for ours, theirs in matches.items() if is_within(ours, inner)}
             target = _moved_as_one(inner, within)
-            if not within:
+            if not within and (table := self._added_table(child, home)):
+                self._link(part, "_parameters", child, join(inner, "bias"), table)
+            elif not within:
                 self._link(part, "_modules", module, inner, self._free_path(home, name))
             elif target is not None and self._is_whole(target, len(within)):
                 self._link(part, "_modules", module, inner, target)
@@ -143,6 +146,26 @@ class Mounting:
             for name in vars(module)[table]:
                 if name not in module._non_persistent_buffers_set:
                     self._link(part, table, module, join(path, name), self._free_path(matches.get(path, home), name))
+
+    def _added_table(self, module: Any, home: str) -> str | None:
+        """The original's name for a tensor that the graph only adds, if the exporter has dropped it.
+
+        So it goes with Whisper's positions and BART's `final_logits_bias`. They are the only ones of their shape.
+        """
+        if not isinstance(module, Group) or module._modules or list(module._parameters) != ["bias"]:
+            return None
+        claimed = {theirs for matches in self._matches.values() for theirs in matches.values()}
+        alike = {
+            join(home, key): tensor
+            for key, tensor in self._originals[home].state_dict(keep_vars=True).items()
+            if tensor.shape == module.bias.shape and tensor.ndim > 1 and key.count(".") < 2
+            if "." not in key or join(home, key).rpartition(".")[0] not in claimed
+        }
+        if len(alike) != 1:
+            return None
+        ((path, tensor),) = alike.items()
+        module.bias.requires_grad_(module.bias.requires_grad and tensor.requires_grad)
+        return path
 
     def _is_whole(self, target: str, count: int) -> bool:
         """Whether a graph's module, which has `count` matches, can take the place of the original's altogether."""

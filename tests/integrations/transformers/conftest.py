@@ -29,6 +29,7 @@ BUILDERS = {
     "llama": whole_folders.llama_folder,
     "llava": whole_folders.llava_folder,
     "llava for genai": whole_folders.genai_llava_folder,
+    "qwen2-vl": whole_folders.qwen2_vl_folder,
     "voxtral": whole_folders.voxtral_folder,
 }
 for _name in ("bert", "classifier", "tagger", "t5"):

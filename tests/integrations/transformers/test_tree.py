@@ -36,14 +36,14 @@ def nudge(model, only=""):
 
 def logits(model):
     answer = {"decoder_input_ids": ids(3)} if model.config.is_encoder_decoder else {}
-    return model.eval()(input_ids=ids(6), **answer).logits
+    return model.eval()(noise(2, 8, 20) if model.config.model_type == "whisper" else ids(6), **answer).logits
 
 
 def shapes(model):
     return {key: tensor.shape for key, tensor in model.state_dict().items()}
 
 
-@pytest.mark.parametrize("name", ["classifier", "masked", "gpt2", "llama", "genai", "t5"])
+@pytest.mark.parametrize("name", ["classifier", "masked", "gpt2", "llama", "genai", "t5", "whisper"])
 def test_states_cross_both_ways(built, name):
     ours, theirs = pair(built, name)
     assert isinstance(ours, type(theirs)) and shapes(ours) == shapes(theirs)

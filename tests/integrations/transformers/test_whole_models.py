@@ -12,7 +12,9 @@ import onnx_mps
 from tests.support import folders
 from tests.support.folders import HEADS, LAYERS, TOKENS, VOCABULARY, WIDTH, ids, mask, original
 from tests.support.whole_folders import (
+    GRIDS,
     LAYER_SIZES,
+    PLACEHOLDER,
     SOUND,
     TEXT,
     hybrid_folder,
@@ -48,6 +50,9 @@ def assert_same_loss(ours, theirs, batch, weight):
 def media_batch(name):
     if name == "voxtral":
         return prompt(3) | {"input_features": noise(2, 8, 24)}
+    if name == "qwen2-vl":
+        kinds = (prompt(4)["input_ids"] == PLACEHOLDER).long()
+        return prompt(4) | {"pixel_values": noise(32, 24), "image_grid_thw": GRIDS, "mm_token_type_ids": kinds}
     return prompt(4) | {"pixel_values": noise(2, 3, 16, 16)}
 
 
@@ -57,14 +62,15 @@ def with_labels(batch):
     }
 
 
-@pytest.mark.parametrize("name", ["llava", "llava for genai", "voxtral"])
+@pytest.mark.parametrize("name", ["llava", "llava for genai", "qwen2-vl", "voxtral"])
 def test_images_and_sounds_among_tokens(built, name, device):
     folder, theirs = built(name)
     ours, batch = onnx_mps.from_pretrained(folder).to(device), media_batch(name)
     assert_same_tokens(ours, theirs, batch)
     assert_same_tokens(ours, theirs, batch, num_beams=2)
     assert_same_tokens(ours, theirs, {"input_ids": ids(4)})
-    assert_same_loss(ours, theirs, with_labels(batch), "model.multi_modal_projector.linear_1.weight")
+    merger = "visual.merger.mlp.0" if name == "qwen2-vl" else "multi_modal_projector.linear_1"
+    assert_same_loss(ours, theirs, with_labels(batch), f"model.{merger}.weight")
 
 
 def test_the_images_features_come_back(built):
