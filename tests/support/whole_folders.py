@@ -143,7 +143,9 @@ def qwen2_vl_folder(folder):
     text = _language_model() | {"model_type": "qwen2_vl_text"}
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
     vision = {"depth": 1, "embed_dim": 16, "hidden_size": WIDTH, "num_heads": 2, "patch_size": 2}
-    model = original("Qwen2VLForConditionalGeneration", text_config=text, vision_config=vision, image_token_id=PLACEHOLDER)
+    model = original(
+        "Qwen2VLForConditionalGeneration", text_config=text, vision_config=vision, image_token_id=PLACEHOLDER
+    )
 
     def see(pixel_values):
         return model.model.visual(pixel_values, grid_thw=GRIDS).pooler_output

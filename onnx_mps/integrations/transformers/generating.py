@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -103,8 +103,8 @@ class DecoderRunner(Runner):
         """If the embedding is a graph of its own, put `inputs_embeds` into `given`. Returns the media's features."""
         if "embedding" not in self.feeders:
             return {}
-        if self.feeders["model"].has_positions_in_space and "position_ids" not in given and has_media(given):
-            given["position_ids"] = _positions_in_space(model, given)
+        if self.feeders["model"].has_positions_in_space and "position_ids" not in given:
+            given |= _positions_in_space(model.base_model, given)
         return embed(self.feeders, self.config, given)
 
     def before_generating(self, model: Any, inputs: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -133,44 +133,50 @@ class DecoderRunner(Runner):
 
     def _decode(self, model: Any, given: dict[str, Any], **options: Any) -> dict[str, Any]:
         """Run the decoder's graph on any number of new tokens, and extend the cache."""
-        feeder = self.feeders["model"]
-        cache = _pop_cache(given)
+        feeder, cache = self.feeders["model"], _pop_cache(given)
         tokens = given.get("input_ids", given.get("inputs_embeds"))
         if tokens is None:
             raise InputError("Pass input_ids or inputs_embeds.")
-        length, logits_to_keep = tokens.shape[1], given.pop("logits_to_keep", 0)
-        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        logits_to_keep = given.pop("logits_to_keep", 0)
         decoder = _decoder_in(model) if options.get("is_backbone") or _wants_states(model, given) else model
-        options = {"is_backbone": False, "is_causal": True} | options
-
-        def run(given: dict[str, Any], cache: Cache | None, **more: Any) -> dict[str, Any]:
-            return self.run(decoder, feeder, given, cache=cache, **options, **more)
-
-        if cache is None and length > 1 and "position_ids" in given and "attention_mask" not in given:
-            if (samples := PackedSamples.find(given["position_ids"], len(tokens))) is not None:
-                results = samples.joined(run(samples.apart(_without(given, _SAMPLE_BOUNDS), PER_TOKEN), None))
-                return results | {name: results[name][:, kept] for name in ("logits",) if name in results}
-            given = _without(given, _SAMPLE_BOUNDS)
-        mask = given.get("attention_mask")
-        if feeder.cache.states and length > 1 and mask is not None and not mask[:, -length:].all():
-            # A state would take in the padding. Without a cache, nothing reads what comes after the real tokens.
-            if cache is not None:
-                results = self._decode_rows(run, given, cache)
-                return results | {name: results[name][:, kept] for name in ("logits",) if name in results}
-        elif cache is None and feeder.cache and given.get("use_cache", getattr(self.config, "use_cache", True)):
+        run = partial(self.run, decoder, feeder, **{"is_backbone": False, "is_causal": True} | options)
+        if tokens.shape[1] > 1 and (results := self._decode_in_pieces(run, given, tokens, cache)) is not None:
+            if "logits" in results:
+                kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+                results["logits"] = results["logits"][:, kept]
+            return results
+        if cache is None and self._wants_cache(given):
             cache = feeder.cache.new_cache()
-        if length > 1 and SWITCH in feeder.inputs and cache is not None and cache.get_seq_length():
+        return run(given, cache=cache, logits_to_keep=logits_to_keep) | {"cache": cache}
+
+    def _wants_cache(self, given: Mapping[str, Any]) -> bool:
+        return bool(self.feeders["model"].cache and given.get("use_cache", getattr(self.config, "use_cache", True)))
+
+    def _decode_in_pieces(
+        self, run: Callable[..., Any], given: dict[str, Any], tokens: Tensor, cache: Cache | None
+    ) -> dict[str, Any] | None:
+        """The results for several new tokens, if the graph would be wrong for them as they are. None if not."""
+        feeder, length, mask = self.feeders["model"], tokens.shape[1], given.get("attention_mask")
+        if cache is None and mask is None and "position_ids" in given:
+            for name in _SAMPLE_BOUNDS:
+                given.pop(name, None)
+            if samples := PackedSamples.find(given["position_ids"], len(tokens)):
+                return samples.joined(run(samples.apart(given, PER_TOKEN)))
+        if feeder.cache.states and mask is not None and not mask[:, -length:].all():
+            # A state would take in the padding. Without a cache, nothing reads what comes after the real tokens.
+            return run(given) if cache is None else self._decode_rows(run, given, cache)
+        if SWITCH in feeder.inputs and cache is not None and cache.get_seq_length():
             # The branch with a cache is traced on one token, and many such exports are right for no other length.
-            steps = [run(_part(given, i, i + 1, length), cache) for i in range(length)]
+            steps = [run(_part(given, i, i + 1, length), cache=cache) for i in range(length)]
             name = "logits" if "logits" in steps[0] else "last_hidden_state"
-            return {name: torch.cat([step[name] for step in steps], 1)[:, kept], "cache": cache}
-        is_reordered = length > 1 and feeder.counts_tokens and "attention_mask" in given
-        if is_reordered and feeder.gives_only_last_logits and not options["is_backbone"]:
+            return {name: torch.cat([step[name] for step in steps], 1), "cache": cache}
+        if feeder.counts_tokens and feeder.gives_only_last_logits and mask is not None:
             # Padding would come last, so the last token gets a step of its own.
             between = feeder.cache.new_cache() if cache is None else cache
-            run(_part(given, 0, length - 1, length), between)
-            return run(_part(given, length - 1, length, length), between) | {"cache": cache}
-        return run(given, cache, logits_to_keep=logits_to_keep) | {"cache": cache}
+            first = run(_part(given, 0, length - 1, length), cache=between)
+            results = _joined(first, run(_part(given, length - 1, length, length), cache=between))
+            return results | {"cache": between if cache is not None or self._wants_cache(given) else None}
+        return None
 
     def _decode_rows(self, run: Callable[..., Any], given: dict[str, Any], cache: Cache) -> dict[str, Any]:
         """Run each row's real tokens alone, and put the results and the caches together as a padded batch has them."""
@@ -184,7 +190,7 @@ class DecoderRunner(Runner):
                 name: given[name].expand(len(mask), *given[name].shape[1:]) for name in PER_TOKEN if name in given
             }
             rows.append(
-                run(given | {name: x[row, None].index_select(1, real) for name, x in tokens.items()}, own_cache)
+                run(given | {name: x[row, None].index_select(1, real) for name, x in tokens.items()}, cache=own_cache)
             )
         in_cache = (
             [torch.arange(len(real), device=real.device) for real in columns] if feeder.counts_tokens else columns
@@ -275,10 +281,6 @@ def _decoder_in(model: Any) -> Any:
     return model
 
 
-def _without(given: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: value for name, value in given.items() if name not in names}
-
-
 def _part(given: Mapping[str, Any], start: int, stop: int, length: int) -> dict[str, Any]:
     """The arguments for some of `length` new tokens."""
     part = dict(given) | {name: given[name][:, start:stop] for name in PER_TOKEN if name in given}
@@ -289,18 +291,31 @@ def _part(given: Mapping[str, Any], start: int, stop: int, length: int) -> dict[
     return part
 
 
+def _joined(first: Mapping[str, Any], last: Mapping[str, Any]) -> dict[str, Any]:
+    """The results of two steps as those of one, in which only the last token has logits."""
+
+    def join(before: Any, after: Any) -> Any:
+        return tuple(map(join, before, after)) if isinstance(after, tuple) else torch.cat([before, after], 1)
+
+    return {name: result if name == "logits" else join(first[name], result) for name, result in last.items()}
+
+
 def _media_fields(features: Mapping[str, Tensor]) -> dict[str, Any]:
     return {
         f"{name}_outputs": modeling_outputs.BaseModelOutputWithPooling(pooler_output=x) for name, x in features.items()
     }
 
 
-def _positions_in_space(model: Any, given: Mapping[str, Any]) -> Tensor:
-    """Each token's time, row and column, as Qwen2-VL and its kin number them."""
-    count = getattr(model.base_model, "get_rope_index", None)
-    if count is None:
-        raise InputError("This file takes positions in three dimensions. Pass position_ids.")
-    return count(**{name: given[name] for name in inspect.signature(count).parameters if name in given})[0]
+def _positions_in_space(backbone: Any, given: Mapping[str, Any]) -> dict[str, Tensor]:
+    """`position_ids` with each token's time, row and column, if Qwen2-VL or its kin would not just count the tokens."""
+    compute, ids = getattr(backbone, "compute_3d_position_ids", None), given.get("input_ids")
+    if compute is None or ids is None:
+        if has_media(given):
+            raise InputError("This file takes positions in three dimensions. Pass position_ids.")
+        return {}
+    taken = {name: given[name] for name in inspect.signature(compute).parameters if name in given}
+    positions = compute(**taken | {"inputs_embeds": ids[..., None]})  # of which it reads the shape and the device
+    return {} if positions is None else {"position_ids": positions[..., -ids.shape[1] :]}
 
 
 def _decoder_inputs(model: Any, labels: Tensor) -> Tensor:

@@ -135,7 +135,7 @@ class Mounting:
             within = {ours: theirs for ours, theirs in matches.items() if is_within(ours, inner)}
             target = _moved_as_one(inner, within)
             if not within and (table := self._added_table(child, home)):
-                self._link(part, "_parameters", child, join(inner, "bias"), table)
+                self._link(part, "_parameters" if child._parameters else "_buffers", child, join(inner, "bias"), table)
             elif not within:
                 self._link(part, "_modules", module, inner, self._free_path(home, name))
             elif target is not None and self._is_whole(target, len(within)):
@@ -152,7 +152,7 @@ class Mounting:
 
         So it goes with Whisper's positions and BART's `final_logits_bias`. They are the only ones of their shape.
         """
-        if not isinstance(module, Group) or module._modules or list(module._parameters) != ["bias"]:
+        if not isinstance(module, Group) or list(module.state_dict()) != ["bias"]:
             return None
         claimed = {theirs for matches in self._matches.values() for theirs in matches.values()}
         alike = {

@@ -137,7 +137,9 @@ def find_sources(original: nn.Module, given: Mapping[str, Any]) -> dict[str, Sou
         key = path, len(values) > 1
         calls[key] = calls.get(key, -1) + 1
         if (tensor := first_tensor(values[-1])) is not None:
-            seen.append((tensor, version_of(tensor), Place(*key, calls[key], type(module).__module__.startswith("torch."))))
+            seen.append(
+                (tensor, version_of(tensor), Place(*key, calls[key], type(module).__module__.startswith("torch.")))
+            )
 
     def source(tensor: Tensor) -> Source:
         places = [place for other, version, place in seen if _are_same(other, tensor) and version == version_of(tensor)]

@@ -73,6 +73,15 @@ def test_images_and_sounds_among_tokens(built, name, device):
     assert_same_loss(ours, theirs, with_labels(batch), f"model.{merger}.weight")
 
 
+def test_a_step_behind_images_keeps_their_positions(built):
+    folder, theirs = built("qwen2-vl")
+    batch, found = media_batch("qwen2-vl"), []
+    del batch["attention_mask"]
+    for model in onnx_mps.from_pretrained(folder), theirs:
+        found.append(model(ids(1), cache=model(**batch, use_cache=True).cache).logits)
+    torch.testing.assert_close(*found, **CLOSE)
+
+
 def test_the_images_features_come_back(built):
     folder, theirs = built("llava")
     ours, batch = onnx_mps.from_pretrained(folder), media_batch("llava")
