@@ -31,7 +31,7 @@ def test_every_check_passes_on_a_sound_device(accelerator):
     assert report.failures == []
     assert {check.name for check in report.checks} > {item.name for item in (*all_kernels(), *SWEEP)}
     timed = [check for check in report.checks if check.kind == "model" and check.cpu_milliseconds > 0]
-    assert len(timed) == 3 * len(MODELS)
+    assert len(timed) == 3 * len(MODELS) + 4  # with the LoRA steps
     assert len({name for _, _, name in steps}) == len(report.checks) == steps[-1][0] + 1 == steps[-1][1]
     assert json.loads(json.dumps(report.to_dict()))["ok"] is True
     assert all(text in rendered(report) for text in ("matmul_nbits", "bfloat16", "checks passed", "torch 2.", "chip"))

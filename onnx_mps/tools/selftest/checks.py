@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -26,6 +27,9 @@ _LIMITS = {torch.float32: 2e-4, torch.float16: 2e-2}
 _MODEL_LIMITS = {torch.float32: 1e-3, torch.float16: 1e-2}
 # Rounding can move an input across the kink of a ReLU, which changes a whole term of a gradient.
 _GRADIENT_LIMIT = 1e-2
+# For gradients under autocast: bfloat16 rounds by 0.4%, at some hundred places on the way there and back.
+_BFLOAT16_LIMIT = 5e-2
+_WITH_LORA = ("transformer", "4-bit decoder, prompt")
 _LEARNING_RATE = 0.01
 _SEEDS = (1, 2)
 
@@ -67,6 +71,12 @@ def plan(device: torch.device, only: str = "") -> list[Job]:
     for name, generate in MODELS.items():
         jobs += [Job("model", f"{name}, forward", dtype, partial(_check_forward, generate)) for dtype in _MODEL_LIMITS]
         jobs.append(Job("model", f"{name}, training step", torch.float32, partial(_check_training, generate)))
+    if importlib.util.find_spec("peft"):
+        jobs += [
+            Job("model", f"{name}, LoRA step", dtype, partial(_check_training, MODELS[name], lora=True))
+            for name in _WITH_LORA
+            for dtype in (torch.float32, torch.bfloat16)
+        ]
     return [job for job in jobs if only.lower() in job.name.lower()]
 
 
@@ -128,28 +138,43 @@ def _check_forward(generate: Callable[[], Generated], dtype: torch.dtype, device
     return _milliseconds(partial(module, *placed), device), _milliseconds(on_cpu, torch.device("cpu"))
 
 
-def _check_training(generate: Callable[[], Generated], dtype: torch.dtype, device: torch.device) -> Times:
+def _check_training(
+    generate: Callable[[], Generated], dtype: torch.dtype, device: torch.device, lora: bool = False
+) -> Times:
+    """The device runs compiled code, under autocast unless `dtype` is float32. The CPU runs the plain path."""
     model, inputs = generate()
     findings, times = [], []
-    for where in (device, torch.device("cpu")):
-        module = onnx_mps.load(model).to(where).train()
+    for where, precision in ((device, dtype), (torch.device("cpu"), torch.float32)):
+        module = (_with_lora(onnx_mps.load(model)) if lora else onnx_mps.load(model)).to(where).train()
         optimizer = torch.optim.SGD(module.parameters(), _LEARNING_RATE)
-        step = partial(_training_step, module, optimizer, _placed(inputs, where, dtype))
+        step = partial(_training_step, module, optimizer, _placed(inputs, where, torch.float32), precision)
         found = {"loss": step()}
         found |= {f"gradient of {name}": p.grad.clone() for name, p in module.named_parameters() if p.grad is not None}
         findings.append(found | {"loss after the step": step()})
         times.append(_milliseconds(step, where))
     got, wanted = findings
     for name in wanted:
-        limit = _GRADIENT_LIMIT if name.startswith("gradient") else _MODEL_LIMITS[dtype]
-        _require_close(name, got[name], wanted[name], limit)
+        limit = _GRADIENT_LIMIT if name.startswith("gradient") else _MODEL_LIMITS[torch.float32]
+        _require_close(name, got[name], wanted[name], limit if dtype == torch.float32 else _BFLOAT16_LIMIT)
     return times[0], times[1]
 
 
+def _with_lora(module: torch.nn.Module) -> torch.nn.Module:
+    """Both matrices of each adapter are random, so that both have gradients."""
+    import peft
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return peft.get_peft_model(module, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+
+
 @torch.enable_grad()
-def _training_step(module: torch.nn.Module, optimizer: torch.optim.Optimizer, inputs: Sequence[Tensor]) -> Tensor:
+def _training_step(
+    module: torch.nn.Module, optimizer: torch.optim.Optimizer, inputs: Sequence[Tensor], dtype: torch.dtype
+) -> Tensor:
     optimizer.zero_grad()
-    scores = as_tuple(module(*inputs))[0].flatten(0, -2)
+    with torch.autocast(inputs[0].device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+        scores = as_tuple(module(*inputs))[0].flatten(0, -2).float()
     labels = torch.arange(len(scores), device=scores.device) % scores.shape[1]
     loss = torch.nn.functional.cross_entropy(scores, labels)
     loss.backward()
