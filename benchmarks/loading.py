@@ -6,18 +6,20 @@ Memory is the resident set as Linux reports it, above its level after the import
 """
 
 import gc
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 import torch
-from onnx import helper
+from onnx import helper, numpy_helper
 
 import onnx_mps
 from tests.support import zoo
@@ -53,6 +55,48 @@ def chain(nodes: int) -> bytes:
     return make_model(steps, {"x0": np.zeros((1, 8), "f")}, [f"x{nodes // 5}"], weights).SerializeToString()
 
 
+# Steps from `x` to `y` of shape [1, 8, 8], in ONNX's text format. `first` is the input, and `w` a weight of the step.
+KINDS = {
+    "Sin": "y = Sin(x)",
+    "Sin of a weighted sum": "a = Add(x, w)  y = Cos(a)",
+    "epsilon and Log": "a = Add(x, tiny)  y = Log(a)",
+    "residual": "a = Relu(x)  y = Add(a, first)",
+    "scale": "y = Mul(x, three)",
+    "Transpose": "y = Transpose<perm=[0,2,1]>(x)",
+    "Reshape": "a = Reshape(x, flat)  b = Tanh(a)  y = Reshape(b, shape)",
+    "Slice and Concat": "a = Slice(x, zero, one, one)  b = Slice(x, one, end, one)  y = Concat<axis=1>(b, a)",
+    "Gather": "y = Gather<axis=1>(x, order)",
+    "Cast": "a = Cast<to=7>(x)  y = Cast<to=1>(a)",
+    "Where": "a = Less(x, first)  y = Where(a, x, w)",
+    "mean": "a = ReduceMean(x, zero)  y = Sub(x, a)",
+    "Conv": "a = Conv(x, filters)  y = Relu(a)",
+    "attention": "a = Transpose<perm=[0,2,1]>(x)  b = MatMul(x, a)  c = Softmax(b)  y = MatMul(c, x)",
+    "LayerNormalization": "a = MatMul(x, w)  y = LayerNormalization(a, gain)",
+    "quantisation": "a = QuantizeLinear(x, three)  y = DequantizeLinear(a, three)",
+    "If": "y = If(flag)<then_branch = t() => (b) { b = Neg(x) }, else_branch = e() => (c) { c = Abs(x) }>",
+}
+
+
+def chain_of(kind: str, nodes: int) -> bytes:
+    """A chain of about so many nodes, which repeats one of `KINDS`."""
+    step, rng = KINDS[kind], np.random.default_rng(0)
+    count = nodes // len(re.findall(r"\w = [A-Z]", step))
+    stored = {"tiny": np.float32(1e-10), "three": np.float32(3), "flat": [1, 64], "shape": [1, 8, 8], "zero": [0]}
+    stored |= {"one": [1], "end": [8], "order": rng.permutation(8)}
+    lines = []
+    for i in range(count):
+        own = {
+            name: shape for name, shape in (("w", (8, 8)), ("filters", (8, 8, 1)), ("gain", (8,))) if f"{name})" in step
+        }
+        stored |= {f"{name}{i}": rng.standard_normal(shape, "f") for name, shape in own.items()}
+        lines.append(re.sub(r"\b([xabcw]|filters|gain)\b", rf"\g<1>{i}", step).replace("y =", f"x{i + 1} ="))
+    body = "  ".join(lines).replace("first", "x0")
+    header = '<ir_version: 10, opset_import: ["": 21]>'
+    model = onnx.parser.parse_model(f"{header} g(float[1,8,8] x0, bool flag) => (x{count}) {{ {body} }}")
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(x), name) for name, x in stored.items())
+    return model.SerializeToString()
+
+
 def load_time(name: str) -> str:
     path = zoo.build(name)
     pairs = [
@@ -69,6 +113,11 @@ def scaling(_: str) -> str:
         for model in (chain(5_000), chain(50_000))
     )
     return f"{large:.1f} s against {small:.2f} s: {large / small:.1f}x"
+
+
+def scaling_by_kind(kind: str) -> str:
+    small, large = (seconds(partial(onnx_mps.load, chain_of(kind, nodes))) for nodes in (800, 8_000))
+    return f"8,000 nodes {large:.1f} s, 800 nodes {small:.2f} s: {large / small:.1f}x"
 
 
 def load_memory(path: str) -> str:
@@ -104,12 +153,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         jobs = [(load_time, name, name) for name in ("minilm", "piper", "distilgpt2_ts")]
         jobs += [(scaling, "", "50,000 nodes against 5,000"), (growth, "minilm", "minilm")]
+        jobs += [(scaling_by_kind, kind, kind) for kind in KINDS]
         for name in ("minilm", "distilgpt2_ts"):
             external = Path(folder, f"{name}.onnx")
             onnx.save(onnx.load(zoo.build(name)), external, save_as_external_data=True, location=f"{name}.data")
             jobs += [(load_memory, zoo.build(name), f"{name}, embedded"), (load_memory, external, f"{name}, external")]
         for job, argument, label in jobs:
-            print(f"{job.__name__:12}{label:28}", end="", flush=True)
+            print(f"{job.__name__:17}{label:28}", end="", flush=True)
             subprocess.run([sys.executable, "-m", __spec__.name, job.__name__, argument], check=True)
 
 
