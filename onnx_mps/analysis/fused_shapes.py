@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from onnx_mps.analysis.kinds import ELEMENTWISE
 from onnx_mps.analysis.shapes import matrix_product
 from onnx_mps.analysis.sizes import Size, broadcast_shapes, product, quotient
 from onnx_mps.ir.facts import Shape, Symbol
@@ -20,6 +21,8 @@ Shapes = Sequence[Shape | None]
 
 def fused_shapes(node: Node) -> Shapes:
     rule = _RULES.get(node.kind.removeprefix("com.microsoft.") if node.domain else f".{node.op}")
+    if not rule and node.domain and node.kind not in ELEMENTWISE:
+        rule = {"broadcast": _broadcast, "matmul": _product}.get(node.axis_rule or "")
     if rule:
         # A rank may be unknown. Inputs of the wrong number or rank fail when the node runs, under its own name.
         with suppress(LookupError, TypeError, ValueError):
@@ -31,8 +34,8 @@ def _like(*positions: int) -> Callable[..., Shapes]:
     return lambda node, *shapes: [shapes[position] for position in positions]
 
 
-def _broadcast(*positions: int) -> Callable[..., Shapes]:
-    return lambda node, *shapes: [broadcast_shapes(*(shapes[position] for position in positions))]
+def _broadcast(node: Node, *shapes: Shape) -> Shapes:
+    return [broadcast_shapes(*(shapes[position] for position in node.operand_positions))]
 
 
 def _keeping(count: int, position: int = 0) -> Callable[..., Shapes]:
@@ -84,15 +87,12 @@ def _gather_blocks(node: Node, data: Shape, indices: Shape, *_: Any) -> Shapes:
     return [(*data[:axis], *indices, *data[axis + 1 : -1], Symbol())] if axis < len(data) - 1 else []
 
 
-def _product(first: int, second: int) -> Callable[..., Shapes]:
-    def rule(node: Node, *shapes: Shape) -> Shapes:
-        a, b, get = shapes[first], shapes[second], node.attributes.get
-        if get("transBatchA") or get("transBatchB"):
-            return []
-        a, b = ((*x[:-2], *x[-2:][::-1]) if get(name) else x for x, name in ((a, "transA"), (b, "transB")))
-        return [matrix_product(a, b)]
-
-    return rule
+def _product(node: Node, *shapes: Shape) -> Shapes:
+    get, (a, b) = node.attributes.get, (shapes[position] for position in node.operand_positions[:2])
+    if get("transBatchA") or get("transBatchB"):
+        return []
+    a, b = ((*x[:-2], *x[-2:][::-1]) if get(name) else x for x, name in ((a, "transA"), (b, "transB")))
+    return [matrix_product(a, b)]
 
 
 def _integer_product(node: Node, a: Shape, b: Shape, *others: Shape | None) -> Shapes:
@@ -129,15 +129,12 @@ def _quantized_conv(node: Node, x: Shape | None, *_: Any) -> Shapes:
 _RULES: dict[str, Callable[..., Shapes]] = {
     **dict.fromkeys(
         """.SimplifiedLayerNormalization .ImageScaler BiasSoftmax DequantizeLinear GatedRMSNorm GroupNorm
-        MoE MRotaryEmbedding QLinearLeakyRelu QLinearSigmoid QLinearSoftmax QMoE QuantizeLinear RotaryEmbedding
-        SkipGroupNorm Trilu onnx_mps.ChannelPRelu onnx_mps.FusedActivation onnx_mps.NegateFirstHalf""".split(),  # noqa: SIM905
+        MoE MRotaryEmbedding QLinearSoftmax QMoE QuantizeLinear RotaryEmbedding
+        SkipGroupNorm Trilu onnx_mps.ChannelPRelu onnx_mps.NegateFirstHalf""".split(),  # noqa: SIM905
         _like(0),
     ),
     **dict.fromkeys(("FusedConv", "NhwcConv", "NhwcMaxPool", "QLinearAveragePool", "QLinearConv"), _keeping(1)),
     **dict.fromkeys(("onnx_mps.PadForConv", "onnx_mps.Crop"), _keeping(2)),
-    **dict.fromkeys(
-        ("DynamicQuantizeMatMul", "FusedGemm", "FusedMatMul", "GemmFastGelu", "MatMulIntegerToFloat"), _product(0, 1)
-    ),
     **dict.fromkeys(("Attention", "QAttention", "onnx_mps.PackedAttention"), _packed_attention),
     **dict.fromkeys(("GroupQueryAttention", "onnx_mps.GroupQueryAttention"), _grouped_attention),
     **dict.fromkeys(("EmbedLayerNormalization", "QEmbedLayerNormalization"), _embedding),
@@ -145,23 +142,17 @@ _RULES: dict[str, Callable[..., Shapes]] = {
         ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
         lambda node, x, skip, *_: [broadcast_shapes(x, skip), None, None, broadcast_shapes(x, skip)],
     ),
-    **dict.fromkeys(("onnx_mps.FindKeys", "onnx_mps.Probit", "onnx_mps.RequireCategory"), _like(0)),
     **dict.fromkeys(("onnx_mps.SoftmaxZero", "ai.onnx.ml.Normalizer"), _like(0)),
     ".Attention": _attention,
     "CDist": lambda node, a, b: [(a[0], b[0])],
     "onnx_mps.CouplePairs": lambda node, x: [(x[0], node.attributes["classes"])],
-    "onnx_mps.TakeEntries": _like(1),
     "onnx_mps.TreeScores": lambda node, x, *_: [(x[0], node.attributes["targets"])],
     "BiasSplitGelu": lambda node, x, *_: [(*x[:-1], _part(x[-1], 2))],
     "DynamicQuantizeLSTM": _quantized_lstm,
     "GatherBlockQuantized": _gather_blocks,
     "MatMulNBits": lambda node, a, *_: [(*a[:-1], node.attributes["N"])],
     "MultiHeadAttention": _multi_head_attention,
-    "QGemm": _product(0, 3),
-    "QLinearAdd": _broadcast(0, 3),
     "QLinearGlobalAveragePool": _global_pool,
-    "QLinearMul": _broadcast(0, 3),
-    "QLinearWhere": _broadcast(0, 1, 4),
     "onnx_mps.Linear": lambda node, x, weight, *_: [(*x[:-1], weight[0])],
     **dict.fromkeys(("onnx_mps.DynamicFakeQuantize", "onnx_mps.FakeQuantize"), _like(0)),
     "onnx_mps.QuantizedConv": _quantized_conv,

@@ -10,7 +10,7 @@ from onnx import ValueInfoProto
 
 from onnx_mps.ir.data import Data, Role
 from onnx_mps.ir.facts import UNKNOWN, Facts, Shape
-from onnx_mps.ir.operators import Operator, find
+from onnx_mps.ir.operators import AxisRule, Operator, find
 from onnx_mps.ir.sources import GraphSource, LeafSource, NodeSource
 from onnx_mps.text import printable
 
@@ -138,6 +138,16 @@ class Node:
     @property
     def operator(self) -> Operator | None:
         return find(self.domain, self.op, self.opset)
+
+    @property
+    def axis_rule(self) -> AxisRule | None:
+        return operator.axes if (operator := self.operator) else None
+
+    @property
+    def operand_positions(self) -> list[int]:
+        """The positions of the present inputs that `axis_rule` is about."""
+        positions = operator.operand_positions(len(self.inputs)) if (operator := self.operator) else []
+        return [position for position in positions if self.inputs[position]]
 
     @property
     def output(self) -> Value:

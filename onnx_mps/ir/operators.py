@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, get_args, get_origin
 
@@ -35,6 +35,27 @@ CONTEXT = {
 
 # Starts the domain of an operator that a user registered, so that no pass takes it for the built-in one.
 CUSTOM = "custom:"
+
+# How an operator treats the axes of its operands. `sizes/` has the rules that follow from each.
+AxisRule = Literal[
+    "broadcast",  # the operands are broadcast against each other
+    "matmul",  # they are multiplied as matrices, and a third is added
+    "along",  # it works along the axis that its `axis` names, and leaves the others alone
+    "trailing",  # the same for that axis and all later ones
+    "reduce",  # the same for the axes that its `axes` names
+    "rows",  # the same for the last axis
+    "matrices",  # the same for the last two
+    "batched",  # the operands and the results start with the batch
+    "windows",  # batched, and each other axis of the result follows from the same axis of the operand
+    "pool",  # windows without weights
+    "resampled",  # batched, and another input gives the result's sizes
+    "table",  # an operator of ai.onnx.ml, which takes a row for each sample
+    # These describe one operator, with its variants.
+    "affine_grid", "concat", "dynamic_scale", "einsum", "expand", "flatten", "fourier", "gather", "gather_elements",
+    "gather_nd", "integer_product", "measure", "one_hot", "packed_attention", "pad", "quantize", "recurrent", "reshape",
+    "resize", "rotary", "scatter_elements", "scatter_nd", "slice", "softmax", "split", "squeeze", "standardize", "tile",
+    "top_k", "transpose", "unpool", "unsqueeze",
+]  # fmt: skip
 
 Attributes = Mapping[str, Any]
 # From one fact per input (None if absent or unknown) and the attributes, the same fact per output.
@@ -84,6 +105,9 @@ class Operator:
 
     What the operator is, for the passes that treat a whole family alike:
 
+    axes: how it treats axes; `elementwise` implies "broadcast". Without one, a batch is run sample by sample.
+    operands: the inputs that `axes` is about. By default the first, or all that the rule combines.
+    shared: the inputs that start with the batch if they have this rank, unless all samples share them.
     elementwise: each element of the result depends only on the inputs' elements at its place, after broadcasting.
     expression: that dependence in the Metal language, over the function's parameters as floats. It implies
         `elementwise`. A variadic operator combines `a` and `b`. It may call the functions of
@@ -112,6 +136,9 @@ class Operator:
     refuse: Callable[[Attributes, Sequence[int | None]], str | None] | None = None
     types: Rule | None = None
     ranks: Rule | None = None
+    axes: AxisRule | None = None
+    operands: tuple[str, ...] = ()
+    shared: Mapping[str, int] = field(default_factory=dict, hash=False)
     elementwise: bool = False
     expression: str | Callable[[Attributes], str] | None = None
     moves: tuple[str, ...] = ()
@@ -123,8 +150,10 @@ class Operator:
     rounds: bool = False
 
     def __post_init__(self) -> None:
+        is_elementwise = self.elementwise or self.expression is not None
         implied = {
-            "elementwise": self.elementwise or self.expression is not None,
+            "elementwise": is_elementwise,
+            "axes": self.axes or ("broadcast" if is_elementwise else None),
             "moves": self.moves or ((self.signature.inputs[0].name,) if self.view else ()),
             "quantized": self.quantized or self.rounds or bool(self.scales),
         }
@@ -135,6 +164,14 @@ class Operator:
         """Which of a node's `count` inputs fill the named parameters."""
         parameters = [self.signature.input_at(index) for index in range(count)]
         return [index for index, parameter in enumerate(parameters) if parameter and parameter.name in names]
+
+    def operand_positions(self, count: int) -> list[int]:
+        """Which of a node's `count` inputs are the operands that `axes` is about."""
+        if self.operands:
+            # Quantised operands of any number come in threes: the codes, their scale and their zero point.
+            return self.positions(self.operands, count)[:: 3 if self.axes == "concat" and self.quantized else 1]
+        takes_all = self.elementwise or self.axes in ("concat", "einsum")
+        return list(range(count))[: None if takes_all else 2 if self.axes == "matmul" else 1]
 
     @cached_property
     def signature(self) -> Signature:

@@ -18,6 +18,7 @@ from onnx_mps.analysis.shapes import slice_bounds
 from onnx_mps.analysis.sizes import product, quotient
 from onnx_mps.ir import Graph, Node, Origin, Value
 from onnx_mps.ir.facts import Declared, Shape
+from onnx_mps.ir.operators import AxisRule
 from onnx_mps.sizes.axes import alignment
 from onnx_mps.sizes.counts import Counts
 from onnx_mps.sizes.dependence import NO_AXES, Axes, Dependence, union
@@ -77,13 +78,13 @@ class BakedAxes:
                     self.factors, (axis for axis in axes if math.isclose(axis.number, number, rel_tol=tolerance)), node
                 )
         first = node.inputs[0]
-        if node.op in ("Expand", "Tile", "OneHot", "Resize") and first:
+        if node.axis_rule in ("expand", "tile", "one_hot", "resize") and first:
             yield from self._spreads_to_a_count(node, first)
         if not any(self.dependence.of_shape(value) for value in node.present_inputs) and not node.subgraphs:
             if len(node.inputs) > 1 and any(value.is_constant and value.shape for value in node.present_inputs):
                 yield from self._meets_a_fixed_size(node)
             return
-        if rule := _RULES.get(node.kind):
+        if rule := _RULES.get(node.axis_rule):
             shape = first and self.example.shape(first)
             if first and shape is not None:
                 yield from rule(self, node, shape, self.dependence.of_axes(first))
@@ -231,7 +232,7 @@ def _takes_axis(before: Shape, axis: int, after: Shape, rest: int) -> bool:
 
 
 def _gather(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
-    axis, indices = node.attributes.get("axis", 0), node.input(1)
+    axis, indices = node.attributes.get("axis", node.attributes.get("gather_axis", 0)), node.input(1)
     if indices is None or not -len(shape) <= axis < len(shape):
         return
     size, numbers = shape[axis], baked.numbers(indices)
@@ -291,7 +292,7 @@ def _takes_a_share(name: str, default_axis: int) -> Callable[..., Iterator[Axes]
 def _pool(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
     """Adaptive pooling is exported as windows that tile the example. Small ones are the model's own, but for 1."""
     get = node.attributes.get
-    kernel = get("kernel_shape", ())
+    kernel = () if get("channels_last") or node.op.startswith("Nhwc") else get("kernel_shape", ())
     if any(get("pads", ())):
         yield from _window(baked, node, shape, axes)
         return
@@ -322,6 +323,9 @@ def _window(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Ite
 
     A strided window then has TensorFlow's "same" padding. Optimisers also merge a Pad into the window that reads it.
     """
+    if node.op == "ConvTranspose":
+        yield from _fixes_its_result(baked, node, shape, axes)
+        return
     pads = node.attributes.get("pads") or ()
     for axis, before, behind in zip(range(2, len(shape)), pads, pads[len(pads) // 2 :]):
         reach, stride = _reach_and_stride(node, axis - len(shape))
@@ -369,7 +373,7 @@ def _window_after(pad: Node) -> Node | None:
     while reader and (reader.kind in VIEWS or reader.op in ("Cast", "QuantizeLinear", "DequantizeLinear")):
         reader = reader.output.only_user
     readers = [reader] if reader else [user for user in pad.output.users if isinstance(user, Node)]
-    return next((each for each in readers if re.search("Conv|Pool|STFT", each.op)), None)
+    return next((each for each in readers if each.axis_rule in ("windows", "pool") or each.op == "STFT"), None)
 
 
 def _reach_and_stride(window: Node | None, axis_from_end: int) -> tuple[int, int]:
@@ -398,7 +402,7 @@ def _fixes_its_result(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axe
     """An axis of the result whose size no longer follows the source's, as after a Resize to constant sizes."""
     result = baked.example.shape(node.output) or ()
     triples = list(zip(result[::-1], baked.dependence.of_axes(node.output)[::-1], axes[::-1]))
-    if node.op in ("ConvTranspose", "GridSample", "MaxUnpool"):
+    if node.axis_rule not in ("expand", "resize"):
         del triples[-2:-1]  # the channels
     return [mine for size, theirs, mine in triples if isinstance(size, int) and not theirs]
 
@@ -412,20 +416,25 @@ def _recurrent(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> 
         yield from (axes[1 - time] for value in (lengths, *states) if value and not baked.dependence.of_shape(value))
 
 
-_RULES: dict[str, Callable[..., Iterable[Axes]]] = {
-    "Reshape": _reshape,
-    "Slice": _slice,
-    "Squeeze": _squeeze,
-    "Pad": _pad,
-    "Conv": _window,
-    "TopK": _takes_a_share("k", -1),
-    "Trilu": _takes_a_share("k", -1),
-    "DFT": _takes_a_share("dft_length", -2),
-    **dict.fromkeys(("Split", "SplitToSequence"), _split),
-    **dict.fromkeys(("Resize", "Upsample"), _resize),
-    **dict.fromkeys(("Gather", "GatherElements"), _gather),
-    **dict.fromkeys(("GatherND", "Scatter", "ScatterElements", "ScatterND"), _index),
-    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
-    **dict.fromkeys(("ConvTranspose", "Expand", "GridSample", "MaxUnpool"), _fixes_its_result),
-    **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),
+_RULES: dict[AxisRule | None, Callable[..., Iterable[Axes]]] = {
+    "expand": _fixes_its_result,
+    "fourier": _takes_a_share("dft_length", -2),
+    "gather": _gather,
+    "gather_elements": _gather,
+    "gather_nd": _index,
+    "matrices": _takes_a_share("k", -1),
+    "pad": _pad,
+    "pool": _pool,
+    "recurrent": _recurrent,
+    "resampled": _fixes_its_result,
+    "reshape": _reshape,
+    "resize": _resize,
+    "scatter_elements": _index,
+    "scatter_nd": _index,
+    "slice": _slice,
+    "split": _split,
+    "squeeze": _squeeze,
+    "top_k": _takes_a_share("k", -1),
+    "unpool": _fixes_its_result,
+    "windows": _window,
 }

@@ -18,12 +18,7 @@ Axes = frozenset[Declared]
 NO_AXES: Axes = frozenset()
 
 # Each axis of the result follows from the same axis of the inputs of its rank.
-_AXIS_BY_AXIS = frozenset(
-    """AveragePool Concat Conv ConvInteger ConvTranspose DeformConv DepthToSpace LpPool MaxPool NhwcConv NhwcMaxPool Pad
-    QLinearAveragePool QLinearConcat QLinearConv FusedConv Resize Slice SpaceToDepth Split Tile Upsample
-    """.split()  # noqa: SIM905
-)
-_SIZED_BY_A_VECTOR = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Resize": 3, "Tile": 1}
+_AXIS_BY_AXIS = ("concat", "pad", "pool", "resize", "slice", "split", "tile", "windows")
 
 
 def union(sets: Iterable[Axes]) -> Axes:
@@ -135,7 +130,8 @@ class Dependence:
     def _explain(self, node: Node) -> None:
         """Find the axes behind the new symbols of a node's results."""
         inputs = node.present_inputs + [value for graph in node.subgraphs.values() for value in graph.outputs]
-        vector = node.input(_SIZED_BY_A_VECTOR[node.kind]) if node.kind in _SIZED_BY_A_VECTOR else None
+        position = {"reshape": 1, "expand": 1, "tile": 1, "resize": 3}.get(node.axis_rule or "")
+        vector = node.input(position or 0) if position or node.kind == "ConstantOfShape" else None
         items = (self.of_items(vector) if vector else None) or []
         settings = union(self.of_contents(value) for value in inputs[1:] or inputs if value is not vector or not items)
         for value in node.outputs:
@@ -151,7 +147,7 @@ class Dependence:
                     axes = item | (
                         self.of_size(inputs[0].shape[axis]) if node.op == "Tile" and inputs[0].shape else item
                     )
-                elif node.op in _AXIS_BY_AXIS:
+                elif node.axis_rule in _AXIS_BY_AXIS:
                     peers = [each for each in inputs if each.rank in (value.rank, None)]
                     axes = union(self.of_size(x.shape[axis]) if x.shape else self.of_shape(x) for x in peers)
                     axes |= NO_AXES if node.op == "Concat" else settings

@@ -1,19 +1,24 @@
 """What operators declare about themselves."""
 
 import re
+from typing import get_args
 
 import pytest
 
 from onnx_mps.analysis import kinds
-from onnx_mps.ir.operators import operators
+from onnx_mps.ir.operators import AxisRule, operators
 
 
-@pytest.mark.parametrize("field", ["moves", "scales", "weights"])
+@pytest.mark.parametrize("field", ["moves", "operands", "scales", "shared", "weights"])
 def test_declared_inputs_exist(field):
     for operator in operators():
         signature = operator.signature
         names = {parameter.name for parameter in (*signature.inputs, signature.variadic) if parameter}
         assert set(getattr(operator, field)) <= names, operator.name
+
+
+def test_every_rule_for_axes_is_declared_by_some_operator():
+    assert {operator.axes for operator in operators()} - {None} == set(get_args(AxisRule))
 
 
 def test_no_quantised_operator_or_scale_is_left_undeclared():

@@ -32,7 +32,7 @@ def quick_gelu(x: Tensor, *, alpha: float = 1.7020000219345093) -> Tensor:
     return swish(x, alpha=alpha)
 
 
-@contrib_op("BiasSplitGelu", weights=("bias",))
+@contrib_op("BiasSplitGelu", weights=("bias",), axes="rows")
 def bias_split_gelu(x: Tensor, bias: Tensor) -> Tensor:
     value, gate = (x + bias).chunk(2, -1)
     return value * F.gelu(gate)

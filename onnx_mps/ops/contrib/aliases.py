@@ -20,10 +20,10 @@ from onnx_mps.ops.standard.pool import max_pool
 from onnx_mps.ops.standard.sampling import grid_sample
 
 contrib_op("DynamicSlice", domain="", view=True)(slice_)
-contrib_op("GatherND", ranks=None, moves=("data",))(gather_nd)
-contrib_op("GridSample")(grid_sample)
-contrib_op("Pad")(pad)
-contrib_op("Trilu")(trilu)
+contrib_op("GatherND", ranks=None, moves=("data",), axes="gather_nd")(gather_nd)
+contrib_op("GridSample", axes="resampled", operands=("x", "grid"))(grid_sample)
+contrib_op("Pad", axes="pad")(pad)
+contrib_op("Trilu", axes="matrices")(trilu)
 
 
 @contrib_op("Range", ranks=always(1), grows=True)
@@ -44,13 +44,13 @@ def expand_dims(x: Tensor, axis: Int) -> Tensor:
     return x.unsqueeze(axis)
 
 
-@contrib_op("Inverse")
+@contrib_op("Inverse", axes="matrices")
 def inverse(x: Tensor) -> Tensor:
     """The inverse of each matrix. `inv_ex` does not wait to learn whether a matrix was singular."""
     return torch.linalg.inv_ex(widen(x)).inverse.to(x.dtype) if x.numel() else x
 
 
-@contrib_op("NhwcMaxPool")
+@contrib_op("NhwcMaxPool", axes="pool")
 def nhwc_max_pool(
     x: Tensor,
     *,
@@ -83,7 +83,7 @@ def scale_by(input: Tensor, *, scale: float = 1.0) -> Tensor:
     return input * scale
 
 
-@contrib_op("ImageScaler", domain="")
+@contrib_op("ImageScaler", domain="", axes="batched")
 def image_scaler(input: Tensor, *, bias: Sequence[float] = (), scale: float = 1.0) -> Tensor:
     scaled = input * scale
     if not bias:
@@ -91,7 +91,7 @@ def image_scaler(input: Tensor, *, bias: Sequence[float] = (), scale: float = 1.
     return torch.stack([channel + shift for channel, shift in zip(scaled.unbind(1), bias, strict=True)], 1)
 
 
-@contrib_op("Crop", domain="")
+@contrib_op("Crop", domain="", axes="batched")
 def crop(input: Tensor, *, border: Sequence[int], scale: Sequence[int] = ()) -> Tensor:
     """Cut the borders off images.
 

@@ -98,7 +98,14 @@ def _split_packed(qkv: Tensor, sizes: Sequence[int], heads: int) -> Sequence[Ten
     return qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4).unbind()
 
 
-@contrib_op("PackedAttention", domain="onnx_mps", outputs=2, ranks=always(3, 5))
+@contrib_op(
+    "PackedAttention",
+    domain="onnx_mps",
+    outputs=2,
+    ranks=always(3, 5),
+    axes="packed_attention",
+    shared={"attention_bias": 4},
+)
 def packed_attention(
     qkv: Tensor,
     mask_index: Tensor | None = None,
@@ -130,7 +137,14 @@ def packed_attention(
     return _attend(q, k, v, before, mask_index, attention_bias, mask_filter_value, scale, unidirectional)[0], present
 
 
-@contrib_op("Attention", outputs=2, weights=("weights", "bias"), ranks=always(3, 5))
+@contrib_op(
+    "Attention",
+    outputs=2,
+    weights=("weights", "bias"),
+    ranks=always(3, 5),
+    axes="packed_attention",
+    shared={"attention_bias": 4},
+)
 def attention(
     input: Tensor,
     weights: Tensor,
@@ -237,7 +251,15 @@ def _follow_beams(rows: Tensor, past: int, cache_indirection: Tensor) -> Tensor:
     return torch.cat([beams.gather(1, index).flatten(0, 1), rows[:, :, past:]], 2)
 
 
-@contrib_op("MultiHeadAttention", outputs=4, weights=("bias",), ranks=always(3, 4, 4, 4))
+@contrib_op(
+    "MultiHeadAttention",
+    outputs=4,
+    weights=("bias",),
+    ranks=always(3, 4, 4, 4),
+    axes="batched",
+    operands=("query", "key", "value", "past_key", "past_value", "key_padding_mask"),
+    shared={"attention_bias": 4},
+)
 def multi_head_attention(
     query: Tensor,
     key: Tensor | None = None,

@@ -43,6 +43,7 @@ def _shaped(name: str, tensor: Tensor, *shape: int) -> Tensor:
     refuse=_refuse_block_size,
     ranks=lambda ranks, attributes: ranks[:1],
     scales=("scales",),
+    axes="rows",
 )
 def matmul_n_bits(
     a: Tensor,
@@ -161,6 +162,7 @@ def _gathered_rank(ranks: Sequence[int | None], attributes: Attributes) -> list[
     types=lambda types, attributes: types[2:3],
     ranks=_gathered_rank,
     scales=("scales",),
+    axes="gather",
 )
 def gather_block_quantized(
     data: MaybePacked,

@@ -11,7 +11,7 @@ from onnx_mps.ops.helpers.quantized_products import Product, quantized_product
 from onnx_mps.ops.helpers.quantized_weights import WeightFormat
 
 
-@contrib_op("MatMulBnb4", scales=("absmax",))
+@contrib_op("MatMulBnb4", scales=("absmax",), axes="rows")
 def matmul_bnb4(
     a: Tensor,
     b: Tensor,

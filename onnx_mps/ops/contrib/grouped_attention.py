@@ -84,9 +84,20 @@ def _attend_step_by_step(
     refuse=_refuse,
     types=_types,
     ranks=always(3, 4, 4, 4),
+    axes="batched",
+    operands=("query", "key", "value", "past_key", "past_value", "seqlens_k", "position_ids"),
+    shared={"attention_bias": 4},
 )
 @contrib_op(
-    "GroupQueryAttention", domain="onnx_mps", outputs=5, reuses_memory=True, types=_types, ranks=always(3, 4, 4, 4)
+    "GroupQueryAttention",
+    domain="onnx_mps",
+    outputs=5,
+    reuses_memory=True,
+    types=_types,
+    ranks=always(3, 4, 4, 4),
+    axes="batched",
+    operands=("query", "key", "value", "past_key", "past_value", "seqlens_k", "position_ids"),
+    shared={"attention_bias": 4},
 )
 def group_query_attention(
     query: Tensor,

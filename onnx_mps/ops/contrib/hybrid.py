@@ -16,7 +16,14 @@ from onnx_mps.ops.standard.linear_attention import linear_attention
 from onnx_mps.ops.standard.normalization import EPSILON, rms_normalization, widen
 
 
-@contrib_op("CausalConvWithState", outputs=2, weights=("weight", "bias"), ranks=like(0, 0))
+@contrib_op(
+    "CausalConvWithState",
+    outputs=2,
+    weights=("weight", "bias"),
+    ranks=like(0, 0),
+    axes="batched",
+    operands=("input", "past_state"),
+)
 def causal_conv(
     input: Tensor,
     weight: Tensor,
@@ -41,7 +48,13 @@ def _repeat_heads(x: Tensor, heads: int, times: int) -> Tensor:
     return x if times == 1 else x.unflatten(2, (heads, 1, -1)).expand(-1, -1, -1, times, -1).flatten(2)
 
 
-@contrib_op("LinearAttention", outputs=2, ranks=always(3, 4))
+@contrib_op(
+    "LinearAttention",
+    outputs=2,
+    ranks=always(3, 4),
+    axes="batched",
+    operands=("query", "key", "value", "past_state", "decay", "beta"),
+)
 def linear_attention_of_any_grouping(
     query: Tensor,
     key: Tensor,
@@ -81,7 +94,7 @@ def linear_attention_gate(
     return (softplus(widen(a) + dt_bias) * decay_scale).to(a.dtype), None if b is None else b.sigmoid()
 
 
-@contrib_op("GatedRMSNorm", weights=("scale",))
+@contrib_op("GatedRMSNorm", weights=("scale",), axes="rows", operands=("x", "gate"))
 def gated_rms_norm(
     x: Tensor,
     scale: Tensor,
@@ -95,6 +108,6 @@ def gated_rms_norm(
     return (rms_normalization(groups, widen(scale), epsilon=epsilon).flatten(-2) * opening).to(x.dtype)
 
 
-@contrib_op("GatedAdd")
+@contrib_op("GatedAdd", axes="broadcast", operands=("x", "y", "gate"))
 def gated_add(x: Tensor, y: Tensor, gate: Tensor) -> Tensor:
     return x + y * gate

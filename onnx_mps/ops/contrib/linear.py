@@ -41,7 +41,7 @@ def _refuse_activation(attributes: Attributes, input_types: Facts) -> str | None
     return f"{name!r} is not an activation that can be fused" if name and name not in _ACTIVATIONS else None
 
 
-@contrib_op("FusedActivation", domain="onnx_mps")
+@contrib_op("FusedActivation", domain="onnx_mps", axes="broadcast")
 def fused_activation(
     y: Tensor,
     *,
@@ -69,8 +69,8 @@ def _transposed(x: Tensor, matrix: int, batch: int) -> Tensor:
     return x.mT if matrix and x.dim() > 1 else x
 
 
-@contrib_op("FusedMatMul", weights=("a", "b"), ranks=product_rank)
-@contrib_op("TransposeMatMul", weights=("a", "b"), ranks=product_rank)
+@contrib_op("FusedMatMul", weights=("a", "b"), ranks=product_rank, axes="matmul")
+@contrib_op("TransposeMatMul", weights=("a", "b"), ranks=product_rank, axes="matmul")
 def fused_matmul(
     a: Tensor,
     b: Tensor,
@@ -88,7 +88,14 @@ def fused_matmul(
     return matmul(a.float() if a.itemsize < 4 else a, b.float() if b.itemsize < 4 else b).mul(alpha).to(a.dtype)
 
 
-@contrib_op("FusedGemm", weights=("a", "b", "c"), refuse=_refuse_activation, ranks=always(2))
+@contrib_op(
+    "FusedGemm",
+    weights=("a", "b", "c"),
+    refuse=_refuse_activation,
+    ranks=always(2),
+    axes="matmul",
+    operands=("a", "b", "c"),
+)
 def fused_gemm(
     a: Tensor,
     b: Tensor,
@@ -113,12 +120,14 @@ def fused_gemm(
     )
 
 
-@contrib_op("GemmFastGelu", weights=("w", "bias"))
+@contrib_op("GemmFastGelu", weights=("w", "bias"), axes="matmul")
 def gemm_fast_gelu(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     return fast_gelu(linear(x, w.t(), bias))
 
 
-@contrib_op("FusedConv", weights=("w", "b"), refuse=_refuse_activation, ranks=like(1))
+@contrib_op(
+    "FusedConv", weights=("w", "b"), refuse=_refuse_activation, ranks=like(1), axes="windows", operands=("x", "z")
+)
 def fused_conv(
     x: Tensor,
     w: Tensor,
@@ -148,7 +157,7 @@ def fused_conv(
     return fused_activation(y if z is None else y + z, activation=activation, activation_params=activation_params)
 
 
-@contrib_op("NhwcConv", weights=("w", "b"), ranks=like(1))
+@contrib_op("NhwcConv", weights=("w", "b"), ranks=like(1), axes="windows")
 def nhwc_conv(
     x: Tensor,
     w: Tensor,

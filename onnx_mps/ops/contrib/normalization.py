@@ -36,6 +36,7 @@ def _inverse_rms(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
     weights=("scale",),
     types=lambda types, attributes: [types[1], TensorProto.FLOAT],
     ranks=like(0, 0),
+    axes="trailing",
 )
 def simplified_layer_normalization(
     x: Tensor,
@@ -60,7 +61,13 @@ def _skip_types(types: Facts, attributes: Attributes) -> Facts:
 
 
 @contrib_op(
-    "SkipLayerNormalization", outputs=4, weights=("gamma", "beta", "bias"), types=_skip_types, ranks=like(0, 0, 0, 0)
+    "SkipLayerNormalization",
+    outputs=4,
+    weights=("gamma", "beta", "bias"),
+    types=_skip_types,
+    ranks=like(0, 0, 0, 0),
+    axes="rows",
+    operands=("input", "skip"),
 )
 def skip_layer_normalization(
     input: Tensor,
@@ -78,7 +85,13 @@ def skip_layer_normalization(
 
 
 @contrib_op(
-    "SkipSimplifiedLayerNormalization", outputs=4, weights=("gamma", "bias"), types=_skip_types, ranks=like(0, 0, 0, 0)
+    "SkipSimplifiedLayerNormalization",
+    outputs=4,
+    weights=("gamma", "bias"),
+    types=_skip_types,
+    ranks=like(0, 0, 0, 0),
+    axes="rows",
+    operands=("input", "skip"),
 )
 def skip_simplified_layer_normalization(
     input: Tensor,
@@ -97,7 +110,14 @@ def skip_simplified_layer_normalization(
     return y, torch.zeros_like(inverse), inverse, total
 
 
-@contrib_op("TokenCounts", domain="onnx_mps", types=always(TensorProto.INT32), ranks=always(1))
+@contrib_op(
+    "TokenCounts",
+    domain="onnx_mps",
+    types=always(TensorProto.INT32),
+    ranks=always(1),
+    axes="batched",
+    operands=("input_ids", "mask"),
+)
 def token_counts(input_ids: Tensor, mask: Tensor | None = None) -> Tensor:
     if mask is None:
         return input_ids.new_zeros(input_ids.shape[0], dtype=torch.int32)
@@ -110,6 +130,9 @@ def token_counts(input_ids: Tensor, mask: Tensor | None = None) -> Tensor:
     weights=("word_embedding", "position_embedding", "segment_embedding", "gamma", "beta"),
     types=lambda types, attributes: [types[2], TensorProto.INT32, types[2]],
     ranks=always(3, 1, 3),
+    axes="batched",
+    operands=("input_ids", "segment_ids", "mask"),
+    shared={"position_ids": 2},
 )
 def embed_layer_normalization(
     input_ids: Tensor,
@@ -141,6 +164,8 @@ def embed_layer_normalization(
     types=always(TensorProto.FLOAT, TensorProto.INT32),
     ranks=always(3, 1),
     scales=("word_scale", "position_scale", "segment_scale", "gamma_scale", "beta_scale"),
+    axes="batched",
+    operands=("input_ids", "segment_ids", "mask"),
 )
 def quantized_embed_layer_normalization(
     input_ids: Tensor,
@@ -173,7 +198,7 @@ def quantized_embed_layer_normalization(
     return y.to(word_scale.dtype), token_counts(input_ids, mask)
 
 
-@contrib_op("GroupNorm", weights=("gamma", "beta"))
+@contrib_op("GroupNorm", weights=("gamma", "beta"), axes="batched")
 def group_norm(
     x: Tensor,
     gamma: Tensor,
@@ -190,7 +215,14 @@ def group_norm(
     return y.movedim(1, -1) if channels_last else y
 
 
-@contrib_op("SkipGroupNorm", outputs=2, weights=("gamma", "beta", "bias"), ranks=like(0, 0))
+@contrib_op(
+    "SkipGroupNorm",
+    outputs=2,
+    weights=("gamma", "beta", "bias"),
+    ranks=like(0, 0),
+    axes="batched",
+    operands=("x", "skip"),
+)
 def skip_group_norm(
     x: Tensor,
     gamma: Tensor,

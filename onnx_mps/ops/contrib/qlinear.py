@@ -38,7 +38,14 @@ def _quantized(values: Tensor, scale: Tensor, zero_point: Tensor | None, x: Tens
     return _codes(values / per_column(scale).detach().float(), zero_point, x)
 
 
-@contrib_op("QLinearAdd", ranks=broadcast_rank(0, 3), scales=("a_scale", "b_scale", "c_scale"), rounds=True)
+@contrib_op(
+    "QLinearAdd",
+    ranks=broadcast_rank(0, 3),
+    scales=("a_scale", "b_scale", "c_scale"),
+    rounds=True,
+    axes="broadcast",
+    operands=("a", "b"),
+)
 def qlinear_add(
     a: Tensor,
     a_scale: Tensor,
@@ -54,7 +61,14 @@ def qlinear_add(
     return _codes_of_arithmetic(steps, c_zero_point, a)
 
 
-@contrib_op("QLinearMul", ranks=broadcast_rank(0, 3), scales=("a_scale", "b_scale", "c_scale"), rounds=True)
+@contrib_op(
+    "QLinearMul",
+    ranks=broadcast_rank(0, 3),
+    scales=("a_scale", "b_scale", "c_scale"),
+    rounds=True,
+    axes="broadcast",
+    operands=("a", "b"),
+)
 def qlinear_mul(
     a: Tensor,
     a_scale: Tensor,
@@ -69,14 +83,14 @@ def qlinear_mul(
     return _codes_of_arithmetic(product * per_column(multiplier(a_scale, b_scale, c_scale)), c_zero_point, a)
 
 
-@contrib_op("QLinearSigmoid", scales=("x_scale", "y_scale"), rounds=True)
+@contrib_op("QLinearSigmoid", scales=("x_scale", "y_scale"), rounds=True, axes="broadcast")
 def qlinear_sigmoid(
     x: Tensor, x_scale: Tensor, x_zero_point: Tensor | None, y_scale: Tensor, y_zero_point: Tensor | None = None
 ) -> Tensor:
     return _quantized(real_values(x, x_scale, x_zero_point).sigmoid(), y_scale, y_zero_point, x)
 
 
-@contrib_op("QLinearLeakyRelu", scales=("x_scale", "y_scale"), rounds=True)
+@contrib_op("QLinearLeakyRelu", scales=("x_scale", "y_scale"), rounds=True, axes="broadcast")
 def qlinear_leaky_relu(
     x: Tensor,
     x_scale: Tensor,
@@ -93,7 +107,7 @@ def _refuse_softmax(attributes: Attributes, input_types: Facts) -> str | None:
     return None if set(attributes) - {"axis"} == {"opset"} else "its attributes must be opset and, optionally, axis"
 
 
-@contrib_op("QLinearSoftmax", refuse=_refuse_softmax, scales=("x_scale", "y_scale"), rounds=True)
+@contrib_op("QLinearSoftmax", refuse=_refuse_softmax, scales=("x_scale", "y_scale"), rounds=True, axes="softmax")
 def qlinear_softmax(
     x: Tensor,
     x_scale: Tensor,
@@ -113,7 +127,7 @@ def qlinear_softmax(
     return _codes(function(real_values(x, x_scale, x_zero_point), axis=axis) * steps, y_zero_point, x)
 
 
-@contrib_op("QLinearAveragePool", scales=("x_scale", "y_scale"), rounds=True)
+@contrib_op("QLinearAveragePool", scales=("x_scale", "y_scale"), rounds=True, axes="pool")
 def qlinear_average_pool(
     x: Tensor,
     x_scale: Tensor,
@@ -153,7 +167,9 @@ def _reduced_rank(ranks: Facts, attributes: Attributes) -> Facts:
     return [ranks[0] - (len(attributes["axes"]) or ranks[0])]
 
 
-@contrib_op("QLinearReduceMean", ranks=_reduced_rank, scales=("data_scale", "reduced_scale"), rounds=True)
+@contrib_op(
+    "QLinearReduceMean", ranks=_reduced_rank, scales=("data_scale", "reduced_scale"), rounds=True, axes="reduce"
+)
 def qlinear_reduce_mean(
     data: Tensor,
     data_scale: Tensor,
@@ -168,7 +184,7 @@ def qlinear_reduce_mean(
     return _quantized(real_values(mean, data_scale, None), reduced_scale, reduced_zero_point, data)
 
 
-@contrib_op("QLinearGlobalAveragePool", scales=("x_scale", "y_scale"), rounds=True)
+@contrib_op("QLinearGlobalAveragePool", scales=("x_scale", "y_scale"), rounds=True, axes="batched")
 def qlinear_global_average_pool(
     x: Tensor, x_scale: Tensor, x_zero_point: Tensor, y_scale: Tensor, y_zero_point: Tensor, *, channels_last: int = 0
 ) -> Tensor:
@@ -176,7 +192,15 @@ def qlinear_global_average_pool(
     return qlinear_reduce_mean(x, x_scale, x_zero_point, y_scale, y_zero_point, axes=axes, keepdims=1)
 
 
-@contrib_op("QLinearConcat", types=like(1), ranks=like(2), scales=("y_scale", "inputs"), rounds=True)
+@contrib_op(
+    "QLinearConcat",
+    types=like(1),
+    ranks=like(2),
+    scales=("y_scale", "inputs"),
+    rounds=True,
+    axes="concat",
+    operands=("inputs",),
+)
 def qlinear_concat(y_scale: Tensor, y_zero_point: Tensor, *inputs: Tensor, axis: int) -> Tensor:
     """Join quantised tensors. `inputs` are triples of codes, scale and zero point."""
     parts = [real_values(*triple) for triple in zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True)]
@@ -184,7 +208,13 @@ def qlinear_concat(y_scale: Tensor, y_zero_point: Tensor, *inputs: Tensor, axis:
 
 
 @contrib_op(
-    "QLinearWhere", types=like(1), ranks=broadcast_rank(0, 1, 4), scales=("x_scale", "y_scale", "z_scale"), rounds=True
+    "QLinearWhere",
+    types=like(1),
+    ranks=broadcast_rank(0, 1, 4),
+    scales=("x_scale", "y_scale", "z_scale"),
+    rounds=True,
+    axes="broadcast",
+    operands=("condition", "x", "y"),
 )
 def qlinear_where(
     condition: Tensor,

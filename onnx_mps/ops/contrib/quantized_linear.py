@@ -24,6 +24,7 @@ from onnx_mps.ops.standard.integer_codes import codes_with_gradient, per_column,
     ranks=product_rank,
     scales=("a_scale", "b_scale"),
     rounds=True,
+    axes="matmul",
 )
 def matmul_integer_to_float(
     a: Tensor,
@@ -49,6 +50,7 @@ def matmul_integer_to_float(
     shader="dynamic_quantize",
     scales=("b_scale",),
     rounds=True,
+    axes="matmul",
 )
 def dynamic_quantize_matmul(
     a: Tensor, b: Tensor, b_scale: Tensor, b_zero_point: Tensor | None = None, bias: Tensor | None = None
@@ -62,7 +64,15 @@ def _gemm_type(types: Facts, attributes: Attributes) -> Facts:
     return [types[8] if len(types) > 8 else TensorProto.FLOAT]
 
 
-@contrib_op("QGemm", types=_gemm_type, ranks=always(2), scales=("a_scale", "b_scale", "y_scale"), rounds=True)
+@contrib_op(
+    "QGemm",
+    types=_gemm_type,
+    ranks=always(2),
+    scales=("a_scale", "b_scale", "y_scale"),
+    rounds=True,
+    axes="matmul",
+    operands=("a", "b", "c"),
+)
 def quantized_gemm(
     a: Tensor,
     a_scale: Tensor,

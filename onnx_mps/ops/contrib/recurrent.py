@@ -39,6 +39,7 @@ def _weights(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     ranks=always(4, 3, 3),
     scales=("w_scale", "r_scale"),
     rounds=True,
+    axes="recurrent",
 )
 def dynamic_quantize_lstm(
     x: Tensor,

@@ -41,7 +41,7 @@ def _in_one_launch(
     return rotary(split, cos, sin, position_ids, pairs, bool(interleaved), heads_first).view(x.shape)
 
 
-@contrib_op("RotaryEmbedding")
+@contrib_op("RotaryEmbedding", axes="rotary")
 def rotary_embedding_by_position(
     input: Tensor,
     position_ids: Tensor,

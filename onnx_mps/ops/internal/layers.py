@@ -20,7 +20,7 @@ def channel_prelu(x: Tensor, slope: Tensor) -> Tensor:
     return x if x.numel() == 0 else F.prelu(x, slope.to(x.dtype))
 
 
-@op("PadForConv", domain="onnx_mps", ranks=lambda ranks, _: ranks[:1])
+@op("PadForConv", domain="onnx_mps", ranks=lambda ranks, _: ranks[:1], axes="batched")
 def pad_for_conv(
     x: Tensor,
     *,
@@ -34,7 +34,7 @@ def pad_for_conv(
     return pad_constant(x, *conv_pads(x.shape[2:], kernel_shape, strides, dilations, auto_pad, pads))
 
 
-@op("Crop", domain="onnx_mps", ranks=lambda ranks, _: ranks[:1])
+@op("Crop", domain="onnx_mps", ranks=lambda ranks, _: ranks[:1], axes="batched")
 def crop(x: Tensor, *, begins: Sequence[int], ends: Sequence[int]) -> Tensor:
     return pad_constant(x, [-n for n in begins], [-n for n in ends])
 

@@ -22,7 +22,7 @@ from onnx_mps.ops.standard.integer_codes import records_gradient, straight_throu
 from onnx_mps.ops.standard.quantize import dequantize_linear, unpacked
 
 
-@op("QuantizedLinear", domain="onnx_mps", weights=("bias",), scales=("scale", "bias_scale"))
+@op("QuantizedLinear", domain="onnx_mps", weights=("bias",), scales=("scale", "bias_scale"), axes="rows")
 def quantized_linear(
     x: Tensor,
     codes: MaybePacked,
@@ -43,7 +43,7 @@ def quantized_linear(
     return quantized_product(product, x, codes, scale, zero_point, bias, bias_scale, bias_zero_point, groups)
 
 
-@op("QuantizedConv", domain="onnx_mps", weights=("bias",), scales=("scale", "bias_scale"))
+@op("QuantizedConv", domain="onnx_mps", weights=("bias",), scales=("scale", "bias_scale"), axes="batched")
 def quantized_conv(
     x: Tensor,
     codes: MaybePacked,
@@ -127,7 +127,7 @@ def quantize_and_dequantize(x: Tensor, *, scale: float, lowest: float, highest: 
     return fake_quantize(x, scale, lowest, highest)
 
 
-@op("DynamicFakeQuantize", domain="onnx_mps", shader="dynamic_quantize", rounds=True)
+@op("DynamicFakeQuantize", domain="onnx_mps", shader="dynamic_quantize", rounds=True, axes="dynamic_scale")
 def quantize_dynamically_and_dequantize(x: Tensor) -> Tensor:
     """DynamicQuantizeLinear and back. The gradient passes straight through."""
     rounded = dequantize_linear(*dynamic_quantize(x.detach())).to(x.dtype)

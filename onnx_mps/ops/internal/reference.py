@@ -38,7 +38,7 @@ def _as_declared(result: Any, onnx_type: int | None) -> Any:
     return result.astype(helper.tensor_dtype_to_np_dtype(onnx_type))
 
 
-@op("NumbersAsText", domain="onnx_mps", types=always(TensorProto.STRING), ranks=like(0))
+@op("NumbersAsText", domain="onnx_mps", types=always(TensorProto.STRING), ranks=like(0), axes="broadcast")
 def numbers_as_text(x: Tensor, *, input_types: Sequence[int | None]) -> np.ndarray:
     """Cast to string, spelt as onnxruntime spells it, since the text usually goes on to be looked up."""
     array = to_numpy(x, input_types[0])

@@ -17,7 +17,7 @@ from onnx_mps.errors import ModelFileError
 from onnx_mps.ir import INTERNAL, Value, constant
 from onnx_mps.ops.registry import op
 
-ml_op = partial(op, domain="ai.onnx.ml")
+ml_op = partial(op, domain="ai.onnx.ml", axes="table")
 # A step that several of the domain's operators expand into.
 step = partial(op, domain=INTERNAL)
 

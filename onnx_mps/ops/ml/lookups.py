@@ -20,7 +20,7 @@ from onnx_mps.ops.ml.order import order_keys
 _LIST_TYPES = {"strings": object, "int64s": np.int64, "floats": np.float32}
 
 
-@step("FindKeys", types=always(TensorProto.INT64), ranks=like(0))
+@step("FindKeys", types=always(TensorProto.INT64), ranks=like(0), axes="broadcast")
 def find_keys(x: Any, keys: Any) -> Tensor:
     """The position of each element among the sorted keys, or their count where it is none of them."""
     if isinstance(x, np.ndarray):
@@ -31,7 +31,7 @@ def find_keys(x: Any, keys: Any) -> Tensor:
     return places.masked_fill(keys[places] != wanted, len(keys)).reshape(x.shape)
 
 
-@step("TakeEntries", ranks=like(1))
+@step("TakeEntries", ranks=like(1), axes="broadcast", operands=("positions",))
 def take_entries(table: Any, positions: Tensor) -> Any:
     """The table may hold strings."""
     flat = positions.flatten()
@@ -134,7 +134,7 @@ def one_hot_encoder(
     return cast(graph, graph.add("Equal", column, constant(range(count), np.int64)))
 
 
-@step("RequireCategory", ranks=like(0), waits="with zeros=0, an unknown category is an error")
+@step("RequireCategory", ranks=like(0), waits="with zeros=0, an unknown category is an error", axes="broadcast")
 def require_category(positions: Tensor, *, count: int) -> Tensor:
     if (positions == count).any():
         raise ValueError("the input holds a category that the model does not know")

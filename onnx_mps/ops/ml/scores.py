@@ -19,14 +19,14 @@ Transform = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
 _AS_GOOD_AS_ZERO = 1e-7
 
 
-@step("SoftmaxZero", ranks=like(0))
+@step("SoftmaxZero", ranks=like(0), axes="rows")
 def softmax_zero(scores: Tensor) -> Tensor:
     """Softmax over the scores that are not zero."""
     powers = (scores - scores.amax(-1, keepdim=True)).exp().masked_fill(scores.abs() <= _AS_GOOD_AS_ZERO, 0)
     return powers / powers.sum(-1, keepdim=True)
 
 
-@step("Probit", ranks=like(0))
+@step("Probit", ranks=like(0), axes="broadcast")
 def probit(p: Tensor) -> Tensor:
     """By Winitzki's approximation of the inverse error function, as in onnxruntime and `onnx.reference`."""
     x, a = 2 * p - 1, 0.147

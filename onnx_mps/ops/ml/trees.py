@@ -22,7 +22,7 @@ from onnx_mps.ops.ml.tree_tables import MODES, Branches, Votes, decision_table, 
 Aggregate = Literal["AVERAGE", "SUM", "MIN", "MAX"]
 
 
-@step("TreeScores", types=lambda types, attributes: [attributes["to"]], ranks=always(2))
+@step("TreeScores", types=lambda types, attributes: [attributes["to"]], ranks=always(2), axes="rows")
 def tree_scores(
     x: Tensor,
     roots: Tensor,

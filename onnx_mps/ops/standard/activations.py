@@ -150,7 +150,7 @@ def _over_one_axis(name: str, function: Callable[[Tensor, int], Tensor]) -> Call
     def apply(x: Tensor, *, axis: int = -1) -> Tensor:
         return along_axis(function, x, axis)
 
-    return row(name, apply, since=13)
+    return row(name, apply, since=13, axes="along")
 
 
 def _over_trailing_axes(name: str, function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
@@ -159,7 +159,7 @@ def _over_trailing_axes(name: str, function: Callable[[Tensor, int], Tensor]) ->
             return along_axis(function, x, -1)
         return along_axis(function, flatten(x, axis=axis), 1).reshape(x.shape)
 
-    return row(name, apply, prefix="flat_")
+    return row(name, apply, prefix="flat_", axes="trailing")
 
 
 softmax = _over_one_axis("Softmax", torch.softmax)

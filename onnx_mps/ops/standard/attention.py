@@ -30,7 +30,14 @@ def merge_heads(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(2)
 
 
-@op("Attention", since=23, outputs=4)
+@op(
+    "Attention",
+    since=23,
+    outputs=4,
+    axes="batched",
+    operands=("q", "k", "v", "past_key", "past_value", "nonpad_kv_seqlen"),
+    shared={"attn_mask": 4},
+)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -123,7 +130,7 @@ def _visible(q: Tensor, k: Tensor, past: int, lengths: Tensor | None, left: int,
     return visible
 
 
-@op("RotaryEmbedding", since=23)
+@op("RotaryEmbedding", since=23, axes="rotary")
 def rotary_embedding(
     x: Tensor,
     cos_cache: Tensor,

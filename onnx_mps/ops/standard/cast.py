@@ -54,7 +54,7 @@ def cast(
     return rounded.masked_fill(~((x > lowest - 1) & (x < lowest + count)), 0).to(TORCH_TYPES[to])
 
 
-@op("CastLike")
+@op("CastLike", axes="broadcast")
 def cast_like(
     x: Tensor,
     target_type: Tensor,

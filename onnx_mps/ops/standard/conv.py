@@ -21,7 +21,7 @@ from onnx_mps.ops.registry import Ints, op
 _MAX_RANK = 3
 
 
-@op("Conv", weights=("w", "b"))
+@op("Conv", weights=("w", "b"), axes="windows")
 def conv(
     x: Tensor,
     w: Tensor,
@@ -43,7 +43,7 @@ def conv(
     return _unpadded_conv(pad_constant(x, begins, ends), w, b, strides, dilations, group)
 
 
-@op("ConvTranspose", weights=("w", "b"))
+@op("ConvTranspose", weights=("w", "b"), axes="windows")
 def conv_transpose(
     x: Tensor,
     w: Tensor,
@@ -68,7 +68,14 @@ def conv_transpose(
     return add_bias(pad_constant(full, [-n for n in begins], [extra - n for extra, n in zip(extras, ends)]), b)
 
 
-@op("CausalConvWithState", since=27, outputs=2, weights=("weight", "bias"))
+@op(
+    "CausalConvWithState",
+    since=27,
+    outputs=2,
+    weights=("weight", "bias"),
+    axes="batched",
+    operands=("input", "past_state"),
+)
 def causal_conv_with_state(
     input: Tensor,
     weight: Tensor,
@@ -94,7 +101,7 @@ def causal_conv_with_state(
     return output, samples[:, :, length:]
 
 
-@op("Col2Im", since=18)
+@op("Col2Im", since=18, axes="batched")
 def col2im(
     input: Tensor,
     image_shape: Ints,

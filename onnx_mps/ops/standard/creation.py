@@ -62,7 +62,7 @@ def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0, torch_types: Ma
     return (columns - rows[:, None] == k).to(torch_types[dtype] if dtype else x.dtype)
 
 
-@op("OneHot")
+@op("OneHot", axes="one_hot")
 def one_hot(indices: Tensor, depth: Number, values: Tensor, *, axis: int = -1, opset: int) -> Tensor:
     depth = int(depth) if isinstance(depth, float) else depth
     indices = indices.long().unsqueeze(axis)

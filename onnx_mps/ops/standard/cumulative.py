@@ -23,13 +23,13 @@ def _running(name: str, function: Callable[[Tensor, int], Tensor], neutral: int)
         result = along_axis(function, widen(terms), axis).to(x.dtype)
         return flip(result, axis) if reverse else result
 
-    return row(name, apply, reduces=True)
+    return row(name, apply, reduces=True, axes="along")
 
 
 cum_sum = _running("CumSum", torch.cumsum, neutral=0)
 cum_prod = _running("CumProd", torch.cumprod, neutral=1)
 
 
-@op("LogCumSumExp")
+@op("LogCumSumExp", axes="along")
 def log_cum_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
     return along_axis(torch.logcumsumexp, widen(x), axis).to(x.dtype)

@@ -13,7 +13,9 @@ from onnx_mps.mps.workarounds.matmul import matmul
 from onnx_mps.ops.registry import op
 
 
-@op("DeformConv", since=19, weights=("w", "b"), shader="deform_sample")
+@op(
+    "DeformConv", since=19, weights=("w", "b"), shader="deform_sample", axes="windows", operands=("x", "offset", "mask")
+)
 def deform_conv(
     x: Tensor,
     w: Tensor,

@@ -16,7 +16,7 @@ def from_the_front(indices: Tensor, length: int) -> Tensor:
     return indices.long().add(indices < 0, alpha=length)
 
 
-@op("Gather", weights=("data",), moves=("data",))
+@op("Gather", weights=("data",), moves=("data",), axes="gather")
 @on_bits
 def gather(data: Tensor, indices: TensorOrNumber, *, axis: int = 0) -> Tensor:
     if not isinstance(indices, Tensor):
@@ -27,13 +27,13 @@ def gather(data: Tensor, indices: TensorOrNumber, *, axis: int = 0) -> Tensor:
     return data[(slice(None),) * range(data.dim())[axis] + (indices,)]
 
 
-@op("GatherElements", moves=("data",))
+@op("GatherElements", moves=("data",), axes="gather_elements")
 @on_bits
 def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return data.gather(axis, from_the_front(indices, data.shape[axis]))
 
 
-@op("GatherND", moves=("data",))
+@op("GatherND", moves=("data",), axes="gather_nd")
 @on_bits
 def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     batches = [

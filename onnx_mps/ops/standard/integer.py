@@ -29,19 +29,19 @@ from onnx_mps.ops.registry import op
 from onnx_mps.ops.standard.integer_codes import per_column, round_to_codes
 
 
-@op("DynamicQuantizeLinear", since=11, outputs=3, shader="dynamic_quantize", rounds=True)
+@op("DynamicQuantizeLinear", since=11, outputs=3, shader="dynamic_quantize", rounds=True, axes="dynamic_scale")
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return dynamic_quantize(x.detach())
 
 
-@op("MatMulInteger", since=10, rounds=True)
+@op("MatMulInteger", since=10, rounds=True, axes="matmul")
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
 ) -> Tensor:
     return matmul_sum(a, b, a_zero_point, b_zero_point)
 
 
-@op("ConvInteger", since=10, rounds=True)
+@op("ConvInteger", since=10, rounds=True, axes="windows")
 def conv_integer(
     x: Tensor,
     w: Tensor,
@@ -58,7 +58,9 @@ def conv_integer(
     return integer_sum(conv_terms(x, w, x_zero_point, w_zero_point, auto_pad, dilations, group, pads, strides))
 
 
-@op("QLinearMatMul", since=10, scales=("a_scale", "b_scale", "y_scale"), rounds=True)
+@op(
+    "QLinearMatMul", since=10, scales=("a_scale", "b_scale", "y_scale"), rounds=True, axes="matmul", operands=("a", "b")
+)
 def qlinear_matmul(
     a: Tensor,
     a_scale: Tensor,
@@ -93,7 +95,7 @@ def multiplier(a_scale: Tensor, b_scale: Tensor, y_scale: Tensor | None = None) 
     return (size if y_scale is None else size / y_scale.float()).detach()
 
 
-@op("QLinearConv", since=10, scales=("x_scale", "w_scale", "y_scale"), rounds=True)
+@op("QLinearConv", since=10, scales=("x_scale", "w_scale", "y_scale"), rounds=True, axes="windows")
 @op(
     "QLinearConv",
     domain="com.microsoft",
@@ -101,6 +103,7 @@ def multiplier(a_scale: Tensor, b_scale: Tensor, y_scale: Tensor | None = None) 
     ranks=like(3),
     scales=("x_scale", "w_scale", "y_scale"),
     rounds=True,
+    axes="windows",
 )
 def qlinear_conv(
     x: Tensor,
@@ -135,6 +138,7 @@ def qlinear_conv(
     types=always(TensorProto.FLOAT),
     scales=("scale", "second_scale"),
     rounds=True,
+    axes="integer_product",
 )
 def scaled_integer_product(
     a: Tensor,

@@ -20,7 +20,13 @@ from onnx_mps.ops.standard.attention import merge_heads, split_heads
 _MAX_CHUNK = 64
 
 
-@op("LinearAttention", since=27, outputs=3)
+@op(
+    "LinearAttention",
+    since=27,
+    outputs=3,
+    axes="batched",
+    operands=("query", "key", "value", "past_state", "decay", "beta"),
+)
 def linear_attention(
     query: Tensor,
     key: Tensor,

@@ -13,13 +13,13 @@ from onnx_mps.ops.helpers.widening import widen, widest_float
 from onnx_mps.ops.registry import op
 
 
-@op("MatMul", weights=("a", "b"))
+@op("MatMul", weights=("a", "b"), axes="matmul")
 @on_bits
 def mat_mul(a: Tensor, b: Tensor) -> Tensor:
     return matmul(a, b)
 
 
-@op("Gemm", weights=("a", "b", "c"))
+@op("Gemm", weights=("a", "b", "c"), axes="matmul", operands=("a", "b", "c"))
 def gemm(
     a: Tensor,
     b: Tensor,
@@ -50,12 +50,12 @@ def _scaled_integer_sum(product: Tensor, alpha: float, c: Tensor | None, beta: f
     return sum(scaled[1:], scaled[0]).to(product.dtype)
 
 
-@op("Einsum", weights=("inputs",))
+@op("Einsum", weights=("inputs",), axes="einsum")
 def einstein_sum(*inputs: Tensor, equation: str) -> Tensor:
     return einsum(equation, *inputs)
 
 
-@op("Det")
+@op("Det", axes="matrices")
 def det(x: Tensor) -> Tensor:
     if x.numel() == 0:
         return x.new_ones(x.shape[:-2])

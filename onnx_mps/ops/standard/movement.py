@@ -20,7 +20,7 @@ _WHOLE = slice(None)
 _FAR = 2**40
 
 
-@op("Concat", moves=("inputs",))
+@op("Concat", moves=("inputs",), axes="concat")
 def concat(*inputs: Tensor, axis: int) -> Tensor:
     if torch.is_grad_enabled() and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
         # Backward hands out views, which torch keeps as `.grad`. Two weights that meet in a sum, as a class token and
@@ -33,7 +33,7 @@ def concat(*inputs: Tensor, axis: int) -> Tensor:
         return torch.cat([x for x in inputs if x.shape[axis] != 0] or inputs[:1], axis)
 
 
-@op("Split", outputs=None, view=True)
+@op("Split", outputs=None, view=True, axes="split")
 def split(
     x: Tensor, split: Ints | None = None, *, axis: int = 0, num_outputs: int | None = None, wanted: tuple[bool, ...]
 ) -> Sequence[Tensor]:
@@ -44,7 +44,7 @@ def split(
     return x.split_with_sizes(split, axis)
 
 
-@op("Slice", view=True)
+@op("Slice", view=True, axes="slice")
 def slice_(data: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
     index = [_WHOLE] * data.dim()
     for i, axis in enumerate(axes or range(len(starts))):
@@ -70,7 +70,7 @@ def flip(x: Tensor, axis: int) -> Tensor:
     return unless_empty(torch.flip, x, (axis,))
 
 
-@op("Tile", moves=("x",), grows=True)
+@op("Tile", moves=("x",), grows=True, axes="tile")
 @on_bits
 def tile(x: Tensor, repeats: Ints) -> Tensor:
     if len(repeats) != x.dim():
@@ -80,7 +80,7 @@ def tile(x: Tensor, repeats: Ints) -> Tensor:
     return x.repeat(repeats)
 
 
-@op("DepthToSpace", moves=("x",))
+@op("DepthToSpace", moves=("x",), axes="windows")
 def depth_to_space(x: Tensor, *, blocksize: int, mode: BlockOrder = "DCR") -> Tensor:
     batch, depth, height, width = x.shape
     channels = depth // blocksize**2
@@ -91,7 +91,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: BlockOrder = "DCR") -> Te
     return blocks.reshape(batch, channels, height * blocksize, width * blocksize)
 
 
-@op("SpaceToDepth", moves=("x",))
+@op("SpaceToDepth", moves=("x",), axes="windows")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: BlockOrder = "DCR") -> Tensor:
     batch, channels, height, width = x.shape
     rows, columns = height // blocksize, width // blocksize
@@ -100,7 +100,7 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: BlockOrder = "DCR") -> Te
     return blocks.permute(order).reshape(batch, channels * blocksize**2, rows, columns)
 
 
-@op("Trilu", moves=("x",))
+@op("Trilu", moves=("x",), axes="matrices")
 @on_bits
 def trilu(x: Tensor, k: Int | None = None, *, upper: int = 1) -> Tensor:
     return unless_empty(torch.triu if upper else torch.tril, x, 0 if k is None else k)

@@ -37,7 +37,7 @@ def _fits(weight: Tensor | None, x: Tensor, shape: Sequence[int]) -> bool:
     return weight is None or (weight.dtype == x.dtype and weight.shape == shape)
 
 
-@op("LayerNormalization", outputs=3, weights=("scale", "b"))
+@op("LayerNormalization", outputs=3, weights=("scale", "b"), axes="trailing")
 def layer_normalization(
     x: Tensor,
     scale: Tensor | None = None,
@@ -61,7 +61,7 @@ def layer_normalization(
     return y, mean.to(TORCH_TYPES[stash_type]), (variance + epsilon).rsqrt().to(TORCH_TYPES[stash_type])
 
 
-@op("RMSNormalization", weights=("scale",))
+@op("RMSNormalization", weights=("scale",), axes="trailing")
 def rms_normalization(
     x: Tensor, scale: Tensor | None = None, *, axis: int = -1, epsilon: float = EPSILON, stash_type: int = 1
 ) -> Tensor:
@@ -74,7 +74,7 @@ def rms_normalization(
     return _affine(F.rms_norm(widen(x), shape, None, epsilon), scale, None).to(dtype)
 
 
-@op("GroupNormalization", since=21, weights=("scale", "bias"))
+@op("GroupNormalization", since=21, weights=("scale", "bias"), axes="batched")
 def group_normalization(
     x: Tensor,
     scale: Tensor | None = None,
@@ -95,7 +95,7 @@ def group_normalization(
     return torch.group_norm(wide, num_groups, scale, bias, epsilon).to(x.dtype)
 
 
-@op("GroupNormalization", since=18, weights=("scale", "bias"))
+@op("GroupNormalization", since=18, weights=("scale", "bias"), axes="batched")
 def group_normalization_18(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = EPSILON
 ) -> Tensor:
@@ -104,12 +104,12 @@ def group_normalization_18(
     return group_normalization(x, scale, bias, num_groups=num_groups, epsilon=epsilon)
 
 
-@op("InstanceNormalization", since=6, weights=("scale", "b"))
+@op("InstanceNormalization", since=6, weights=("scale", "b"), axes="batched")
 def instance_normalization(input: Tensor, scale: Tensor, b: Tensor, *, epsilon: float = EPSILON) -> Tensor:
     return group_normalization(input, scale, b, num_groups=int(input.shape[1]), epsilon=epsilon)
 
 
-@op("BatchNormalization", since=14, outputs=3, weights=("scale", "b"))
+@op("BatchNormalization", since=14, outputs=3, weights=("scale", "b"), axes="batched")
 def batch_normalization(
     x: Tensor,
     scale: Tensor,
@@ -135,7 +135,7 @@ def batch_normalization(
     return (batch_norm(x, mean, var, scale, b, False, 0.0, epsilon),)
 
 
-@op("BatchNormalization", since=7, outputs=5, weights=("scale", "b"))
+@op("BatchNormalization", since=7, outputs=5, weights=("scale", "b"), axes="batched")
 def batch_normalization_7(
     x: Tensor,
     scale: Tensor,
@@ -179,7 +179,7 @@ def normalize_with(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Te
     return ((widen(x) - mean) * (scale * (var + epsilon).rsqrt()) + bias).to(x.dtype)
 
 
-@op("LpNormalization")
+@op("LpNormalization", axes="along")
 def lp_normalization(input: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
     if input.numel() == 0:
         return input
@@ -188,7 +188,7 @@ def lp_normalization(input: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> 
     return (wide / norm.masked_fill(norm == 0, 1)).to(input.dtype)
 
 
-@op("MeanVarianceNormalization")
+@op("MeanVarianceNormalization", axes="standardize")
 def mean_variance_normalization(
     x: Tensor,
     *,
@@ -210,7 +210,7 @@ def mean_variance_normalization(
     return ((wide - mean) / (deviation + epsilon)).to(x.dtype)
 
 
-@op("LRN")
+@op("LRN", axes="batched")
 def lrn(x: Tensor, *, size: int, alpha: float = 9.999999747378752e-05, beta: float = 0.75, bias: float = 1.0) -> Tensor:
     if x.numel() == 0:
         return x

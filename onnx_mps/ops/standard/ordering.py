@@ -19,14 +19,14 @@ def _position_of_extreme(name: str, function: Callable[[Tensor, int, bool], Tens
             return data.shape[axis] - 1 - function(flip(to_ordered(data), axis), axis, bool(keepdims))
         return function(to_ordered(data), axis, bool(keepdims))
 
-    return row(name, apply, reduces=True)
+    return row(name, apply, reduces=True, axes="along")
 
 
 arg_max = _position_of_extreme("ArgMax", torch.argmax)
 arg_min = _position_of_extreme("ArgMin", torch.argmin)
 
 
-@op("TopK", outputs=2)
+@op("TopK", outputs=2, axes="top_k")
 def top_k(x: Tensor, k: Int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
     # Ties go to the lowest index, which a stable sort promises and torch.topk does not.
     values, indices = to_ordered(x).sort(dim=axis, descending=bool(largest), stable=True)

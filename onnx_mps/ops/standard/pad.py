@@ -16,7 +16,7 @@ from onnx_mps.ops.registry import Ints, TensorOrNumber, op
 _TORCH_MODES = {"reflect": "reflect", "edge": "replicate"}
 
 
-@op("Pad", since=2, moves=("data",), grows=True)
+@op("Pad", since=2, moves=("data",), grows=True, axes="pad")
 def pad(
     data: Tensor,
     pads: Ints,

@@ -71,7 +71,7 @@ def _empty_result(x: Tensor, window: _Window) -> Tensor | None:
     return None
 
 
-@op("MaxPool", outputs=2)
+@op("MaxPool", outputs=2, axes="pool")
 def max_pool(
     x: Tensor,
     *,
@@ -123,7 +123,7 @@ def _tensor_indices(places: Tensor, shape: Sequence[int], w: _Window, storage_or
     return table.flatten()[places] + planes * math.prod(sizes)
 
 
-@op("AveragePool")
+@op("AveragePool", axes="pool")
 def average_pool(
     x: Tensor,
     *,
@@ -164,7 +164,7 @@ def _mean_with_padding(x: Tensor, w: _Window) -> Tensor:
     return x
 
 
-@op("LpPool", since=2)
+@op("LpPool", since=2, axes="pool")
 def lp_pool(
     x: Tensor,
     *,
@@ -188,24 +188,24 @@ def _root(total: Tensor, p: int) -> Tensor:
     return (total.masked_fill(zero, 1) ** (1 / p)).masked_fill(zero, 0)
 
 
-@op("GlobalAveragePool")
+@op("GlobalAveragePool", axes="batched")
 def global_average_pool(x: Tensor) -> Tensor:
     return x.mean(tuple(range(2, x.dim())), keepdim=True) if x.dim() > 2 else x
 
 
-@op("GlobalMaxPool")
+@op("GlobalMaxPool", axes="batched")
 def global_max_pool(x: Tensor) -> Tensor:
     return x.amax(tuple(range(2, x.dim())), keepdim=True) if x.dim() > 2 else x
 
 
-@op("GlobalLpPool", since=2)
+@op("GlobalLpPool", since=2, axes="batched")
 def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
     if x.dim() <= 2:
         return x.abs()
     return _root((widen(x).abs() ** p).sum(tuple(range(2, x.dim())), keepdim=True), p).to(x.dtype)
 
 
-@op("MaxUnpool", since=9)
+@op("MaxUnpool", since=9, axes="unpool")
 def max_unpool(
     x: Tensor,
     i: Tensor,

@@ -105,6 +105,7 @@ def _quantized_type(input_types: Types, attributes: Attributes) -> Types:
     refuse=_refuse_quantizing,
     scales=("y_scale",),
     rounds=True,
+    axes="quantize",
 )
 @op(
     "QuantizeLinear",
@@ -115,6 +116,7 @@ def _quantized_type(input_types: Types, attributes: Attributes) -> Types:
     ranks=lambda ranks, attributes: ranks[:1],
     scales=("y_scale",),
     rounds=True,
+    axes="quantize",
 )
 def quantize_linear(
     x: Tensor,
@@ -163,6 +165,7 @@ def quantize_linear(
     torch_suffices=_has_narrow_floats,
     refuse=_refuse_block_size,
     scales=("x_scale",),
+    axes="quantize",
 )
 @op(
     "DequantizeLinear",
@@ -172,6 +175,7 @@ def quantize_linear(
     types=lambda types, attributes: types[1:2],
     ranks=lambda ranks, attributes: ranks[:1],
     scales=("x_scale",),
+    axes="quantize",
 )
 def dequantize_linear(
     x: MaybePacked,

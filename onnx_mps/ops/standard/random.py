@@ -61,7 +61,7 @@ def random_uniform(
     return _blank(shape, torch_types[dtype], device).uniform_(low, high, generator=_generator(seed, device))
 
 
-@op("RandomNormalLike", random=True)
+@op("RandomNormalLike", random=True, axes="broadcast")
 def random_normal_like(
     x: Tensor, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float | None = None, torch_types: Types
 ) -> Tensor:
@@ -69,7 +69,7 @@ def random_normal_like(
     return result.normal_(mean, scale, generator=_generator(seed, x.device))
 
 
-@op("RandomUniformLike", random=True)
+@op("RandomUniformLike", random=True, axes="broadcast")
 def random_uniform_like(
     x: Tensor, *, dtype: int = 0, low: float = 0.0, high: float = 1.0, seed: float | None = None, torch_types: Types
 ) -> Tensor:
@@ -77,12 +77,12 @@ def random_uniform_like(
     return result.uniform_(low, high, generator=_generator(seed, x.device))
 
 
-@op("Bernoulli", random=True)
+@op("Bernoulli", random=True, axes="broadcast")
 def bernoulli(x: Tensor, *, dtype: int = 0, seed: float | None = None, torch_types: Types) -> Tensor:
     return (_uniform(x.shape, seed, x.device) < x).to(torch_types[dtype] if dtype else x.dtype)
 
 
-@op("Multinomial", random=True)
+@op("Multinomial", random=True, axes="batched")
 def multinomial(
     x: Tensor, *, dtype: int = TensorProto.INT32, sample_size: int = 1, seed: float | None = None, torch_types: Types
 ) -> Tensor:
@@ -94,7 +94,7 @@ def multinomial(
     return torch.searchsorted(bounds, draws).to(torch_types[dtype])
 
 
-@op("Dropout", outputs=2, random=True)
+@op("Dropout", outputs=2, random=True, axes="broadcast")
 def dropout(
     data: Tensor,
     ratio: TensorOrNumber | None = None,

@@ -66,7 +66,7 @@ def _linear_before_reset_cell(layer: Layer, activations: Activations) -> tuple[T
     return torch.cat([b_gates.sum(1), b_candidate[:, 0]], 1), step
 
 
-@op("RNN", since=7, outputs=2, weights=("w", "r", "b"), refuse=refuse_activations)
+@op("RNN", since=7, outputs=2, weights=("w", "r", "b"), refuse=refuse_activations, axes="recurrent")
 def rnn(
     x: Tensor,
     w: Tensor,
@@ -88,7 +88,7 @@ def rnn(
     return recur(x, sequence_lens, layer, functions, _rnn_cell, None, direction, layout)
 
 
-@op("GRU", since=7, outputs=2, weights=("w", "r", "b"), refuse=refuse_activations, shader="gru_gates")
+@op("GRU", since=7, outputs=2, weights=("w", "r", "b"), refuse=refuse_activations, shader="gru_gates", axes="recurrent")
 def gru(
     x: Tensor,
     w: Tensor,
@@ -132,6 +132,7 @@ def _lstm_is_fused(arguments: Sequence[Any], attributes: Attributes) -> bool:
     refuse=refuse_activations,
     shader="lstm_gates",
     torch_suffices=_lstm_is_fused,
+    axes="recurrent",
 )
 def lstm(
     x: Tensor,

@@ -33,7 +33,7 @@ def _reduction(name: str, reducer: Reducer) -> Callable[..., Tensor]:
             return reducer(data, [axes[0] % rank], bool(keepdims))
         return reducer(data, sorted_axes(axes, rank) if axes else list(range(rank)), bool(keepdims))
 
-    return row(name, apply, reduces=True)
+    return row(name, apply, reduces=True, axes="reduce")
 
 
 def _count(x: Tensor, axes: list[int]) -> int:

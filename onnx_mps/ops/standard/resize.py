@@ -137,7 +137,7 @@ def _resample(x: Tensor, axes: dict[int, Axis], shape: Filter) -> Tensor:
     return y.round().clamp(float(limits.min), float(limits.max - (limits.max >> 24))).to(x.dtype)
 
 
-@op("Resize", since=11, shader="resize", torch_suffices=_torch_suffices)
+@op("Resize", since=11, shader="resize", torch_suffices=_torch_suffices, axes="resize")
 def resize(
     x: Tensor,
     roi: Floats | None = None,
@@ -187,8 +187,8 @@ def _is_nearest(arguments: Sequence[Any], attributes: Attributes) -> bool:
     return attributes.get("mode") != "linear"
 
 
-@op("Upsample", since=7, shader="resize", torch_suffices=_is_nearest)
-@op("Resize", since=10, shader="resize", torch_suffices=_is_nearest)
+@op("Upsample", since=7, shader="resize", torch_suffices=_is_nearest, axes="resize")
+@op("Resize", since=10, shader="resize", torch_suffices=_is_nearest, axes="resize")
 def resize_10(x: Tensor, scales: Floats, *, mode: Literal["nearest", "linear"] = "nearest") -> Tensor:
     """These versions name no rounding. Like onnxruntime, round down where an axis grows, up where it shrinks."""
     if mode == "nearest" and any(scale < 1 for scale in scales):

@@ -19,7 +19,7 @@ _TORCH_MODES = {"linear": "bilinear", "cubic": "bicubic"}
 _CUBIC_SLOPE = -0.75
 
 
-@op("GridSample", since=16)
+@op("GridSample", since=16, axes="resampled", operands=("x", "grid"))
 def grid_sample(
     x: Tensor,
     grid: Tensor,
@@ -97,7 +97,7 @@ def _inside(pixel: Tensor, size: int, padding_mode: str, aligned: bool) -> Tenso
     return pixel.clamp(0, size - 1).long().clamp(0, size - 1)
 
 
-@op("AffineGrid", since=20)
+@op("AffineGrid", since=20, axes="affine_grid")
 def affine_grid(theta: Tensor, size: Ints, *, align_corners: int = 0) -> Tensor:
     """Written as a sum: torch's own has a long batched product in its gradient, which some Macs get wrong."""
     sizes = size[2:]

@@ -19,15 +19,15 @@ Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _TORCH_NAMES = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 
 
-@op("Scatter")
-@op("ScatterElements")
+@op("Scatter", axes="scatter_elements")
+@op("ScatterElements", axes="scatter_elements")
 def scatter_elements(
     data: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Tensor:
     return _scatter(data, axis, from_the_front(indices, data.shape[axis]), updates, reduction)
 
 
-@op("ScatterND")
+@op("ScatterND", axes="scatter_nd")
 def scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none") -> Tensor:
     depth = indices.shape[-1]
     coordinates = indices[None].long().unbind(-1)

@@ -48,7 +48,7 @@ def sequence_erase(sequence: list[Tensor], position: Int | None = None) -> list[
     return [*sequence[:at], *sequence[at + 1 :]]
 
 
-@op("SplitToSequence")
+@op("SplitToSequence", axes="split")
 def split_to_sequence(x: Tensor, split: HostTensor | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Tensor]:
     if split is None and not keepdims:
         return list(x.unbind(axis))

@@ -10,17 +10,17 @@ from torch import Tensor
 from onnx_mps.ops.registry import Ints, op
 
 
-@op("Shape")
+@op("Shape", axes="measure")
 def shape_of(data: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
     return torch.tensor(data.shape[start:end], dtype=torch.int64, device="cpu")
 
 
-@op("Size")
+@op("Size", axes="measure")
 def size_of(data: Tensor) -> Tensor:
     return torch.tensor(data.numel(), dtype=torch.int64, device="cpu")
 
 
-@op("Reshape", since=5, view=True)
+@op("Reshape", since=5, view=True, axes="reshape")
 def reshape(data: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
     if not allowzero and 0 in shape:
         shape = [data.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
@@ -34,12 +34,12 @@ def reshape(data: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
     return data.reshape([inferred if size == -1 else size for size in shape])
 
 
-@op("Flatten", view=True)
+@op("Flatten", view=True, axes="flatten")
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@op("Squeeze", view=True)
+@op("Squeeze", view=True, axes="squeeze")
 def squeeze(data: Tensor, axes: Ints | None = None) -> Tensor:
     if not axes:  # the specification is silent on an empty list, which onnxruntime reads as none
         return data.squeeze()
@@ -49,7 +49,7 @@ def squeeze(data: Tensor, axes: Ints | None = None) -> Tensor:
     return data.squeeze(tuple(axes))
 
 
-@op("Unsqueeze", view=True)
+@op("Unsqueeze", view=True, axes="unsqueeze")
 def unsqueeze(data: Tensor, axes: Ints) -> Tensor:
     if len(axes) == 1:
         return data.unsqueeze(axes[0])
@@ -58,12 +58,12 @@ def unsqueeze(data: Tensor, axes: Ints) -> Tensor:
     return data
 
 
-@op("Transpose", view=True)
+@op("Transpose", view=True, axes="transpose")
 def transpose(data: Tensor, *, perm: list[int] | None = None) -> Tensor:
     return torch.permute(data, perm or list(reversed(range(data.dim()))))
 
 
-@op("Expand", view=True, grows=True)
+@op("Expand", view=True, grows=True, axes="expand")
 def expand(x: Tensor, shape: Ints) -> Tensor:
     # Unlike torch's, this broadcast goes both ways: a 1 in `shape` keeps the size that `x` has.
     added = len(shape) - x.dim()

@@ -17,7 +17,7 @@ from onnx_mps.ops.registry import Float, Int, op
 TorchTypes = Mapping[int, torch.dtype]
 
 
-@op("DFT", since=20)
+@op("DFT", since=20, axes="fourier")
 def dft(input: Tensor, dft_length: Int | None = None, axis: Int = -2, *, inverse: int = 0, onesided: int = 0) -> Tensor:
     rank = input.dim()
     if not -rank <= axis < rank - 1 or axis == -1:
@@ -27,14 +27,14 @@ def dft(input: Tensor, dft_length: Int | None = None, axis: Int = -2, *, inverse
     return _transform(widen(input).movedim(axis, -2), dft_length, inverse, onesided).movedim(-2, axis).to(input.dtype)
 
 
-@op("DFT", since=17)
+@op("DFT", since=17, axes="fourier")
 def dft_17(
     input: Tensor, dft_length: Int | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
 ) -> Tensor:
     return dft(input, dft_length, axis, inverse=inverse, onesided=onesided)
 
 
-@op("STFT", since=17)
+@op("STFT", since=17, axes="batched")
 def stft(
     signal: Tensor, frame_step: Int, window: Tensor | None = None, frame_length: Int | None = None, *, onesided: int = 1
 ) -> Tensor:

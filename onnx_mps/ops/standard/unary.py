@@ -57,7 +57,7 @@ tan = _unary("Tan", torch.tan)
 tanh = _unary("Tanh", torch.tanh, "bounded_tanh(x)")
 
 
-@op("Identity", view=True)
+@op("Identity", view=True, axes="broadcast")
 def identity(x: Tensor) -> Tensor:
     return x
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
 from onnx_mps.analysis.shapes import ALL_THE_WAY, slice_bounds
@@ -27,24 +25,29 @@ def _along(
     return view.unstacked(keep, LEADING if drops else BatchLayout(layout.axis))
 
 
-def one_axis(default: int, position: int = _NO_INPUT) -> Callable[[NodeView], BatchLayout]:
-    def rule(view: NodeView) -> BatchLayout:
-        (axis,) = view.axes(np.ravel(view.argument("axis", position, default)).tolist()[:1])
-        return _along(view, [axis], "axis", position, axis, not view.node.attributes.get("keepdims", 1))
+def _axis_argument(view: NodeView) -> tuple[int, int]:
+    """The axis that the node names, or its operator's default, and its position if it is an input."""
+    operator = view.node.operator
+    assert operator
+    (position,) = operator.positions(["axis"], len(view.node.inputs)) or [_NO_INPUT]
+    default = parameter.default if (parameter := operator.signature.attributes.get("axis")) else 0
+    (axis,) = view.axes(np.ravel(view.argument("axis", position, default)).tolist()[:1])
+    return axis, position
 
-    return rule
+
+def one_axis(view: NodeView) -> BatchLayout:
+    axis, position = _axis_argument(view)
+    return _along(view, [axis], "axis", position, axis, not view.node.attributes.get("keepdims", 1))
 
 
-def trailing_axes(view: NodeView, default: int = -1) -> BatchLayout:
-    (first,) = view.axes([view.node.attributes.get("axis", default)])
-    return _along(view, list(range(first, len(view.shape(0)))), "axis", 0, first)
+def trailing_axes(view: NodeView) -> BatchLayout:
+    first, position = _axis_argument(view)
+    return _along(view, list(range(first, len(view.shape(0)))), "axis", position, first)
 
 
 def softmax(view: NodeView) -> BatchLayout:
-    if view.node.attributes.get("opset", view.node.opset) < 13:
-        return trailing_axes(view, 1)
-    (axis,) = view.axes([view.node.attributes.get("axis", -1)])
-    return _along(view, [axis], "axis", 0, axis)
+    """onnxruntime's quantised Softmax says in an attribute which opset's meaning it has."""
+    return trailing_axes(view) if view.node.attributes.get("opset", 0) < 13 else one_axis(view)
 
 
 def reduction(view: NodeView) -> BatchLayout:

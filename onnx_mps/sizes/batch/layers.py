@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from onnx_mps.sizes.axes import Alignment
 from onnx_mps.sizes.batch.aligned import follow_aligned
@@ -28,34 +28,23 @@ def _share(view: NodeView, axes: dict[int, int]) -> BatchLayout:
     return layout
 
 
-def batch_first(*names: str, broadcast: dict[str, int] | None = None) -> Callable[[NodeView], BatchLayout]:
-    """The first input and those in `names` start with the batch, and so do all outputs.
-
-    broadcast: inputs that do so at the given rank, unless their first size is 1.
-    """
-
-    def rule(view: NodeView) -> BatchLayout:
-        positions = [0, *_positions(view, names)]
-        for name, rank in (broadcast or {}).items():
-            for position in _positions(view, [name]):
-                shape = view.shape(position)
-                if len(shape) == rank and (position in view.layouts or shape[0] != 1):
-                    positions.append(position)
-        view.only(*positions)
-        return _share(view, dict.fromkeys(positions, 0)).at(0)
-
-    return rule
+def batch_first(view: NodeView, *names: str) -> BatchLayout:
+    """The node's operands and the inputs in `names` start with the batch, and so do all outputs."""
+    operator, positions = view.node.operator, [*view.node.operand_positions, *_positions(view, names)]
+    for name, rank in operator.shared.items() if operator else ():
+        for position in _positions(view, [name]):
+            shape = view.shape(position)
+            if len(shape) == rank and (position in view.layouts or shape[0] != 1):
+                positions.append(position)
+    view.only(*positions)
+    return _share(view, dict.fromkeys(positions, 0)).at(0)
 
 
-def rows(*names: str) -> Callable[[NodeView], BatchLayout]:
-    """The operator works along the last axis of the first input, and of those in `names`, which are broadcast."""
-
-    def rule(view: NodeView) -> BatchLayout:
-        ranks = {position: len(view.shape(position)) for position in (0, *_positions(view, names))}
-        operands = {position: (*range(1 - rank, 0), "row") for position, rank in ranks.items()}
-        return follow_aligned(view, Alignment(operands, (*range(1 - max(ranks.values()), 0), "result")))
-
-    return rule
+def rows(view: NodeView) -> BatchLayout:
+    """The node works along the last axis of its operands, whose other axes are broadcast."""
+    ranks = {position: len(view.shape(position)) for position in view.node.operand_positions}
+    operands = {position: (*range(1 - rank, 0), "row") for position, rank in ranks.items()}
+    return follow_aligned(view, Alignment(operands, (*range(1 - max(ranks.values()), 0), "result")))
 
 
 def recurrent(view: NodeView) -> list[BatchLayout | None]:
@@ -70,18 +59,18 @@ def packed_attention(view: NodeView) -> list[BatchLayout | None]:
     """Its cache holds the keys and the values, and then the batch."""
     if _positions(view, ["past"]):
         raise LostError("keeps its batch behind its keys and values")
-    layout = batch_first("mask_index", broadcast={"attention_bias": 4})(view)
+    layout = batch_first(view, "mask_index")
     return [layout, layout.at(1)]
 
 
 def pool(view: NodeView) -> BatchLayout:
     if any(indices.users for indices in view.node.outputs[1:]):
         raise LostError("gives positions that count through the whole batch")
-    return batch_first()(view)
+    return batch_first(view)
 
 
 def affine_grid(view: NodeView) -> BatchLayout:
-    layout, sizes = batch_first()(view), view.plan.example.listed(view.node.input(1))
+    layout, sizes = batch_first(view), view.plan.example.listed(view.node.input(1))
     if sizes is None:
         raise LostError(UNKNOWN_SIZES)
     view.edit(lambda new: new.set_item(1, len(sizes), 0, new.real_size(new.operand(0).value, 0)))
@@ -92,21 +81,21 @@ def table_of_rows(view: NodeView) -> BatchLayout:
     """An operator of ai.onnx.ml, which takes a vector for a single row."""
     if len(view.shape(0)) < 2 and view.node.op not in ("LabelEncoder", "CategoryMapper"):
         raise LostError(MIXES)
-    return batch_first()(view)
+    return batch_first(view)
 
 
 def rotary(view: NodeView) -> BatchLayout:
     """Without positions, the standard operator has a table of angles for each sample."""
     if not _positions(view, ["position_ids"]):
-        return batch_first("cos_cache", "sin_cache")(view)
+        return batch_first(view, "cos_cache", "sin_cache")
     is_offset = len(view.shape(_positions(view, ["position_ids"])[0])) < 2
-    return batch_first()(view) if is_offset else batch_first("position_ids")(view)
+    return batch_first(view) if is_offset else batch_first(view, "position_ids")
 
 
 def integer_product(view: NodeView) -> BatchLayout:
     if view.node.attributes.get("convolve"):
-        return batch_first()(view)
+        return batch_first(view)
     view.only(0)
     if len(view.shape(1)) != 2:
         raise LostError("multiplies integer matrices that may be laid out by sample")
-    return rows()(view)
+    return rows(view)
