@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import os
 import posixpath
 from collections.abc import Callable, Mapping
 from functools import cache, wraps
-from typing import Any, NoReturn, get_args
+from typing import Any, NoReturn, cast, get_args
 
 import torch
 from diffusers import ModelMixin
@@ -31,6 +32,7 @@ _UNAVAILABLE = ("enable_cache", "enable_freeu", "enable_tiling", "set_attn_proce
 class OnnxComponent(Shell, ModelMixin):
     """A model of diffusers that computes with ONNX graphs. Its layers are theirs, under the original's names."""
 
+    config: Any
     _onnx_calls: dict[str, GraphCall]  # by method
     _onnx_config: Json  # as the folder had it
 
@@ -117,7 +119,7 @@ def build_component(original: Any, config: Json, modules: Mapping[str, OnnxModul
     mounting = Mounting(component, modules, dict.fromkeys(modules, ""))
     for path, (shell, state) in mounting.shells.items():
         vars(shell)["_onnx_shell"] = state
-        shell.__class__ = shell_class(type(shell), ()) if path else component_class(original)
+        shell.__class__ = shell_class(cast(Any, type(shell)), ()) if path else component_class(original)
     calls = {method: GraphCall(module, getattr(original, method)) for method, module in modules.items()}
     vars(component).update(_onnx_calls=calls, _onnx_config=config)
     return component.eval()
@@ -152,7 +154,7 @@ def _graph_method(name: str, original: Callable[..., Any]) -> Callable[..., Any]
     returned = (signature.return_annotation, *get_args(signature.return_annotation))
     # Some are not annotated. Like a decoder, they all give a `sample`.
     kind = next((each for each in returned if isinstance(each, type) and issubclass(each, BaseOutput)), DecoderOutput)
-    field = next(iter(kind.__dataclass_fields__))
+    field = dataclasses.fields(cast(Any, kind))[0].name
 
     @wraps(original)
     def method(self: OnnxComponent, *arguments: Any, **options: Any) -> Any:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from onnx_mps.errors import ModelFileError
 from onnx_mps.integrations.transformers.folders import Folder
@@ -17,7 +18,8 @@ INDEX, PLAIN = "model_index.json", "model.onnx"
 HALVES = {"encode": "encoder", "decode": "decoder"}
 
 
-class PipelineLayout(NamedTuple):
+@dataclass
+class PipelineLayout:
     """The files of one pipeline.
 
     home: the part of the folder that holds `model_index.json`. index: that file's contents.

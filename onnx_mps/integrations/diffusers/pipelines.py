@@ -93,7 +93,7 @@ def build_pipeline(folder: Folder, layout: PipelineLayout, options: Mapping[str,
 
     arguments = {}
     for name, parameter in parameters.items():
-        entry = layout.index.get(name)
+        entry: Any = layout.index.get(name)
         is_component = isinstance(entry, list) and len(entry) == 2
         if name in options:
             arguments[name] = options[name]

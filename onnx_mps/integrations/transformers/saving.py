@@ -105,7 +105,7 @@ def save_folder(model: Any, directory: str | os.PathLike[str], state: Mapping[st
     origin, graphs, files = model.origin, model.onnx_graphs(), json_files(model)
     forms = _decoder_forms(origin, Path(os.path.expanduser(directory)))
     with writing_folder(directory, [*origin.layout.files, *forms]) as writer:
-        _refuse_another_models_folder(writer, files, origin.layout.model)
+        _refuse_another_models_folder(writer, files, [*origin.layout.files, *forms])
         for name, (module, example) in graphs.items():
             writer.write_graph(name, module, example, ".data" if GENAI_CONFIG in files else "_data")
         if forms:
@@ -160,18 +160,29 @@ def _old_config(writer: FolderWriter) -> Json:
         return {}
 
 
-def _refuse_another_models_folder(writer: FolderWriter, files: Mapping[str, Json], graph: str) -> None:
+def _refuse_another_models_folder(writer: FolderWriter, files: Mapping[str, Json], graphs: list[str]) -> None:
     """Refuse to take another model's configuration from it, or to leave one that would be read in place of ours."""
-    ours, theirs = files.get(CONFIG, {}).get("model_type"), _old_config(writer).get("model_type")
-    above = [parent.as_posix() for parent in Path(graph).parents][:-1]
+    new, old = files.get(CONFIG, {}), _old_config(writer)
+    ours, theirs = new.get("model_type"), old.get("model_type")
+    others = [name for name in writer.old_names if name.endswith(".onnx") and name not in graphs]
+    others += _others_weights(writer)
+    above = [parent.as_posix() for parent in Path(graphs[0]).parents][:-1]
     nearer = {GENAI_CONFIG, *(f"{parent}/{name}" for parent in above for name in (CONFIG, GENAI_CONFIG))}
     if ours and theirs and ours != theirs:
         problem = f"holds a model of the type {printable(str(theirs))!r}, whose {CONFIG} would be lost"
+    elif others and new and old and _head_sizes(new) != _head_sizes(old):
+        problem = f"holds {others[0]!r}, which would not fit the new number of labels or tokens in {CONFIG}"
     elif read_first := nearer.intersection(writer.old_names) - files.keys():
         problem = f"holds {min(read_first)!r}, which would be read in place of this model's configuration"
     else:
         return
     raise SaveError(f"{str(writer.target)!r} {problem}. Save to another folder. Nothing was changed.")
+
+
+def _head_sizes(config: Json) -> tuple[Any, ...]:
+    """The sizes that fine-tuning tends to change. transformers leaves out its default of two labels."""
+    text = config.get("text_config") or config
+    return text.get("vocab_size"), len(config.get("id2label") or ()) or 2
 
 
 def _is_default(writer: FolderWriter, layout: Layout) -> bool:
@@ -189,7 +200,7 @@ def _declare_data_for_js(writer: FolderWriter, config: Json) -> None:
     old = _old_config(writer)
     if _FOR_JS not in config and _FOR_JS not in old:
         return
-    for_js = config.setdefault(_FOR_JS, old.get(_FOR_JS))
+    for_js: Json = config.setdefault(_FOR_JS, old.get(_FOR_JS) or {})
     counts = old.get(_FOR_JS, for_js).get(_DATA_COUNTS, {})
     if not isinstance(counts, dict):  # one answer for every graph
         counts = {posixpath.basename(name): counts for name in writer.old_names if name.endswith(".onnx") and counts}
@@ -248,11 +259,17 @@ def _is_our_checkpoint(path: Path) -> bool:
         return False
 
 
+def _others_weights(writer: FolderWriter) -> list[str]:
+    """The files of PyTorch weights that are not ours to replace."""
+    is_trainers = re.fullmatch(r"checkpoint-\d+", writer.target.name)  # it replaces all files of an earlier run there
+    if is_trainers or _is_our_checkpoint(writer.target / _CHECKPOINT):
+        return []
+    return [name for name in _TORCH_WEIGHTS if name in writer.old_names]
+
+
 def _write_checkpoint(writer: FolderWriter, state: Mapping[str, Tensor]) -> None:
     """Write `model.safetensors`, unless it would replace or hide the PyTorch weights of the original."""
-    theirs = [name for name in _TORCH_WEIGHTS if name in writer.old_names]
-    is_trainers = re.fullmatch(r"checkpoint-\d+", writer.target.name)  # it replaces all files of an earlier run there
-    if theirs and not is_trainers and not _is_our_checkpoint(writer.target / _CHECKPOINT):
+    if theirs := _others_weights(writer):
         warnings.warn(
             f"The model is saved as ONNX in {str(writer.target)!r}. {theirs[0]!r} there is not ours to replace, and "
             "keeps its old weights.",

@@ -132,6 +132,19 @@ def test_another_models_folder_is_refused(built, copied, name, cause):
     assert contents(folder) == before
 
 
+def test_a_new_head_is_refused_only_beside_weights_that_it_would_not_fit(built, copied):
+    folder = copied("classifier")
+    model = onnx_mps.from_pretrained(folder, num_labels=5)
+    built("classifier")[1].save_pretrained(folder)
+    before = contents(folder)
+    with pytest.raises(onnx_mps.SaveError, match="number of labels"):
+        model.save_pretrained(folder)
+    assert contents(folder) == before
+    (folder / "model.safetensors").unlink()
+    model.save_pretrained(folder)
+    assert_opens_as(model, folder)
+
+
 @pytest.mark.parametrize("error", [OSError("No space left on device"), KeyboardInterrupt()])
 def test_a_failure_at_any_move_changes_nothing(copied, monkeypatch, error):
     folder = copied("bert")
