@@ -95,6 +95,22 @@ def version_of(tensor: Tensor) -> object:
     return tensor._version if _has_versions else object()
 
 
+_tensor_guards = _private("torch._C:_dynamo.guards.TensorGuards", None)
+
+
+def likeness_check(tensors: list[Tensor]) -> Callable[..., bool]:
+    """A fast check that its arguments have the class, dtype, device, shape, strides and `requires_grad` of these.
+
+    It may say no to tensors that do, as it does once autocast is switched.
+    """
+    if _tensor_guards is None:
+        return lambda *others: False
+    return _tensor_guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+#: The wrapper subclass of Tensor with these sizes and no memory, or None.
+make_wrapper_subclass: Any = _private("torch:Tensor._make_wrapper_subclass", None)
+
 #: The product of two matrices of bytes in int32, or None.
 int_mm: Callable[[Tensor, Tensor], Tensor] | None = _private("torch:_int_mm", None)
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from operator import attrgetter, call, itemgetter
+from itertools import repeat
+from operator import attrgetter, call, is_not, itemgetter
 from typing import Any
 
 from torch import Tensor, nn
 
+from onnx_mps import torch_internals
 from onnx_mps.compiler.graph import Weight
 
 _KIND = attrgetter("shape", "dtype", "requires_grad", "is_mps")
@@ -24,14 +26,9 @@ class Guard:
     """
 
     def __init__(self, block: nn.Module) -> None:
-        own = vars(block).items()
-        self._own = _copied(
-            {
-                name: x
-                for name, x in own
-                if type(x) in _SETTINGS or name.startswith(("_modules", "_onnx_code", *_TABLES))
-            }
-        )
+        self._empty_containers: list[Any] = []
+        read = ("_modules", "_onnx_code", *_TABLES)
+        self._own = self._copied({k: x for k, x in vars(block).items() if type(x) in _SETTINGS or k.startswith(read)})
         self._modules: list[nn.Module] = []
         self._classes: list[type] = []
         self._attributes: list[dict[str, Any]] = []
@@ -42,10 +39,13 @@ class Guard:
         self._orders: list[list[str]] = []
         self._tables: list[dict[str, Any]] = []
         self._names: list[str] = []
-        self._empty: list[tuple[dict[str, Any], str]] = []
+        self._gap_tables: list[dict[str, Any]] = []
+        self._gap_names: list[str] = []
         self._weights: dict[tuple[int, str], Weight] = {}
         self._conditions: list[Callable[[], bool]] = []
         self._kinds: list[Any] = []
+        self._offsets: list[int] = []
+        self._are_alike: Callable[..., bool] = lambda *weights: False
 
     def watch(self, module: nn.Module) -> None:
         """Note a module's class and all its attributes, which include its hooks and its children."""
@@ -54,7 +54,7 @@ class Guard:
             self._modules.append(module)
             self._classes.append(type(module))
             self._attributes.append(vars(module))
-            self._copies.append(_copied(vars(module)))
+            self._copies.append(self._copied(vars(module)))
             self._forwards[type(module)] = _code_of(type(module))
 
     def watch_order(self, module: nn.Module) -> None:
@@ -70,7 +70,8 @@ class Guard:
     def weight(self, table: dict[str, Any], name: str) -> Weight | None:
         """Note an entry of a module's parameters or buffers. None if it is empty, as a missing bias is."""
         if table.get(name) is None:
-            self._empty.append((table, name))
+            self._gap_tables.append(table)
+            self._gap_names.append(name)
             return None
         if (id(table), name) not in self._weights:
             self._weights[id(table), name] = Weight(len(self._names))
@@ -81,7 +82,7 @@ class Guard:
     def finish(self) -> list[Tensor]:
         """Complete the snapshot, and give the weights."""
         weights: list[Any] = list(map(dict.get, self._tables, self._names))
-        self._kinds = _kinds_of(weights)
+        self._kinds, self._offsets = _kinds_of(weights), list(map(Tensor.storage_offset, weights))
         return weights
 
     def weights(self, block: nn.Module) -> list[Tensor] | None:
@@ -91,21 +92,37 @@ class Guard:
                 return None
         except (RuntimeError, ValueError):  # an attribute is another tensor or array now, which `==` cannot settle
             return None
+        if any(self._empty_containers):
+            return None
         if list(map(type, self._modules)) != self._classes or list(map(list, self._ordered)) != self._orders:
             return None
         if any(_code_of(kind) != forward for kind, forward in self._forwards.items()):
             return None
-        if any([table.get(name) is not None for table, name in self._empty]):
+        if any(map(is_not, map(dict.get, self._gap_tables, self._gap_names), repeat(None))):
             return None
         if not all(map(call, self._conditions)):
             return None
         weights: list[Any] = list(map(dict.get, self._tables, self._names))
-        return weights if list(map(type, weights)) == self._kinds[0] and _kinds_of(weights) == self._kinds else None
+        if not self._are_alike(*weights):
+            if list(map(type, weights)) != self._kinds[0] or _kinds_of(weights) != self._kinds:
+                return None
+            self._are_alike = torch_internals.likeness_check(weights)
+        return weights if list(map(Tensor.storage_offset, weights)) == self._offsets else None
 
     def has_same_modules(self, block: nn.Module) -> bool:
         """Whether no module has been replaced. If one has, this guard would keep it in memory."""
         is_same = list(map(_CHILDREN, self._attributes)) == list(map(_CHILDREN, self._copies))
         return is_same and self._own["_modules"] == block._modules
+
+    def _copied(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        """The attributes, with copies of the lists and dictionaries, since those can be changed in place.
+
+        Most are empty tables of hooks, which are quicker to check on their own. The tables of tensors are looked into
+        at each call anyway.
+        """
+        mutable = {name: x for name, x in attributes.items() if isinstance(x, list | dict) and name not in _TABLES}
+        self._empty_containers += [x for x in mutable.values() if not x]
+        return attributes | {name: x.copy() for name, x in mutable.items() if x}
 
 
 def _code_of(kind: type[nn.Module]) -> tuple[Any, ...]:
@@ -115,10 +132,4 @@ def _code_of(kind: type[nn.Module]) -> tuple[Any, ...]:
 
 def _kinds_of(weights: list[Tensor]) -> list[list[Any]]:
     """An assignment to `.data` changes these and keeps the tensor, as freezing it does."""
-    return [list(map(function, weights)) for function in (type, _KIND, Tensor.stride, Tensor.storage_offset)]
-
-
-def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Lists and dictionaries can be changed in place. The tables of tensors are looked into at each call anyway."""
-    is_mutable = {name: isinstance(x, list | dict) and name not in _TABLES for name, x in attributes.items()}
-    return {name: x.copy() if is_mutable[name] else x for name, x in attributes.items()}
+    return [list(map(function, weights)) for function in (type, _KIND, Tensor.stride)]

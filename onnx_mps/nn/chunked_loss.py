@@ -36,6 +36,8 @@ def takes_chunks(head: Any, states: Tensor) -> bool:
     """Whether `loss_and_logits` can stand in for this head, and saves memory."""
     if type(head) not in (nn.Linear, QuantizedLinear) or dispatch.is_watched(head) or is_watched((states,)):
         return False
+    if torch_internals.make_wrapper_subclass is None:
+        return False
     if type(head) is QuantizedLinear:
         is_plain = not (head.product.dynamic or head.product.input_scale) and head.bias_quantized is None
     else:
@@ -151,7 +153,7 @@ class LazyTensor(Tensor):
     __torch_function__ = torch_internals.plain_torch_function
 
     def __new__(cls, compute: Callable[[], Tensor], shape: Any, dtype: torch.dtype, device: torch.device) -> LazyTensor:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        return torch_internals.make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
     def __init__(self, compute: Callable[[], Tensor], *description: Any) -> None:
         self._compute, self._value = compute, list[Tensor]()

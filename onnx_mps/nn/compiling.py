@@ -77,10 +77,9 @@ class Compilations:
             if (weights := guard.weights(block)) is not None:
                 traces.insert(0, traces.pop(index))
                 return weights
+        traces[:] = [each for each in traces[: _MOST_TRACES - 1] if each.region]
         for others in self._traces.values():
-            others[:] = [
-                each for each in others[: _MOST_TRACES - 1] if each.region and each.guard.has_same_modules(block)
-            ]
+            others[:] = [each for each in others if each.guard.has_same_modules(block)]
         if self._made >= _FREE_TRACES + self._calls // _CALLS_PER_TRACE:
             return None
         guard, region = Guard(block), None

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from onnx_mps.compiler.rules.attention import attend, check_shapes, level_mask
 from onnx_mps.compiler.rules.normalization import rms_norm
@@ -14,10 +15,13 @@ from onnx_mps.compiler.rules.shapes import cut, merge_heads, split_heads
 from onnx_mps.compiler.symbols import Unsupported
 from onnx_mps.compiler.translation import Translation, rule
 from onnx_mps.compiler.values import Opaque, Value, positions
-from onnx_mps.mps.workarounds.attention import DROWNING
+from onnx_mps.mps.workarounds.attention import DROWNING, attention
 from onnx_mps.ops.contrib import attention as contrib
 from onnx_mps.ops.contrib.grouped_attention import group_query_attention
 from onnx_mps.ops.standard import attention as standard
+
+# From this many tokens on, the kernel's own causal mask saves more than it costs to find out whether it will do.
+_LONG_PROMPT = 1024
 
 
 def _require_absent(t: Translation, *arguments: Any) -> None:
@@ -198,12 +202,31 @@ def _first_prompt(
             raise Unsupported
         angles = [t.narrow(table, 0, 0, tokens) for table in tables]
         q, k = (rotate(t, x, *angles, bool(settings.get("rotary_interleaved"))) for x in (q, k))
-    window = settings.get("local_window_size", -1)
+    window, scale = settings.get("local_window_size", -1), settings.get("scale") or t.fixed(q.shape[3]) ** -0.5
+    if not (t.learns or t.autocast or bias) and window < 0 and t.symbols.holds(tokens, ">=", _LONG_PROMPT):
+        shared = t.once((lengths, "prompt"), lambda: t.forward.call(_mask_if_padded, lengths, tokens, gives=Opaque()))
+        operands = [t.forward.store(x) for x in (q, k, v)]
+        y = t.forward.new((batch, tokens, num_heads, v.shape[3]), q.dtype)
+        t.forward.call(_attend_to_prompt, *operands, shared, scale, gives=y)
+        t.work += 2
+        return [t.reshape(y, (batch, tokens, num_heads * v.shape[3])), k, v, None, None]
     mask = t.once(
         (lengths, bias, window, t.symbols.resolve(tokens)), partial(_visible, t, lengths, bias, window, tokens)
     )
-    y = attend(t, q, k, v, mask, None, settings.get("scale") or t.fixed(q.shape[3]) ** -0.5, False)
+    y = attend(t, q, k, v, mask, None, scale, False)
     return [merge_heads(t, y), k, v, None, None]
+
+
+def _mask_if_padded(lengths: Tensor, tokens: int) -> Tensor | None:
+    """As `_visible`, but None if no row is padded. That takes one wait, and halves the work on a long prompt."""
+    if int(lengths.min()) >= tokens - 1:
+        return None
+    places = torch.arange(tokens, device=lengths.device)
+    return places <= places[:, None].minimum(lengths.view(-1, 1, 1, 1))
+
+
+def _attend_to_prompt(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    return attention(q, k, v, mask, scale=scale, is_causal=mask is None).transpose(1, 2).contiguous()
 
 
 def _visible(t: Translation, lengths: Value, bias: Any, window: int, tokens: Any) -> Value:

@@ -173,8 +173,7 @@ def _is_worth_joining(t: Translation, x: Value, layers: Sequence[Projection], we
     if not any(isinstance(weight, Stored) for weight in weights):  # they are written to a new tensor anyway
         return True
     is_small = sum(weight.example_size for weight in weights) <= _SMALL_WEIGHTS
-    learns = t.any_needs_gradient((x, layers))
-    return learns and (is_small or math.prod(map(example, x.shape[:-1])) >= _MANY_ROWS)
+    return is_small or (t.any_needs_gradient((x, layers)) and math.prod(map(example, x.shape[:-1])) >= _MANY_ROWS)
 
 
 def _feeds_formulas(t: Translation, group: Sequence[int]) -> bool:

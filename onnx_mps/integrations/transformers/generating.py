@@ -24,6 +24,8 @@ from onnx_mps.integrations.transformers.split_decoders import SWITCH
 from onnx_mps.nn.chunked_loss import IGNORED, loss_and_logits, takes_chunks
 from onnx_mps.nn.layers.dispatch import call_layer
 
+# With fewer tokens, all their logits cost less than compiling the graph again without its head.
+_LONG_PROMPT = 256
 _LABELS = ("labels", "shift_labels", "num_items_in_batch")
 # Collators that pack samples say with these what the positions say too.
 _SAMPLE_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
@@ -77,7 +79,7 @@ class DecoderRunner(Runner):
         if state.path:
             return self._states(model, given) | _media_fields(features)
         if not has_labels:
-            return self._decode(model, given) | _media_fields(features)
+            return self._logits(model, given) | _media_fields(features)
         self._require_all_logits()
         if self._has_usual_loss and (head := feeder.head()) and head.gives_logits:
             results = self._decode(model, given, body=head.body)
@@ -89,6 +91,18 @@ class DecoderRunner(Runner):
             results = self._decode(model, given)
             results |= self.original_loss(model, results, inputs, labels)
         return results | _media_fields(features)
+
+    def _logits(self, model: Any, given: dict[str, Any]) -> dict[str, Any]:
+        """Where only some logits of a long prompt are wanted, the head runs on those tokens alone."""
+        feeder, tokens = self.feeders["model"], given.get("input_ids", given.get("inputs_embeds"))
+        kept = given.get("logits_to_keep", 0)
+        is_long = isinstance(tokens, Tensor) and tokens.shape[:2].numel() >= _LONG_PROMPT
+        chooses_itself = feeder.gives_only_last_logits or "num_logits_to_keep" in feeder.inputs
+        if is_long and (torch.is_tensor(kept) or kept) and not chooses_itself:  # noqa: SIM102
+            if (head := feeder.head()) and head.gives_logits:
+                results = self._decode(model, given, body=head.body)
+                return results | {"logits": call_layer(feeder.module.get_submodule(head.path), results["logits"])}
+        return self._decode(model, given)
 
     def _require_all_logits(self) -> None:
         if self.feeders["model"].gives_only_last_logits and SWITCH not in self.feeders["model"].inputs:
