@@ -36,11 +36,31 @@ def test_examples_run(page, accelerator, tmp_path, monkeypatch, request):
         exec(compile(example, page.name, "exec"), namespace)
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def links(page):
+    """The file and the heading, which may be empty, of each link into the project."""
+    found = re.findall(r"\]\((?!https?://)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`\n]*`", "", prose(page)))
+    return [((page.parent / path).resolve() if path else page, heading) for path, heading in found]
+
+
+def headings(page):
+    """The anchors that GitHub makes of a page's headings."""
+    titles = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?://)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert [path for path, _ in links(page) if not path.exists()] == []
+    assert [(path.name, heading) for path, heading in links(page) if heading and heading not in headings(path)] == []
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs" / "README.md"
+    assert set((ROOT / "docs").rglob("*.md")) - {path for path, _ in links(index)} == {index}
 
 
 def test_the_reference_has_every_public_name_and_argument():
