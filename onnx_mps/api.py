@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import gc
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Literal
 
@@ -76,8 +78,20 @@ def load(
         dynamic_axes=tuple((name, axis) for name, axes in (dynamic_axes or {}).items() for axis in axes),
     )
     # A surrounding context must not decide where or how the weights are made.
-    with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), _collector_paused():
         return build_module(*read_graph(source, outputs, options), options, roles)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Pause Python's cycle collector. A graph is many objects that stay, and searching them takes a third of a load."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def read_graph(source: ModelSource, outputs: Sequence[str] | str | None, options: Options) -> tuple[ModelFile, Graph]:

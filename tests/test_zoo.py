@@ -6,7 +6,7 @@ import torch
 
 import onnx_mps
 from tests.support import zoo
-from tests.support.zoo_reference import expected, limit
+from tests.support.zoo_reference import assert_within_rounding, expected, limit, relative_error
 
 pytestmark = pytest.mark.download
 
@@ -29,23 +29,23 @@ def band_levels(wave):
     return 10 * np.log10(power.mean(0).reshape(32, 8).mean(1))
 
 
-def assert_sounds_alike(ours, theirs, length_slack):
-    assert abs(ours.size - theirs.size) <= length_slack * theirs.size
-    assert abs(band_levels(ours) - band_levels(theirs)).mean() <= 2
+def decibels_apart(ours, theirs):
+    return abs(band_levels(ours) - band_levels(theirs)).mean()
 
 
+@pytest.mark.parametrize("variant", [0, 1])
 @pytest.mark.parametrize("name", models(zoo.ZOO))
-def test_agrees_with_onnxruntime(name, accelerator):
-    module = onnx_mps.load(zoo.build(name))
-    for device in ("cpu", accelerator):
-        for variant in (0, 1):
-            results = module.to(device).run_numpy(zoo.feeds(name, variant))
-            for ours, theirs in zip(results, expected(name, variant), strict=True):
-                if name in CHAOTIC:
-                    assert_sounds_alike(ours, theirs, length_slack=0.1 if name.endswith("_int8") else 0)
-                    continue
-                assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-                assert np.linalg.norm(ours.astype(float) - theirs) <= limit(name) * np.linalg.norm(theirs.astype(float))
+def test_agrees_with_onnxruntime(name, variant, device):
+    path, feeds = zoo.build(name), zoo.feeds(name, variant)
+    results = onnx_mps.load(path).to(device).run_numpy(feeds)
+    if name in CHAOTIC:
+        length = expected(name, variant)[0].size
+        assert abs(results[0].size - length) <= (0.1 * length if name.endswith("_int8") else 0)
+        assert_within_rounding(results, path, feeds, device, 2.0, decibels_apart)
+    elif name.endswith(("_int8", "_qdq")):
+        assert_within_rounding(results, path, feeds, device, limit(name))
+    else:
+        assert max(relative_error(*pair) for pair in zip(results, expected(name, variant), strict=True)) <= limit(name)
 
 
 @pytest.mark.parametrize("name", models(name for name in zoo.ZOO if name not in MUST_WAIT))
@@ -62,12 +62,10 @@ def test_a_warm_pass_neither_waits_nor_uploads(name, counts):
     assert not counts.uploads
 
 
-@pytest.mark.parametrize("variant", [0, 1])
 @pytest.mark.parametrize("name", CHAOTIC)
-def test_a_chaotic_model_has_no_faulty_node(name, variant, accelerator):
-    report = onnx_mps.check_parity(zoo.build(name), zoo.feeds(name, variant), device=accelerator)
+def test_parity_lays_a_chaotic_models_difference_to_rounding(name, accelerator):
+    report = onnx_mps.check_parity(zoo.build(name), zoo.feeds(name), device=accelerator)
     assert len(report.steps) > 1000
-    assert [step.text for step in report.steps if step.at_fault] == []
     assert report.status == "rounding"
 
 

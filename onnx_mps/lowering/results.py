@@ -24,7 +24,7 @@ def results_of(builder: GraphBuilder, outputs: list[Value]) -> list[fx.Node]:
         # Blocks share their work on anything but weights as the model runs. None stands for all of that.
         keys = [source if source in builder.shared.precision.learned else None for source in sources]
         others = list(dict.fromkeys(other for source in keys for other in holders.get(source, ())))
-        if any(source.data is not None for source in sources) or any(map(_may_be_table, sources[1:])):
+        if any(source.data is not None for source in sources) or _may_hold_a_table(sources[1:]):
             result = builder.call(runtime.copy_of, result)
         elif others or value.facts.containers:
             result = builder.call(runtime.apart_from, result, others)
@@ -34,14 +34,23 @@ def results_of(builder: GraphBuilder, outputs: list[Value]) -> list[fx.Node]:
     return results
 
 
-def _may_be_table(value: Value) -> bool:
+def _may_hold_a_table(sources: list[Value]) -> bool:
+    from_data: set[Value] = set()
+    for source in reversed(sources):  # the earliest first, so that each search ends at the one before
+        if _may_be_table(source, from_data):
+            return True
+        from_data.add(source)
+    return False
+
+
+def _may_be_table(value: Value, from_data: set[Value]) -> bool:
     """Whether the value follows from sizes and constants alone, so that compiled code may keep it for the next call."""
     seen, pending = {value}, [value]
     while pending:
         source = pending.pop()
         if source.is_constant or source.facts.contents is not None:
             continue
-        if source.producer is None:
+        if source.producer is None or source in from_data:
             return False
         if source.producer.kind not in ("Shape", "Size"):
             new = set(source.producer.present_inputs) - seen

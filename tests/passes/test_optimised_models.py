@@ -13,13 +13,9 @@ from onnx_mps.tools.parity.exact import make_products_exact
 from tests.support import zoo
 from tests.support.contrib_checks import DOMAIN, cosine, floats
 from tests.support.graphs import make_model, run_onnxruntime
+from tests.support.zoo_reference import assert_within_rounding, relative_error
 
 pytestmark = pytest.mark.download
-
-
-def error(ours, theirs):
-    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-    return np.linalg.norm(ours.astype(float) - theirs) / max(np.linalg.norm(theirs.astype(float)), 1e-30)
 
 
 def optimise(source, target, name=None):
@@ -64,7 +60,11 @@ def test_what_the_tools_write(name, tool, written, limit, accelerator, tmp_path)
     module, feeds = onnx_mps.load(path), zoo.feeds(name)
     expected = run_onnxruntime(path, feeds)
     for device in ("cpu", accelerator):
-        assert max(map(error, module.to(device).run_numpy(feeds), expected)) <= limit
+        results = module.to(device).run_numpy(feeds)
+        if limit > 1e-3:
+            assert_within_rounding(results, path, feeds, device, limit)
+        else:
+            assert max(map(relative_error, results, expected)) <= limit
 
 
 def test_decoder_generates_onnxruntimes_tokens(counts):
@@ -115,7 +115,7 @@ def assert_agrees_node_by_node(model, model_feeds, device):
         outputs = list(filter(None, node.output))
         results = onnx_mps.load(make_model([node], feeds, outputs, stored)).to(device).run_numpy(feeds)
         limit = 0 if node.op_type in kinds else 5e-2 if node.op_type == "DynamicQuantizeLSTM" else 1e-5
-        assert all(error(ours, values[name]) <= limit for ours, name in zip(results, outputs)), node.name
+        assert all(relative_error(ours, values[name]) <= limit for ours, name in zip(results, outputs)), node.name
 
 
 def test_fused_then_quantised_model_node_by_node(accelerator, tmp_path):

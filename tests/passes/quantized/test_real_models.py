@@ -7,7 +7,7 @@ import torch
 import onnx_mps
 from tests.support import zoo
 from tests.support.quantized import error
-from tests.support.zoo_reference import expected, limit
+from tests.support.zoo_reference import assert_within_rounding, expected, limit
 
 pytestmark = pytest.mark.download
 
@@ -32,7 +32,10 @@ def test_launches(name, most, variant, counts):
     assert counts.launches.total() <= most
     assert not counts.waits
     assert not counts.uploads
-    assert error(y.cpu(), expected(name, variant)[0]) <= limit(name)
+    if name.endswith("_q4"):
+        assert error(y.cpu(), expected(name, variant)[0]) <= limit(name)
+    else:
+        assert_within_rounding([y.cpu().numpy()], zoo.build(name), zoo.feeds(name, variant), "mps", limit(name))
 
 
 @pytest.mark.parametrize(
