@@ -379,3 +379,13 @@ def test_a_convolution_takes_any_setting_that_torch_does(name, setting, macos, v
     expected = layer(*tensors(feeds)).relu().numpy()
     with presenting(torch="2.14", macos=macos):
         assert_same(module.to("mps").run_numpy(feeds), [expected])
+
+
+def test_a_shader_that_is_compiled_with_fast_math_falls_back(monkeypatch, virtual_device):
+    compile_shader, feeds = torch.mps.compile_shader, {"x": SPECIAL}
+    monkeypatch.setattr(checking, "_FUNCTIONS", {})
+    monkeypatch.setattr(torch.mps, "compile_shader", lambda source: compile_shader(source.replace("a != a", "false")))
+    module = onnx_mps.load(model_of("y = Mul(Max(x, 0.5), 3.0)", feeds))
+    expected = module.run_numpy(feeds)
+    with pytest.warns(onnx_mps.ShaderFallbackWarning):
+        assert_same(module.to("mps").run_numpy(feeds), expected)

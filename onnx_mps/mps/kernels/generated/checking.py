@@ -12,7 +12,7 @@ from torch import Tensor
 
 from onnx_mps.mps.kernels.generated.expressions import in_torch
 from onnx_mps.mps.kernels.generated.lookups import LOOKUPS
-from onnx_mps.mps.kernels.generated.shader import GROUP, Access, Geometry, Part, Shader, Term, layout_of
+from onnx_mps.mps.kernels.generated.shader import GROUP, INTEGERS, Access, Geometry, Part, Shader, Term, layout_of
 from onnx_mps.mps.kernels.generated.source import name_of, source_of
 from onnx_mps.mps.kernels.kernel import TOLERANCES, checked_or_warn
 
@@ -37,7 +37,21 @@ def compile_and_probe(shader: Shader, numbers: Sequence[float], device: torch.de
     # Positive values reach the logarithms and roots that the others turn into NaN.
     for seed, is_positive in enumerate((False, True)):
         _Probe(shader, numbers, torch.Generator().manual_seed(seed), is_positive).check(function, device)
+    if planted := _non_finite_values(shader):
+        _Probe(shader, numbers, torch.Generator().manual_seed(2), False).check(function, device, planted)
     return function
+
+
+def _non_finite_values(shader: Shader) -> tuple[float, ...]:
+    """The values to plant in a probe, so that it catches fast math: those for which the results are defined."""
+    for part in shader.parts:
+        integer_reads = [index for term in part.terms if term.is_integer for _, index in term.operands]
+        integer_reads += [store.term for store in part.stores if shader.buffers[store.access.buffer or 0] in INTEGERS]
+        if not all(part.terms[index].is_integer for index in integer_reads):
+            return ()  # no integer stands for a NaN
+    # At infinity, torch's own GELU and power depend on the processor.
+    formulas = repr([term.expression for part in shader.parts for term in part.terms])
+    return (math.nan,) if "gelu" in formulas or "power" in formulas else (math.nan, math.inf, -math.inf)
 
 
 def _divide_up(a: int, b: int) -> int:
@@ -68,8 +82,10 @@ class _Probe:
             strides.append([*(math.prod(padded[axis + 1 :]) for axis in range(part.axes)), step])
         return Geometry(shape, strides, [], _divide_up(math.prod(shape[:-1]), 2))
 
-    def check(self, function: Callable[..., None], device: torch.device) -> None:
+    def check(self, function: Callable[..., None], device: torch.device, planted: Sequence[float] = ()) -> None:
         work = [self._prepare(part, geometry) for part, geometry in zip(self.shader.parts, self.geometries)]
+        for part, (sources, _) in zip(self.shader.parts, work) if planted else ():
+            self._plant(part, sources, planted)
         layout, threads = layout_of(self.shader, self.geometries, _divide_up)
         placed = [buffer.to(device, copy=True) for buffer in self.buffers]
         function(layout, list(self.numbers), *placed, threads=threads, group_size=GROUP)
@@ -81,6 +97,15 @@ class _Probe:
             attempts = [self._twin(part, geometry, sources, nudge) for nudge in (0.0, _NUDGE, -_NUDGE, None, None)]
             for store, place, (expected, *nudged) in zip(part.stores, places, zip(*attempts)):
                 _compare(found[store.access.buffer or 0][place], expected, nudged)
+
+    def _plant(self, part: Part, sources: dict[int, Tensor], values: Sequence[float]) -> None:
+        """Put each value at a random place of each float operand that is read along the rows."""
+        for index, term in enumerate(part.terms):
+            if term.access and term.access.buffer is not None and part.column_strides[term.access.walk] != 0:
+                buffer, places = self.buffers[term.access.buffer], sources[index].flatten()
+                if buffer.is_floating_point():
+                    chosen = places[torch.randperm(len(places), generator=self.generator)[: len(values)]]
+                    buffer[chosen] = buffer.new_tensor(values)
 
     def _prepare(self, part: Part, geometry: Geometry) -> tuple[dict[int, Tensor], list[Tensor]]:
         """The values of the terms that come from outside, and where each result will lie. Fills in the integers."""
