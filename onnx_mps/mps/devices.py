@@ -14,20 +14,23 @@ _CLOCKS: dict[str, Callable[[], float]] = {}
 
 
 def present_devices() -> list[str]:
-    """The best first."""
+    """The types of device that this machine has, the best first."""
     present = {"mps": torch.backends.mps.is_available(), "cuda": torch.cuda.is_available(), "cpu": True}
     return [name for name, there in present.items() if there]
 
 
 def torch_fits_macos() -> bool:
-    """From 2.15 torch needs macOS 15 for mps. On macOS 14 it still offers the device, and is likely to abort."""
+    """Whether the installed torch can use mps on this macOS.
+
+    From 2.15 torch needs macOS 15 for mps. On macOS 14 it still offers the device, and is likely to abort.
+    """
     if current_system().torch < (2, 15) or not torch.backends.mps.is_available():
         return True
     return torch.backends.mps.is_macos_or_newer(15, 0)
 
 
 def require_usable_mps() -> None:
-    """Call it before the first use of the device."""
+    """Raise if torch cannot use mps on this macOS. Call it before the first use of the device."""
     if not torch_fits_macos():
         raise OnnxMpsError(
             f"torch {torch.__version__} needs macOS 15 or newer to use the Apple GPU, and would probably crash on this "

@@ -168,7 +168,10 @@ def bench(
 
 
 def _parity_of_results(results: list[Any], expected: list[Any] | None, tolerance: float) -> str:
-    """CoreML may compute in half precision, or get a model wrong, so its time means little without this."""
+    """Say whether CoreML's results agree with those of onnxruntime's CPU provider.
+
+    CoreML may compute in half precision, or get a model wrong, so its time means little without this.
+    """
     if expected is None:
         return "unchecked"
     difference = compare(results, expected)

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 
 class DeviceBinding(Binding):
-    """Values are held by reference, so a run sees what was last written into them. A tensor may stand for a value."""
+    """The inputs and outputs that are bound to one of our sessions.
+
+    Values are held by reference, so a run sees what was last written into them. A tensor may stand for a value.
+    """
 
     def __init__(self, session: InferenceSession) -> None:
         Binding.__init__(self, session)
@@ -74,7 +77,10 @@ class DeviceBinding(Binding):
         self._outputs = []
 
     def synchronize_inputs(self) -> None:
-        """Copies to the device are queued ahead of the run that reads them, so there is nothing to wait for."""
+        """Do nothing.
+
+        Copies to the device are queued ahead of the run that reads them, so there is nothing to wait for.
+        """
 
     def synchronize_outputs(self) -> None:
         for device in {output.device_name() for output in self._outputs}:

@@ -20,7 +20,7 @@ class NodeArg:
 
     @classmethod
     def of(cls, declared: ValueInfoProto, port: Port | None = None) -> NodeArg:
-        """`port` holds what was inferred where the file declares nothing."""
+        """Describe a graph's input or output. `port` holds what was inferred where the file declares nothing."""
         port = port or Port.read(declared, Facts())
         if declared.type.WhichOneof("value"):
             kind = _type_text(declared.type)

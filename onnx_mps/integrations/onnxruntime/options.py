@@ -60,7 +60,10 @@ def _open_inputs(graph: GraphProto) -> list[ValueInfoProto]:
 
 
 def _replaced_weights(scratch: Any, model: ModelProto) -> Iterator[str]:
-    """Adding a name twice is an error, which shows that the user added it first. `scratch` is spoilt."""
+    """A message for each way in which the options replace the model's weights.
+
+    Adding a name twice is an error, which shows that the user added it first. `scratch` is spoilt.
+    """
     value, tensors = OrtValue.ortvalue_from_numpy(_ONE), stored_tensors(model)
     # onnxruntime stores a Constant node's tensor under the name of the node's output.
     constants = {node.output[0] for node in model.graph.node if node.op_type == "Constant"}

@@ -43,7 +43,10 @@ class Patch:
         self.device, self.races = device, races
 
     def undo(self) -> None:
-        """New sessions are onnxruntime's again, once every patch is undone. Existing ones stay where they are."""
+        """End this patch.
+
+        New sessions are onnxruntime's again, once every patch is undone. Existing ones stay where they are.
+        """
         if self in _patches:
             _patches.remove(self)
             if not _patches:
@@ -102,7 +105,7 @@ def _uninstall() -> None:
 
 
 def _rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:
-    """A compiled function cannot be changed in place, so every module that imported it by name gets the new one."""
+    """Replace a function in every module that imported it by name, since a compiled one cannot be changed in place."""
     for name, module in list(sys.modules.items()):
         is_internal = name.startswith("onnxruntime.capi")
         # Past `__getattribute__`, through which a lazily imported module would load itself.

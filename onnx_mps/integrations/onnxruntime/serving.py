@@ -192,7 +192,7 @@ class ServedSession(InferenceSession):
         return False
 
     def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
-        """They tune other providers."""
+        """Ignore these options, which tune other providers."""
 
 
 def _time_of_writing(model: str | bytes) -> int | None:

@@ -152,7 +152,7 @@ class InferenceSession:
         return list(self._defaults.values())
 
     def get_providers(self) -> list[str]:
-        """The one in use, then the CPU, which runs what the device cannot hold."""
+        """The provider in use, then the CPU, which runs what the device cannot hold."""
         return list(dict.fromkeys([self._provider, CPU]))
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:

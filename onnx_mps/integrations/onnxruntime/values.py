@@ -28,17 +28,20 @@ from onnx_mps.ops.runtime import move
 
 
 def turn_on(device: str) -> contextlib.AbstractContextManager[Any]:
-    """Held for all work on a device of this type."""
+    """The lock to hold during all work on a device of this type."""
     return device_lock if device == "mps" else contextlib.nullcontext()
 
 
 def onnx_type_code(element_type: Any) -> int:
-    """onnxruntime takes an element type as ONNX's number or as a NumPy type."""
+    """ONNX's number for an element type, which onnxruntime also takes as a NumPy type."""
     return element_type if isinstance(element_type, int) else helper.np_dtype_to_tensor_dtype(np.dtype(element_type))
 
 
 class DeviceValue(Value):
-    """`value` is a tensor on any device, or another value as the module gives it: strings, a list or a dict."""
+    """An `OrtValue` that can stay on the device.
+
+    `value` is a tensor on any device, or another value as the module gives it: strings, a list or a dict.
+    """
 
     def __init__(self, value: Any, onnx_type: int | None) -> None:
         self.value, self.onnx_type = value, onnx_type or 0

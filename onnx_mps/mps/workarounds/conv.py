@@ -114,12 +114,12 @@ def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _too_long(*sizes: int) -> bool:
-    """Not by `max`, whose comparisons a tracer would keep as conditions on the order of the sizes."""
+    """Whether the result has an axis that mps refuses. It avoids `max`, whose comparisons a tracer would keep."""
     return faults.LONG_CONVOLUTION.present and any(size > MAX_AXIS for size in sizes)
 
 
 def _may_be_too_long(x: Tensor, weight: Tensor, padding: Sequence[int]) -> bool:
-    """A quick bound, which spares most calls the arithmetic of the result's shape."""
+    """Whether the result could have an axis that mps refuses. This bound spares most calls the result's exact shape."""
     room = MAX_AXIS - 2 * max(padding)
     return weight.shape[0] > MAX_AXIS or any(size > room for size in x.shape)
 

@@ -9,7 +9,7 @@ _EXPONENT_BITS = 6
 
 
 def integer_power(base: Tensor, exponent: Tensor) -> Tensor:
-    """Truncated towards zero where the int64 `exponent` is negative."""
+    """An integer power, truncated towards zero where the int64 `exponent` is negative."""
     if not base.is_mps:
         return torch.pow(base.long(), exponent).to(base.dtype)
     # Larger exponents overflow unless the base is 0 or ±1, and then only their parity counts.
@@ -22,7 +22,7 @@ def integer_power(base: Tensor, exponent: Tensor) -> Tensor:
 
 
 def integer_square_root(x: Tensor) -> Tensor:
-    """Rounded down; `x` is int64 and not negative."""
+    """The square root, rounded down, of int64 values that are not negative."""
     root = x.float().sqrt().long().clamp(min=1)
     # From a float32 estimate, one Newton step lands on the root or just above it.
     root = (root + torch.div(x, root, rounding_mode="trunc")) >> 1

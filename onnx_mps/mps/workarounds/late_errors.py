@@ -27,7 +27,7 @@ _watched: weakref.WeakKeyDictionary[Any, Explain] = weakref.WeakKeyDictionary()
 
 
 def watch(subject: Any, explain: Explain) -> None:
-    """`subject` is about to run. While it lives, what `explain` says of it may be added to a late error."""
+    """Note that a model is about to run. While it lives, what `explain` says of it may be added to a late error."""
     _watched.pop(subject, None)  # so that the latest to run comes last
     _watched[subject] = explain
 

@@ -63,7 +63,10 @@ def has_grouped_product(x: Tensor, features: int, columns: int) -> bool:
 
 
 def _gradient_is_wrong(length: int, a: Tensor, b: Tensor) -> bool:
-    """The backward pass sums over the rows of `a` and the columns of `b`; `length` counts either."""
+    """Whether mps could get this product's gradient wrong.
+
+    The backward pass sums over the rows of `a` and the columns of `b`; `length` counts either.
+    """
     unguarded = length >= LONG_SUM and (length <= _GUARDED_ABOVE or a.dim() > 2 or b.dim() > 2)
     return unguarded and torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
 
@@ -89,7 +92,10 @@ def _product_of_extreme_sizes(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _integer_product(a: Tensor, b: Tensor) -> Tensor:
-    """cuBLAS has no integer products. In float64, those of 16-bit limbs are exact for sums of up to 2**21 terms."""
+    """A product of integer matrices on CUDA.
+
+    cuBLAS has no integer products. In float64, those of 16-bit limbs are exact for sums of up to 2**21 terms.
+    """
     longest = 2 ** (53 - 2 * _LIMB_BITS)
     if a.shape[-1] > longest:
         pieces = zip(a.split(longest, -1), b.split(longest, max(b.dim() - 2, 0)))

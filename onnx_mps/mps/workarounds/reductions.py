@@ -26,7 +26,7 @@ def along_axis(function: Callable[[Tensor, int], Tensor], x: Tensor, axis: int) 
 
 
 def reduced_shape(x: Tensor, axes: Sequence[int], keepdims: bool) -> list[int]:
-    """`axes` are not negative."""
+    """The shape that is left after a reduction over `axes`, none of which is negative."""
     return [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes]
 
 
@@ -37,7 +37,10 @@ def as_rows(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def row_products(rows: Tensor) -> Tensor:
-    """Halving keeps mps on its elementwise kernels, which are exact for integers and take empty tensors."""
+    """The product of each row's elements.
+
+    Halving keeps mps on its elementwise kernels, which are exact for integers and take empty tensors.
+    """
     if not (faults.LEADING_AXIS_REDUCTION.present and rows.is_mps):
         return rows.prod(1, dtype=rows.dtype)
     while rows.shape[1] != 1:

@@ -39,7 +39,10 @@ def _flip_top_bit(x: Tensor) -> Tensor:
 
 
 def on_bits(function: Function) -> Function:
-    """For a function that moves data or wraps around, and whose result has the dtype of its first input."""
+    """Call a function on unsigned tensors by viewing their bits as signed.
+
+    For a function that moves data or wraps around, and whose result has the dtype of its first input.
+    """
 
     @functools.wraps(function)
     def on_any_dtype(first: Tensor, *others: Any, **attributes: Any) -> Tensor:

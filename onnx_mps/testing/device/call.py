@@ -6,7 +6,10 @@ import torch
 
 
 class Call:
-    """Its arguments are attributes, named as in the operator's schema. `x` is the first tensor."""
+    """One call of an operator.
+
+    Its arguments are attributes, named as in the operator's schema. `x` is the first tensor.
+    """
 
     def __init__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[torch.Tensor]) -> None:
         self._op, self._args, self._kwargs = op, args, kwargs
@@ -28,7 +31,7 @@ class Call:
         return [x for x in self.tensors if not any(x is out for out in outs)]
 
     def __getattr__(self, name: str) -> Any:
-        """An argument that this overload lacks reads as None."""
+        """The argument of this name. An argument that this overload lacks reads as None."""
         for position, formal in enumerate(self._op._schema.arguments):
             if formal.name == name:
                 given = position < len(self._args)

@@ -31,7 +31,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, epsilon: float | None = None) -> Tensor:
-    """One kernel, given a weight of the input's dtype and no gradient to compute."""
+    """RMSNorm, which is one kernel if the weight has the input's dtype and no gradient is wanted."""
     if weight is None or weight.dtype != x.dtype or _is_traced(x) or _wants_gradient(x, weight):
         return aten._fused_rms_norm.default._op_dk(_COMPOSITE, x, shape, weight, epsilon)[0]
     return kernel.run("_fused_rms_norm", x.contiguous(), shape, weight, epsilon)[0]
@@ -48,7 +48,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """One fused kernel, except with dropout, or with gradients before torch 2.16."""
+    """Attention, which is one fused kernel except with dropout, or with gradients before torch 2.16."""
     tensors = [q, k, v] if mask is None else [q, k, v, mask]
     arguments = (q, k, v, mask, dropout, is_causal)
     enforce("scaled_dot_product_attention", Call(aten.scaled_dot_product_attention.default, arguments, {}, tensors))
@@ -68,7 +68,10 @@ def attention(
 
 
 def decomposed_attention(original: Any, q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """For `vmap` and exporters, which take the operator apart. Before 2.16, torch on Linux cannot do so on mps."""
+    """Attention in plain operators, for `vmap` and exporters.
+
+    Before 2.16, torch on Linux cannot take it apart on mps.
+    """
     if not q.is_mps:
         return original.call_boxed(torch._C.DispatchKeySet(torch.DispatchKey.CPU), q, *args, **kwargs)
     k, v, *rest = args
@@ -99,7 +102,10 @@ def attention_backward(
     *,
     scale: float | None = None,
 ) -> tuple[Tensor | None, ...]:
-    """As on a Mac, it rebuilds the scores with matrix products, which meet the rules and are counted."""
+    """Attention's gradients.
+
+    As on a Mac, the scores are rebuilt by matrix products, which meet the rules and are counted.
+    """
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     groups = q.shape[-3] // k.shape[-3] if q.dim() > 2 and k.dim() > 2 else 1
     keys, values = (x.repeat_interleave(groups, -3).float() if groups > 1 else x.float() for x in (k, v))
@@ -126,5 +132,5 @@ def _wants_gradient(*tensors: Tensor) -> bool:
 
 
 def _is_traced(x: Tensor) -> bool:
-    """Looking at a traced tensor's sizes would fix them in the trace."""
+    """Whether a tracer follows the tensor. Looking at a traced tensor's sizes would fix them in the trace."""
     return type(x) not in (Tensor, torch.nn.Parameter) or torch.jit.is_tracing()

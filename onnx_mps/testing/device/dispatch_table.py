@@ -11,7 +11,10 @@ TABLE = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.
 
 
 def overloads_with_mps_kernel() -> set[str]:
-    """Names such as "add.Tensor". Parsing takes a second or more, so the list is kept on disk."""
+    """The overloads that have an MPS kernel, such as "add.Tensor".
+
+    Parsing them takes a second, so the list is kept on disk.
+    """
     listing = cached("operators.txt", [TABLE, Path(__file__)], lambda path: path.write_text("\n".join(_parse())))
     return set(listing.read_text().split())
 

@@ -89,7 +89,10 @@ class Kernel:
         return result
 
     def _rewrap_numbers(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The dispatcher hands over a scalar operand as a number, even where only a tensor is accepted."""
+        """Turn numbers back into tensors where the operator needs them.
+
+        The dispatcher hands over a scalar operand as a number, even where only a tensor is accepted.
+        """
         for position, value in enumerate(args):
             if self.tensor_only[position] and isinstance(value, (int, float, complex)):
                 partner = next(other for other in reversed(args) if isinstance(other, Tensor))
@@ -122,7 +125,7 @@ _kernel = cache(Kernel)
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Several times quicker than torch's pytree, which matters at once per operator."""
+    """Apply a function to the tensors in nested lists and tuples, several times faster than torch's pytree does."""
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, (list, tuple)):

@@ -36,7 +36,7 @@ class Binary:
         return list((Layout * count).in_dll(self._library, f"layouts_{kernel}"))
 
     def run(self, kernel: int, buffers: list[Tensor], threads: list[int], group_size: list[int]) -> str | None:
-        """Returns what went wrong, if anything did."""
+        """Run a kernel in this process, and return what went wrong, if anything did."""
         addresses = (ctypes.c_void_p * len(buffers))(*[buffer.data_ptr() for buffer in buffers])
         fault = _runtime().dispatch(self._library[f"run_{kernel}"], addresses, Sizes(*threads), Sizes(*group_size))
         return fault and fault.decode()
@@ -44,7 +44,7 @@ class Binary:
     def run_sanitized(
         self, kernel: int, buffers: list[Tensor], threads: list[int], group_size: list[int]
     ) -> str | None:
-        """As `run`, but on copies in a child process, which spares Python from having the sanitizer preloaded."""
+        """Run a kernel under AddressSanitizer, on copies in a child process, so that Python needs no preload."""
         command = [_sanitized_host(), self._build("-O1", "-g1", "-fsanitize=address"), f"run_{kernel}"]
         options = {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:print_legend=0:redzone=256"}
         with tempfile.TemporaryDirectory() as folder:
@@ -84,7 +84,10 @@ def _runtime_path() -> Path:
 
 @cache
 def _runtime() -> ctypes.PyDLL:
-    """A PyDLL holds the GIL during a call, which keeps dispatches from several threads apart."""
+    """The library that runs a kernel's threads.
+
+    A PyDLL holds the GIL during a call, which keeps dispatches from several threads apart.
+    """
     runtime = ctypes.PyDLL(str(_runtime_path()))
     runtime.dispatch.restype = ctypes.c_char_p
     return runtime

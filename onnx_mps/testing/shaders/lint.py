@@ -34,7 +34,10 @@ def lint_shader(source: str) -> list[str]:
 
 
 def _remainders_of_quotients(code: str) -> Iterator[Finding]:
-    """Also where the quotient passes through a variable, since the optimiser sees the same expression."""
+    """Find each `(x / A) % B`.
+
+    Also where the quotient passes through a variable, since the optimiser sees the same expression.
+    """
     why = "Apple's compiler gets integer (x / A) % B wrong: keep the quotient in a volatile variable"
     for statement in re.finditer(r"[^;{}]*%[^;{}]*", code):
         for remainder in re.finditer("%", statement[0]):
@@ -61,7 +64,7 @@ def _ends_in_quotient(expression: str) -> bool:
 
 
 def _flattened(expression: str) -> str:
-    """Each bracketed part becomes a plain word."""
+    """The code with a plain word in place of each bracketed part."""
     while _BRACKETED.search(expression):
         expression = _BRACKETED.sub("_", expression)
     return expression

@@ -90,7 +90,10 @@ def _parse_parameters(code: str) -> tuple[Parameter, ...]:
 
 
 def _instantiate(formals: list[str], template: Signature, arguments: str, listed: str | None) -> Signature:
-    """`listed` is the instantiation's own parameter list, which the form with decltype lacks."""
+    """The signature of one instantiation of a kernel template.
+
+    `listed` is the instantiation's own parameter list, which the form with decltype lacks.
+    """
     function = template.function + " ".join(arguments.split())
     if listed is None:
         values = dict(zip(formals, split_list(arguments[1:-1])))

@@ -38,7 +38,10 @@ def translate(text: str, kernels: list[Signature]) -> str:
 
 
 def apply_edits(text: str, edits: list[Edit]) -> str:
-    """An edit inside a larger one is dropped. Line breaks and markers stay, so messages name the right line."""
+    """The text with the edits made.
+
+    An edit inside a larger one is dropped. Line breaks and markers stay, so messages name the right line.
+    """
     pieces, done = [], 0
     for start, end, replacement in sorted(edits, key=lambda edit: (edit[0], edit[0] != edit[1], -edit[1])):
         if start >= done:
@@ -56,7 +59,10 @@ def _keywords(code: str) -> list[Edit]:
 
 
 def _repeated_overloads(text: str, code: str) -> list[Edit]:
-    """Overloads that differ only in address spaces are one function in C++, so only the first stays."""
+    """The edits that remove repeated overloads.
+
+    Overloads that differ only in address spaces are one function in C++, so only the first stays.
+    """
     edits, seen, scopes, start = [], set(), [0], 0
     for mark in re.finditer(r"[;{}]", code):
         head = code[start : mark.start()]
@@ -81,7 +87,10 @@ def half_literals(code: str) -> list[Edit]:
 
 
 def threadgroup_variables(code: str, qualifier: str = "") -> list[Edit]:
-    """`threadgroup float a[8];` becomes a reference to memory that the group's threads share."""
+    """The edits that declare threadgroup memory in C++.
+
+    `threadgroup float a[8];` becomes a reference to memory that the group's threads share.
+    """
     edits, numbers = [], itertools.count()
     for declaration in THREADGROUP_VARIABLES.finditer(code):
         first, *others = split_list(" ".join(declaration[1].split()))
@@ -126,7 +135,10 @@ def _cpp_type(parameter: Parameter) -> str:
 
 
 def _entry_point(number: int, kernel: Signature) -> str:
-    """`run_N` runs one thread of the kernel; `layouts_N` describes its buffers, in the order of its parameters."""
+    """The C++ through which Python reaches a kernel.
+
+    `run_N` runs one thread of the kernel; `layouts_N` describes its buffers, in the order of its parameters.
+    """
     types = [_cpp_type(parameter) for parameter in kernel.parameters]
     arguments, layouts = [], []
     for parameter, cpp_type in zip(kernel.parameters, types):

@@ -31,7 +31,9 @@ def channels_last(*shape: int) -> Draw:
 
 
 class Case:
-    """The first `fed` operands are the model's inputs and the rest its weights.
+    """A model of one node for the operator sweep.
+
+    The first `fed` operands are the model's inputs and the rest its weights.
 
     An operand is a `Draw`, None, a NumPy value, or a list of ints or of floats. `note` tells the case from others of
     its operator. It runs in float16 too if `half`, and with the first input's gradient if `gradient`.

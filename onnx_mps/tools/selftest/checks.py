@@ -126,7 +126,10 @@ def _results(module: torch.nn.Module, inputs: Sequence[Tensor], differentiate: b
 
 
 def _check_forward(generate: Callable[[], Generated], dtype: torch.dtype, device: torch.device) -> Times:
-    """The reference is the graph as written, so that a wrong fusion shows too."""
+    """Compare a frozen model on the device with the CPU.
+
+    The reference is the graph as written, so that a wrong fusion shows too.
+    """
     model, inputs = generate()
     module, placed = onnx_mps.load(model, trainable=False).to(device, dtype), _placed(inputs, device, dtype)
     with torch.no_grad():
@@ -141,7 +144,10 @@ def _check_forward(generate: Callable[[], Generated], dtype: torch.dtype, device
 def _check_training(
     generate: Callable[[], Generated], dtype: torch.dtype, device: torch.device, lora: bool = False
 ) -> Times:
-    """The device runs compiled code, under autocast unless `dtype` is float32. The CPU runs the plain path."""
+    """Compare a training step on the device with the CPU.
+
+    The device runs compiled code, under autocast unless `dtype` is float32. The CPU runs the plain path.
+    """
     model, inputs = generate()
     findings, times = [], []
     for where, precision in ((device, dtype), (torch.device("cpu"), torch.float32)):
@@ -160,7 +166,10 @@ def _check_training(
 
 
 def _with_lora(module: torch.nn.Module) -> torch.nn.Module:
-    """Both matrices of each adapter are random, so that both have gradients."""
+    """The module with LoRA on its linear layers.
+
+    Both matrices of each adapter are random, so that both have gradients.
+    """
     import peft
 
     with torch.random.fork_rng(devices=[]):

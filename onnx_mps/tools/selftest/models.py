@@ -40,7 +40,7 @@ class _Builder:
         return self.random.standard_normal(shape, np.float32)
 
     def weight(self, *shape: int, terms: int) -> str:
-        """Scaled so that a sum of `terms` products keeps the size of its inputs."""
+        """A random weight, scaled so that a sum of `terms` products keeps the size of its inputs."""
         return self.stored(self.normal(*shape) / terms**0.5)
 
     def gain(self, size: int) -> str:
