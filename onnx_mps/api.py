@@ -151,7 +151,7 @@ def _prepare_for_training(module: OnnxModule, file: ModelFile) -> None:
         ):
             table.padding_idx = int(rows)
     warn_when_training_starts(module)
-    paths = {binding.site: path for path, binding in kept.bindings}
+    paths: dict[int | None, str] = {binding.site: path for path, binding in kept.bindings}
     biases = {paths.get(mean, ""): paths.get(bias, "") for mean, bias in restored_sites(file.proto).items()}
     layers = {mean.rpartition(".")[0]: bias for mean, bias in biases.items()}
     mark_restored(module, {path: bias for path, bias in layers.items() if path in kept.layers})

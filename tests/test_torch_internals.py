@@ -40,6 +40,7 @@ def test_nothing_follows_a_plain_call():
     assert not torch_internals.is_jit_tracing()
     assert not torch_internals.has_global_hooks()
     assert not torch_internals.is_forward_ad_active()
+    assert torch_internals.running_ddp_module() is None
 
 
 def test_global_forward_hooks_are_seen():

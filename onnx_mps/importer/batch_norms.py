@@ -183,7 +183,7 @@ class _Restorer:
 
     def _usual_places(self) -> set[int]:
         """The ids of the convolutions that are neither a network's last, nor part of a gate on pooled features."""
-        nodes, pooled, before_layers = in_execution_order(self.nodes), set(), set()
+        nodes, pooled, before_layers = in_execution_order(self.nodes), set[str](), set[str]()
         computed = {value.name for value in self.graph.input} - self.weights.keys()
         for node in nodes:
             if (sources := computed.intersection(node.input)) and node.op_type != "Shape":
@@ -217,8 +217,10 @@ class _Restorer:
         result, end.output[0] = end.output[0], self._claim(f"{end.output[0]}_unnormalized")
         scope = "/".join([*layer.name.split("/")[:-2], norm.step, ""]) if norm.step else ""
         name = f"{scope}BatchNormalization" + ("" if scope else f"_{len(self.names)}")
-        settings = {"epsilon": norm.eps, "momentum": 1 - norm.momentum}
-        node = helper.make_node("BatchNormalization", [end.output[0], *tensors], [result], name, RESTORED, **settings)
+        inputs, momentum = [end.output[0], *tensors], 1 - norm.momentum  # ONNX's weighs the old statistics
+        node = helper.make_node(
+            "BatchNormalization", inputs, [result], name, RESTORED, epsilon=norm.eps, momentum=momentum
+        )
         if metadata(layer.metadata_props, SCOPES):
             node.metadata_props.extend(layer.metadata_props)
             rank = max(len(self.weights[layer.input[1]].dims) - 2, 1)

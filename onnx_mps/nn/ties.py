@@ -43,14 +43,14 @@ def tie_embeddings(module: nn.Module, kept: KeptGraph, model: ModelProto) -> Non
 
 def tie_copies(module: nn.Module, kept: KeptGraph, model: ModelProto) -> None:
     """Make one Parameter of the copies that the dynamo exporter stores of a matrix, one for each call of its layer."""
-    record, tensors, firsts = ExportRecord(model), stored_tensors(model), {}
+    record, tensors, firsts = ExportRecord(model), stored_tensors(model), dict[str, Tensor]()
     for path, binding in kept.bindings if record.is_parameter else ():
         owner, original = (
             path.removesuffix(".weight"),
             record.describe(tensors[binding.site].name, tensors[binding.site])[0],
         )
         if record.is_parameter.get(original) and owner in kept.layers:
-            layer = module.get_submodule(owner)
+            layer: Any = module.get_submodule(owner)
             if _is_same_matrix(first := firsts.setdefault(original, layer.weight), layer.weight):
                 layer.weight = first
 

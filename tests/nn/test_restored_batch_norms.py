@@ -252,6 +252,12 @@ def test_they_take_statistics_in_a_module_of_the_users_and_under_a_hook():
     assert_close(backbone.eval()(X), backbone.train()(X), atol=1e-4, rtol=1e-4)
 
 
+def test_they_take_statistics_after_conversion_to_sync_batch_norm():
+    stem = nn.SyncBatchNorm.convert_sync_batchnorm(loaded().stem)
+    assert_close(stem.eval()(X), stem.train()(X), atol=1e-4, rtol=1e-4)
+    assert type(stem[1]) is nn.SyncBatchNorm and not stem[1]._forward_pre_hooks
+
+
 def test_checkpointing_gives_the_same_gradients():
     plain, checkpointed = loaded(), loaded()
     checkpointed.gradient_checkpointing_enable()

@@ -50,11 +50,11 @@ def restore_for_training(original: Any, modules: Mapping[str, OnnxModule], homes
 def _follow_batch_norms(module: OnnxModule, original: Any, matches: Mapping[str, str]) -> None:
     """Leave each restored BatchNorm and its convolution with the original's keys, so that checkpoints cross over."""
     for node in module.onnx_program.nodes():
-        paths = [each.meta.get(PATH) for each in (node, *node.all_input_nodes[:1]) if each.op == "call_module"]
+        paths = [each.meta.get(PATH, "") for each in (node, *node.all_input_nodes[:1]) if each.op == "call_module"]
         if len(paths) == 2 and all(path in matches for path in paths) and is_restored(module.get_submodule(paths[0])):
             norm, convolution = (original.get_submodule(matches[path]) for path in paths)
             if hasattr(norm, "running_mean") and hasattr(norm, "momentum") and hasattr(convolution, "bias"):
-                follow_original(*map(module.get_submodule, paths), (norm, convolution))
+                follow_original(module.get_submodule(paths[0]), module.get_submodule(paths[1]), (norm, convolution))
 
 
 @dataclass

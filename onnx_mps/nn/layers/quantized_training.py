@@ -40,7 +40,7 @@ def warn_when_training_starts(model: nn.Module) -> None:
 def make_copies_trainable(wrapper: nn.Module) -> None:
     """If `wrapper` is peft's for `modules_to_save`, give its copies float layers in place of quantised ones."""
     if type(copies := wrapper._modules.get("modules_to_save")) is nn.ModuleDict:
-        wrapper._modules["modules_to_save"] = FloatCopies(copies)
+        wrapper._modules["modules_to_save"] = FloatCopies(dict(copies.items()))
 
 
 class FloatCopies(nn.ModuleDict):

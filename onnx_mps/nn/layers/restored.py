@@ -82,6 +82,21 @@ def follow_original(layer: Any, convolution: Any, originals: tuple[Any, Any]) ->
         convolution.bias = None
 
 
+def hand_over(old: object, new: object) -> None:
+    """Have a SyncBatchNorm that was made from a waiting BatchNorm take the statistics in its place."""
+    if isinstance(new, nn.SyncBatchNorm) and isinstance(old, nn.Module) and awaits_statistics(old):
+        new.register_forward_pre_hook(_start_synchronised)
+
+
+def _start_synchronised(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+    if layer.training:
+        if not layer.num_batches_tracked:
+            _take_statistics(layer, inputs[0])
+        vars(layer).pop(_AWAITS_STATISTICS, None)
+        hooks = layer._forward_pre_hooks
+        del hooks[next(key for key, hook in hooks.items() if hook is _start_synchronised)]
+
+
 def is_restored(layer: nn.Module) -> bool:
     return _AWAITS_STATISTICS in vars(layer)
 
