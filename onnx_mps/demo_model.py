@@ -16,7 +16,7 @@ def _block(channels_in: int, channels_out: int, stride: int = 1) -> nn.Sequentia
 
 
 class UNet(nn.Module):
-    """Takes images [N, 3, H, W] and noise levels [N], and gives images."""
+    """A U-Net that takes images [N, 3, H, W] and noise levels [N], and gives images."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class UNet(nn.Module):
 
 
 def export_unet(path: str | os.PathLike[str]) -> None:
-    """The same seeded weights every time; batch, height and width are dynamic."""
+    """Write the U-Net as an ONNX file, with the same seeded weights every time. Batch, height and width are dynamic."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = UNet().eval()

@@ -87,7 +87,10 @@ class RealSession:
 
 
 def copy_of_options(options: Any, model: bytes) -> Any:
-    """Session options have no copy method, but a session hands out a copy of its own. `model` is never run."""
+    """A copy of session options.
+
+    They have no copy method, but a session hands out a copy of its own. `model` is opened for that, and never run.
+    """
     profiling = options.enable_profiling
     options.enable_profiling = False  # or the session would start a profile file
     try:

@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 
 def printable(text: str) -> str:
-    """Control characters become escapes, so that a name cannot break a line or steer a terminal."""
+    """The text with its control characters escaped, so that a name cannot break a line or steer a terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def attribute_name(text: str) -> str:
-    """Safe inside generated code, after a dot or between quotes."""
+    """A Python name made of the text, which is safe in generated code after a dot or between quotes."""
     # Two leading underscores would clash with Python's own attributes.
     name = re.sub(r"^__+", "_", re.sub(r"\W", "_", text, flags=re.ASCII)) or "_"
     return name + "_" if keyword.iskeyword(name) else name

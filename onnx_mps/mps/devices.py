@@ -14,13 +14,15 @@ _CLOCKS: dict[str, Callable[[], float]] = {}
 
 
 def present_devices() -> list[str]:
-    """The types of device that this machine has, the best first."""
+    """The names of the devices that are present, the best first."""
     present = {"mps": torch.backends.mps.is_available(), "cuda": torch.cuda.is_available(), "cpu": True}
     return [name for name, there in present.items() if there]
 
 
 def torch_fits_macos() -> bool:
-    """Whether the installed torch can use mps on this macOS.
+    """Whether the installed torch can use the GPU on this version of macOS.
+
+    Whether the installed torch can use mps on this macOS.
 
     From 2.15 torch needs macOS 15 for mps. On macOS 14 it still offers the device, and is likely to abort.
     """
@@ -30,7 +32,7 @@ def torch_fits_macos() -> bool:
 
 
 def require_usable_mps() -> None:
-    """Raise if torch cannot use mps on this macOS. Call it before the first use of the device."""
+    """Raise an error if torch is too new for this version of macOS. Call it before the first use of the device."""
     if not torch_fits_macos():
         raise OnnxMpsError(
             f"torch {torch.__version__} needs macOS 15 or newer to use the Apple GPU, and would probably crash on this "

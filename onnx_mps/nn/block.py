@@ -54,7 +54,10 @@ class Block(Part, fx.GraphModule):
     _lineno_map = None  # torch.compile asks a GraphModule for it
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        """A GraphModule would get a class of its own. Sharing one lets torch.compile reuse a block's graph."""
+        """Make a block without the class of its own that a GraphModule would get.
+
+        Sharing a class lets torch.compile reuse a block's graph.
+        """
         return object.__new__(cls)
 
     def __init__(self) -> None:
@@ -89,7 +92,7 @@ class Block(Part, fx.GraphModule):
         return self._onnx_run_code(self._onnx_bodies[number], *arguments)
 
     def _onnx_check_addition(self, name: str) -> None:
-        """A child that was deleted may be put back."""
+        """Warn of a new child, unless the code calls it. So a child that was deleted may be put back."""
         read = (str(node.target) for node in self._onnx_program.own_nodes() if node.op in ("call_module", "get_attr"))
         if name not in (path.partition(".")[0] for path in read):
             super()._onnx_check_addition(name)
@@ -195,7 +198,7 @@ class Block(Part, fx.GraphModule):
         return duplicate
 
     def _onnx_empty_twin(self) -> Self:
-        """Of the same class, which torch changes when it parametrizes a weight."""
+        """An empty block of this one's class, which torch changes when it parametrizes a weight."""
         twin = object.__new__(type(self))
         Block.__init__(twin)
         return twin

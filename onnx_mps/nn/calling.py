@@ -68,7 +68,10 @@ def bind_inputs(
     named: Mapping[str, Any],
     unread: Sequence[int] = (),
 ) -> list[Any]:
-    """`given` has one entry per port, None where the caller passed nothing. Those in `unread` may be left out."""
+    """Match a call's arguments to the model's inputs, and check each.
+
+    `given` has one entry per port, None where the caller passed nothing. Those in `unread` may be left out.
+    """
     if extra:
         raise InputError(f"Got {len(given) + len(extra)} inputs, but {_expected(ports)}.")
     if named:
@@ -140,7 +143,10 @@ def _kind(dtype: torch.dtype) -> str:
 
 
 def _of_other_dtype(port: Port, tensor: Tensor, expected: torch.dtype) -> Tensor:
-    """Another width of the same kind is accepted; the translated code converts it."""
+    """Check a tensor whose dtype is not the declared one.
+
+    Another width of the same kind is accepted, and the translated code converts it.
+    """
     if port.onnx_type in CODED_FLOATS and tensor.dtype == FLOAT8_VIEWS.get(port.onnx_type):
         return tensor.view(torch.uint8)
     found = str(tensor.dtype).removeprefix("torch.")

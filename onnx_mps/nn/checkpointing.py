@@ -34,7 +34,7 @@ def _has_peer(parent: nn.Module, name: str) -> bool:
 
 
 def _is_stage(block: nn.Module) -> bool:
-    """A chain of blocks, such as a ResNet's `layer1`, is checkpointed block by block."""
+    """Whether this is a chain of blocks, such as a ResNet's `layer1`, which is checkpointed block by block."""
     return isinstance(block, nn.Sequential) and sum(map(_is_block, block)) > 1
 
 
@@ -45,7 +45,7 @@ def set_checkpointing(blocks: list[nn.Module], enabled: bool) -> None:
 
 
 def run_checkpointed(block: nn.Module, function: Callable[..., Any], *inputs: Any) -> Any:
-    """`function(block, *inputs)`."""
+    """Call `function(block, *inputs)` so that it runs again in backward, in place of keeping its activations."""
     if not torch.is_grad_enabled():
         return function(block, *inputs)
     from torch.utils.checkpoint import checkpoint  # which imports torch's compiler
@@ -61,7 +61,7 @@ def _contexts(block: nn.Module) -> tuple[AbstractContextManager[None], AbstractC
 
 @contextmanager
 def _statistics_kept(block: nn.Module) -> Iterator[None]:
-    """Running a BatchNorm again must not count its batch twice, so it gets copies of its statistics meanwhile."""
+    """Give the block's BatchNorms copies of their statistics for a while, so that no batch is counted twice."""
     norms = [layer for layer in block.modules() if layer.training and getattr(layer, "track_running_stats", False)]
     kept = [dict(norm._buffers) for norm in norms]
     for norm in norms:

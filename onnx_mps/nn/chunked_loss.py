@@ -87,7 +87,10 @@ def _unchanged(function: Callable[..., Tensor], *tensors: Tensor | None) -> Matr
 
 
 class _Loss(torch.autograd.Function):
-    """It computes the gradients along with the loss, while it has a chunk's logits. Backward only scales them."""
+    """The summed cross-entropy of a head's logits, a chunk at a time.
+
+    It computes the gradients too while it has a chunk's logits, so backward only scales them.
+    """
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Any, bias: Any, matrix: Matrix, labels: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ _NOT_FOR_CHILDREN = frozenset([*dir(nn.ModuleList), *vars(nn.Module()), *keyword
 
 
 def fetch(module: Any, path: tuple[str, ...]) -> Any:
-    """What stands at a path. A child wins over an attribute of the same name."""
+    """The child or attribute at a path. A child wins over an attribute of the same name."""
     for step in path:
         children: Any = getattr(module, "_modules", ())
         module = children[step] if step in children else getattr(module, step)
@@ -37,7 +37,7 @@ def fetch(module: Any, path: tuple[str, ...]) -> Any:
 
 
 def call_in_turn(modules: Iterable[nn.Module], x: Any, *others: Any) -> Any:
-    """Each module takes the last one's result, and the same further arguments."""
+    """Call each module on the last one's result, with the same further arguments."""
     for index, module in enumerate(modules):  # noqa: B007 - `failures` reads the index off this frame
         x = call_layer(module, x, *others)
     return x
@@ -63,7 +63,7 @@ def may_pass_on(function: Any) -> bool:
 
 
 class Code(Source):
-    """`function` takes the module, and then the graph's inputs. Its text is `source`.
+    """The Python code of an fx graph. `function` takes the module, and then the graph's inputs. Its text is `source`.
 
     lines: for each line of `source`, the nodes that it runs. There are several where it loops over a list.
     variables: the name of each node's result.

@@ -25,7 +25,10 @@ _ORDINARY = (ArithmeticError, AssertionError, AttributeError, LookupError, Runti
 
 
 class _Trace(NamedTuple):
-    """A state of a block. Without a region, the block runs plain in that state."""
+    """The compiled region for one state of a block, and the guard that recognises that state.
+
+    Without a region, the block runs plain in it.
+    """
 
     guard: Guard
     region: Region | None
@@ -97,7 +100,9 @@ class Compilations:
 
 
 def run(block: Any, graph: fx.Graph | None, plain: Callable[..., Any], on_device: Any, *inputs: Any) -> Any:
-    """`plain(block, *inputs)`, which is the block's graph or else a chain of its children, compiled where it can be.
+    """Call `plain(block, *inputs)`, or compiled code in its place where there can be some.
+
+    `plain` runs the block's graph, or without a graph its children in turn.
 
     on_device: a tensor that shows where the block runs. Only mps has compiled code.
     """

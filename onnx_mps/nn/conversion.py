@@ -19,7 +19,10 @@ WIDE = "wide"  # a quantisation scale, which is often far below float16's range
 
 
 def apply_to_tree(root: nn.Module, function: Callable[[Tensor], Tensor], recurse: bool) -> None:
-    """Like `nn.Module._apply`, but float64 stays on the host, shared tensors shared, and constants and scales exact."""
+    """Convert a tree's tensors, as `nn.Module._apply` does.
+
+    Here float64 stays on the host, shared tensors stay shared, and constants and scales stay exact.
+    """
     if isinstance(function, _Conversion):  # an outer module has prepared it
         nn.Module._apply(root, function, recurse)
         return
@@ -41,7 +44,10 @@ def _convert(root: nn.Module, modules: list[nn.Module], function: Callable[[Tens
 
 
 class _Conversion:
-    """It holds ids and not tensors, so that each old tensor is freed as soon as it is converted."""
+    """One conversion of a tree's tensors.
+
+    It holds ids and not tensors, so that each old tensor is freed as soon as it is converted.
+    """
 
     def __init__(self, function: Callable[[Tensor], Tensor], modules: list[nn.Module]) -> None:
         self.function = function
@@ -71,7 +77,7 @@ class _Conversion:
         return tensor.to(converted.device) if stays_wide else converted
 
     def _constant(self, tensor: Tensor, constant: Constant) -> Tensor:
-        """The blocks of this tree get one tensor between them, which no copy of the model holds."""
+        """Convert a constant. The blocks of this tree get one tensor between them, which no copy of the model holds."""
         sample = self.function(tensor.new_empty(1))
         place = sample.device, _held_as(constant, sample.dtype)
         if (key := (id(constant), *place)) not in self.converted_constants:
@@ -81,7 +87,7 @@ class _Conversion:
 
 
 def constant_as(constant: Constant, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """The tensor that blocks share as they are built."""
+    """A constant's tensor on this device and in this dtype, which blocks share as they are built."""
     place = device, _held_as(constant, dtype)
     if (converted := constant.in_use.get(place)) is None:
         constant.in_use[place] = converted = _made(constant, *place, copy=False)
@@ -95,7 +101,10 @@ def _held_as(constant: Constant, dtype: torch.dtype) -> torch.dtype:
 
 
 def _made(constant: Constant, device: torch.device, dtype: torch.dtype, *, copy: bool) -> Tensor:
-    """Always from the file's own numbers, so `.float()` brings those back. A mask stays finite."""
+    """A constant's tensor, made from the file's own numbers so that `.float()` brings those back.
+
+    A mask stays finite.
+    """
     tensor = constant.tensor
     with torch.inference_mode(False):  # the module may yet be trained
         if dtype != tensor.dtype and (limits := torch.finfo(dtype)).max < torch.finfo(tensor.dtype).max:
@@ -104,5 +113,5 @@ def _made(constant: Constant, device: torch.device, dtype: torch.dtype, *, copy:
 
 
 def _overflows(variance: Tensor) -> bool:
-    """A variance is a square, so it leaves float16's range long before the values do."""
+    """Whether a variance has become infinite. As a square, it leaves float16's range long before the values do."""
     return not variance.is_meta and bool(variance.isinf().any())

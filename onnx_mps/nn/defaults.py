@@ -20,7 +20,7 @@ _TABLES = ("_parameters", "_buffers")
 
 
 class Default(NamedTuple):
-    """The stored tensor number `site`, as an input. Its shape is that of the stored one.
+    """An input whose default value is the stored tensor number `site`. It has the shape of that tensor.
 
     may_be_folded: whether a frozen module may hold it merged with a BatchNorm.
     """
@@ -31,7 +31,7 @@ class Default(NamedTuple):
 
 
 def defaults_of(graph: Graph, model: ModelProto) -> dict[str, Default]:
-    """Before any pass has changed the tensors."""
+    """The inputs that have a default value, by name. Call it before any pass has changed the tensors."""
     stored = [(leaf.name, leaf.data) for leaf in listed_initializers(graph, model) if leaf.data]
     has_norms = bool(stored) and any(node.kind == "BatchNormalization" for node in graph.walk())
     return {

@@ -93,7 +93,7 @@ def _ports(ports: Sequence[Port]) -> list[str]:
 
 
 def _sized_parameters(module: nn.Module) -> list[nn.Parameter]:
-    """Those of a lazy layer have no size before its first call."""
+    """The module's parameters, without those of a lazy layer, which have no size before its first call."""
     return [parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)]
 
 
@@ -129,7 +129,7 @@ def _entry(name: str, module: nn.Module) -> _Entry:
 
 
 def _collapsed(entries: Sequence[_Entry]) -> Iterator[_Entry]:
-    """Alike entries in a run of numbers have the same distance from their place in the list."""
+    """The entries, with each run of alike ones that are numbered in turn as one."""
     runs = itertools.groupby(enumerate(entries), lambda pair: (int(pair[1].name) - pair[0], pair[1][1:]))
     for _, run in runs:
         first, *others = (entry for _, entry in run)

@@ -23,7 +23,7 @@ def is_exported_from_mps(module: nn.Module, inputs: Sequence[Any]) -> bool:
 
 
 def run_on_host(module: nn.Module, forward: Callable[..., Any], inputs: Sequence[Any]) -> Any:
-    """`forward(module, *inputs)`, with the module's tensors on the CPU meanwhile. The results go back to mps."""
+    """Call `forward(module, *inputs)` with the module's tensors on the CPU, and move the results back to mps."""
     tables: list[Any] = [table for inner in module.modules() for table in (inner._parameters, inner._buffers)]
     originals = [dict(table) for table in tables]
     try:

@@ -24,7 +24,10 @@ _ORDINARY = (ArithmeticError, AssertionError, AttributeError, LookupError, Runti
 
 
 def explain(error: Exception, block: Block, given: Sequence[Any]) -> OnnxMpsError | None:
-    """The error to raise in its place; None for those that callers and torch catch by type, which get a note."""
+    """The error to raise in place of this one, which names the ONNX node.
+
+    It is None for the errors that callers and torch catch by type, which get a note.
+    """
     # A checkpoint ends its second run early with an exception of its own.
     if isinstance(error, OnnxMpsError) or type(error).__module__ == "torch.utils.checkpoint":
         return None

@@ -9,7 +9,10 @@ _MOST_LISTED = 12
 
 
 def describe_inputs(inputs: Iterable[tuple[str, str]]) -> str:
-    """From pairs of a name and a type. Inputs whose names differ only in a number, as a cache's do, are listed once."""
+    """Describe a model's inputs, given as pairs of a name and a type.
+
+    Inputs whose names differ only in a number, as a cache's do, are listed once.
+    """
     families: dict[tuple[str, str], list[str]] = {}
     for name, description in inputs:
         families.setdefault((re.sub(r"\d+", "0", name), description), []).append(name)

@@ -96,7 +96,10 @@ class KeptGraph:
     _lower = staticmethod(lower)
 
     def file(self) -> ModelFile:
-        """The file again. Reading a weight from it raises an error, as the module has those."""
+        """The model's file, rebuilt without its weights.
+
+        Reading one from it raises an error, as the module has those.
+        """
         file = ModelFile(proto=ModelProto.FromString(self.skeleton))
         at_hand, tensors = self.consulted | self.kept, stored_tensors(file.proto)
         for site in {binding.site for _, binding in self.bindings} | set(at_hand):
@@ -202,7 +205,7 @@ def roles_of(graph: Graph) -> dict[int, str]:
 
 @contextmanager
 def weights_consulted(graph: Graph) -> Iterator[set[int]]:
-    """Collects the sites of the weights that are read meanwhile. Lowering the graph again needs their values."""
+    """Collect the sites of the weights that are read in this context, since lowering again needs their values."""
     sites: set[int] = set()
     reads: list[int] = []
 

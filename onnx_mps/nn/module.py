@@ -80,7 +80,7 @@ class OnnxModule(Block):
             return run_at_any_size(self, Block.forward, inputs)
 
     def run_numpy(self, feeds: Mapping[str, Any]) -> list[Any]:
-        """Inputs by name to a list of NumPy outputs, without gradients."""
+        """Run the model without gradients on inputs by name, and give its outputs as a list of NumPy arrays."""
         with torch.no_grad():
             results = self(**feeds)
         results = [results] if len(self.onnx_outputs) == 1 else results
@@ -108,7 +108,10 @@ class OnnxModule(Block):
         return any(vars(module).get("_onnx_checkpointed") for module in self.modules())
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
-        """torch calls this before it loads any child, with a dictionary that we may edit."""
+        """Upgrade an old `state_dict`, and end the ties that it breaks.
+
+        torch calls this before it loads any child, with a dictionary that we may edit.
+        """
         from onnx_mps.compat.states import upgrade_state  # it builds on this package
 
         upgrade_state(self, state, prefix, metadata.get("version"))
@@ -135,7 +138,7 @@ def empty_module(traits: tuple[Any, ...]) -> OnnxModule:
 
 
 def _parameter_names(names: Sequence[str]) -> list[str]:
-    """Each input's own name where Python allows it; otherwise a near one that is no other input's."""
+    """The names of `forward`'s parameters: each input's own where Python allows it, or else a near and unique one."""
     parameters: list[str] = []
     for name in names:
         near = attribute_name(name if name[:1].isalpha() else f"input_{name}")
@@ -147,7 +150,10 @@ def _parameter_names(names: Sequence[str]) -> list[str]:
 
 
 def _make_forward(names: Sequence[str]) -> Callable[..., Any]:
-    """A real signature, for torch.export and trainers; and its own code object, which torch.compile caches on."""
+    """A `forward` method with a parameter for each input.
+
+    Trainers and torch.export need a real signature, and torch.compile caches on the code object.
+    """
     parameters = _parameter_names(names)
     source = (
         f"def forward(self, {''.join(f'{name}=None, ' for name in parameters)}*extra_inputs, **named_inputs):\n"

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 
 def run_at_any_size(module: OnnxModule, run: Callable[..., Any], inputs: list[Any]) -> Any:
-    """`run(module, *inputs)`, or what it would give if the graph took these sizes, or an `InputError`."""
+    """Call `run(module, *inputs)` at sizes that the graph may not take as they are.
+
+    The result is what the graph would give if it took them, or else an `InputError`.
+    """
     rules = module.onnx_sizes
     for baked in rules.baked:
         if inputs[baked.input] is not None:
@@ -54,7 +57,10 @@ def _differs(port: Port, axis: int, found: int) -> str:
 
 
 def _other_size(module: OnnxModule, inputs: list[Any]) -> str | None:
-    """A size that a layer's weights fix is not checked beforehand, because the layer may have been replaced."""
+    """Name an input's size that differs from the declared one, to explain a failure.
+
+    A size that a layer's weights fix is not checked beforehand, because the layer may have been replaced.
+    """
     batch_axes = module.onnx_sizes.batch.axes if module.onnx_sizes.batch else {}
     for position, (port, value) in enumerate(zip(module.onnx_inputs, inputs)):
         for axis, (declared, found) in enumerate(zip(port.shape or (), getattr(value, "shape", ()))):

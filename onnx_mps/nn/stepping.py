@@ -54,7 +54,10 @@ class _Stepper(fx.Interpreter):
 
 
 def _runs_as_lowered(module: nn.Module, program: Program) -> bool:
-    """Only then can its nodes be run in its place. A block that was replaced or edited is one step."""
+    """Whether a module still runs the program that it was lowered to, so that its nodes can be run in its place.
+
+    A block that was replaced or edited is one step.
+    """
     if "forward" in vars(module):
         return False
     called = [node.target for node in program.graph.nodes if node.op == "call_module"]
@@ -69,7 +72,10 @@ def _runs_as_lowered(module: nn.Module, program: Program) -> bool:
 def run_stepwise(
     module: OnnxModule, feeds: Mapping[str, Any], watch: Watcher, enter: SubgraphWatcher | None = None
 ) -> list[Any]:
-    """The module is called as usual, hooks and all. Without `enter`, an If, Loop or Scan is one step."""
+    """Run a model, and hand each of its nodes to `watch`.
+
+    The module is called as usual, hooks and all. Without `enter`, an If, Loop or Scan is one step.
+    """
     program, code = module.onnx_program, copy.copy(module._onnx_code)
     code.run = lambda module, *inputs: _Stepper(module, program, program.graph, watch, enter).run(*inputs)
     with torch.no_grad(), _stepped(module, _onnx_code=code, _onnx_compiled=None):
@@ -79,7 +85,7 @@ def run_stepwise(
 
 @contextmanager
 def _stepped(module: nn.Module, **stand_ins: Any) -> Iterator[None]:
-    """For a while the module has these attributes, and is not compiled."""
+    """Give the module these attributes for a while, and turn off its `torch.compile`."""
     attributes, stand_ins = vars(module), stand_ins | {"_compiled_call_impl": None}
     before = {name: attributes[name] for name in stand_ins if name in attributes}
     attributes.update(stand_ins)
@@ -92,7 +98,7 @@ def _stepped(module: nn.Module, **stand_ins: Any) -> Iterator[None]:
 
 
 def describe(node: fx.Node) -> str:
-    """The file's nodes behind an fx node."""
+    """The file's nodes behind an fx node, in words."""
     if CALLEE in node.meta:
         return f"block {node.meta[PATH]}, with what was added to it or put in its place"
     first, *fused = [str(origin) for origin in origins_of(node)] or [node.name]

@@ -75,7 +75,10 @@ def _returned(result: Any) -> Any:
 
 
 def _call_stock_layer(layer: nn.Module, x: Tensor, *weights: Tensor) -> Any:
-    """The layer reads its weights itself. They are arguments so that the compiler sees which need gradients."""
+    """Call a layer, which reads its weights itself.
+
+    They are arguments so that the compiler sees which need gradients.
+    """
     return call_layer(layer, x)
 
 
@@ -99,7 +102,7 @@ class _Tracer:
         seen: set[Node] = set()
 
         def own(x: Any) -> Any:
-            """What leaves the block is no constant, and no result that it shares with another."""
+            """A result of the block, copied if it is a constant or would be shared with another result."""
             is_shared = isinstance(x, Node) and x in seen and x in self._shared.values()
             seen.update([x] if isinstance(x, Node) else [])
             return (
@@ -225,7 +228,10 @@ class _Tracer:
         return call
 
     def _share(self, node: fx.Node, add: Callable[[], Any]) -> Any:
-        """Each block has its own copy of some work, such as preparing a mask. Here that is done once again."""
+        """Add a node, or reuse an equal one.
+
+        Each block has its own copy of some work, such as preparing a mask, and here that is done only once.
+        """
         count, call = len(self.nodes), add()
         if not node.meta.get(program.REUSED) or self.nodes[count:] != [call] or call.function is F.dropout:
             return call
@@ -303,7 +309,7 @@ class _Tracer:
         return self.add(_call_stock_layer, layer, x, *weights)
 
     def _batch_norm(self, layer: Any, x: Any) -> Any:
-        """None if the layer has unusual settings."""
+        """Add the node for a BatchNorm. Gives None if the layer has unusual settings."""
         if not (layer.training or torch.is_grad_enabled()) and is_identity(layer):
             self.guard.require(partial(is_identity, layer))
             return x
@@ -338,7 +344,7 @@ class _Tracer:
         return Projection((self._weight(layer, "weight"), self._weight(layer, "bias")))
 
     def _project(self, x: Any, layer: Projection, *, may_join: bool = True) -> Node:
-        """Layers that read one input become one node, in the place of the first."""
+        """Add a linear layer's product. Layers that read one input become one node, in the place of the first."""
         node, position = self._products.get(x, (None, 0)) if may_join else (None, 0)
         if node is None or len(node.arguments) > _MOST_JOINED or len(self.nodes) - position > _FARTHEST_JOINED:
             if layer.adapter and layer.adapter.dropout:  # random numbers are drawn in the order of the calls
@@ -351,7 +357,7 @@ class _Tracer:
         return result
 
     def _lora(self, layer: Any, x: Any) -> Node:
-        """peft's layer with at most one plain adapter at work."""
+        """Add the product of a LoRA layer of peft, which may have at most one plain adapter at work."""
         base, names = self._unhooked(layer.base_layer, nn.Linear, QuantizedLinear), []
         if layer.disable_adapters and layer.merged:
             raise Untraceable

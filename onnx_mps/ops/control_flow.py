@@ -13,7 +13,10 @@ RunBody = Callable[..., tuple[Any, ...]]
 
 
 def run_if(run: RunBody, condition: bool, then_branch: Sequence[Any], else_branch: Sequence[Any]) -> tuple[Any, ...]:
-    """A branch is its subgraph's number, then the outer values that it reads."""
+    """Run the branch of an If that the condition picks.
+
+    A branch is its subgraph's number, then the outer values that it reads.
+    """
     return run(*(then_branch if condition else else_branch))
 
 
@@ -25,7 +28,10 @@ def run_loop(
     carried: Sequence[Any],
     empty: Sequence[Any],
 ) -> tuple[Any, ...]:
-    """`empty` describes each scan output for a loop that never runs."""
+    """Run a Loop, and give its carried values and its stacked scan outputs.
+
+    `empty` describes each scan output for a loop that never runs.
+    """
     number, *captured = body
     iteration, going, steps = 0, True if condition is None else condition, []
     # onnxruntime and exporters' `break` honour the body's condition even where the node has none.

@@ -20,12 +20,15 @@ _FILLABLE = (torch.int64, torch.int32, torch.bool, torch.float32, torch.float16,
 
 
 def current_types(*anchors: Tensor) -> dict[int, torch.dtype]:
-    """The anchors are buffers, one per float type, so they show what `.half()` made of each."""
+    """The dtype in which a module now holds each ONNX type.
+
+    The anchors are buffers, one for each float type, so they show what `.half()` made of it.
+    """
     return {**TORCH_TYPES, **{code: anchor.dtype for code, anchor in zip(CONVERTIBLE_FLOATS, anchors)}}
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:
-    """What float32 is held in where half precision must not narrow it."""
+    """The dtype for values that half precision must not narrow: `dtype`, or float32 if that is wider."""
     return torch.float32 if dtype.itemsize < 4 else dtype
 
 
@@ -46,7 +49,7 @@ def narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def narrow_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """A row that is wholly masked stays finite."""
+    """Cast an additive mask to `dtype`, so that a row which is wholly masked stays finite."""
     return mask if mask.dtype == dtype else mask.clamp_min(torch.finfo(dtype).min).to(dtype)
 
 
@@ -64,7 +67,7 @@ def move(value: Any, device: torch.device | str, dtype: torch.dtype | None) -> A
 
 
 def place_small(tensor: Tensor, device: torch.device, dtype: torch.dtype | None) -> Tensor:
-    """A result of host arithmetic, on the device."""
+    """Put a result of host arithmetic on the device, without an upload where it is small enough."""
     fillable = 0 < tensor.numel() <= LONGEST_TABLE and tensor.dtype in _FILLABLE and not tensor.requires_grad
     if device.type == "cpu" or torch.compiler.is_compiling() or not fillable:
         return move(tensor, device, dtype)
@@ -85,7 +88,10 @@ def fill(items: Sequence[Any], shape: Sequence[int], device: torch.device | str,
 
 
 def host_operand(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Any:
-    """A host scalar for device arithmetic. A tracer cannot read it, and a number carries no gradient."""
+    """A host scalar as an operand of device arithmetic: a Python number where possible.
+
+    It stays a tensor under a tracer, which cannot read it, and where it needs a gradient.
+    """
     if torch.compiler.is_compiling() or tensor.requires_grad:
         return move(tensor, device, dtype)
     return tensor.item()
@@ -149,7 +155,10 @@ def divide_toward_zero(a: int, b: int) -> int:
 
 
 def smaller(a: int, b: int) -> int:
-    """torch.export replaces `min` and `max` while it traces, which reaches only code that looks them up by name."""
+    """The smaller of two sizes.
+
+    torch.export replaces `min` and `max` while it traces, which reaches only code that looks them up by name.
+    """
     return min(a, b)
 
 

@@ -42,7 +42,10 @@ Progress = Callable[[str, int, int | None], object]
 
 
 class Timing(NamedTuple):
-    """Milliseconds a pass: the median and the quartiles. `note` is the parity, or why there is no time."""
+    """One runner's milliseconds for a pass: the median and the quartiles.
+
+    `note` is the parity, or why there is no time.
+    """
 
     runner: str
     median_ms: float | None = None
@@ -168,7 +171,9 @@ def bench(
 
 
 def _parity_of_results(results: list[Any], expected: list[Any] | None, tolerance: float) -> str:
-    """Say whether CoreML's results agree with those of onnxruntime's CPU provider.
+    """Say whether a provider's results agree with the expected ones.
+
+    CoreML may compute in half precision, or get a model wrong, so its time means little without this.
 
     CoreML may compute in half precision, or get a model wrong, so its time means little without this.
     """
@@ -204,7 +209,10 @@ def _with_lora(module: OnnxModule, rank: int) -> nn.Module:
 
 
 def _training_step(module: nn.Module, inputs: Mapping[str, Any], device: torch.device) -> Callable[[], None]:
-    """Forward, backward and AdamW on the mean square of the first output that learns. The rate is zero."""
+    """A function that runs one training step: forward, backward and AdamW with a learning rate of zero.
+
+    The loss is the mean square of the first output that has a gradient.
+    """
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     if not parameters:
         raise InputError("The model has no float weights to train. For a quantised one, pass --lora 8.")

@@ -1,4 +1,4 @@
-"""Is it really on the GPU? Where each node of the file runs, and every wait."""
+"""`inspect`, which reports where each node of a file runs, and every wait for the GPU."""
 
 from __future__ import annotations
 
@@ -56,7 +56,10 @@ class Wait(NamedTuple):
 
 @dataclass(repr=False)
 class Inspection(Report):
-    """Placement is that on mps. `every_node` lists nodes one by one, and not only counted by kind."""
+    """What `inspect` found: the model's interface, where its nodes run on mps, and its tensors' roles.
+
+    With `every_node` the report lists the nodes one by one, and does not only count them by kind.
+    """
 
     inputs: Sequence[Port]
     outputs: Sequence[Port]
@@ -115,7 +118,10 @@ class Inspection(Report):
 
 
 def inspect(model: ModelSource | nn.Module) -> Inspection:
-    """Where each node runs on mps and why, and which tensors train. It also works on a model that `load` refuses."""
+    """Report where each node runs on mps and why, and which tensors train.
+
+    It also works on a model that `load` refuses.
+    """
     if isinstance(model, nn.Module):
         return _of_module(unwrap(model), {})
     try:

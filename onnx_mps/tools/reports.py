@@ -59,7 +59,7 @@ class Report(ABC):
 
 
 def to_json(value: Any) -> str:
-    """JSON has no infinity, so it becomes null."""
+    """A report's data as JSON, with null for infinity and NaN."""
 
     def finite(item: Any) -> Any:
         if isinstance(item, dict):

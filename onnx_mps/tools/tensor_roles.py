@@ -15,7 +15,10 @@ from onnx_mps.tools.reports import Grid, Line
 
 
 class TensorRole(NamedTuple):
-    """name: its key in the `state_dict`, or for a constant its name in the file. `load(roles=...)` takes either."""
+    """One stored tensor and its role.
+
+    `name` is its key in the `state_dict`, or for a constant its name in the file. `load(roles=...)` takes either.
+    """
 
     name: str
     in_file: str
@@ -41,7 +44,10 @@ def tensor_roles(module: OnnxModule) -> list[TensorRole]:
 
 
 def describe_roles(tensors: Sequence[TensorRole], every_one: bool) -> Iterator[Line | Grid]:
-    """Unless `every_one`, tensors that differ only by a number share a row, and nameless constants have none."""
+    """The part of a report that lists the tensors' roles.
+
+    Unless `every_one`, tensors that differ only by a number share a row, and nameless constants have none.
+    """
     if not tensors:
         return
     counts = Counter(tensor.role for tensor in tensors).most_common()

@@ -15,7 +15,7 @@ from onnx_mps.mps.kernels.integers import random_integers, random_scales
 
 
 def readable_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """A shader for `dtype` reads scales of that type or of float32 (scales.h)."""
+    """The scales in a type that a shader for `dtype` reads: that type or float32 (scales.h)."""
     return scale if scale.dtype is torch.float32 or scale.dtype is dtype else scale.float()
 
 
@@ -39,7 +39,7 @@ def dequantized_bytes(codes: Tensor, scale: Tensor, zero: Tensor | None, distanc
 
 
 def random_bytes(dtype: torch.dtype, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor, Tensor | None, int]]:
-    """Codes, scales, zero points and distances, for probes."""
+    """Random codes, scales, zero points and distances, for probes."""
     for shape, scale_shape, distance, held, scale_type, has_zeros in (
         ((5, 3, 3), (5,), 9, torch.int8, torch.float32, True),
         ((7, 5), (5,), 1, torch.uint8, dtype, True),

@@ -36,7 +36,7 @@ def _twin(
     pads: list[int],
     dilations: list[int],
 ) -> Tensor:
-    """`[batch, channels, taps, outputs]`. `pads` are those before each axis.
+    """The sampled columns, `[batch, channels, taps, outputs]`. `pads` are those before each axis.
 
     `grid_sample` would round whole positions to either side, and with them the gradient of an offset of zero.
     """

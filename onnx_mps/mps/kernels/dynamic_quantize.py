@@ -31,7 +31,10 @@ def dynamic_codes(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def find_ranges(library: Library, x: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
-    """The ranges, with a spare place behind them, and the `sizes` of dynamic_range.h."""
+    """Launch the search for the range of `x`.
+
+    Gives the partial ranges, with a spare place behind them, and the `sizes` of dynamic_range.h.
+    """
     threads = spread_threads(x.numel() + 1)  # an empty tensor has a range too
     count = torch.sym_min(threads // GROUP, GROUP)
     ranges, sizes = x.new_empty(2 * GROUP + 1, dtype=torch.float32), (x.numel(), count, threads)

@@ -25,7 +25,10 @@ from onnx_mps.mps.workarounds.matmul import matmul
 
 
 class Activation(NamedTuple):
-    """`defaults` has a value for alpha if the function takes it, and then one for beta if it takes that too."""
+    """An activation function of a gate.
+
+    `defaults` has a value for alpha if the function takes it, and then one for beta if it takes that too.
+    """
 
     name: str
     function: Callable[[Tensor, float, float], Tensor]

@@ -24,7 +24,10 @@ def runs(elements: int) -> int:
 
 
 def describe(integers: Tensor | None, bits: int, signed: bool) -> tuple[int, int]:
-    """An `IntegerType`. `bits` is 2 or 4 for bytes that hold several elements; 0 leaves the width to the dtype."""
+    """The `IntegerType` of integers.h for a tensor.
+
+    `bits` is 2 or 4 for bytes that hold several elements; 0 leaves the width to the dtype.
+    """
     if integers is None:
         return 0, 0
     bits = bits or 8 * integers.element_size()
@@ -32,7 +35,7 @@ def describe(integers: Tensor | None, bits: int, signed: bool) -> tuple[int, int
 
 
 def unpack(packed: Tensor, bits: int, signed: bool) -> Tensor:
-    """One element a byte, from bytes that hold several along the last axis, the first in the lowest bits."""
+    """Unpack bytes that hold several elements along the last axis, the first in the lowest bits, to one a byte."""
     if bits == 8:
         return packed.view(torch.int8) if signed else packed
     # Each byte is widened to a word and shifted until every element has a byte of its own: no strided pass.

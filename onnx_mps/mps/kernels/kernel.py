@@ -101,11 +101,11 @@ class MetalKernel:
         return self._compute(arguments)
 
     def source_for(self, dtype: torch.dtype) -> str:
-        """The text that the compiler gets."""
+        """The shader's source for one dtype, as the compiler gets it."""
         return specialise(self._source, dtype)
 
     def cases(self, dtype: torch.dtype, seed: int = 0) -> list[Arguments]:
-        """The probe's arguments."""
+        """The sets of arguments on which the shader is probed."""
         return list(self.probe(dtype, torch.Generator().manual_seed(seed)))
 
     def launch(self, library: Library, *arguments: Any) -> Any:
@@ -131,7 +131,10 @@ class MetalKernel:
         return library
 
     def _compute(self, arguments: Arguments) -> Any:
-        """Every launch runs this, so it looks at each argument once and calls no helper."""
+        """Launch the shader, or run the twin where the shader cannot serve.
+
+        Every launch runs this, so it looks at each argument once and calls no helper.
+        """
         ready, dtype, fits = list(arguments), None, arguments[0].is_mps
         for position in self._tensor_positions[len(arguments)]:
             tensor = arguments[position]
@@ -161,7 +164,7 @@ class MetalKernel:
 
 
 def checked_or_warn(build: Callable[[], Built], name: str, dtype: torch.dtype) -> Built | None:
-    """What `build` gives, which compiles and probes a shader. If that raises: None, after a warning."""
+    """Call `build`, which compiles and probes a shader, and give its result. If it raises, warn and give None."""
     # The probe waits for the device. An error left by earlier work, such as a bad index, must not pass for its own.
     if torch.backends.mps.is_available():
         torch.mps.synchronize()

@@ -67,7 +67,7 @@ class Library:
 
 
 class DryLibrary(Library):
-    """Launches nothing, so that a launcher given fake tensors only describes its results."""
+    """A library that launches nothing, so that a launcher given fake tensors only describes its results."""
 
     def __init__(self) -> None:
         super().__init__(None)

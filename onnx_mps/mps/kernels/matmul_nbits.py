@@ -56,7 +56,10 @@ def launch_arguments(
     out: Any, x: Any, bias: Any, matrices: Sequence[Sequence[Any]], features: Sequence[int], rows: Any, columns: int,
     block: int, bits: int,
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:  # fmt: skip
-    """A launch for the codes, scales and zero points of up to three layers. Of a tensor it reads only the dtype."""
+    """The arguments and grid of one launch for the codes, scales and zero points of up to three layers.
+
+    It reads only the dtype of a tensor.
+    """
     _, scales, zeros = matrices[0]
     zero_kind = _NO_ZEROS if zeros is None else _FLOAT_ZEROS if zeros.dtype.is_floating_point else _PACKED_ZEROS
     sizes = [*[*features, 0, 0][:3], -(-columns // CHUNK), -(-columns // block), (block // CHUNK).bit_length() - 1]

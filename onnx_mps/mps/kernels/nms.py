@@ -26,7 +26,7 @@ def _corners(boxes: Tensor, centered: bool) -> Tensor:
 
 
 def _overlaps(a: Tensor, b: Tensor, threshold: float) -> Tensor:
-    """From the corners of `[groups, m]` and `[groups, n]` boxes, a `[groups, m, n]` table."""
+    """Which boxes overlap too much, as `[groups, m, n]`, from the corners of `[groups, m]` and `[groups, n]` boxes."""
     ours, theirs = a[:, :, None].unbind(-1), b[:, None].unbind(-1)
     width, height = ((ours[i + 2].minimum(theirs[i + 2]) - ours[i].maximum(theirs[i])).clamp(min=0) for i in (0, 1))
     our_area, their_area = ((box[2] - box[0]) * (box[3] - box[1]) for box in (ours, theirs))
@@ -35,7 +35,10 @@ def _overlaps(a: Tensor, b: Tensor, threshold: float) -> Tensor:
 
 
 def _settle(alive: Tensor, suppresses: Tensor) -> Tensor:
-    """A box stays unless an earlier one that stays suppresses it. Each round makes at least one more box final."""
+    """Find the boxes that stay.
+
+    A box stays unless an earlier one that stays suppresses it. Each round makes at least one more box final.
+    """
     chosen = alive
     while True:
         previous, chosen = chosen, alive & ~(suppresses & chosen[:, :, None]).any(1)

@@ -18,7 +18,9 @@ _PLANES, _WHOLE, _REAL = 4, 6, 5
 
 
 class Axis(NamedTuple):
-    """Output `i` samples the input at `(step * i + start) / denominator`: integers, so ties and long axes are exact.
+    """Where one axis is sampled: output `i` reads the input at `(step * i + start) / denominator`.
+
+    These are integers, so that ties and long axes are exact.
 
     radius: taps on each side of that position; 0 takes the nearest element.
     round_above: the nearest element is the upper one if twice the division's remainder exceeds this.
@@ -41,7 +43,10 @@ class Axis(NamedTuple):
 
 
 class Filter(NamedTuple):
-    """A triangle, or with `cubic` Keys' kernel. With `extrapolate`, positions beyond the input give `fill`."""
+    """The interpolation filter: a triangle, or with `cubic` Keys' kernel.
+
+    With `extrapolate`, positions beyond the input give `fill`.
+    """
 
     cubic: bool = False
     exclude_outside: bool = False
@@ -68,7 +73,7 @@ def _weights(distance: Tensor, shape: Filter) -> Tensor:
 
 
 def _resample_axis(x: Tensor, axis: Axis, shape: Filter) -> Tensor:
-    """From `[outer, length, inner]` to `[outer, axis.size, inner]`."""
+    """Resample `[outer, length, inner]` to `[outer, axis.size, inner]`."""
     last = x.shape[1] - 1
     outputs = torch.arange(axis.size, device=x.device)
     numerator = outputs * axis.step + axis.start

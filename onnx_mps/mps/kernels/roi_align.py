@@ -41,7 +41,7 @@ def _pool(
     columns: tuple[Tensor, Tensor],
     maximum: bool,
 ) -> Tensor:
-    """`[regions * bins, channels]` from each axis's taps."""
+    """Pool each bin from the taps along both axes, as `[regions * bins, channels]`."""
     row_index = first_pixel[:, None, None] + rows[0] * width
     index = (row_index[:, :, None, :, None] + columns[0][:, None, :, None, :]).flatten(3).flatten(0, 2)
     weights = (rows[1][:, :, None, :, None] * columns[1][:, None, :, None, :]).reshape(index.shape)

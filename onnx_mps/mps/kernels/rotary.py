@@ -25,7 +25,10 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
 def _twin(
     x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, pairs: int, interleaved: bool, heads_first: bool
 ) -> Tensor:
-    """`x` is [batch, tokens, heads, size], or has its heads first. `positions` is int64, [batch or 1, tokens]."""
+    """Rotate `x`, which is [batch, tokens, heads, size] or has its heads first.
+
+    `positions` is int64, [batch or 1, tokens].
+    """
     turn = [F.embedding(positions, table)[..., :pairs].float().unsqueeze(2 - heads_first) for table in (cos, sin)]
     return rotated(x.float(), turn[0], turn[1], interleaved).to(x.dtype)
 

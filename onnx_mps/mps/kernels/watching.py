@@ -15,7 +15,7 @@ from onnx_mps.torch_internals import are_transforms_active, dispatch_mode_count,
 
 
 def is_watched(arguments: Sequence[Any]) -> bool:
-    """Under a compiler, a tracer, a transform or a mode, or with a subclass of Tensor among the arguments."""
+    """Whether a compiler, a tracer, a transform, a mode or a subclass of Tensor follows a call with these arguments."""
     return bool(
         is_compiling()
         or has_torch_function(arguments)
@@ -27,5 +27,8 @@ def is_watched(arguments: Sequence[Any]) -> bool:
 
 
 def is_transformed() -> bool:
-    """Inside `torch.vmap`, `torch.func.grad` or forward-mode AD, which only torch's own operators can serve."""
+    """Whether this runs inside `torch.vmap`, `torch.func.grad` or forward-mode AD.
+
+    Only torch's own operators can serve those.
+    """
     return are_transforms_active() or is_forward_ad_active()

@@ -1,4 +1,4 @@
-"""A short list of numbers becomes a tensor in one launch. A copy from the host would drain the device's queue."""
+"""Makes a tensor of a short list of numbers in one launch. A copy from the host would drain the device's queue."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ LONGEST_TABLE = 64
 
 
 def _twin(like: Tensor, integers: list[int], floats: list[float]) -> Tensor:
-    """The floats if `like` is of floats, and otherwise the integers, which `like` must hold as int64."""
+    """A tensor of `floats` if `like` is of floats, and otherwise of `integers`, for which `like` must be int64."""
     items = floats if like.is_floating_point() else integers
     return torch.stack([like.new_full((), item) for item in items])
 

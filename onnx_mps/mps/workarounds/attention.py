@@ -93,7 +93,10 @@ def _causal(q: Tensor, k: Tensor) -> Tensor:
 
 
 def _is_too_long(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
-    """Where the fused kernel is right, its backward pass still multiplies matrices over the whole sequence."""
+    """Whether an axis is too long for torch's attention on mps.
+
+    Where the fused kernel is right, its backward pass still multiplies matrices over the whole sequence.
+    """
     if not faults.LONG_ATTENTION.present:
         learns = q.requires_grad or k.requires_grad or v.requires_grad or (mask is not None and mask.requires_grad)
         if not (learns and torch.is_grad_enabled()):
@@ -146,7 +149,7 @@ def masked_softmax(logits: Tensor) -> Tensor:
 
 
 def weigh_values(weights: Tensor, v: Tensor) -> Tensor:
-    """[batch, heads, queries, keys] times the values, in the type of the values."""
+    """Multiply attention weights, [batch, heads, queries, keys], by the values, and give the type of the values."""
     return _grouped_product(weights, v.to(weights.dtype)).to(v.dtype)
 
 

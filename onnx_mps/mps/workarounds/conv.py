@@ -114,12 +114,18 @@ def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _too_long(*sizes: int) -> bool:
-    """Whether the result has an axis that mps refuses. It avoids `max`, whose comparisons a tracer would keep."""
+    """Whether a size is beyond what mps convolves correctly.
+
+    It does not use `max`, whose comparisons a tracer would keep as conditions on the order of the sizes.
+    """
     return faults.LONG_CONVOLUTION.present and any(size > MAX_AXIS for size in sizes)
 
 
 def _may_be_too_long(x: Tensor, weight: Tensor, padding: Sequence[int]) -> bool:
-    """Whether the result could have an axis that mps refuses. This bound spares most calls the result's exact shape."""
+    """Whether an axis of the result could be too long.
+
+    This quick bound spares most calls the arithmetic of the result's shape.
+    """
     room = MAX_AXIS - 2 * max(padding)
     return weight.shape[0] > MAX_AXIS or any(size > room for size in x.shape)
 

@@ -22,7 +22,7 @@ def integer_power(base: Tensor, exponent: Tensor) -> Tensor:
 
 
 def integer_square_root(x: Tensor) -> Tensor:
-    """The square root, rounded down, of int64 values that are not negative."""
+    """The square root, rounded down, of an int64 tensor that is not negative."""
     root = x.float().sqrt().long().clamp(min=1)
     # From a float32 estimate, one Newton step lands on the root or just above it.
     root = (root + torch.div(x, root, rounding_mode="trunc")) >> 1

@@ -1,4 +1,4 @@
-"""An index out of range raises only when the host next waits, which is often in the caller's code, as in `.cpu()`.
+"""Explains an index out of range, which mps reports only when the host next waits, often in the caller's code.
 
 Checking indices sooner would cost every call a wait or a launch. So where the wait is one of ours, the error is given
 its likely cause: the models that ran last are asked about the size that it mentions.
@@ -27,7 +27,7 @@ _watched: weakref.WeakKeyDictionary[Any, Explain] = weakref.WeakKeyDictionary()
 
 
 def watch(subject: Any, explain: Explain) -> None:
-    """Note that a model is about to run. While it lives, what `explain` says of it may be added to a late error."""
+    """Note that `subject` is about to run. While it lives, what `explain` says of it may be added to a late error."""
     _watched.pop(subject, None)  # so that the latest to run comes last
     _watched[subject] = explain
 

@@ -63,7 +63,9 @@ def has_grouped_product(x: Tensor, features: int, columns: int) -> bool:
 
 
 def _gradient_is_wrong(length: int, a: Tensor, b: Tensor) -> bool:
-    """Whether mps could get this product's gradient wrong.
+    """Whether mps would get a product's gradient wrong.
+
+    The backward pass sums over the rows of `a` and the columns of `b`, and `length` counts either.
 
     The backward pass sums over the rows of `a` and the columns of `b`; `length` counts either.
     """
@@ -92,7 +94,9 @@ def _product_of_extreme_sizes(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _integer_product(a: Tensor, b: Tensor) -> Tensor:
-    """A product of integer matrices on CUDA.
+    """An integer matrix product on cuda, where cuBLAS has none.
+
+    In float64, products of 16-bit limbs are exact for sums of up to 2**21 terms.
 
     cuBLAS has no integer products. In float64, those of 16-bit limbs are exact for sums of up to 2**21 terms.
     """

@@ -26,7 +26,7 @@ def along_axis(function: Callable[[Tensor, int], Tensor], x: Tensor, axis: int) 
 
 
 def reduced_shape(x: Tensor, axes: Sequence[int], keepdims: bool) -> list[int]:
-    """The shape that is left after a reduction over `axes`, none of which is negative."""
+    """The shape of a reduction of `x` over `axes`, which are not negative."""
     return [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes]
 
 
@@ -37,7 +37,9 @@ def as_rows(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def row_products(rows: Tensor) -> Tensor:
-    """The product of each row's elements.
+    """The product of each row.
+
+    Halving the rows keeps mps on its elementwise kernels, which are exact for integers and take empty tensors.
 
     Halving keeps mps on its elementwise kernels, which are exact for integers and take empty tensors.
     """

@@ -1,4 +1,4 @@
-"""Metal has no 64-bit atomic product, and a 64-bit atomic minimum and maximum only on newer Macs."""
+"""Scatter reductions of int64. Metal has no 64-bit atomic product, and a minimum and maximum only on newer Macs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""torch hands shader source to Metal as ASCII, so any other character spoils it, even in a comment."""
+"""Keeps shader source in ASCII, as torch hands it to Metal. Any other character spoils it, even in a comment."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""uint16, uint32 and uint64 can be stored but not computed in.
+"""Computing with uint16, uint32 and uint64, which torch can store but has few kernels for.
 
 The signed type of the same width stands in. Wrapping arithmetic and data movement need only the same bits;
 comparisons need the top bit flipped, which keeps the order.
@@ -39,7 +39,9 @@ def _flip_top_bit(x: Tensor) -> Tensor:
 
 
 def on_bits(function: Function) -> Function:
-    """Call a function on unsigned tensors by viewing their bits as signed.
+    """Let a function take the wide unsigned types, by running it on their bits as signed integers.
+
+    It suits a function that moves data or wraps around, and whose result has the dtype of its first input.
 
     For a function that moves data or wraps around, and whose result has the dtype of its first input.
     """

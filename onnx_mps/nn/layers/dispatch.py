@@ -43,7 +43,7 @@ def call_layer(layer: Any, *inputs: Any) -> Any:
 
 
 def run_as(kind: type[nn.Module], layer: nn.Module, input: Tensor) -> Tensor:
-    """What the stock class `kind` computes, for a layer of a subclass."""
+    """Compute a layer of a subclass as its stock class `kind` would."""
     result = _DIRECT[kind](layer, input)
     return kind.forward(layer, input) if result is NotImplemented else result
 
@@ -96,7 +96,10 @@ class _Redirect(TorchFunctionMode):
 
 
 def _pair(layer: nn.Module, stored: dict[str, Any], first: str = "weight", second: str = "bias") -> tuple[Any, Any]:
-    """Avoids the slow `Module.__getattr__`, unless pruning or a parametrisation computes one of them."""
+    """Two tensors of a layer, by default its weight and bias.
+
+    This avoids the slow `Module.__getattr__`, unless pruning or a parametrisation computes one of them.
+    """
     if first in stored and second in stored:
         return stored[first], stored[second]
     return getattr(layer, first), getattr(layer, second)

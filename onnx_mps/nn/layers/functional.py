@@ -62,7 +62,7 @@ def convolve_transposed(
 
 
 def embedding(input: Tensor, weight: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
-    """ONNX counts negative indices from the end."""
+    """`F.embedding`, with negative indices counted from the end as in ONNX."""
     return F.embedding(input.add(input < 0, alpha=weight.shape[0]), weight, *arguments, **keywords)
 
 
@@ -82,7 +82,7 @@ def batch_norm(
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
-    """Unlike torch's, ONNX's instance and group norms accept a single value per group."""
+    """`F.group_norm`, which here accepts a single value per group, as ONNX's instance and group norms do."""
     if weight is None or bias is None:
         return NotImplemented
     return group_normalization(input, weight, bias, num_groups=num_groups, epsilon=eps)

@@ -35,7 +35,7 @@ DEVICE_MARKER = "device_marker"
 
 
 class QuantizedLayer(nn.Module):
-    """What the quantised layers share.
+    """The base of the layers whose weights stay packed.
 
     The file's tensors are buffers: `weight_quantized`, `weight_scale`, `weight_zero_point`, and for a quantised bias
     `bias_quantized` and so on. A float bias is a Parameter. `weight` reads as the float tensor that they stand for.
@@ -199,7 +199,7 @@ class QuantizedEmbedding(QuantizedLayer, nn.Embedding):
 
 
 def mark_device(model: nn.Module) -> None:
-    """Gives a model that is quantised throughout one empty, frozen Parameter, which stays out of the `state_dict`.
+    """Give a model that is quantised throughout one empty, frozen Parameter, which stays out of the `state_dict`.
 
     peft, like much other code, finds a model's device by `next(model.parameters())`.
     """

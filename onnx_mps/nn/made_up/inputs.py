@@ -27,8 +27,9 @@ _KEEP_VALUES = VIEWS | {"Cast", "Identity"}
 
 
 class Style(NamedTuple):
-    """other_way: caches are filled, and flags and rates have their other value, so that other branches run.
+    """The kind of values that one set of made-up inputs has.
 
+    other_way: caches are filled, and flags and rates have their other value, so that other branches run.
     texture: of float tensors. Faint noise suits most models; the others are for those that see nothing in it.
     """
 
@@ -40,8 +41,9 @@ BOLDER_STYLES = (Style(texture="strokes"), Style(texture="loud"), Style(texture=
 
 
 class InputMaker:
-    """inputs: a dict by name, a sequence in the graph's order, one value, or None. A number fills a whole input.
+    """Completes the inputs that the user gave with made-up ones.
 
+    inputs: a dict by name, a sequence in the graph's order, one value, or None. A number fills a whole input.
     made_up: the names of the inputs that were not given.
     """
 
@@ -65,14 +67,14 @@ class InputMaker:
 
     @classmethod
     def of(cls, module: OnnxModule, graph: GraphProto, inputs: Any, dims: Mapping[str, int], seed: int) -> InputMaker:
-        """For a loaded model. An input with a default value may be given, but is never made up."""
+        """The maker for a loaded model. An input with a default value may be given, but is never made up."""
         given = _by_name(module.onnx_inputs, inputs)
         ports = [_with_fixed_sizes(port, graph) for port in module.onnx_inputs]
         ports += [default.port for name, default in module.onnx_source.lowered.defaults.items() if name in given]
         return cls(ports, graph, given, dims, seed)
 
     def styles(self) -> list[Style]:
-        """Those that every check of this model should try."""
+        """The styles that every check of this model should try."""
         made_up = [port for port in self._missing if port.name in self.made_up]
         has_other_way = has_cache(made_up) or (self._has_branches and any(map(_is_switch, made_up)))
         return [Style(), Style(other_way=True)] if has_other_way else [Style()]
@@ -95,7 +97,7 @@ class InputMaker:
         return _is_switch(port) and bool(np.any(self._fills.get(port.name, self._given.get(port.name))))
 
     def ask_for_inputs(self) -> str:
-        """Names those whose made-up value is most likely at fault."""
+        """A message that asks for real values of the inputs whose made-up ones are most likely at fault."""
         unsure = [
             port.name
             for port in self._missing
@@ -107,7 +109,10 @@ class InputMaker:
 
 
 def _with_fixed_sizes(port: Port, graph: GraphProto) -> Port:
-    """The graph's fixed sizes win, since it may be another file, or have a new stem with other channels."""
+    """The input with the sizes that the graph fixes.
+
+    Those win, since the graph may be another file, or have a new stem with other channels.
+    """
     declared = next((Port.read(info, UNKNOWN).shape for info in graph.input if info.name == port.name), None)
     if declared is None or port.shape is None or len(declared) != len(port.shape):
         return port
@@ -140,7 +145,7 @@ def _is_switch(port: Port) -> bool:
 
 
 def _as_feeds(ports: Sequence[Port], given: Mapping[str, Any]) -> dict[str, Any]:
-    """NumPy values in the declared dtypes."""
+    """The given inputs as NumPy values in their declared dtypes."""
     left_out = [index for index, port in enumerate(ports) if port.name not in given]
     values = bind_inputs(ports, [None] * len(ports), (), given, left_out)
 

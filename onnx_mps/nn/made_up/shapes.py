@@ -21,7 +21,7 @@ _PAST = 5
 
 
 class Sizes(NamedTuple):
-    """What open dimensions get: a sequence or signal, an image's side, an attention head, the batch, a cache."""
+    """The sizes for open dimensions: a sequence or signal, an image's side, an attention head, the batch, a cache."""
 
     length: int
     side: int
@@ -94,7 +94,7 @@ def candidate_shapes(
 
 
 def _fitted(ports: Sequence[Port], known: Mapping[str, int], sizes: Sizes) -> list[Shape]:
-    """Shrinks the open sizes for as long as that helps."""
+    """The inputs' shapes, with the open sizes halved while they are too large and halving helps."""
     shapes = _shapes(ports, known, sizes)
     while (count := sum(map(math.prod, shapes))) > _COMFORTABLE and max(sizes.length, sizes.side) > 2:
         smaller = sizes._replace(length=-(-sizes.length // 2), side=max(sizes.side // 2, 2))

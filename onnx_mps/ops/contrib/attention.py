@@ -123,7 +123,7 @@ def packed_attention(
     unidirectional: int = 0,
     wanted: tuple[bool, ...] = (True,),
 ) -> tuple[Tensor, Tensor | None]:
-    """Attention after its projection."""
+    """The Attention operator, from a query, key and value that are already projected into one tensor."""
     filled = past_sequence_length if past_present_share_buffer else None
     if past_present_share_buffer and past is not None and filled is None:
         raise ValueError("past_present_share_buffer needs past_sequence_length")

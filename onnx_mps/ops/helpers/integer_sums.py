@@ -65,7 +65,10 @@ def conv_terms(
     pads: PerAxis = None,
     strides: PerAxis = None,
 ) -> Iterator[Tensor]:
-    """As matrix products over patches, since a backend's convolution may be Winograd's or an FFT, which round."""
+    """The terms of an integer convolution, as matrix products over patches.
+
+    A backend's own convolution may be Winograd's or an FFT, which round.
+    """
     if x.dim() != w.dim() or x.shape[1] != w.shape[1] * group:
         raise ValueError(f"weights of shape {list(w.shape)} in {group} groups do not fit the input {list(x.shape)}")
     kernel = w.shape[2:]

@@ -64,7 +64,10 @@ def quantized_product(
     bias_zero_point: Tensor | None = None,
     groups: Tensor | None = None,
 ) -> Tensor:
-    """`bias` is floats, or integers with their own scale and zero point. `groups` is the `g_idx` of MatMulNBits."""
+    """A quantised layer's matrix product or convolution of `x`, with its bias.
+
+    `bias` is floats, or integers with their own scale and zero point. `groups` is the `g_idx` of MatMulNBits.
+    """
     codes = codes.data if isinstance(codes, Packed) else codes
     zero_point = zero_point.data if isinstance(zero_point, Packed) else zero_point
     if torch.is_grad_enabled() and wants_gradient(x, bias) and not wants_gradient(scale, zero_point, bias_scale):
@@ -75,7 +78,7 @@ def quantized_product(
 def float_weight(
     format: WeightFormat, like: Tensor, codes: Tensor, scale: Tensor, zero_point: Tensor | None, groups: Tensor | None
 ) -> Tensor:
-    """From the tensors as a module holds them, in the dtype of `like`."""
+    """A quantised layer's float weight in the dtype of `like`, from the tensors as its module holds them."""
     if format.is_bytes:
         weight, _ = dequantize_layer(like, codes, scale, zero_point, format.channel_distance, None, scale, None)
         return weight.t() if format.transposed else weight
@@ -96,7 +99,10 @@ def float_weight_and_bias(
     bias_zero_point: Tensor | None,
     groups: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
-    """In the dtype of `like`. Weights in bytes and a bias in int32 take one launch together."""
+    """A quantised layer's float weight and bias, in the dtype of `like`.
+
+    Weights in bytes and a bias in int32 take one launch together.
+    """
     if format.is_bytes and bias is not None and bias_scale is not None and bias.dtype is torch.int32:
         stored_bias = bias, bias_scale, bias_zero_point
         weight, bias = dequantize_layer(like, codes, scale, zero_point, format.channel_distance, *stored_bias)
@@ -106,7 +112,7 @@ def float_weight_and_bias(
 
 
 def _real_bias(like: Tensor, bias: Tensor | None, scale: Tensor | None, zero_point: Tensor | None) -> Tensor | None:
-    """Integers without a scale stay as they are: they count steps of the product."""
+    """The bias as floats. Integers without a scale stay as they are, since they count steps of the product."""
     if bias is not None and scale is not None:
         bias = real_values(bias, scale, zero_point)
     if bias is not None and bias.dtype is not like.dtype and bias.is_floating_point():
@@ -152,13 +158,18 @@ def _compute(
 
 
 def _has_few_rows(x: Tensor, columns: int) -> bool:
-    """An exported program with a symbolic row count takes the path that suits any."""
+    """Whether `x` has few enough rows for the shader that reads packed weights.
+
+    An exported program with a symbolic row count takes the path that suits any.
+    """
     elements = x.numel()
     return x.is_mps and isinstance(elements, int) and elements <= FEW_ROWS * columns
 
 
 class _FrozenWeights(torch.autograd.Function):
-    """Saves the packed weights, where autograd would keep every layer's float weights alive.
+    """A quantised product that saves the packed weights for backward.
+
+    Autograd by itself would keep every layer's float weights alive.
 
     The gradient passes straight through the rounding of a dynamic layer's input.
     """

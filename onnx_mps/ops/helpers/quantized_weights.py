@@ -45,7 +45,7 @@ class WeightFormat(NamedTuple):
 
     @property
     def layer_shape(self) -> tuple[int, ...]:
-        """Of the float layer's `weight`."""
+        """The shape of the float layer's `weight`."""
         return self.shape[::-1] if self.transposed else self.shape
 
     @property
@@ -88,7 +88,10 @@ def dequantized(
 def nbits_matrices(
     rows: int, codes: Tensor, scale: Tensor, zero_point: Tensor | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """With a row for each of the weight's, since older files store them flat. Float zero points become `dtype`."""
+    """The codes, scales and zero points of MatMulNBits, each with a row for each row of the weight.
+
+    Older files store them flat. Float zero points become `dtype`.
+    """
     if codes.dim() == 1:
         codes = codes.reshape(rows, -1)
     if scale.dim() != 2:
@@ -109,7 +112,7 @@ def nbits_rows(
     dtype: torch.dtype,
     chosen: Tensor | None = None,
 ) -> Tensor:
-    """All rows of an "nbits" weight, or the `chosen` ones."""
+    """Dequantise all rows of an "nbits" weight, or the `chosen` ones."""
     (rows, columns), block, bits = format.shape, format.block_size, format.bits
     stored = nbits_matrices(rows, codes, scale, zero_point, scale.dtype)
     if groups is not None:
@@ -118,7 +121,10 @@ def nbits_rows(
 
 
 def as_stored(tensor: Tensor, shape: tuple[int, ...], onnx_type: int) -> Tensor | Packed:
-    """A module holds 2-bit and 4-bit tensors as the flat bytes of the file, and operators take those as `Packed`."""
+    """A module's quantised tensor as operators take it.
+
+    A module holds 2-bit and 4-bit tensors as the flat bytes of the file, and those become `Packed`.
+    """
     is_packed = SUB_BYTE_BITS.get(onnx_type) in (2, 4) and math.prod(shape) > 1
     return Packed(tensor, shape, onnx_type) if is_packed else tensor
 

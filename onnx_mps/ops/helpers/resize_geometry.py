@@ -38,7 +38,10 @@ _ROUNDED_ABOVE = 1024
 
 
 class Extent(NamedTuple):
-    """An axis goes from `length` to `size` elements at the scale `up / down`; `scale` is the node's, if it has one."""
+    """How one axis is resized: from `length` to `size` elements, at the scale `up / down`.
+
+    `scale` is the node's own, if it has one.
+    """
 
     length: int
     size: int

@@ -10,7 +10,7 @@ Facts = Sequence[int | None]
 
 
 def like(*positions: int) -> Rule:
-    """Each output has the type, or the rank, of the input at its position."""
+    """A rule under which each output has the type, or the rank, of the input at its entry of `positions`."""
     return lambda facts, attributes: [facts[position] if position < len(facts) else None for position in positions]
 
 
@@ -27,6 +27,6 @@ def broadcast_rank(*positions: int) -> Rule:
 
 
 def product_rank(ranks: Facts, attributes: Attributes) -> Facts:
-    """Of the matrix product of the first two inputs: a vector's axis is summed away."""
+    """The rank of the matrix product of the first two inputs. A vector's axis is summed away."""
     a, b = like(0, 1)(ranks, attributes)
     return [None if a is None or b is None else max(a, b) - (min(a, b) == 1)]

@@ -1,4 +1,4 @@
-"""Half precision is too coarse for sums, logarithms and the like, so those compute in float32."""
+"""Computing in float32 what half precision is too coarse for, such as sums and logarithms."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def widen(x: Tensor) -> Tensor:
-    """Half precision as float32; anything else as it is."""
+    """`x` as float32 if it is in half precision, and otherwise unchanged."""
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 

@@ -74,7 +74,10 @@ def _is_plain(q: Shape, k: Shape, v: Shape, mask: Shape, groups: int) -> bool:
 def _broadcast_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, is_causal: bool, rate: float
 ) -> Tensor:
-    """The kernels take exactly two leading axes, of the same sizes in all operands."""
+    """Attention on operands whose leading axes broadcast.
+
+    The kernels take exactly two leading axes, of the same sizes in all operands.
+    """
     shapes = [(*q.shape[:-1], 1), (*k.shape[:-2], 1, k.shape[-2]), (*v.shape[:-2], 1, v.shape[-2])]
     *leading, queries, keys = _common_shape(shapes if mask is None else [*shapes, tuple(mask.shape)])
 
@@ -89,7 +92,10 @@ def _broadcast_attention(
 
 
 def _common_shape(shapes: list[Shape]) -> list[int]:
-    """`torch.broadcast_shapes` costs more than a launch. Sizes that disagree fail when they are expanded."""
+    """The shape that these broadcast to.
+
+    `torch.broadcast_shapes` would cost more than a launch. Sizes that disagree fail when they are expanded.
+    """
     common = [1] * max([len(shape) for shape in shapes])
     for shape in shapes:
         for axis in range(-len(shape), 0):

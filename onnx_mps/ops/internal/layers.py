@@ -30,7 +30,7 @@ def pad_for_conv(
     strides: Sequence[int] | None = None,
     dilations: Sequence[int] | None = None,
 ) -> Tensor:
-    """The padding that `nn.Conv2d` and its kin cannot do themselves."""
+    """Pad a convolution's input in the ways that `nn.Conv2d` and its kin cannot do themselves."""
     return pad_constant(x, *conv_pads(x.shape[2:], kernel_shape, strides, dilations, auto_pad, pads))
 
 

@@ -92,7 +92,7 @@ def quantized_rows(
     zero_point: Tensor | Packed | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Looks rows up in a quantised table, and dequantises only those."""
+    """Look rows up in a quantised table, and dequantise only those."""
     chosen, columns = indices.flatten(), format.shape[1]
     if format.scheme == "nbits":
         zeros = None if zero_point is None else unpacked(zero_point)
@@ -108,7 +108,10 @@ def quantized_rows(
 
 
 def _chosen_codes(format: WeightFormat, codes: Tensor | Packed, chosen: Tensor) -> Tensor | Packed:
-    """Packed rows that end with a byte are looked up as they are, and the rest of the table is not touched."""
+    """The codes of a table's chosen rows.
+
+    Packed rows that end with a byte stay packed, and the rest of the table is not touched.
+    """
     rows, columns = format.shape
     if not isinstance(codes, Packed) or columns * format.bits % 8:
         return unpacked(codes)[chosen]
@@ -123,7 +126,7 @@ def _chosen_codes(format: WeightFormat, codes: Tensor | Packed, chosen: Tensor) 
     rounds=True,
 )
 def quantize_and_dequantize(x: Tensor, *, scale: float, lowest: float, highest: float) -> Tensor:
-    """Rounds to a multiple of `scale`, from `lowest` to `highest` times it."""
+    """Round to a multiple of `scale`, from `lowest` to `highest` times it."""
     return fake_quantize(x, scale, lowest, highest)
 
 

@@ -1,4 +1,4 @@
-"""These operators hold a whole model in their attributes, so most are *expanded* at load into simpler nodes.
+"""The expansion of ai.onnx.ml nodes, which hold a whole model in their attributes, into simpler nodes at load.
 
 An operator that takes the keyword `graph` gets values instead of tensors, and returns the values that replace its
 outputs. Its tables thereby become constants, which move to the device with the module.

@@ -42,7 +42,7 @@ def linear_classifier(
     post_transform: Transform = "NONE",
     graph: Builder,
 ) -> tuple[Value, Value]:
-    """`multi_class` only records how the model was fitted."""
+    """Expand LinearClassifier into its label and scores. `multi_class` only records how the model was fitted."""
     labels, classes = class_labels(classlabels_ints, classlabels_strings), len(classlabels_strings or classlabels_ints)
     columns = len(intercepts) or classes
     require(columns == classes or (columns, classes) == (1, 2), f"it has {columns} scores for {classes} labels")

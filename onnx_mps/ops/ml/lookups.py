@@ -33,7 +33,7 @@ def find_keys(x: Any, keys: Any) -> Tensor:
 
 @step("TakeEntries", ranks=like(1), axes="broadcast", operands=("positions",))
 def take_entries(table: Any, positions: Tensor) -> Any:
-    """The table may hold strings."""
+    """The entries of a table, which may hold strings, at these positions."""
     flat = positions.flatten()
     return table[flat.numpy() if isinstance(table, np.ndarray) else flat].reshape(positions.shape)
 
@@ -103,7 +103,10 @@ def label_encoder(
     opset: int,
     **lists: Any,
 ) -> Value:
-    """A NaN key matches every NaN. From version 4 the specification lets the last of equal keys win."""
+    """Expand LabelEncoder into a look-up.
+
+    A NaN key matches every NaN. From version 4 the specification lets the last of equal keys win.
+    """
     keys, values = _table(lists, "keys"), _table(lists, "values")
     default = {"O": default_string, "f": default_float}.get(values.dtype.kind, default_int64)
     if default_tensor is not None:

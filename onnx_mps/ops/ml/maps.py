@@ -31,7 +31,7 @@ def zip_map(
 def dict_vectorizer(
     x: Value, *, int64_vocabulary: Sequence[int] = (), string_vocabulary: Sequence[str] = (), graph: Builder
 ) -> Value:
-    """The result has the type that the graph declares for the map's values."""
+    """Expand DictVectorizer into a row of the type that the graph declares for the map's values."""
     declared = x.declared.type.map_type.value_type.tensor_type.elem_type if x.declared else None
     to = declared or TensorProto.FLOAT
     keys, absent = string_vocabulary or int64_vocabulary, "" if to == TensorProto.STRING else 0

@@ -10,7 +10,10 @@ from torch import Tensor
 
 
 def order_keys(x: Tensor) -> Tensor:
-    """int32, or int64 for float64. Neighbouring floats get neighbouring keys, and both zeros get 0."""
+    """Integers that sort as these floats do: int32, or int64 for float64.
+
+    Neighbouring floats get neighbouring keys, and both zeros get 0.
+    """
     signed = torch.int64 if x.dtype == torch.float64 else torch.int32
     top = torch.iinfo(signed).max
     bits = x.detach().to(torch.promote_types(x.dtype, torch.float32)).view(signed)

@@ -59,7 +59,10 @@ def imputer(
 def normalizer(
     x: Tensor, *, norm: Literal["MAX", "L1", "L2"] = "MAX", torch_types: Mapping[int, torch.dtype]
 ) -> Tensor:
-    """MAX divides by the greatest element, not by the greatest magnitude. A row whose norm is 0 stays as it is."""
+    """Divide each row by its norm.
+
+    MAX divides by the greatest element, not by the greatest magnitude. A row whose norm is 0 stays as it is.
+    """
     x = x.float()
     if norm == "MAX":
         size = x.amax(-1, keepdim=True)
@@ -70,7 +73,7 @@ def normalizer(
 
 @ml_op("ArrayFeatureExtractor")
 def array_feature_extractor(x: Any, indices: Tensor) -> Any:
-    """`x` may hold strings. A vector counts as one row."""
+    """Pick columns by index. `x` may hold strings. A vector counts as one row."""
     flat = indices.flatten()
     return (x[None] if x.ndim == 1 else x)[..., flat.numpy() if isinstance(x, np.ndarray) else flat]
 
@@ -79,7 +82,7 @@ def array_feature_extractor(x: Any, indices: Tensor) -> Any:
 def feature_vectorizer(
     *inputs: Tensor, inputdimensions: Sequence[int] = (), torch_types: Mapping[int, torch.dtype]
 ) -> Tensor:
-    """Each input is cut or padded with zeros to its width."""
+    """Join the inputs into rows, each cut or padded with zeros to its width."""
     rows = [(x[None] if x.dim() == 1 else x).flatten(1).to(torch_types[TensorProto.FLOAT]) for x in inputs]
     widths = inputdimensions or [x.shape[1] for x in rows]
     return torch.cat([pad_constant(x, [0], [width - x.shape[1]]) for x, width in zip(rows, widths, strict=True)], 1)

@@ -28,7 +28,10 @@ def softmax_zero(scores: Tensor) -> Tensor:
 
 @step("Probit", ranks=like(0), axes="broadcast")
 def probit(p: Tensor) -> Tensor:
-    """By Winitzki's approximation of the inverse error function, as in onnxruntime and `onnx.reference`."""
+    """The inverse of the normal distribution function.
+
+    It uses Winitzki's approximation of the inverse error function, as onnxruntime and `onnx.reference` do.
+    """
     x, a = 2 * p - 1, 0.147
     logarithm = ((1 - x) * (1 + x)).log()
     middle = 2 / (math.pi * a) + logarithm / 2
@@ -36,7 +39,10 @@ def probit(p: Tensor) -> Tensor:
 
 
 def transformed(graph: Builder, scores: Value, transform: Transform, columns: int) -> Value:
-    """A softmax over a single column would always give 1, and is left out."""
+    """The scores after the node's `post_transform`.
+
+    A softmax over a single column would always give 1, and is left out.
+    """
     if transform == "NONE" or (columns == 1 and transform.startswith("SOFTMAX")):
         return scores
     kinds = {"LOGISTIC": "Sigmoid", "SOFTMAX_ZERO": "onnx_mps.SoftmaxZero", "PROBIT": "onnx_mps.Probit"}
@@ -59,7 +65,7 @@ def class_labels(numbers: Sequence[int], strings: Sequence[str]) -> Value:
 
 
 def label_of_best(graph: Builder, labels: Value, scores: Value) -> Value:
-    """Of equal scores, the first wins."""
+    """The label of each row's highest score. Of equal scores, the first wins."""
     return graph.add("onnx_mps.TakeEntries", labels, graph.add("ArgMax", scores, axis=1, keepdims=0))
 
 

@@ -24,7 +24,7 @@ _MOST_SWEEPS = 100
 
 
 def _kernel_values(graph: Builder, x: Value, vectors: np.ndarray, kernel: Kernel, settings: Sequence[float]) -> Value:
-    """[samples, support vectors]"""
+    """The kernel function of each sample with each support vector, as [samples, support vectors]."""
     require(len(settings) in (0, 3), "kernel_params must hold gamma, coef0 and the degree")
     gamma, offset, degree = map(floats, settings or (0, 0, 0))
     x = as_rows(graph, cast(graph, x))
@@ -79,7 +79,10 @@ def svm_classifier(
     post_transform: Transform = "NONE",
     graph: Builder,
 ) -> tuple[Value, Value]:
-    """There is a machine for each pair of classes, and the class that wins most pairs gives the label."""
+    """Expand SVMClassifier into its label and scores.
+
+    There is a machine for each pair of classes, and the class that wins most pairs gives the label.
+    """
     labels, classes = class_labels(classlabels_ints, classlabels_strings), len(classlabels_strings or classlabels_ints)
     if not any(vectors_per_class):  # liblinear's layout: one linear score for each class
         scores = linear_scores(graph, x, coefficients, rho[:1], classes)
@@ -106,7 +109,10 @@ def svm_classifier(
 
 
 def _weights_by_pair(coefficients: np.ndarray, vectors_per_class: Sequence[int]) -> np.ndarray:
-    """[pairs, support vectors]. libsvm gives each vector one coefficient for every class but its own."""
+    """The coefficients as [pairs of classes, support vectors].
+
+    libsvm gives each vector one coefficient for every class but its own.
+    """
     bounds = np.cumsum([0, *vectors_per_class])
     of_class = [slice(*span) for span in itertools.pairwise(bounds)]
     pairs = list(itertools.combinations(range(len(of_class)), 2))

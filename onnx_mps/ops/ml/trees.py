@@ -38,7 +38,7 @@ def tree_scores(
     to: int,
     torch_types: Mapping[int, torch.dtype],
 ) -> Tensor:
-    """[samples, targets], from the tables of `tree_tables.py`."""
+    """An ensemble's scores, [samples, targets], from the tables of `tree_tables.py`."""
     if x.shape[1] < features:
         raise ValueError(f"the trees read {features} features, and the input has {x.shape[1]}")
     keys = order_keys(x)
@@ -55,7 +55,7 @@ def tree_scores(
 
 
 def _combine(voted_for: Tensor, weights: Tensor, targets: int, aggregate: Aggregate) -> Tensor:
-    """A target that gets no vote has 0."""
+    """Aggregate the leaves' votes into a score for each target, which is 0 if it gets no vote."""
     shape = len(weights), targets + 1
     if aggregate in ("SUM", "AVERAGE"):
         if targets == 1:
@@ -76,7 +76,10 @@ def _scores(
     votes: Votes,
     **settings: Any,
 ) -> Value:
-    """`settings` are the attributes `targets`, `aggregate` and `to`."""
+    """Add the node that computes an ensemble's scores.
+
+    `settings` are the attributes `targets`, `aggregate` and `to`.
+    """
     require(len(roots), "it has no trees")
     require(0 < settings["targets"] <= MOST_ELEMENTS, f"it has {settings['targets']} targets")
     is_double = x.dtype == TensorProto.DOUBLE
@@ -165,7 +168,10 @@ def tree_ensemble_classifier(
     graph: Builder,
     **lists: Any,
 ) -> tuple[Value, Value]:
-    """With two classes and votes for one alone, those votes are the second class's, whichever they name."""
+    """Expand TreeEnsembleClassifier into its label and scores.
+
+    With two classes and votes for one alone, those votes are the second class's, whichever they name.
+    """
     labels = class_labels(classlabels_int64s, classlabels_strings)
     classes, base = len(classlabels_strings or classlabels_int64s), _floats_of(lists, "base_values")
     roots, branches, leaves, votes = _read_lists(lists, "class")
@@ -193,7 +199,7 @@ def _float(x: Value) -> int:
 
 
 def _with_base(graph: Builder, scores: Value, base: np.ndarray, targets: int) -> Value:
-    """As float32, which is the result's type whatever the input's."""
+    """The scores plus their base values, in float32 whatever the input's type."""
     require(len(base) in (0, targets), f"it has {len(base)} base values for {targets} scores")
     if len(base):
         dtype = np.float64 if scores.dtype == TensorProto.DOUBLE else np.float32

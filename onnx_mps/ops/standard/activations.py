@@ -133,7 +133,7 @@ def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
-    """torch's own rounds the tiny log-probability of a confident prediction to zero."""
+    """A log-softmax that keeps the tiny log-probability of a confident prediction, which torch's rounds to zero."""
     if x.numel() == 0:
         return x
     wide = widen(x)

@@ -20,7 +20,7 @@ from onnx_mps.ops.standard.binary import add, mul, sub, where
 
 
 def _can_trap(x: Tensor) -> bool:
-    """On x86, dividing the lowest integer by -1 kills the process."""
+    """Whether dividing `x` can kill the process, as the lowest integer over -1 does on x86."""
     return x.is_cpu and x.dtype in (torch.int32, torch.int64)
 
 
@@ -101,7 +101,10 @@ def _tensor_and_others(operands: Sequence[Operand]) -> tuple[Tensor, list[Operan
 
 
 def _bound_expression(function: str, arguments: Attributes) -> str:
-    """Where two tensors tie, torch shares the gradient between them. A tensor that ties with a number gets none."""
+    """The shader formula of Min or Max, with torch's gradient.
+
+    Where two tensors tie, torch shares the gradient between them. A tensor that ties with a number gets none.
+    """
     if isinstance(arguments["a"], int | float):
         return f"{function}(b, a)"
     tie = "" if isinstance(arguments["b"], int | float) else "a == b ? 0.5f * a + 0.5f * b : "

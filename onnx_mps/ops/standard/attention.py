@@ -20,7 +20,7 @@ _NARROW_SOFTMAX: dict[int | None, torch.dtype] = {
 
 
 def split_heads(x: Tensor, heads: int | None) -> Tensor:
-    """[batch, sequence, heads * size] as [batch, heads, sequence, size]."""
+    """View [batch, sequence, heads * size] as [batch, heads, sequence, size]."""
     if not heads or x.shape[2] % heads:
         raise ValueError(f"an input of rank 3 needs a number of heads that divides {x.shape[2]}, not {heads}")
     return x.unflatten(2, (heads, x.shape[2] // heads)).transpose(1, 2)

@@ -152,7 +152,10 @@ def _kernel(w: Tensor, kernel_shape: PerAxis) -> Sequence[int]:
 def _unpadded_conv(
     x: Tensor, w: Tensor, b: Tensor | None, strides: Sequence[int], dilations: Sequence[int], group: int
 ) -> Tensor:
-    """Beyond torch's kernels, the first spatial axis joins the batch, once for each tap of the kernel along it."""
+    """A convolution without padding, over any number of axes.
+
+    Beyond torch's kernels, the first spatial axis joins the batch, once for each tap of the kernel along it.
+    """
     if len(strides) <= _MAX_RANK:
         return convolve(x, w, b, strides, [0] * len(strides), dilations, group)
     span = x.shape[2] - (w.shape[2] - 1) * dilations[0]

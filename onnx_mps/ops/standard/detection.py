@@ -16,7 +16,10 @@ from onnx_mps.ops.registry import Float, Int, op
 
 
 def _traceable(kernel: MetalKernel) -> Callable[..., Tensor]:
-    """These twins loop as the data asks, so a trace records the whole operator, on every device."""
+    """The kernel, or under a tracer its registered operator.
+
+    These twins loop as the data asks, so a trace has to record the whole operator, on every device.
+    """
     return getattr(torch.ops.onnx_mps, kernel.name) if torch.compiler.is_compiling() else kernel
 
 

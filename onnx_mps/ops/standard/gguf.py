@@ -83,7 +83,10 @@ def _signed(b: Tensor) -> Tensor:
 
 
 def _scaled(scales: Tensor, values: Tensor, minimums: Tensor | None = None) -> Tensor:
-    """Each scale, and each minimum to subtract, serves an equal share of a block's values."""
+    """Scale the values of each block.
+
+    Each scale, and each minimum to subtract, serves an equal share of a block's values.
+    """
     shares = scales[:, :, None] * values.unflatten(1, (scales.shape[1], -1))
     return (shares if minimums is None else shares - minimums[:, :, None]).flatten(1)
 
@@ -146,7 +149,7 @@ def _q6_k(b: Tensor) -> Tensor:
 
 @_format("tq1_0", 256, 54)
 def _tq1_0(b: Tensor) -> Tensor:
-    """A byte is a base-3 fraction of five digits, or four."""
+    """Decode TQ1_0. A byte is a base-3 fraction of five digits, or four."""
     parts = ((b[:, :32], 5), (b[:, 32:48], 5), (b[:, 48:52], 4))
     shifted = torch.cat([part * 3**place for part, places in parts for place in range(places)], 1)
     return _half(b, 52) * ((((shifted & 255) * 3) >> 8) - 1)
@@ -178,7 +181,7 @@ def _with_signs(values: Tensor, sign_bytes: Tensor) -> Tensor:
 
 
 def _with_parity(seven_bits: Tensor) -> Tensor:
-    """The eighth sign makes the number of negative ones even."""
+    """Add an eighth sign bit that makes the number of negative signs even."""
     parity = seven_bits
     for shift in (4, 2, 1):
         parity = parity ^ (parity >> shift)
@@ -186,7 +189,7 @@ def _with_parity(seven_bits: Tensor) -> Tensor:
 
 
 def _extra_extra_small(b: Tensor, codebook: str, indices: Tensor, details: Tensor, step: float) -> Tensor:
-    """Each 32-bit word of `details` holds four sets of seven signs and a scale."""
+    """Decode one of the XXS formats. Each 32-bit word of `details` holds four sets of seven signs and a scale."""
     scales = _half(b) * (((details >> 28) & 15) + 0.5) * step
     return _with_signs(_scaled(scales, _look_up(codebook, indices)), _with_parity(_fields(details, 7, 4)))
 

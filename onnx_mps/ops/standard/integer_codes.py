@@ -26,7 +26,7 @@ def straight_through(exact: Tensor, smooth: Tensor) -> Tensor:
 
 
 def per_column(parameter: Tensor) -> Tensor:
-    """A lone scale or zero point may have an axis, which must not reach the result."""
+    """A scale or zero point for each column. A lone one becomes a scalar, so that its axis cannot reach the result."""
     return parameter.reshape(()) if parameter.dim() and parameter.numel() == 1 else parameter
 
 
@@ -59,7 +59,10 @@ def codes_with_gradient(
     lowest: float = -(2.0**31),
     highest: float = 2.0**31,
 ) -> Tensor:
-    """`codes` are `x` quantised. No gradient passes where they saturate: quantisers fold Relu and Clip into that."""
+    """Give `codes`, which are `x` quantised, a straight-through gradient.
+
+    None passes where they saturate, since quantisers fold Relu and Clip into that.
+    """
     if not records_gradient(x):
         return codes
     parameters = [scale.detach().float()] + ([] if zero_point is None else [zero_point.float()])
@@ -70,7 +73,7 @@ def codes_with_gradient(
 
 @op("ValuesWithGradient", domain="onnx_mps", ranks=like(0))
 def values_with_gradient(values: Tensor, codes: Tensor, scale: Tensor, *, axis: int = 1, block_size: int = 0) -> Tensor:
-    """`values` are `codes` dequantised."""
+    """Give `values`, which are `codes` dequantised, the gradient that leads back to the codes."""
     if not records_gradient(codes):
         return values
     steps, scales = align(codes, [scale.detach().float()], axis % max(codes.dim(), 1), block_size)

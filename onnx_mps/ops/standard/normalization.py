@@ -99,7 +99,10 @@ def group_normalization(
 def group_normalization_18(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = EPSILON
 ) -> Tensor:
-    """Scale and bias hold one value per group. Exporters also wrote one per channel, which can mean nothing else."""
+    """GroupNormalization of opset 18, whose scale and bias hold one value per group.
+
+    Exporters also wrote one per channel, which can mean nothing else.
+    """
     scale, bias = (t[:, None].expand(-1, x.shape[1] // t.shape[0]).flatten() for t in (scale, bias))
     return group_normalization(x, scale, bias, num_groups=num_groups, epsilon=epsilon)
 
@@ -148,7 +151,10 @@ def batch_normalization_7(
     spatial: int = 1,
     wanted: tuple[bool, ...] = (True,),
 ) -> tuple[Tensor, ...]:
-    """A node that lists more than one output is in training mode. With `spatial` 0 each activation is a channel."""
+    """BatchNormalization from opset 7.
+
+    A node that lists more than one output is in training mode. With `spatial` 0 each activation is a channel.
+    """
     flat = x if spatial else x.flatten(1)
     operands = [t.flatten() for t in (scale, b, mean, var)]
     if len(wanted) > 1:
@@ -197,7 +203,10 @@ def mean_variance_normalization(
     across_channels: int = 0,
     normalize_variance: int = 1,
 ) -> Tensor:
-    """The last two attributes are those of the experimental operator before opset 9."""
+    """Normalise to a mean of 0 and a variance of 1.
+
+    The last two attributes are those of the experimental operator before opset 9.
+    """
     if x.numel() == 0:
         return x
     wide = widen(x)

@@ -113,7 +113,10 @@ def _max_of_padded(x: Tensor, w: _Window) -> tuple[Tensor, Tensor]:
 
 
 def _tensor_indices(places: Tensor, shape: Sequence[int], w: _Window, storage_order: int) -> Tensor:
-    """ONNX counts over the whole unpadded tensor, with the spatial axes reversed for `storage_order` 1."""
+    """MaxPool's indices, from places within the padded planes.
+
+    ONNX counts over the whole unpadded tensor, with the spatial axes reversed for `storage_order` 1.
+    """
     sizes = shape[2:]
     planes = torch.arange(shape[0] * shape[1], device=places.device).reshape(*shape[:2], *[1] * len(sizes))
     table = places.new_zeros(())

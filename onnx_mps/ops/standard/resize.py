@@ -49,7 +49,10 @@ def _is_kept(extent: Extent) -> bool:
 
 
 def _torch_nearest_matches(extent: Extent, transform: Transform, rounding: Rounding) -> bool:
-    """torch takes element `floor(i * float32(length / size))`, which can fall just short of a whole number."""
+    """Whether torch's nearest-neighbour mode picks the elements that the node does.
+
+    torch takes element `floor(i * float32(length / size))`, which can fall just short of a whole number.
+    """
     compiling = torch.compiler.is_compiling()
     if compiling and (extent.scale is None or extent.down != 1):
         return False
@@ -107,7 +110,7 @@ def _torch_has_filter(mode: Mode, antialias: int, cubic_coeff_a: float, exclude_
 
 
 def _torch_suffices(arguments: Sequence[Any], attributes: Attributes) -> bool:
-    """Judged on a typical image, for whatever the file leaves to run time."""
+    """Whether `F.interpolate` computes the node. What the file leaves to run time is judged on a typical image."""
     scales = arguments[2] if len(arguments) > 2 else attributes.get("scales")
     if not isinstance(scales, Sequence) or not scales or "axes" in attributes or not all(map(is_scale, scales)):
         scales = [1.0, 1.0, 1.5, 1.5]
@@ -190,7 +193,10 @@ def _is_nearest(arguments: Sequence[Any], attributes: Attributes) -> bool:
 @op("Upsample", since=7, shader="resize", torch_suffices=_is_nearest, axes="resize")
 @op("Resize", since=10, shader="resize", torch_suffices=_is_nearest, axes="resize")
 def resize_10(x: Tensor, scales: Floats, *, mode: Literal["nearest", "linear"] = "nearest") -> Tensor:
-    """These versions name no rounding. Like onnxruntime, round down where an axis grows, up where it shrinks."""
+    """Resize of opset 10 and Upsample, which name no rounding.
+
+    Like onnxruntime, they round down where an axis grows, and up where it shrinks.
+    """
     if mode == "nearest" and any(scale < 1 for scale in scales):
         shrinking = [min(scale, 1.0) for scale in scales]
         x = resize(x, scales=shrinking, coordinate_transformation_mode="asymmetric", nearest_mode="ceil")

@@ -50,7 +50,7 @@ def grid_sample(
 
 
 def _sample(x: Tensor, grid: Tensor, kind: str, padding_mode: str, aligned: bool) -> Tensor:
-    """Any number of axes: one gather for each combination of the neighbours along them."""
+    """GridSample over any number of axes, with one gather for each combination of the neighbours along them."""
     sizes = x.shape[2:]
     # The grid lists the innermost axis first.
     coordinates = grid.flatten(1, -2)[:, None].unbind(-1)[::-1]
@@ -99,7 +99,10 @@ def _inside(pixel: Tensor, size: int, padding_mode: str, aligned: bool) -> Tenso
 
 @op("AffineGrid", since=20, axes="affine_grid")
 def affine_grid(theta: Tensor, size: Ints, *, align_corners: int = 0) -> Tensor:
-    """Written as a sum: torch's own has a long batched product in its gradient, which some Macs get wrong."""
+    """AffineGrid, written as a sum.
+
+    The gradient of torch's own has a long batched product, which some Macs get wrong.
+    """
     sizes = size[2:]
     rank = len(sizes)
     if theta.shape[1:] != (rank, rank + 1):

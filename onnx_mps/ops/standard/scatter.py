@@ -85,7 +85,10 @@ def _scatter(data: Tensor, axis: int, indices: Tensor, updates: Tensor, reductio
 
 
 def _integer_mean(data: Tensor, axis: int, indices: Tensor, updates: Tensor) -> Tensor:
-    """Rounded down. Quotients and remainders are summed apart, so that nothing overflows."""
+    """Scatter integers by their mean, rounded down.
+
+    Quotients and remainders are summed apart, so that nothing overflows.
+    """
     counts = torch.ones_like(data).scatter_add(axis, indices, torch.ones_like(updates))
     divisors = counts.gather(axis, indices)
     quotients = (data // counts).scatter_add(axis, indices, updates // divisors)

@@ -15,7 +15,7 @@ from onnx_mps.ops.registry import op, row
 
 
 def absolute(x: Tensor) -> Tensor:
-    """torch has no kernel for the wide unsigned types, which need none."""
+    """The absolute value. An unsigned tensor is returned as it is, since torch has no kernel for the wide ones."""
     return x.abs() if x.dtype.is_signed else x
 
 

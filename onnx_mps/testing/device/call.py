@@ -6,7 +6,7 @@ import torch
 
 
 class Call:
-    """One call of an operator.
+    """One call of an operator. Its arguments are attributes, named as in the schema, and `x` is the first tensor.
 
     Its arguments are attributes, named as in the operator's schema. `x` is the first tensor.
     """
@@ -31,7 +31,7 @@ class Call:
         return [x for x in self.tensors if not any(x is out for out in outs)]
 
     def __getattr__(self, name: str) -> Any:
-        """The argument of this name. An argument that this overload lacks reads as None."""
+        """The argument of this name, or None if this overload lacks it."""
         for position, formal in enumerate(self._op._schema.arguments):
             if formal.name == name:
                 given = position < len(self._args)

@@ -31,7 +31,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, epsilon: float | None = None) -> Tensor:
-    """RMSNorm, which is one kernel if the weight has the input's dtype and no gradient is wanted."""
+    """`rms_norm`, as one kernel if it has a weight of the input's dtype and no gradient to compute."""
     if weight is None or weight.dtype != x.dtype or _is_traced(x) or _wants_gradient(x, weight):
         return aten._fused_rms_norm.default._op_dk(_COMPOSITE, x, shape, weight, epsilon)[0]
     return kernel.run("_fused_rms_norm", x.contiguous(), shape, weight, epsilon)[0]
@@ -48,7 +48,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Attention, which is one fused kernel except with dropout, or with gradients before torch 2.16."""
+    """Attention as one fused kernel, except with dropout, or with gradients before torch 2.16."""
     tensors = [q, k, v] if mask is None else [q, k, v, mask]
     arguments = (q, k, v, mask, dropout, is_causal)
     enforce("scaled_dot_product_attention", Call(aten.scaled_dot_product_attention.default, arguments, {}, tensors))
@@ -68,7 +68,7 @@ def attention(
 
 
 def decomposed_attention(original: Any, q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Attention in plain operators, for `vmap` and exporters.
+    """Attention as its parts, for `vmap` and exporters. Before 2.16, torch on Linux cannot take it apart on mps.
 
     Before 2.16, torch on Linux cannot take it apart on mps.
     """
@@ -102,7 +102,9 @@ def attention_backward(
     *,
     scale: float | None = None,
 ) -> tuple[Tensor | None, ...]:
-    """Attention's gradients.
+    """Attention's backward pass.
+
+    As on a Mac, it rebuilds the scores with matrix products, which meet the rules and are counted.
 
     As on a Mac, the scores are rebuilt by matrix products, which meet the rules and are counted.
     """
@@ -132,5 +134,5 @@ def _wants_gradient(*tensors: Tensor) -> bool:
 
 
 def _is_traced(x: Tensor) -> bool:
-    """Whether a tracer follows the tensor. Looking at a traced tensor's sizes would fix them in the trace."""
+    """Whether `x` is being traced, so that looking at its sizes would fix them in the trace."""
     return type(x) not in (Tensor, torch.nn.Parameter) or torch.jit.is_tracing()

@@ -64,7 +64,7 @@ def bytes_in(tensors: Iterable[Any]) -> int:
 
 
 def _product(left: int) -> Callable[[Call, list[Tensor]], int]:
-    """The formula for the FLOPs of a matrix product whose left factor is the tensor at this position."""
+    """The function that counts the flops of a matrix product whose left factor is the tensor at this position."""
     return lambda call, results: 2 * results[0].numel() * call.tensors[left].shape[-1]
 
 
@@ -73,7 +73,7 @@ def _convolution(call: Call, result: Tensor) -> int:
 
 
 def _attention(call: Call, results: list[Tensor]) -> int:
-    """The FLOPs of fused attention. The causal kernel skips the blocks that it hides."""
+    """The flops of fused attention. The causal kernel skips the blocks that it hides."""
     flops = 2 * call.key.shape[-2] * (call.query.numel() + results[0].numel())
     return flops // 2 if call.is_causal else flops
 

@@ -11,7 +11,9 @@ TABLE = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.
 
 
 def overloads_with_mps_kernel() -> set[str]:
-    """The overloads that have an MPS kernel, such as "add.Tensor".
+    """The names of the overloads that have an MPS kernel, such as "add.Tensor".
+
+    Parsing takes a second or more, so the list is kept on disk.
 
     Parsing them takes a second, so the list is kept on disk.
     """

@@ -33,7 +33,7 @@ def run(overload: str, *args: Any, **kwargs: Any) -> Any:
 
 
 class Kernel:
-    """One overload, with all that its schema tells worked out once."""
+    """The virtual device's kernel for one overload, with all that its schema tells worked out once."""
 
     def __init__(self, overload: str) -> None:
         base, _, variant = overload.partition(".")
@@ -89,7 +89,9 @@ class Kernel:
         return result
 
     def _rewrap_numbers(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Turn numbers back into tensors where the operator needs them.
+        """Turn a number back into a tensor where the schema takes only a tensor.
+
+        The dispatcher hands over a scalar operand as a number even there.
 
         The dispatcher hands over a scalar operand as a number, even where only a tensor is accepted.
         """
@@ -125,7 +127,10 @@ _kernel = cache(Kernel)
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Apply a function to the tensors in nested lists and tuples, several times faster than torch's pytree does."""
+    """Apply a function to each tensor in nested lists and tuples.
+
+    This is several times quicker than torch's pytree, which matters at once per operator.
+    """
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, (list, tuple)):

@@ -110,7 +110,7 @@ def _convolution_too_long(call: Call) -> bool:
 
 
 def _depthwise_tile_overflows(call: Call) -> bool:
-    """Whether a convolution's input tile is too large, by `ATen/native/mps/kernels/Convolution.h` of torch 2.16."""
+    """Whether a depthwise convolution overflows its tile, by `ATen/native/mps/kernels/Convolution.h` of torch 2.16."""
     x, weight = call.x, call.weight
     if call.transposed or call.groups == 1 or weight.shape[1] != 1 or x.dim() > 4 or x.shape[0] == 1:
         return False

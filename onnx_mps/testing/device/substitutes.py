@@ -12,7 +12,7 @@ SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: to
 
 
 def attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    """Fused attention, computed in float32 because the CPU kernel would round its weights to half precision."""
+    """Attention in float32, so that results lack the CPU kernel's rounding of the weights to half precision."""
     wide: list[Any] = [a.float() if isinstance(a, Tensor) and a.is_floating_point() else a for a in args]
     result = F.scaled_dot_product_attention(*wide, **kwargs).to(args[0].dtype).contiguous()
     return result, result.new_empty(0)
@@ -21,7 +21,7 @@ def attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
 def efficient_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, _: bool, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, ...]:
-    """Attention's forward pass when gradients are wanted.
+    """Attention with placeholders for its further results, which the backward pass in composites.py does not read.
 
     The backward pass in composites.py reads none of the results after the first.
     """
@@ -35,7 +35,10 @@ def rms_norm(x: Tensor, shape: list[int], weight: Tensor, epsilon: float | None)
 
 
 def batch_norm(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    """Batch norm in float32, as Metal computes it. The CPU kernel would round the statistics to half precision."""
+    """Batch normalisation in float32, as Metal computes it.
+
+    The CPU kernel would round the batch's statistics to half precision.
+    """
     *tensors, training, momentum, epsilon = args
     if all(t is None or t.dtype == torch.float32 for t in tensors):
         return aten.native_batch_norm(x, *args)
@@ -48,7 +51,7 @@ def batch_norm(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
 
 
 def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    """Dropout from the device's own generator. The CPU kernel would draw from the CPU's generator."""
+    """Dropout that draws from the device's generator, where the CPU kernel would draw from the CPU's."""
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p, generator=torch.ops.virtual_mps.host_generator(None))
@@ -70,7 +73,7 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 def pack_int4(weight: Tensor, inner_tiles: int) -> Tensor:
-    """Pack 4-bit weights for `int4_product`.
+    """Pack 4-bit weights. The packed layout is private to the backend, so here the bytes keep their order.
 
     The packed layout is private to the backend, so here the bytes keep their order.
     """

@@ -37,7 +37,7 @@ def find_clang() -> str | None:
 
 
 def check_address_spaces(source: str) -> list[str]:
-    """Every mix of address spaces, and every use of double, in Metal source. Needs clang 16 or newer.
+    """One message for each mix of address spaces, and each use of double, in Metal source. Needs clang 16 or newer.
 
     clang also refuses a temporary bound to a `thread const&`, and a struct copied whole from constant
     memory. Metal allows both: pass by value, and copy by field.

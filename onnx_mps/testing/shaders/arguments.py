@@ -22,8 +22,8 @@ ALSO_ACCEPTED = {
 }
 
 
-class Layout(ctypes.Structure):
-    """What the C++ compiler found a buffer parameter to be. Mirrors Layout in entry.h."""
+class BufferLayout(ctypes.Structure):
+    """What the C++ compiler found a buffer parameter to be. Mirrors BufferLayout in entry.h."""
 
     _fields_ = (
         ("dtype", ctypes.c_char_p),
@@ -33,7 +33,7 @@ class Layout(ctypes.Structure):
     )
 
 
-def bind(argument: Any, cast: str | None, layout: Layout, *, any_strides: bool) -> Tensor:
+def bind(argument: Any, cast: str | None, layout: BufferLayout, *, any_strides: bool) -> Tensor:
     """The tensor whose memory the shader receives for this argument."""
     if isinstance(argument, Tensor) and argument.is_mps:
         if not (any_strides or argument.is_contiguous()) or argument.is_conj() or argument.is_neg():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from onnx_mps.testing.shaders.arguments import Layout
+from onnx_mps.testing.shaders.arguments import BufferLayout
 from onnx_mps.testing.shaders.source import INCLUDE
 from onnx_mps.testing.toolchain import build
 
@@ -32,11 +32,11 @@ class Binary:
         self._cpp = cpp
         self._library = ctypes.CDLL(str(self._build("-O2", "-fpeel-loops")))
 
-    def layouts(self, kernel: int, count: int) -> list[Layout]:
-        return list((Layout * count).in_dll(self._library, f"layouts_{kernel}"))
+    def layouts(self, kernel: int, count: int) -> list[BufferLayout]:
+        return list((BufferLayout * count).in_dll(self._library, f"layouts_{kernel}"))
 
     def run(self, kernel: int, buffers: list[Tensor], threads: list[int], group_size: list[int]) -> str | None:
-        """Run a kernel in this process, and return what went wrong, if anything did."""
+        """Run a kernel in this process. Returns what went wrong, if anything did."""
         addresses = (ctypes.c_void_p * len(buffers))(*[buffer.data_ptr() for buffer in buffers])
         fault = _runtime().dispatch(self._library[f"run_{kernel}"], addresses, Sizes(*threads), Sizes(*group_size))
         return fault and fault.decode()
@@ -67,7 +67,7 @@ class Binary:
 
 
 def _extent(tensor: Tensor) -> int:
-    """Bytes from its first element to the end of its last."""
+    """The bytes from a tensor's first element to the end of its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return (last + 1) * tensor.itemsize if tensor.numel() else 0
 
@@ -84,7 +84,9 @@ def _runtime_path() -> Path:
 
 @cache
 def _runtime() -> ctypes.PyDLL:
-    """The library that runs a kernel's threads.
+    """The library that dispatches kernels.
+
+    As a PyDLL it holds the GIL during a call, which keeps dispatches from several threads apart.
 
     A PyDLL holds the GIL during a call, which keeps dispatches from several threads apart.
     """

@@ -82,7 +82,7 @@ class Kernel:
 
 
 class Library:
-    """A compiled source, whose attributes are its kernels."""
+    """A compiled shader, whose attributes are its kernels."""
 
     def __init__(self, kernels: dict[str, Kernel]) -> None:
         vars(self).update(kernels)

@@ -34,7 +34,9 @@ def lint_shader(source: str) -> list[str]:
 
 
 def _remainders_of_quotients(code: str) -> Iterator[Finding]:
-    """Find each `(x / A) % B`.
+    """Find each integer `(x / A) % B`.
+
+    That includes a quotient that passes through a variable, since the optimiser sees the same expression.
 
     Also where the quotient passes through a variable, since the optimiser sees the same expression.
     """
@@ -64,7 +66,7 @@ def _ends_in_quotient(expression: str) -> bool:
 
 
 def _flattened(expression: str) -> str:
-    """The code with a plain word in place of each bracketed part."""
+    """The expression with a plain word in the place of each bracketed part."""
     while _BRACKETED.search(expression):
         expression = _BRACKETED.sub("_", expression)
     return expression

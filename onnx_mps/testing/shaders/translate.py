@@ -38,7 +38,7 @@ def translate(text: str, kernels: list[Signature]) -> str:
 
 
 def apply_edits(text: str, edits: list[Edit]) -> str:
-    """The text with the edits made.
+    """The text with these edits made. The text with the edits made.
 
     An edit inside a larger one is dropped. Line breaks and markers stay, so messages name the right line.
     """
@@ -59,7 +59,7 @@ def _keywords(code: str) -> list[Edit]:
 
 
 def _repeated_overloads(text: str, code: str) -> list[Edit]:
-    """The edits that remove repeated overloads.
+    """Edits that drop each overload which differs from an earlier one only in address spaces, which C++ lacks.
 
     Overloads that differ only in address spaces are one function in C++, so only the first stays.
     """
@@ -87,7 +87,7 @@ def half_literals(code: str) -> list[Edit]:
 
 
 def threadgroup_variables(code: str, qualifier: str = "") -> list[Edit]:
-    """The edits that declare threadgroup memory in C++.
+    """Edits that turn each `threadgroup float a[8];` into a reference to memory that the group's threads share.
 
     `threadgroup float a[8];` becomes a reference to memory that the group's threads share.
     """
@@ -135,7 +135,7 @@ def _cpp_type(parameter: Parameter) -> str:
 
 
 def _entry_point(number: int, kernel: Signature) -> str:
-    """The C++ through which Python reaches a kernel.
+    """The C++ that exports a kernel. The C++ through which Python reaches a kernel.
 
     `run_N` runs one thread of the kernel; `layouts_N` describes its buffers, in the order of its parameters.
     """
@@ -150,7 +150,7 @@ def _entry_point(number: int, kernel: Signature) -> str:
             layouts.append(f"stand_in::Buffer<{passed}>::layout, ")
     # The two parameters are named with Metal's reserved words, so they hide none of the shader's names.
     return (
-        f' extern "C" const stand_in::Layout layouts_{number}[] = {{{"".join(layouts)}{{}}}};'
+        f' extern "C" const stand_in::BufferLayout layouts_{number}[] = {{{"".join(layouts)}{{}}}};'
         f' extern "C" void run_{number}(void* const* device, const stand_in::Thread& thread) '
         f"{{ static_cast<void (*)({', '.join(types)})>({kernel.function})({', '.join(arguments)}); }}"
     )

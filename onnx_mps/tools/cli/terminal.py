@@ -28,7 +28,9 @@ def show(report: Any, as_json: bool = False) -> None:
 
 @contextmanager
 def working(as_json: bool = False, quiet: bool = False) -> Iterator[Callable[..., None]]:
-    """Gives `progress(stage, done, total)`, and turns our errors into a message and an exit code.
+    """A context for a command's work, which turns our errors into a message and an exit code.
+
+    It gives the function `progress(stage, done, total)`.
 
     quiet: draw no progress bar, for a command that writes while it works.
     """

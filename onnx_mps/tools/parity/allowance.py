@@ -1,4 +1,4 @@
-"""When outputs differ although every node is right: is it rounding that no runtime could avoid?
+"""Decides whether outputs that differ, although every node is right, do so only by unavoidable rounding.
 
 How much may be allowed is fixed here or measured on the reference alone. It never comes from the module, because a
 wrong module differs from its own variants too.
@@ -18,7 +18,7 @@ import torch
 from onnx_mps.tools.parity import tolerances
 from onnx_mps.tools.parity.comparison import Difference, Measure, compare, is_float
 from onnx_mps.tools.parity.reference import Reference, ReferenceFailure
-from onnx_mps.tools.parity.steps import Step
+from onnx_mps.tools.parity.steps import NodeComparison
 
 # We may be this many times as far from onnxruntime as it is from itself.
 _MARGIN = 4
@@ -29,8 +29,8 @@ _CHAOTIC = 0.25
 _SUM_BITS = 8
 
 
-def fixed_allowance(difference: Difference, steps: Sequence[Step]) -> str | None:
-    """Why a difference is rounding on any model whose nodes all agree."""
+def fixed_allowance(difference: Difference, steps: Sequence[NodeComparison]) -> str | None:
+    """The reason why a difference is rounding on any model whose nodes all agree, or None."""
     if difference.flaw is None and difference.largest <= tolerances.NOISE:
         return f"is off by no more than {difference.largest:.1e}, which is rounding around zero"
     first = next((step for step in steps if not step.inherited.within(step.standard.tolerance)), None)
@@ -51,7 +51,7 @@ def measured_allowances(
     measure: Measure,
     dtype: torch.dtype,
 ) -> dict[str, str]:
-    """For those of our outputs that onnxruntime's own rounding explains, the figures that show it."""
+    """For each of our outputs that onnxruntime's own rounding explains, a sentence with the figures."""
     found: dict[str, str] = {}
     for cause, run in _variants(reference, feeds, dtype):
         unexplained = [name for name in ours if name not in found]

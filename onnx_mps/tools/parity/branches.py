@@ -19,7 +19,10 @@ def describe_subgraph(node: fx.Node, index: int) -> str:
 
 
 class Coverage:
-    """Gathered over several runs. A subgraph inside one that never ran is not counted on its own."""
+    """The subgraphs that have run, over several runs.
+
+    One inside a subgraph that never ran is not counted on its own.
+    """
 
     def __init__(self, module: OnnxModule) -> None:
         self._module = module

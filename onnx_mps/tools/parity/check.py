@@ -68,7 +68,11 @@ def check_parity(
 
 @contextmanager
 def _as_in_the_file(module: OnnxModule, reference: Reference) -> Iterator[None]:
-    """Eval mode, but for a BatchNorm that the file runs on the batch's statistics, whose own are then put back."""
+    """Put the module in the file's modes for a while.
+
+    That is eval mode, except for a BatchNorm that the file runs on the batch's statistics. Its own are put back
+    afterwards.
+    """
     modes = {layer: layer.training for layer in module.modules()}
     on_batch = {
         node.output[0] for node in reference.graph.node if node.op_type == "BatchNormalization" and len(node.output) > 1
@@ -164,5 +168,8 @@ class _Check:
 
 
 def _telling(output: OutputCheck) -> tuple[bool, bool, float]:
-    """Of an output's results on several inputs, the report keeps the worst of those that tested it."""
+    """The key by which an output's results on several inputs rank.
+
+    The report keeps the worst of those that tested it.
+    """
     return not output.unchecked, bool(output.allowance), output.error

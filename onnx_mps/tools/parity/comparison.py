@@ -27,8 +27,9 @@ _ENOUGH_ELEMENTS = 8
 
 
 class Difference(NamedTuple):
-    """error: the relative error, over the whole value or in its worst element, whichever is more.
+    """How far our value is from the reference's.
 
+    error: the relative error, over the whole value or in its worst element, whichever is more.
     largest: the largest absolute difference.
     flaw: what is wrong whatever the tolerance: the shape, the dtype, a NaN, an integer.
     flipped: for whole numbers, the share of them that differ.
@@ -158,7 +159,10 @@ def _compare_finite(ours: np.ndarray, theirs: np.ndarray, measure: Measure) -> D
 
 
 def _worst_channel(overall: Difference, gap: np.ndarray, size: np.ndarray, axis: int) -> Difference:
-    """Flipped roundings are scattered, while a wrong weight or scale moves most elements of its channel."""
+    """The median error of the worst channel.
+
+    Flipped roundings are scattered, while a wrong weight or scale moves most elements of its channel.
+    """
     relative = np.divide(gap, size, out=np.zeros_like(gap), where=size > 0)
     channels = np.moveaxis(relative, axis, 0).reshape(gap.shape[axis], -1)
     if channels.shape[1] < _ENOUGH_ELEMENTS:

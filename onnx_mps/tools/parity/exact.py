@@ -50,7 +50,10 @@ def make_products_exact(model: ModelProto) -> bool:
 
 
 def _make_unsigned(graph: GraphProto, typed: GraphProto, outer_signed: set[str]) -> None:
-    """`typed` is the same graph with the types of its values, and `outer_signed` names the int8 values around it."""
+    """Have a graph's quantised products read their int8 operands as uint8.
+
+    `typed` is the same graph with the types of its values, and `outer_signed` names the int8 values around it.
+    """
     declared = [*typed.input, *typed.value_info, *typed.output]
     signed = outer_signed | {tensor.name for tensor in typed.initializer if tensor.data_type == TensorProto.INT8}
     signed |= {value.name for value in declared if value.type.tensor_type.elem_type == TensorProto.INT8}

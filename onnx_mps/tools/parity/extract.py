@@ -32,7 +32,7 @@ class Case(NamedTuple):
 
 
 def extract_case(reference: Reference, feeds: Mapping[str, Any], value: str, boundaries: Iterable[str]) -> Case:
-    """The nodes that lead to `value` from the graph's inputs and the other `boundaries`."""
+    """A test case of the nodes that lead to `value` from the graph's inputs and the other `boundaries`."""
     graph, ends = reference.graph, {*boundaries, *feeds}
     between = [node for node in graph.node if value in node.output or ends.isdisjoint(node.output)]
     nodes = in_execution_order(between, [value])

@@ -85,7 +85,10 @@ class Intermediates(Mapping[str, Any]):
 
 
 def _as_declared(value: Any, port: ValueInfoProto) -> Any:
-    """The module may hold a float in half precision, and holds a loop's counter and condition as Python numbers."""
+    """A subgraph's argument as an array of its declared type.
+
+    The module may hold a float in half precision, and holds a loop's counter and condition as Python numbers.
+    """
     declared = port.type.tensor_type
     value = np.full([1] * len(declared.shape.dim), value) if isinstance(value, int) else to_numpy(value)
     if isinstance(value, np.ndarray) and declared.elem_type:

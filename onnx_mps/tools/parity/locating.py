@@ -1,4 +1,7 @@
-"""Node by node: freely, for the error that builds up, and from the reference's values, for each node's own."""
+"""Compares a module with the reference node by node.
+
+A free run shows the error that builds up, and a run from the reference's values shows each node's own.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ from onnx_mps.tools.parity.branches import describe_subgraph
 from onnx_mps.tools.parity.comparison import Difference, compare
 from onnx_mps.tools.parity.extract import Case, extract_case
 from onnx_mps.tools.parity.intermediates import Intermediates
-from onnx_mps.tools.parity.steps import Standard, Step
+from onnx_mps.tools.parity.steps import NodeComparison, Standard
 
 # Each run of a loop's body is a run of onnxruntime. A fault that shows only later is laid to the loop itself.
 _MOST_ITERATIONS = 32
@@ -30,14 +33,14 @@ _NOT_REACHED = Difference(math.inf, flaw="not reached")
 
 
 class Trace(NamedTuple):
-    """steps: in execution order, a subgraph's before its node's.
+    """What comparing node by node found. `steps` are in execution order, with a subgraph's before its node's.
 
     outputs: what the module returns once every node has given the reference's value; None if it did not get there.
     free_outputs: likewise, when its nodes run one at a time on their own results.
     make_case: for the first step that is at fault.
     """
 
-    steps: list[Step]
+    steps: list[NodeComparison]
     outputs: list[Any] | None
     free_outputs: list[Any] | None
     make_case: Callable[[], Case] | None
@@ -64,7 +67,7 @@ def value_sizes(module: OnnxModule, feeds: Mapping[str, Any], draws: Mapping[str
 
 
 def substitute(ours: Any, theirs: Any) -> Any:
-    """The reference's value, held as ours is."""
+    """The reference's value, in the dtype and on the device of ours."""
     if isinstance(ours, list) and isinstance(theirs, list) and ours:
         return [substitute(ours[0], item) for item in theirs]
     if not (isinstance(ours, Tensor) and isinstance(theirs, np.ndarray)):
@@ -77,7 +80,7 @@ def substitute(ours: Any, theirs: Any) -> Any:
 
 
 def run_with_draws(module: OnnxModule, feeds: Mapping[str, Any], draws: Mapping[str, Any]) -> list[Any]:
-    """The NumPy outputs. With the reference's random numbers in place of ours, all else can be compared."""
+    """Run the module with the reference's random numbers in place of ours, and give its outputs as NumPy arrays."""
     if not draws:
         return module.run_numpy(feeds)
     return _as_arrays(module, run_stepwise(module, feeds, partial(_with_draws, draws)))
@@ -115,7 +118,7 @@ class _Comparer:
         self.scopes: list[tuple[Intermediates | None, str]] = [(theirs, "")]
         self.feeds = theirs.feeds
         # By subgraph and value. Of a loop's iterations, the first at fault is kept, or else the worst.
-        self.steps: dict[tuple[str, str], Step] = {}
+        self.steps: dict[tuple[str, str], NodeComparison] = {}
         self.cases: dict[tuple[str, str], Callable[[], Case]] = {}
         self.dtypes: dict[fx.Node, torch.dtype] = {}
         self.entries: Counter[str] = Counter()
@@ -156,10 +159,10 @@ class _Comparer:
         standard = Standard.of([origin.op for origin in origins], dtypes, self.tolerance)
         difference = compare(to_numpy(ours), theirs[name], standard.measure._replace(values=not is_random))
         nodes, text = _named(node, theirs.reference.values[name])
-        self._record(Step(name, nodes, text + place, difference, difference, standard), theirs, place)
+        self._record(NodeComparison(name, nodes, text + place, difference, difference, standard), theirs, place)
         return substitute(ours, theirs[name]) if self.forced or is_random else ours
 
-    def _record(self, step: Step, theirs: Intermediates, place: str) -> None:
+    def _record(self, step: NodeComparison, theirs: Intermediates, place: str) -> None:
         key = place, step.value
         earlier = self.steps.get(key)
         if earlier is None or (not earlier.at_fault and (step.at_fault or step.own.error > earlier.own.error)):

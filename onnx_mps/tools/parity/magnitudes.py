@@ -19,7 +19,10 @@ _SAMPLE = 1 << 16
 
 
 def typical_magnitudes(magnitudes: np.ndarray) -> np.ndarray:
-    """For each element: the median of its band, or the mean of its slice along any axis if that is smaller."""
+    """The typical size around each element.
+
+    It is the median of its band, or the mean of its slice along any axis if that is smaller.
+    """
     present = magnitudes > 0
     typical = _band_medians(magnitudes, magnitudes[present])
     for axis in range(magnitudes.ndim):
@@ -31,7 +34,10 @@ def typical_magnitudes(magnitudes: np.ndarray) -> np.ndarray:
 
 
 def _band_medians(magnitudes: np.ndarray, non_zero: np.ndarray) -> np.ndarray:
-    """Bands are peeled off from the top. Zeros count as part of what is left."""
+    """For each element, the median of its band of similar magnitudes.
+
+    Bands are peeled off from the top, and zeros count as part of what is left.
+    """
     exponents = np.frexp(non_zero)[1]
     occupied = np.flatnonzero(np.bincount(exponents - exponents.min())) + exponents.min()
     rest = non_zero

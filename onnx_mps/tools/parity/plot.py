@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from onnx_mps.tools.parity.steps import Step
+from onnx_mps.tools.parity.steps import NodeComparison
 from onnx_mps.tools.reports import escaped
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 50, 700, 28, 208
@@ -26,7 +26,7 @@ def _level(error: float, style: str) -> str:
     return f'<path d="M{_LEFT} {_height(error)}H{_RIGHT}" stroke="currentColor" {style}/>'
 
 
-def error_plot(steps: Sequence[Step], tolerance: float) -> str:
+def error_plot(steps: Sequence[NodeComparison], tolerance: float) -> str:
     places = [round(_LEFT + (index + 0.5) / len(steps) * (_RIGHT - _LEFT), 1) for index in range(len(steps))]
     parts = [
         _level(10.0**power, 'opacity=".15"') + _text(_LEFT - 6, _height(10.0**power) + 4, f"1e{power}", anchor="end")

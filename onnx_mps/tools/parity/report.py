@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.tools.parity.extract import Case
 from onnx_mps.tools.parity.plot import error_plot
-from onnx_mps.tools.parity.steps import Step
+from onnx_mps.tools.parity.steps import NodeComparison
 from onnx_mps.tools.reports import Grid, Line, Markup, Report
 
 _COLOURS = {"agrees": "green", "rounding": "green", "disagrees": "red", "unchecked": "yellow"}
@@ -19,7 +19,7 @@ _ITEMS_SHOWN = 6
 
 
 class OutputCheck(NamedTuple):
-    """An output beside onnxruntime's. See `Difference` for the measures.
+    """How one output compares with onnxruntime's. See `Difference` for the measures.
 
     compared: False if the values are random, so that only the shape counts.
     allowance: why a difference beyond the tolerance is rounding.
@@ -51,8 +51,9 @@ class OutputCheck(NamedTuple):
 
 @dataclass(frozen=True)
 class Divergence:
-    """nodes: the names of the file's nodes, several where they are fused. value: the name of what they give.
+    """The first place in the graph where our results part from onnxruntime's.
 
+    nodes: the names of the file's nodes, several where they are fused. value: the name of what they give.
     on_cpu: whether the fault also shows on the CPU; None if no node is at fault and errors only build up.
     """
 
@@ -66,7 +67,7 @@ class Divergence:
         return self.text
 
     @classmethod
-    def of(cls, step: Step, on_cpu: bool | None, device: str) -> Divergence:
+    def of(cls, step: NodeComparison, on_cpu: bool | None, device: str) -> Divergence:
         difference = step.inherited if on_cpu is None else step.own
         found = difference.flaw or f"relative error {difference.error:.1e}"
         found += f" ({difference.worst})" if difference.worst else ""
@@ -82,8 +83,9 @@ class Divergence:
 
 @dataclass(repr=False)
 class ParityReport(Report):
-    """inputs: those that showed a disagreement, or else the first that were tried.
+    """The result of `check_parity`. It is true if the module agrees with onnxruntime.
 
+    inputs: those that showed a disagreement, or else the first that were tried.
     made_up: the names of the inputs that were made up. trials: the shapes of each set of inputs that was tried.
     unchecked: why there is no verdict. never_ran: the subgraphs that no input reached.
     steps: the errors along the graph, gathered only after a mismatch.
@@ -98,7 +100,7 @@ class ParityReport(Report):
     unchecked: str | None = None
     never_ran: list[str] = field(default_factory=list)
     first_divergence: Divergence | None = None
-    steps: list[Step] = field(default_factory=list)
+    steps: list[NodeComparison] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     make_case: Callable[[], Case] | None = None
 
@@ -127,7 +129,7 @@ class ParityReport(Report):
         return f"Agrees up to rounding {verdict}: {allowed.name!r} {allowed.allowance}"
 
     def write_test_case(self, folder: str | os.PathLike[str]) -> Path:
-        """The first divergent node, its inputs and onnxruntime's result, as an ONNX test case in a new folder."""
+        """Write the first divergent node, its inputs and onnxruntime's result as an ONNX test case in a new folder."""
         if self.make_case is None:
             raise OnnxMpsError("No node diverges, so there is no test case to write.")
         self.make_case().write(Path(folder))

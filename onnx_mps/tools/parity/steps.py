@@ -41,7 +41,10 @@ class Standard(NamedTuple):
 
     @classmethod
     def of(cls, ops: Sequence[str], dtypes: Iterable[torch.dtype], tolerance: float | None) -> Standard:
-        """ops: the file's operators that the node stands for. tolerance: the user's, if any."""
+        """The standard for a node that computes in these dtypes.
+
+        ops: the file's operators that the node stands for. tolerance: the user's, if any.
+        """
         dtype, text = tolerances.coarsest(dtypes), " ".join(ops)
         limit = tolerances.BY_DTYPE[dtype]
         is_half, is_fused, jumps = limit > tolerances.FLOAT32, len(ops) > 1, not _JUMPS.isdisjoint(ops)
@@ -71,8 +74,8 @@ class Standard(NamedTuple):
         )
 
 
-class Step(NamedTuple):
-    """A value of the file, and the node or fused nodes that give it.
+class NodeComparison(NamedTuple):
+    """How one value of the file compares with the reference's, and the node or fused nodes that give it.
 
     own: its difference when the node is fed the reference's inputs. inherited: in a free run.
     """

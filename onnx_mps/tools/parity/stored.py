@@ -61,7 +61,7 @@ class WeightStore:
     def with_floats_changed(
         self, model: ModelProto, change: Callable[[np.ndarray], np.ndarray]
     ) -> tuple[ModelProto, WeightStore]:
-        """A copy of the model, in a store of its own."""
+        """A copy of the model with `change` applied to its float tensors, and the new store that holds them."""
         copy, store = ModelProto(), WeightStore()
         copy.CopyFrom(model)
         for tensor in stored_tensors(copy):

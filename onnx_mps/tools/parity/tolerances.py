@@ -1,4 +1,4 @@
-"""How much error is rounding."""
+"""The limits within which a difference counts as rounding."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def coarsest(dtypes: Iterable[torch.dtype | None]) -> torch.dtype:
 
 
 def float_type(model: ModelProto, module: torch.nn.Module) -> torch.dtype:
-    """The coarsest in the file, or in the module after `.half()` or under autocast."""
+    """The coarsest float type in the file, or in the module after `.half()` or under autocast."""
     codes = {tensor.data_type for tensor in stored_tensors(model)}
     codes |= {port.type.tensor_type.elem_type for port in (*model.graph.input, *model.graph.output)}
     codes |= {attribute.i for node in all_nodes(model) for attribute in node.attribute if attribute.name == "to"}

@@ -25,7 +25,7 @@ from onnx_mps.tools.parity.locating import Trace, run_with_draws, trace, value_s
 from onnx_mps.tools.parity.reference import Reference, ReferenceFailure
 from onnx_mps.tools.parity.report import Divergence, OutputCheck
 from onnx_mps.tools.parity.samples import join_results
-from onnx_mps.tools.parity.steps import Step
+from onnx_mps.tools.parity.steps import NodeComparison
 
 _OUTSIDE = "Every node agrees, so the difference comes from outside the graph, such as a hook."
 _FUSED = (
@@ -40,7 +40,7 @@ Run = tuple[Mapping[str, Any], Mapping[str, Any]]
 @dataclass
 class Verdict:
     outputs: list[OutputCheck] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[NodeComparison] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     divergence: Divergence | None = None
     make_case: Callable[[], Case] | None = None
@@ -87,7 +87,10 @@ class Judge:
         return verdict
 
     def judge_batch(self, feeds: Mapping[str, Any], samples: Sequence[Run]) -> Verdict:
-        """For a file that takes one sample: each sample alone, where a fault can be located, and then all at once."""
+        """Judge a batch for a file that takes one sample.
+
+        Each sample is judged alone, where a fault can be located, and then all at once.
+        """
         alone = [self.judge(*sample, made_up=False) for sample in samples]
         if failed := next((each for each in alone if not all(output.ok for output in each.outputs)), None):
             return failed
@@ -114,7 +117,10 @@ class Judge:
         }
 
     def _wrong_dtype(self, ours: Any, theirs: Any) -> Difference | None:
-        """After `.half()` or `.float()`, or under autocast, the floats of the file are rightly of another type."""
+        """The flaw of an output with the wrong dtype, or None.
+
+        After `.half()` or `.float()`, or under autocast, the floats of the file are rightly of another type.
+        """
         if not (isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray)) or ours.dtype == theirs.dtype:
             return None
         code = helper.np_dtype_to_tensor_dtype(theirs.dtype)
@@ -133,7 +139,10 @@ class Judge:
         theirs: Mapping[str, Any],
         doubtful: Mapping[str, Difference],
     ) -> dict[str, str | None]:
-        """Fills in what the nodes show. Gives the doubtful outputs that pass, each with the allowance that it needs."""
+        """Compare node by node, and add the findings to the verdict.
+
+        Gives the doubtful outputs that pass, each with the allowance that it needs.
+        """
         self.progress("comparing node by node")
         draws = {name: theirs[name] for name in self.reference.drawn}
         values = Intermediates(self.reference, feeds, value_sizes(self.module, feeds, draws))
@@ -169,7 +178,7 @@ class Judge:
             verdict.notes.append("Every node agrees, but their errors add up to more than onnxruntime's rounding does.")
         return passed
 
-    def _on_cpu(self, fault: Step, values: Intermediates) -> bool:
+    def _on_cpu(self, fault: NodeComparison, values: Intermediates) -> bool:
         if self.module.device.type == "cpu":
             return True
         self.progress("repeating on the CPU")
@@ -188,7 +197,10 @@ class Judge:
         ours: Mapping[str, Any],
         theirs: Mapping[str, Any],
     ) -> dict[str, str]:
-        """A tolerance that the user set is never exceeded, though an integer may still round the other way."""
+        """For each failed output that rounding explains, the reason.
+
+        A tolerance that the user set is never exceeded, though an integer may still round the other way.
+        """
         is_fixed = self._given_tolerance is not None
         allowed = {
             name: reason
@@ -203,7 +215,7 @@ class Judge:
 
 
 def _blank(theirs: Any, made_up: bool, is_doubtful: bool, is_only_output: bool) -> str | None:
-    """How an output of the reference holds nothing that a fault could have changed, if it does."""
+    """The reason why an output of the reference could not show a fault, such as being all zeros, or None."""
     arrays = [x for x in (theirs if isinstance(theirs, list) else [theirs]) if isinstance(x, np.ndarray) and x.size]
     if arrays and all(is_float(x) and np.isnan(x).all() for x in arrays):
         return "is all NaN, in onnxruntime too"

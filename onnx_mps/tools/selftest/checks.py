@@ -126,7 +126,7 @@ def _results(module: torch.nn.Module, inputs: Sequence[Tensor], differentiate: b
 
 
 def _check_forward(generate: Callable[[], Generated], dtype: torch.dtype, device: torch.device) -> Times:
-    """Compare a frozen model on the device with the CPU.
+    """Compare a frozen model on the device with the graph as it is written, so that a wrong fusion shows too.
 
     The reference is the graph as written, so that a wrong fusion shows too.
     """
@@ -144,7 +144,9 @@ def _check_forward(generate: Callable[[], Generated], dtype: torch.dtype, device
 def _check_training(
     generate: Callable[[], Generated], dtype: torch.dtype, device: torch.device, lora: bool = False
 ) -> Times:
-    """Compare a training step on the device with the CPU.
+    """Compare a compiled training step on the device with the plain path's on the CPU.
+
+    The device runs under autocast unless `dtype` is float32.
 
     The device runs compiled code, under autocast unless `dtype` is float32. The CPU runs the plain path.
     """
@@ -166,7 +168,7 @@ def _check_training(
 
 
 def _with_lora(module: torch.nn.Module) -> torch.nn.Module:
-    """The module with LoRA on its linear layers.
+    """The module with LoRA adapters whose two matrices are both random, so that both have gradients.
 
     Both matrices of each adapter are random, so that both have gradients.
     """

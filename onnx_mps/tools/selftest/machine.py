@@ -35,7 +35,7 @@ def _sysctl(name: str) -> str:
 
 
 def without_paths(text: str) -> str:
-    """The text with each path cut down to its last part, since folders are named after people."""
+    """The text with each path cut down to its last part, since folders are named after people and their work."""
     # Known folders go first, because their names may hold spaces.
     known = {str(Path.home()), os.getcwd(), sys.prefix, *filter(os.path.isabs, sys.path)} - {"/"}
     for folder in sorted(known, key=len, reverse=True):

@@ -23,7 +23,10 @@ _LOCK = threading.Lock()
 
 
 def checked_function(shader: Shader, numbers: Sequence[float], device: torch.device) -> Callable[..., None] | None:
-    """The shader's function. None, after one warning, if it does not compile or disagrees with its twin."""
+    """A generated shader's function, compiled and probed once.
+
+    It is None, after one warning, if the shader does not compile or disagrees with its twin.
+    """
     with _LOCK:
         if shader not in _FUNCTIONS:
             build = partial(compile_and_probe, shader, numbers, device)
@@ -32,7 +35,7 @@ def checked_function(shader: Shader, numbers: Sequence[float], device: torch.dev
 
 
 def compile_and_probe(shader: Shader, numbers: Sequence[float], device: torch.device) -> Callable[..., None]:
-    """The shader's function. Raises whatever went wrong."""
+    """Compile a generated shader, compare it with its twin, and give its function. Raises whatever went wrong."""
     function = getattr(torch.mps.compile_shader(source_of(shader)), name_of(shader))
     # Positive values reach the logarithms and roots that the others turn into NaN.
     for seed, is_positive in enumerate((False, True)):
@@ -187,7 +190,10 @@ class _Probe:
 
 
 def _compare(found: Tensor, expected: Tensor, nudged: Sequence[Tensor]) -> None:
-    """A formula can be anything, such as the sine of a huge product. So only elements that survive nudging count."""
+    """Raise unless a shader's result is close to its twin's.
+
+    A formula can be anything, such as the sine of a huge product, so only the elements that survive nudging count.
+    """
     limit = TOLERANCES.get(found.dtype, 0.0)
     found, expected = found.double(), expected.double()
     stable = torch.ones_like(expected, dtype=torch.bool)

@@ -192,7 +192,7 @@ def in_metal(expression: Expression, variables: Mapping[str, str]) -> str:
 
 
 def in_torch(expression: Expression, variables: Mapping[str, Tensor]) -> Tensor:
-    """The expression's value."""
+    """The expression's value, computed with torch operators."""
     if not isinstance(expression, tuple):
         return variables[expression] if isinstance(expression, str) else torch.tensor(expression)
     return PRIMITIVES[expression[0]].twin(*(in_torch(operand, variables) for operand in expression[1:]))

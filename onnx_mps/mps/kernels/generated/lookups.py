@@ -19,7 +19,7 @@ class Example(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """What the generator knows of one function.
+    """What the generator knows of one function of `lookups.h`.
 
     settings: how many integers it takes.
     example: from a least number of elements, the first table's dtype and a generator.
@@ -32,25 +32,25 @@ class Lookup(NamedTuple):
 
 
 def _shared(count: int, dtype: torch.dtype, generator: torch.Generator) -> Example:
-    """Each entry of the table stands for 2 ** settings[0] elements, as the scale of a block does."""
+    """An example in which each entry of the table stands for 2 ** settings[0] elements, as a block's scale does."""
     table = torch.randn(count // 4 + 1, generator=generator).to(dtype)
     return Example([table], [2], table.float().repeat_interleave(4))
 
 
 def _packed(count: int, dtype: torch.dtype, generator: torch.Generator) -> Example:
-    """The same for entries of settings[1] bits, of which 2 ** settings[2] share a byte."""
+    """An example like `_shared`, with entries of settings[1] bits, of which 2 ** settings[2] share a byte."""
     table = torch.randint(256, (count // 4 + 1,), generator=generator).to(dtype)
     return Example([table], [1, 4, 1], torch.stack([table & 15, table >> 4], 1).float().repeat_interleave(2))
 
 
 def _total(count: int, dtype: torch.dtype, generator: torch.Generator) -> Example:
-    """The second stage of a long sum: it adds settings[0] entries that lie settings[1] apart."""
+    """An example of the second stage of a long sum, which adds settings[0] entries that lie settings[1] apart."""
     table = torch.randn(19, count, generator=generator)
     return Example([table], table.shape, table.sum(0))
 
 
 def _convolved(count: int, dtype: torch.dtype, generator: torch.Generator) -> Example:
-    """A convolution over two axes. The numbers are halves, so that the sums are exact in every dtype."""
+    """An example of a convolution over two axes. Its numbers are halves, so that the sums are exact in every dtype."""
     groups = (2, 6)[int(torch.randint(2, (), generator=generator))]
     shapes = (count // 336 + 1, 6, 7, 5), (12, 6 // groups, 3, 2)
     x, weight = (torch.randint(-2, 3, shape, generator=generator) / 2 for shape in shapes)

@@ -58,7 +58,9 @@ class Term(NamedTuple):
 
 
 class Store(NamedTuple):
-    """A result. One that is summed over each block of rows has no walk: its buffer holds block after block.
+    """A result that a part writes.
+
+    One that is summed over each block of rows has no walk: its buffer holds block after block.
 
     sums: "columns" gives a row for each block, and "all" gives one number.
     """
@@ -92,7 +94,7 @@ class Part(NamedTuple):
 
 
 class Shader(NamedTuple):
-    """The buffers' dtypes, and the parts."""
+    """The description of a generated shader: its buffers' dtypes, and its parts."""
 
     buffers: tuple[torch.dtype, ...]
     parts: tuple[Part, ...]

@@ -20,7 +20,7 @@ from onnx_mps.mps.kernels.library import read_source, specialise
 
 
 def name_of(shader: Shader) -> str:
-    """The name of its function, which profiles and counts of launches show."""
+    """The name of a shader's function, which profiles and counts of launches show."""
     terms = [term for part in shader.parts for term in part.terms]
     if any(term.expression == "convolved_at" for term in terms):
         return "strided_convolution"
@@ -137,7 +137,10 @@ class _PartWriter:
         return lines + self._each_batch(batch)
 
     def _reduction(self, index: int, term: Term) -> list[str]:
-        """A pass over the row. Where a thread has one batch, the compiler keeps it in registers for the next pass."""
+        """The lines of a pass that reduces the row.
+
+        Where a thread has one batch, the compiler keeps it in registers for the next pass.
+        """
         ((_, operand),), name = term.operands, f"term{index}"
         is_sum = term.expression == "row_sum"
         step = f"{name} += inside ? term{operand} : 0.0f;" if is_sum else f"{name} = larger({name}, term{operand});"
@@ -176,7 +179,10 @@ class _PartWriter:
         return _block("", ["const uint first = lane;", *lines])
 
     def _each_element(self, lines: list[str]) -> list[str]:
-        """A thread's columns lie `lanes` apart, so that neighbouring threads read neighbouring elements."""
+        """Wrap lines in a loop over a thread's columns.
+
+        Those lie `lanes` apart, so that neighbouring threads read neighbouring elements.
+        """
         column = [
             "const bool inside = first + i * lanes < length;",
             "const uint column = inside ? first + i * lanes : 0;",

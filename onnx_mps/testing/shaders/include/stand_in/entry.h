@@ -32,8 +32,8 @@ STAND_IN_DTYPE(short, int16) STAND_IN_DTYPE(ushort, uint16) STAND_IN_DTYPE(int, 
 STAND_IN_DTYPE(long, int64) STAND_IN_DTYPE(ulong, uint64)
 STAND_IN_DTYPE(half, float16) STAND_IN_DTYPE(bfloat, bfloat16) STAND_IN_DTYPE(float, float32)
 
-// Mirrored by Layout in arguments.py.
-struct Layout {
+// Mirrored by BufferLayout in arguments.py.
+struct BufferLayout {
   const char* dtype;
   size_t least_bytes, alignment;
   bool writable;
@@ -46,12 +46,12 @@ struct Buffer<T*> {
   static constexpr size_t alignment() {
     if constexpr (one_of<T, void>) return 1; else return alignof(T);
   }
-  static constexpr Layout layout{dtype<T>, 0, alignment(), !__is_same(T, const T)};
+  static constexpr BufferLayout layout{dtype<T>, 0, alignment(), !__is_same(T, const T)};
   static T* bind(void* data) { return static_cast<T*>(data); }
 };
 template <class T>
 struct Buffer<T&> {
-  static constexpr Layout layout{dtype<T>, sizeof(T), alignof(T), !__is_same(T, const T)};
+  static constexpr BufferLayout layout{dtype<T>, sizeof(T), alignof(T), !__is_same(T, const T)};
   static T& bind(void* data) { return *static_cast<T*>(data); }
 };
 
