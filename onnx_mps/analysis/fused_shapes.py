@@ -48,7 +48,7 @@ def _part(size: Size, parts: int) -> Size:
 
 
 def _attention(node: Node, q: Shape, k: Shape, v: Shape, *_: Any) -> Shapes:
-    """At rank 3, onnx takes a size that it does not know for 0."""
+    """The shapes of Attention's results. At rank 3, onnx takes a size that it does not know for 0."""
     if None in (q, k, v):
         return [None] * 4
     heads, kv_heads = node.attributes.get("q_num_heads", 0), node.attributes.get("kv_num_heads", 0)
@@ -82,7 +82,7 @@ def _embedding(node: Node, ids: Shape, segments: Any, words: Shape, *_: Any) -> 
 
 
 def _gather_blocks(node: Node, data: Shape, indices: Shape, *_: Any) -> Shapes:
-    """The last axis may hold several codes to a byte."""
+    """The shape of rows gathered from a quantised table. The last axis may hold several codes to a byte."""
     axis = range(len(data))[node.attributes.get("gather_axis", 0)]
     return [(*data[:axis], *indices, *data[axis + 1 : -1], Symbol())] if axis < len(data) - 1 else []
 
@@ -96,7 +96,7 @@ def _product(node: Node, *shapes: Shape) -> Shapes:
 
 
 def _integer_product(node: Node, a: Shape, b: Shape, *others: Shape | None) -> Shapes:
-    """A bias or a scale may add axes."""
+    """The shape of a scaled integer product, unless a bias or a scale adds axes."""
     if any(shape is not None and len(shape) > len(a) for shape in others):
         return []
     return [(a[0], b[0], *(Symbol() for _ in a[2:])) if node.attributes["convolve"] else matrix_product(a, b)]

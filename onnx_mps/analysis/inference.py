@@ -75,7 +75,10 @@ def _as_size(item: Any) -> Any:
 
 
 def _broadcast_shape(node: Node) -> Shape | None:
-    """onnx forgets both of two unknown sizes that meet. Before opset 7, an attribute said how to align them."""
+    """The broadcast shape of an elementwise node's inputs.
+
+    onnx forgets both of two unknown sizes that meet. Before opset 7, an attribute said how to align them.
+    """
     if node.kind not in ELEMENTWISE or "axis" in node.attributes or node.op in _SHAPED_LIKE_FIRST:
         return None
     shapes = [value.shape for value in node.present_inputs]
@@ -110,7 +113,7 @@ def _from_subgraphs(node: Node) -> list[Facts]:
 
 
 def carried_values(node: Node) -> list[tuple[Value, Value]]:
-    """Of a Loop or Scan: each value that the body is given, and what it hands to the next step for it."""
+    """The values that a Loop or Scan carries: each input of its body, with the result that replaces it."""
     body = node.subgraphs.get("body")
     if body is None:
         return []
@@ -120,7 +123,7 @@ def carried_values(node: Node) -> list[tuple[Value, Value]]:
 
 
 def settle_carried_ranks(node: Node) -> None:
-    """The body was read as if its carried values keep their ranks. If one does not, forget all that followed."""
+    """Forget the ranks inside a loop's body if one of its carried values changes its rank."""
     if all(formal.rank in (None, result.rank) for formal, result in carried_values(node)):
         return
     inside = list(node.subgraphs["body"].walk())

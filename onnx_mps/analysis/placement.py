@@ -23,7 +23,10 @@ class Location(enum.IntEnum):
 
 
 class Placement:
-    """`settings` are graph inputs, such as a sample rate, that a caller tends to pass from the host."""
+    """Decides whether each node runs on the host, on the device or on both.
+
+    `settings` are graph inputs, such as a sample rate, that a caller tends to pass from the host.
+    """
 
     def __init__(self, graph: Graph, settings: Iterable[Value]) -> None:
         self._locations: dict[Value, Location] = dict.fromkeys(graph.inputs, Location.DEVICE) | dict.fromkeys(
@@ -86,7 +89,10 @@ class Placement:
         return max([own, *map(self.location, operands)])
 
     def _settle_control(self, node: Node) -> bool:
-        """Values that stand for each other across a subgraph's boundary are on the host only if all can be."""
+        """Give the values that stand for each other across a subgraph's boundary one side.
+
+        Values that stand for each other across a subgraph's boundary are on the host only if all can be.
+        """
         changed = False
         groups: Iterable[Iterable[Value | None]]
         if node.kind == "If":

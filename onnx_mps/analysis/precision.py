@@ -28,8 +28,9 @@ _SCALING = frozenset({"Mul", "onnx_mps.AddProduct"})
 
 
 class Precision:
-    """wide: the nodes that keep float32.
+    """Decides which nodes keep float32 when the module is in half precision.
 
+    wide: the nodes that keep float32.
     masks: values that may hold a mask's finite "minus infinity", which must stay finite when it is narrowed.
     learned: the values that depend on a weight.
     """

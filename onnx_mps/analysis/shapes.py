@@ -19,7 +19,7 @@ ALL_THE_WAY = 2**62  # exporters write the limits of int64 for a Slice without a
 
 
 def refined_shape(node: Node) -> Shape | None:
-    """Of the first output, which already has what onnx inferred."""
+    """The shape of a node's first output, improving on what onnx inferred for it."""
     if node.kind in ("Reshape", "Expand", "ConstantOfShape"):
         return _requested_shape(node)
     if node.kind == "Squeeze" and node.argument("axes", 1) in ([], ()):
@@ -52,7 +52,10 @@ def intended_shape(reshape: Node) -> Shape:
 
 
 def _requested_shape(node: Node) -> Shape | None:
-    """onnx gives up on a shape input that is only partly constant."""
+    """The shape that a Reshape, Expand or ConstantOfShape is asked for.
+
+    onnx gives up on a shape input that is only partly constant.
+    """
     sizes = listed(node.input(node.op != "ConstantOfShape"))
     if sizes is None:
         return None
@@ -86,7 +89,7 @@ def _reshaped(source: Shape | None, sizes: list[Any], allow_zero: bool) -> Shape
 
 
 def _range(node: Node, *_: Shape) -> Shape | None:
-    """Counting up to a size gives that size."""
+    """The shape of a Range that counts from 0 up to a size, which is that size."""
     known = [contents_of(value) for value in node.present_inputs]
     numbers = [contents.item() for contents in known if contents is not None and contents.size == 1]
     return (numbers[1],) if numbers[::2] == [0, 1] and symbols.is_size(numbers[1]) else None
@@ -110,7 +113,7 @@ def slice_bounds(node: Node) -> dict[int, tuple[Any, Any, Any]] | None:
 
 
 def _slice(node: Node, source: Shape, *_: Shape) -> Shape | None:
-    """Where a bound is not constant, onnx also forgets the axes that are left whole."""
+    """The shape of a Slice. Where a bound is not constant, onnx also forgets the axes that are left whole."""
     bounds = slice_bounds(node)
     if bounds is None:
         return unknown_sizes(len(source))
@@ -134,7 +137,7 @@ def matrix_product(a: Shape, b: Shape) -> Shape | None:
 
 
 def _einsum(node: Node, *shapes: Shape) -> Shape | None:
-    """onnx takes a label's first size, though a 1 broadcasts."""
+    """The shape of an Einsum. onnx takes a label's first size, though a 1 broadcasts."""
     labels = einsum_labels(node.attributes.get("equation", ""), [len(shape) for shape in shapes])
     if labels is None:
         return unknown_sizes(node.output.rank)
@@ -158,7 +161,10 @@ def _tile(node: Node, source: Shape, *_: Shape) -> Shape | None:
 
 
 def _concat(node: Node, *shapes: Shape) -> Shape | None:
-    """The other sizes of an input that adds nothing are ignored, so they come from one that surely adds something."""
+    """The shape of a Concat.
+
+    The other sizes of an input that adds nothing are ignored, so they come from one that surely adds something.
+    """
     axis, inferred = node.attributes.get("axis", 0), node.output.shape
     if not inferred or not -len(inferred) <= axis < len(inferred) or any(len(s) != len(inferred) for s in shapes):
         return None
@@ -171,7 +177,7 @@ def _concat(node: Node, *shapes: Shape) -> Shape | None:
 
 
 def _window(node: Node, source: Shape, weight: Shape = (), *_: Shape) -> Shape | None:
-    """An axis that is padded to keep its size."""
+    """The shape of a convolution or pool, in which an axis that is padded to keep its size keeps its symbol."""
     inferred, get, count = node.output.shape, node.attributes.get, len(source) - 2
     kernel, pads = get("kernel_shape") or weight[2:], get("pads") or (0,) * 2 * count
     strides, dilations = get("strides") or (1,) * count, get("dilations") or (1,) * count

@@ -70,7 +70,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def quotient(dividend: Size, divisor: Size) -> Size | None:
-    """None unless the division is known to be exact."""
+    """One size divided by another, or None unless the division is known to be exact."""
     (above, have), (below, wanted) = _factors(dividend), _factors(divisor)
     if not below or above % below:
         return None
@@ -82,7 +82,7 @@ def quotient(dividend: Size, divisor: Size) -> Size | None:
 
 
 def broadcast(a: Size, b: Size) -> Size:
-    """Supposing that the two can be broadcast at all."""
+    """The size that two sizes broadcast to, supposing that they can."""
     if a == 1 or a == b:
         return b
     if b == 1 or not isinstance(a, Symbol):

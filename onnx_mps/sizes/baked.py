@@ -194,7 +194,9 @@ def _slice(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iter
 
 
 def _reshape(baked: BakedAxes, node: Node, before: Shape, axes: list[Axes]) -> Iterator[Axes]:
-    """An axis stays open if the target copies it, computes a size from it, or leaves it to -1.
+    """Tie the axes that a Reshape's constants cover.
+
+    An axis stays open if the target copies it, computes a size from it, or leaves it to -1.
 
     So `[1, C, H, W]` to `[1, C, -1]` leaves H and W open, and to `[-1, 49 * C]` it does not: there another H would only
     change the number of rows.
@@ -249,7 +251,7 @@ def _gather(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Ite
 
 
 def _index(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
-    """Positions that do not grow with the axes that they point into."""
+    """Tie the axes that a node indexes by positions which do not grow with them."""
     indices = node.present_inputs[1]
     depth = (baked.example.shape(indices) or (None,))[-1] if node.op.endswith("ND") else len(shape)
     moving = baked.dependence.with_twins(baked.dependence.of_shape(indices) | baked.dependence.of_contents(indices))
@@ -264,7 +266,10 @@ def _index(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iter
 
 
 def _split(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
-    """Even equal parts are tied: the dynamo exporter writes `x.split(4)` so if the example's parts come out equal."""
+    """Tie the axis that a node splits by constants.
+
+    Even equal parts are tied: the dynamo exporter writes `x.split(4)` so if the example's parts come out equal.
+    """
     axis, sizes = node.attributes.get("axis", 0), node.input(1)
     is_computed = baked.numbers(sizes) is None if sizes else node.op == "SplitToSequence"
     if not is_computed and -len(shape) <= axis < len(shape):
@@ -290,7 +295,10 @@ def _takes_a_share(name: str, default_axis: int) -> Callable[..., Iterator[Axes]
 
 
 def _pool(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
-    """Adaptive pooling is exported as windows that tile the example. Small ones are the model's own, but for 1."""
+    """Tie the axes whose size a pool's window may come from.
+
+    Adaptive pooling is exported as windows that tile the example. Small ones are the model's own, but for 1.
+    """
     get = node.attributes.get
     kernel = () if get("channels_last") or node.op.startswith("Nhwc") else get("kernel_shape", ())
     if any(get("pads", ())):
@@ -319,7 +327,9 @@ def _was_adaptive(pool: Node) -> bool:
 
 
 def _window(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
-    """More padding behind than before was computed from the example's size, unless it only keeps that size.
+    """Tie the axes whose size a window's padding may come from.
+
+    More padding behind than before was computed from the example's size, unless it only keeps that size.
 
     A strided window then has TensorFlow's "same" padding. Optimisers also merge a Pad into the window that reads it.
     """
@@ -336,7 +346,10 @@ def _window(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Ite
 
 
 def _pad(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
-    """Padding is the model's own if a window needs it. Any other may fill the example up to some size or multiple."""
+    """Tie the axes whose size a Pad's amounts may come from.
+
+    Padding is the model's own if a window needs it. Any other may fill the example up to some size or multiple.
+    """
     pads = baked.argument(node, "pads", 1)
     padded = baked.argument(node, "axes", 3) or range(len(shape))
     if not isinstance(pads, list | tuple) or len(pads) != 2 * len(padded) or any(abs(n) > len(shape) for n in padded):
@@ -390,7 +403,7 @@ def _reach_and_stride(window: Node | None, axis_from_end: int) -> tuple[int, int
 
 
 def _resize(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
-    """A scale that is no round number was computed to reach some size."""
+    """Tie the axes that are resized to a fixed size, or by a scale that is no round number."""
     yield from _fixes_its_result(baked, node, shape, axes)
     scales = baked.argument(node, "scales", 2 if node.op == "Resize" and node.opset > 10 else 1) or ()
     for mine, scale in zip(axes[::-1], scales[::-1]):
@@ -399,7 +412,7 @@ def _resize(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Ite
 
 
 def _fixes_its_result(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterable[Axes]:
-    """An axis of the result whose size no longer follows the source's, as after a Resize to constant sizes."""
+    """Tie the axes whose size in the result no longer follows the source's, as after an Expand."""
     result = baked.example.shape(node.output) or ()
     triples = list(zip(result[::-1], baked.dependence.of_axes(node.output)[::-1], axes[::-1]))
     if node.axis_rule not in ("expand", "resize"):
@@ -408,7 +421,7 @@ def _fixes_its_result(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axe
 
 
 def _recurrent(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
-    """The lengths and the first states."""
+    """Tie the time and the batch of a recurrent layer whose lengths or first states are constants."""
     time = node.attributes.get("layout", 0)
     if len(shape) == 3:
         lengths, *states = (node.input(position) for position in (4, 5, 6))

@@ -26,7 +26,10 @@ def union(sets: Iterable[Axes]) -> Axes:
 
 
 class Dependence:
-    """Inference gives a new symbol to each size that it cannot express. This notes the axes behind each of them."""
+    """Tells which of the inputs' declared axes each size in a graph depends on.
+
+    Inference gives a new symbol to each size that it cannot express. This notes the axes behind each of them.
+    """
 
     def __init__(self, graph: Graph, example: Example) -> None:
         self._example = example
@@ -42,7 +45,7 @@ class Dependence:
         self._follow(graph)
 
     def with_twins(self, axes: Axes) -> Axes:
-        """Also the equal sizes of other inputs: a length that is read from the tokens serves their mask too."""
+        """These axes and the equal ones of other inputs: a length read from the tokens serves their mask too."""
         known = [(axis.number, self._inputs[axis]) for axis in axes]
         return axes.union(
             axis
@@ -63,7 +66,7 @@ class Dependence:
         return self._symbols[size]
 
     def of_axes(self, value: Value) -> list[Axes]:
-        """For each axis that the value has in the example."""
+        """The input axes behind each axis that the value has in the example."""
         if value.shape is not None:
             return [self.of_size(size) for size in value.shape]
         return [self._of_unknown_rank.get(value, NO_AXES)] * len(self._example.shape(value) or ())
@@ -72,7 +75,7 @@ class Dependence:
         return self._of_unknown_rank.get(value, NO_AXES) if value.shape is None else union(self.of_axes(value))
 
     def of_contents(self, value: Value | None) -> Axes:
-        """Of a value that is computed from sizes."""
+        """The input axes behind the contents of a value that is computed from sizes."""
         return self._measures.get(value, NO_AXES) if value else NO_AXES
 
     def is_measure(self, value: Value) -> bool:
@@ -94,7 +97,7 @@ class Dependence:
         return self._items.get(value) if known is None else known
 
     def of_items(self, vector: Value) -> list[Axes | None] | None:
-        """For each item of a vector of sizes; None for an item that is a constant."""
+        """The input axes behind each item of a vector of sizes, and None for an item that is a constant."""
         items = self.items(vector)
         return None if items is None else [self.of_size(n) if isinstance(n, Symbol) else None for n in items.flat]
 

@@ -22,7 +22,10 @@ _PLAIN_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64, Tensor
 
 
 class Example:
-    """Inference runs again on copies of the values, in which arithmetic on sizes becomes constants."""
+    """The sizes of a graph's values when its inputs have their declared sizes.
+
+    Inference runs again on copies of the values, in which arithmetic on sizes becomes constants.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._copies: dict[Value, Value] = {}
@@ -47,14 +50,14 @@ class Example:
         return listed(value and self.value(value))
 
     def node(self, node: Node) -> Node:
-        """For reading its arguments. The graph does not know of it."""
+        """A copy of a node that reads the example's values. It is no part of the graph."""
         twin = copy.copy(node)
         twin.inputs = [value and self.value(value) for value in node.inputs]
         twin.outputs = [self.value(value) for value in node.outputs]
         return twin
 
     def branch_taken(self, node: Node) -> Graph | None:
-        """Of an If whose condition follows from sizes, as when an axis is squeezed if it is 1."""
+        """The branch that the example takes, if the node is an If whose condition follows from sizes."""
         condition = (
             self.value(node.inputs[0]).constant if node.kind == "If" and node.inputs and node.inputs[0] else None
         )
@@ -103,7 +106,7 @@ def static_size(shape: Shape | None) -> int | None:
 
 
 def _evaluate(node: Node) -> list[np.ndarray | None] | None:
-    """Sizes are also scaled and rounded as floats, which symbols do not follow."""
+    """Run a small node on constants. Sizes are also scaled and rounded as floats, which symbols do not follow."""
     inputs = node.present_inputs
     if node.kind == "Size" and inputs and (count := static_size(inputs[0].shape)) is not None:
         return [np.array(count, np.int64)] if count < 2**63 else None

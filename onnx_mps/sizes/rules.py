@@ -47,7 +47,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class SizeRules:
-    """Any size is taken but those in `baked`. Without `batch`, the graph runs as the file has it."""
+    """The sizes that a model takes: any but those in `baked`. Without `batch`, the graph runs as the file has it."""
 
     baked: tuple[BakedSize, ...] = ()
     batch: Batch | None = None

@@ -76,7 +76,10 @@ def find_width_ties(graph: Graph) -> dict[Node, list[WidthTie]]:
 def rewrite_widths(
     graph: Graph, ties: dict[Node, list[WidthTie]], infer_again: Callable[[Node], object] | None = None
 ) -> None:
-    """With `infer_again`, the layers have been changed already, and the new widths are written as constants."""
+    """Replace the tied constants with sizes that are read when the model runs.
+
+    With `infer_again`, the layers have been changed already, and the new widths are written as constants.
+    """
     nodes = []
     for node in graph.nodes if ties else ():
         if node in ties and not node.removed:
@@ -179,7 +182,10 @@ class _Finder:
             self._start(node)
 
     def _start(self, layer: Node) -> None:
-        """A last layer's result may be joined to another's, and be split off again before the next layer."""
+        """Begin to follow a layer's width, if it may be a last layer.
+
+        A last layer's result may be joined to another's, and be split off again before the next layer.
+        """
         shape, readers = layer.output.shape, [user for user in layer.output.users if isinstance(user, Node)]
         if shape and all(each not in self._before_a_layer or each.kind == "Concat" for each in readers):
             axis = _OUTPUT_AXES[layer.kind] % len(shape)
@@ -187,7 +193,7 @@ class _Finder:
                 self.axes[layer.output] = _Axis(axis, (Section(size, Gauge(layer, 0, axis, size, layer)),))
 
     def _gauged(self, node: Node, position: int) -> _Axis:
-        """An input's axis. If it holds one width alone, that is read from here from now on."""
+        """The axis of widths in a node's input. If it holds one width alone, that is read here from now on."""
         axis, sections = self.axes[node.inputs[position]]  # type: ignore[index]
         if len(sections) == 1 and (gauge := sections[0].gauge):
             size = sections[0].size
@@ -244,7 +250,7 @@ class _Finder:
         return [_Axis(source.axis, part) if part else None for part in parts]
 
     def _slice(self, node: Node, source: _Axis) -> _Axis | None:
-        """All slices of a value along the axis together show how it is divided."""
+        """Follow the widths through a Slice. All slices of a value together show how its axis is divided."""
         total, bounds = sum(section.size for section in source.sections), slice_bounds(node) or {}
         readers = [user for user in node.present_inputs[0].users if isinstance(user, Node) and user.kind == "Slice"]
         spans = [span for reader in readers if (span := (slice_bounds(reader) or {}).get(source.axis))]
@@ -298,7 +304,10 @@ class _Finder:
         return None
 
     def _follow_flattened(self, node: Node) -> None:
-        """The best of all boxes times classes is found in one vector, and `index % classes` gives its class."""
+        """Follow a width that is merged with other axes.
+
+        The best of all boxes times classes is found in one vector, and `index % classes` gives its class.
+        """
         section = next(self.flattened[value] for value in node.present_inputs if value in self.flattened)
         if node.kind in ("TopK", "ArgMax") or node.kind in ELEMENTWISE or node.kind in VIEWS:
             self.flattened.update(dict.fromkeys(node.outputs[-1:], section))
@@ -312,7 +321,7 @@ class _Finder:
         return value in self.flattened
 
     def _follow_positions(self, node: Node) -> None:
-        """Positions that gather whole rows are first repeated to the rows' width."""
+        """Tie the width to which positions are repeated before they gather whole rows."""
         reader = node.output.only_user
         if reader is None or reader.kind != "GatherElements" or reader.inputs[0] not in self.axes:
             return

@@ -8,7 +8,10 @@ from onnx_mps.sizes.batch.node_view import NodeView
 
 
 def follow_aligned(view: NodeView, alignment: Alignment) -> BatchLayout:
-    """One operand leads, and the others are brought to its layout. Failing that, all are stacked."""
+    """Follow the batch through a node whose operands' axes stand for each other.
+
+    One operand leads, and the others are brought to its layout. Failing that, all are stacked.
+    """
     view.only(*([0] if view.node.kind == "Clip" else alignment.operands))
     if _pairs_the_samples(view, alignment):
         view.plan.pairings.append(view.node)

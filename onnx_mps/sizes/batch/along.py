@@ -14,7 +14,10 @@ _NO_INPUT = 99  # the position of an argument that is an attribute in every opse
 def _along(
     view: NodeView, axes: list[int], name: str, position: int, given: int | list[int], drops: bool = False
 ) -> BatchLayout:
-    """The node works along `axes`, which its argument `name` gives as `given`. With `drops`, the result lacks them."""
+    """Follow the batch through a node that works along some axes.
+
+    The node works along `axes`, which its argument `name` gives as `given`. With `drops`, the result lacks them.
+    """
     view.only(0)
     layout = view.layouts[0]
     if layout.axis is not None and layout.axis not in axes:
@@ -46,7 +49,7 @@ def trailing_axes(view: NodeView) -> BatchLayout:
 
 
 def softmax(view: NodeView) -> BatchLayout:
-    """onnxruntime's quantised Softmax says in an attribute which opset's meaning it has."""
+    """Follow the batch through onnxruntime's quantised Softmax, whose `opset` attribute gives its meaning."""
     return trailing_axes(view) if view.node.attributes.get("opset", 0) < 13 else one_axis(view)
 
 
@@ -114,7 +117,7 @@ def pad(view: NodeView) -> BatchLayout:
 
 
 def matrices(view: NodeView) -> BatchLayout:
-    """The last two axes are a matrix."""
+    """Follow the batch through a node for which the last two axes are a matrix."""
     view.only(0)
     if view.layouts[0].axis in range(len(view.shape(0)) - 2):
         return view.layouts[0]
@@ -143,7 +146,10 @@ def quantisation(view: NodeView) -> BatchLayout:
 
 
 def dynamic_quantisation(view: NodeView) -> list[BatchLayout | None]:
-    """A file for several samples already gives them one scale."""
+    """Follow the batch through a node that takes one scale from all that it is given.
+
+    A file for several samples already gives them one scale.
+    """
     if view.plan.size == 1:
         raise LostError("takes one scale from all that it is given")
     return [view.layouts[0]]

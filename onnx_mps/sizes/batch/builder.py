@@ -67,13 +67,16 @@ class BatchBuilder(SizeBuilder):
         return self.divided(self.real_size(operand.value, axis or 0), extent // self.plan.size)
 
     def sample_numbers(self, rank: int, axis: int) -> Value:
-        """0, 1, 2 ... along `axis`."""
+        """The samples' numbers 0, 1, 2 ... along `axis` of a tensor of this rank."""
         count = self.reshape(self.vector([self.count]), [])
         numbers = self.add("Range", constant(0, np.int64), count, constant(1, np.int64))
         return self.reshape(numbers, [-1 if each == axis else 1 for each in range(rank)])
 
     def _counted_operand(self) -> Operand:
-        """Not a value within a pattern, such as attention's scores: one more reader would keep it from being fused."""
+        """The value from which the number of samples is read.
+
+        Not a value within a pattern, such as attention's scores: one more reader would keep it from being fused.
+        """
         values, stack, in_pattern = self._given, self.node.stack, self.node.kind in _FUSIBLE
         fallback = None
         while batched := [self.plan.operand(value) for value in values if value in self.plan.layouts]:
@@ -134,7 +137,7 @@ class BatchBuilder(SizeBuilder):
         return self._noted(self.reshape(x, sizes), shape, layout)
 
     def _repeated(self, x: Value, rank: int, axis: int, in_turn: bool) -> Value:
-        """`axis` holds the file's samples, and nothing else."""
+        """Repeat a value for each sample along `axis`, which holds the file's samples and nothing else."""
         if in_turn:
             turns = self.add("Mod", self.sample_numbers(1, 0), self.vector([self.plan.size]))
             return self.add("Gather", x, turns, axis=axis - rank)
@@ -156,7 +159,10 @@ class BatchBuilder(SizeBuilder):
         return self.times(*sizes[: layout.axis], self.divided(sizes[layout.axis], inner))
 
     def _moved(self, operand: Operand, before: Item, known: Any) -> Value:
-        """In some shape, with so many things before the samples. `known` is that number as inference has it."""
+        """Reorder an operand's elements so that `before` things precede the samples.
+
+        In some shape, with so many things before the samples. `known` is that number as inference has it.
+        """
         x, shape, layout = operand
         assert layout
         now = product([*shape[: layout.axis or 0], layout.outer])

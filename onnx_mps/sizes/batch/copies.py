@@ -32,7 +32,10 @@ _MOST_NODES = 300
 def same_for_all_samples(
     plan: BatchPlan, value: Value, layout: BatchLayout, rank: int, as_stored: bool = False
 ) -> bool:
-    """`layout` counts the axes of the value as broadcast to `rank`. With `as_stored`, weights are read."""
+    """Whether a value without a batch has equal parts for each of the file's samples.
+
+    `layout` counts the axes of the value as broadcast to `rank`. With `as_stored`, weights are read.
+    """
     assert layout.axis is not None
     node, from_end = value.producer, layout.axis - rank
     if node and node.kind in ("ConstantOfShape", "Expand"):
@@ -86,7 +89,10 @@ def stand_in(plan: BatchPlan, value: Value, as_stored: bool = False) -> Tensor |
 
 
 def _random(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    """A big table varies along its rows only, which takes no memory. Small floats saturate no activation."""
+    """Random numbers that stand in for a weight.
+
+    A big table varies along its rows only, which takes no memory. Small floats saturate no activation.
+    """
     varying = shape if math.prod(shape) <= _MOST_ELEMENTS // 16 else (shape[0], *[1] * (len(shape) - 1))
     if dtype.is_floating_point:
         return (0.1 * torch.randn(varying, generator=generator, device="cpu")).to(dtype).expand(shape)

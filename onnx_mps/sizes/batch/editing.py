@@ -56,7 +56,7 @@ class _Editor:
         graph.nodes = nodes
 
     def open_facts(self, value: Value) -> None:
-        """All other sizes stay as they were, so nothing needs to be inferred again."""
+        """Put the number of samples into a value's inferred shape. Its other sizes stay as they were."""
         layout, shape = self.plan.layouts.get(value), value.shape
         if layout is None or shape is None:
             return
@@ -71,7 +71,7 @@ class _Editor:
         value.facts = value.facts._replace(shape=shape, contents=None)
 
     def _edit_result(self, graph: Graph, position: int, layout: BatchLayout, is_model: bool) -> list[Node]:
-        """The new nodes belong to no module: a block returns what it always did."""
+        """Bring a graph's result to a layout, by nodes outside any block, so that blocks return what they did."""
         value = graph.outputs[position]
         origins = value.producer.origins if value.producer else [Origin("", "Identity", value.name)]
         builder = BatchBuilder(self.plan, Node("Identity", [], [Value("")], {}, "", self.plan.opset, origins), [value])

@@ -2,20 +2,77 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
+from onnx_mps.ir.operators import AxisRule
+from onnx_mps.sizes.axes import alignment
+from onnx_mps.sizes.batch import along, indexing, layers, reshapes
+from onnx_mps.sizes.batch.aligned import follow_aligned
+from onnx_mps.sizes.batch.layout import UNKNOWN_SIZES, BatchLayout, LostError
+from onnx_mps.sizes.batch.node_view import NodeView
+
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.sizes.batch.layout import LEADING, STACKED, AcrossSamplesError, BatchLayout, LostError
 from onnx_mps.sizes.batch.node_view import NodeView, check_movable
 from onnx_mps.sizes.batch.plan import BatchPlan
-from onnx_mps.sizes.batch.rules import BatchLayouts, follow_node
 from onnx_mps.sizes.example import static_size
 
+# One layout for all outputs, or one for each. None is for a result that is the same for all samples.
+BatchLayouts = BatchLayout | Sequence[BatchLayout | None] | None
+Rule = Callable[[NodeView], BatchLayouts]
+
+# An operator without a rule runs sample by sample.
+_RULES: dict[AxisRule | None, Rule] = {
+    "affine_grid": layers.affine_grid,
+    "along": along.one_axis,
+    "batched": layers.batch_first,
+    "dynamic_scale": along.dynamic_quantisation,
+    "expand": reshapes.expand,
+    "flatten": reshapes.flatten,
+    "fourier": along.fourier,
+    "gather": indexing.gather,
+    "gather_elements": indexing.elements,
+    "gather_nd": indexing.gather_nd,
+    "integer_product": layers.integer_product,
+    "matrices": along.matrices,
+    "measure": reshapes.measure,
+    "one_hot": along.one_hot,
+    "packed_attention": layers.packed_attention,
+    "pad": along.pad,
+    "pool": layers.pool,
+    "quantize": along.quantisation,
+    "recurrent": layers.recurrent,
+    "reduce": along.reduction,
+    "resampled": layers.batch_first,
+    "reshape": reshapes.reshape,
+    "resize": reshapes.resize,
+    "rotary": layers.rotary,
+    "rows": layers.rows,
+    "scatter_elements": indexing.elements,
+    "scatter_nd": indexing.scatter_nd,
+    "slice": along.slice_,
+    "softmax": along.softmax,
+    "split": along.one_axis,
+    "squeeze": reshapes.squeeze,
+    "standardize": along.standardisation,
+    "table": layers.table_of_rows,
+    "tile": reshapes.tile,
+    "top_k": along.one_axis,
+    "trailing": along.trailing_axes,
+    "transpose": reshapes.transpose,
+    "unsqueeze": reshapes.unsqueeze,
+    "windows": layers.batch_first,
+}
 _NOISE = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
 
 
 def follow(plan: BatchPlan, graph: Graph, past_obstacles: bool) -> None:
-    """With `past_obstacles`, go on by guessing, which tells how to join the results of single samples."""
+    """Follow the batch through a graph's nodes, and note their layouts and edits in the plan.
+
+    With `past_obstacles`, go on by guessing, which tells how to join the results of single samples.
+    """
     for node in graph.nodes:
         try:
             found = _follow_control(plan, node) if node.subgraphs else _follow_plain(plan, node)
@@ -38,13 +95,26 @@ def _follow_plain(plan: BatchPlan, node: Node) -> BatchLayouts:
         if plan.obstacle and is_measure and static_size(plan.example.shape(node.present_inputs[0])) is None:
             return LEADING  # past an obstacle, sizes may differ between the samples
         try:
-            return follow_node(NodeView(plan, node))
+            return _follow_rule(NodeView(plan, node))
         except (LookupError, TypeError, ValueError) as error:
             # It may sit in a branch that never runs; if it does run, it fails under its own name.
             raise LostError("has inputs that do not fit its operator") from error
     if node.kind in _NOISE:
         raise LostError("draws random numbers for the file's samples only")
     return None
+
+
+def _follow_rule(view: NodeView) -> BatchLayouts:
+    node = view.node
+    if view.plan.size == 1 and (node.op.startswith("DynamicQuantize") or node.attributes.get("dynamic")):
+        # The samples must run apart. Where the batch lies in the results is still needed, for joining them.
+        view.plan.obstacle = view.plan.obstacle or (node, "takes one scale from all that it is given")
+    if (rule := _RULES.get(node.axis_rule)) and node.op != "SplitToSequence":
+        return rule(view)
+    if aligned := alignment(node, lambda value: view.plan.example.value(value).rank):
+        return follow_aligned(view, aligned)
+    is_known = alignment(node, lambda value: 2) is not None
+    raise LostError(UNKNOWN_SIZES if is_known else "is not known to keep the samples of a batch apart")
 
 
 def _guess(plan: BatchPlan, value: Value) -> BatchLayout:

@@ -46,7 +46,7 @@ def gather(view: NodeView) -> BatchLayout:
 
 
 def _counting_indices(view: NodeView, rank: int) -> BatchLayout:
-    """Among several samples, only indices that keep to each one's own rows can be followed."""
+    """The layout of indices that keep to each sample's own rows. Others cannot be followed."""
     layout = view.settle(1, range(rank))
     if view.node not in view.plan.numbered:
         raise LostError(MIXES)
@@ -54,7 +54,7 @@ def _counting_indices(view: NodeView, rank: int) -> BatchLayout:
 
 
 def _stacked_from(view: NodeView, axis: int) -> BatchLayout:
-    """The node gives the samples at `axis`, and they belong in front."""
+    """Move the samples to the front of a result that has them at `axis`."""
     order = (axis, *(other for other in range(len(view.result_shape) + 1) if other != axis))
     if axis:
         view.edit(lambda new: new.change_results(lambda result, _: new.add("Transpose", result, perm=order)))
@@ -67,7 +67,7 @@ def _require_opset(view: NodeView, opset: int) -> None:
 
 
 def _gather_in_each_sample(new: BatchBuilder, axis: int) -> None:
-    """As a GatherND whose batch axes are the samples and the axes before `axis`."""
+    """Rewrite a Gather as a GatherND whose batch axes are the samples and the axes before `axis`."""
     data, indices = new.operand(0), new.operand(1)
     spread = new.reshape(indices.value, [new.count, *[1] * axis, *new.sizes(indices), 1])
     if axis:
@@ -79,7 +79,7 @@ def _gather_in_each_sample(new: BatchBuilder, axis: int) -> None:
 
 
 def elements(view: NodeView) -> BatchLayout:
-    """GatherElements and ScatterElements, whose operands agree on all axes but one."""
+    """Follow the batch through GatherElements or ScatterElements, whose operands agree on all axes but one."""
     positions = range(len(view.node.inputs))
     (axis,) = view.axes([view.node.attributes.get("axis", 0)])
     shapes = [view.shape(position) for position in positions]
@@ -158,7 +158,7 @@ def _numbered(new: BatchBuilder, indices: Value, sizes: list[Item]) -> Value:
 
 
 def _with_samples_last(view: NodeView, positions: list[int]) -> BatchLayout:
-    """Indices that are the same for all samples never reach a last axis that holds them."""
+    """Run the node with the samples on a last axis, which indices that they share never reach."""
     keep = set(view.layouts.values()) == {STACKED}
     for position in positions:
         view.arrange(position, STACKED)

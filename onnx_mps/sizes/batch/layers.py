@@ -29,7 +29,7 @@ def _share(view: NodeView, axes: dict[int, int]) -> BatchLayout:
 
 
 def batch_first(view: NodeView, *names: str) -> BatchLayout:
-    """The node's operands and the inputs in `names` start with the batch, and so do all outputs."""
+    """Follow the batch through a node whose operands, inputs in `names` and outputs all start with it."""
     operator, positions = view.node.operator, [*view.node.operand_positions, *_positions(view, names)]
     for name, rank in operator.shared.items() if operator else ():
         for position in _positions(view, [name]):
@@ -41,7 +41,7 @@ def batch_first(view: NodeView, *names: str) -> BatchLayout:
 
 
 def rows(view: NodeView) -> BatchLayout:
-    """The node works along the last axis of its operands, whose other axes are broadcast."""
+    """Follow the batch through a node that works along its operands' last axis, and broadcasts the others."""
     ranks = {position: len(view.shape(position)) for position in view.node.operand_positions}
     operands = {position: (*range(1 - rank, 0), "row") for position, rank in ranks.items()}
     return follow_aligned(view, Alignment(operands, (*range(1 - max(ranks.values()), 0), "result")))
@@ -56,7 +56,7 @@ def recurrent(view: NodeView) -> list[BatchLayout | None]:
 
 
 def packed_attention(view: NodeView) -> list[BatchLayout | None]:
-    """Its cache holds the keys and the values, and then the batch."""
+    """Follow the batch through attention whose cache holds the keys and the values, and then the batch."""
     if _positions(view, ["past"]):
         raise LostError("keeps its batch behind its keys and values")
     layout = batch_first(view, "mask_index")
@@ -78,14 +78,14 @@ def affine_grid(view: NodeView) -> BatchLayout:
 
 
 def table_of_rows(view: NodeView) -> BatchLayout:
-    """An operator of ai.onnx.ml, which takes a vector for a single row."""
+    """Follow the batch through an operator of ai.onnx.ml, which takes a vector for a single row."""
     if len(view.shape(0)) < 2 and view.node.op not in ("LabelEncoder", "CategoryMapper"):
         raise LostError(MIXES)
     return batch_first(view)
 
 
 def rotary(view: NodeView) -> BatchLayout:
-    """Without positions, the standard operator has a table of angles for each sample."""
+    """Follow the batch through a rotary embedding, which without positions has a table for each sample."""
     if not _positions(view, ["position_ids"]):
         return batch_first(view, "cos_cache", "sin_cache")
     is_offset = len(view.shape(_positions(view, ["position_ids"])[0])) < 2

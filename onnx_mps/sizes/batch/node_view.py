@@ -17,7 +17,9 @@ from onnx_mps.sizes.batch.plan import BatchPlan, Edit
 
 
 class NodeView:
-    """A rule reads the layouts of the node's inputs, asks for edits, and gives the layouts of its outputs.
+    """One node as a rule for following the batch sees it.
+
+    A rule reads the layouts of the node's inputs, asks for edits, and gives the layouts of its outputs.
 
     With one sample in the file, any node can be made to work sample by sample, by moving the batch to an axis that the
     node leaves alone. With several, a node that works along their axis mixes them, and the batch is lost.
@@ -40,14 +42,14 @@ class NodeView:
         return shape
 
     def argument(self, name: str, position: int, default: Any = None) -> Any:
-        """A setting that is the same in every call."""
+        """A setting of the node. The batch is lost unless that is the same in every call."""
         found = self.plan.example.node(self.node).argument(name, position, default)
         if found is COMPUTED or not self.plan.dependence.of_contents(self.node.input(position)) <= self.plan.fixed:
             raise LostError(f"learns its {name} only when it runs")
         return found
 
     def axes(self, numbers: Iterable[int], rank: int | None = None) -> list[int]:
-        """Counted from the front; by default, those of the first input."""
+        """Axis numbers counted from the front, by default of the first input."""
         rank, numbers = len(self.shape(0)) if rank is None else rank, list(numbers)
         if not all(-rank <= number < rank for number in numbers):
             raise LostError("names an axis that does not exist")
@@ -59,7 +61,7 @@ class NodeView:
         return axis is not None and self.shape(position)[axis] == self.plan.size
 
     def only(self, *positions: int) -> None:
-        """The inputs that may differ between samples."""
+        """Give up the batch unless these are the only inputs that differ between samples."""
         if not set(self.layouts) <= set(positions):
             raise LostError("takes a setting or a weight that depends on the sample")
 
@@ -112,7 +114,7 @@ class NodeView:
         return layout
 
     def unstacked(self, keep: bool, layout: BatchLayout = LEADING) -> BatchLayout:
-        """The node has been made to give stacked results. Unless they are to be kept so, bring them to `layout`."""
+        """Bring the stacked results that the node now gives to `layout`, unless they are to be kept stacked."""
         shapes = [self._shape_of(value) for value in self.node.outputs if value.users]
         if keep or not all(shapes):
             return STACKED

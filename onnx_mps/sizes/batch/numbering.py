@@ -17,7 +17,7 @@ from onnx_mps.sizes.batch.plan import BatchPlan
 
 
 def counts_samples(plan: BatchPlan, node: Node, position: int, layout: BatchLayout, rank: int) -> bool:
-    """Whether the input is such indices, or a part of them. If so, the node that reads them is noted in the plan."""
+    """Whether an input holds indices that count the samples. If so, the plan notes the node that reads them."""
     value, is_part = node.inputs[position], node.kind in ("Add", "Concat")
     reader = _only_reader(node.output) if is_part else node
     if (
@@ -44,7 +44,7 @@ def counts_samples(plan: BatchPlan, node: Node, position: int, layout: BatchLayo
 
 
 def _only_reader(value: Value) -> Node | None:
-    """Apart from those that only take its shape."""
+    """The one node that reads a value, apart from those that only take its shape."""
     readers = [user for user in value.users if not (isinstance(user, Node) and user.kind == "Shape")]
     return readers[0] if len(readers) == 1 and isinstance(readers[0], Node) else None
 

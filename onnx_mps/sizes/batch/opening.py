@@ -28,7 +28,9 @@ def vouch_for(graph: Graph, axes: Iterable[tuple[str, int]]) -> None:
 
 
 def open_batch(graph: Graph) -> SizeRules:
-    """The graph is left as it is unless the opened one is exact: the file's result on each sample, joined.
+    """Open a graph's fixed batch, and say which sizes the graph then takes.
+
+    The graph is left as it is unless the opened one is exact: the file's result on each sample, joined.
 
     No weight is renamed or reshaped. New nodes are standard operators of the graph's opset (of opset 8, if that
     is older), each in the stack of the node that it serves.
@@ -55,19 +57,16 @@ def open_batch(graph: Graph) -> SizeRules:
         elif search.is_needed(plan) or _is_for_one_sample(plan):
             batch = _open(graph, plan, search)
             opened.update(batch.axes.items())
-    found = search.baked
-    baked = [
-        BakedSize(
-            *place, size.number, str(node.origins[0]), reasons.get(place), found.stride * (size not in found.exact)
-        )
-        for size, node in (found.periodic | found.exact).items()
-        if (place := declared.get(size)) and place not in opened
-    ]
+    baked, ties = [], search.baked
+    for size, node in (ties.periodic | ties.exact).items():
+        if (place := declared.get(size)) and place not in opened:
+            period = 0 if size in ties.exact else ties.stride
+            baked.append(BakedSize(*place, size.number, str(node.origins[0]), reasons.get(place), period))
     return SizeRules(tuple(sorted(baked)), batch)
 
 
 def _is_for_one_sample(plan: BatchPlan) -> bool:
-    """Then even a graph with nothing baked in must not mix the samples, as a mean over all axes would."""
+    """Whether the file takes one sample. Such a graph must keep samples apart even if nothing is baked in."""
     return plan.size == 1 and any(value.rank != 1 for value in plan.inputs)
 
 

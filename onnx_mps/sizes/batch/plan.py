@@ -19,8 +19,9 @@ Edit = Callable[["BatchBuilder"], object]
 
 
 class BatchPlan:
-    """size: the number of samples that the file was exported for.
+    """Where the batch lies in each value of a graph, and the edits that open it.
 
+    size: the number of samples that the file was exported for.
     inputs: the graph's inputs that have a batch, each with its axis.
     fixed: the input axes that have their declared sizes in every call, counting one batch of `size`.
     layouts: of each value that depends on the samples.
@@ -67,7 +68,7 @@ class BatchPlan:
         return self._shapes[value]
 
     def _pinned(self, size: Size) -> Size:
-        """With numbers for the factors that no call changes."""
+        """A size with numbers in place of the factors that no call changes."""
         if isinstance(size, Product):
             return product([size.coefficient, *map(self._pinned, size.parts)])
         return size.number if isinstance(size, Declared) and size in self.fixed else size
@@ -91,5 +92,5 @@ class BatchPlan:
         return Operand(value, self.shape(value) or (), self.layouts.get(value))
 
     def note(self, value: Value, shape: Shape, layout: BatchLayout) -> None:
-        """Of a value that an edit adds."""
+        """Record the shape and the layout of a value that an edit adds."""
         self._shapes[value], self.layouts[value] = shape, layout

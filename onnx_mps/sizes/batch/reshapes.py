@@ -17,7 +17,7 @@ from onnx_mps.sizes.builder import Item
 
 
 def reshape(view: NodeView) -> BatchLayout:
-    """A Reshape keeps the order of the elements, so the samples go where as many elements come before them."""
+    """Follow the batch through a Reshape. The samples go where as many elements come before them."""
     view.only(0)
     target = view.plan.example.listed(view.node.input(1))
     if target is None:
@@ -65,7 +65,7 @@ def _without(shape: Shape, axis: int) -> Shape:
 
 
 def _layout_after_reshape(view: NodeView) -> BatchLayout | None:
-    """With one sample several layouts may fit. The likeliest is taken, and a reader that needs another moves it."""
+    """The likeliest layout of a Reshape's result. With one sample, several may fit."""
     source, size = view.layouts[0], view.plan.size
     after, example = view.result_shape, view.plan.example.shape(view.node.output) or ()
     before = product([*view.shape(0)[: source.axis or 0], source.outer])
@@ -183,7 +183,7 @@ def expand(view: NodeView) -> BatchLayout:
 
 
 def tile(view: NodeView) -> BatchLayout:
-    """Each repeat holds all the samples."""
+    """Follow the batch through a Tile, each repeat of which holds all the samples."""
     view.only(0)
     layout, repeats = view.settle(0, range(len(view.shape(0)))), view.plan.example.listed(view.node.input(1))
     if repeats is None or layout.axis is None or len(repeats) != len(view.shape(0)):
@@ -216,7 +216,7 @@ def resize(view: NodeView) -> BatchLayout:
 
 
 def measure(view: NodeView) -> None:
-    """Shape and Size give what they give in the file, so all that is computed from them is the same for every sample.
+    """Make Shape and Size give what they give in the file, so that their readers are the same for every sample.
 
     The caller, to whom the graph may return them, sees the real ones.
     """

@@ -87,7 +87,7 @@ class Search:
         return plan
 
     def best_plan(self) -> BatchPlan | None:
-        """None if the graph has no fixed batch. The plan may have met an obstacle."""
+        """The likeliest plan, which may have met an obstacle, or None if the graph has no fixed batch."""
         tensors = [value for value in self.inputs if value.rank != 1] or self.inputs
         if not tensors:
             return None
@@ -101,7 +101,10 @@ class Search:
         return any(value.shape and value.shape[axis] in self.baked.exact for value, axis in plan.inputs.items())
 
     def _fixed(self, tensors: list[Value]) -> BatchPlan | None:
-        """The first axis of the first input; else its second, as in `[time, batch, features]`; else another's first."""
+        """The best plan for a graph whose inputs all have a fixed first axis. These axes are tried in turn.
+
+        The first axis of the first input; else its second, as in `[time, batch, features]`; else another's first.
+        """
         main = tensors[0]
         first = self._plan(main, 0)
         if _is_exact(first):
@@ -119,7 +122,10 @@ class Search:
         return first
 
     def _with_open_axis(self, tensors: list[Value]) -> BatchPlan | None:
-        """An open first axis is the batch itself, unless it is time, and the 1 that follows it is tied or recurs."""
+        """The plan for a fixed batch behind an open first axis, if that axis is time.
+
+        An open first axis is the batch itself, unless it is time, and the 1 that follows it is tied or recurs.
+        """
         sequences = [value for value in tensors if not _declared(value, 0)]
         if not all(value.rank != 2 and _declared(value, 1) == 1 for value in sequences):
             return None
@@ -147,7 +153,7 @@ class Search:
         return best
 
     def _assignments(self, main: Value, axis: int, size: int) -> Iterator[dict[Value, int]]:
-        """Each other input's batch axis: like the main input's, or its second, as in an LSTM's state, or none."""
+        """The ways to give the other inputs a batch axis: like the main input's, their second, or none."""
         fitting = {value: [at for at in (0, 1) if _declared(value, at) == size] for value in self.inputs}
         others = {value: axes for value, axes in fitting.items() if axes and value is not main}
         yield {main: axis} | {value: axis if axis in axes else axes[0] for value, axes in others.items()}
