@@ -72,7 +72,10 @@ class KeyMap:
         return self._renamed(live, given)
 
     def _renamed(self, live: State, given: State, refused: frozenset[str] = frozenset()) -> State:
-        """What cannot be placed, and what is `refused`, stays as it is, for torch to report."""
+        """The state under the module's keys.
+
+        What cannot be placed, and what is `refused`, stays as it is, for torch to report.
+        """
         sources = {key: self.old_keys(key) for key in live}
         old_keys = {old for olds in sources.values() for old in olds}
         given = _with_adapter_names(given, old_keys - live.keys())
@@ -103,7 +106,10 @@ class KeyMap:
 
 
 def _with_adapter_names(given: State, old_keys: set[str]) -> State:
-    """peft stores `lora_A.weight` for `lora_A.default.weight`, and completes only the keys whose layer it finds."""
+    """Put the adapter's name back into peft's stored keys.
+
+    peft stores `lora_A.weight` for `lora_A.default.weight`, and completes only the keys whose layer it finds.
+    """
     completed = defaultdict(list)
     for key in old_keys:
         completed[re.sub(r"(\.lora_\w+)\.[^.]+", r"\1", key)].append(key)
@@ -127,5 +133,5 @@ def holds_sums(keys: list[str], live: State, given: State) -> bool:
 
 
 def shape_of(value: Any) -> Any:
-    """None for what has no shape yet, or is no tensor."""
+    """The shape of a state's entry, or None if it is no tensor or has no shape yet."""
     return value.shape if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) else None

@@ -86,7 +86,10 @@ class Guard:
         return weights
 
     def weights(self, block: nn.Module) -> list[Tensor] | None:
-        """The weights, or None if anything has changed. It runs for every call, so built-in functions do its loops."""
+        """The block's weights, or None if anything has changed since the trace.
+
+        It runs for every call, so built-in functions do its loops.
+        """
         try:
             if not (self._own.items() <= vars(block).items() and self._attributes == self._copies):
                 return None
@@ -126,10 +129,13 @@ class Guard:
 
 
 def _code_of(kind: type[nn.Module]) -> tuple[Any, ...]:
-    """The methods that users patch."""
+    """The methods of a layer's class that users patch."""
     return kind.forward, getattr(kind, "_conv_forward", None)
 
 
 def _kinds_of(weights: list[Tensor]) -> list[list[Any]]:
-    """An assignment to `.data` changes these and keeps the tensor, as freezing it does."""
+    """What the guard compares of each weight.
+
+    An assignment to `.data` changes these and keeps the tensor, as freezing it does.
+    """
     return [list(map(function, weights)) for function in (type, _KIND, Tensor.stride)]

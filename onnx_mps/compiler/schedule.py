@@ -46,7 +46,10 @@ class Call:
 
 
 def padded_rows(rows: int) -> int:
-    """MPSGraph compiles a product for each shape and keeps it for good, so the rows of a matrix come in few sizes."""
+    """Round a matrix's number of rows up to one of a few sizes.
+
+    MPSGraph compiles a product for each shape and keeps it for good.
+    """
     step = max(_LEAST_STEP, (1 << rows.bit_length()) // (2 * _SIZES_PER_OCTAVE))
     return -(-rows // step) * step
 
@@ -85,7 +88,7 @@ class Schedule:
         return gives
 
     def in_memory(self, argument: Any) -> Any:
-        """An argument of a call as the call can take it."""
+        """An argument as a call of torch takes it: a lazy value is stored first."""
         if isinstance(argument, Value):
             stored = self.store(argument)
             stored = stored if stored.buffer else self.copy(stored)
@@ -97,7 +100,7 @@ class Schedule:
     # Storing.
 
     def store(self, value: Value) -> Stored:
-        """The value in memory, with any strides."""
+        """Put the value in memory unless it is there, and give it with any strides."""
         if isinstance(value, Stored):
             if value.buffer is None or value.buffer in self._present:
                 return value
@@ -119,12 +122,12 @@ class Schedule:
         return self.stored[value]
 
     def dense(self, value: Value) -> Stored:
-        """The value in memory, contiguous."""
+        """Put the value in contiguous memory unless it is there, and give that."""
         stored = self.store(value)
         return stored if stored.buffer and self.is_dense(stored) else self.copy(stored)
 
     def copy(self, value: Value) -> Stored:
-        """The value in a new buffer."""
+        """Write the value to a new buffer, and give that."""
         result = self.new(value.shape, value.dtype)
         self.write(value, result)
         return result

@@ -42,7 +42,7 @@ class Source:
         return name in self.globals or name in _RESERVED or keyword.iskeyword(name) or not name.isidentifier()
 
     def text(self, value: Any) -> str:
-        """An argument."""
+        """The source text of an argument."""
         if isinstance(value, tuple):
             items = "".join(f"{self.text(item)}, " for item in value)
             kind = self.constant(type(value)) if hasattr(value, "_fields") else ""
@@ -56,7 +56,7 @@ class Source:
         return self.leaf(value)
 
     def leaf(self, value: Any) -> str:
-        """An argument that holds no others."""
+        """The source text of an argument that holds no others."""
         if type(value) is float and not math.isfinite(value):
             return f"float('{value}')"
         return repr(value) if value is None or type(value) in (bool, int, float, str) else self.constant(value)

@@ -125,7 +125,7 @@ class Symbols:
         return later
 
     def new(self, value: int, *, is_late: bool = False) -> Polynomial:
-        """A symbol that the caller defines."""
+        """Make a symbol whose value the caller defines."""
         self.late.update([len(self.all)] * is_late)
         self.all.append(Polynomial((((len(self.all),), 1),), value))
         return self.all[-1]
@@ -138,7 +138,7 @@ class Symbols:
         return self._defined[text]
 
     def compute(self, function: Callable[..., int], *sizes: Size, form: str | None = None) -> Size:
-        """`function(*sizes)`. `form` is the same as an expression, with a pair of braces for each argument."""
+        """The size `function(*sizes)`. `form` is the same as an expression, with a pair of braces for each argument."""
         sizes = tuple(map(self.resolve, sizes))
         value = function(*map(example, sizes))
         if not any(type(size) is Polynomial for size in sizes):
@@ -165,7 +165,10 @@ class Symbols:
             self.statements.append(f"if not ({condition}): return None")
 
     def holds(self, a: Size, comparison: str, b: Size) -> bool:
-        """How the examples compare. The program then only runs where its sizes compare alike."""
+        """Whether the comparison holds for the present call.
+
+        The program then only runs where its sizes compare alike.
+        """
         a, b = self.resolve(a), self.resolve(b)
         outcome = _COMPARISONS[comparison](example(a), example(b))
         if type(a - b) is Polynomial:

@@ -261,7 +261,7 @@ class Backward(Views):
             self._finished.append((leaf, gradient))
 
     def _own(self, gradient: Value) -> Stored:
-        """torch may keep a gradient as `.grad` and add to it in place, so no other tensor may have its elements."""
+        """A gradient in memory that no other tensor shares. torch may keep it as `.grad` and add to it in place."""
         x = self.dense(gradient)
         assert x.buffer
         others = (each for each in self.gradients.values() if each.buffer is x.buffer)

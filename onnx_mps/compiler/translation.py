@@ -102,7 +102,10 @@ class Translation(Tape):
         return self.needs_gradient(*found_in(arguments, Value)) or any_needs_gradient(list(map(self.example, given)))
 
     def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        """What `make` gave for this key. So all layers that read a mask share what is made of it."""
+        """Call `make` once for each key, and keep its result.
+
+        So all layers that read a mask share what is made of it.
+        """
         if key not in self._memo:
             self._memo[key] = make()
         return self._memo[key]
@@ -144,7 +147,7 @@ class Translation(Tape):
         return [self.size(item) for item in items]
 
     def fixed(self, size: Any) -> int:
-        """A size that the program is to be compiled for."""
+        """A size as an int. The program is then compiled for that size alone."""
         size = self.size(size)
         self.symbols.require(size, example(size))
         return example(size)
@@ -184,7 +187,10 @@ class Translation(Tape):
         return sizes
 
     def _strides(self, found: Tensor, shape: Sequence[Size]) -> tuple[Size, ...]:
-        """Where the tensor is a permutation of a contiguous one, that is noted, so that it can be viewed as such."""
+        """A given tensor's strides as sizes.
+
+        Where it is a permutation of a contiguous one, that is noted, so that it can be viewed as such.
+        """
         strides, inner = self._unpack("x.stride()", found.stride()), 1
         for axis in sorted(range(found.ndim), key=found.stride):
             if shape[axis] != 1 and not self.symbols.agree(strides[axis], 0):

@@ -66,7 +66,7 @@ class Buffer:
 
 @dataclass(eq=False)
 class Value:
-    """A tensor on the device."""
+    """The compiler's stand-in for a tensor on the device."""
 
     shape: Shape
     dtype: torch.dtype
@@ -81,7 +81,7 @@ class Value:
 
     @property
     def operands(self) -> Sequence[Value]:
-        """What it is computed from."""
+        """The values that this one is computed from."""
         return ()
 
 

@@ -28,7 +28,7 @@ _COSTLY = frozenset(name for name in PRIMITIVES if name[0].isalpha() and not nam
 
 
 def number_of_splits(size: int) -> int:
-    """Into how many equal parts an axis is cut for the first stage of a sum."""
+    """The number of equal parts into which an axis is cut for the first stage of a sum."""
     return max(count for count in range(1, _MOST_SPLITS + 1) if size % count == 0)
 
 
@@ -115,7 +115,7 @@ class Views(Schedule):
         return Formula((width,), dtype, ("total_at", "index"), {"index": positions([width])}, [sums], [blocks, width])
 
     def _sum_of_all(self, value: Value, kept: list[int], summed: list[int], shape: Shape, dtype: torch.dtype) -> Value:
-        """Where few sums are wanted, each is shared out, so that the device has enough to do at once."""
+        """A sum with few results. Each is shared out among threads, so that the device has enough to do at once."""
         if not isinstance(value, Formula) or any(each.is_heavy for each in self.contents(value)[0]):
             value = self.store(value)
         count, is_split = math.prod(shape), len(summed) > 1 and (not kept or summed[0] < kept[0])
@@ -138,7 +138,7 @@ class Views(Schedule):
         return zeros(shape, parts[0].dtype) if all(map(is_zero, parts)) else Joined(shape, parts[0].dtype, axis, parts)
 
     def pad(self, value: Value, axis: int, before: Size, after: Size) -> Value:
-        """With zeros on both sides."""
+        """Pad an axis with zeros on both sides."""
         first, last = (zeros(_with(value.shape, axis, size), value.dtype) for size in (before, after))
         return self.join([first, value, last], axis)
 
@@ -203,7 +203,7 @@ class Views(Schedule):
         return view
 
     def _latest(self, value: Any) -> Any:
-        """A lazy value that is no formula is read from memory once it is there."""
+        """The value, or its stored copy if it is a lazy one that is no formula and is in memory by now."""
         return self.stored.get(value, value) if isinstance(value, Joined | Reshaped) else value
 
     def _broadcast_shape(self, operands: Sequence[Value]) -> Shape:
@@ -220,7 +220,10 @@ class Views(Schedule):
         return tuple(common)
 
     def _as_operand(self, value: Any, shape: Shape) -> Any:
-        """Stores a value unless a formula of this shape does well to compute it again for each element."""
+        """The value as an operand of a formula of this shape.
+
+        It is stored, unless the formula does well to compute it again for each element.
+        """
         if not isinstance(value, Value) or isinstance(value, Stored):
             return value
         if not isinstance(value, Formula):

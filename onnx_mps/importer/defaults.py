@@ -22,7 +22,7 @@ def listed_initializers(graph: Graph, model: ModelProto) -> list[Value]:
 
 
 def keep_defaults_open(graph: Graph, model: ModelProto) -> set[int]:
-    """Makes buffers of the listed constants, and gives their sites.
+    """Make buffers of the constants that the file lists as inputs, and give their sites.
 
     Some exporters list everything, down to each Reshape's target. In such a file, only a constant that someone has
     named is taken for an input, since layers are recognised by their constants.

@@ -24,7 +24,7 @@ _LATER_CALL = re.compile(r"_\d+$")
 
 
 def complete_module_paths(graph: Graph) -> None:
-    """Sets the scope and the stack of each node whose name leaves a module out."""
+    """Set the scope and the stack of each node whose name leaves a module out."""
     steps = {node: _steps(node) for node in graph.walk() if node.origins[0].name.startswith("/")}
     gaps: dict[Steps, Gap] = {}
     # The outer modules first, since a weight of their own says exactly where they are.

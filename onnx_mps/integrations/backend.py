@@ -31,7 +31,7 @@ class BackendRep(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """Devices are "CPU", "MPS" and "CUDA", with an optional index as in "CUDA:1"."""
+    """onnx-mps as an ONNX backend. Devices are "CPU", "MPS" and "CUDA", with an optional index as in "CUDA:1"."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
@@ -49,7 +49,7 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
-        """Keyword arguments go to `onnx_mps.load`."""
+        """Load a model on a device. Keyword arguments go to `onnx_mps.load`."""
         if not cls.supports_device(device):
             raise OnnxMpsError(f"The device {device!r} is not available. The names are 'CPU', 'MPS' and 'CUDA'.")
         return BackendRep(model, torch.device(device.lower()), **_load_options(kwargs))
@@ -63,7 +63,7 @@ class Backend(base.Backend):
         outputs_info: Sequence[tuple[np.dtype, tuple[int, ...]]] | None = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        """`opset_version` is the version of the node's domain, by default the newest."""
+        """Run one node. `opset_version` is the version of its domain, by default the newest."""
         feeds = inputs if isinstance(inputs, Mapping) else _by_name([name for name in node.input if name], inputs)
         graph = helper.make_graph(
             [node],

@@ -76,7 +76,10 @@ def writing_folder(directory: str | os.PathLike[str], graphs: Iterable[str]) -> 
 
 
 def _move_in(staged: Path, target: Path) -> None:
-    """The old files are set aside first, so that even a crash never leaves old and new ones to be read together."""
+    """Move the staged files into the target.
+
+    The old files are set aside first, so that even a crash never leaves old and new ones to be read together.
+    """
     names = sorted(path.relative_to(staged) for path in staged.rglob("*") if path.is_file())
     if in_the_way := [name for name in names if (target / name).is_dir()]:
         raise SaveError(f"{str(target / in_the_way[0])!r} is a folder, where a file must go. Nothing was changed.")

@@ -9,7 +9,7 @@ FORMAT = 3  # of pickles and of the keys of a `state_dict`
 
 @dataclass(frozen=True)
 class Options:
-    """Pickles store these by name, so a new one needs a default. `load` describes each."""
+    """The options of `load`, which describes each. Pickles store them by name, so a new one needs a default."""
 
     trainable: bool = True
     optimize: bool = True

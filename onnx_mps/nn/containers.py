@@ -29,7 +29,7 @@ class AbsentModuleError(OnnxMpsError, AttributeError):
 
 
 class Part(nn.Module):
-    """What all of our modules above the layers have in common. Above all, no edit of their children is ignored.
+    """The base of all our modules above the layers. It makes sure that no edit of their children is ignored.
 
     _onnx_absent: the children that the original had, and that were folded or fused away.
     _onnx_is_flat: it belongs to a model that was lowered as one function.
@@ -101,7 +101,7 @@ class Sequential(Part, nn.Sequential):
         self._onnx_compiled = compiling.Compilations()
 
     def __getstate__(self) -> dict[str, Any]:
-        """It says only whether the chain is compiled."""
+        """The state for pickle and copy. In place of the compiled code, it says only whether the chain compiles."""
         return super().__getstate__() | {"_onnx_compiled": self._onnx_compiled is not None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -122,14 +122,14 @@ class Sequential(Part, nn.Sequential):
         return compiling.run(self, None, call_in_turn, input, input)
 
     def _onnx_check_addition(self, name: str) -> None:
-        """It calls whatever children it has."""
+        """Allow any new child, since a chain calls whatever children it has."""
 
 
 class LayerList(Part, nn.ModuleList):
     """A list that the model runs from first to last, so that members can be removed and added."""
 
     def _onnx_check_addition(self, name: str) -> None:
-        """Its caller runs whatever members it has."""
+        """Allow any new member, since the list's caller runs whatever members it has."""
 
 
 def _hook_method(register: Callable[..., Any]) -> Any:

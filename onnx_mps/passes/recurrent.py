@@ -145,7 +145,10 @@ def _made_by(value: Value | None, kind: str, beside: Node) -> Node | None:
 
 
 def _weights(node: Node, mode: str, directions: int, hidden: int) -> list[tuple[tuple[Span, ...], tuple[int, ...]]]:
-    """Empty unless each of torch's parameters is a whole stored tensor, or equal blocks of one."""
+    """The node's weights as torch's parameters.
+
+    Empty unless each of torch's parameters is a whole stored tensor, or equal blocks of one.
+    """
     order, width = GATE_ORDERS[mode], (static_shape(node.present_inputs[1]) or (0,))[-1]
     rows, sources = len(order) * hidden, [node.inputs[1], node.inputs[2], node.input(3)]
     expected = [(directions, rows, width), (directions, rows, hidden), (directions, 2 * rows)]
@@ -295,7 +298,10 @@ def _take_over(old: Value, new: Value) -> None:
 
 
 def _take_over_state(olds: list[Value], final: Value, editor: Editor) -> None:
-    """`olds` are the last states of the layers, which one Concat reads if there are several."""
+    """Have the joined layer give the last states.
+
+    `olds` are the last states of the layers, which one Concat reads if there are several.
+    """
     concat = olds[0].only_user
     if len(olds) == 1 or (concat and concat.inputs == olds):
         _take_over(concat.output if concat and len(olds) > 1 else olds[0], final)

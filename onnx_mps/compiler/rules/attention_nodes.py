@@ -218,7 +218,10 @@ def _first_prompt(
 
 
 def _mask_if_padded(lengths: Tensor, tokens: int) -> Tensor | None:
-    """As `_visible`, but None if no row is padded. That takes one wait, and halves the work on a long prompt."""
+    """The mask that `_visible` gives, or None if no row is padded.
+
+    Finding that out takes one wait, and halves the work on a long prompt.
+    """
     if int(lengths.min()) >= tokens - 1:
         return None
     places = torch.arange(tokens, device=lengths.device)

@@ -105,7 +105,7 @@ def _summed_by_shader(
     operands: Any, shape: Shape, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
 ) -> Value:
     def planar(sizes: Sequence[Any], filler: int = 1) -> Sequence[Any]:
-        """A signal is an image of one row."""
+        """Sizes or settings for two axes. A signal counts as an image of one row."""
         return (filler, *sizes)[-2:]
 
     x, weight = operands

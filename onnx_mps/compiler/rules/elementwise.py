@@ -105,7 +105,7 @@ def _narrow_mask(t: Translation, mask: Any, dtype: torch.dtype) -> Value:
 
 
 def draw_mask(shape: tuple[int, ...], share: float, device: torch.device) -> Tensor:
-    """True for the elements that dropout keeps. torch's own dropout on mps draws the same numbers."""
+    """Draw a mask that is true for the elements that dropout keeps. torch's own on mps draws the same numbers."""
     return torch.empty(shape, dtype=torch.bool, device=device).bernoulli_(share)
 
 

@@ -168,7 +168,7 @@ def _mean(t: Translation, x: Value, axes: list[int], keepdims: bool) -> Value:
 
 
 def softmax(t: Translation, x: Value, dtype: torch.dtype, *, blind_rows_are_zero: bool = False) -> Value:
-    """Over the last axis. A row of -inf gives NaN, or else zeros."""
+    """Softmax over the last axis. A row of -inf gives NaN, or zeros with `blind_rows_are_zero`."""
     t.work += 1
     if t.needs_gradient(x):
         t.keep(x)

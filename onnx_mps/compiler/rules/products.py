@@ -304,7 +304,10 @@ def _mat_mul(t: Translation, a: Any, b: Any) -> Value:
 
 
 def embed(indices: Tensor, weight: Tensor, padding: int | None) -> Tensor:
-    """ONNX counts negative indices from the end. Indexing does so in one launch, but its backward pass is slow."""
+    """Look rows up in an embedding, with negative indices counted from the end as in ONNX.
+
+    Indexing does so in one launch, but its backward pass is slow.
+    """
     if not (weight.requires_grad and torch.is_grad_enabled()):
         return weight[indices] if indices.dim() else weight[indices[None]][0]
     return F.embedding(indices.add(indices < 0, alpha=weight.shape[0]), weight, padding)

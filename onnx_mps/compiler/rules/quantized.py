@@ -66,7 +66,7 @@ def _unpacked_blocks(
     shape, block, bits = format.shape, format.block_size, format.bits
 
     def look_up(table: Stored, shift: int, is_packed: bool) -> Value:
-        """Each entry of a row of the table stands for 2 ** shift columns."""
+        """A table as a value of the weight's shape, in which each of its entries stands for 2 ** shift columns."""
         entries = table.size // shape[0] * (8 // bits if is_packed else 1)
         settings = [shift, bits, (8 // bits).bit_length() - 1] if is_packed else [shift]
         index = {"index": positions(shape, [entries << shift, 1])}
@@ -134,7 +134,7 @@ def dense_product(*arguments: Any) -> Tensor:
 
 @rule(quantized_rows)
 def _rows(t: Translation, format: WeightFormat, indices: Any, *arguments: Any) -> Value:
-    """Its rule only tells the result's shape, so that the segment can go on."""
+    """The rule for a quantised embedding. It only tells the result's shape, so that the segment can go on."""
     indices, dtype = t.tensor(indices), arguments[-1]
     if t.any_needs_gradient(arguments):
         raise Unsupported

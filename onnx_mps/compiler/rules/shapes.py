@@ -19,7 +19,10 @@ from onnx_mps.ops.standard import creation, gather, movement, shape, unary
 
 
 def _viewed(t: Translation, x: Any) -> Value:
-    """A view of what an opaque call gave can be an opaque call too. That spares ending the segment."""
+    """The operand of a view, as a value.
+
+    A view of what an opaque call gave stays an opaque call too, which spares ending the segment.
+    """
     if isinstance(x, Opaque) and not x.is_given:
         raise Unsupported
     return t.tensor(x)
@@ -225,7 +228,7 @@ def _select(t: Translation, data: Any, indices: Any, *, axis: int = 0) -> Value:
 
 
 def cut(t: Translation, x: Value, axis: int, lengths: Sequence[Size]) -> list[Value]:
-    """Consecutive parts along an axis."""
+    """Cut a value into consecutive parts along an axis."""
     if any(example(length) <= 0 for length in lengths):
         raise Unsupported
     t.symbols.require(sum(lengths), x.shape[axis])
@@ -245,7 +248,7 @@ def _split(
 
 
 def split_heads(t: Translation, x: Value, heads: int) -> Value:
-    """[batch, tokens, heads × size] as [batch, heads, tokens, size]."""
+    """View [batch, tokens, heads × size] as [batch, heads, tokens, size]."""
     if len(x.shape) != 3 or not heads or t.fixed(x.shape[2]) % heads:
         raise Unsupported
     return t.permute(t.reshape(x, [*x.shape[:2], heads, t.fixed(x.shape[2]) // heads]), [0, 2, 1, 3])

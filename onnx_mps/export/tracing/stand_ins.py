@@ -33,7 +33,7 @@ class PartCall(NamedTuple):
 
 
 class Run(NamedTuple):
-    """One run of the copy. mutated: the positions of the tensors that it changed in place."""
+    """One run of the copy. `mutated` has the positions of the tensors that it changed in place."""
 
     call: Call
     result: Any

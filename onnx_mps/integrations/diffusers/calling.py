@@ -88,7 +88,10 @@ def _timesteps(given: Tensor | float, port: Port) -> Tensor:
 
 
 def _of_ports_kind(x: Tensor, port: Port) -> Tensor:
-    """Pipelines pass timesteps, masks and sizes as floats or as integers, and the original converts them."""
+    """A tensor as the kind of number that the graph's input takes.
+
+    Pipelines pass timesteps, masks and sizes as floats or as integers, and the original converts them.
+    """
     expected = TORCH_TYPES.get(port.onnx_type or 0, x.dtype)
     is_alike = x.is_floating_point() == expected.is_floating_point and (x.dtype == torch.bool) == (
         expected == torch.bool

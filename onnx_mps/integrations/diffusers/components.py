@@ -137,7 +137,7 @@ def component_class(original: Any) -> type[OnnxComponent]:
 
 
 def empty_component(original: type) -> OnnxComponent:
-    """Pickles name this function."""
+    """A component for pickle to fill. Pickles name this function, so it must keep its path."""
     return object.__new__(component_class(original))
 
 

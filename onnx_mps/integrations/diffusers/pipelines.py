@@ -1,4 +1,4 @@
-"""A diffusers folder's way to a real pipeline, and back."""
+"""Builds a pipeline of diffusers from a folder of ONNX files, and saves it as one."""
 
 from __future__ import annotations
 
@@ -154,5 +154,5 @@ def _pipeline_class(original: type) -> type:
 
 
 def empty_pipeline(original: type) -> Any:
-    """Pickles name this function."""
+    """A pipeline for pickle to fill. Pickles name this function, so it must keep its path."""
     return object.__new__(_pipeline_class(original))

@@ -10,8 +10,9 @@ from onnx_mps.importer.protos import walk
 
 
 class AttentionNodes(NamedTuple):
-    """counts_tokens: they learn each row's length by summing the mask, and so cannot skip padding. See `padding`.
+    """What a graph's GroupQueryAttention nodes expect of their caller.
 
+    counts_tokens: they learn each row's length by summing the mask, and so cannot skip padding. See `padding`.
     windows: by the name of a past input, the least rows of a cache that is a buffer for a sliding window.
     """
 

@@ -206,7 +206,7 @@ class CachePorts:
 
 
 def _state_size(past: Port, present: Port) -> tuple[tuple[int, ...], torch.dtype]:
-    """A state has one size for good, which its input or its output declares."""
+    """A state's sizes behind the batch, and its dtype. They never change, and its input or output declares them."""
     declared = zip((past.shape or ())[1:], (present.shape or past.shape or ())[1:])
     sizes = tuple(size for pair in declared for size in [each for each in pair if isinstance(each, int)][:1])
     if not past.shape or len(sizes) != len(past.shape) - 1:
@@ -215,7 +215,7 @@ def _state_size(past: Port, present: Port) -> tuple[tuple[int, ...], torch.dtype
 
 
 def _empty_size(port: Port, config: PreTrainedConfig) -> tuple[int, int, torch.dtype]:
-    """Some exporters leave the number of heads, or their size, to the configuration."""
+    """The heads, head size and dtype of an empty cache. Some exporters leave the first two to the configuration."""
     if port.shape is None or len(port.shape) != 4 or isinstance(port.shape[2], int):
         raise UnsupportedError(
             [f"the cache's input {port.name!r} is {port.description}, not [batch, heads, any length, head size]"]

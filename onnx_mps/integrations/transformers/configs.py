@@ -30,7 +30,7 @@ _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def model_config(settings: Json) -> PreTrainedConfig:
-    """The class that transformers has for the model's type, or its base class for a type that it does not know."""
+    """The configuration, of the class that transformers has for the model's type or else of its base class."""
     settings = {key: value for key, value in copy.deepcopy(settings).items() if key.lstrip("_") not in _ABOUT_CODE}
     model_type = str(settings.get("model_type"))
     kind: Any = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
@@ -38,7 +38,7 @@ def model_config(settings: Json) -> PreTrainedConfig:
 
 
 def generation_config(settings: Json | None, model_settings: Json) -> GenerationConfig:
-    """Old folders have no file for it, and keep its settings among the model's."""
+    """The settings for `generate`. Old folders have no file for them, and keep them among the model's."""
     if settings is None:
         config = GenerationConfig.from_model_config(copy.deepcopy(model_settings))
     else:

@@ -37,7 +37,7 @@ class Folder:
         return self.fetch(name)
 
     def open_with(self, kind: Any, subfolder: str) -> Any:
-        """What a class of Hugging Face, such as a tokenizer's, makes of a subfolder."""
+        """Open a subfolder with a class of Hugging Face, such as a tokenizer's."""
         return kind.from_pretrained(self.root / subfolder)
 
     def read_json(self, name: str) -> dict[str, Any]:

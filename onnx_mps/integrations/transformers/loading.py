@@ -1,4 +1,4 @@
-"""A folder's way to a transformers model."""
+"""Loads a folder's files and builds a transformers model of them."""
 
 from __future__ import annotations
 

@@ -72,7 +72,7 @@ class Matcher:
         return best
 
     def _by_ending(self, weights: Mapping[str, _Weight], home: str) -> dict[str, str]:
-        """A layer is the only one that has its name and size, and the same numbers in its path."""
+        """Match each layer that is the only one with its name, its size and the numbers in its path."""
         endings, found = self._endings(), {}
         for key, weight in weights.items():
             for _, ending in _splits(key):
@@ -83,7 +83,10 @@ class Matcher:
         return found
 
     def _by_table(self, weights: Mapping[str, _Weight], home: str) -> dict[str, str]:
-        """An embedding is the only one of its size. Exporters keep any one of a shared table's names, or none."""
+        """Match each embedding that is the only one of its size.
+
+        Exporters keep any one of a shared table's names, or none.
+        """
         found = {}
         for key, weight in weights.items():
             alike = [path for path, other in self._free.items() if other == weight and is_within(path, home)]

@@ -15,7 +15,11 @@ from onnx_mps.ir.dtypes import TORCH_TYPES
 
 
 class _Medium(NamedTuple):
-    """part: of the layout. contents: the names that processors give it. stems: how its further arguments start."""
+    """Images or sounds, as an input of a model.
+
+    `part` is its graph's field in `Layout`, `contents` are the names that processors give it, and `stems` are how its
+    further arguments start.
+    """
 
     name: str
     part: str

@@ -35,7 +35,7 @@ class Packing:
             self._places = torch.where(real, reals_so_far - 1, reals_so_far[:, -1:] + self._new - reals_so_far)
 
     def positions(self) -> Tensor:
-        """Of the packed tokens."""
+        """The positions of the packed tokens."""
         return self._cached + self._new
 
     def pack(self, tokens: Tensor) -> Tensor:
@@ -74,7 +74,10 @@ class PackedSamples:
 
     @classmethod
     def find(cls, positions: Tensor, batch: int) -> PackedSamples | None:
-        """A sample starts wherever a position is not the one after the last. None if no row has two samples."""
+        """The samples in these rows, or None if no row has two.
+
+        One starts wherever a position is not the one after the last.
+        """
         if positions.ndim != 2:
             return None
         positions = positions.cpu().expand(batch, -1)

@@ -81,7 +81,7 @@ class Origin:
 
 
 def _companions_in(folder: Folder, home: str) -> dict[str, str]:
-    """Their names in the folder, by their names within `home`."""
+    """The tokenizer's and processor's files: their names in the folder, by their names within `home`."""
     inside = {posixpath.relpath(name, home or "."): name for name in folder.names}
     return {
         relative: name

@@ -148,7 +148,10 @@ def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
 
 
 def _branch(graph: GraphProto, order: list[str], outputs: dict[str, ValueInfoProto]) -> GraphProto:
-    """A later step does not compute the encoder's keys and values again, so it passes on those that it was given."""
+    """One half of the decoder as a branch of the If.
+
+    A later step does not compute the encoder's keys and values again, so it passes on those that it was given.
+    """
     own = {info.name: info for info in graph.output}
     passed_on = [
         helper.make_node("Identity", [name.replace("present", "past_key_values", 1)], [name])

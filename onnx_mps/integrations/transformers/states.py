@@ -105,7 +105,10 @@ def _translated(keys: Iterable[str], paths: Iterable[tuple[str, str]]) -> dict[s
 
 
 def _refuse_misfit(model: nn.Module, ours: KeysView[str], state: Mapping[str, Any]) -> None:
-    """peft and `Trainer` load with `strict=False`, and would go on with a model that has taken nothing."""
+    """Refuse a state of which no key fits.
+
+    peft and `Trainer` load with `strict=False`, and would go on with a model that has taken nothing.
+    """
     # The head that an adapter brings along may fit where the adapter does not.
     keys = [key for key in state if ".lora_" in key] or list(state)
     if keys and ours.isdisjoint(keys):

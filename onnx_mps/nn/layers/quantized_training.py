@@ -1,4 +1,4 @@
-"""What training a quantised module needs, since codes are no Parameters: a word to the user, and float copies."""
+"""What training a quantised module needs: a warning that its codes do not learn, and float copies of layers."""
 
 from __future__ import annotations
 

@@ -33,15 +33,15 @@ class _Restored(nn.Module):
 
 
 class RestoredBatchNorm1d(_Restored, nn.BatchNorm1d):
-    """Becomes an `nn.BatchNorm1d` at its first training batch."""
+    """A restored BatchNorm that becomes an `nn.BatchNorm1d` at its first training batch."""
 
 
 class RestoredBatchNorm2d(_Restored, nn.BatchNorm2d):
-    """Becomes an `nn.BatchNorm2d` at its first training batch."""
+    """A restored BatchNorm that becomes an `nn.BatchNorm2d` at its first training batch."""
 
 
 class RestoredBatchNorm3d(_Restored, nn.BatchNorm3d):
-    """Becomes an `nn.BatchNorm3d` at its first training batch."""
+    """A restored BatchNorm that becomes an `nn.BatchNorm3d` at its first training batch."""
 
 
 RESTORED_CLASSES: dict[type[nn.Module], type[nn.Module]] = {
@@ -158,7 +158,10 @@ def _mean_over_ranks(values: Tensor) -> Tensor:
 
 
 def _set_waiting(layer: nn.Module, waits: bool) -> None:
-    """A BatchNorm that is also a block keeps its class, and so does one that torch.compile is tracing."""
+    """Record whether the layer awaits its statistics, and give it the class for that.
+
+    A BatchNorm that is also a block keeps its class, and so does one that torch.compile is tracing.
+    """
     setattr(layer, _AWAITS_STATISTICS, waits)
     if not torch.compiler.is_compiling():
         stock = stock_class(type(layer))
@@ -171,7 +174,7 @@ def first_state(layer: Any) -> dict[str, float]:
 
 
 def _allow_absence(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A state from before the layer came back lacks it, which is no loss as long as it is the identity."""
+    """Let a `state_dict` from before the layer came back lack it, as long as the layer is still the identity."""
     first = first_state(layer)
     if not awaits_statistics(layer) or layer.weight.is_meta or any(prefix + name in state for name in _STATE):
         return
@@ -196,7 +199,7 @@ def _fit_biases(biases: dict[str, str], model: nn.Module, state: dict[str, Any],
 
 
 def _follow_state(layer: Any, _: Any) -> None:
-    """A loaded state says whether the layer has its statistics, also one from before it was trained."""
+    """After a `state_dict` is loaded, let the layer await statistics exactly if it has counted no batch."""
     count = layer.num_batches_tracked
     _set_waiting(layer, count is not None and not count.is_meta and not count.item())
 
@@ -241,7 +244,10 @@ def _watch_tensors(layer: Any) -> None:
 
 @contextmanager
 def keeping_identities(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """For our own code that goes through all tensors, and neither keeps one nor changes its values."""
+    """A context in which handing out tensors does not stop a restored BatchNorm from counting as the identity.
+
+    It is for our own code that goes through all tensors, and neither keeps one nor changes its values.
+    """
     identities = list(filter(is_identity, modules))
     yield
     for layer in identities:
