@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 import onnx_mps.ops
+import onnx_mps.testing
 from onnx_mps.ir import operators
 
 ROOT = Path(__file__).parent.parent
+PACKAGE, SOURCES = ROOT / "onnx_mps", ("onnx_mps", "tests", "benchmarks", "docs")
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
@@ -58,6 +60,16 @@ def test_links_lead_somewhere(page):
     assert [(path.name, heading) for path, heading in links(page) if heading and heading not in headings(path)] == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_a_page_names_exist(page):
+    """A path may start at the root or in the package, and a bare name of a source file may lie anywhere."""
+    folders = "|".join(path.name for base in (ROOT, PACKAGE) for path in base.iterdir() if path.is_dir())
+    paths = re.findall(rf"(?<![\w/.$-])((?:{folders})/[\w/.-]*[\w/])", " ".join(re.findall(r"`[^`\n]*`", prose(page))))
+    names = re.findall(r"`(\w+\.(?:py|metal|h))`", prose(page))
+    assert [path for path in paths if not any(PACKAGE.rglob(path)) and not (ROOT / path).exists()] == []
+    assert [name for name in names if not any(any((ROOT / top).rglob(name)) for top in SOURCES)] == []
+
+
 def test_the_index_lists_every_page():
     index = ROOT / "docs" / "README.md"
     assert set((ROOT / "docs").rglob("*.md")) - {path for path, _ in links(index)} == {index}
@@ -69,3 +81,4 @@ def test_the_reference_has_every_public_name_and_argument():
         line = next(line for line in lines if re.search(rf"`{name}[`(]", line))
         if inspect.isfunction(function := getattr(onnx_mps, name)):
             assert [argument for argument in inspect.signature(function).parameters if argument not in line] == []
+    assert [name for name in onnx_mps.testing.__all__ if not any(f"`{name}`" in line for line in lines)] == []
