@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -119,10 +120,12 @@ class Arguments:
     """The shader for a launch, and what it is called with.
 
     bound: for each of the shader's buffers, a buffer of the program, or a view that a lookup reads as a table.
+    reused: the buffer whose memory a result takes. Metal forbids binding that twice, so the two are bound as one.
     """
 
-    def __init__(self, launch: Launch, symbols: Symbols) -> None:
+    def __init__(self, launch: Launch, symbols: Symbols, reused: Mapping[Buffer, Buffer]) -> None:
         self.symbols = symbols
+        self._successors = {reused[x]: x for x in launch.written if x in reused}
         self.bound: list[Buffer | Stored] = []
         self.numbers: list[float] = []
         described = [_PartBuilder(self, piece).finish() for piece in launch.pieces]
@@ -133,6 +136,7 @@ class Arguments:
         self.numbers = self.numbers or [0.0]  # Metal cannot bind an empty list
 
     def bind(self, buffer: Buffer | Stored) -> int:
+        buffer = self._successors.get(buffer, buffer) if isinstance(buffer, Buffer) else buffer
         if isinstance(buffer, Stored) or buffer not in self.bound:
             self.bound.append(buffer)
             return len(self.bound) - 1

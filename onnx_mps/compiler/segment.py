@@ -11,6 +11,7 @@ from torch import Tensor
 
 from onnx_mps import torch_internals
 from onnx_mps.compiler.graph import Node, Weight, found_in, mapped
+from onnx_mps.compiler.memory import private_buffers
 from onnx_mps.compiler.source import Source
 from onnx_mps.compiler.symbols import Symbols, Unsupported
 from onnx_mps.compiler.tape import Backward
@@ -87,7 +88,9 @@ class Compiled:
             (node.slot, self.results.index(x)) for node, x in live.items() if isinstance(x, Value) and x in self.results
         ]
 
-        writer = PassWriter(schedule, self.device)
+        private = private_buffers(schedule.steps) - {x.buffer for x in stored.values()}
+        self._only_saved = private.intersection(self.saved)
+        writer = PassWriter(schedule, self.device, private - self._only_saved)
         writer.write_steps()
         for node, result in live.items():
             if not (isinstance(result, Value) and result in self.results):
@@ -136,15 +139,18 @@ class Compiled:
                 upstream[index] = Buffer(result.dtype, result.shape, source=Opaque())
                 schedule.send(result, schedule.receive(upstream[index]))
         schedule.run()
-        writer = PassWriter(schedule, self.device)
+        free = private_buffers(schedule.steps, self._only_saved) - {x.buffer for x in schedule.gradients.values()}
+        writer = PassWriter(schedule, self.device, free)
         writer.lines.append(f"[{', '.join(map(writer.name, self.saved))}] = saved; saved.clear()")
+        for buffer in (x for x in writer.reused.values() if x in self._only_saved):
+            writer.lines.append(f"if is_retained: {writer.name(buffer)} = {writer.name(buffer)}.clone()")
         for index, buffer in upstream.items():
             writer.lines.append(f"{writer.name(buffer)} = upstream[{index}].contiguous()")
         writer.write_steps()
         gradients: list[Stored | None] = [schedule.gradients.get(leaf) for leaf in self.tape.leaves]
         writer.lines.append(f"return {writer.text([None, *gradients])}")
         head = [f"{early_symbols(self.tape.symbols)} = sizes", *schedule.symbols.statements]
-        return writer.finish("backward", "saved, upstream, sizes", head)
+        return writer.finish("backward", "saved, upstream, sizes, is_retained", head)
 
 
 class _Call:
@@ -213,7 +219,7 @@ class _Function(torch.autograd.Function):
         if is_plain or (backward := call.compiled.backward(tuple(x is not None for x in upstream))) is None:
             return None, *call.plain_gradients(upstream)
         # Each saved tensor is freed after its last use, as it would be between torch's own operators.
-        if torch_internals.release_saved_tensors(ctx):
+        if is_released := torch_internals.release_saved_tensors(ctx):
             call.inputs, call.weights = {}, []
         with torch.autocast(call.compiled.device.type, enabled=False):
-            return tuple(backward(saved, upstream, call.sizes))
+            return tuple(backward(saved, upstream, call.sizes, not is_released))

@@ -2,46 +2,38 @@
 
 from __future__ import annotations
 
-import math
-from bisect import bisect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from onnx_mps.compiler.launches import Arguments, Launch
+from onnx_mps.compiler.memory import plan_reuse
 from onnx_mps.compiler.schedule import Call, Schedule
 from onnx_mps.compiler.source import Source
-from onnx_mps.compiler.symbols import Polynomial, Symbols, Unsupported, example
+from onnx_mps.compiler.symbols import Polynomial, Symbols, Unsupported
 from onnx_mps.compiler.values import Buffer, Opaque, Stored, dense_strides
 from onnx_mps.mps.kernels.generated.checking import checked_function
 from onnx_mps.mps.kernels.generated.shader import GROUP
 
 Variable = Buffer | Opaque
 
-# Like a shader, these keep no reference to their arguments, and their results are new.
-_PRODUCTS = (F.linear, torch.mm, torch.bmm, torch.Tensor.addmm_)
-# Allocating costs the host as much as launching. So a dead tensor of up to so many elements takes the place of one like
-# it that is allocated within so many lines, which is about a layer.
-_LARGEST_REUSED, _FARTHEST_REUSE = 1 << 21, 64
-
 
 class PassWriter(Source):
-    """The source of one pass. Each variable is deleted after its last use, which frees its memory."""
+    """The source of one pass. Each variable is deleted after its last use, which frees its memory.
 
-    def __init__(self, schedule: Schedule, device: torch.device) -> None:
+    free: the buffers that may be used for others once they are dead. reused: for each of those others, which one.
+    """
+
+    def __init__(self, schedule: Schedule, device: torch.device, free: Collection[Buffer]) -> None:
         super().__init__()
+        self.reused = plan_reuse(schedule.steps, free, schedule.symbols)
         self.schedule, self.symbols, self.device = schedule, schedule.symbols, device
         self.lines: list[str] = []
         self._variables: dict[Variable, str] = {}
         self._last_lines: dict[str, int] = {}
         self._hoisted: dict[str, str] = {}
         self._models: dict[torch.dtype, torch.Tensor] = {}
-        # By variable: its dtype and shape if only shaders and products have seen it. By line: what it allocates.
-        self._private: dict[str, str] = {}
-        self._allocations: dict[int, tuple[str, str]] = {}
-        self._is_in_own_step = False
 
     def name(self, variable: Variable) -> str:
         """The variable's name, for the line that is being written."""
@@ -51,8 +43,6 @@ class PassWriter(Source):
             return f"weights[{variable.weight}]"
         name = self._variables.setdefault(variable, f"t{len(self._variables)}")
         self._last_lines[name] = len(self.lines)
-        if not self._is_in_own_step:
-            self._private.pop(name, None)
         return name
 
     def given(self) -> dict[int, str]:
@@ -105,31 +95,23 @@ class PassWriter(Source):
 
     def write_steps(self) -> None:
         for step in self.schedule.steps:
-            self._is_in_own_step = isinstance(step, Launch) or bool(step.fills) or step.function in _PRODUCTS
             if isinstance(step, Launch):
                 self._launch(step)
             else:
                 self._call(step)
-        self._is_in_own_step = False
-
-    def _note_new(self, buffer: Buffer) -> str:
-        """Note a new tensor that may be used again once it is dead. Gives its dtype and shape as text."""
-        kind = repr((buffer.dtype, *map(self.symbols.resolve, buffer.shape)))
-        if math.prod(map(example, buffer.shape)) <= _LARGEST_REUSED:
-            self._private[self._variables[buffer]] = kind
-        return kind
 
     def _allocate(self, buffer: Buffer) -> None:
-        if buffer not in self._variables:
+        if buffer not in self._variables and buffer in self.reused:
+            self.lines.append(f"{self.name(buffer)} = {self.name(self.reused[buffer])}")
+        elif buffer not in self._variables:
             # Of all the ways to ask for a tensor, this costs the host least.
             if buffer.dtype not in self._models:
                 self._models[buffer.dtype] = torch.empty(0, dtype=buffer.dtype, device=self.device).new_empty
             allocate = self.constant(self._models[buffer.dtype], f"new_{str(buffer.dtype).removeprefix('torch.')}")
             self.lines.append(f"{self.name(buffer)} = {allocate}({self._numbers(buffer.shape)})")
-            self._allocations[len(self.lines) - 1] = self._variables[buffer], self._note_new(buffer)
 
     def _launch(self, launch: Launch) -> None:
-        arguments = Arguments(launch, self.symbols)
+        arguments = Arguments(launch, self.symbols, self.reused)
         function = checked_function(arguments.shader, arguments.numbers, self.device)
         if function is None:
             raise Unsupported
@@ -154,22 +136,13 @@ class PassWriter(Source):
         targets = ", ".join(map(self.name, results)) + "," * isinstance(call.results, list)
         self.lines.append(f"{targets} = {line}" if targets else line)
         for buffer in results:
-            if isinstance(buffer, Buffer) and call.function in _PRODUCTS:
-                self._note_new(buffer)
             if isinstance(buffer, Buffer) and buffer.strides and self.symbols.is_late(buffer.strides[0]):
                 self.lines.append(f"{', '.join(map(repr, buffer.strides))}, = {self.name(buffer)}.stride()")
 
     def finish(self, name: str, parameters: str, head: Sequence[str]) -> Callable[..., Any]:
         """The function. Its last line is the one that returns."""
-        waiting: dict[str, list[int]] = {}
-        for line, (_, kind) in self._allocations.items():
-            waiting.setdefault(kind, []).append(line)
         dead: dict[int, list[str]] = {}
-        for variable, line in sorted(self._last_lines.items(), key=lambda item: -item[1]):
-            lines = waiting.get(self._private.get(variable, ""), [])
-            if (place := bisect(lines, line)) < len(lines) and lines[place] - line <= _FARTHEST_REUSE:
-                line = lines.pop(place)
-                self.lines[line] = f"{self._allocations[line][0]} = {variable}"
+        for variable, line in self._last_lines.items():
             dead.setdefault(line, []).append(variable)
         body = [line + (f"; del {', '.join(dead[i])}" if i in dead else "") for i, line in enumerate(self.lines[:-1])]
         hoisted = [f"{variable} = {text}" for text, variable in self._hoisted.items()]

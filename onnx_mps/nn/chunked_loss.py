@@ -26,7 +26,7 @@ from onnx_mps.ops.helpers.quantized_products import float_weight
 
 IGNORED = -100
 # A chunk's logits take about this much. Its rows come in steps, so that MPSGraph meets few shapes.
-_CHUNK_BYTES, _ROW_STEP, _FEWEST_ROWS = 32 << 20, 64, 128
+_CHUNK_BYTES, _ROW_STEP, _FEWEST_ROWS, _MOST_ROWS = 32 << 20, 64, 128, 512
 
 # Gives the head's matrix in a dtype.
 Matrix = Callable[[torch.dtype], Tensor]
@@ -100,13 +100,14 @@ class _Loss(torch.autograd.Function):
         full[:, 0].gather(0, flat.masked_fill(flat == IGNORED, 0))
         padding = -len(rows) % _ROW_STEP
         rows, flat = F.pad(rows, (0, 0, 0, padding)), F.pad(flat, (0, padding), value=IGNORED)
-        height = max(_CHUNK_BYTES // (len(full) * full.itemsize) // _ROW_STEP * _ROW_STEP, _FEWEST_ROWS)
+        height = _CHUNK_BYTES // (len(full) * full.itemsize) // _ROW_STEP * _ROW_STEP
+        height = min(max(height, _FEWEST_ROWS), _MOST_ROWS)
         wanted, wide = ctx.needs_input_grad, torch.promote_types(full.dtype, torch.float32)
         losses, of_rows = [], []
         of_weight = torch.zeros_like(full, dtype=wide) if wanted[1] else None
         of_bias = torch.zeros_like(bias, dtype=wide) if wanted[2] else None
         for chunk, chosen in zip(rows.split(height), flat.split(height)):
-            loss, gradient = cross_entropy(linear(chunk, full, bias), chosen)
+            loss, gradient = cross_entropy.run((linear(chunk, full, bias), chosen, True))
             losses.append(loss)
             of_rows += [matmul(gradient, full)] if wanted[0] else []
             if of_weight is not None and wide == full.dtype:

@@ -16,10 +16,11 @@ from torch import Tensor
 from onnx_mps.compiler.rules import elementwise
 from onnx_mps.compiler.rules.normalization import softmax
 from onnx_mps.compiler.rules.products import multiply_batches
+from onnx_mps.compiler.schedule import Call
 from onnx_mps.compiler.symbols import Unsupported, example
 from onnx_mps.compiler.tape import Backward
 from onnx_mps.compiler.translation import Translation, rule
-from onnx_mps.compiler.values import Stored, Value, positions, zeros
+from onnx_mps.compiler.values import Called, Formula, Stored, Value, positions, zeros
 from onnx_mps.mps.kernels.attention_gradients import attention_gradients, padded_length
 from onnx_mps.mps.workarounds import attention as fused
 from onnx_mps.mps.workarounds import faults
@@ -29,6 +30,9 @@ from onnx_mps.ops.internal.layers import swap_axes
 from onnx_mps.ops.standard.shape import transpose
 
 _WIDE = torch.float32
+_TOKENS_FIRST = [0, 2, 1, 3]
+# With up to this many keys, weighing the values again costs little beside the layer's other products.
+_FEW_KEYS = 256
 
 
 @rule(fused.level_mask)
@@ -115,24 +119,12 @@ def attend(
         return _attend_with_dropout(t, q, k, v, mask, scale, rate)
     operands = [forward.store(q), forward.store(k), forward.store(v), mask and forward.dense(mask)]
     t.work += 2
-    if not t.needs_gradient(q, k, v, mask):
-        order, shape = _order_of_reader(t), (*q.shape[:3], v.shape[3])
-        result = forward.new([shape[axis] for axis in order], dtype)
-        forward.call(_attend_in_order, *operands, scale, is_causal, order, gives=result)
-        return forward.permute(result, [order.index(axis) for axis in range(4)])
-
-    # Our own copy of the result can have rows added for the next product.
-    found: Any = forward.new((*q.shape[:3], v.shape[3]), dtype).buffer
-    found.strides = tuple(t.symbols.new(1, is_late=True) for _ in range(4))
-    forward.call(fused.attention, *operands, scale=scale, is_causal=is_causal, gives=found.whole())
-    result = forward.permute(forward.copy(forward.permute(found.whole(), [0, 2, 1, 3])), [0, 2, 1, 3])
-    for each in (q, k, v):
-        t.keep(each)
-    if mask:
-        t.keep(mask, itself=True)
-    wide_mask = mask and t.once((mask, _WIDE), lambda: forward.cast(mask, _WIDE))
-    t.record([result], [q, k, v, mask], partial(_pullback, t, (q, k, v, mask), wide_mask, scale, is_causal))
-    return result
+    if t.needs_gradient(q, k, v, mask):
+        return _LearningAttention(t, (q, k, v, mask), scale, is_causal).translate(operands)
+    order, shape = _order_of_reader(t), (*q.shape[:3], v.shape[3])
+    result = forward.new([shape[axis] for axis in order], dtype)
+    forward.call(_attend_in_order, *operands, scale, is_causal, order, gives=result)
+    return forward.permute(result, [order.index(axis) for axis in range(4)])
 
 
 def _attend_with_dropout(t: Translation, q: Value, k: Value, v: Value, mask: Any, scale: float, rate: float) -> Value:
@@ -187,36 +179,70 @@ def _kernel_mask(t: Translation, mask: Any, dtype: torch.dtype, queries: Any, ke
     return t.expand(t.cast(mask, dtype), [*(1, 1, 1, 1, *mask.shape)[-4:-1], keys])
 
 
-def _pullback(
-    t: Translation, operands: Any, wide_mask: Any, scale: float, is_causal: bool, backward: Backward, upstream: Value
-) -> None:
-    q, k, v, mask = operands
-    width = max(example(each.shape[3]) for each in (q, v))
+class _LearningAttention:
+    """An attention whose operands need gradients."""
 
-    def stacked(first: Value, second: Value) -> Stored:
-        """Both in one tensor of float32, filled up with zeros to one of few lengths."""
-        (batch, heads, tokens, _), both = first.shape, (first, second)
-        length = backward.symbols.compute(padded_length, tokens)
-        result = backward.new((2, batch, heads, length, width), _WIDE)
-        for index, x in enumerate(both):
-            place = result.viewed((batch, heads, tokens, width), result.strides[1:], index * result.strides[0])
-            backward.write(backward.pad(x, 3, 0, backward.symbols.resolve(width - x.shape[3])), place)
-        if not backward.symbols.same(length, tokens):
-            rest = zeros((2 * batch * heads, (length - tokens) * width), _WIDE)
-            backward.write(rest, result.viewed(rest.shape, (length * width, 1), tokens * width))
+    def __init__(self, t: Translation, operands: tuple[Any, ...], scale: float, is_causal: bool) -> None:
+        self.t, self.operands, self.scale, self.is_causal = t, operands, scale, is_causal
+        q, _, v, mask = operands
+        self.shape = q.shape[0], q.shape[2], q.shape[1], v.shape[3]
+        self.wide_mask = mask and t.once((mask, _WIDE), lambda: t.forward.cast(mask, _WIDE))
+        self.gradient_calls: dict[Backward, Call] = {}
+
+    def translate(self, stored: list[Any]) -> Value:
+        t, forward, (q, k, v, mask) = self.t, self.t.forward, self.operands
+        found: Any = forward.new((*q.shape[:3], v.shape[3]), q.dtype).buffer
+        found.strides = tuple(t.symbols.new(1, is_late=True) for _ in range(4))
+        forward.call(fused.attention, *stored, scale=self.scale, is_causal=self.is_causal, gives=found.whole())
+        # Our own copy of the result can have rows added for the next product.
+        copy: Any = forward.copy(forward.permute(found.whole(), _TOKENS_FIRST))
+        if example(k.shape[2]) <= _FEW_KEYS:
+            again = Called(self.shape, q.dtype, self._result_again, [x for x in self.operands if x])
+            copy.buffer.recipe = Formula(self.shape, q.dtype, "x", {"x": again})
+        for each in (q, k, v):
+            t.keep(each)
+        if mask:
+            t.keep(mask, itself=True)
+        result = forward.permute(copy, _TOKENS_FIRST)
+        t.record([result], self.operands, self._pullback)
         return result
 
-    arguments = stacked(q, upstream), stacked(k, v), wide_mask and backward.dense(wide_mask)
-    backward.catch_up()
-    learns_mask = t.needs_gradient(mask)
-    shapes = [arguments[0].shape[1:], arguments[1].shape, *([mask.shape] if learns_mask else [])]
-    gradients = [backward.new(shape, _WIDE) for shape in shapes]
-    backward.call(
-        attention_gradients, *arguments, q.shape[2], k.shape[2], scale, is_causal, learns_mask, gives=gradients
-    )
-    of_queries, of_both = gradients[:2]
-    backward.send(q, of_queries.viewed(q.shape, of_queries.strides))
-    for index, x in enumerate((k, v)):
-        backward.send(x, of_both.viewed(x.shape, of_both.strides[1:], index * of_both.strides[0]))
-    if learns_mask:
-        backward.send(mask, gradients[2])
+    def _result_again(self, backward: Backward) -> Any:
+        """The result, for the gradient of the next layer's weight. Usually it is a by-product of our own gradients."""
+        if (call := self.gradient_calls.get(backward)) is None:
+            arguments = *self.operands[:3], self.operands[3] and backward.dense(self.operands[3]), self.scale
+            result = backward.new(self.shape, self.operands[0].dtype)
+            return backward.call(_attend_in_order, *arguments, self.is_causal, _TOKENS_FIRST, gives=result)
+        result = backward.new(call.arguments[0].shape[1:], _WIDE)
+        call.keywords, call.results = {"gives_result": True}, [*call.results, result.buffer]  # type: ignore[misc,list-item]
+        return result.viewed(self.shape, [result.strides[axis] for axis in _TOKENS_FIRST])
+
+    def _pullback(self, backward: Backward, upstream: Value) -> None:
+        q, k, v, mask = self.operands
+        width, learns_mask = max(example(each.shape[3]) for each in (q, v)), self.t.needs_gradient(mask)
+        pairs = _stacked(backward, q, upstream, width), _stacked(backward, k, v, width)
+        arguments = *pairs, self.wide_mask and backward.dense(self.wide_mask), q.shape[2], k.shape[2]
+        shapes = [pairs[0].shape[1:], pairs[1].shape, *([mask.shape] if learns_mask else [])]
+        gradients = [backward.new(shape, _WIDE) for shape in shapes]
+        backward.call(attention_gradients, *arguments, self.scale, self.is_causal, learns_mask, gives=gradients)
+        self.gradient_calls[backward] = backward.steps[-1]  # type: ignore[assignment]
+        of_queries, of_both = gradients[:2]
+        backward.send(q, of_queries.viewed(q.shape, of_queries.strides))
+        for index, x in enumerate((k, v)):
+            backward.send(x, of_both.viewed(x.shape, of_both.strides[1:], index * of_both.strides[0]))
+        if learns_mask:
+            backward.send(mask, gradients[2])
+
+
+def _stacked(backward: Backward, first: Value, second: Value, width: int) -> Stored:
+    """Both in one tensor of float32, filled up with zeros to one of few lengths."""
+    batch, heads, tokens, _ = first.shape
+    length = backward.symbols.compute(padded_length, tokens)
+    result = backward.new((2, batch, heads, length, width), _WIDE)
+    for index, x in enumerate((first, second)):
+        place = result.viewed((batch, heads, tokens, width), result.strides[1:], index * result.strides[0])
+        backward.write(backward.pad(x, 3, 0, backward.symbols.resolve(width - x.shape[3])), place)
+    if not backward.symbols.same(length, tokens):
+        rest = zeros((2 * batch * heads, (length - tokens) * width), _WIDE)
+        backward.write(rest, result.viewed(rest.shape, (length * width, 1), tokens * width))
+    return result

@@ -30,9 +30,9 @@ def padded_length(tokens: int) -> int:
 
 def attention_gradients(
     queries: Tensor, keys: Tensor, mask: Tensor | None, query_count: int, key_count: int, scale: float, is_causal: bool,
-    learns_mask: bool,
+    learns_mask: bool, gives_result: bool = False,
 ) -> list[Tensor]:  # fmt: skip
-    """The gradient of the queries, those of the keys and values as a pair, and maybe that of the mask.
+    """The gradients of the queries and of the keys and values as a pair, maybe that of the mask, and maybe the result.
 
     queries: [2, batch, heads, tokens, size], the queries and the upstream gradient. keys: the keys and the values,
     maybe with fewer heads. Both are float32, and zeros from `query_count` and `key_count` tokens on.
@@ -40,36 +40,43 @@ def attention_gradients(
     (_, batch, heads, length, size), (_, _, key_heads, columns, _) = queries.shape, keys.shape
     matrices, groups = batch * key_heads, heads // key_heads
     most = min(max(_MOST_SCORES // (batch * heads * columns * _STEP), 1) * _STEP, _MOST_QUERIES)
+    most = min(most, _MOST_QUERIES // 2) if columns > 2 * _MOST_QUERIES else most
     height = math.ceil(length / math.ceil(length / most) / 16) * 16
     right = keys.view(2 * matrices, columns, size)
     of_queries, of_keys, of_mask = [], None, []
+    # The gradient of the scores times the keys, and beside it the softmax times the values, which is the result.
+    halves = 1 + gives_result
     for first in range(0, length, height):
         rows = min(height, length - first)
         left = (queries if rows == length else queries.narrow(3, first, rows)).reshape(
             2 * matrices, groups * rows, size
         )
         products = torch.bmm(left, right.mT).view(2, batch, heads, rows, columns)
-        products = softmax_gradient(products, mask, first, query_count, key_count, scale, is_causal)
+        products = softmax_gradient.run((products, mask, first, query_count, key_count, scale, is_causal, True))
         if learns_mask and mask is not None and first < query_count:
             real = products[0, :, :, : query_count - first, :key_count]
             of_mask.append(real.sum_to_size(*mask.shape[:2], min(mask.shape[2], real.shape[2]), key_count) / scale)
         products = products.view(2 * matrices, groups * rows, columns)
-        of_queries.append(torch.bmm(products[:matrices], right[:matrices]).view(batch, heads, rows, size))
+        factors = (products, right) if gives_result else (products[:matrices], right[:matrices])
+        of_queries.append(torch.bmm(*factors).view(halves, batch, heads, rows, size))
         of_keys = torch.bmm(products.mT, left) if of_keys is None else of_keys.baddbmm_(products.mT, left)
+        del products, factors
     assert of_keys is not None
-    results = [torch.cat(of_queries, 2) if len(of_queries) > 1 else of_queries[0], of_keys.view(keys.shape)]
+    first_half, *result = (torch.cat(of_queries, 3) if len(of_queries) > 1 else of_queries[0]).unbind()
+    results = [first_half, of_keys.view(keys.shape)]
     if of_mask and mask is not None:
         results.append((torch.cat(of_mask, 2) if len(of_mask) > 1 else of_mask[0]).sum_to_size(mask.shape).contiguous())
-    return results
+    return results + result
 
 
 def _twin(
-    products: Tensor, mask: Tensor | None, first: int, queries: int, keys: int, scale: float, is_causal: bool
-) -> Tensor:
+    products: Tensor, mask: Tensor | None, first: int, queries: int, keys: int, scale: float, is_causal: bool,
+    in_place: bool = False,
+) -> Tensor:  # fmt: skip
     """From [2, batch, heads, rows, columns], the scores and the gradient of their softmax: the same in reverse order.
 
     The rows are the queries from `first` on. Only `queries` and `keys` of them all are real. The mask has a column for
-    each real key.
+    each real key. With `in_place` the shader overwrites the products.
     """
     rows, columns = products.shape[3:]
     real = max(min(rows, queries - first), 0)
@@ -88,9 +95,9 @@ def _twin(
 
 def _launch(
     library: Library, products: Tensor, mask: Tensor | None, first: int, queries: int, keys: int, scale: float,
-    is_causal: bool,
+    is_causal: bool, in_place: bool = False,
 ) -> Tensor:  # fmt: skip
-    (_, batch, heads, rows, columns), out = products.shape, torch.empty_like(products)
+    (_, batch, heads, rows, columns), out = products.shape, products if in_place else products.clone()
     strides = (0, 0, 0) if mask is None else [mask.stride(axis) * (mask.shape[axis] > 1) for axis in range(3)]
     sizes = (
         heads,
@@ -105,7 +112,7 @@ def _launch(
         *strides,
     )
     threads = _LANES, -(-rows // _ROWS_PER_GROUP) * _ROWS_PER_GROUP, batch * heads
-    given = out, products, products if mask is None else mask, sizes, scale
+    given = out, out.new_empty(1) if mask is None else mask, sizes, scale
     library.softmax_gradient(*given, threads=threads, group_size=(_LANES, _ROWS_PER_GROUP, 1))
     return out
 

@@ -15,8 +15,11 @@ from onnx_mps.mps.kernels.tensors import normals, widened, with_non_finite
 _LANES = 256
 
 
-def _twin(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The loss of each row of a matrix, and its gradient. A row whose label is negative gives zeros."""
+def _twin(logits: Tensor, labels: Tensor, in_place: bool = False) -> tuple[Tensor, Tensor]:
+    """The loss of each row of a matrix, and its gradient. A row whose label is negative gives zeros.
+
+    With `in_place` the shader writes the gradient over the logits.
+    """
     logarithms, ignored, chosen = widened(logits).log_softmax(1), labels[:, None] < 0, labels.clamp_min(0)[:, None]
     gradients = logarithms.exp().scatter_add(1, chosen, logarithms.new_full(chosen.shape, -1))
     return -logarithms.gather(1, chosen).masked_fill(ignored, 0)[:, 0], gradients.masked_fill(ignored, 0).to(
@@ -24,10 +27,10 @@ def _twin(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
-def _launch(library: Library, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _launch(library: Library, logits: Tensor, labels: Tensor, in_place: bool = False) -> tuple[Tensor, Tensor]:
     rows, classes = logits.shape
-    losses, gradients = logits.new_empty(rows, dtype=torch.float32), torch.empty_like(logits)
-    library.cross_entropy(losses, gradients, logits, labels, classes, threads=rows * _LANES, group_size=_LANES)
+    losses, gradients = logits.new_empty(rows, dtype=torch.float32), logits if in_place else logits.clone()
+    library.cross_entropy(losses, gradients, labels, classes, threads=rows * _LANES, group_size=_LANES)
     return losses, gradients
 
 

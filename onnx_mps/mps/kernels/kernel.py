@@ -72,7 +72,7 @@ class MetalKernel:
         schema = torch.library.infer_schema(twin, mutates_args=())
         definition = torch.library.custom_op(
             f"onnx_mps::{name}",
-            lambda *arguments: self._compute(arguments),
+            lambda *arguments: self.run(arguments),
             mutates_args=(),
             schema=schema,
         )
@@ -98,7 +98,7 @@ class MetalKernel:
             return self.twin(*arguments) if is_transformed() else self._operator(*arguments)
         if torch.is_grad_enabled() and wants_gradient(*_tensors(arguments)):
             return self._operator(*arguments)
-        return self._compute(arguments)
+        return self.run(arguments)
 
     def source_for(self, dtype: torch.dtype) -> str:
         """The shader's source for one dtype, as the compiler gets it."""
@@ -130,8 +130,8 @@ class MetalKernel:
         self.check(partial(self.launch, library), self.cases(dtype), device)
         return library
 
-    def _compute(self, arguments: Arguments) -> Any:
-        """Launch the shader, or run the twin where the shader cannot serve.
+    def run(self, arguments: Arguments) -> Any:
+        """Compute without the dispatcher or autograd, so a launcher may write to its arguments and return them.
 
         Every launch runs this, so it looks at each argument once and calls no helper.
         """

@@ -69,8 +69,7 @@ def decode_step(
             past_key, past_value, in_place = key_buffer, value_buffer, key_buffer.shape[2] >= rows
             capacity = key_buffer.shape[2] if in_place else capacity
     sizes = (heads, total, capacity, int(in_place), max(window, 0), 1 if interleaved else 0)
-    # Not as a torch operator, since those may not return their arguments.
-    result, keys, values = decode_attention._compute(
+    result, keys, values = decode_attention.run(
         (query, key, value, past_key, past_value, lengths, *options, sizes, factors)
     )
     if buffers is None:
