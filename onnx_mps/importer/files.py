@@ -104,7 +104,9 @@ def _links_to_hub_blob(folders: list[Path], location: str) -> bool:
     return link.parent.resolve().is_relative_to(folders[0]) and any(each.is_relative_to(cache) for each in folders)
 
 
-def open_model(source: ModelSource) -> ModelFile:
+def open_model(source: ModelSource | ModelFile) -> ModelFile:
+    if isinstance(source, ModelFile):  # its opener has edited it
+        return source
     if isinstance(source, ModelProto):
         file = _from_proto(source)
         label = "The ModelProto"

@@ -53,7 +53,7 @@ class GraphCall:
             return self._run(given | {"timestep": steps[0].reshape(port.shape)})
         if len(steps) != batch:
             raise InputError(f"Got {len(steps)} timesteps for a batch of {batch}.")
-        # Training draws a timestep for each sample, and this file takes one for the whole batch.
+        # Training draws a timestep for each sample, and this file cannot be made to take more than one.
         samples = (
             {name: x[i : i + 1] if x.shape[:1] == (batch,) else x for name, x in given.items() if name != "timestep"}
             for i in range(batch)

@@ -8,6 +8,7 @@ import os
 import posixpath
 from collections.abc import Callable, Mapping
 from functools import cache, wraps
+from pathlib import Path
 from typing import Any, NoReturn, cast, get_args
 
 import torch
@@ -16,9 +17,12 @@ from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDis
 from diffusers.utils import BaseOutput, scale_lora_layers, unscale_lora_layers
 from torch import Tensor
 
+from onnx_mps.api import load
 from onnx_mps.errors import InputError, OnnxMpsError, UnsupportedError
+from onnx_mps.importer.files import open_model
 from onnx_mps.integrations.diffusers.calling import GraphCall
 from onnx_mps.integrations.diffusers.layouts import HALVES, PLAIN
+from onnx_mps.integrations.diffusers.timesteps import declare_timestep, open_timestep
 from onnx_mps.integrations.folder_writer import FolderWriter, writing_folder
 from onnx_mps.integrations.transformers.base import Shell, shell_class
 from onnx_mps.integrations.transformers.configs import CONFIG, Json
@@ -35,6 +39,7 @@ class OnnxComponent(Shell, ModelMixin):
     config: Any
     _onnx_calls: dict[str, GraphCall]  # by method
     _onnx_config: Json  # as the folder had it
+    _onnx_timestep_shape: tuple[int, ...] | None  # as the file declared it, if `open_timestep` has changed that
 
     @property
     def onnx_modules(self) -> dict[str, OnnxModule]:
@@ -102,14 +107,21 @@ class OnnxComponent(Shell, ModelMixin):
         changes = {key: self.config[key] for key in self._onnx_config if key in self.config and key[:1] != "_"}
         for method, call in self._onnx_calls.items():
             writer.write_graph(names[method], call.module, call.example())
+            if self._onnx_timestep_shape is not None:
+                declare_timestep(writer.path(names[method]), self._onnx_timestep_shape)
             writer.write_json(posixpath.join(posixpath.dirname(names[method]), CONFIG), self._onnx_config | changes)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return empty_component, self._onnx_class[:1], self.__getstate__()
 
 
-def build_component(original: Any, config: Json, modules: Mapping[str, OnnxModule]) -> OnnxComponent:
-    """Build the original without its weights, and mount the graphs' modules in it. `modules` go by method."""
+def build_component(
+    original: Any, config: Json, paths: Mapping[str, Path], options: Mapping[str, Any]
+) -> OnnxComponent:
+    """Build the original without its weights, and mount the graphs' modules in it. `paths` go by method."""
+    files: dict[str, Any] = {method: open_model(path) for method, path in paths.items()}
+    timestep_shape = open_timestep(files["forward"]) if "forward" in files else None
+    modules = {method: load(file, **options) for method, file in files.items()}
     for method, module in modules.items():
         if len(module.onnx_outputs) != 1 or not hasattr(original, method):
             outputs = ", ".join(map(repr, module.output_names))
@@ -121,7 +133,7 @@ def build_component(original: Any, config: Json, modules: Mapping[str, OnnxModul
         vars(shell)["_onnx_shell"] = state
         shell.__class__ = shell_class(cast(Any, type(shell)), ()) if path else component_class(original)
     calls = {method: GraphCall(module, getattr(original, method)) for method, module in modules.items()}
-    vars(component).update(_onnx_calls=calls, _onnx_config=config)
+    vars(component).update(_onnx_calls=calls, _onnx_config=config, _onnx_timestep_shape=timestep_shape)
     return component.eval()
 
 

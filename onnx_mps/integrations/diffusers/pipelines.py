@@ -133,8 +133,7 @@ def _load_graphs(folder: Folder, name: str, files: dict[str, str], entry: Any, o
             )  # fmt: skip
         return build_model(folder, Layout(first), options, {})
     original = _find_class("diffusers", config.get("_class_name") or (entry and entry[-1]))
-    modules = {method: load(folder.fetch_model(file), **options) for method, file in files.items()}
-    return build_component(original, config, modules)
+    return build_component(original, config, {method: folder.fetch_model(x) for method, x in files.items()}, options)
 
 
 def _find_class(library: Any, name: Any) -> Any:

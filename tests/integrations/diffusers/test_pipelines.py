@@ -56,7 +56,7 @@ def assert_same_image(pipeline, original, *name, **settings):
     torch.testing.assert_close(image(pipeline, *name, **settings), expected, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["stable_diffusion", "flux", "ddpm", slow("stable_diffusion_xl")])
+@pytest.mark.parametrize("name", ["stable_diffusion", *map(slow, ["flux", "ddpm", "stable_diffusion_xl"])])
 def test_the_same_seed_gives_the_originals_image(built, name, device):
     folder, original = built(name)
     pipeline = onnx_mps.from_pretrained(folder).to(device)
@@ -105,6 +105,32 @@ def test_every_form_of_timestep(built, tmp_path, timestep, axes):
     if not inputs["timestep"].is_floating_point():
         with pytest.raises(onnx_mps.InputError, match="whole timesteps"):
             unet(noise, 7.5)
+
+
+@pytest.mark.parametrize(("name", "is_saved"), [("stable_diffusion", False), ("ddpm", True)])
+def test_a_file_for_one_timestep_takes_several_in_one_pass(built, name, is_saved, tmp_path):
+    folder, original = built(name)
+    if is_saved:
+        onnx_mps.from_pretrained(folder).save_pretrained(folder := tmp_path)
+    inputs, batches = denoiser_inputs(original, SETTINGS[name]), []
+    inputs["timestep"] = 100 * torch.arange(len(inputs["sample"]))
+    unet = onnx_mps.from_pretrained(folder).unet
+    unet.conv_in.register_forward_hook(lambda layer, given, result: batches.append(len(result)))
+    torch.testing.assert_close(unet(**inputs).sample, original.unet(**inputs).sample, atol=1e-4, rtol=1e-4)
+    assert batches == [len(inputs["sample"])]
+
+
+def test_a_file_that_reads_its_one_timestep_otherwise_runs_each_sample(built, tmp_path):
+    source, original = built("ddpm")
+    folder, noise, steps = shutil.copytree(source, tmp_path / "folder"), torch.randn(2, 3, SIDE, SIDE), [3.0, 800.0]
+
+    def call(sample, timestep):
+        return diffusers.UNet2DModel.forward(original.unet, sample, timestep.abs()).sample
+
+    inputs = {"sample": noise, "timestep": torch.tensor(5.0)}
+    pipelines.export(original.unet, call, inputs, ["out_sample"], folder / "unet/model.onnx")
+    found = onnx_mps.from_pretrained(folder).unet(noise, torch.tensor(steps)).sample
+    torch.testing.assert_close(found, call(noise, torch.tensor(steps)), atol=1e-4, rtol=1e-4)
 
 
 def with_lora(pipeline):
