@@ -136,6 +136,12 @@ def test_from_then_on_they_train_as_stock_layers_with_an_earlier_optimizer(dynam
     assert_close(train(module, optimizer).state_dict(), train(twin).state_dict(), atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.slow
+def test_they_train_on_the_device_as_on_the_cpu(accelerator):
+    ours = train(loaded().to(accelerator), x=X.to(accelerator)).cpu()
+    assert_close(ours.state_dict(), train(loaded()).state_dict(), atol=1e-3, rtol=1e-3)
+
+
 @exporters
 def test_saving_folds_them_away(dynamo, path):
     source, module = onnx.load_from_string(network(dynamo)[1]), loaded(dynamo)
@@ -266,6 +272,7 @@ def test_checkpointing_gives_the_same_gradients():
     assert_close(*({key: p.grad for key, p in each.named_parameters()} for each in (plain, checkpointed)))
 
 
+@pytest.mark.slow
 def test_torch_compile_takes_the_first_batch_whole():
     module = loaded()
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
@@ -348,6 +355,7 @@ def train_on_rank(rank, file, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_the_ranks_of_distributed_training_agree(tmp_path):
     torch.multiprocessing.spawn(train_on_rank, (network()[1], tmp_path), nprocs=2)
     assert_close(torch.load(tmp_path / "0.pt"), torch.load(tmp_path / "1.pt"), rtol=0, atol=0)
