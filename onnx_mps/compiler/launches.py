@@ -45,7 +45,7 @@ class Sums(NamedTuple):
 
 
 class Output(NamedTuple):
-    """A value, and where it or its sums go."""
+    """A value that a launch computes, and where it or its sums go."""
 
     value: Value
     place: Stored
@@ -89,7 +89,7 @@ class Piece:
 
 @dataclass(eq=False)
 class Launch:
-    """Pieces that do not depend on each other."""
+    """One launch of a generated shader, made of pieces that do not depend on each other."""
 
     pieces: list[Piece] = field(default_factory=list)
     written: set[Buffer] = field(default_factory=set)
@@ -106,7 +106,7 @@ class Launch:
         return self._bound(self.pieces) + buffers <= _MOST_BUFFERS
 
     def _layout_bound(self, pieces: list[Piece]) -> int:
-        """About how many integers their layout has."""
+        """About how many integers the layout of these pieces has."""
         return sum(3 + (len(each.loads) + len(each.outputs)) * max(len(each.shape) - 1, 2) for each in pieces)
 
     def _bound(self, pieces: list[Piece]) -> int:

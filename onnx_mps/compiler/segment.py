@@ -26,8 +26,9 @@ Values = dict[int, Any]
 
 
 class Segment(NamedTuple):
-    """fits: from the values, the sizes to run with, or None if the segment was compiled for other kinds of input.
+    """A stretch of a graph's nodes, compiled for one kind of input.
 
+    fits: from the values, the sizes to run with, or None if the segment was compiled for other kinds of input.
     run: takes the values, the weights and those sizes. end: the slot of the node after its last.
     """
 
@@ -54,7 +55,7 @@ class _PlainWriter(Source):
 
 
 def plain_function(nodes: Sequence[Node]) -> Callable[..., None]:
-    """Makes the nodes' own calls. Autograd follows them as it would on the plain path."""
+    """A segment's `run` that makes the nodes' own calls. Autograd follows them as it would on the plain path."""
     source, lines = _PlainWriter(), []
     for node in nodes:
         assert node.function
@@ -65,7 +66,7 @@ def plain_function(nodes: Sequence[Node]) -> Callable[..., None]:
 
 
 class Compiled:
-    """The programs that a translation comes to. `run` is a segment's."""
+    """The forward and backward programs of a translation. `run` is the function of its `Segment`."""
 
     def __init__(self, translation: Translation, nodes: Sequence[Node]) -> None:
         self.tape, self.nodes, self.device = translation, nodes, translation.device
@@ -191,7 +192,10 @@ class _Call:
 
 
 def _own_view(x: Any) -> Any:
-    """A repeat gets copies of vectors without gradients, since the call has updated running statistics already."""
+    """An input for repeating a call on the plain path.
+
+    Vectors without gradients are copied, since the first call has updated running statistics already.
+    """
     if not isinstance(x, Tensor):
         return x
     return x.view_as(x) if x.requires_grad or x.dim() > 1 else x.clone()

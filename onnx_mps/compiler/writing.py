@@ -57,7 +57,10 @@ class PassWriter(Source):
         return self._numbers([value], "{}") if type(value) is Polynomial else super().leaf(value)
 
     def _numbers(self, sizes: Iterable[Any], form: str = "({},)") -> str:
-        """Sizes are worked out once, at the top of the function, however many layers use them."""
+        """The source of a list of sizes.
+
+        They are worked out once, at the top of the function, however many layers use them.
+        """
         sizes = [self.symbols.resolve(size) for size in sizes]
         is_late = any(map(self.symbols.is_late, sizes))
         items = [self._hoist(repr(size)) if type(size) is Polynomial and not is_late else repr(size) for size in sizes]
@@ -90,7 +93,10 @@ class PassWriter(Source):
         return f"{name}.as_strided({', '.join(arguments)})"
 
     def result(self, x: Any) -> str:
-        """A value that leaves the pass. Autograd forbids editing a view in place that it has not seen being made."""
+        """The source of a value that leaves the pass.
+
+        A view is detached, since autograd forbids editing one in place that it has not seen being made.
+        """
         return self.text(x) + ".detach()" * (isinstance(x, Stored) and not self.is_plain(x))
 
     def write_steps(self) -> None:
@@ -124,7 +130,7 @@ class PassWriter(Source):
         self.lines.append(f"{self.constant(function, 'shader')}({', '.join([*lists, *tensors, threads])})")
 
     def _table(self, x: Stored) -> str:
-        """A shader sees only where a tensor starts."""
+        """The source of a table for a shader, which sees only where a tensor starts."""
         assert x.buffer
         return self.name(x.buffer) if x.offset == 0 else self._view(x)
 
@@ -140,7 +146,7 @@ class PassWriter(Source):
                 self.lines.append(f"{', '.join(map(repr, buffer.strides))}, = {self.name(buffer)}.stride()")
 
     def finish(self, name: str, parameters: str, head: Sequence[str]) -> Callable[..., Any]:
-        """The function. Its last line is the one that returns."""
+        """Define the pass's function. The last line that was written is the one that returns."""
         dead: dict[int, list[str]] = {}
         for variable, line in self._last_lines.items():
             dead.setdefault(line, []).append(variable)

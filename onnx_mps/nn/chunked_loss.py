@@ -34,7 +34,7 @@ Matrix = Callable[[torch.dtype], Tensor]
 
 def takes_chunks(head: Any, states: Tensor) -> bool:
     """Whether `loss_and_logits` can stand in for this head, and saves memory."""
-    if type(head) not in (nn.Linear, QuantizedLinear) or dispatch.is_watched(head) or is_watched((states,)):
+    if type(head) not in (nn.Linear, QuantizedLinear) or dispatch.needs_real_call(head) or is_watched((states,)):
         return False
     if torch_internals.make_wrapper_subclass is None:
         return False

@@ -14,7 +14,7 @@ from torch import fx, nn
 from onnx_mps.lowering.program import BODIES, CALLEE, PATH, Program, origins_of
 from onnx_mps.nn.block import Block
 from onnx_mps.nn.containers import Sequential
-from onnx_mps.nn.layers.dispatch import call_layer, is_watched
+from onnx_mps.nn.layers.dispatch import call_layer, needs_real_call
 from onnx_mps.nn.module import OnnxModule
 
 # Gets the node and a function that runs it; returns the value to go on with.
@@ -33,7 +33,7 @@ class _Stepper(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         if CALLEE in n.meta and _runs_as_lowered(block := self.fetch_attr(str(n.target)), n.meta[CALLEE]):
             inside = _Stepper(block, n.meta[CALLEE], n.meta[CALLEE].graph, self.watch, self.enter)
-            if not is_watched(block):
+            if not needs_real_call(block):
                 return inside.run(*self.fetch_args_kwargs_from_env(n)[0])
             # Its hooks run around its nodes, and what they make of the result is a step of its own.
             with _stepped(block, forward=inside.run):

@@ -22,10 +22,10 @@ MOST_ELEMENTS_IN_ALL = 1 << 25
 
 
 def fold_constants(graph: Graph) -> None:
-    rewrite(graph, _Folder().visit)
+    rewrite(graph, _ConstantFolder().visit)
 
 
-class _Folder:
+class _ConstantFolder:
     def __init__(self) -> None:
         self.budget = MOST_ELEMENTS_IN_ALL
         self.learnt_about: set[Value] = set()

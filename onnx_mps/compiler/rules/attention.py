@@ -77,7 +77,7 @@ def _fused_attention(
 
 
 def check_shapes(t: Translation, q: Value, k: Value, v: Value, mask: Value | None) -> None:
-    """Raises `Unsupported` unless the kernels take the operands as they are."""
+    """Raise `Unsupported` unless the attention kernels take the operands as they are."""
     if not len(q.shape) == len(k.shape) == len(v.shape) == 4 >= len(mask.shape if mask else ()):
         raise Unsupported
     for a, b in (*zip(k.shape[:3], v.shape), (q.shape[0], k.shape[0]), (q.shape[3], k.shape[3])):
@@ -128,7 +128,10 @@ def attend(
 
 
 def _attend_with_dropout(t: Translation, q: Value, k: Value, v: Value, mask: Any, scale: float, rate: float) -> Value:
-    """No fused kernel takes dropout, so it is products and formulas. Only the scores and what was dropped are saved."""
+    """Attention with dropout, as products and formulas, since no fused kernel takes dropout.
+
+    Only the scores and what was dropped are saved.
+    """
     if not rate < 1:
         raise Unsupported
     (batch, heads, queries, size), (_, key_heads, keys, _), dtype = q.shape, k.shape, q.dtype
@@ -163,12 +166,15 @@ def _order_of_reader(t: Translation) -> list[int]:
 def _attend_in_order(
     q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float, is_causal: bool, order: list[int]
 ) -> Tensor:
-    """How the kernel lays out its result depends on the device, and so does whether this takes a copy."""
+    """Attention whose result is contiguous with its axes in this order.
+
+    How the kernel lays out its result depends on the device, and so does whether this takes a copy.
+    """
     return fused.attention(q, k, v, mask, scale=scale, is_causal=is_causal).permute(order).contiguous()
 
 
 def _kernel_mask(t: Translation, mask: Any, dtype: torch.dtype, queries: Any, keys: Any, is_causal: bool) -> Value:
-    """Penalties of rank 4, with an entry for each key."""
+    """The mask as the kernel takes it: penalties of rank 4, with an entry for each key."""
     if mask is None:
         mask = zeros((), dtype)
     elif mask.dtype == torch.bool:

@@ -23,7 +23,10 @@ _MOST_QUERIES, _MOST_SCORES, _STEP = 512, 1 << 23, 64
 
 
 def padded_length(tokens: int) -> int:
-    """MPSGraph compiles a product for each shape and keeps it for good, so lengths come in few sizes."""
+    """Round a number of tokens up to one of a few sizes.
+
+    MPSGraph compiles a product for each shape and keeps it for good.
+    """
     step = 16 if tokens <= 256 else 32 if tokens <= 512 else _STEP
     return -(-tokens // step) * step
 
@@ -73,7 +76,9 @@ def _twin(
     products: Tensor, mask: Tensor | None, first: int, queries: int, keys: int, scale: float, is_causal: bool,
     in_place: bool = False,
 ) -> Tensor:  # fmt: skip
-    """From [2, batch, heads, rows, columns], the scores and the gradient of their softmax: the same in reverse order.
+    """The gradient of the scores and their softmax, stacked in that order.
+
+    `products` is [2, batch, heads, rows, columns]: the scores, and the gradient of their softmax.
 
     The rows are the queries from `first` on. Only `queries` and `keys` of them all are real. The mask has a column for
     each real key. With `in_place` the shader overwrites the products.

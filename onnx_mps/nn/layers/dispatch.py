@@ -36,7 +36,7 @@ def call_layer(layer: Any, *inputs: Any) -> Any:
         is_layer = isinstance(layer, _REDIRECTED) and not hasattr(layer, "_onnx_code")
         if not (is_layer or type(layer).__module__.startswith("peft.")):
             return layer(*inputs)
-    elif not is_watched(layer) and (result := direct(layer, *inputs)) is not NotImplemented:
+    elif not needs_real_call(layer) and (result := direct(layer, *inputs)) is not NotImplemented:
         return result
     with _Redirect():
         return layer(*inputs)
@@ -48,7 +48,7 @@ def run_as(kind: type[nn.Module], layer: nn.Module, input: Tensor) -> Tensor:
     return kind.forward(layer, input) if result is NotImplemented else result
 
 
-def is_watched(module: nn.Module) -> bool:
+def needs_real_call(module: nn.Module) -> bool:
     """Whether calling the module would do, or show, anything but what its class was written to do."""
     return is_hooked(module) or are_all_modules_watched() or not has_own_forward(type(module))
 
