@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.operators import AxisRule
 from onnx_mps.sizes.axes import alignment
 from onnx_mps.sizes.batch import along, indexing, layers, reshapes
 from onnx_mps.sizes.batch.aligned import follow_aligned
-from onnx_mps.sizes.batch.layout import UNKNOWN_SIZES, BatchLayout, LostError
-from onnx_mps.sizes.batch.node_view import NodeView
-
-from onnx_mps.ir import Graph, Node, Value
-from onnx_mps.sizes.batch.layout import LEADING, STACKED, AcrossSamplesError, BatchLayout, LostError
+from onnx_mps.sizes.batch.layout import LEADING, STACKED, UNKNOWN_SIZES, AcrossSamplesError, BatchLayout, LostError
 from onnx_mps.sizes.batch.node_view import NodeView, check_movable
 from onnx_mps.sizes.batch.plan import BatchPlan
 from onnx_mps.sizes.example import static_size
