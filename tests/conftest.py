@@ -30,6 +30,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or native libraries report their objects as leaks at exit
+
+
 @pytest.fixture(params=["cpu", ACCELERATOR])
 def device(request):
     return request.param

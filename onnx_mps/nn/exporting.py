@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+
+from onnx_mps.torch_internals import pytree
 
 
 def is_exported_from_mps(module: nn.Module, inputs: Sequence[Any]) -> bool:
@@ -28,9 +29,9 @@ def run_on_host(module: nn.Module, forward: Callable[..., Any], inputs: Sequence
     originals = [dict(table) for table in tables]
     try:
         for table in tables:
-            table.update(tree_map_only(Tensor, Tensor.cpu, dict(table)))
-        results = forward(module, *tree_map_only(Tensor, Tensor.cpu, list(inputs)))
+            table.update(pytree.tree_map_only(Tensor, Tensor.cpu, dict(table)))
+        results = forward(module, *pytree.tree_map_only(Tensor, Tensor.cpu, list(inputs)))
     finally:
         for table, original in zip(tables, originals):
             table.update(original)
-    return tree_map_only(Tensor, lambda y: y if y.dtype == torch.float64 else y.to("mps"), results)
+    return pytree.tree_map_only(Tensor, lambda y: y if y.dtype == torch.float64 else y.to("mps"), results)

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from onnx_mps.errors import OnnxMpsError
+from onnx_mps.torch_internals import plain_torch_function, pytree
 
 
 def refuse_change(*arguments: object) -> NoReturn:
@@ -26,7 +26,7 @@ class ReadOnlyTensor(Tensor):
     """
 
     compute: Callable[[], Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = plain_torch_function
 
     def __new__(
         cls, compute: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device
@@ -40,10 +40,10 @@ class ReadOnlyTensor(Tensor):
         schema = func._schema.arguments
         given = dict(zip((argument.name for argument in schema), args)) | (kwargs or {})
         written = [given.get(each.name) for each in schema if each.alias_info and each.alias_info.is_write]
-        tree_map(lambda value: isinstance(value, cls) and refuse_change(), written)
+        pytree.tree_map(lambda value: isinstance(value, cls) and refuse_change(), written)
 
         def run() -> Any:
-            computed = tree_map(
+            computed = pytree.tree_map(
                 lambda value: value.compute() if isinstance(value, cls) else value, (args, kwargs or {})
             )
             return func(*computed[0], **computed[1])
@@ -51,7 +51,7 @@ class ReadOnlyTensor(Tensor):
         if not func.is_view:
             return run()
         # A view must be as read-only as its base.
-        return tree_map(lambda view: cls(view.contiguous, view.shape, view.dtype, view.device), run())
+        return pytree.tree_map(lambda view: cls(view.contiguous, view.shape, view.dtype, view.device), run())
 
     data = property(Tensor.detach, refuse_change)
 
