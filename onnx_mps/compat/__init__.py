@@ -40,6 +40,8 @@ _MOVED: dict[str, dict[str, str] | list[str]] = {
     ),
     "onnx_mps.integrations.transformers.whisper": {"OnnxWhisperForConditionalGeneration": _WRAPPER},
     "onnx_mps.nn.storage": {},
+    "onnx_mps.nn.storage.format1": {},
+    "onnx_mps.nn.storage.format1.transplant": ["onnx_mps.compat.format1.transplant"],
     "onnx_mps.nn.storage.tables": {"Step": "onnx_mps.nn.pickling:ResultOf"},
 }
 

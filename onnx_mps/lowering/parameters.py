@@ -18,6 +18,7 @@ from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.names import FOLDED
 from onnx_mps.lowering.layer_specs import layer_spec
 from onnx_mps.passes.editor import Editor, rewrite
+from onnx_mps.passes.genai import adds_one_to_norms
 
 _ADDCMUL = {"tmp", "value", "value_cast"}  # how the dynamo exporter spells that call's factor of one
 
@@ -33,13 +34,13 @@ class _Parameter(NamedTuple):
 def restore_parameters(graph: Graph, record: ExportRecord, trainable: bool) -> None:
     """A frozen module keeps `1 + weight` as it is stored, since adding the one would cost it a launch."""
     parents = {node.scope.rpartition(".")[0] for node in graph.walk()}
-    is_gemma = _is_gemma(graph)
+    adds_one = _is_gemma(graph) or adds_one_to_norms(graph)
     restored: dict[Value, Value] = {}
     for leaf in graph.leaves():
         readers = [user for user in leaf.users if isinstance(user, Node)]
         if not leaf.data or not leaf.is_learned or len(leaf.data.bindings) != 1 or len(readers) != len(leaf.users):
             continue
-        parameter = _offset_scale(leaf, record, is_gemma) if trainable else None
+        parameter = _offset_scale(leaf, record, adds_one) if trainable else None
         if parameter is None and not leaf.data.bindings[0].transposed and not any(map(layer_spec, readers)):
             parameter = _whole_table(leaf, record) or _vector(leaf, readers[0], record, parents)
         if parameter:
@@ -71,12 +72,12 @@ def _is_gemma(graph: Graph) -> bool:
     return False
 
 
-def _offset_scale(leaf: Value, record: ExportRecord, is_gemma: bool) -> _Parameter | None:
+def _offset_scale(leaf: Value, record: ExportRecord, adds_one: bool) -> _Parameter | None:
     """A norm's scale that is stored as `1 + weight`, as Gemma's is."""
     assert leaf.data
     if leaf.rank != 1 or not re.search(rf"norm\w*\.weight{FOLDED}$", leaf.data.name):
         return None
-    is_sum = is_gemma or record.folded_steps(leaf.name) - REARRANGING - {"scalar_tensor_default"} == {"add"}
+    is_sum = adds_one or record.folded_steps(leaf.name) - REARRANGING - {"scalar_tensor_default"} == {"add"}
     return _Parameter(leaf.data.name.removesuffix(FOLDED), leaf.data.shape, 1) if is_sum else None
 
 

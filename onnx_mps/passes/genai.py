@@ -19,6 +19,7 @@ from onnx_mps.importer.importer import import_model
 from onnx_mps.importer.rewriting import rewrite_file
 from onnx_mps.ir import Data, Graph, Node, Origin, Value
 from onnx_mps.ir.editing import replace_uses, set_inputs
+from onnx_mps.ir.names import FOLDED
 from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.unfuse import unfuse_layers
 from onnx_mps.passes.weights import weight_view
@@ -39,7 +40,7 @@ _RENAMED = [
 ]
 # Scopes that only the builder has. Their nodes belong to the module around them.
 _MADE_UP = re.compile(
-    r"\.(\w+_reformat|[qk]_rotary|([kv]_proj\.)?repeat_kv|q_gate|residual_(add|mul)|ffn_combine|layer_scalar|softcap|prune)\b.*"
+    r"\.(\w+_reformat|[qk]_rotary|([kv]_proj\.)?repeat_kv|q_gate|residual_(add|mul)|ffn_combine|layer_scalar|square|softcap|prune)\b.*"
     r"|(?<=self_attn)\.gate$"
 )
 _FIRST_NORMS = ("input_layernorm", "operator_layernorm", "final_norm_layernorm")
@@ -199,6 +200,16 @@ def restore_decoder(graph: Graph) -> None:
         if node.origins[0].name.startswith("/"):
             node.stack = tuple(path for path in accumulate(node.scope.split("."), "{}.{}".format) if _is_called(path))
         _name_weights(node)
+    for data in (leaf.data for leaf in graph.leaves() if leaf.data) if adds_one_to_norms(graph) else ():
+        if data.name.endswith("norm.weight") and ".linear_attn." not in data.name:
+            data.name += FOLDED
+
+
+def adds_one_to_norms(graph: Graph) -> bool:
+    """Whether the builder has stored the norms' scales as `1 + weight`, as for Qwen3.5 and Nemotron."""
+    scopes = {step for node in graph.nodes for step in node.origins[0].name.split("/")}
+    is_nemotron = "square" in scopes and any(node.op == "LayerNormalization" for node in graph.nodes)
+    return is_built_by_genai(graph) and ("linear_attn" in scopes or is_nemotron)
 
 
 def _bypass_concat(reader: Node, editor: Editor) -> None:

@@ -110,6 +110,14 @@ def test_an_adapter_of_phi3s_joined_gate_and_up_goes_to_both(llama, tmp_path):
     assert_close(peft.PeftModel.from_pretrained(onnx_mps.load(llama[1]), tmp_path)(**FEEDS)[0], theirs(IDS).logits)
 
 
+def test_norms_that_the_builder_has_added_one_to_get_their_weights_back(llama):
+    original, model = llama[0], onnx.load(llama[1])
+    next(node for node in model.graph.node if "Sigmoid" in node.name).name = "/model/layers.0/linear_attn/Sigmoid"
+    module = onnx_mps.load(model)  # which now passes for a Qwen3.5
+    assert_close(module.model.norm.weight, original.model.norm.weight - 1)
+    assert_close(module(**FEEDS)[0], original(IDS).logits)
+
+
 def test_the_projections_can_stay_joined(llama):
     module = onnx_mps.load(llama[1], split_projections=False)
     assert module.model.layers[0].self_attn.qkv_proj.out_features == 128
