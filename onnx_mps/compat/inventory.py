@@ -58,7 +58,7 @@ class Inventory:
 
 def layer_origins(kept: KeptGraph) -> dict[str, set[str]]:
     """By a layer's path, the outputs of the file's nodes that it runs."""
-    origins = defaultdict(set)
+    origins: dict[str, set[str]] = defaultdict(set)
     for node in kept.lowered.programs[""].nodes():
         if node.op == "call_module" and CALLEE not in node.meta and PATH in node.meta:
             origins[node.meta[PATH]].update(origin.output for origin in origins_of(node))

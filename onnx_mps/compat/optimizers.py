@@ -22,7 +22,7 @@ def load_optimizer_state(module: OnnxModule, optimizer: torch.optim.Optimizer, s
     """
     keys, names = Format2Keys(module), {weight: name for name, weight in module.named_parameters()}
     ranks = {path: rank for rank, path in enumerate(keys.order)}
-    upgraded = optimizer.state_dict() | {"state": {}}
+    upgraded: dict[str, Any] = optimizer.state_dict() | {"state": {}}
     for group, new, old in zip(optimizer.param_groups, upgraded["param_groups"], state["param_groups"], strict=True):
         if not names.keys() >= set(group["params"]):
             raise InputError("The optimizer has parameters that are not the module's.")

@@ -64,7 +64,7 @@ def _is_gemma(graph: Graph) -> bool:
     if "input_layernorm" not in scopes or "v_norm" in scopes:
         return False
     for node in (node for node in nodes if node.op == "Mul"):
-        factors = [x.constant.item() for x in node.present_inputs if x.is_constant and x.data and x.data.size == 1]
+        factors = [x.data.array.item() for x in node.present_inputs if x.is_constant and x.data and x.data.size == 1]
         lookups = [x for x in node.present_inputs if x.producer and x.producer.scope.endswith("embed_tokens")]
         width = (node.output.shape or (None,))[-1] if factors and lookups else None
         if isinstance(width, int) and math.isclose(float(factors[0]) ** 2, width, rel_tol=0.02):

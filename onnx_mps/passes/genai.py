@@ -36,6 +36,7 @@ _GROUP_INDEX = 4  # the input of MatMulNBits that has an entry for each input fe
 _RENAMED = [
     (re.compile(r"^model\.layers\.\d+\.final_norm_layernorm\b"), "model.norm"),
     (re.compile(r"^(model\.layers\.\d+)\.attn\b"), r"\1.self_attn"),
+    (re.compile(r"(?<=\.linear_attn\.)(qkv|z|b|a)_proj\b"), r"in_proj_\1"),
     (re.compile(r"(?<=_norm)\.layernorm\b"), ""),
 ]
 # Scopes that only the builder has. Their nodes belong to the module around them.

@@ -72,7 +72,12 @@ def recognize_recurrent_layers(graph: Graph) -> None:
         stack = stacks.get(below.get(node.inputs[0], node), [])
         stacks[node] = [*stacks.pop(stack[-1].node), layer] if stack and _continues(stack, layer) else [layer]
     parameters: dict[tuple[Span, ...], Value] = {}
-    rewrite(graph, lambda node, editor: node in stacks and _join(stacks[node], parameters, editor))
+
+    def visit(node: Node, editor: Editor) -> None:
+        if node in stacks:
+            _join(stacks[node], parameters, editor)
+
+    rewrite(graph, visit)
     prune(graph)
 
 
@@ -159,7 +164,10 @@ def _weights(node: Node, mode: str, directions: int, hidden: int) -> list[tuple[
         return []
     weights = []
     for direction in range(directions):
-        places = [(stored[0], direction, (rows, width)), (stored[1], direction, (rows, hidden))]
+        places: list[tuple[list[Span], int, tuple[int, ...]]] = [
+            (stored[0], direction, (rows, width)),
+            (stored[1], direction, (rows, hidden)),
+        ]
         places += [(stored[2], 2 * direction + half, (rows,)) for half in range(2) if stored[2]]
         for spans, index, shape in places:
             size = math.prod(shape) // len(order)
@@ -250,7 +258,7 @@ def _continues(stack: list[_Layer], layer: _Layer) -> bool:
     if any(layer.leaves & each.leaves for each in stack):
         return False
     for position in (1, 2):
-        readers = {tuple(_last_state(each, position).users) for each in (last, layer) if _last_state(each, position)}
+        readers = {tuple(state.users) for each in (last, layer) if (state := _last_state(each, position))}
         joint = _last_state(layer, position)
         concat = joint and joint.only_user
         if readers - {()} and (len(readers) > 1 or not concat or concat.kind != "Concat" or concat.attributes["axis"]):
@@ -271,7 +279,7 @@ def _join(stack: list[_Layer], parameters: dict[tuple[Span, ...], Value], editor
     if before and is_batch_first and sequence:
         is_batch_first = bool(after and _has_permutation(after, (1, 0, 2)) and after.scope == before.scope)
     if before and is_batch_first:
-        x, sequence = before.present_inputs[0], after and after.output
+        x, sequence = before.present_inputs[0], after.output if after else None
 
     count = 2 if first.mode == "LSTM" else 1
     states = _first_states(stack, count, editor)

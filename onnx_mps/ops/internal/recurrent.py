@@ -58,7 +58,7 @@ def _run_layer(x: Tensor, states: list[Tensor], weights: Sequence[Tensor], mode:
         joined = torch.cat([gates[order.index(gate)] for gates in parts for gate in range(len(order))])
         return joined.unflatten(0, (directions, -1))
 
-    inputs = (x, stacked(0), stacked(1), stacked(2, 3) if count > 2 else None, None, *states)
+    inputs: tuple[Any, ...] = (x, stacked(0), stacked(1), stacked(2, 3) if count > 2 else None, None, *states)
     settings: dict[str, Any] = {"direction": "bidirectional" if directions == 2 else "forward"}
     if mode == "GRU":
         y, *last = gru(*inputs, linear_before_reset=1, **settings)
