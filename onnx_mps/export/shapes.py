@@ -152,7 +152,7 @@ def needed_sizes(node: Node) -> Iterator[tuple[Value, int, int]]:
     elif node.op == "MatMul" and weight and weight.rank == 2 and isinstance(size := (weight.shape or ())[0], int):
         yield node.present_inputs[0], -1, size
     elif node.op == "GroupQueryAttention" and isinstance(width := size_at(node.output.shape, 2), int):
-        yield from ((cache, 3, width // get("num_heads")) for cache in node.inputs[3:5] if cache)
+        yield from ((cache, 3, width // node.attributes["num_heads"]) for cache in node.inputs[3:5] if cache)
 
 
 def size_at(shape: Shape | None, axis: int) -> int | Symbol | None:
