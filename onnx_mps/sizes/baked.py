@@ -77,6 +77,7 @@ class BakedAxes:
                 _tie(
                     self.factors, (axis for axis in axes if math.isclose(axis.number, number, rel_tol=tolerance)), node
                 )
+        yield self.counts.axes_of_a_one(node)
         first = node.inputs[0]
         if node.axis_rule in ("expand", "tile", "one_hot", "resize") and first:
             yield from self._spreads_to_a_count(node, first)
@@ -138,8 +139,8 @@ class BakedAxes:
     def _spreads_to_a_count(self, node: Node, source: Value) -> Iterator[Axes]:
         """Tie the axes whose size a value is repeated to, as a mean is that is spread over the example's length."""
         before, after = (self.example.shape(value) or () for value in (source, node.output))
-        if node.op == "Tile":
-            yield from map(self.counts.axes_of_size, np.ravel(self.argument(node, "repeats", 1) or ()).tolist())
+        if node.op in ("Tile", "OneHot") and (counts := self.numbers(node.input(1))) is not None:
+            yield from (self.counts.axes_of_size(int(count)) for count in counts.flat)
         for own, size, axes in zip(
             (*before[::-1], *[1] * len(after)), after[::-1], self.dependence.of_axes(node.output)[::-1]
         ):
@@ -164,7 +165,9 @@ def _tie(ties: dict[Declared, Node], axes: Iterable[Declared], node: Node) -> No
 def _is_near_an_end(position: int, size: int) -> bool:
     """Whether a position is so close to an end, like a class token's, that it is no plain fraction of the size."""
     distance = abs(position)
-    return position in (0, -1) or (distance == 1 and size >= 8) or (distance <= _FEW and distance < size // 8)
+    if distance <= 1:
+        return position == 0 or size >= (8 if position == 1 else 4)
+    return distance <= _FEW and distance < size // 8
 
 
 def _slice(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
@@ -209,12 +212,12 @@ def _reshape(baked: BakedAxes, node: Node, before: Shape, axes: list[Axes]) -> I
     if computed and not dependence.is_measure(target):
         return  # the caller or the data decides the sizes
     constants = [size for size, moves in zip(sizes, moving) if moves is None]
+    fixed = [size for size, mine in zip(before, axes) if not mine]
     for axis, mine in enumerate(axes):
         is_copied = sizes[axis : axis + 1] == [0] and not node.attributes.get("allowzero")
         # As in `x.reshape(-1, n)`, where `n` happens to divide the other axes.
-        is_named = any(
-            each.number > 2 and constants.count(each.number) >= before.count(each.number) > 0 for each in mine
-        )
+        named = [each.number for each in mine if each.number > 1 and not dependence.is_first(each)]
+        is_named = any(constants.count(number) > fixed.count(number) for number in named)
         if not is_copied and (is_named or not (-1 in sizes and _takes_axis(before, axis, after, sizes.index(-1)))):
             yield mine - dependence.with_twins(union(computed))
 
@@ -288,7 +291,7 @@ def _takes_a_share(name: str, default_axis: int) -> Callable[..., Iterator[Axes]
         axis = node.attributes.get("axis", default_axis)
         size = shape[axis] if -len(shape) <= axis < len(shape) else None
         for count in np.ravel(baked.argument(node, name, 1) or ()).tolist():
-            if isinstance(size, int) and abs(count) > 1 and abs(count) >= size // _FEW:
+            if isinstance(size, int) and abs(count) >= max(size // _FEW, 1 if size < _FEW else 2):
                 yield axes[axis]
 
     return rule
@@ -304,11 +307,14 @@ def _pool(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Itera
     if any(get("pads", ())):
         yield from _window(baked, node, shape, axes)
         return
-    for size, mine, width, stride in zip(shape[2:], axes[2:], kernel, get("strides") or [1] * len(kernel)):
+    for size, mine, width, stride in zip(
+        shape[::-1], axes[::-1], kernel[::-1], (get("strides") or [1] * len(kernel))[::-1]
+    ):
         # The last pool of a network may well cover what is left of a small picture.
         is_last = node.inputs[0] in baked.strides and (width, stride) in ((2, 2), (3, 2))
         is_whole = size == width > 1 and not is_last
-        leaves_few = isinstance(size, int) and width == stride > _FEW and size < 8 * width
+        most = 7 if width > _FEW else 0 if node.inputs[0] in baked.strides else 3 if width > 2 else 2
+        leaves_few = isinstance(size, int) and width == stride > 1 and size // width <= most
         if is_whole or leaves_few or set(kernel) == {stride} == {1} or _was_adaptive(node):
             yield mine
 

@@ -22,7 +22,7 @@ _LARGEST_FACTOR = 16
 # The ranges of pixels and of 16-bit sound.
 _WELL_KNOWN = (127.5, 255, 32767, 32768)
 # The constants of hard-swish and GELU, each with the operators that show it to be part of one.
-_IN_ACTIVATIONS = {3: ("Clip",), 6: ("Clip",), 2: ("Erf", "Tanh"), math.sqrt(2): ("Erf",)}
+_IN_ACTIVATIONS = {3: ("Clip",), 6: ("Clip",), 2: ("Erf",), math.sqrt(2): ("Erf",)}
 _PASSING = ELEMENTWISE | VIEWS | {"MatMul", "QuantizeLinear", "DequantizeLinear"}
 
 
@@ -32,6 +32,9 @@ class Counts:
     def __init__(self, graph: Graph, example: Example, dependence: Dependence) -> None:
         self._example, self._dependence = example, dependence
         self._declared = [size for value in graph.inputs for size in value.shape or () if isinstance(size, Declared)]
+        # Pictures are scaled by all sorts of small numbers, none of which counts their colours.
+        pictures = [size for value in graph.inputs if value.rank == 4 for size in value.shape or ()]
+        self._measured = [axis for axis in self._declared if axis.number != 3 or axis not in pictures]
         self._counts: dict[int, Axes] = {}
         self._seen: set[Shape] = set()
         for value in graph.inputs:
@@ -72,8 +75,16 @@ class Counts:
         # An input's own sizes are few, so they can be tried in many more formulas without false alarms.
         return found.union(
             axis
-            for axis in self._declared
+            for axis in self._measured
             if any(math.isclose(number, each, rel_tol=tolerance) for each in _formulas(axis.number, is_factor))
+        )
+
+    def axes_of_a_one(self, node: Node) -> Axes:
+        """The axes that a divisor of 1 may have been computed from, as `n` or as `n - 1`."""
+        divisor = self._example.value(node.present_inputs[1]).constant if node.kind == "Div" else None
+        is_one = divisor is not None and divisor.size == 1 and divisor.item() == 1
+        return frozenset(
+            axis for axis in self._declared if is_one and axis.number <= 2 and not self._dependence.is_first(axis)
         )
 
     def operands(self, node: Node) -> Iterator[tuple[float, float]]:
@@ -100,7 +111,7 @@ class Counts:
             return any(math.isclose(number, each, rel_tol=tolerance) for each in numbers)
 
         is_epsilon = magnitude < 1 and node.op not in ("Mul", "Div") and is_among([10**n for n in range(3, 13)])
-        if is_epsilon or is_among(_WELL_KNOWN) or (node.op == "Pow" and is_among((2, 3, 4))):
+        if is_epsilon or is_among(_WELL_KNOWN) or (node.op == "Pow" and magnitude in (0.5, 2, 3, 4)):
             return True
         if any(is_among([each]) and is_near(node, kinds) for each, kinds in _IN_ACTIVATIONS.items()):
             return True
@@ -113,21 +124,30 @@ class Counts:
 
 
 def _formulas(n: int, is_factor: bool) -> list[float]:
-    """What programs compute from a size `n`, as numbers of at least 1. A 3 is mostly a picture's colours."""
-    numbers = [n, n * n, math.sqrt(n), n**0.25, math.log(n), n / math.pi, n / math.tau, math.sqrt(n / 2)]
-    if n > 3:
-        numbers += [n - 1, n + 1, n // 2, n / 2, (n - 1) / 2, math.sqrt(n - 1), math.sqrt(2 * n), math.log(n + 1)]
-        numbers += [n * factor for factor in range(2, _LARGEST_FACTOR + 1)] * is_factor
-    return [max(number, 1 / number) for number in numbers] if n > 1 else []
+    """What programs compute from a size `n`, as numbers of at least 1."""
+    if n == 1:
+        return []
+    numbers = [n, n - 1, n + 1, n * n, n // 2, n / 2, (n - 1) / 2, n / 10, n / math.pi, n / math.tau]
+    numbers += [math.sqrt(each) for each in (n, n - 1, 2 * n, n / 2, math.sqrt(n))] + [math.log(n), math.log(n + 1)]
+    numbers += [n * factor for factor in range(2, _LARGEST_FACTOR + 1)] * (is_factor and n > 3)
+    return [max(number, 1 / number) for number in numbers]
 
 
 def is_near(node: Node, kinds: Collection[str], steps: int = 4) -> bool:
     """Whether the node, or one that is a few steps of arithmetic or views before or after it, is of one of `kinds`."""
     before, after = [node], [node]
     for _ in range(steps + 1):
-        if any(each.kind in kinds for each in before + after):
+        if any(_kind_of(each) in kinds for each in before + after):
             return True
         sources = (value.producer for each in before if each.kind in _PASSING for value in each.present_inputs)
         readers = (user for each in after if each.kind in _PASSING for user in each.output.users)
         before, after = list(set(filter(None, sources))), [each for each in set(readers) if isinstance(each, Node)]
     return False
+
+
+def _kind_of(node: Node) -> str:
+    """The node's kind, except that the Tanh which approximates GELU counts as an Erf."""
+    scaling = node.present_inputs[0].producer if node.kind == "Tanh" else None
+    factors = [value.constant for value in scaling.present_inputs] if scaling else []
+    is_gelu = any(x is not None and x.size == 1 and abs(x.item() - math.sqrt(2 / math.pi)) < 1e-3 for x in factors)
+    return "Erf" if is_gelu else node.kind

@@ -80,6 +80,7 @@ OPEN = {
     "channels": lambda m, x, n: x[:, :2] * x[:, 2:],
     "scores": lambda m, x, n: (x.transpose(1, 2) @ x).softmax(-1) @ x.transpose(1, 2),
     "chunks": lambda m, x, n: x.chunk(2, -1)[0],
+    "tanh GELU": lambda m, x, n: 0.5 * x * (1 + (0.7978845608 * (x + 0.044715 * x**3)).tanh()),
     "hard-swish": lambda m, x, n: x * F.relu6(x + 3) / 6,
     "reflection": lambda m, x, n: F.conv1d(F.pad(x, (1, 1), "reflect"), m.conv.weight, stride=2),
     "causal padding": lambda m, x, n: F.conv1d(F.pad(x, (2, 0)), m.conv.weight),
@@ -188,3 +189,21 @@ def test_a_constant_result_ties_every_axis_but_the_batch():
     assert module(torch.ones(3, 8))[0].shape == (3, 8)
     with pytest.raises(onnx_mps.InputError, match="axis 1"):
         module(torch.ones(1, 16))
+
+
+@pytest.mark.parametrize(
+    ("length", "formula"),
+    [
+        (2, lambda m, x, n: x.sum(-1) / (n - 1)),
+        (2, lambda m, x, n: x.roll(n // 2, -1)),
+        (3, lambda m, x, n: x.topk(n // 2)[0]),
+        (3, lambda m, x, n: x.abs() ** (1 / n)),
+        (4, lambda m, x, n: x.tanh() * n**-0.5),
+        (4, lambda m, x, n: x.reshape(1, -1, n)),
+        (6, lambda m, x, n: F.avg_pool1d(x, n // 2)),
+    ],
+)
+def test_a_small_size_is_not_taken_for_the_models_own_number(length, formula):
+    torch.onnx.export(Formula(formula).eval(), (torch.ones(1, 4, length),), file := io.BytesIO(), dynamo=False)
+    with pytest.raises(onnx_mps.InputError, match="baked in"):
+        onnx_mps.load(file.getvalue())(torch.ones(1, 4, 2 * length))

@@ -6,6 +6,7 @@ A free run shows the error that builds up, and a run from the reference's values
 from __future__ import annotations
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -151,7 +152,8 @@ class _Comparer:
         if isinstance(ours, Tensor):
             self.dtypes[node] = ours.dtype
         is_copy = any(source.meta.get(VALUE) == name for source in node.all_input_nodes)
-        if theirs is None or name not in theirs or is_copy or node.op == "placeholder":
+        # A recurrent layer returns a tuple, whose parts are compared where they are taken out.
+        if theirs is None or name not in theirs or is_copy or isinstance(ours, tuple) or node.op == "placeholder":
             return ours
         is_random = name in theirs.reference.drawn or name in theirs.reference.inherit_chance
         origins = origins_of(node)
@@ -173,6 +175,8 @@ class _Comparer:
 
 def _named(node: fx.Node, producer: Origin) -> tuple[tuple[str, ...], str]:
     """The names of the file's nodes behind a step, and the step in words. `producer` gives its value in the file."""
+    while node.target is operator.getitem and not origins_of(node) and isinstance(node.args[0], fx.Node):
+        node = node.args[0]
     origins = origins_of(node)
     if not origins:
         return (node.meta.get(PATH, producer.name or producer.output),), describe(node)

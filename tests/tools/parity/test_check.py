@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 
 import onnx_mps
 from onnx_mps.ir import operators
-from tests.support import zoo
+from tests.support import quantized, zoo
 from tests.support.graphs import node_model, run_onnxruntime
 from tests.support.tool_models import X, stack
 
@@ -175,3 +175,11 @@ def test_a_fault_of_the_fused_code_is_told_from_one_of_a_node(monkeypatch):
     report = onnx_mps.check_parity(module, X)
     assert (report.status, report.first_divergence) == ("disagrees", None)
     assert "several nodes in one launch" in report.notes[0]
+
+
+def test_a_recurrent_layer_is_blamed_only_for_its_own_fault():
+    file = quantized.exported("speech")
+    for path, blamed in (("out.weight", "/out/"), ("lstm.weight_hh_l0", "/lstm/LSTM")):
+        module = onnx_mps.load(file)
+        module.get_parameter(path).data *= 1.5
+        assert blamed in str(onnx_mps.check_parity(module, reference=file).first_divergence)
