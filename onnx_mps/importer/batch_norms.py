@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -39,13 +40,14 @@ class _Norm(NamedTuple):
     eps: float = 1e-5
 
 
-def restore_batch_norms(file: ModelFile, everywhere: bool) -> None:
+def restore_batch_norms(file: ModelFile, everywhere: bool, known: Mapping[str, str] | None = None) -> None:
     """Add a BatchNormalization after each layer that shows a folded one.
 
     everywhere: also after each other convolution at which networks usually have one.
+    known: by the path of a convolution in the original, the name of the BatchNorm beside it.
     """
     if any(node.op_type in (*_CONVOLUTIONS, "Gemm") for node in file.proto.graph.node):
-        _Restorer(file).restore(everywhere)
+        _Restorer(file, known or {}).restore(everywhere)
 
 
 def restored_sites(model: ModelProto) -> dict[int, int | None]:
@@ -59,8 +61,8 @@ def restored_sites(model: ModelProto) -> dict[int, int | None]:
 
 
 class _Restorer:
-    def __init__(self, file: ModelFile) -> None:
-        self.graph, self.record = file.proto.graph, ExportRecord(file.proto)
+    def __init__(self, file: ModelFile, known: Mapping[str, str]) -> None:
+        self.graph, self.record, self.known = file.proto.graph, ExportRecord(file.proto), known
         self.is_from_pytorch = file.proto.producer_name == "pytorch"
         self.nodes = list(self.graph.node)
         self.weights = {t.name: t for t in self.graph.initializer if t.data_type in CONVERTIBLE_FLOATS}
@@ -132,6 +134,9 @@ class _Restorer:
             return None
         *outer, step = layer.name.split("/")[:-1] or [""]
         if layer.name.startswith("/") and step:
+            # A node's name may lack the first modules of the path.
+            if names := {name for path, name in self.known.items() if f".{path}".endswith(f".{scope_of(layer)}")}:
+                return _Norm(step="".join(step.rpartition(".")[:2]) + min(names))
             guess = self._step_after(end, "/".join(outer), step, is_shown)
             return _Norm(step=guess) if guess else None
         owner = layer.input[1].removesuffix(".weight") if layer.input[1].endswith(".weight") else ""

@@ -25,7 +25,7 @@ from onnx_mps.integrations.transformers.layouts import GENAI_CONFIG, Layout, nea
 from onnx_mps.integrations.transformers.mounting import Mounting
 from onnx_mps.integrations.transformers.new_head import NewHeadRunner
 from onnx_mps.integrations.transformers.one_pass import Runner, TwoGraphsRunner
-from onnx_mps.integrations.transformers.restoring import restore_for_training
+from onnx_mps.integrations.transformers.restoring import name_batch_norms, restore_for_training
 from onnx_mps.integrations.transformers.saving import Origin, current_settings
 from onnx_mps.integrations.transformers.split_decoders import Interface, join
 from onnx_mps.text import printable
@@ -60,7 +60,7 @@ def build_model(
         source: Any = folder.fetch_model(name)
         attention = AttentionNodes(False, {})
         if part == "model":
-            file = open_model(source)
+            source = file = open_model(source)
             attention = AttentionNodes.of(file.proto.graph)
             if any("qkv_proj" in tensor.name for tensor in file.proto.graph.initializer) and _joins_projections(config):
                 load_options = {"split_projections": False, **load_options}
@@ -68,6 +68,7 @@ def build_model(
                 later = open_model(folder.fetch_model(layout.with_past))
                 origin.interfaces = [Interface.of(file.proto.graph), Interface.of(later.proto.graph)]
                 source = join(file, later)
+            name_batch_norms(source, config, load_options)
         feeders[part] = Feeder(load(source, **load_options), config, names, attention)
     _refuse_misfits(layout, feeders)
     if (cache := feeders["model"].cache) and not hasattr(config.get_text_config(decoder=True), "num_hidden_layers"):

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -18,8 +19,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from onnx_mps.importer.batch_norms import restore_batch_norms
+from onnx_mps.importer.files import ModelFile
+from onnx_mps.importer.ties import restore_ties
 from onnx_mps.integrations.transformers.matching import Matcher
-from onnx_mps.integrations.transformers.original import dry_run, first_tensor
+from onnx_mps.integrations.transformers.original import build_original, declared_class, dry_run, first_tensor
 from onnx_mps.lowering.dropouts import DropoutCall, DropoutInserter
 from onnx_mps.lowering.program import PATH
 from onnx_mps.lowering.tree import is_under, join
@@ -28,6 +32,23 @@ from onnx_mps.nn.kept import Layer
 from onnx_mps.nn.layers.restored import follow_original, is_restored
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.text import unique
+
+
+def name_batch_norms(file: ModelFile, config: Any, load_options: Mapping[str, Any]) -> None:
+    """Put back the BatchNorms whose names the TorchScript exporter has lost, before `load` has to guess those."""
+    is_wanted = load_options.get("trainable", True) and load_options.get("batch_norms") is None
+    has_folded = any(tensor.name.startswith("onnx::Conv_") for tensor in file.proto.graph.initializer)
+    if not (is_wanted and has_folded and (kind := declared_class(config))) or load_options.get("dequantize"):
+        return
+    known = {}
+    with suppress(Exception):  # the class may need a package that is not installed
+        for path, module in build_original(kind, config).named_modules():
+            # Modules make a BatchNorm right after its convolution.
+            for (name, layer), (following, norm) in pairwise(module.named_children()):
+                if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) and hasattr(norm, "running_mean"):
+                    known[join(path, name)] = following
+    restore_ties(file)
+    restore_batch_norms(file, everywhere=False, known=known)
 
 
 def restore_for_training(original: Any, modules: Mapping[str, OnnxModule], homes: Mapping[str, str]) -> None:

@@ -143,6 +143,21 @@ def test_the_padding_row_does_not_train(encoder):
             "ResNetForImageClassification",
             {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [1, 1], "layer_type": "basic"},
         ),
+        (
+            "SegformerForSemanticSegmentation",
+            {
+                "hidden_sizes": [4, 8],
+                "depths": [1, 1],
+                "num_attention_heads": [1, 1],
+                "num_encoder_blocks": 2,
+                "decoder_hidden_size": 4,
+            },
+        ),
+        pytest.param(
+            "EfficientNetForImageClassification",
+            {"width_coefficient": 0.1, "depth_coefficient": 0.2, "hidden_dim": 128, "image_size": 32},
+            marks=pytest.mark.slow,
+        ),
         pytest.param(
             "MobileNetV2ForImageClassification", {"depth_multiplier": 0.1, "image_size": 32}, marks=pytest.mark.slow
         ),
