@@ -68,7 +68,8 @@ def build_model(
                 later = open_model(folder.fetch_model(layout.with_past))
                 origin.interfaces = [Interface.of(file.proto.graph), Interface.of(later.proto.graph)]
                 source = join(file, later)
-            name_batch_norms(source, config, load_options)
+            else:
+                name_batch_norms(file, config, load_options)
         feeders[part] = Feeder(load(source, **load_options), config, names, attention)
     _refuse_misfits(layout, feeders)
     if (cache := feeders["model"].cache) and not hasattr(config.get_text_config(decoder=True), "num_hidden_layers"):
