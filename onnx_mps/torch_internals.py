@@ -46,9 +46,6 @@ global_forward_hooks = [
 is_profiling: Callable[[], bool] = _private("torch._C:_autograd._profiler_enabled", lambda: True)
 
 _has_dual_levels = _private("torch.autograd.forward_ad:_current_level", None) is not None
-_is_any_autocast_enabled = _private(
-    "torch._C:_is_any_autocast_enabled", lambda: torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
-)
 _graph_task = _private("torch._C:_current_graph_task_id", None)
 
 #: The DistributedDataParallel whose forward pass is running, or None.
@@ -60,11 +57,6 @@ running_ddp_module: Callable[[], Any] = _private(
 def is_forward_ad_active() -> bool:
     """Whether tensors may carry forward-mode derivatives."""
     return not _has_dual_levels or forward_ad._current_level >= 0
-
-
-def is_autocasting() -> bool:
-    """Whether autocast is on for any device. In torch 2.14 torch's own answer leaves mps out."""
-    return _is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
 
 
 def is_in_backward() -> bool:

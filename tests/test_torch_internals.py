@@ -86,12 +86,6 @@ def test_the_tracer_is_seen(internals):
     assert seen == [True]
 
 
-def test_autocast_is_seen(internals, device):
-    assert not internals.is_autocasting()
-    with torch.autocast(device, torch.bfloat16):
-        assert internals.is_autocasting()
-
-
 def test_the_backward_pass_on_the_accelerator_is_seen(internals, accelerator):
     x, seen = torch.ones(2, device=accelerator, requires_grad=True), []
     y = x * 2
@@ -107,6 +101,48 @@ def test_an_edit_changes_the_version(internals):
     before = internals.version_of(x)
     x[0] = 2
     assert internals.version_of(x) != before
+
+
+def test_tensors_of_another_kind_are_told_apart(internals):
+    x = nn.Parameter(torch.ones(2, 3))
+    check = internals.likeness_check([x])
+    assert check(nn.Parameter(torch.zeros(2, 3))) is (internals is torch_internals)
+    others = [x.data[:1], x.data.double(), torch.ones(3, 2).T, x.data.to("meta")]
+    assert not any(map(check, [*map(nn.Parameter, others), nn.Parameter(x.data, False), x * 1, None]))
+
+
+def test_the_profiler_is_seen(internals):
+    assert not torch_internals.is_profiling()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert internals.is_profiling()
+
+
+def test_saved_tensors_are_released_unless_the_graph_is_retained(internals):
+    released = []
+
+    class Saving(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, upstream):
+            released.append(internals.release_saved_tensors(ctx))
+            return upstream * 2
+
+    y = Saving.apply(torch.ones((), requires_grad=True))
+    y.backward(retain_graph=True)
+    y.backward()
+    assert released == [False, internals is torch_internals]
+
+
+def test_a_wrapper_subclass_has_sizes_and_no_memory(fallbacks):
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    assert torch_internals.make_wrapper_subclass(Wrapper, (2**20, 2**20)).shape == (2**20, 2**20)
+    assert fallbacks.make_wrapper_subclass is None
 
 
 def test_the_integer_product(fallbacks):

@@ -96,7 +96,6 @@ class Operator:
     weights: the inputs that hold learned tensors when the file stores them.
     random: the result differs between calls, so it is never folded or shared.
     waits: why the function waits for the device, if it does.
-    reuses_memory: it remembers its results, to write later ones into their memory.
     shader: the Metal kernel that it can launch.
     torch_suffices: from the call's arguments and keywords, whether it normally does without that kernel.
     refuse: from the attributes and input types, the cause why a node cannot be computed exactly, or None.
@@ -130,7 +129,6 @@ class Operator:
     weights: tuple[str, ...] = ()
     random: bool = False
     waits: str | None = None
-    reuses_memory: bool = False
     shader: str | None = None
     torch_suffices: Callable[[Sequence[Any], Attributes], bool] | None = None
     refuse: Callable[[Attributes, Sequence[int | None]], str | None] | None = None

@@ -286,6 +286,11 @@ class _Tracer:
             return self._project(x, self._projection(layer))
         if kind in (nn.LayerNorm, nn.RMSNorm) and len(layer.normalized_shape) == 1 and layer.eps is not None:
             return self._norm(layer, x)
+        if kind is nn.GroupNorm and layer.affine:
+            weights = self._weight(layer, "weight"), self._weight(layer, "bias")
+            return self.add(
+                normalization.group_normalization, x, *weights, num_groups=layer.num_groups, epsilon=layer.eps
+            )
         if kind in (nn.Conv1d, nn.Conv2d) and has_plain_geometry(layer):
             geometry = layer.stride, layer.padding, layer.dilation, layer.groups
             return self.add(convolve, x, self._weight(layer, "weight"), self._weight(layer, "bias"), *geometry)
@@ -399,5 +404,5 @@ def _is_new_tensor(node: Node) -> bool:
     if node.function is operator.getitem:
         return node.inputs[0].function in (project, normalization.layer_normalization)
     known = operators_by_function().get(node.function)  # type: ignore[arg-type]
-    makers = convolve, frozen_batch_norm, training_batch_norm, F.dropout
+    makers = normalization.group_normalization, convolve, frozen_batch_norm, training_batch_norm, F.dropout
     return node.function in makers or bool(known and known.expression and not may_pass_on(node.function))

@@ -57,6 +57,12 @@ STEPS = [
     lambda m, x, y: x.cumsum(1).cos() * y,  # it has no rule, so a segment ends there
     lambda m, x, y: x * y.argmax(-1, keepdim=True) / 4,
     lambda m, x, y: x + m.places(torch.arange(x.shape[1])),
+    lambda m, x, y: F.normalize(x.relu(), dim=-1) + y.sum(1, keepdim=True) / 9 - y.sum(-1, keepdim=True) / 9,
+    lambda m, x, y: F.silu(m.group_norm(x.transpose(1, 2))).transpose(1, 2) * y,
+    lambda m, x, y: F.pad(x * y, (2, 0, 0, 3))[:, 3:, :WIDTH],
+    lambda m, x, y: x * m.vector[None, None].repeat(x.shape[0], x.shape[1], 1) + torch.full_like(y, 0.5),
+    lambda m, x, y: x + m.places(torch.arange(x.shape[1]).minimum(torch.full([x.shape[1]], 3, dtype=torch.long))),
+    lambda m, x, y: (m.linear(x) @ y.transpose(1, 2) / 3).softmax(-1) @ x,
     attend,
 ]
 
@@ -75,6 +81,7 @@ class Step(nn.Module):
             nn.Parameter(torch.ones(WIDTH)),
             nn.Parameter(torch.ones(1)),
         )
+        self.group_norm = nn.GroupNorm(2, WIDTH)
         for weight in self.parameters():
             weight.data += 0.1 * torch.randn_like(weight)
 
@@ -115,7 +122,10 @@ def test_a_random_program(seed, accelerator):
             results = module(*inputs)
         loss = sum(y.sin().sum() for y in results)
         sources = [x for x in (*inputs, *module.parameters()) if x.requires_grad]
-        gradients = torch.autograd.grad(loss, sources, allow_unused=True) if loss.requires_grad else ()
+        gradients = ()
+        # A backward pass writes over what was saved for it, which a second one must not notice.
+        for retains in (True, False) if loss.requires_grad else ():
+            gradients += torch.autograd.grad(loss, sources, allow_unused=True, retain_graph=retains)
         # As one tensor, since a gradient that cancels out has no size to be measured against.
         joined = torch.cat([torch.zeros(1), *(x.flatten().cpu() for x in gradients if x is not None)])
         return results, [y.requires_grad for y in results], [x is None for x in gradients], joined

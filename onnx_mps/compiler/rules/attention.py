@@ -25,7 +25,7 @@ from onnx_mps.mps.kernels.attention_gradients import attention_gradients, padded
 from onnx_mps.mps.workarounds import attention as fused
 from onnx_mps.mps.workarounds import faults
 from onnx_mps.mps.workarounds.matmul import LONG_SUM
-from onnx_mps.ops.internal.fused import fused_attention
+from onnx_mps.ops.internal.fused import fused_attention, reshaped_attention
 from onnx_mps.ops.internal.layers import swap_axes
 from onnx_mps.ops.standard.shape import transpose
 
@@ -62,18 +62,28 @@ def _levelled(t: Translation, mask: Value, blind_rows_are_zero: int) -> tuple[Va
 
 
 @rule(fused_attention)
-def _fused_attention(
+def fuse_attention(
     t: Translation, q: Any, k: Any, v: Any, mask: Any = None, live_rows: Any = None, *, scale: float = 1.0,
     over_root_of_size: int = 0, groups: int = 1, is_causal: int = 0, mask_is_zero: int = 0, dropout: float = 0.0,
     drops: int = 0,
 ) -> Value:  # fmt: skip
     q, k, v, mask, live_rows = t.floats(q), t.floats(k), t.floats(v), t.optional(mask), t.optional(live_rows)
+    # Some models keep the batch and the heads in one axis.
+    if is_flat := len(q.shape) == len(k.shape) == len(v.shape) == 3:
+        q, k, v = (t.reshape(x, [x.shape[0], 1, *x.shape[1:]]) for x in (q, k, v))
+        mask, live_rows = (x and _with_one_head(t, x) for x in (mask, live_rows))
     check_shapes(t, q, k, v, mask)
     t.symbols.require(q.shape[1], k.shape[1] * groups)
     scale = scale / math.sqrt(t.fixed(q.shape[-1])) if over_root_of_size else scale
-    return attend(
-        t, q, k, v, None if mask_is_zero else mask, live_rows, scale, bool(is_causal), dropout if drops else 0.0
-    )
+    mask, rate = None if mask_is_zero else mask, dropout if drops else 0.0
+    y = attend(t, q, k, v, mask, live_rows, scale, bool(is_causal), rate)
+    return t.reshape(y, [y.shape[0], *y.shape[2:]]) if is_flat else y
+
+
+def _with_one_head(t: Translation, x: Value) -> Value:
+    if len(x.shape) > 3:
+        raise Unsupported
+    return t.reshape(x, [x.shape[0], 1, *x.shape[1:]]) if len(x.shape) == 3 else x
 
 
 def check_shapes(t: Translation, q: Value, k: Value, v: Value, mask: Value | None) -> None:
@@ -153,7 +163,7 @@ def _attend_with_dropout(t: Translation, q: Value, k: Value, v: Value, mask: Any
 
 def _order_of_reader(t: Translation) -> list[int]:
     """The order of axes that the result is about to be put in. Usually the tokens come before the heads."""
-    order = [0, 2, 1, 3] if t.node.function is not fused_attention else [0, 1, 2, 3]
+    order = [0, 1, 2, 3] if t.node.function in (fused_attention, reshaped_attention) else [*_TOKENS_FIRST]
     for reader in t.node.users:
         if reader.function is swap_axes:
             first, second = reader.keywords["first"], reader.keywords["second"]

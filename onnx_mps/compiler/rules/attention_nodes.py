@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_mps.compiler.rules.attention import attend, check_shapes, level_mask
+from onnx_mps.compiler.rules.attention import attend, check_shapes, fuse_attention, level_mask
 from onnx_mps.compiler.rules.normalization import rms_norm
-from onnx_mps.compiler.rules.shapes import cut, merge_heads, split_heads
+from onnx_mps.compiler.rules.shapes import cut, merge_heads, reshape, split_heads
 from onnx_mps.compiler.symbols import Unsupported
 from onnx_mps.compiler.translation import Translation, rule
-from onnx_mps.compiler.values import Opaque, Value, positions
+from onnx_mps.compiler.values import Opaque, Value, positions, zeros
 from onnx_mps.mps.workarounds.attention import DROWNING, attention
 from onnx_mps.ops.contrib import attention as contrib
 from onnx_mps.ops.contrib.grouped_attention import group_query_attention
+from onnx_mps.ops.internal.fused import reshaped_attention
 from onnx_mps.ops.standard import attention as standard
 
 # From this many tokens on, the kernel's own causal mask saves more than it costs to find out whether it will do.
@@ -39,6 +40,30 @@ def _attend_under_any_mask(
             raise Unsupported
         mask, live_rows = level_mask(t, mask, blind_rows_are_zero=1)
     return attend(t, q, k, v, mask, live_rows, t.fixed(q.shape[3]) ** -0.5 if scale is None else scale, is_causal)
+
+
+@rule(reshaped_attention)
+def _reshaped_attention(
+    t: Translation, q: Any, k: Any, v: Any, shape: Any, mask: Any, restored: Any, bias: Any = None, *, scale: float,
+    allow_zeros: Any, fill: float | None = None, dropout: float = 0.0, drops: int = 0, **_: Any,
+) -> Value:  # fmt: skip
+    q, k, v, mask, bias = t.floats(q), t.floats(k), t.floats(v), t.tensor(mask), t.optional(bias)
+    sizes = (*q.shape[:-1], k.shape[-2])
+    if bias and not (len(bias.shape) <= len(sizes) and bias.dtype == q.dtype):
+        raise Unsupported
+    for size, full in zip(reversed(bias.shape if bias else ()), reversed(sizes)):
+        t.symbols.require(size, 1 if size == 1 else full)
+    terms = reshape(t, t.expand(bias or zeros((), q.dtype), sizes), shape, allowzero=allow_zeros[0])
+    if fill is None:
+        penalties = t.formula("x + mask", torch.promote_types(q.dtype, mask.dtype), x=terms, mask=mask)
+    else:
+        lowest = max(fill, torch.finfo(q.dtype).min) if math.isfinite(fill) else fill
+        penalties = t.formula("mask != 0.0f ? fill : x", q.dtype, x=terms, mask=mask, fill=lowest)
+    t.symbols.require(penalties.shape[-1], sizes[-1])
+    penalties = reshape(t, penalties, restored, allowzero=allow_zeros[1])
+    if not t.symbols.same_shape(penalties.shape, sizes):
+        raise Unsupported
+    return fuse_attention(t, q, k, v, *level_mask(t, penalties), scale=scale, dropout=dropout, drops=drops)
 
 
 @rule(standard.attention)

@@ -19,11 +19,13 @@ from onnx_mps.mps.kernels.generated.expressions import PRIMITIVES, names_in, par
 from onnx_mps.mps.kernels.generated.shader import ELEMENT_TYPES, INTEGERS
 from onnx_mps.ops import runtime
 from onnx_mps.ops.helpers.widening import widen
+from onnx_mps.ops.standard.arithmetic import maximum, minimum
 from onnx_mps.ops.standard.cast import cast
 
 _ROUNDINGS = {torch.float16: "to_half", torch.bfloat16: "to_bfloat", torch.int32: "to_int"}
 # What is exact for integers, which a shader holds in 64 bits.
 _ON_INTEGERS = {"+", "-", "*", "negative", "?", "<", ">", "<=", ">=", "==", "!="}
+_FOR_INTEGERS: dict[Any, str] = {minimum: "a < b ? a : b", maximum: "a > b ? a : b"}
 _CODED = CODED_FLOATS | frozenset(SUB_BYTE_BITS)
 
 
@@ -64,6 +66,7 @@ def _elementwise(operator: Operator, t: Translation, *arguments: Any, **keywords
         raise Unsupported
     kinds = {x.dtype for x in variables.values() if isinstance(x, Value)}
     if dtype in INTEGERS:
+        expression = parse(_FOR_INTEGERS[operator.function]) if operator.function in _FOR_INTEGERS else expression
         has_floats = any(kind.is_floating_point for kind in kinds) or float in map(type, variables.values())
         if has_floats or dtype.itemsize < 4 or names_in(expression) & PRIMITIVES.keys() - _ON_INTEGERS:
             raise Unsupported

@@ -1,4 +1,4 @@
-"""Rules for norms and means. A norm is a few formulas and sums over rows, so its gradient is derived like theirs."""
+"""Rules for norms and sums. A norm is a few formulas and sums over rows, so its gradient is derived like theirs."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from onnx_mps.compiler.launches import LONGEST_HELD_ROW
 from onnx_mps.compiler.rules.shapes import axis_of
-from onnx_mps.compiler.symbols import Unsupported
+from onnx_mps.compiler.symbols import Unsupported, example
 from onnx_mps.compiler.tape import Backward
 from onnx_mps.compiler.translation import Translation, rule
 from onnx_mps.compiler.values import Formula, Value
@@ -160,11 +160,50 @@ def _training_batch_norm(t: Translation, x: Any, *arguments: Any) -> Value:
     return y
 
 
-def _mean(t: Translation, x: Value, axes: list[int], keepdims: bool) -> Value:
+@rule(normalization.group_normalization)
+def _group_norm(
+    t: Translation, x: Any, scale: Any = None, bias: Any = None, *, num_groups: int,
+    epsilon: float = normalization.EPSILON, **_: Any,
+) -> Value:  # fmt: skip
+    x, scale, bias = t.floats(x), t.floats(scale), t.floats(bias)
+    if len(x.shape) < 3 or t.fixed(x.shape[1]) % num_groups or not scale.shape == bias.shape == (t.fixed(x.shape[1]),):
+        raise Unsupported
+    dtype = t.result_dtype(_one_group, x, scale, bias)
     t.work += 1
-    shares = t.formula("x / count", _WIDE, x=x, count=math.prod(x.shape[axis] for axis in axes))
-    result = t.sum_over(shares, axes, x.dtype)
-    return result if keepdims else t.reshape(result, [size for axis, size in enumerate(x.shape) if axis not in axes])
+    if not t.needs_gradient(x, scale, bias):
+        settings = {"num_groups": num_groups, "epsilon": epsilon, "gives": t.forward.new(x.shape, dtype)}
+        return t.forward.call(normalization.group_normalization, x, scale, bias, **settings)
+    t.keep(x, itself=True)
+    members = t.fixed(x.shape[1]) // num_groups
+    rows = t.reshape(x, [x.shape[0], num_groups, members, math.prod(x.shape[2:])])
+    centered = t.formula("x - mean", _WIDE, x=rows, mean=_mean(t, rows, [2, 3], _WIDE))
+    variance = _mean(t, t.formula("x * x", _WIDE, x=centered), [2, 3], _WIDE)
+    factor = t.formula("1.0f / sqrt(variance + epsilon)", _WIDE, variance=variance, epsilon=float(epsilon))
+    weight, offset = (t.reshape(each, [num_groups, members, 1]) for each in (scale, bias))
+    y = t.formula("x * factor * weight + offset", dtype, x=centered, factor=factor, weight=weight, offset=offset)
+    return t.reshape(y, x.shape)
+
+
+def _one_group(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    return normalization.group_normalization(x.expand(1, 1, 2), scale, bias, num_groups=1)
+
+
+def _sum(t: Translation, x: Value, axes: list[int], dtype: torch.dtype) -> Value:
+    """Sum over axes, which stay with size 1. A sum over short rows shares a launch with what reads it."""
+    t.work += 1
+    if axes == [len(x.shape) - 1] and example(x.shape[-1]) <= _LONGEST_SOFTMAX:
+        return t.cast(t.row_sum(x), dtype)
+    return t.sum_over(x, axes, dtype)
+
+
+def _mean(t: Translation, x: Value, axes: list[int], dtype: torch.dtype) -> Value:
+    return _sum(t, t.formula("x / count", _WIDE, x=x, count=math.prod(x.shape[axis] for axis in axes)), axes, dtype)
+
+
+def _length(t: Translation, x: Value, axes: list[int], dtype: torch.dtype) -> Value:
+    """The Euclidean norm. At zero its gradient is zero, as torch's is."""
+    squares = _sum(t, t.formula("x * x", _WIDE, x=x), axes, _WIDE)
+    return t.formula("x == 0.0f ? 0.0f : sqrt(x)", dtype, x=squares)
 
 
 def softmax(t: Translation, x: Value, dtype: torch.dtype, *, blind_rows_are_zero: bool = False) -> Value:
@@ -191,12 +230,22 @@ def _softmax(t: Translation, x: Any, *, axis: int = -1) -> Value:
 @rule(pool.global_average_pool)
 def _global_average(t: Translation, x: Any) -> Value:
     x = t.floats(x)
-    return _mean(t, x, list(range(2, len(x.shape))), True) if len(x.shape) > 2 else x
+    return _mean(t, x, list(range(2, len(x.shape))), x.dtype) if len(x.shape) > 2 else x
 
 
-@rule(reductions.reduce_mean)
-def _reduce_mean(t: Translation, data: Any, axes: Any = None, *, keepdims: int = 1, **_: Any) -> Value:
+def _reduce(
+    function: Any, reduce: Any, t: Translation, data: Any, axes: Any = None, *, keepdims: int = 1, **_: Any
+) -> Value:
     x = t.floats(data)
     if not (axes := sorted({axis_of(x, axis) for axis in t.sizes(axes)})):
         raise Unsupported
-    return _mean(t, x, axes, bool(keepdims))
+    result = reduce(t, x, axes, t.result_dtype(function, x))
+    return result if keepdims else t.reshape(result, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+for _function, _way in {
+    reductions.reduce_mean: _mean,
+    reductions.reduce_sum: _sum,
+    reductions.reduce_l2: _length,
+}.items():
+    rule(_function)(functools.partial(_reduce, _function, _way))

@@ -9,13 +9,15 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from onnx_mps.compiler.symbols import Size, Unsupported, exact_quotient, example
 from onnx_mps.compiler.translation import Translation, rule
 from onnx_mps.compiler.values import Opaque, Stored, Value, positions
+from onnx_mps.mps.kernels.library import METAL_TYPES
 from onnx_mps.ops import runtime
 from onnx_mps.ops.internal import fused, layers
-from onnx_mps.ops.standard import creation, gather, movement, shape, unary
+from onnx_mps.ops.standard import creation, gather, movement, pad, shape, unary
 
 
 def _viewed(t: Translation, x: Any) -> Value:
@@ -111,6 +113,17 @@ def _range(
     return positions([t.symbols.settle(t.size(limit) - first)], first=first)
 
 
+@rule(creation.constant_of_shape)
+def _constant(t: Translation, sizes: Any, *, value: Any = None, device: Any, **types: Any) -> Value:
+    sizes = [t.symbols.settle(size) for size in t.sizes(sizes)]
+    if device != t.device or not isinstance(value, Tensor | None) or any(example(size) <= 0 for size in sizes):
+        raise Unsupported
+    sample = creation.constant_of_shape([], value=value, device=torch.device("cpu"), **types)
+    if sample.dtype not in (torch.int64, *METAL_TYPES):
+        raise Unsupported
+    return t.formula("zeros + x", sample.dtype, zeros=positions(sizes, [0] * len(sizes)), x=sample.item())
+
+
 # Views.
 
 
@@ -120,7 +133,7 @@ def _identity(t: Translation, x: Any) -> Any:
 
 
 @rule(shape.reshape)
-def _reshape(t: Translation, data: Any, sizes: Any, *, allowzero: int = 0) -> Value:
+def reshape(t: Translation, data: Any, sizes: Any, *, allowzero: int = 0) -> Value:
     x, sizes = _viewed(t, data), t.sizes(sizes)
     for axis, size in enumerate(sizes):
         if example(size) <= 0:
@@ -192,6 +205,36 @@ def _expand(t: Translation, x: Any, sizes: Any) -> Value:
             t.symbols.require(sizes[axis], x.shape[axis])
         sizes[axis] = x.shape[axis] if sizes[axis] == 1 else sizes[axis]
     return t.expand(x, sizes)
+
+
+@rule(movement.tile)
+def _tile(t: Translation, x: Any, repeats: Any) -> Value:
+    x, repeats = _viewed(t, x), [t.symbols.settle(count) for count in t.sizes(repeats)]
+    if len(repeats) != len(x.shape) or any(example(count) <= 0 for count in repeats):
+        raise Unsupported
+    if any(size != 1 and count != 1 for size, count in zip(x.shape, repeats)):
+        raise Unsupported
+    return _copy(t, t.expand(x, list(map(operator.mul, x.shape, repeats))))
+
+
+@rule(pad.pad)
+def _pad(t: Translation, data: Any, pads: Any, fill: Any = None, axes: Any = None, **settings: Any) -> Value:
+    x, pads = t.floats(_viewed(t, data)), [t.symbols.settle(size) for size in t.sizes(pads)]
+    axes = range(len(x.shape)) if axes is None else [axis_of(x, axis) for axis in t.sizes(axes)]
+    is_zero = type(fill) in (int, float, type(None)) and not fill and not settings.get("value")
+    if not is_zero or settings.get("mode", "constant") != "constant" or len(pads) != 2 * len(axes):
+        raise Unsupported
+    if any(example(size) < 0 for size in pads):
+        raise Unsupported
+    for axis, before, after in zip(axes, pads, pads[len(axes) :]):
+        x = t.pad(x, axis, before, after)
+    t.work += 1
+    return _copy(t, x) if isinstance(x, Stored) else x
+
+
+def _copy(t: Translation, x: Value) -> Value:
+    """The value as a tensor of its own, which shares no memory with an input."""
+    return t.formula("-(-x)", x.dtype, x=x)
 
 
 @rule(movement.slice_)
@@ -277,9 +320,8 @@ def _concat(t: Translation, *inputs: Any, axis: int) -> Value:
         return t.join(parts, axis)
     if not parts:
         return given[0]
-    # The result is a tensor of its own, so it must not be the memory of an input.
     is_given = isinstance(parts[0], Stored) and parts[0].buffer is not None and parts[0].buffer.is_given
-    return t.formula("x * 1.0f", parts[0].dtype, x=t.floats(parts[0])) if is_given else parts[0]
+    return _copy(t, t.floats(parts[0])) if is_given else parts[0]
 
 
 @rule(fused.negate_first_half)

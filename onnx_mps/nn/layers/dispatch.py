@@ -199,7 +199,7 @@ _DIRECT |= {
     for kind in (
         nn.Identity, nn.Dropout, nn.Flatten, nn.RMSNorm, nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh,
         nn.Hardswish, nn.Hardsigmoid, nn.LeakyReLU, nn.ELU, nn.Hardtanh, nn.Mish, nn.Softplus, nn.Softsign,
-        nn.CELU, nn.SELU, *QUANTIZED_CLASSES.values(),
+        nn.CELU, nn.SELU, nn.Upsample, *QUANTIZED_CLASSES.values(),
     )
 }  # fmt: skip
 #: The classes whose calls we know.
