@@ -54,8 +54,8 @@ def gradients(model, loss):
             torch.float32,
             None,
         ),
-        ({}, torch.float32, torch.bfloat16),
-        ({"lora_dropout": 0.3}, torch.bfloat16, None),
+        pytest.param({}, torch.float32, torch.bfloat16, marks=pytest.mark.slow),
+        pytest.param({"lora_dropout": 0.3}, torch.bfloat16, None, marks=pytest.mark.slow),
         pytest.param({}, torch.float16, None, marks=pytest.mark.slow),
         pytest.param({"use_dora": True}, torch.float32, None, marks=pytest.mark.slow),
     ],
@@ -103,6 +103,7 @@ def test_a_step_never_holds_all_the_logits(counts):
     assert counts.peak_memory < 8 * 256 * 8000 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 2], ids=["whole", "padded"])
 @pytest.mark.parametrize("kind", WRITERS)
 def test_the_first_tokens_after_a_long_prompt(kind, rows, accelerator):
@@ -116,9 +117,7 @@ def test_the_first_tokens_after_a_long_prompt(kind, rows, accelerator):
     assert_close(scores(ours, accelerator), scores(original, "cpu"))
 
 
-def test_a_frozen_float_decoder_takes_ten_launches_a_layer(counts):
-    """So SmolLM2, with 30 layers, takes at most 330 for a token."""
-
+def test_a_frozen_float_smollm2_takes_at_most_330_launches_for_a_token(counts):
     def launches(layers):
         model = job("float").pair(layers, trainable=False)[1].to("mps")
         with torch.no_grad():
@@ -130,4 +129,4 @@ def test_a_frozen_float_decoder_takes_ten_launches_a_layer(counts):
         return counts.launches.total()
 
     two, three = launches(2), launches(3)
-    assert two + 28 * (three - two) <= 330
+    assert two + 28 * (three - two) <= 330  # it has 30 layers

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree
 
+from tests.support.nn_models import repeating_heads
 from tests.support.zoo import ZOO_DIR
 
 EXPORTERS = ("torchscript", "dynamo")
@@ -267,8 +268,7 @@ def exported(name, exporter, batch=1):
         stacks = [np.stack([make(rng) for _ in range(5)]) if callable(make) else make[None] for make in makers]
         example = tuple(map(torch.as_tensor, joined(name, _samples(stacks)[:batch])))
         options = {"external_data": False} if exporter == "dynamo" else {"dynamo": False, "opset_version": 17}
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"), repeating_heads():
             torch.onnx.export(model.eval(), example, path, verbose=False, **options)
         np.savez(path.with_suffix(".npz"), *stacks)
     return path, _samples(list(np.load(path.with_suffix(".npz")).values()))

@@ -6,6 +6,7 @@ They keep their fresh weights: exporters store equal tensors once, and the loade
 import functools
 import io
 import warnings
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -132,3 +133,8 @@ def assert_file_matches(module, path, name):
         arguments = inputs(name, variant)
         feeds = {f"x{index}": np.asarray(argument) for index, argument in enumerate(arguments)}
         assert_same([module(*arguments).numpy(force=True)], run_onnxruntime(path, feeds), atol=1e-4)
+
+
+def repeating_heads():
+    """For an export: where it sees mps, transformers leaves shared heads to a kernel that TorchScript cannot export."""
+    return mock.patch("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", return_value=False)

@@ -18,6 +18,7 @@ import transformers
 import onnx_mps
 from onnx_mps.testing.toolchain import cached
 from tests.support import genai
+from tests.support.nn_models import repeating_heads
 
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 CLASSES = 10
@@ -218,14 +219,14 @@ class Job:
 
         def write(folder):
             folder.mkdir(exist_ok=True)
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), repeating_heads():
                 self.write(original, folder)
             if isinstance(original, transformers.PreTrainedModel) and self.write is not genai.write_genai_folder:
                 save_config(original, folder)
 
         versions = [str(package.__version__) for package in (torch, torchvision, transformers)]
         sources = [Path(__file__), Path(inspect.getfile(genai))]
-        return cached(type(original).__name__, [repr(original), *versions, *sources], write)
+        return cached(type(original).__name__, [repr(original), self.write.__name__, *versions, *sources], write)
 
 
 def save_config(model, folder):
