@@ -75,9 +75,7 @@ class PickledWrapper(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        vars(state["feeder"]).update(
-            module=state["_modules"]["onnx_module"], padding_id=getattr(state["config"], "pad_token_id", None) or 0
-        )
+        vars(state["feeder"]).update(module=state["_modules"]["onnx_module"], config=state["config"])
         vars(state["feeder"].cache).update(states=[])
         if "origin" not in state:  # an encoder, which its encoder-decoder takes in
             return
@@ -86,7 +84,7 @@ class PickledWrapper(nn.Module):
         encoder = state["_modules"].get("encoder")
         feeders = {"model": state["feeder"]} | ({"encoder": encoder.feeder} if encoder else {})
         modes = {module: module.training for feeder in feeders.values() for module in feeder.module.modules()}
-        model = assemble(state["config"], feeders).train(state["training"])
+        model: Any = assemble(state["config"], feeders).train(state["training"])
         for module, mode in modes.items():
             module.training = mode
         carried = {name: state[name] for name in ("origin", "generation_config", "peft_config") if name in state}

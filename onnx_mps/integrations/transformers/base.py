@@ -18,6 +18,7 @@ from onnx_mps.errors import InputError, OnnxMpsError
 from onnx_mps.integrations.transformers import heads, states
 from onnx_mps.integrations.transformers.configs import Json
 from onnx_mps.integrations.transformers.feeding import Feeder
+from onnx_mps.integrations.transformers.generating import DecoderRunner
 from onnx_mps.integrations.transformers.mounting import Mounting, ShellState
 from onnx_mps.integrations.transformers.one_pass import Runner
 from onnx_mps.integrations.transformers.original import output_class
@@ -259,6 +260,8 @@ class OnnxPreTrainedModel(Shell, PreTrainedModel):
 class _Generating(OnnxPreTrainedModel):
     """A model that generates. `generate` itself is the original's."""
 
+    _onnx_runner: DecoderRunner
+
     # The originals' own versions prepare masks and caches for code that is not run here.
     prepare_inputs_for_generation = GenerationMixin.prepare_inputs_for_generation
 
@@ -269,17 +272,17 @@ class _Generating(OnnxPreTrainedModel):
     def generate(self, inputs: Any = None, *arguments: Any, **options: Any) -> Any:
         with owning_caches():
             inputs, options = self._onnx_runner.before_generating(self, inputs, options)
-            return super().generate(*([] if inputs is None and not arguments else [inputs]), *arguments, **options)
+            return super().generate(*([] if inputs is None and not arguments else [inputs]), *arguments, **options)  # type: ignore[misc]
 
     def _prepare_generation_config(self, *arguments: Any, **options: Any) -> tuple[GenerationConfig, dict[str, Any]]:
         """A file without a cache is given the whole text at each step."""
-        config, model_arguments = super()._prepare_generation_config(*arguments, **options)
+        config, model_arguments = super()._prepare_generation_config(*arguments, **options)  # type: ignore[misc]
         if not self.feeder.cache:
             config.use_cache = False
         return config, model_arguments
 
     def _prepare_position_ids_for_generation(self, *arguments: Any) -> Tensor | None:
-        return super()._prepare_position_ids_for_generation(*arguments) if self.feeder.needs_positions else None
+        return super()._prepare_position_ids_for_generation(*arguments) if self.feeder.needs_positions else None  # type: ignore[misc]
 
     def get_image_features(self, pixel_values: Tensor, **given: Any) -> Any:
         return self._onnx_runner.media_features("image", {"pixel_values": pixel_values, **_present(given)})
@@ -315,6 +318,7 @@ class _Towers(OnnxPreTrainedModel):
 def become_shells(mounting: Mounting, runner: Runner) -> Any:
     """Give each shell its class, and return the whole model."""
     inputs = tuple(name for feeder in runner.feeders.values() for name in feeder.user_inputs if name.isidentifier())
+    shell: Any
     for path, (shell, state) in mounting.shells.items():
         vars(shell)["_onnx_shell"] = state
         if isinstance(shell, PreTrainedModel):
@@ -326,18 +330,18 @@ def become_shells(mounting: Mounting, runner: Runner) -> Any:
 
 
 @cache
-def shell_class(original: type[nn.Module], inputs: tuple[str, ...]) -> type[Shell]:
+def shell_class(original: Any, inputs: tuple[str, ...]) -> type[Shell]:
     """A subclass of `original` under the same name, by which `Trainer`, `pipeline` and peft decide what it is."""
     members: dict[str, Any] = {"__module__": original.__module__, "_onnx_class": (original, inputs)}
     if not issubclass(original, PreTrainedModel):
         return type(original.__name__, (Shell, original), members)
     is_towers = hasattr(original, "get_text_features") and hasattr(original, "get_image_features")
-    base = _Generating if original.can_generate() else _Towers if is_towers else OnnxPreTrainedModel
+    base: type = _Generating if original.can_generate() else _Towers if is_towers else OnnxPreTrainedModel
     members |= {"config_class": original.config_class, "forward": _make_forward(original.forward, inputs)}
     return type(original.__name__, (base, original), members | {"supports_gradient_checkpointing": True})
 
 
-def empty_shell(original: type[nn.Module], inputs: tuple[str, ...]) -> Shell:
+def empty_shell(original: Any, inputs: tuple[str, ...]) -> Shell:
     """Pickles name this function."""
     return object.__new__(shell_class(original, inputs))
 
@@ -361,9 +365,9 @@ def _make_forward(original: Callable[..., Any], inputs: tuple[str, ...]) -> Call
 
     further = [name for name in dict.fromkeys(inputs) if name not in (*names, "self", "kwargs")]
     keywords = [parameter(name, parameter.KEYWORD_ONLY, default=None) for name in further]
-    forward.__signature__ = signature.replace(  # type: ignore[attr-defined]
-        parameters=[*positional, *keywords, parameter("kwargs", parameter.VAR_KEYWORD)]
-    )
+    # From a `**kwargs`, `Trainer` concludes that the loss takes `num_items_in_batch`.
+    rest = [each for each in signature.parameters.values() if each.kind is parameter.VAR_KEYWORD]
+    forward.__signature__ = signature.replace(parameters=[*positional, *keywords, *rest])  # type: ignore[attr-defined]
     forward.__doc__ = original.__doc__
     return forward
 

@@ -148,7 +148,7 @@ class CachePorts:
         return {name: empty[size] for name, size in sizes.items()} | states
 
     def _stored(self, cache: Cache) -> dict[str, Tensor]:
-        feeds = {}
+        feeds: dict[str, Any] = {}
         for layers, part in self._parts(cache):
             held = part.layers
             if self.states and layers is self.own:

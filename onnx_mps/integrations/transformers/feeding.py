@@ -46,8 +46,7 @@ class Feeder:
         self.cache = CachePorts(self.inputs, self.outputs, config.get_text_config(decoder=True), windows)
         self.results = [name for name in self.outputs if not name.startswith("present")]
         self.counts_tokens = attention.counts_tokens
-        self.model_type = config.model_type
-        self.padding_id = getattr(config, "pad_token_id", None) or 0
+        self.config = config
         logits = self.outputs.get("logits")
         self.gives_only_last_logits = bool(self.cache and logits and (logits.shape or ())[1:-1] == (1,))
         self._last_call: list[tuple[torch.Size, torch.dtype] | None] | None = None
@@ -63,7 +62,7 @@ class Feeder:
     @property
     def needs_positions(self) -> bool:
         """Whether positions matter: a graph either takes them, or would be wrong if they were not the usual ones."""
-        return "position_ids" in self.inputs or self.model_type in _LEARNED_POSITIONS
+        return "position_ids" in self.inputs or self.config.model_type in _LEARNED_POSITIONS
 
     @property
     def has_positions_in_space(self) -> bool:
@@ -74,11 +73,15 @@ class Feeder:
         return any(kind in name for name in self.results)
 
     def embedding_path(self) -> str:
-        """The path of the token embedding in the graph's module, by the names that transformers has for it."""
+        """The path of the token embedding in the graph's module, by its usual names, or else by its size."""
         modules = self.module.named_modules()
         layers = {path.rpartition(".")[2]: path for path, layer in modules if hasattr(layer, "weight")}
         if found := next((layers[name] for name in _EMBEDDINGS if name in layers), None):
             return found
+        words = getattr(self.config.get_text_config(decoder=True), "vocab_size", None)
+        tables = {path: layer for path, layer in self.module.named_modules() if isinstance(layer, nn.Embedding)}
+        if len(found_by_size := [path for path, table in tables.items() if table.num_embeddings == words]) == 1:
+            return found_by_size[0]
         raise NotImplementedError("No layer of this file is known to be its token embedding.")
 
     def head(self) -> Head | None:
@@ -155,7 +158,7 @@ class Feeder:
             self._supply(feeds, tokens, past)
             if self.counts_tokens and is_padded:
                 packing = self._pack(feeds, tokens.shape[1], "position_ids" in given)
-            feeds |= self.cache.read(cache, len(tokens), tokens.shape[1], module.device)
+            feeds |= self.cache.read(cache, tokens.shape[0], tokens.shape[1], module.device)
         elif feeds:
             self._supply_masks(feeds)
         if "num_logits_to_keep" in self.inputs:
@@ -213,7 +216,7 @@ class Feeder:
                 "inputs_embeds is not available, because the file's token embedding is no layer."
             ) from None
         # Some graphs look for padding among the ids, so the numbers start behind its id.
-        first = self.padding_id + 1
+        first = (getattr(self.config, "pad_token_id", None) or 0) + 1
         rows = torch.arange(first, first + embeddings.shape[:-1].numel(), device=embeddings.device)
         feeds["input_ids"] = rows.view(embeddings.shape[:-1])
         looked_up: list[Tensor] = []
@@ -236,10 +239,10 @@ class Feeder:
                 if name in feeds:
                     feeds[name] = feeds[name].to(TORCH_TYPES[port.onnx_type])
                 elif is_image or (main.ndim == 2 and "input_ids" not in self.inputs):
-                    sizes = (*main.shape[:-3], *main.shape[-2:]) if is_image else main.shape
+                    usual = (*main.shape[:-3], *main.shape[-2:]) if is_image else main.shape
                     sizes = [
                         own if axis and isinstance(own, int) else size
-                        for axis, (own, size) in enumerate(zip(port.shape, sizes))
+                        for axis, (own, size) in enumerate(zip(port.shape, usual))
                     ]
                     feeds[name] = torch.ones(sizes, dtype=TORCH_TYPES[port.onnx_type], device=main.device)
 
@@ -259,7 +262,7 @@ class Feeder:
         if "position_ids" in self.inputs:
             if "position_ids" in feeds:
                 positions = feeds["position_ids"]
-            elif mask is not None and self.model_type == "opt":  # which alone skips padding by default
+            elif mask is not None and self.config.model_type == "opt":  # which alone skips padding by default
                 positions = (mask.long().cumsum(-1) * mask.long() - 1)[:, -length:]
             else:
                 positions = torch.arange(past, past + length, device=device)
@@ -287,7 +290,7 @@ class Feeder:
             length = value.shape[-1]
             if (value == torch.arange(past, past + length, device=value.device)).all():
                 return
-            if mask is not None and self.model_type in _LEARNED_POSITIONS:
+            if mask is not None and self.config.model_type in _LEARNED_POSITIONS:
                 raise InputError(
                     "This file has no input position_ids and counts padding as positions, so it cannot run a batch "
                     "that is padded on the left. Pass the prompts one by one, or export it with a newer optimum."

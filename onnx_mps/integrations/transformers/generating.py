@@ -18,7 +18,7 @@ from onnx_mps.errors import InputError
 from onnx_mps.integrations.transformers.feeding import PER_TOKEN
 from onnx_mps.integrations.transformers.multimodal import embed, encode_media, has_media
 from onnx_mps.integrations.transformers.one_pass import Runner
-from onnx_mps.integrations.transformers.original import UnknownModel
+from onnx_mps.integrations.transformers.original import calls_loss_function
 from onnx_mps.integrations.transformers.padding import PackedSamples, spread
 from onnx_mps.integrations.transformers.split_decoders import SWITCH
 from onnx_mps.nn.chunked_loss import IGNORED, loss_and_logits, takes_chunks
@@ -62,11 +62,8 @@ class DecoderRunner(Runner):
 
     @cached_property
     def _has_usual_loss(self) -> bool:
-        """Whether the original leaves its loss to `loss_function`. A few have their own, and do not shift labels."""
-        return (
-            issubclass(self.kind, UnknownModel)
-            or "loss_function" in inspect.unwrap(self.kind.forward).__code__.co_names
-        )
+        """Whether the loss is the usual one. A few decoders have their own, and do not shift their labels."""
+        return calls_loss_function(self.kind)
 
     def __call__(self, model: Any, given: dict[str, Any]) -> Mapping[str, Any]:
         state, feeder = model._onnx_shell, self.feeders["model"]
@@ -153,7 +150,8 @@ class DecoderRunner(Runner):
             raise InputError("Pass input_ids or inputs_embeds.")
         logits_to_keep = given.pop("logits_to_keep", 0)
         decoder = _decoder_in(model) if options.get("is_backbone") or _wants_states(model, given) else model
-        run = partial(self.run, decoder, feeder, **{"is_backbone": False, "is_causal": True} | options)
+        options = {"is_backbone": False, "is_causal": True} | options
+        run: Callable[..., Any] = partial(self.run, decoder, feeder, **options)
         if tokens.shape[1] > 1 and (results := self._decode_in_pieces(run, given, tokens, cache)) is not None:
             if "logits" in results:
                 kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
@@ -238,7 +236,7 @@ class EncoderDecoderRunner(DecoderRunner):
             self._embed_for("model", model, given)
             return self._states(model, given)
 
-        labels = {name: given.pop(name) for name in ("labels", "num_items_in_batch") if name in given}
+        labels: dict[str, Any] = {name: given.pop(name) for name in ("labels", "num_items_in_batch") if name in given}
         if "decoder_input_ids" not in given and "decoder_inputs_embeds" not in given:
             if "labels" not in labels:
                 raise InputError("Pass decoder_input_ids or labels, or call generate.")
@@ -265,7 +263,9 @@ class EncoderDecoderRunner(DecoderRunner):
 
     def _take_decoders(self, given: dict[str, Any]) -> dict[str, Any]:
         """Take the decoder's arguments out of `given`, under its graph's names. The rest is the encoder's."""
-        own = {name: given[name] for name in ("output_attentions", "output_hidden_states") if name in given}
+        own: dict[str, Any] = {
+            name: given[name] for name in ("output_attentions", "output_hidden_states") if name in given
+        }
         for name in list(given):
             if name.startswith("decoder_") or name in ("cache", "past_key_values", "use_cache", "logits_to_keep"):
                 own[name.removeprefix("decoder_")] = given.pop(name)

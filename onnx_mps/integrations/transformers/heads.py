@@ -44,4 +44,4 @@ def count_labels(model: Any, head: nn.Module) -> None:
     """Let the configuration follow a head that the user has put in."""
     widths = [layer.out_features for layer in head.modules() if isinstance(layer, nn.Linear)]
     if widths and "Classification" in type(model).__name__ and model.config.num_labels != widths[-1]:
-        model.config.num_labels = widths[-1]
+        model.config.num_labels = model.num_labels = widths[-1]

@@ -10,7 +10,7 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnx_mps.errors import ModelFileError
 from onnx_mps.integrations.transformers.folders import Folder
@@ -207,7 +207,8 @@ def _named(candidates: Sequence[Layout], names: Sequence[str], completes: bool) 
     for field, name in layout._asdict().items():
         if name:
             is_kept = completes or len(names) > 1 or field not in _BEFORE_DECODER
-            layout = layout._replace(**{field: by_part.get(_parse(name)[0], name if is_kept else None)})
+            chosen: Any = by_part.get(_parse(name)[0], name if is_kept else None)
+            layout = layout._replace(**{field: chosen})
     if set(names) - set(layout.files):
         raise ModelFileError(f"These files are not the parts of one model:{_listed(names)}")
     return layout

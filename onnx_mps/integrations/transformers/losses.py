@@ -21,7 +21,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING
 
 from onnx_mps.errors import InputError
-from onnx_mps.integrations.transformers.original import UnknownModel, build_original
+from onnx_mps.integrations.transformers.original import UnknownModel, build_original, calls_loss_function
 
 # For the current run: the graph's results, by the expression that the original computes each with.
 _RESULTS: ContextVar[Mapping[str, Tensor]] = ContextVar("results")
@@ -162,7 +162,10 @@ class OriginalLoss:
         given = {name: _widened(result) for name, result in results.items()} | {"config": config, "device": device}
         if "logits" in given:
             given |= {"pooled_logits": given["logits"], "vocab_size": given["logits"].shape[-1]}
-        loss = LOSS_MAPPING[task](**given, **labels)
+        if not calls_loss_function(type(self._original)):  # its own code takes a plain mean
+            labels = {name: value for name, value in labels.items() if name != "num_items_in_batch"}
+        function: Any = LOSS_MAPPING[task]
+        loss = function(**given, **labels)
         return {"loss": loss} if isinstance(loss, Tensor) else {"loss": loss[0], "loss_dict": loss[1]}
 
     def _follow(self, model: Any) -> None:

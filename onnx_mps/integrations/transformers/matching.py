@@ -73,7 +73,7 @@ class Matcher:
 
     def _by_ending(self, weights: Mapping[str, _Weight], home: str) -> dict[str, str]:
         """Match each layer that is the only one with its name, its size and the numbers in its path."""
-        endings, found = self._endings(), {}
+        endings, found = self._endings(), dict[str, str]()
         for key, weight in weights.items():
             for _, ending in _splits(key):
                 alike = [full for _, full in endings[ending] if self._free[full] == weight]

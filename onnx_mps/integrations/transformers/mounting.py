@@ -8,7 +8,7 @@ replaced through a shell is replaced in its graph too, and the reverse.
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import ItemsView, Iterator, Mapping, MutableMapping, ValuesView
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,8 +66,19 @@ class Links(MutableMapping[str, Any]):
 
     discard = __delitem__  # as torch calls it on a table that is no dict
 
+    # Tools take a module's tables for dictionaries, whose views can be reversed.
+
     def copy(self) -> dict[str, Any]:
-        return dict(self)
+        return {name: self[name] for name in self}
+
+    def items(self) -> ItemsView[str, Any]:
+        return self.copy().items()
+
+    def values(self) -> ValuesView[Any]:
+        return self.copy().values()
+
+    def __or__(self, other: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self, **other}
 
     def _holder(self, name: str) -> tuple[nn.Module, str]:
         place = self.places.setdefault(name, (self.spare, name))
@@ -108,6 +119,7 @@ class Mounting:
         self._submodels = [path for path, module in self._originals.items() if isinstance(module, PreTrainedModel)]
         matcher = Matcher(original)
         self._matches = {part: matcher.match(module, homes[part]) for part, module in modules.items()}
+        self._backbone = self._place_for_unnamed(original)
         self._tables: dict[str, dict[str, Links]] = {}
         self.shown: dict[str, list[tuple[str, str]]] = {part: [] for part in modules}
         self.shells: dict[str, tuple[nn.Module, ShellState]] = {}
@@ -123,6 +135,14 @@ class Mounting:
             state.absent = frozenset(shell._modules.keys() - self._tables[path]["_modules"].keys())
             vars(shell).update(self._tables[path], _non_persistent_buffers_set=set())
 
+    def _place_for_unnamed(self, original: PreTrainedModel) -> str:
+        """Where layers belong that an optimiser has made of several: in the backbone, if the head's are all found."""
+        backbone = original.base_model_prefix
+        found = {theirs for matches in self._matches.values() for theirs in matches.values()}
+        holders = {key.rpartition(".")[0] for key, _ in original.named_parameters()}
+        in_head = {path for path in holders if not is_within(path, backbone)}
+        return backbone if backbone in self._submodels and found and in_head <= found else ""
+
     def _open(self, part: str, module: nn.Module, path: str, matches: Mapping[str, str], default: str) -> None:
         """Show the children of the graph's module at `path`, each at its own place."""
         parents = [theirs if ours == path else theirs.rpartition(".")[0] for ours, theirs in matches.items()]
@@ -130,17 +150,19 @@ class Mounting:
         if home is None:
             home = _common_path(parents) if parents else default
         self._shell(home, part).hidden.append(module)
-        for name, child in module._modules.items():
+        children = {name: child for name, child in module._modules.items() if child is not None}
+        for name, child in children.items():
             inner = join(path, name)
             within = {ours: theirs for ours, theirs in matches.items() if is_within(ours, inner)}
             target = _moved_as_one(inner, within)
             if not within and (table := self._added_table(child, home)):
                 self._link(part, "_parameters" if child._parameters else "_buffers", child, join(inner, "bias"), table)
             elif not within:
-                self._link(part, "_modules", module, inner, self._free_path(home, name))
+                parent = home or (self._backbone if child.state_dict() else "")
+                self._link(part, "_modules", module, inner, self._free_path(parent, name))
             elif target is not None and self._is_whole(target, len(within)):
                 self._link(part, "_modules", module, inner, target)
-            elif child is not None:
+            else:
                 self._open(part, child, inner, within, home)
         for table in TABLES[1:]:
             for name in vars(module)[table]:

@@ -67,7 +67,7 @@ class _Classifier(nn.Module):
         output = BaseModelOutputWithPoolingAndCrossAttentions(
             results["last_hidden_state"], results.get("pooler_output")
         )
-        original = copy.copy(self.original)
+        original: Any = copy.copy(self.original)
         vars(original).update({"_modules": self._modules, self.prefix: lambda *_, **__: output})
         taken = inspect.signature(original.forward).parameters
         return {"logits": original.forward(**{name: x for name, x in inputs.items() if name in taken}).logits}

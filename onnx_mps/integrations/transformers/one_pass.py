@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -28,7 +29,9 @@ from onnx_mps.integrations.transformers.partial_runs import Taps
 # Arguments of transformers' own that say nothing about a graph's results.
 BOOKKEEPING = ("num_items_in_batch", "use_cache", "cache_position", "is_causal")
 _FOR_LOSS = ("start_positions", "end_positions", "return_loss", "num_items_in_batch")
-_SCALARS = "onnx_mps_scalars"  # in config.json: the weights of a model of two towers that are in neither graph
+_SCALARS = (
+    "onnx_mps_scalars"  # in config.json: the weights of a model of two towers that cannot be read from either graph
+)
 
 
 class Runner:
@@ -203,12 +206,16 @@ class TwoGraphsRunner(Runner):
     def __call__(self, model: Any, given: dict[str, Any]) -> Mapping[str, Any]:
         if model._onnx_shell.path:
             return super().__call__(model, given)
-        if not given.get("return_loss") and self._is_fresh(model):
-            raise InputError(
-                f"The scores need the original's {' and '.join(self._fresh)}, which neither graph holds. "
-                "Set them, as in `model.logit_scale.data.fill_(...)`, or use each tower's features."
-            )
+        if self._is_fresh(model):
+            self._say_that_scale_is_new(bool(given.get("return_loss")))
         return self.kind.forward(model, **given, return_dict=True)
+
+    def _say_that_scale_is_new(self, is_training: bool) -> None:
+        problem = f"The original's {' and '.join(self._fresh)} cannot be read from either graph"
+        remedy = "Load them with `model.load_state_dict(..., strict=False)`"
+        if not is_training:
+            raise InputError(f"{problem}, and the scores need them. {remedy}, or use each tower's features.")
+        warnings.warn(f"{problem}, so they start as in a new model. {remedy} to go on from its own.", stacklevel=2)
 
 
 def _is_label(name: str) -> bool:

@@ -45,6 +45,11 @@ def class_for_task(config: PreTrainedConfig, tasks: Iterable[str]) -> type[PreTr
     return None
 
 
+def calls_loss_function(kind: type[PreTrainedModel]) -> bool:
+    """Whether the class leaves its loss to transformers' function for the task. Others have code of their own."""
+    return issubclass(kind, UnknownModel) or "loss_function" in inspect.unwrap(kind.forward).__code__.co_names
+
+
 def output_class(forward: Callable[..., Any]) -> type[ModelOutput] | None:
     """The class of what a `forward` returns, by its annotation."""
     annotation = inspect.signature(forward).return_annotation
@@ -64,7 +69,15 @@ class UnknownModel(PreTrainedModel):
         super().__init__(config)
         self.post_init()
 
-    def forward(self, input_ids: Any = None, attention_mask: Any = None, labels: Any = None, **kwargs: Any) -> Any:
+    def forward(
+        self,
+        input_ids: Any = None,
+        attention_mask: Any = None,
+        labels: Any = None,
+        start_positions: Any = None,
+        end_positions: Any = None,
+        **kwargs: Any,
+    ) -> Any:
         raise NotImplementedError
 
 
@@ -129,7 +142,7 @@ class Source(NamedTuple):
 
 def find_sources(original: nn.Module, given: Mapping[str, Any]) -> dict[str, Source | list[Source]]:
     """For each field of the module's output that is a tensor or a tuple of them, where it comes from."""
-    seen: list[tuple[Tensor, int, Place]] = []
+    seen: list[tuple[Tensor, object, Place]] = []
     calls: dict[tuple[str, bool], int] = {}
 
     def note(path: str, module: nn.Module, *values: Any) -> None:

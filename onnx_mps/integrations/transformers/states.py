@@ -33,7 +33,7 @@ def checkpoint_state(model: nn.Module, state: Mapping[str, Tensor] | None = None
     """The `state_dict`, and float weights for quantised and adapted layers, which the original class would miss."""
     weights: dict[str, Tensor] = {}
     for path, layer in _special_layers(model):
-        plain = layer
+        plain: Any = layer
         if hasattr(layer, "modules_to_save"):
             plain = next((layer.modules_to_save[name] for name in layer.active_adapters), layer.original_module)
         plain = in_floats(copy.deepcopy(plain)).cpu()

@@ -52,7 +52,9 @@ def check_parity(
     if isinstance(model, nn.Module):
         module = unwrap(model)
         target = module.device if device is None else choose_device(device)
-        draft = current_model(model) if reference is None else draft_of_file(reference)
+        # A model from `from_pretrained` is no wrapper that saving sees through, and its adapters are in the module.
+        saved = module if hasattr(model, "onnx_module") else model
+        draft = current_model(saved) if reference is None else draft_of_file(reference)
         module = module if target == module.device else copy.deepcopy(module).to(target)
     else:
         target = choose_device(device)

@@ -98,7 +98,11 @@ def test_the_manuals_examples_run(built, accelerator, tmp_path, monkeypatch):
     save_tokenizer(folder := shutil.copytree(built("genai in 4 bits")[0], tmp_path / "model"))
     page = (Path(__file__).parents[3] / "docs/hugging-face.md").read_text()
     monkeypatch.chdir(tmp_path)
-    namespace = {"folder": folder, "dataset": [{"input_ids": row, "labels": row} for row in ids(6)]}
+    namespace = {
+        "folder": folder,
+        "float_folder": built("llama")[0],
+        "dataset": [{"input_ids": row, "labels": row} for row in ids(6)],
+    }
     for example in re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
         exec(example, namespace)
     assert (tmp_path / "tuned/genai_config.json").exists()

@@ -160,6 +160,14 @@ def test_a_copy_has_graphs_of_its_own(built, duplicate):
     assert nudge(twin)(**batch).loss != loss and model(**batch).loss == loss
 
 
+def test_tools_take_the_model(built):
+    torchinfo, model = pytest.importorskip("torchinfo"), pair(built, "classifier")[0]
+    assert (
+        torchinfo.summary(model, input_data=ids(4), verbose=0).total_params == built("classifier")[1].num_parameters()
+    )
+    assert onnx_mps.check_parity(model).ok
+
+
 def test_num_labels_gives_a_new_head(built, tmp_path):
     ours, theirs = pair(built, "classifier", id2label=dict(enumerate("abcde")))
     assert ours.config.label2id["e"] == 4 and torch.equal(
@@ -220,6 +228,19 @@ def test_a_wrappers_prefix_is_dropped(built, tmp_path):
         lambda name: f"/0/auto_model{name}" if name[0] == "/" else name if "::" in name else f"0.auto_model.{name}",
     )
     assert shapes(onnx_mps.from_pretrained(folder)) == shapes(theirs)
+
+
+def test_layers_that_an_optimiser_has_fused_are_in_the_backbone(built, tmp_path):
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    folder, theirs = shutil.copytree(built("classifier")[0], tmp_path / "bert"), built("classifier")[1]
+    path = str(folder / "model.onnx")
+    optimize_model(path, "bert", 4, WIDTH, opt_level=0).save_model_to_file(path)
+    ours = onnx_mps.from_pretrained(folder)
+    assert shapes(ours) != shapes(theirs)
+    torch.testing.assert_close(*(x(ids(4), output_hidden_states=True).hidden_states for x in (ours, theirs)), **CLOSE)
+    ours.base_model.requires_grad_(False)
+    assert [key for key, x in ours.named_parameters() if x.requires_grad] == ["classifier.weight", "classifier.bias"]
 
 
 def test_names_of_an_older_transformers_become_todays(tmp_path):

@@ -157,8 +157,10 @@ def test_two_towers(name, apart, accelerator, tmp_path):
         found = getattr(ours, method)(**moved(batch, ours.device))
         torch.testing.assert_close(found.pooler_output, getattr(theirs, method)(**batch).pooler_output, **CLOSE)
     if apart:
-        with pytest.raises(onnx_mps.InputError, match=r"logit_scale.*neither graph"):
+        with pytest.raises(onnx_mps.InputError, match=r"logit_scale.*either graph"):
             ours(**moved(text | images, ours.device))
+        with pytest.warns(UserWarning, match="start as in a new model"):
+            assert ours(**moved(text | images, ours.device), return_loss=True).loss.requires_grad
         ours.load_state_dict(dict(theirs.named_parameters(recurse=False)), strict=False)
     assert_same_loss(ours, theirs, text | images | {"return_loss": True}, "text_model.final_layer_norm.weight")
     ours.save_pretrained(tmp_path / "saved")
