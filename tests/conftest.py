@@ -1,5 +1,6 @@
 """One suite for every device present. torch allows one accelerator a process, so that is cpu and one other."""
 
+import collections
 import contextlib
 import functools
 import gc
@@ -22,6 +23,19 @@ with contextlib.suppress(ImportError):
     from onnxscript._framework_apis import torch_2_11 as exporter_apis
 
     exporter_apis.get_torchlib_ops = functools.cache(exporter_apis.get_torchlib_ops)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark as slow all but every n-th case of a sweep. An odd n still reaches both devices and both exporters."""
+    seen = collections.Counter()
+    for item in items:
+        sweep = item.get_closest_marker("sweep")
+        if sweep and not (item.get_closest_marker("slow") or item.get_closest_marker("download")):
+            test = item.path, item.originalname
+            if seen[test] % sweep.kwargs["every"]:
+                item.add_marker(pytest.mark.slow)
+            seen[test] += 1
 
 
 def pytest_collection_finish():

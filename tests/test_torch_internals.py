@@ -13,7 +13,8 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
-from onnx_mps import torch_internals
+from onnx_mps import OnnxMpsError, torch_internals
+from onnx_mps.nn.layers import read_only
 
 
 @pytest.fixture(scope="module")
@@ -156,6 +157,15 @@ def test_a_subclass_gives_plain_tensors(internals):
         __torch_function__ = internals.plain_torch_function
 
     assert type(torch.ones(1).as_subclass(Marked) + 1) is torch.Tensor
+
+
+def test_a_read_only_weight_needs_no_wrapper_subclass(monkeypatch):
+    monkeypatch.setattr(read_only, "make_wrapper_subclass", None)
+    values = torch.arange(6.0).view(2, 3)
+    weight = read_only.ReadOnlyTensor(lambda: values, (2, 3), values.dtype, values.device)
+    assert weight.shape == (2, 3) and torch.equal(weight * 2, values * 2)
+    with pytest.raises(OnnxMpsError, match="cannot be changed"):
+        weight.add_(1)
 
 
 def test_nested_containers(internals):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from onnx_mps.errors import OnnxMpsError
-from onnx_mps.torch_internals import plain_torch_function, pytree
+from onnx_mps.torch_internals import make_wrapper_subclass, plain_torch_function, pytree
 
 
 def refuse_change(*arguments: object) -> NoReturn:
@@ -31,7 +31,10 @@ class ReadOnlyTensor(Tensor):
     def __new__(
         cls, compute: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> ReadOnlyTensor:
-        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        if make_wrapper_subclass is None:
+            tensor = torch.empty((), dtype=dtype, device=device).expand(*shape).as_subclass(cls)
+        else:
+            tensor = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         tensor.compute = compute
         return tensor
 
