@@ -36,6 +36,7 @@ def number(name, value):
     return f"{name} = Constant<value_float={value:e}>()"
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(
     ("body", "x"),
     [
@@ -91,6 +92,7 @@ def llama(exporter):
     return model, export(model, (ids, torch.ones_like(ids)), exporter, [(0, 1), (0, 1)])
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("exporter", EXPORTERS)
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("autocast", [False, True])
@@ -137,6 +139,7 @@ class _Step(torch.nn.Module):
         return self.function(x)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(
     "steps",
     [

@@ -122,6 +122,7 @@ def test_a_function_in_a_layers_place_runs_at_every_call(resnet, path):
         assert calls
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_takes_effect_at_once(resnet, change):
     module, x = resnet

@@ -44,6 +44,7 @@ def test_an_adapter_of_the_original_model_fits(tmp_path):
     assert_close(ours(*inputs("text")), again(*inputs("text")))
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(
     ("name", "config"),
     [

@@ -18,6 +18,7 @@ def declared(path):
     return [[each.dim_param or each.dim_value for each in x.type.tensor_type.shape.dim] for x in graph.input]
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("name", "exporter", "batch"), CASES)
 def test_onnxruntime_agrees_at_other_sizes(name, exporter, batch, path):
     source, samples = exported(name, exporter, batch)

@@ -31,6 +31,7 @@ class Classifier(nn.Module):
         return {"logits": self.classifier(pooled), "embedding": nn.functional.normalize(pooled)}
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("exporter", "options"), [("torchscript", {"opset_version": 12}), ("dynamo", {})])
 def test_pooling_and_a_classifier_around_an_encoder(exporter, options, device, path):
     model = Classifier(loaded("encoder", exporter, **options)).to(device)

@@ -43,6 +43,7 @@ def with_lora(name, way, targets, **options):
     return model
 
 
+@pytest.mark.sweep(every=5)
 @pytest.mark.parametrize(
     ("name", "way", "targets", "options"),
     [

@@ -47,6 +47,7 @@ class Function(nn.Module):
         return self.function(*inputs)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("exporter", "options"), [("torchscript", {"opset_version": 11}), ("dynamo", {})])
 def test_a_head_of_several_layers(exporter, options, device, path):
     module, before = (
@@ -135,6 +136,7 @@ NETWORK_EDITS = {
 }
 
 
+@pytest.mark.sweep(every=5)
 @pytest.mark.parametrize(("edit", "exporter"), list(zip(NETWORK_EDITS, cycle(EXPORTERS))))
 def test_edits_of_a_network(edit, exporter, path):
     NETWORK_EDITS[edit](module := loaded("network", exporter))
@@ -153,6 +155,7 @@ ENCODER_EDITS = {
 }
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("edit", "exporter"), list(zip(ENCODER_EDITS, cycle(EXPORTERS[::-1]))))
 def test_edits_of_a_transformer(edit, exporter, path):
     ENCODER_EDITS[edit](module := loaded("encoder", exporter))

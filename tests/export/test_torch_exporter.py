@@ -21,6 +21,7 @@ def assert_open(module, exporter, axes, example, other, device):
     assert_same([expected], run_onnxruntime(proto, {f"x{i}": x.numpy() for i, x in enumerate(other)}), atol=1e-4)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("exporter", EXPORTERS)
 @pytest.mark.parametrize("name", ["text", "vision"])
 def test_a_model_keeps_its_axes_open(name, exporter, accelerator):

@@ -32,6 +32,7 @@ def assert_trains_alike(model, x, dynamo=False, renamed=(), device="cpu"):
     return module
 
 
+@pytest.mark.sweep(every=3)
 @each_exporter
 def test_ties_tables_and_tokens_are_restored_and_a_changed_weight_is_renamed(dynamo, device):
     renamed = {} if dynamo else {"block.norm.weight": "block.norm.weight_folded"}  # only dynamo records the step

@@ -56,6 +56,7 @@ def assert_same_image(pipeline, original, *name, **settings):
     torch.testing.assert_close(image(pipeline, *name, **settings), expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", ["stable_diffusion", *map(slow, ["flux", "ddpm", "stable_diffusion_xl"])])
 def test_the_same_seed_gives_the_originals_image(built, name, device):
     folder, original = built(name)

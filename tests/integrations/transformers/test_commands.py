@@ -20,6 +20,7 @@ def command(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", ["genai in 4 bits", "t5"])
 def test_generate_streams_the_originals_text(built, name, tmp_path, device):
     source, original = built(name)

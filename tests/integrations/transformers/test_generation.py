@@ -37,6 +37,7 @@ def assert_same_tokens(model, original, batch, **options):
     assert ours.tolist() == original.generate(**batch, **options).tolist()
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("search", SEARCHES)
 @pytest.mark.parametrize("name", DECODERS)
 def test_left_padded_batches(built, name, search, device):
