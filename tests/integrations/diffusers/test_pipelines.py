@@ -57,7 +57,7 @@ def assert_same_image(pipeline, original, *name, **settings):
 
 
 @pytest.mark.sweep(every=3)
-@pytest.mark.parametrize("name", ["stable_diffusion", *map(slow, ["flux", "ddpm", "stable_diffusion_xl"])])
+@pytest.mark.parametrize("name", ["ddpm", *map(slow, ["stable_diffusion", "stable_diffusion_xl", "flux"])])
 def test_the_same_seed_gives_the_originals_image(built, name, device):
     folder, original = built(name)
     pipeline = onnx_mps.from_pretrained(folder).to(device)
@@ -140,7 +140,8 @@ def with_lora(pipeline):
     return pipeline
 
 
-@pytest.mark.parametrize("name", ["stable_diffusion", slow("flux")])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["stable_diffusion", "flux"])
 def test_lora_trains_like_the_originals_and_is_saved(built, name, accelerator, tmp_path):
     folder, original = built(name)
     ours, theirs = with_lora(onnx_mps.from_pretrained(folder)), with_lora(copy.deepcopy(original))
