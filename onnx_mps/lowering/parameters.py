@@ -32,7 +32,10 @@ class _Parameter(NamedTuple):
 
 
 def restore_parameters(graph: Graph, record: ExportRecord, trainable: bool) -> None:
-    """A frozen module keeps `1 + weight` as it is stored, since adding the one would cost it a launch."""
+    """Give each such parameter its own shape and values.
+
+    A frozen module keeps `1 + weight` as it is stored, since adding the one would cost it a launch.
+    """
     parents = {node.scope.rpartition(".")[0] for node in graph.walk()}
     adds_one = _is_gemma(graph) or adds_one_to_norms(graph)
     restored: dict[Value, Value] = {}

@@ -185,7 +185,10 @@ def _read_all(parts: list[Data], axis: int) -> Tensor:
 
 
 def is_built_by_genai(graph: Graph) -> bool:
-    """Told by its attention nodes, since tools that edit a file put their own name on it."""
+    """Whether onnxruntime-genai's builder wrote the graph.
+
+    Its attention nodes tell, since tools that edit a file put their own name on it.
+    """
     return any(node.domain and _ATTENTION.fullmatch(node.origins[0].name) for node in graph.nodes)
 
 
@@ -228,7 +231,10 @@ def _bypass_concat(reader: Node, editor: Editor) -> None:
 
 
 def _share_embedding(transpose: Node, editor: Editor) -> None:
-    """A tied embedding is stored as the head's matrix and transposed. Both layers want it the other way round."""
+    """Store a tied embedding as its two layers want it.
+
+    A tied embedding is stored as the head's matrix and transposed. Both layers want it the other way round.
+    """
     if transpose.origins[0].name != "/model/embed_tokens/Transpose" or weight_view(transpose.output) is None:
         return
     matrix = transpose.present_inputs[0]
@@ -240,7 +246,10 @@ def _share_embedding(transpose: Node, editor: Editor) -> None:
 
 
 def _layer_of_residual(norm: str) -> str:
-    """The builder fuses each residual sum into the next norm, which may be the first of the following layer."""
+    """Find the decoder layer that a residual sum belongs to.
+
+    The builder fuses each residual sum into the next norm, which may be the first of the following layer.
+    """
     match = re.fullmatch(r"model\.layers\.(\d+)\.(\w+)", norm)
     return f"model.layers.{max(int(match[1]) - (match[2] in _FIRST_NORMS), 0)}" if match else norm
 
@@ -256,7 +265,10 @@ def _is_called(path: str) -> bool:
 
 
 def _name_weights(node: Node) -> None:
-    """The builder names a layer's tensors after its nodes, such as `q_proj.MatMul.weight` and `q_proj.Add.bias`."""
+    """Give the weights the original's names.
+
+    The builder names a layer's tensors after its nodes, such as `q_proj.MatMul.weight` and `q_proj.Add.bias`.
+    """
     for data in (value.data for value in node.present_inputs if value.data and not value.is_constant):
         data.name = re.sub(r"\.(MatMul|Add)\.(weight|bias)$", r".\2", data.name)
         for pattern, replacement in _RENAMED:

@@ -73,7 +73,7 @@ class Shell(nn.Module):
             yield from child._onnx_contents() if isinstance(child, Shell) else [child]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`.to()` and its kin, for all graphs at once, so that what they share stays shared."""
+        """Convert the tensors of all graphs at once, so that what they share stays shared."""
         together, seen = Group(), set[nn.Module]()
         for module in self._onnx_contents():
             if module not in seen:
@@ -112,7 +112,7 @@ class OnnxPreTrainedModel(Shell, PreTrainedModel):
 
     @property
     def feeder(self) -> Feeder:
-        """What calls the main graph under this module."""
+        """The `Feeder` that calls the main graph under this module."""
         return self._onnx_runner.feeder_under(self._onnx_shell)
 
     @property
@@ -160,10 +160,10 @@ class OnnxPreTrainedModel(Shell, PreTrainedModel):
         super()._load_from_state_dict(state, prefix, *rest)
 
     def init_weights(self) -> None:
-        """The file's weights stay as they are."""
+        """Do nothing, so that the file's weights stay as they are."""
 
     def tie_weights(self, *arguments: Any, **options: Any) -> None:
-        """What the file has tied is tied already."""
+        """Do nothing, since what the file has tied is tied already."""
 
     def get_input_embeddings(self) -> nn.Module:
         try:
@@ -186,7 +186,7 @@ class OnnxPreTrainedModel(Shell, PreTrainedModel):
             return None
 
     def resize_token_embeddings(self, *arguments: Any, **options: Any) -> Any:
-        """As in transformers. An output layer that was tied is tied again."""
+        """Resize the embedding as transformers does. An output layer that was tied is tied again."""
         weight, output = self.get_input_embeddings().weight, self.get_output_embeddings()
         was_tied = output is not None and output.weight is weight
         embeddings = PreTrainedModel.resize_token_embeddings(self, *arguments, **options)
@@ -222,7 +222,7 @@ class OnnxPreTrainedModel(Shell, PreTrainedModel):
         return any(module.is_gradient_checkpointing for module in self._onnx_modules())
 
     def enable_input_require_grads(self) -> None:
-        """Only reentrant checkpoints need the hook that transformers adds, and a hooked model cannot be saved."""
+        """Do nothing. Only reentrant checkpoints need transformers' hook, and a hooked model cannot be saved."""
 
     # Folders
 
@@ -275,7 +275,7 @@ class _Generating(OnnxPreTrainedModel):
             return super().generate(*([] if inputs is None and not arguments else [inputs]), *arguments, **options)  # type: ignore[misc]
 
     def _prepare_generation_config(self, *arguments: Any, **options: Any) -> tuple[GenerationConfig, dict[str, Any]]:
-        """A file without a cache is given the whole text at each step."""
+        """Turn the cache off for a file that has none, so that it is given the whole text at each step."""
         config, model_arguments = super()._prepare_generation_config(*arguments, **options)  # type: ignore[misc]
         if not self.feeder.cache:
             config.use_cache = False
@@ -342,7 +342,7 @@ def shell_class(original: Any, inputs: tuple[str, ...]) -> type[Shell]:
 
 
 def empty_shell(original: Any, inputs: tuple[str, ...]) -> Shell:
-    """Pickles name this function."""
+    """A shell for pickle to fill. Pickles name this function, so it must keep its path."""
     return object.__new__(shell_class(original, inputs))
 
 

@@ -130,7 +130,7 @@ class Feeder:
         taps: Taps | None = None,
         may_skip: bool = False,
     ) -> dict[str, Any]:
-        """The graph's outputs by name, without the cache's: those go into `cache`.
+        """Call the graph, and give its outputs by name. Those of the cache go into `cache` instead.
 
         Outputs such as `attentions.0` and `attentions.1` are gathered in a tuple.
 
@@ -281,7 +281,7 @@ class Feeder:
             feeds[SWITCH] = torch.tensor([past > 0], device="cpu")
 
     def _refuse_unless_redundant(self, name: str, value: Any, mask: Tensor | None, past: int) -> None:
-        """An argument that the graph has no input for may be dropped only if the graph assumes the same."""
+        """Refuse an argument that the graph has no input for, unless the graph assumes that very value."""
         if name == "token_type_ids" and not value.any():
             return
         if name.endswith("_mask") and value.all():
@@ -312,7 +312,7 @@ def _gathered(results: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_padding(mask: Tensor, is_causal: bool) -> None:
-    """Without a mask a decoder can still run padding on the right, which no real token looks at."""
+    """Refuse padding for a graph without a mask. A decoder can still run it on the right, where no real token looks."""
     if not (mask[:, 1:].long() <= mask[:, :-1].long() if is_causal else mask).all():
         where = " on the left" if is_causal else ""
         raise InputError(f"This file has no input for an attention mask, so it cannot run a batch padded{where}.")

@@ -90,7 +90,10 @@ class DecoderRunner(Runner):
         return results | _media_fields(features)
 
     def _logits(self, model: Any, given: dict[str, Any]) -> dict[str, Any]:
-        """Where only some logits of a long prompt are wanted, the head runs on those tokens alone."""
+        """Run the decoder for its logits.
+
+        Where only some of a long prompt's are wanted, the head runs on those alone.
+        """
         feeder, tokens = self.feeders["model"], given.get("input_ids", given.get("inputs_embeds"))
         kept = given.get("logits_to_keep", 0)
         is_long = isinstance(tokens, Tensor) and tokens.shape[:2].numel() >= _LONG_PROMPT
@@ -119,7 +122,7 @@ class DecoderRunner(Runner):
         return embed(self.feeders, self.config, given)
 
     def before_generating(self, model: Any, inputs: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """Images and sounds go into the prompt's embeddings at once, which every kind of search can then repeat."""
+        """Put images and sounds into the prompt's embeddings at once, which every kind of search can then repeat."""
         if "embedding" not in self.feeders or not has_media(options):
             return inputs, options
         given = {name: value for name, value in options.items() if value is not None}

@@ -47,7 +47,10 @@ class Pending:
         return _step(name, self)
 
     def __iter__(self) -> Iterator[Any]:
-        """Only `a, b = pending` says how many items there are."""
+        """Unpack into as many pending values as the statement `a, b = pending` has targets.
+
+        Nothing else says how many.
+        """
         frame = sys._getframe(1)
         instruction, count = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
         if dis.opname[instruction] != "UNPACK_SEQUENCE":
@@ -60,7 +63,7 @@ class Pending:
     __len__ = __index__ = __bool__
 
     def keys(self) -> tuple[()]:
-        """For `Output(**pending)`, whose further fields are of no interest."""
+        """No keys, so that `Output(**pending)` works. Its further fields are of no interest."""
         return ()
 
     @classmethod
@@ -93,7 +96,10 @@ def _describe(value: Any) -> Any:
 
 
 def _call_layer(path: str, /, *arguments: Any, **keywords: Any) -> Any:
-    """Which keywords a backbone gets depends on whether there are labels, so only its main input counts."""
+    """The pending result of a layer.
+
+    Only its main input counts, since a backbone's keywords depend on whether there are labels.
+    """
     first = next(iter(arguments), None)
     return _step(path, first if isinstance(first, Pending) else None)
 
@@ -201,7 +207,7 @@ def _widened(result: Any) -> Any:
 
 
 def _moved(value: Any, device: torch.device | str) -> Any:
-    """A detector's labels are a list of dictionaries of tensors."""
+    """The value on a device. It may be nested, as a detector's labels are a list of dictionaries of tensors."""
     if isinstance(value, Mapping):
         return {name: _moved(item, device) for name, item in value.items()}
     if isinstance(value, list):

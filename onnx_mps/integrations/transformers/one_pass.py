@@ -122,7 +122,7 @@ class Runner:
         return bool(model._onnx_shell.path) and not self.calls(model._onnx_shell.path)
 
     def _drop_ignored(self, model: Any, feeder: Feeder, given: dict[str, Any]) -> None:
-        """Exporters leave out an input that the original never reads. Callers pass it all the same."""
+        """Drop the arguments that the original never reads. Exporters leave those out, but callers still pass them."""
         for name in given.keys() - feeder.inputs.keys() - {"inputs_embeds", "position_ids"}:
             if (key := ("ignored", model._onnx_shell.path, name)) not in self._answers:
                 parameter = inspect.signature(type(model)._onnx_class[0].forward).parameters.get(name)
@@ -194,7 +194,10 @@ class TwoGraphsRunner(Runner):
             setattr(model, name, nn.Parameter(torch.full(shape, float(saved.get(name, self._fresh[name])))))
 
     def to_save(self, model: Any, part: str) -> nn.Module:
-        """Also puts the scale into the configuration, since no graph holds it."""
+        """The module to write to a part's file.
+
+        This also puts the scale into the configuration, since no graph holds it.
+        """
         if not self._is_fresh(model):
             setattr(self.config, _SCALARS, {name: getattr(model, name).item() for name in self._fresh})
         return super().to_save(model, part)

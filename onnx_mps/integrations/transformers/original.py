@@ -61,7 +61,10 @@ def output_class(forward: Callable[..., Any]) -> type[ModelOutput] | None:
 
 
 class UnknownModel(PreTrainedModel):
-    """Gives a model the usual signature. It has no layers, and its `forward` is never run."""
+    """The original of a model that transformers does not know.
+
+    It has the usual signature and no layers, and its `forward` is never run.
+    """
 
     config_class = PreTrainedConfig
 
@@ -96,7 +99,7 @@ class UnknownModelForCausalLM(UnknownModel, GenerationMixin):
         raise NotImplementedError
 
     def _get_name(self) -> str:
-        """`Trainer`'s label smoothing shifts the labels only for the names of transformers' own decoders."""
+        """The name of a known decoder, since `Trainer`'s label smoothing shifts the labels only for those."""
         return "LlamaForCausalLM"
 
 
@@ -146,7 +149,7 @@ def find_sources(original: nn.Module, given: Mapping[str, Any]) -> dict[str, Sou
     calls: dict[tuple[str, bool], int] = {}
 
     def note(path: str, module: nn.Module, *values: Any) -> None:
-        """A pre-hook gets the inputs, and a hook the result too."""
+        """Record a module's input as a pre-hook, or its result as a hook."""
         key = path, len(values) > 1
         calls[key] = calls.get(key, -1) + 1
         if (tensor := first_tensor(values[-1])) is not None:
@@ -211,7 +214,10 @@ class _Readers(TorchFunctionMode):
 
 
 class _AnswersNo(TorchFunctionMode):
-    """Answers questions about values, such as whether there is padding, which decide on warnings and shortcuts."""
+    """Answers no to questions about meta tensors' values, such as whether there is padding.
+
+    Those decide on warnings and shortcuts.
+    """
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         is_question = function in (Tensor.__contains__, Tensor.__bool__) and arguments[0].is_meta
