@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
@@ -30,11 +30,17 @@ from onnx_mps.ops.contrib.decoding_step import owning_caches
 
 
 def _hook_method(name: str) -> Any:
-    def register(shell: Shell, *arguments: Any, **options: Any) -> Any:
-        watched = shell._onnx_watched()
-        return getattr(nn.Module if watched is shell else type(watched), name)(watched, *arguments, **options)
+    def register(shell: Shell, hook: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if (watched := shell._onnx_watched()) is shell:
+            return getattr(nn.Module, name)(shell, hook, *arguments, **options)
+        return getattr(watched, name)(partial(_call_hook, hook, shell), *arguments, **options)
 
     return register
+
+
+def _call_hook(hook: Callable[..., Any], shell: Shell, block: nn.Module, *values: Any) -> Any:
+    """Call a hook with the module that it was registered on, although the block behind that has run."""
+    return hook(shell, *values)
 
 
 class Shell(nn.Module):

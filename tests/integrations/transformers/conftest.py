@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from functools import cache, partial
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 pytest.importorskip("transformers", minversion="5.27")
 
 from tests.support import folders, whole_folders
+from tests.support.compiling import plainly
 
 BUILDERS = {
     "gpt2": folders.gpt2_folder,
@@ -46,3 +48,10 @@ def built(tmp_path_factory):
         return folder, BUILDERS[name](folder)
 
     return build
+
+
+@pytest.fixture(params=["plain", pytest.param("compiled", marks=pytest.mark.slow)])
+def gpu(request, accelerator):
+    """The accelerator, for whole architectures. Compiling the shaders of each takes too long for every run."""
+    with plainly() if request.param == "plain" else nullcontext():
+        yield accelerator or "cpu"

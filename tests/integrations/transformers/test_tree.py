@@ -93,12 +93,12 @@ def test_a_checkpoint_opens_in_the_original_class_and_resumes(built, name, adapt
 
 
 @pytest.mark.parametrize("name", ["classifier", "tagger", "gpt2", "gpt2 in two files", "genai", "llava"])
-def test_base_model_and_hidden_states(built, name, device):
+def test_base_model_and_hidden_states(built, name, gpu):
     ours, theirs = pair(built, name)
     real = mask(6) if name in ("classifier", "tagger") else mask(6).flip(1)
     batch = {"input_ids": ids(6), "attention_mask": real}
-    on_device = {key: value.to(device) for key, value in batch.items()}
-    ours.to(device)
+    on_device = {key: value.to(gpu) for key, value in batch.items()}
+    ours.to(gpu)
     for inner, fields in (
         (lambda model: model.base_model, ["last_hidden_state", "pooler_output"]),
         (lambda model: model, ["logits", "hidden_states"]),
@@ -197,11 +197,11 @@ def test_num_labels_makes_a_classifier_of_a_backbone(outputs, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama", "genai", "gpt2 without positions"])
-def test_packed_samples_do_not_see_each_other(built, name, device):
+def test_packed_samples_do_not_see_each_other(built, name, gpu):
     ours, theirs = pair(built, name)
     samples = [ids(length)[0] for length in (4, 1, 5)]
     batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)([{"input_ids": x} for x in samples])
-    found = ours.to(device)(**transformers.BatchEncoding(batch).to(device))
+    found = ours.to(gpu)(**transformers.BatchEncoding(batch).to(gpu))
     expected = torch.cat([theirs(sample[None]).logits for sample in samples], 1)
     torch.testing.assert_close(found.logits.cpu(), expected, **CLOSE)
     loss = nn.functional.cross_entropy(expected[0, :-1], batch["labels"][0, 1:].cpu())

@@ -63,9 +63,9 @@ def with_labels(batch):
 
 
 @pytest.mark.parametrize("name", ["llava", "llava for genai", "qwen2-vl", "voxtral"])
-def test_images_and_sounds_among_tokens(built, name, device):
+def test_images_and_sounds_among_tokens(built, name, gpu):
     folder, theirs = built(name)
-    ours, batch = onnx_mps.from_pretrained(folder).to(device), media_batch(name)
+    ours, batch = onnx_mps.from_pretrained(folder).to(gpu), media_batch(name)
     assert_same_tokens(ours, theirs, batch)
     assert_same_tokens(ours, theirs, batch, num_beams=2)
     assert_same_tokens(ours, theirs, {"input_ids": ids(4)})
@@ -127,9 +127,9 @@ def test_a_graph_that_would_not_be_used_is_named(built, tmp_path):
         (["full_attention", "conv"], "past_key_values.1.conv_state", "present.1.conv_state"),
     ],
 )
-def test_a_decoder_with_a_state(layers, past, present, accelerator, tmp_path):
+def test_a_decoder_with_a_state(layers, past, present, gpu, tmp_path):
     theirs = hybrid_folder(tmp_path, layers, past, present)
-    ours, left = onnx_mps.from_pretrained(tmp_path).to(accelerator or "cpu"), mask(6).flip(1)
+    ours, left = onnx_mps.from_pretrained(tmp_path).to(gpu), mask(6).flip(1)
     for batch in {"input_ids": ids(4)}, {"input_ids": ids(6) * left, "attention_mask": left}:
         assert_same_tokens(ours, theirs, batch)
         assert_same_tokens(ours, theirs, batch, num_beams=3)
@@ -139,19 +139,19 @@ def test_a_decoder_with_a_state(layers, past, present, accelerator, tmp_path):
         ours(ids(4).to(ours.device)).cache.crop(-1)
 
 
-def test_a_mixture_of_experts(accelerator, tmp_path):
+def test_a_mixture_of_experts(gpu, tmp_path):
     experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": HEADS}
     write_mixture(theirs := original("MixtralForCausalLM", **TEXT, **TOKENS, **experts), tmp_path)
-    ours = onnx_mps.from_pretrained(tmp_path).to(accelerator or "cpu")
+    ours = onnx_mps.from_pretrained(tmp_path).to(gpu)
     assert_same_tokens(ours, theirs, {"input_ids": ids(4)})
     assert_same_loss(ours, theirs, {"input_ids": ids(6), "labels": ids(6)}, "model.layers.0.mlp.experts.down_proj")
 
 
 @pytest.mark.parametrize("apart", [False, True], ids=["one file", "two files"])
 @pytest.mark.parametrize("name", ["CLIPModel", "SiglipModel"])
-def test_two_towers(name, apart, accelerator, tmp_path):
+def test_two_towers(name, apart, gpu, tmp_path):
     theirs = towers_folder(tmp_path / "source", name, apart)
-    ours = onnx_mps.from_pretrained(tmp_path / "source").to(accelerator or "cpu")
+    ours = onnx_mps.from_pretrained(tmp_path / "source").to(gpu)
     text, images = {"input_ids": ids(6), "attention_mask": mask(6)}, {"pixel_values": noise(2, 3, 16, 16)}
     for method, batch in ("get_text_features", text), ("get_image_features", images):
         found = getattr(ours, method)(**moved(batch, ours.device))
@@ -170,7 +170,7 @@ def test_two_towers(name, apart, accelerator, tmp_path):
     torch.testing.assert_close(*scores, **CLOSE)
 
 
-def test_an_encoder_gets_its_own_inputs(accelerator, tmp_path):
+def test_an_encoder_gets_its_own_inputs(gpu, tmp_path):
     sizes = {"hidden_size": WIDTH, "d_kv": 8, "d_ff": 48}
     text = sizes | {"vocab_size": VOCABULARY, "num_layers": LAYERS, "num_heads": HEADS}
     vision = sizes | {
@@ -185,7 +185,7 @@ def test_an_encoder_gets_its_own_inputs(accelerator, tmp_path):
         "attention_mask": mask(6),
     }
     seq2seq_folder(tmp_path, theirs, batch)
-    ours = onnx_mps.from_pretrained(tmp_path).to(accelerator or "cpu")
+    ours = onnx_mps.from_pretrained(tmp_path).to(gpu)
     assert_same_tokens(ours, theirs, batch)
     assert_same_loss(ours, theirs, batch | {"labels": ids(4)}, "encoder.embeddings.patch_projection.weight")
 
@@ -198,13 +198,13 @@ def test_an_encoder_decoder_with_a_graph_for_its_embedding(tmp_path):
     assert_same_loss(ours, theirs, batch | {"labels": ids(4)}, "shared.weight")
 
 
-def test_whispers_word_times(accelerator, tmp_path):
+def test_whispers_word_times(gpu, tmp_path):
     theirs, sound = folders.whisper(), noise(2, 8, 20)
     theirs.config.median_filter_width = 3
     settings = theirs.generation_config
     settings.alignment_heads, settings.no_timestamps_token_id, settings._from_model_config = [[0, 1], [1, 2]], 63, False
     seq2seq_folder(tmp_path, theirs, {"input_features": sound}, attentions=("decoder", "cross"))
-    ours = onnx_mps.from_pretrained(tmp_path).to(accelerator or "cpu")
+    ours = onnx_mps.from_pretrained(tmp_path).to(gpu)
     found, expected = (
         each.generate(sound.to(each.device), return_token_timestamps=True, **GREEDY) for each in (ours, theirs)
     )
@@ -241,10 +241,10 @@ def letters():
 
 
 @pytest.mark.parametrize("task", [detector, segmenter, frames, letters])
-def test_labels_give_the_originals_loss(task, accelerator, tmp_path):
+def test_labels_give_the_originals_loss(task, gpu, tmp_path):
     theirs, inputs, labels, outputs = task()
     one_pass_folder(tmp_path, theirs, inputs, outputs)
-    ours = onnx_mps.from_pretrained(tmp_path).to(accelerator or "cpu")
+    ours = onnx_mps.from_pretrained(tmp_path).to(gpu)
     weight = [key for key, _ in theirs.named_parameters() if key.endswith("weight")][-1]
     assert_same_loss(ours, theirs, inputs | {"labels": labels}, weight)
 
