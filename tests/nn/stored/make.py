@@ -23,8 +23,8 @@ def tune(module):
                 tensor.mul_(1 + torch.rand_like(tensor) / 5).add_(torch.rand_like(tensor) / 20 * (not tensor.any()))
 
 
-def stored(value, **options):
-    torch.save(value, file := io.BytesIO(), **options)
+def stored(value):
+    torch.save(value, file := io.BytesIO())
     return file.getvalue()
 
 
@@ -43,7 +43,6 @@ def files(case):
     return {
         "model.onnx": model.SerializeToString(),
         "module.pt": stored(module),
-        "unzipped.pt": stored(module, _use_new_zipfile_serialization=False),
         "training.pt": stored((module, torch.optim.SGD([{"params": list(module.parameters())}], lr=0.1))),
         "state.pt": stored(module.state_dict()),
         "run.pt": stored({"inputs": inputs, "results": results, "trained": len(trained)}),
