@@ -139,6 +139,26 @@ def test_a_decoder_with_a_state(layers, past, present, gpu, tmp_path):
         ours(ids(4).to(ours.device)).cache.crop(-1)
 
 
+def test_a_decoder_with_nothing_but_a_state(tmp_path):
+    """The graph is a running sum under Mamba's configuration, and its twin without a cache is the reference."""
+    model = original("MambaForCausalLM", vocab_size=VOCABULARY, hidden_size=WIDTH, num_hidden_layers=1)
+
+    def call(input_ids, **past):
+        sums = sum(past.values()) + model.backbone.embeddings(input_ids).cumsum(1)
+        return model.lm_head(sums.sin()), sums[:, -1:]
+
+    state = {"past_recurrent.0": torch.zeros(2, 1, WIDTH)}
+    folders.export(
+        model, call, {"input_ids": ids(5), **state}, ["logits", "present_recurrent.0"], tmp_path / "model.onnx"
+    )
+    folders.save_configs(model, tmp_path)
+    ours = onnx_mps.from_pretrained(tmp_path)
+    for beams in (1, 3):
+        cached, afresh = (ours.generate(ids(4), num_beams=beams, use_cache=flag, **GREEDY) for flag in (True, False))
+        assert cached.tolist() == afresh.tolist()
+    torch.testing.assert_close(ours(ids(4)).logits, call(ids(4))[0], **CLOSE)
+
+
 def test_a_mixture_of_experts(gpu, tmp_path):
     experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": HEADS}
     write_mixture(theirs := original("MixtralForCausalLM", **TEXT, **TOKENS, **experts), tmp_path)
