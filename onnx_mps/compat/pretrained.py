@@ -88,4 +88,4 @@ class PickledWrapper(nn.Module):
         for module, mode in modes.items():
             module.training = mode
         carried = {name: state[name] for name in ("origin", "generation_config", "peft_config") if name in state}
-        self.__class__, self.__dict__ = type(model), vars(model) | carried  # type: ignore[assignment]
+        self.__class__, self.__dict__ = type(model), vars(model) | carried

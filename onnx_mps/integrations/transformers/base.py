@@ -329,7 +329,7 @@ def become_shells(mounting: Mounting, runner: Runner) -> Any:
         vars(shell)["_onnx_shell"] = state
         if isinstance(shell, PreTrainedModel):
             vars(shell)["_onnx_runner"] = runner
-        shell.__class__ = shell_class(type(shell), () if path else inputs)
+        shell.__class__ = shell_class(shell.__class__, () if path else inputs)
     model = mounting.shells[""][0]
     vars(model)["_onnx_shown"] = mounting.shown
     return model

@@ -200,7 +200,7 @@ def _declare_data_for_js(writer: FolderWriter, config: Json) -> None:
     old = _old_config(writer)
     if _FOR_JS not in config and _FOR_JS not in old:
         return
-    for_js: Json = config.setdefault(_FOR_JS, old.get(_FOR_JS) or {})
+    for_js: Any = config.setdefault(_FOR_JS, old.get(_FOR_JS) or {})
     counts = old.get(_FOR_JS, for_js).get(_DATA_COUNTS, {})
     if not isinstance(counts, dict):  # one answer for every graph
         counts = {posixpath.basename(name): counts for name in writer.old_names if name.endswith(".onnx") and counts}
