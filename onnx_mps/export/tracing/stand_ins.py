@@ -82,7 +82,7 @@ class HostCopy:
         elif inner is not module:
             self._memo[id(module)] = self.copy(inner, path)
         else:
-            for tensor in tensors_in([module._parameters, module._buffers, vars(module)]):
+            for tensor in tensors_in([module._parameters | module._buffers, vars(module)]):
                 self._memo.setdefault(id(tensor), self.weight(tensor))
             for name, child in module.named_children():
                 self._prepare(child, join(path, name))
