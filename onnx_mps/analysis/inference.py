@@ -57,8 +57,8 @@ def _contents(node: Node) -> list[np.ndarray] | None:
         return [symbols.objects(source.shape[node.attributes.get("start") : node.attributes.get("end")])]
     if node.kind == "ConstantOfShape" and node.output.dtype == TensorProto.INT64:  # as in an exported `expand`
         sizes = node.present_inputs[0].constant
-        is_small = sizes is not None and sizes.shape == (1,) and 0 <= sizes[0] <= symbols.SMALL
-        return [np.full(sizes, node.attributes["value"].array.item(), object)] if is_small else None
+        if sizes is not None and sizes.shape == (1,) and 0 <= sizes[0] <= symbols.SMALL:
+            return [np.full(sizes, node.attributes["value"].array.item(), object)]
     results = symbols.evaluate(node, contents_of)
     if results and node.op in ("Mul", "Div"):
         return [symbols.objects([_as_size(item) for item in results[0].flat], results[0].shape)]

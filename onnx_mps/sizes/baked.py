@@ -117,13 +117,13 @@ class BakedAxes:
                 elif isinstance(size, int):
                     computed.add(label)
         for label in aligned.result:
-            axes, size = open_axes.get(label, NO_AXES), stored.get(label)
-            if label in computed or (size is not None and (size != 1 or not aligned.broadcasts)):
+            axes, length = open_axes.get(label, NO_AXES), stored.get(label)
+            if label in computed or (length is not None and (length != 1 or not aligned.broadcasts)):
                 yield axes
-            elif size == 1:  # it may be a table for an example of one token
+            elif length == 1:  # it may be a table for an example of one token
                 yield frozenset(axis for axis in axes if axis.number == 1 and not self.dependence.is_first(axis))
-            if size and not axes and label not in computed and aligned.broadcasts:  # as in `mean * arange(n)`
-                yield self.counts.axes_of_size(size)
+            if length and not axes and label not in computed and aligned.broadcasts:  # as in `mean * arange(n)`
+                yield self.counts.axes_of_size(length)
         # Constants that are joined to an open axis fill it up to some length.
         parts = {label for labels in aligned.operands.values() for label in labels} - set(aligned.result)
         if not aligned.broadcasts and any(stored.get(label, 0) > 1 for label in parts):
@@ -400,7 +400,7 @@ def _reach_and_stride(window: Node | None, axis_from_end: int) -> tuple[int, int
     if window is None:
         return 0, 1
     get, weight = window.attributes.get, window.input(1)
-    kernel = get("kernel_shape") or ((weight.shape or ())[2:] if weight else ())
+    kernel: Any = get("kernel_shape") or ((weight.shape or ())[2:] if weight else ())
     width, dilation, stride = (
         each[axis_from_end] if len(each) >= -axis_from_end else 1
         for each in (kernel, get("dilations") or (), get("strides") or ())

@@ -49,10 +49,10 @@ class Section(NamedTuple):
 
 
 class WidthTie(NamedTuple):
-    """Item `index` of a node's input number `position`, which is `old` in the file and grows with its sections."""
+    """Item number `item` of a node's input number `position`, which is `old` in the file and grows with its sections."""
 
     position: int
-    index: int
+    item: int
     old: int
     sections: Sequence[Section]
 
@@ -121,9 +121,9 @@ def _set_sizes(builder: SizeBuilder, sizes: list[tuple[WidthTie, Item]]) -> None
             number = builder.add("Reshape", builder.vector([size]), builder.vector([1] * (old.rank or 0)))
             builder.set_input(tie.position, builder.add("Cast", number, to=old.dtype))
         else:
-            builder.set_item(tie.position, len(listed(old) or ()), tie.index, size)
+            builder.set_item(tie.position, len(listed(old) or ()), tie.item, size)
         if node.kind in ("Expand", "Tile") and (shape := node.output.shape):  # or it may be dropped as needless
-            opened = tuple(Symbol() if axis == tie.index else each for axis, each in enumerate(shape))
+            opened = tuple(Symbol() if axis == tie.item else each for axis, each in enumerate(shape))
             node.output.facts = node.output.facts._replace(shape=opened)
 
 

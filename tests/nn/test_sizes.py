@@ -249,6 +249,19 @@ def test_a_file_for_one_pair_scores_every_pair(counts, tmp_path):
     assert_same(run_onnxruntime(path, feeds), module.run_numpy(feeds))
 
 
+def test_a_pair_is_found_behind_attention_pooling():
+    """Its axes of size 1 hide which of them is the batch, as in SigLIP."""
+
+    def scores(m, images, texts):
+        pooled = m.pool(torch.ones(int(images.shape[0]), 1, 4), images, images)[0][:, 0]
+        return texts @ pooled.t(), pooled
+
+    original = Formula(scores, pool=nn.MultiheadAttention(4, 2, batch_first=True))
+    module = onnx_mps.load(exported(original, torch.ones(1, 3, 4), torch.ones(1, 4)))
+    images, texts = torch.randn(2, 3, 4), torch.randn(5, 4)
+    torch.testing.assert_close(module(images, texts), original(images, texts))
+
+
 @pytest.mark.parametrize(
     "formula",
     [

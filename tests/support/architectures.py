@@ -188,7 +188,7 @@ ARCHITECTURES = {
                        position_buckets=8),
     "mpnet": partial(text, "mpnet", attention="eager"),
     "gpt2": partial(text, "gpt2", head="AutoModelForSequenceClassification", pad_token_id=0),
-    "llama": partial(text, "llama", head="AutoModelForCausalLM", num_key_value_heads=2),
+    "llama": partial(text, "llama", head="AutoModelForCausalLM", attention="eager", num_key_value_heads=2),
     "bloom": partial(text, "bloom", attention="eager"),
     "xlnet": partial(transformers, "xlnet", _TEXT, attention="eager", vocab_size=50, d_model=16, n_layer=1, n_head=4,
                      d_inner=24, use_mems_eval=False),

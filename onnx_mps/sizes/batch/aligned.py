@@ -15,6 +15,8 @@ def follow_aligned(view: NodeView, alignment: Alignment) -> BatchLayout:
     view.only(*([0] if view.node.kind == "Clip" else alignment.operands))
     if _pairs_the_samples(view, alignment):
         view.plan.pairings.append(view.node)
+    if view.plan.is_one_of_two and alignment.result == ("m", "n"):
+        _unstack_for_a_table(view, alignment)
     all_stacked = set(view.layouts.values()) == {STACKED}
     if not (all_stacked and _can_stack(view, alignment)) and (leader := _leader(view, alignment)):
         return _follow_leader(view, alignment, *leader)
@@ -32,6 +34,8 @@ def follow_aligned(view: NodeView, alignment: Alignment) -> BatchLayout:
 
 def _pairs_the_samples(view: NodeView, alignment: Alignment) -> bool:
     """Whether the two operands' samples become two axes of the result, as in a table of similarities."""
+    if alignment.result == ("m", "n"):  # whichever of a sample's axes of size 1 were taken to hold the batch
+        return view.layouts.keys() == {0, 1} and view.result_shape == (1, 1)
     plain = {i: layout.axis for i, layout in view.layouts.items() if layout.axis is not None and view.is_plain(i)}
     labels = {alignment.operands[position][axis] for position, axis in plain.items()}
     if len(plain) != 2 or labels != set(alignment.result[:2]) or len(labels) != 2:
@@ -39,6 +43,15 @@ def _pairs_the_samples(view: NodeView, alignment: Alignment) -> bool:
     if all(isinstance(label, int) for label in alignment.result):  # as in `a[:, None] - b[None]`
         return all(value.producer and value.producer.kind == "Unsqueeze" for value in view.node.present_inputs)
     return len(alignment.result) == 2
+
+
+def _unstack_for_a_table(view: NodeView, alignment: Alignment) -> None:
+    """Make the stacked samples of a product's operand its rows or its columns."""
+    for position, layout in list(view.layouts.items()):
+        for axis, label in enumerate(alignment.operands[position]):
+            if layout == STACKED and label in alignment.result and view.shape(position)[axis] == 1:
+                view.arrange(position, BatchLayout(axis))
+                break
 
 
 def _can_stack(view: NodeView, alignment: Alignment) -> bool:

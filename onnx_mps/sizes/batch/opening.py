@@ -44,7 +44,8 @@ def open_batch(graph: Graph) -> SizeRules:
     if not declared:
         return SizeRules()
     search = Search(graph)
-    batch, opened, reasons = None, set(), {}
+    batch, opened = None, set()
+    reasons: dict[tuple[int, int], str | None] = {}
     for plan in search.plans():
         axes = {(graph.inputs.index(value), axis) for value, axis in plan.inputs.items()}
         joins = plan_results(plan, graph) if plan.is_one_of_two else None

@@ -37,7 +37,7 @@ class BatchPlan:
     wider: the plan that gave more inputs a batch, and met an obstacle.
     """
 
-    def __init__(self, search: Search, size: int, inputs: dict[Value, int]) -> None:
+    def __init__(self, search: Search, size: int, inputs: dict[Value, int], is_one_of_two: bool) -> None:
         self.graph, self.example, self.dependence = search.graph, search.example, search.dependence
         self.size, self.inputs, self.opset = size, inputs, search.opset
         sizes = [value.shape[axis] for value, axis in inputs.items() if value.shape]
@@ -50,9 +50,9 @@ class BatchPlan:
         self.repeats = False
         self.numbered: set[Node] = set()
         self.obstacle: tuple[Node, str] | None = None
-        self.relates_samples = size > 1
+        self.relates_samples = size > 1 or is_one_of_two
         self.pairings: list[Node] = []
-        self.is_one_of_two = False
+        self.is_one_of_two = is_one_of_two
         self.wider: BatchPlan | None = None
         self._shapes: dict[Value, Shape | None] = {}
 

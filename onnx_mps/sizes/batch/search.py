@@ -64,22 +64,21 @@ class Search:
         plan = self.best_plan()
         if plan is None:
             return
-        tables = [(node, *map(plan.sources, node.present_inputs[:2])) for node in plan.pairings if plan.size == 1]
-        second = next((right for _, left, right in tables if left and right and left.isdisjoint(right)), None)
+        tables = plan.pairings if plan.size == 1 else []
+        sides = ([plan.sources(value) for value in node.present_inputs[:2]] for node in tables)
+        second = next((right for left, right in sides if left and right and left.isdisjoint(right)), None)
         if second is None:
-            if table := next((node for node, *_ in tables if _reaches_a_result(node)), None):
+            if table := next(filter(_reaches_a_result, tables), None):
                 plan.obstacle, plan.relates_samples = (table, "compares every sample with every other"), True
             yield plan
             return
         for is_second in (False, True):
             inputs = {value: axis for value, axis in plan.inputs.items() if (value in second) == is_second}
-            part = (Search(self.graph) if is_second else self).follow(inputs, size=1)
-            part.is_one_of_two = part.relates_samples = True
-            yield part
+            yield (Search(self.graph) if is_second else self).follow(inputs, size=1, is_one_of_two=True)
 
-    def follow(self, inputs: dict[Value, int], size: int) -> BatchPlan:
+    def follow(self, inputs: dict[Value, int], size: int, is_one_of_two: bool = False) -> BatchPlan:
         """The plan in which these axes of these inputs hold the batch."""
-        plan = BatchPlan(self, size, inputs)
+        plan = BatchPlan(self, size, inputs, is_one_of_two)
         follow(plan, self.graph, past_obstacles=size == 1)
         for value, axis in inputs.items():
             if node := self.baked.factors.get(cast(Declared, (value.shape or ())[axis])):
