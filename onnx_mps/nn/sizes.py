@@ -118,12 +118,13 @@ def _run_each_sample(
 
     results = [run(module, *[sample(position, number) for position in range(len(inputs))]) for number in range(count)]
     if len(batch.joins) == 1:
-        return _joined(results, batch.joins[0], module.onnx_outputs[0], reason)
+        return join_samples(results, batch.joins[0], module.onnx_outputs[0], reason)
     columns = zip(zip(*results), batch.joins, module.onnx_outputs)
-    return tuple(_joined(parts, join, port, reason) for parts, join, port in columns)
+    return tuple(join_samples(parts, join, port, reason) for parts, join, port in columns)
 
 
-def _joined(parts: Sequence[Any], join: Join, port: Port, reason: str) -> Any:
+def join_samples(parts: Sequence[Any], join: Join, port: Port, reason: str) -> Any:
+    """One output's results on single samples, as its result on their batch. `reason` starts an error's message."""
     if join == "same" or parts[0] is None:
         return parts[0]
     if isinstance(parts[0], list):  # a sequence, such as one dict of probabilities for each row

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from onnx_mps.ir.operators import AxisRule
 from onnx_mps.sizes.axes import alignment
 from onnx_mps.sizes.counts import Counts
 from onnx_mps.sizes.dependence import NO_AXES, Axes, Dependence, union
-from onnx_mps.sizes.example import Example
+from onnx_mps.sizes.example import MALFORMED, Example
 
 # Up to this, a position, a window or a number of parts is small enough to be the model's own.
 _FEW = 4
@@ -45,8 +46,9 @@ class BakedAxes:
         self.strides: dict[Value, int] = {}
         for node in graph.walk():
             if node.inputs and node.outputs:
-                self._follow_stride(node)
-                _tie(self.exact, union(self._ties(node)), node)
+                with suppress(*MALFORMED):
+                    self._follow_stride(node)
+                    _tie(self.exact, union(self._ties(node)), node)
             for value in node.outputs:
                 self.counts.note(value)
         self.stride = math.lcm(*self.strides.values())

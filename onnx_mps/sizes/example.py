@@ -18,6 +18,8 @@ from onnx_mps.ir import Data, Graph, Node, Value
 from onnx_mps.ir.arrays import to_array
 from onnx_mps.ir.facts import Declared, Shape, Symbol
 
+# What a rule raises on a node whose inputs do not fit its operator. If that node runs, it fails under its own name.
+MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)
 _PLAIN_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
 
 

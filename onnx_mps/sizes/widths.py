@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from functools import partial
 from itertools import accumulate, combinations, pairwise
@@ -23,6 +24,7 @@ from onnx_mps.analysis.sizes import product, quotient
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Shape, Symbol
 from onnx_mps.sizes.builder import Item, SizeBuilder
+from onnx_mps.sizes.example import MALFORMED
 
 _OUTPUT_AXES = {"Conv": 1, "ConvTranspose": 1, "Gemm": -1, "MatMul": -1}
 _BOX = 4  # its coordinates, which stay when the classes change
@@ -49,7 +51,7 @@ class Section(NamedTuple):
 
 
 class WidthTie(NamedTuple):
-    """Item number `item` of a node's input number `position`, which is `old` in the file and grows with its sections."""
+    """One item of a node's input number `position`, which is `old` in the file and grows with its sections."""
 
     position: int
     item: int
@@ -154,7 +156,8 @@ class _Finder:
                 self._before_a_layer.add(node)
         for node in graph.nodes:
             if node.outputs:
-                self._follow(node)
+                with suppress(*MALFORMED):
+                    self._follow(node)
 
     def ties(self) -> dict[Node, list[WidthTie]]:
         def can_follow(node: Node, gauge: Gauge | None) -> bool:

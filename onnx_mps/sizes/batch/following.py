@@ -12,7 +12,7 @@ from onnx_mps.sizes.batch.aligned import follow_aligned
 from onnx_mps.sizes.batch.layout import LEADING, STACKED, UNKNOWN_SIZES, AcrossSamplesError, BatchLayout, LostError
 from onnx_mps.sizes.batch.node_view import NodeView, check_movable
 from onnx_mps.sizes.batch.plan import BatchPlan
-from onnx_mps.sizes.example import static_size
+from onnx_mps.sizes.example import MALFORMED, static_size
 
 # One layout for all outputs, or one for each. None is for a result that is the same for all samples.
 BatchLayouts = BatchLayout | Sequence[BatchLayout | None] | None
@@ -93,8 +93,7 @@ def _follow_plain(plan: BatchPlan, node: Node) -> BatchLayouts:
             return LEADING  # past an obstacle, sizes may differ between the samples
         try:
             return _follow_rule(NodeView(plan, node))
-        except (LookupError, TypeError, ValueError) as error:
-            # It may sit in a branch that never runs; if it does run, it fails under its own name.
+        except MALFORMED as error:
             raise LostError("has inputs that do not fit its operator") from error
     if node.kind in _NOISE:
         raise LostError("draws random numbers for the file's samples only")

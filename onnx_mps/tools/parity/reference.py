@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.export import Draft
-from onnx_mps.importer.protos import names_read, origin_of
+from onnx_mps.importer.protos import all_nodes, in_execution_order, names_read, origin_of, walk
 from onnx_mps.ir.arrays import onnx_type_of
+from onnx_mps.ir.operators import find
 from onnx_mps.onnxruntime_internals import RealSession, quiet_options
-from onnx_mps.tools.parity.chance import seed_random_nodes
 from onnx_mps.tools.parity.exact import make_products_exact
 from onnx_mps.tools.parity.stored import WeightStore
 
@@ -107,3 +107,40 @@ def declare(name: str, value: Any, shape: Sequence[int | None]) -> ValueInfoProt
     if isinstance(value, list):
         return helper.make_tensor_sequence_value_info(name, onnx_type_of(value[0] if value else np.zeros(0, "f")), None)
     return helper.make_tensor_value_info(name, onnx_type_of(value), shape)
+
+
+def seed_random_nodes(model: ModelProto) -> tuple[list[str], set[str]]:
+    """Seed the main graph's random nodes, so that every session draws alike.
+
+    Gives the values that those nodes draw, and the values that depend on a draw inside a subgraph or function.
+    """
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    constants |= {node.output[0]: node.attribute[0].t for node in all_nodes(model) if node.op_type == "Constant"}
+    functions = {(function.domain, function.name): function for function in model.functions}
+
+    def draws(node: NodeProto) -> bool:
+        if node.op_type == "Dropout":
+            mode = node.input[2] if len(node.input) > 2 else ""
+            return bool(mode) and _may_be_true(constants.get(mode))
+        operator = find(node.domain, node.op_type, 1 << 30)
+        return bool(operator and operator.random)
+
+    def draws_inside(node: NodeProto) -> bool:
+        called = [functions[key] for inner in walk([node]) if (key := (inner.domain, inner.op_type)) in functions]
+        return any(map(draws, walk([node]))) or any(draws_inside(inner) for each in called for inner in each.node)
+
+    drawn: list[str] = []
+    inherit_chance: set[str] = set()
+    for node in in_execution_order(model.graph.node):
+        if draws(node):
+            if all(attribute.name != "seed" for attribute in node.attribute):
+                seed = len(drawn) if node.op_type == "Dropout" else float(len(drawn))
+                node.attribute.append(helper.make_attribute("seed", seed))
+            drawn += filter(None, node.output)
+        elif draws_inside(node) or not inherit_chance.isdisjoint(names_read(node)):
+            inherit_chance.update(filter(None, node.output))
+    return drawn, inherit_chance
+
+
+def _may_be_true(flag: TensorProto | None) -> bool:
+    return flag is None or not flag.data_type or bool(numpy_helper.to_array(flag).any())

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from onnx_mps.nn.module import OnnxModule
-from onnx_mps.sizes.rules import Join
+from onnx_mps.nn.sizes import join_samples
 
 
 def split_batch(module: OnnxModule, feeds: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -29,17 +27,6 @@ def split_batch(module: OnnxModule, feeds: Mapping[str, Any]) -> list[dict[str, 
 
 def join_results(module: OnnxModule, results: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     assert module.onnx_sizes.batch is not None
-    joins = zip(module.output_names, module.onnx_sizes.batch.joins)
-    return {name: _joined([result[name] for result in results], join) for name, join in joins}
-
-
-def _joined(parts: list[Any], join: Join) -> Any:
-    if join == "same" or parts[0] is None:
-        return parts[0]
-    if isinstance(parts[0], list):
-        return [item for part in parts for item in part]
-    if not isinstance(parts[0], np.ndarray):
-        return parts
-    if join == "stack" or parts[0].ndim == 0:
-        return np.stack(parts)
-    return np.concatenate(parts, join if isinstance(join, int) and join < parts[0].ndim else 0)
+    joins = zip(module.onnx_outputs, module.output_names, module.onnx_sizes.batch.joins)
+    reason = "The file takes one sample"
+    return {name: join_samples([result[name] for result in results], join, port, reason) for port, name, join in joins}
