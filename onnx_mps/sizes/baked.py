@@ -179,14 +179,16 @@ def _slice(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iter
         for value in (node.input(1), node.input(2))
     )
     source = node.present_inputs[0].producer
-    is_padded = source is not None and (source.op == "Pad" or "Conv" in source.op)
+    is_padded = source is not None and source.axis_rule in ("pad", "windows")
+    unpadded = (source and is_padded and baked.example.shape(source.present_inputs[0])) or shape
     for (axis, (start, end, step)), start_moves, end_moves in zip(bounds.items(), starts, ends):
         size = shape[axis]
         if not axes[axis] or not isinstance(size, int):
             continue
         step = abs(step) if isinstance(step, int) else 1
         # A negative end takes off a convolution's padding, and then so does the start.
-        trims = is_padded and isinstance(end, int) and -size <= end < 0
+        before = unpadded[axis] if len(unpadded) == len(shape) else size
+        trims = isinstance(end, int) and isinstance(before, int) and before - size <= end < 0
         is_tied = step > 2 and step >= size // _FEW
         if isinstance(start, int) and start_moves is None and not trims and abs(start) <= size:
             is_tied |= not (_is_near_an_end(start, size) or 0 <= start < step)

@@ -170,8 +170,8 @@ def test_every_zoo_model_is_checked_on_made_up_inputs(name):
 
 def test_a_fault_of_the_fused_code_is_told_from_one_of_a_node(monkeypatch):
     module = onnx_mps.load(stack())
-    whole = module._onnx_code.function
-    monkeypatch.setattr(module._onnx_code, "function", lambda *arguments: 1.1 * whole(*arguments))
+    whole = module._onnx_code.run
+    monkeypatch.setattr(module._onnx_code, "run", lambda *arguments: 1.1 * whole(*arguments))
     report = onnx_mps.check_parity(module, X)
     assert (report.status, report.first_divergence) == ("disagrees", None)
     assert "several nodes in one launch" in report.notes[0]
