@@ -15,6 +15,7 @@ from tests.support.architectures import (
     exported,
     joined,
 )
+from tests.support.compiling import plainly
 from tests.support.graphs import run_onnxruntime
 
 
@@ -69,19 +70,23 @@ def test_gradients_are_the_sum_of_the_samples(name, exporter, batch):
 
 @pytest.mark.parametrize("name", QUICK)
 def test_a_batch_costs_the_launches_of_one_sample(name, counts):
-    """But for a few copies, which with a single sample are views."""
+    """A batch adds only a few copies, which with a single sample are views. Compiled, those are shaders."""
     path, samples = exported(name, "torchscript")
-    module, launches, others = onnx_mps.load(path).to("mps"), [], []
-    for count in (1, 1, 2, 5):
+    module = onnx_mps.load(path).to("mps")
+
+    def launches(count):
         inputs = [torch.as_tensor(x).to("mps") for x in joined(name, samples[:count])]
-        counts.clear()
-        with torch.no_grad():
-            module(*inputs)
-        launches.append(counts.launches.total())
-        others.append(launches[-1] - counts.launches["copy_"])
-        assert not counts.waits or len(launches) == 1
-    assert launches[2] == launches[3]
-    assert others[1] == others[3]
+        for _ in range(2):
+            counts.clear()
+            with torch.no_grad():
+                module(*inputs)
+        assert not counts.waits
+        return counts.launches.copy()
+
+    with plainly():
+        copies = launches(5) - launches(1)
+    assert set(copies) <= {"copy_"}
+    assert launches(2).total() == launches(5).total() <= launches(1).total() + copies.total()
 
 
 @pytest.mark.parametrize("name", ["vit", "swin", "gpt2"])
