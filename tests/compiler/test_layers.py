@@ -38,6 +38,7 @@ def pair(activation=ACTIVATIONS[0], rank=2, device="mps"):
     return onnx_mps.load(export(original, (x,), "torchscript", opset_version=20)).to(device), original, x
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 def test_an_activation_layer_joins_the_launch_before_it(activation, counts):
     module, original, x = pair(activation)

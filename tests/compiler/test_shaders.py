@@ -66,6 +66,7 @@ def test_every_function_is_its_twin_at_the_extremes(counts):
         np.testing.assert_allclose(found[0][compared], expected[0][compared], rtol=2e-6, atol=2e-6, err_msg=formula)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("start", range(0, 42, 7))
 def test_every_derivative_is_torchs_also_at_its_kinks(start, accelerator):
     calls = [f"{name}(X)" for name in UNARY.split()]

@@ -19,6 +19,7 @@ def adapted(name, config, device="cpu"):
     return perturbed(peft.get_peft_model(loaded(name).to(device), config)).eval()
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("exporter", EXPORTERS)
 def test_lora_trains_and_merges(exporter, device, path):
     module = peft.get_peft_model(loaded("text", exporter).to(device), lora("query", "value"))

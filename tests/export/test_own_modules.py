@@ -85,6 +85,7 @@ class Features(nn.Module):
         return [x := block(x) for block in self.backbone.stage], self.backbone.fc.weight.sum()
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("exporter", EXPORTERS)
 def test_code_that_reaches_into_a_loaded_model(exporter, device, path):
     save_and_compare(Features(loaded("network", exporter), device).to(device), "network", path)

@@ -31,6 +31,7 @@ def assert_saved_alike(module, path, feeds):
     assert_same(module.run_numpy(feeds), run_onnxruntime(path, feeds))
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("name", "exporter"), EXPORTS)
 def test_tuned_weights_are_saved_after_the_source_is_gone(name, exporter, device, path, tmp_path):
     before = onnx.load_from_string(exported(name, exporter))

@@ -109,6 +109,7 @@ def scatter_over_scopes(model, rng):
         node.name = "/".join(["", *stack, node.output[0]]) if rng.random() < 0.9 else ""
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("seed", range(25))
 def test_random_graphs_agree(seed, accelerator):
     grower = Grower(seed)

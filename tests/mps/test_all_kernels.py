@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="shaders run o
 each_kernel = pytest.mark.parametrize("kernel", all_kernels(), ids=lambda kernel: kernel.name)
 
 
+@pytest.mark.sweep(every=3)
 @each_kernel
 def test_the_shader_agrees_with_its_twin(kernel):
     for dtype in kernel.dtypes:
@@ -40,6 +41,7 @@ def test_the_twin_runs_on_the_device(kernel):
         kernel.check(kernel.twin, kernel.cases(dtype))
 
 
+@pytest.mark.sweep(every=3)
 @each_kernel
 def test_no_access_is_out_of_bounds(kernel, virtual_device, monkeypatch):
     kernel(*moved(kernel.cases(torch.float32)[0], "mps"))

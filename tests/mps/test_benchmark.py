@@ -8,6 +8,7 @@ from onnx_mps.mps.kernels import all_kernels
 pytest.importorskip("cuda.bindings.nvrtc")
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("kernel", all_kernels(), ids=lambda kernel: kernel.name)
 def test_the_shader_compiles_for_cuda(kernel):
     from benchmarks.kernels.cuda_library import ENTRY_PREFIX, compile_cubin

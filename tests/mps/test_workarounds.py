@@ -15,6 +15,7 @@ from onnx_mps.mps.workarounds import faults
 from onnx_mps.mps.workarounds.attention import attention
 from onnx_mps.mps.workarounds.conv import convolve
 from onnx_mps.mps.workarounds.empty import unless_empty
+from onnx_mps.mps.workarounds.matmul import has_grouped_product
 from onnx_mps.mps.workarounds.normalization import batch_norm
 from onnx_mps.mps.workarounds.pad import pad_constant
 from onnx_mps.mps.workarounds.pool import average_pool
@@ -48,6 +49,7 @@ CALLS = {
     "LEADING_AXIS_REDUCTION": (row_products, [normal(3, 5)]),
 }  # fmt: skip
 FIXED = [name for name, fault in faults.FAULTS.items() if fault.fixed_in_torch or fault.fixed_in_macos]
+FIXED.remove("NO_GROUPED_PRODUCT")  # a missing operator, which has a test of its own below
 
 
 @pytest.mark.parametrize("name", FIXED)
@@ -64,6 +66,13 @@ def test_a_workaround_ends_at_the_version_that_fixes_its_fault(virtual_device, c
         limit = 2e-3 if result.dtype == torch.half else 1e-4
         assert_close(result.cpu(), function(*arguments), rtol=limit, atol=limit)
     assert launches[0] != 1 and launches[1] == 1
+
+
+def test_the_grouped_product_is_used_from_the_version_that_has_it(virtual_device):
+    x = normal(2, 8).to("mps")
+    for version, expected in (("2.14", False), ("2.15", True)):
+        with presenting(torch=version):
+            assert has_grouped_product(x, 8, 8) == expected
 
 
 def test_the_table_names_real_files():

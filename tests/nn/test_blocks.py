@@ -52,6 +52,7 @@ def record(model, paths, given):
     return calls
 
 
+@pytest.mark.sweep(every=5)
 @pytest.mark.parametrize(("name", "exporter"), FAMILIES)
 def test_every_module_gives_the_originals_tensors_in_the_model_and_alone(name, exporter, accelerator):
     module, model = pair(name, exporter, accelerator)
@@ -130,6 +131,7 @@ def edited_chain(model, x):
     return model(x)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("exporter", EXPORTERS)
 @pytest.mark.parametrize(
     "action",

@@ -21,6 +21,7 @@ def through_torch_save(module):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("name", "exporter"), EXPORTS)
 @pytest.mark.parametrize(("dtype", "tolerance"), HALVES)
 def test_half_precision(name, exporter, dtype, tolerance, device):
@@ -49,6 +50,7 @@ def test_a_variance_beyond_float16_survives_half(device):
     assert_close(module.to(device).half()(*inputs("vision")), expected, 1e-2)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(("dtype", "tolerance"), HALVES)
 def test_autocast(name, dtype, tolerance, device):
@@ -85,6 +87,7 @@ def test_state_survives_safetensors(name, device, tmp_path):
     assert_close(fresh(*inputs(name)), tuned(*inputs(name)), 0)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("name", "exporter"), [("text", "torchscript"), ("vision", "dynamo")])
 def test_compiles_as_one_graph(name, exporter, device):
     torch.compiler.reset()
@@ -95,6 +98,7 @@ def test_compiles_as_one_graph(name, exporter, device):
     assert all(parameter.grad is not None for parameter in module.parameters())
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("name", "exporter"), EXPORTS)
 def test_exports_with_dynamic_shapes(name, exporter, device):
     shapes = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in dynamic_axes(name)]

@@ -21,6 +21,7 @@ def example(name, device="cpu"):
     return torch.from_numpy(feeds(name)["x"]).to(device)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(
     ("name", "way", "targets"),
     [
@@ -100,6 +101,7 @@ def test_weight_and_bias_read_as_floats(device):
     assert repr(ours) == "QuantizedLinear(in_features=8, out_features=5, bias=True, weight=int8)"
 
 
+@pytest.mark.sweep(every=3)
 @each_file
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_narrowing_leaves_the_scales_exact(name, way, dtype, device):
@@ -111,6 +113,7 @@ def test_narrowing_leaves_the_scales_exact(name, way, dtype, device):
     assert all(torch.equal(buffer, stored[key]) for key, buffer in module.named_buffers() if "scale" in key)
 
 
+@pytest.mark.sweep(every=3)
 @each_file
 def test_autocast_trains(name, way, device):
     module, x = onnx_mps.load(quantized(name, way)).to(device), example(name, device)
@@ -129,6 +132,7 @@ def test_copies(name, way, trainable):
         assert_same(other.run_numpy(inputs), module.run_numpy(inputs), rtol=0, atol=0)
 
 
+@pytest.mark.sweep(every=3)
 @each_file
 def test_torch_can_trace_and_transform_a_layer(name, way, device):
     module = onnx_mps.load(quantized(name, way)).to(device)

@@ -72,6 +72,7 @@ def assert_saves(module, original, inputs, path, **options):
     assert_same_results(run_onnxruntime(path, feeds), original(*inputs))
 
 
+@pytest.mark.sweep(every=3)
 def test_the_layer_is_the_originals(exported, device):
     original, path, inputs = exported
     module = pickle.loads(pickle.dumps(onnx_mps.load(path))).to(device)
@@ -93,6 +94,7 @@ def test_new_weights_are_saved(exported, path):
     assert onnx_mps.check_parity(module, inputs).ok
 
 
+@pytest.mark.sweep(every=5)
 def test_it_can_be_replaced_and_saved(exported, path):
     original, module, inputs = copy.deepcopy(exported[0]), onnx_mps.load(exported[1]), exported[2]
     old = original.rnn

@@ -96,6 +96,7 @@ def test_half_precision_and_autocast(name, shapes, details, device):
     assert (mixed - expected).norm() < 0.03 * expected.norm()
 
 
+@pytest.mark.sweep(every=3)
 @every_case
 def test_an_export_serves_another_batch(name, shapes, details):
     module, feeds, _ = build(name, shapes, details)

@@ -117,6 +117,7 @@ def test_half_precision_rounds_about_once(name, inputs, details, dtype, accelera
     torch.testing.assert_close(result, expected.to(dtype), rtol=2 * step, atol=2 * step)
 
 
+@pytest.mark.sweep(every=5)
 @pytest.mark.parametrize(("name", "inputs", "details"), CASES)
 def test_compiles_as_one_graph(name, inputs, details):
     function, tensors = as_function(name, inputs, details, "cpu")

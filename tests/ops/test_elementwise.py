@@ -37,6 +37,7 @@ def assert_close_for_its_type(result, expected):
     assert_same(result, [expected], rtol=2 * precision, atol=0)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("dtype", INTEGERS + FLOATS)
 def test_binary_operators_in_every_dtype(dtype, device):
     """NumPy is the judge, as onnxruntime lacks most of these kernels. Stored scalars arrive as Python numbers."""

@@ -61,6 +61,7 @@ def batch_first(arrays, positions):
     return [a.swapaxes(0, 1) if i in positions and a is not None else a for i, a in enumerate(arrays)]
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", GATES)
 def test_matches_onnxruntime(name, device):
     rng = np.random.default_rng(GATES[name])

@@ -59,6 +59,7 @@ def assert_same_gradients(module, model):
         assert (gradient - parameter.grad).norm() <= 1e-3 * parameter.grad.norm() + noise, name
 
 
+@pytest.mark.sweep(every=5)
 @pytest.mark.parametrize(("name", "attention", "dynamo"), EXPORTS)
 def test_results_and_gradients_are_the_originals(name, attention, dynamo, device):
     file, arguments = exported(name, attention, dynamo), other_inputs(name)
@@ -79,6 +80,7 @@ def test_no_more_launches_than_the_original(name, attention, dynamo, counts):
     assert not counts.waits and not counts.uploads
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("name", "attention"), [("bert", "eager"), ("gpt2", "sdpa"), ("llama", "eager")])
 def test_half_precision_is_finite_with_an_empty_sample(name, attention, device):
     module, (ids, mask) = onnx_mps.load(exported(name, attention, False)).to(device), other_inputs(name)

@@ -35,6 +35,7 @@ def test_there_are_49():
     assert len(ARCHITECTURES) == 49
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("name", "exporter", "batch"), CASES)
 def test_any_batch(name, exporter, batch):
     path, samples = exported(name, exporter, batch)
@@ -68,6 +69,7 @@ def test_gradients_are_the_sum_of_the_samples(name, exporter, batch):
         assert np.linalg.norm(found[key] - each) < 10 * LIMIT * np.linalg.norm(each) + noise, key
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", QUICK)
 def test_a_batch_costs_the_launches_of_one_sample(name, counts):
     """A batch adds only a few copies, which with a single sample are views. Compiled, those are shaders."""

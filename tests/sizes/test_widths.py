@@ -82,6 +82,7 @@ def exported(original, way):
     return file.getvalue()
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("old", "new"), [(11, 3), (1, 9), pytest.param(8, 20, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("way", ["fixed", "dynamic", pytest.param("dynamo", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("head", HEADS)

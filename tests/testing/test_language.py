@@ -30,6 +30,7 @@ def test_shader_passes_the_lint(kernel):
     assert lint_shader(kernel.source_for(kernel.dtypes[0])) == []
 
 
+@pytest.mark.sweep(every=3)
 @needs_clang
 @every_kernel
 def test_shader_keeps_address_spaces_apart(kernel):

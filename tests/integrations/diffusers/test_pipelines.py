@@ -87,6 +87,7 @@ def test_another_task_and_scheduler_share_the_components(built, tmp_path):
     assert_same_image(onnx_mps.from_pretrained(tmp_path), theirs, image=start)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(
     ("timestep", "axes"),
     [(torch.tensor(5), {}), (torch.tensor([5]), {"timestep": {}}), (torch.tensor([5.0, 6.0]), {}), (None, {})],

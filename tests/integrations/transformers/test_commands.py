@@ -39,6 +39,7 @@ def test_generate_names_what_is_wrong(built, name, message):
     assert result.exit_code == 2 and message in result.stderr
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", ["bert", "gpt2", "genai"])
 @pytest.mark.parametrize("arguments", [["check"], ["inspect"], ["bench", "--runs", 2, "--device", "cpu"]], ids=str)
 def test_a_folder_stands_for_its_file(built, name, arguments):

@@ -45,6 +45,7 @@ def test_left_padded_batches(built, name, search, device):
     assert_same_tokens(onnx_mps.from_pretrained(folder).to(device), original, left_padded(), **SEARCHES[search])
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("file_name", ["decoder_model_merged.onnx", "decoder_model.onnx"], ids=["merged", "split"])
 @pytest.mark.parametrize("name", ["t5", "whisper"])
 def test_encoder_decoders(built, name, file_name, device):

@@ -27,6 +27,7 @@ def labelled(name):
     }.get(name.removesuffix(" in 4 bits"), text | {"labels": words})
 
 
+@pytest.mark.sweep(every=5)
 @pytest.mark.parametrize("name", ["classifier", "tagger", "masked", "answers", "gpt2", "genai", "t5", "whisper"])
 def test_loss_and_gradient_are_the_originals(built, name, device):
     folder, original = built(name)
@@ -100,6 +101,7 @@ def trainer_for(model, name, folder, **options):
     return Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", ["classifier", "answers", "gpt2", "t5"])
 def test_trainer_trains_and_resumes(built, name, tmp_path):
     folder, _ = built(name)
@@ -153,6 +155,7 @@ def test_label_smoothing_shifts_a_decoders_labels(built, tmp_path):
     assert ours == pytest.approx(theirs, rel=1e-4)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize(
     ("name", "file_name", "task", "targets"),

@@ -53,6 +53,7 @@ def test_states_cross_both_ways(built, name):
     torch.testing.assert_close(logits(ours), logits(theirs), **CLOSE)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("direction", [1, -1], ids=["from ours", "from the original"])
 @pytest.mark.parametrize(
     ("name", "task"),
@@ -92,6 +93,7 @@ def test_a_checkpoint_opens_in_the_original_class_and_resumes(built, name, adapt
     torch.testing.assert_close(logits(resumed), logits(ours))
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", ["classifier", "tagger", "gpt2", "gpt2 in two files", "genai", "llava"])
 def test_base_model_and_hidden_states(built, name, gpu):
     ours, theirs = pair(built, name)

@@ -62,6 +62,7 @@ def with_labels(batch):
     }
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", ["llava", "llava for genai", "qwen2-vl", "voxtral"])
 def test_images_and_sounds_among_tokens(built, name, gpu):
     folder, theirs = built(name)
@@ -167,6 +168,7 @@ def test_a_mixture_of_experts(gpu, tmp_path):
     assert_same_loss(ours, theirs, {"input_ids": ids(6), "labels": ids(6)}, "model.layers.0.mlp.experts.down_proj")
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("apart", [False, True], ids=["one file", "two files"])
 @pytest.mark.parametrize("name", ["CLIPModel", "SiglipModel"])
 def test_two_towers(name, apart, gpu, tmp_path):
@@ -260,6 +262,7 @@ def letters():
     return model, {"input_values": noise(2, 1000)}, ids(3).masked_fill(mask(3) == 0, -100), ("logits",)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("task", [detector, segmenter, frames, letters])
 def test_labels_give_the_originals_loss(task, gpu, tmp_path):
     theirs, inputs, labels, outputs = task()

@@ -89,12 +89,14 @@ def classifier(name, target):
     return export(CLASSIFIERS[name](), X, TARGETS[target])
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", CLASSIFIERS)
 def test_classifier(device, name, target):
     check(device, classifier(name, target), {"X": X})
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", OTHERS)
 def test_regressor_or_transformer(device, name):
     make, x = OTHERS[name]

@@ -28,6 +28,7 @@ def quantized_layers(module):
     return [layer for layer in module.modules() if isinstance(layer, QuantizedLayer)]
 
 
+@pytest.mark.sweep(every=5)
 @pytest.mark.parametrize("options", [{}, {"trainable": False}, {"optimize": False}], ids=str)
 @pytest.mark.parametrize(("name", "way"), CASES)
 def test_agrees_with_onnxruntime(name, way, options, device):
