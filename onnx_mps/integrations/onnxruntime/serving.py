@@ -88,13 +88,14 @@ class ServedSession(InferenceSession):
             raise UnsupportedError([f"only onnxruntime can write the file that `{name}` asks for" for name in asked])
         self._model, self._written = model, _time_of_writing(model)
         super().__init__(model, options, [provider])
-        self._has_fallen_back, self._race = False, None
+        self._has_fallen_back = False
+        self._race: Race | None = None
         # The patched session hands out these very objects, so they are changed in place.
         self._providers, self._provider_options = list[str](), dict[str, dict[str, str]]()
         self._report(provider)
         if races and sum(x.nbytes for x in self.module.state_dict().values()) <= _LARGEST_RACED:
             with contextlib.suppress(Exception):  # a model that onnxruntime cannot open has no rival
-                self._race = self._real and Race()
+                self._race = Race() if self._real else None
 
     def get_providers(self) -> list[str]:
         return self._providers
