@@ -43,7 +43,7 @@ def lower(
         restore_parameters(graph, exported.record, options.trainable)
 
     tree = Tree(graph, exported.from_pytorch)
-    tree.size_rules = size_rules
+    tree.size_rules, tree.format = size_rules, options.format
     scopes = Scopes(graph, tree, exported, norm_blocks=options.format > 1)
     placement = Placement(graph, settings)
     flat = translate(graph, tree, placement, scopes, exported.size_names)

@@ -79,6 +79,7 @@ class Tree:
     def __init__(self, graph: Graph, keeps_hyphens: bool) -> None:
         self.root = Entry()
         self.size_rules = SizeRules()
+        self.format = 0  # of the stored data that the tree must fit
         self.calls: dict[Node, tuple[str, int]] = {}
         self.paths: dict[Value, str] = {}
         self.bindings: list[tuple[str, Binding]] = []

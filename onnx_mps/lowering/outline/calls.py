@@ -169,7 +169,9 @@ class Calls:
         """Whether two modules seem to be of one class: by their names, or by those of their children."""
         entries = [self._tree.find(call.path) for call in (first, second)]
         children = [set(entry.children) if entry else set() for entry in entries]
-        return _kind_of(first) == _kind_of(second) or (len(children[0]) > 1 and children[0] == children[1])
+        # Older pickles may hold blocks that take the shared result as an argument.
+        have_same_children = self._tree.format >= 3 and len(children[0]) > 1 and children[0] == children[1]
+        return _kind_of(first) == _kind_of(second) or have_same_children
 
     def _follows_from_arguments(self, node: fx.Node, call: Call, steps: int) -> bool:
         """Whether none of the call's own weights go into the node, so that another call can compute it too."""
