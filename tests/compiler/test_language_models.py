@@ -117,6 +117,14 @@ def test_the_first_tokens_after_a_long_prompt(kind, rows, accelerator):
     assert_close(scores(ours, accelerator), scores(original, "cpu"))
 
 
+@pytest.mark.parametrize("kind", WRITERS)
+def test_a_cache_holds_no_memory_but_its_own(kind, accelerator):
+    model = job(kind).pair(trainable=False)[1].to(accelerator)
+    with torch.no_grad():
+        cache = model(input_ids=batch(accelerator)["input_ids"], use_cache=True).cache
+    assert all(x.untyped_storage().nbytes() == x.nbytes for layer in cache for x in layer[:2])
+
+
 def test_a_frozen_float_smollm2_takes_at_most_330_launches_for_a_token(counts):
     def launches(layers):
         model = job("float").pair(layers, trainable=False)[1].to("mps")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from onnx_mps.compiler.rules.attention import attend, check_shapes, fuse_attention, level_mask
 from onnx_mps.compiler.rules.normalization import rms_norm
-from onnx_mps.compiler.rules.shapes import cut, merge_heads, reshape, split_heads
+from onnx_mps.compiler.rules.shapes import cut, merge_heads, on_its_own, reshape, split_heads
 from onnx_mps.compiler.symbols import Unsupported
 from onnx_mps.compiler.translation import Translation, rule
 from onnx_mps.compiler.values import Opaque, Value, positions, zeros
@@ -227,6 +227,7 @@ def _first_prompt(
             raise Unsupported
         angles = [t.narrow(table, 0, 0, tokens) for table in tables]
         q, k = (rotate(t, x, *angles, bool(settings.get("rotary_interleaved"))) for x in (q, k))
+    k, v = (x if t.needs_gradient(x) else on_its_own(t, x) for x in (k, v))
     window, scale = settings.get("local_window_size", -1), settings.get("scale") or t.fixed(q.shape[3]) ** -0.5
     if not (t.learns or t.autocast or bias) and window < 0 and t.symbols.holds(tokens, ">=", _LONG_PROMPT):
         shared = t.once((lengths, "prompt"), lambda: t.forward.call(_mask_if_padded, lengths, tokens, gives=Opaque()))

@@ -232,6 +232,14 @@ def _pad(t: Translation, data: Any, pads: Any, fill: Any = None, axes: Any = Non
     return _copy(t, x) if isinstance(x, Stored) else x
 
 
+def on_its_own(t: Translation, x: Value) -> Value:
+    """The value, copied if it is an input or part of a larger tensor, which a cache would then keep in memory."""
+    is_shared = (
+        isinstance(x, Stored) and x.buffer and (x.buffer.is_given or x.example_size < x.buffer.whole().example_size)
+    )
+    return _copy(t, t.floats(x)) if is_shared else x
+
+
 def _copy(t: Translation, x: Value) -> Value:
     """The value as a tensor of its own, which shares no memory with an input."""
     return t.formula("-(-x)", x.dtype, x=x)
@@ -320,8 +328,7 @@ def _concat(t: Translation, *inputs: Any, axis: int) -> Value:
         return t.join(parts, axis)
     if not parts:
         return given[0]
-    is_given = isinstance(parts[0], Stored) and parts[0].buffer is not None and parts[0].buffer.is_given
-    return _copy(t, t.floats(parts[0])) if is_given else parts[0]
+    return on_its_own(t, parts[0])
 
 
 @rule(fused.negate_first_half)
