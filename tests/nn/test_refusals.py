@@ -72,7 +72,7 @@ def test_a_frozen_list_keeps_its_numbers_and_its_length():
 
 def test_a_folded_child_cannot_be_replaced():
     with pytest.raises(onnx_mps.OnnxMpsError, match="'bn1' is no module here"):
-        pair("resnet", "dynamo")[0].bn1 = nn.GroupNorm(1, 64)
+        pair("resnet", "dynamo", batch_norms=False)[0].bn1 = nn.GroupNorm(1, 64)
 
 
 def test_a_child_that_nothing_calls_is_pointed_out():
