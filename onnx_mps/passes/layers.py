@@ -166,13 +166,20 @@ def flattened_linear(match: Match, editor: Editor) -> bool:
     """
     x, (parted, linear, joined) = match.names["x"], match.nodes
     before, after, rows = x.shape, parted.output.shape, joined.output.shape
-    if not (before and after and rows and match.is_private()):
+    if not (before and after and rows and joined.output.only_user is linear and _leads_only_to(linear, parted)):
         return False
     if before[-1] != rows[-1] or after != (*before[:-1], (linear.output.shape or (0,))[-1]):
         return False
     parted.scope, parted.origins = linear.scope, [*linear.origins, *parted.origins]
     editor.become(linear.kind, x, *linear.inputs[1:], **linear.attributes)
     return True
+
+
+def _leads_only_to(node: object, last: Node, steps: int = 6) -> bool:
+    """Whether nothing but `last` depends on a node. Besides its result, that may read its width for a new shape."""
+    if node is last or not isinstance(node, Node) or not steps:
+        return node is last
+    return all(_leads_only_to(user, last, steps - 1) for value in node.outputs if value for user in value.users)
 
 
 LATE_RULES = (flattened_linear,)  # after the weights are laid out
