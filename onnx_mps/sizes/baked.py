@@ -87,6 +87,8 @@ class BakedAxes:
             if len(node.inputs) > 1 and any(value.is_constant and value.shape for value in node.present_inputs):
                 yield from self._meets_a_fixed_size(node)
             return
+        if first and self._may_pool_a_picture(node, first):
+            yield self.dependence.of_axes(first)[1]
         if rule := _RULES.get(node.axis_rule):
             shape = first and self.example.shape(first)
             if first and shape is not None:
@@ -95,6 +97,18 @@ class BakedAxes:
             yield from self._counts_steps(node)
         elif len(node.inputs) > 1:
             yield from self._meets_a_fixed_size(node)
+
+    def _may_pool_a_picture(self, node: Node, source: Value) -> bool:
+        """Whether a pool along one axis may stand for an adaptive one over both axes of a picture without a batch.
+
+        The TorchScript exporter leaves the rows out, and pools the columns to the number of rows that was asked for.
+        That is right only for a square result, and only for the example's number of rows.
+        """
+        if node.op not in ("AveragePool", "MaxPool", "GlobalAveragePool"):
+            return False
+        before, after = (self.example.shape(value) or () for value in (source, node.outputs[0]))
+        is_square = len(before) == len(after) == 3 and after[1] == after[2]
+        return is_square and (node.op == "GlobalAveragePool" or _was_adaptive(node))
 
     def _meets_a_fixed_size(self, node: Node) -> Iterator[Axes]:
         """Tie the axes along which a node combines its input with a table, such as one of positions.

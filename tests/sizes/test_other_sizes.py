@@ -1,6 +1,8 @@
 """Random programs that read their input's sizes: at another size, a loaded file equals its original or refuses."""
 
+import contextlib
 import io
+import itertools
 import math
 import random
 
@@ -127,3 +129,31 @@ def test_a_program_that_reads_no_size_takes_any(step):
     original = Program([FREE_STEPS[step], FREE_STEPS[1], FREE_STEPS[step]]).eval()
     module, x = onnx_mps.load(exported(original, torch.randn(1, 4, 24), dynamo=False)), torch.randn(1, 4, 37)
     torch.testing.assert_close(module(x), original(x), rtol=1e-3, atol=1e-4)
+
+
+class Pooling(nn.Module):
+    def __init__(self, pool, size):
+        super().__init__()
+        self.pool, self.size = pool, size
+
+    def forward(self, x):
+        return self.pool(x, self.size)
+
+
+@pytest.mark.parametrize(
+    ("pool", "shape", "size", "dynamo"),
+    [
+        (F.adaptive_avg_pool2d, (1, 4, 8), 4, False),
+        (F.adaptive_max_pool2d, (1, 2, 6), 2, False),
+        (F.adaptive_avg_pool2d, (1, 1, 8), 1, False),
+        pytest.param(F.adaptive_avg_pool2d, (1, 4, 8), 4, True, marks=pytest.mark.slow),
+    ],
+)
+def test_adaptive_pooling_of_a_picture_without_a_batch_is_right_or_refused(pool, shape, size, dynamo):
+    original, x = Pooling(pool, size).eval(), torch.randn(shape)
+    module = onnx_mps.load(exported(original, x, dynamo))
+    torch.testing.assert_close(module(x), original(x))
+    for axis, other in itertools.product(range(3), range(2, 11)):
+        x = torch.randn(*shape[:axis], other, *shape[axis + 1 :])
+        with contextlib.suppress(onnx_mps.InputError):
+            torch.testing.assert_close(module(x), original(x))
