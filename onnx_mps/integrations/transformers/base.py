@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, Self
 
@@ -27,6 +28,9 @@ from onnx_mps.nn.checkpointing import repeated_blocks, set_checkpointing
 from onnx_mps.nn.containers import Group
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.ops.contrib.decoding_step import owning_caches
+
+# While it is set, `inputs_embeds` are those that `generate` has made of a prompt's tokens, images and sounds.
+_IS_GENERATING = ContextVar("is_generating", default=False)
 
 
 def _hook_method(name: str) -> Any:
@@ -276,9 +280,14 @@ class _Generating(OnnxPreTrainedModel):
         return True
 
     def generate(self, inputs: Any = None, *arguments: Any, **options: Any) -> Any:
-        with owning_caches():
-            inputs, options = self._onnx_runner.before_generating(self, inputs, options)
-            return super().generate(*([] if inputs is None and not arguments else [inputs]), *arguments, **options)  # type: ignore[misc]
+        _refuse_scaled_embeddings(self, options)
+        token = _IS_GENERATING.set(True)
+        try:
+            with owning_caches():
+                inputs, options = self._onnx_runner.before_generating(self, inputs, options)
+                return super().generate(*([] if inputs is None and not arguments else [inputs]), *arguments, **options)  # type: ignore[misc]
+        finally:
+            _IS_GENERATING.reset(token)
 
     def _prepare_generation_config(self, *arguments: Any, **options: Any) -> tuple[GenerationConfig, dict[str, Any]]:
         """Turn the cache off for a file that has none, so that it is given the whole text at each step."""
@@ -363,6 +372,8 @@ def _make_forward(original: Callable[..., Any], inputs: tuple[str, ...]) -> Call
             raise TypeError(f"forward() takes {', '.join(names)}, and each of them once.")
         given.update(zip(names, arguments))
         return_dict = given.pop("return_dict", None)
+        if self._onnx_runner.scales_embeddings and not _IS_GENERATING.get():
+            _refuse_scaled_embeddings(self, given)
         results = self._onnx_runner(self, _present(given))
         if isinstance(results, ModelOutput):
             return results.to_tuple() if return_dict is False else results
@@ -376,6 +387,15 @@ def _make_forward(original: Callable[..., Any], inputs: tuple[str, ...]) -> Call
     forward.__signature__ = signature.replace(parameters=[*positional, *keywords, *rest])  # type: ignore[attr-defined]
     forward.__doc__ = original.__doc__
     return forward
+
+
+def _refuse_scaled_embeddings(model: OnnxPreTrainedModel, given: Mapping[str, Any]) -> None:
+    """Refuse embeddings of which nobody can tell whether they are the original's, or our layer's before the scale."""
+    if model._onnx_runner.scales_embeddings and any(name.endswith("inputs_embeds") for name in _present(given)):
+        raise InputError(
+            f"inputs_embeds is not available, because {type(model).__name__} scales its token embeddings, and the file "
+            "does that at another place than the original. Pass input_ids, and use LoRA in place of prompt tuning."
+        )
 
 
 def _present(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import posixpath
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -92,6 +93,7 @@ def build_model(
     for name in ("architectures", *_LABEL_SETTINGS) if labels else ():
         origin.loaded[CONFIG].pop(name, None)  # they count as the user's changes
     model.origin = origin
+    _warn_of_adapter(folder, layout)
     return model.eval()
 
 
@@ -123,6 +125,8 @@ def assemble(config: PreTrainedConfig, feeders: dict[str, Feeder], adds_head: bo
     if "embedding" in feeders:
         homes["embedding"] = paths[model.get_decoder()]
 
+    takes_ids = any("input_ids" in feeder.inputs for feeder in feeders.values())
+    runner.scales_embeddings = takes_ids and original.scales_embeddings(model)
     modules = {part: feeder.module for part, feeder in feeders.items()}
     restore_for_training(model, modules, homes)
     mounting = Mounting(model, modules, homes)
@@ -157,6 +161,17 @@ def _refuse_misfits(layout: Layout, feeders: Mapping[str, Feeder]) -> None:
                 [f"{name!r} would not be used, since that takes a graph for the token embedding and one with an input "
                  f"'inputs_embeds'. To open the rest alone, pass file_name=[{layout.model!r}]"]
             )  # fmt: skip
+
+
+def _warn_of_adapter(folder: Folder, layout: Layout) -> None:
+    """Say that an adapter beside the graphs is left out. They may have been saved with it, and would get it twice."""
+    if found := nearest(folder, layout, "adapter_config.json"):
+        place = f", subfolder={home!r}" if (home := posixpath.dirname(found)) else ""
+        warnings.warn(
+            f"{folder.label!r} also holds a peft adapter, which from_pretrained does not apply. Unless the ONNX files "
+            f"were saved with it, apply it with `peft.PeftModel.from_pretrained(model, {folder.label!r}{place})`.",
+            stacklevel=4,
+        )
 
 
 def _set_labels(config: PreTrainedConfig, labels: Mapping[str, Any]) -> None:

@@ -41,6 +41,8 @@ class Runner:
     feeders: by the part's name in `Layout`, what calls each graph.
     """
 
+    scales_embeddings = False  # a graph looks tokens up, and scales the result behind its embedding layer
+
     def __init__(self, kind: type[PreTrainedModel], config: PreTrainedConfig, feeders: dict[str, Feeder]) -> None:
         self.kind, self.config, self.feeders = kind, config, feeders
         self._answers: dict[tuple[Any, ...], Any] = {}  # of dry runs

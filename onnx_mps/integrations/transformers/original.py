@@ -50,6 +50,16 @@ def calls_loss_function(kind: type[PreTrainedModel]) -> bool:
     return issubclass(kind, UnknownModel) or "loss_function" in inspect.unwrap(kind.forward).__code__.co_names
 
 
+def scales_embeddings(original: nn.Module) -> bool:
+    """Whether the model multiplies what it looks up for a token by a factor, as Gemma and Marian do."""
+    for module in original.modules():
+        scale = getattr(module, "scalar_embed_scale", getattr(module, "embed_scale", None))
+        has_table = any(isinstance(each, nn.Embedding) for each in (module, *module.children()))
+        if has_table and (isinstance(scale, Tensor) or scale not in (None, 1)):  # a meta tensor has no value
+            return True
+    return False
+
+
 def output_class(forward: Callable[..., Any]) -> type[ModelOutput] | None:
     """The class of what a `forward` returns, by its annotation."""
     annotation = inspect.signature(forward).return_annotation

@@ -13,7 +13,8 @@ import transformers
 from torch import nn
 
 import onnx_mps
-from tests.support.folders import WIDTH, ids, mask, original, save_configs
+from onnx_mps.integrations.transformers.original import build_original, scales_embeddings
+from tests.support.folders import SIZES, TOKENS, WIDTH, export, ids, mask, original, save_configs
 from tests.support.whole_folders import TEXT, VISION, noise, one_pass_folder
 
 CLOSE = {"rtol": 1e-3, "atol": 2e-4}
@@ -64,6 +65,49 @@ def test_adapters_cross_both_ways(built, name, task, direction, tmp_path):
     tuned = nudge(peft.get_peft_model(source, peft.LoraConfig(task_type=task, target_modules="all-linear")), "default")
     tuned.save_pretrained(tmp_path)
     torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(target, tmp_path)), logits(tuned), **CLOSE)
+
+
+def test_an_adapter_beside_the_graphs_is_pointed_out_and_can_be_applied(built, tmp_path):
+    folder, model = shutil.copytree(built("gpt2")[0], tmp_path / "model"), pair(built, "gpt2")[0]
+    tuned = nudge(peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")), "default")
+    tuned.save_pretrained(folder)
+    with pytest.warns(UserWarning, match=r"does not apply.*PeftModel\.from_pretrained") as caught:
+        base = onnx_mps.from_pretrained(folder)
+    assert caught[0].filename == __file__
+    torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(base, folder)), logits(tuned))
+
+
+@pytest.mark.parametrize("has_embedding_graph", [False, True])
+def test_inputs_embeds_are_refused_where_the_embedding_is_scaled(tmp_path, has_embedding_graph):
+    sizes = {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 16, "use_cache": False}
+    theirs = original("Gemma2ForCausalLM", **SIZES | {"num_hidden_layers": 1}, **TOKENS, **sizes)
+    table, tokens = theirs.get_input_embeddings(), {"input_ids": ids(5)}
+    embedded, name = {"inputs_embeds": table(ids(5)).detach()}, "model.onnx"
+    if has_embedding_graph:
+        export(
+            theirs.model, lambda input_ids: table(input_ids), tokens, ["inputs_embeds"], tmp_path / "embed_tokens.onnx"
+        )
+        name = "decoder_model_merged.onnx"
+    inputs = (embedded if has_embedding_graph else tokens) | {"attention_mask": mask(5)}
+    export(theirs, lambda **given: theirs(**given).logits, inputs, ["logits"], tmp_path / name)
+    save_configs(theirs, tmp_path)
+    ours = onnx_mps.from_pretrained(tmp_path)
+    torch.testing.assert_close(logits(ours), logits(theirs), **CLOSE)
+    assert ours.generate(ids(3), max_new_tokens=2).equal(theirs.generate(ids(3), max_new_tokens=2))
+    for call in (ours, ours.base_model, ours.generate):
+        with pytest.raises(onnx_mps.InputError, match="scales its token embeddings"):
+            call(**embedded)
+    prompted = peft.get_peft_model(ours, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(onnx_mps.InputError, match="scales its token embeddings"):
+        prompted(**tokens)
+
+
+@pytest.mark.parametrize("name", ["BartModel", "MarianModel"])
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_a_scale_of_one_is_no_scale(name, is_scaled):
+    kind = getattr(transformers, name)
+    config = kind.config_class(encoder_layers=1, decoder_layers=1, scale_embedding=is_scaled)
+    assert scales_embeddings(build_original(kind, config)) == is_scaled
 
 
 def test_weights_that_fit_nothing_are_an_error(built, tmp_path):
