@@ -137,7 +137,7 @@ class Mounting:
 
     def _place_for_unnamed(self, original: PreTrainedModel) -> str:
         """Where layers belong that an optimiser has made of several: in the backbone, if the head's are all found."""
-        backbone = original.base_model_prefix
+        backbone = getattr(original, "base_model_prefix", "")  # a model of diffusers has none
         found = {theirs for matches in self._matches.values() for theirs in matches.values()}
         holders = {key.rpartition(".")[0] for key, _ in original.named_parameters()}
         in_head = {path for path in holders if not is_within(path, backbone)}
