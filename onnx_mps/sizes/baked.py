@@ -325,6 +325,13 @@ def _pool(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Itera
     if any(get("pads", ())):
         yield from _window(baked, node, shape, axes)
         return
+    # The dynamo exporter adds a batch axis to a tensor that has none, and keeps no sign that its pool was adaptive.
+    source = node.present_inputs[0].producer
+    is_unbatched = (
+        source is not None and source.op == "Unsqueeze" and np.ravel(baked.argument(source, "axes", 1)).tolist() == [0]
+    )
+    if is_unbatched and len(kernel) > 1 and list(kernel) == list(get("strides", ())):
+        yield from axes[-len(kernel) :]
     for size, mine, width, stride in zip(
         shape[::-1], axes[::-1], kernel[::-1], (get("strides") or [1] * len(kernel))[::-1]
     ):

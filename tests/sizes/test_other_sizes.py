@@ -147,6 +147,8 @@ class Pooling(nn.Module):
         (F.adaptive_max_pool2d, (1, 2, 6), 2, False),
         (F.adaptive_avg_pool2d, (1, 1, 8), 1, False),
         pytest.param(F.adaptive_avg_pool2d, (1, 4, 8), 4, True, marks=pytest.mark.slow),
+        pytest.param(F.adaptive_avg_pool2d, (1, 4, 8), (1, 8), True, marks=pytest.mark.slow),
+        pytest.param(F.adaptive_max_pool2d, (1, 4, 8), 4, True, marks=pytest.mark.slow),
     ],
 )
 def test_adaptive_pooling_of_a_picture_without_a_batch_is_right_or_refused(pool, shape, size, dynamo):
