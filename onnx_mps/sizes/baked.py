@@ -350,6 +350,10 @@ def _was_adaptive(pool: Node) -> bool:
     notes = [entry.value for entry in pool.source.proto.metadata_props] if pool.source else []
     if any(re.search(r"(?i)adaptive_?(avg|max)?_?pool", text) for text in (name, *notes)):
         return True
+    # The dynamo exporter records only the lines of `forward`, which do not say what a helper function has called.
+    lines = [text for text in notes if text.startswith('File "')]
+    if lines and not any(re.search(r"(?i)(avg|max)_?pool", text) for text in lines):
+        return list(pool.attributes.get("kernel_shape", ())) == list(pool.attributes.get("strides", ()))
     # The TorchScript exporter gives every other pool `pads`, and from opset 10 on `ceil_mode`.
     if pool.source is None or not re.fullmatch(r"(/.*)?(Average|Max)Pool(_\d+)?", name):
         return False

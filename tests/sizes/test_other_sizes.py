@@ -148,14 +148,22 @@ class Pooling(nn.Module):
         (F.adaptive_avg_pool2d, (1, 1, 8), 1, False),
         pytest.param(F.adaptive_avg_pool2d, (1, 4, 8), 4, True, marks=pytest.mark.slow),
         pytest.param(F.adaptive_avg_pool2d, (1, 4, 8), (1, 8), True, marks=pytest.mark.slow),
+        pytest.param(F.adaptive_avg_pool2d, (1, 2, 4, 8), 4, True, marks=pytest.mark.slow),
         pytest.param(F.adaptive_max_pool2d, (1, 4, 8), 4, True, marks=pytest.mark.slow),
     ],
 )
-def test_adaptive_pooling_of_a_picture_without_a_batch_is_right_or_refused(pool, shape, size, dynamo):
+def test_adaptive_pooling_of_a_picture_is_right_or_refused(pool, shape, size, dynamo):
     original, x = Pooling(pool, size).eval(), torch.randn(shape)
     module = onnx_mps.load(exported(original, x, dynamo))
     torch.testing.assert_close(module(x), original(x))
-    for axis, other in itertools.product(range(3), range(2, 11)):
+    for axis, other in itertools.product(range(len(shape)), range(2, 11)):
         x = torch.randn(*shape[:axis], other, *shape[axis + 1 :])
         with contextlib.suppress(onnx_mps.InputError):
             torch.testing.assert_close(module(x), original(x))
+
+
+@pytest.mark.slow
+def test_a_small_pool_of_the_dynamo_exporter_takes_any_size():
+    original, x = nn.Sequential(nn.AvgPool2d(2), nn.MaxPool2d(2)).eval(), torch.randn(1, 2, 44, 52)
+    module = onnx_mps.load(exported(original, torch.randn(1, 2, 32, 32), dynamo=True))
+    torch.testing.assert_close(module(x), original(x))
