@@ -7,7 +7,7 @@ from itertools import repeat
 from operator import attrgetter, call, is_not, itemgetter
 from typing import Any
 
-from torch import Tensor, nn
+from torch import SymInt, Tensor, nn
 
 from onnx_mps import torch_internals
 from onnx_mps.compiler.graph import Weight
@@ -44,7 +44,7 @@ class Guard:
         self._weights: dict[tuple[int, str], Weight] = {}
         self._conditions: list[Callable[[], bool]] = []
         self._kinds: list[Any] = []
-        self._offsets: list[int] = []
+        self._offsets: list[int | SymInt] = []
         self._are_alike: Callable[..., bool] = lambda *weights: False
 
     def watch(self, module: nn.Module) -> None:

@@ -93,7 +93,7 @@ class Schedule:
             stored = self.store(argument)
             stored = stored if stored.buffer else self.copy(stored)
             if stored.buffer in self._writers and self.is_whole(stored):
-                stored.buffer.shape = stored.shape  # type: ignore[union-attr]  # it spares the host a view
+                stored.buffer.shape = stored.shape  # it spares the host a view
             return stored
         return argument
 
@@ -141,7 +141,7 @@ class Schedule:
         if not (x.buffer.rows and x.offset == 0 and all(map(self.symbols.same, x.buffer.rows, (rows, width)))):
             if not (x.buffer in self._writers and self.is_whole(x) and not x.buffer.rows):
                 x = self.copy(x)
-                assert x.buffer
+            assert x.buffer
             all_rows = self.padded(rows)
             x.buffer.shape, x.buffer.rows = (all_rows, width), (rows, width)
             if not self.symbols.same(all_rows, rows):

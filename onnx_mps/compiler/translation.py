@@ -88,8 +88,8 @@ class Translation(Tape):
     def _result_of(self, argument: Any) -> Any:
         if isinstance(argument, Node | Weight):
             if argument not in self.results:
-                is_node = isinstance(argument, Node)
-                self.results[argument] = Opaque(slot=argument.slot) if is_node else Opaque(weight=argument.index)
+                opaque = Opaque(slot=argument.slot) if isinstance(argument, Node) else Opaque(weight=argument.index)
+                self.results[argument] = opaque
             return self.results[argument]
         return argument
 

@@ -33,7 +33,7 @@ class PassWriter(Source):
         self._variables: dict[Variable, str] = {}
         self._last_lines: dict[str, int] = {}
         self._hoisted: dict[str, str] = {}
-        self._models: dict[torch.dtype, torch.Tensor] = {}
+        self._models: dict[torch.dtype, Callable[..., torch.Tensor]] = {}
 
     def name(self, variable: Variable) -> str:
         """The variable's name, for the line that is being written."""
@@ -141,9 +141,9 @@ class PassWriter(Source):
         results = call.results if isinstance(call.results, list) else [call.results] if call.results else []
         targets = ", ".join(map(self.name, results)) + "," * isinstance(call.results, list)
         self.lines.append(f"{targets} = {line}" if targets else line)
-        for buffer in results:
-            if isinstance(buffer, Buffer) and buffer.strides and self.symbols.is_late(buffer.strides[0]):
-                self.lines.append(f"{', '.join(map(repr, buffer.strides))}, = {self.name(buffer)}.stride()")
+        for result in results:
+            if isinstance(result, Buffer) and result.strides and self.symbols.is_late(result.strides[0]):
+                self.lines.append(f"{', '.join(map(repr, result.strides))}, = {self.name(result)}.stride()")
 
     def finish(self, name: str, parameters: str, head: Sequence[str]) -> Callable[..., Any]:
         """Define the pass's function. The last line that was written is the one that returns."""

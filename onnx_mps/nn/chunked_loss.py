@@ -188,5 +188,5 @@ class LazyTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.value().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.value())

@@ -122,7 +122,7 @@ class Code(Source):
 
     def _handed_out(self, arguments: Any) -> Any:
         """The arguments of a module or a block's results, which a hook may get. Constants among them are copied."""
-        return fx.node.map_arg(arguments, lambda x: _Copy(x) if x in self._constants else x)
+        return fx.node.map_arg(arguments, lambda x: _Copy(x) if x in self._constants else x)  # type: ignore[arg-type, return-value]
 
     def text(self, value: Any) -> str:
         if isinstance(value, _Copy):

@@ -94,7 +94,7 @@ class Compilations:
             region, self._made = Region(nodes, inputs, device), self._made + 1
             # What the blocks inside have compiled for themselves is of no more use, and may hold layers that are gone.
             for inner in blocks:
-                inner._onnx_compiled.forget()
+                inner._onnx_compiled.forget()  # type: ignore[union-attr, operator]
         traces.insert(0, _Trace(guard, region))
         return guard.finish()
 

@@ -310,8 +310,8 @@ class _Tracer:
             return self.add(shape.flatten, x)
         if getattr(layer, "max_norm", None) is not None or (kind is nn.Dropout and layer.inplace):
             raise Untraceable
-        weights = [self._weight(layer, name) for name in (*layer._parameters, *layer._buffers)]
-        return self.add(_call_stock_layer, layer, x, *weights)
+        tensors = [self._weight(layer, name) for name in (*layer._parameters, *layer._buffers)]
+        return self.add(_call_stock_layer, layer, x, *tensors)
 
     def _batch_norm(self, layer: Any, x: Any) -> Any:
         """Add the node for a BatchNorm. Gives None if the layer has unusual settings."""

@@ -225,8 +225,8 @@ def _first_prompt(
         tables = [t.floats(table) for table in (cos, sin)]
         if tables[0].shape != tables[1].shape or not t.symbols.holds(tokens, "<=", tables[0].shape[0]):
             raise Unsupported
-        angles = [t.narrow(table, 0, 0, tokens) for table in tables]
-        q, k = (rotate(t, x, *angles, bool(settings.get("rotary_interleaved"))) for x in (q, k))
+        cos, sin = (t.narrow(table, 0, 0, tokens) for table in tables)
+        q, k = (rotate(t, x, cos, sin, bool(settings.get("rotary_interleaved"))) for x in (q, k))
     k, v = (x if t.needs_gradient(x) else on_its_own(t, x) for x in (k, v))
     window, scale = settings.get("local_window_size", -1), settings.get("scale") or t.fixed(q.shape[3]) ** -0.5
     if not (t.learns or t.autocast or bias) and window < 0 and t.symbols.holds(tokens, ">=", _LONG_PROMPT):
@@ -239,8 +239,7 @@ def _first_prompt(
     mask = t.once(
         (lengths, bias, window, t.symbols.resolve(tokens)), partial(_visible, t, lengths, bias, window, tokens)
     )
-    y = attend(t, q, k, v, mask, None, scale, False)
-    return [merge_heads(t, y), k, v, None, None]
+    return [merge_heads(t, attend(t, q, k, v, mask, None, scale, False)), k, v, None, None]
 
 
 def _mask_if_padded(lengths: Tensor, tokens: int) -> Tensor | None:

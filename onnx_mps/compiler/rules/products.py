@@ -77,13 +77,13 @@ def multiply(
     rest = pairs if first is None else pairs[1:]
     matrices = [(forward.matrix(x, padded=is_padded), forward.store(weight)) for x, weight in rest]
     if first is None:
-        (x, weight), *matrices = matrices
-        first = forward.new((x.shape[0], features), dtype)
-        forward.call(F.linear, x, weight, bias, gives=first)
+        (rows, matrix), *matrices = matrices
+        first = forward.new((rows.shape[0], features), dtype)
+        forward.call(F.linear, rows, matrix, bias, gives=first)
         assert first.buffer
         first.buffer.rows = (math.prod(leading), features) if is_padded else None
-    for x, weight in matrices:
-        forward.call(Tensor.addmm_, first.viewed((x.shape[0], features)), x, _transposed(weight))
+    for rows, matrix in matrices:
+        forward.call(Tensor.addmm_, first.viewed((rows.shape[0], features)), rows, _transposed(matrix))
     result = first.viewed((*leading, features))
 
     for x, weight in pairs:
@@ -110,11 +110,11 @@ def _pullback(
     backward.catch_up()
     if t.needs_gradient(bias):
         backward.soon(bias, lambda: backward.send(bias, upstream))
-    for x, weight in weights.items():
+    for x, matrix in weights.items():
         if x in backward.products and product is torch.mm:
-            backward.call(Tensor.addmm_, backward.products[x], rows, weight)
+            backward.call(Tensor.addmm_, backward.products[x], rows, matrix)
             continue
-        gradient = backward.call(product, rows, weight, gives=backward.new((rows.shape[0], x.shape[-1]), rows.dtype))
+        gradient = backward.call(product, rows, matrix, gives=backward.new((rows.shape[0], x.shape[-1]), rows.dtype))
         gradient.buffer.rows = math.prod(x.shape[:-1]), x.shape[-1]
         backward.products[x] = gradient
         backward.send(x, gradient.viewed(x.shape))
@@ -265,9 +265,9 @@ def multiply_batches(t: Translation, a: Value, b: Value) -> Value:
         gradient = _batch(backward, upstream)
         others = [_transposed(_batch(backward, y)) if t.needs_gradient(x) else None for x, y in ((a, b), (b, a))]
         backward.catch_up()
-        for x, operands in ((a, (gradient, others[0])), (b, (others[1], gradient))):
+        for x, left, right in ((a, gradient, others[0]), (b, others[1], gradient)):
             if t.needs_gradient(x):
-                backward.send(x, _product_of_batches(backward, *operands, x.shape))
+                backward.send(x, _product_of_batches(backward, left, right, x.shape))
 
     t.work += 1
     result = _product_of_batches(t.forward, _batch(t.forward, a), _batch(t.forward, b), (*a.shape[:-1], b.shape[-1]))

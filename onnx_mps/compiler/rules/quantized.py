@@ -85,15 +85,15 @@ def reads_packed(t: Translation, x: Value, layers: Sequence[Any]) -> bool:
     """Whether the product is best made straight from the packed weights, as it is in decoding."""
     kinds = set()
     for layer in layers:
-        stored = [t.optional(each) for each in layer.weights]
+        stored: list[Any] = [t.optional(each) for each in layer.weights]
         if not layer.product or not _is_in_plain_blocks(t, layer.product.format, stored):
             return False
         _codes, scale, zero_point = stored[:3]
-        if t.example(layer.weights[0]).storage_offset() % 16 or scale.dtype not in (x.dtype, torch.float32):  # type: ignore[union-attr]
+        if t.example(layer.weights[0]).storage_offset() % 16 or scale.dtype not in (x.dtype, torch.float32):
             return False
         kinds.add(
             (layer.product.format.block_size, layer.product.format.bits, scale.dtype, zero_point and zero_point.dtype)
-        )  # type: ignore[union-attr]
+        )
     if (
         len(kinds) > 1
         or kinds.pop()[-1] not in (None, torch.uint8, x.dtype)
@@ -115,7 +115,7 @@ def product_of_packed(t: Translation, x: Value, layers: Sequence[Any], bias: Val
     rows = rows.buffer.whole()  # type: ignore[union-attr]  # a shader sees only where a tensor starts
     given = result, rows, bias and forward.dense(bias), matrices, features
     arguments, keywords = matmul_nbits.launch_arguments(
-        *given, math.prod(x.shape[:-1]), *format.shape[1:], format.block_size, format.bits
+        *given, math.prod(x.shape[:-1]), format.shape[1], format.block_size, format.bits
     )
     library = matmul_nbits.matmul_nbits.library(x.dtype, torch.empty(0, device=t.device))
     assert library and result.buffer

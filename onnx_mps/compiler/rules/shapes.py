@@ -71,7 +71,7 @@ def _quotient(symbols: Any, a: Size, b: Size) -> Size:
     return symbols.divide_down(a, b)
 
 
-for _function, _meaning in {
+_SIZE_ARITHMETIC: dict[Callable[..., Any], Callable[..., Any]] = {
     operator.add: lambda symbols, a, b: a + b,
     operator.sub: lambda symbols, a, b: a - b,
     operator.mul: lambda symbols, a, b: a * b,
@@ -86,7 +86,8 @@ for _function, _meaning in {
     operator.ge: lambda symbols, a, b: symbols.holds(a, ">=", b),
     runtime.smaller: lambda symbols, a, b: a if symbols.holds(a, "<=", b) else b,
     runtime.larger: lambda symbols, a, b: a if symbols.holds(a, ">=", b) else b,
-}.items():
+}
+for _function, _meaning in _SIZE_ARITHMETIC.items():
     rule(_function)(partial(_on_sizes, _meaning))
 
 
