@@ -53,11 +53,10 @@ def plan_reuse(steps: Sequence[Call | Launch], free: Collection[Buffer], symbols
             made.add(new)
             if old := next((x for x in dying if _can_overwrite(step, x, new, symbols)), None):
                 dying.remove(old)
-                new.shape = old.shape  # it may have more rows
             elif old := next((x for x in waiting if _is_alike(x, new, symbols)), None):
                 waiting.remove(old)
             if old:
-                plan[new] = old
+                plan[new], new.shape = old, old.shape  # which may have more rows, or more axes of size 1
         waiting += [x for x in dying if math.prod(map(example, x.shape)) <= _LARGEST_WAITING]
     return plan
 
@@ -88,7 +87,8 @@ def _can_overwrite(step: Call | Launch, old: Buffer, new: Buffer, symbols: Symbo
 def _is_same_view(a: Stored, b: Stored, symbols: Symbols) -> bool:
     if not (symbols.same_shape(a.shape, b.shape) and symbols.same(a.offset, b.offset)):
         return False
-    return all(size == 1 or symbols.same(x, y) for size, x, y in zip(a.shape, a.strides, b.strides))
+    axes = zip(a.shape[::-1], a.strides[::-1], b.strides[::-1])
+    return all(size == 1 or symbols.same(x, y) for size, x, y in axes)
 
 
 def _filled_by(step: Call | Launch) -> Sequence[Buffer]:

@@ -131,7 +131,7 @@ def test_a_random_program(seed, accelerator):
         return results, [y.requires_grad for y in results], [x is None for x in gradients], joined
 
     # The first sizes are equal to each other and to the width, which must not be taken for a rule.
-    for batch, tokens, learns in (WIDTH, WIDTH, True), (3, 70, True), (2, 3, False), (1, 4, seed % 2 == 0):
+    for batch, tokens, learns in (WIDTH, WIDTH, True), (3, 70, True), (2, 3, False), (1, WIDTH, seed % 2 == 0):
         inputs = torch.randn(2, batch, tokens, WIDTH)
         found = run(inputs, learns)
         with plainly():
