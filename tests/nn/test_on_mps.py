@@ -34,7 +34,9 @@ def embeddings(*more, outputs=("y",), **options):
 
 @pytest.mark.parametrize("trainable", [True, False])
 def test_a_wait_of_the_callers_raises_torchs_own_error(virtual_device, trainable):
-    y = embeddings(trainable=trainable)(torch.tensor([[1, 77]]).to("mps"))
+    module = embeddings(trainable=trainable)
+    module(torch.tensor([[1, 7]]).to("mps"))  # a first call may wait, to probe its shaders
+    y = module(torch.tensor([[1, 77]]).to("mps"))
     with pytest.raises(torch.AcceleratorError, match=r"index 77 .* with size 50$"):
         y.cpu()
     assert torch.AcceleratorError.__init__ is RuntimeError.__init__
