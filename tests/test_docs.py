@@ -20,8 +20,10 @@ def examples(page):
 
 
 def marks(page):
-    """A page that names a model of the hub fetches it."""
+    """A page that names a model of the hub fetches it. Ultralytics comes with the real models, in the `zoo` extra."""
     code = "".join(examples(page))
+    if "ultralytics" in code:
+        return [pytest.mark.download]
     return [pytest.mark.download, pytest.mark.quick] if re.search(r'"(Xenova|HuggingFaceTB)/', code) else []
 
 
