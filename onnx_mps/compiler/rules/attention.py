@@ -133,7 +133,7 @@ def attend(
         return _LearningAttention(t, (q, k, v, mask), scale, is_causal).translate(operands)
     order, shape = _order_of_reader(t), (*q.shape[:3], v.shape[3])
     result = forward.new([shape[axis] for axis in order], dtype)
-    forward.call(_attend_in_order, *operands, scale, is_causal, order, gives=result)
+    forward.call(attend_in_order, *operands, scale, is_causal, order, gives=result)
     return forward.permute(result, [order.index(axis) for axis in range(4)])
 
 
@@ -173,7 +173,7 @@ def _order_of_reader(t: Translation) -> list[int]:
     return order
 
 
-def _attend_in_order(
+def attend_in_order(
     q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float, is_causal: bool, order: list[int]
 ) -> Tensor:
     """Attention whose result is contiguous with its axes in this order.
@@ -228,7 +228,7 @@ class _LearningAttention:
         if (call := self.gradient_calls.get(backward)) is None:
             arguments = *self.operands[:3], self.operands[3] and backward.dense(self.operands[3]), self.scale
             result = backward.new(self.shape, self.operands[0].dtype)
-            return backward.call(_attend_in_order, *arguments, self.is_causal, _TOKENS_FIRST, gives=result)
+            return backward.call(attend_in_order, *arguments, self.is_causal, _TOKENS_FIRST, gives=result)
         result = backward.new(call.arguments[0].shape[1:], _WIDE)
         call.keywords, call.results = {"gives_result": True}, [*call.results, result.buffer]  # type: ignore[misc,list-item]
         return result.viewed(self.shape, [result.strides[axis] for axis in _TOKENS_FIRST])
