@@ -1,7 +1,6 @@
 """Tiny random transformers models, written in the layouts of optimum and onnxruntime-genai."""
 
 import json
-import warnings
 
 import numpy as np
 import onnx
@@ -12,6 +11,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 
 from onnx_mps.importer.files import open_model
 from onnx_mps.integrations.transformers.split_decoders import join
+from tests.support import tracing
 
 VOCABULARY, WIDTH, HEADS, LAYERS = 64, 32, 4, 2
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "num_attention_heads": HEADS, "num_hidden_layers": LAYERS}
@@ -36,20 +36,7 @@ def save_configs(model, folder):
 
 
 def export(model, call, inputs, outputs, path):
-    """Trace `call(model, **inputs)` as optimum does. Sizes are dynamic, but for those of heads and features."""
-
-    class Traced(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            for name, child in model.named_children():
-                self.add_module(name, child)
-            for name, weight in model.named_parameters(recurse=False):
-                self.register_parameter(name, weight)
-            for name, buffer in model.named_buffers(recurse=False):
-                self.register_buffer(name, buffer)
-
-        def forward(self, *tensors):
-            return call(**dict(zip(inputs, tensors)))
+    """Trace `call(**inputs)` as optimum does. Sizes are dynamic, but for those of heads and features."""
 
     def axes(name):
         if name.endswith((".key", ".value")):
@@ -59,12 +46,7 @@ def export(model, call, inputs, outputs, path):
         is_sized = name.startswith(("input_features", "pixel", "past"))
         return {0: "batch"} if is_sized else {0: "batch", 1: f"{name}_length"}
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            Traced().eval(), tuple(inputs.values()), path, dynamo=False, opset_version=17, input_names=list(inputs),
-            output_names=outputs, dynamic_axes={name: axes(name) for name in inputs if inputs[name].dim()},
-        )  # fmt: skip
+    tracing.trace(model, call, inputs, outputs, path, axes)
 
 
 def ids(length):

@@ -17,7 +17,7 @@ import transformers
 
 import onnx_mps
 from onnx_mps.testing.toolchain import cached
-from tests.support import genai
+from tests.support import genai, tracing
 from tests.support.nn_models import repeating_heads
 
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
@@ -76,24 +76,12 @@ def efficientnet(layers):
 def trace(model, call, inputs, outputs, path):
     """Export `call(**inputs)`, which runs `model`, as optimum does."""
 
-    class Traced(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            for name, child in model.named_children():
-                self.add_module(name, child)
-
-        def forward(self, *tensors):
-            return call(**dict(zip(inputs, tensors)))
-
     def axes(name):
         if name == "pixel_values":
             return {0: "batch"}
         return {0: "batch", 2: "past_length"} if name.startswith("past") else {0: "batch", 1: f"{name}_length"}
 
-    torch.onnx.export(
-        Traced().eval(), tuple(inputs.values()), path, dynamo=False, opset_version=17, input_names=list(inputs),
-        output_names=outputs, dynamic_axes={name: axes(name) for name in inputs},
-    )  # fmt: skip
+    tracing.trace(model, call, inputs, outputs, path, axes)
 
 
 def write_encoder(model, folder):
@@ -225,7 +213,7 @@ class Job:
                 save_config(original, folder)
 
         versions = [str(package.__version__) for package in (torch, torchvision, transformers)]
-        sources = [Path(__file__), Path(inspect.getfile(genai))]
+        sources = [Path(__file__), Path(inspect.getfile(genai)), Path(inspect.getfile(tracing))]
         return cached(type(original).__name__, [repr(original), self.write.__name__, *versions, *sources], write)
 
 

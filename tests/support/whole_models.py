@@ -2,12 +2,12 @@
 
 import copy
 import inspect
-import warnings
 from unittest.mock import patch
 
 import torch
 import transformers
 
+from tests.support import tracing
 from tests.support.folders import SIZES, TOKENS, cache_of, original, save_configs, save_tokenizer
 
 # Older releases of transformers have another name for it.
@@ -16,17 +16,6 @@ CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward)
 
 def export(model, call, inputs, outputs, path):
     """Trace `call(**inputs)` under the names of `model`'s layers. Batches, lengths and counts of images are dynamic."""
-
-    class Traced(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            for name, child in model.named_children():
-                self.add_module(name, child)
-            for name, weight in model.named_parameters(recurse=False):
-                self.register_parameter(name, weight)
-
-        def forward(self, *tensors):
-            return call(**dict(zip(inputs, tensors)))
 
     def axes(name):
         if name.startswith("past_key_values"):
@@ -37,12 +26,7 @@ def export(model, call, inputs, outputs, path):
             return {0: "batch"}
         return {0: "batch", 1: "total_sequence_length" if name == "attention_mask" else "sequence_length"}
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            Traced().eval(), tuple(inputs.values()), path, dynamo=False, opset_version=17, input_names=list(inputs),
-            output_names=outputs, dynamic_axes={name: axes(name) for name in inputs},
-        )  # fmt: skip
+    tracing.trace(model, call, inputs, outputs, path, axes)
 
 
 def write_one_pass(model, folder, inputs, outputs):
