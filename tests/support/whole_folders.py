@@ -74,6 +74,17 @@ def llama_folder(folder, **settings):
     return model
 
 
+def gemma_folder(folder):
+    model = original("GemmaForCausalLM", **TEXT, **TOKENS, num_key_value_heads=HEADS, head_dim=WIDTH // HEADS)
+    return one_pass_folder(folder, model, {"input_ids": ids(5), "attention_mask": mask(5)})
+
+
+def resnet_folder(folder):
+    sizes = {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [1, 1], "layer_type": "basic"}
+    model = original("ResNetForImageClassification", **sizes)
+    return one_pass_folder(folder, model, {"pixel_values": noise(2, 3, 16, 16)})
+
+
 def _language_model():
     heads = {"num_key_value_heads": HEADS, "head_dim": WIDTH // HEADS}
     return {"model_type": "llama", **TEXT, **TOKENS, "vocab_size": VOCABULARY + 1} | heads

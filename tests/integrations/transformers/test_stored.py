@@ -1,4 +1,4 @@
-"""What models stored while their keys started with `onnx_module.` still opens."""
+"""What `from_pretrained` models stored with earlier releases still opens. `stored/make.py` wrote the archives."""
 
 import tarfile
 from pathlib import Path
@@ -10,54 +10,64 @@ from safetensors.torch import load_file
 
 import onnx_mps
 from onnx_mps.compat.pretrained import upgrade_adapter
+from tests.integrations.transformers.stored.make import CASES, result
 
-CLOSE = {"rtol": 1e-3, "atol": 1e-3}
-pytestmark = [
-    pytest.mark.parametrize("name", ["classifier", "gpt2", "t5", "genai in 4 bits"]),
-    pytest.mark.filterwarnings("ignore:fan_in_fan_out"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:.*tie_word_embeddings")
+each_case = pytest.mark.parametrize(("number", "name"), [(number, name) for number in CASES for name in CASES[number]])
 
 
 @pytest.fixture(scope="module")
-def archive(tmp_path_factory):
-    with tarfile.open(Path(__file__).parent / "stored/format-2.tar.xz") as tar:
-        tar.extractall(folder := tmp_path_factory.mktemp("stored"), filter="data")
+def archives(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stored")
+    for number in CASES:
+        with tarfile.open(Path(__file__).parent / f"stored/format-{number}.tar.xz") as tar:
+            tar.extractall(folder / str(number), filter="data")
     return folder
 
 
-def resumed(built, archive, name):
+@pytest.fixture
+def stored(archives, number, name):
+    return archives / str(number) / name
+
+
+@pytest.fixture
+def resumed(built, stored, name):
     model = onnx_mps.from_pretrained(built(name)[0])
-    model.load_state_dict(load_file(archive / name / "model.safetensors"))
+    model.load_state_dict(load_file(stored / "model.safetensors"))
     return model
 
 
-def assert_computes(model, stored, result="logits"):
+def assert_computes(model, stored, key="logits"):
     expected = torch.load(stored / "expected.pt")
-    torch.testing.assert_close(model.eval()(**expected["batch"]).logits, expected[result], **CLOSE)
+    torch.testing.assert_close(result(model, expected["batch"]), expected[key], rtol=1e-3, atol=1e-3)
 
 
-def test_a_checkpoint(built, archive, name):
+@each_case
+def test_a_checkpoint(resumed, stored):
     """An optimizer's state knows the weights only by their order."""
-    assert_computes(model := resumed(built, archive, name), archive / name)
-    order = [weight.detach().sum() for weight in model.parameters()]
-    torch.testing.assert_close(order, torch.load(archive / name / "expected.pt")["order"])
+    assert_computes(resumed, stored)
+    order = [weight.detach().sum() for weight in resumed.parameters()]
+    torch.testing.assert_close(order, torch.load(stored / "expected.pt")["order"])
 
 
-def test_a_pickle(built, archive, name, tmp_path):
-    model = torch.load(archive / name / "model.pt", weights_only=False)
+@each_case
+def test_a_pickle(built, stored, name, tmp_path):
+    model = torch.load(stored / "model.pt", weights_only=False)
     assert isinstance(model, type(built(name)[1]))
-    assert_computes(model, archive / name)
-    model.load_state_dict(load_file(archive / name / "model.safetensors"))
+    assert_computes(model, stored)
+    model.load_state_dict(load_file(stored / "model.safetensors"))
     model.save_pretrained(tmp_path)
-    assert_computes(onnx_mps.from_pretrained(tmp_path), archive / name)
+    assert_computes(onnx_mps.from_pretrained(tmp_path), stored)
 
 
-def test_an_adapter(built, archive, name):
-    tuned = peft.PeftModel.from_pretrained(resumed(built, archive, name), archive / name / "adapter")
-    assert_computes(tuned, archive / name, "adapter")
+@each_case
+def test_an_adapter(resumed, stored):
+    assert_computes(peft.PeftModel.from_pretrained(resumed, stored / "adapter"), stored, "adapter")
 
 
-def test_an_adapter_that_names_whole_paths(built, archive, name, tmp_path):
-    model = resumed(built, archive, name)
-    upgrade_adapter(model, archive / name / "all-linear", tmp_path / "new")
-    assert_computes(peft.PeftModel.from_pretrained(model, tmp_path / "new"), archive / name, "all-linear")
+@pytest.mark.parametrize(("number", "name"), [(number, name) for number in CASES for name in CASES[2]])
+def test_an_adapter_that_names_whole_paths(resumed, stored, number, tmp_path):
+    adapter = stored / "all-linear"
+    if number == 2:
+        upgrade_adapter(resumed, adapter, adapter := tmp_path / "new")
+    assert_computes(peft.PeftModel.from_pretrained(resumed, adapter), stored, "all-linear")

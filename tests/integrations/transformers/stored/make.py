@@ -1,6 +1,7 @@
-"""Writes `format-2.tar.xz`: what `from_pretrained` models stored when their keys started with `onnx_module.`.
+"""Writes what `from_pretrained` models store: `python make.py FORMAT FOLDER`.
 
-Run it with commit eb9558d first on the path: `python make.py FOLDER`, where FOLDER has the folders of `CASES`.
+FOLDER has the folders of `CASES`, as `BUILDERS` in conftest.py writes them. Run it with the release that writes the
+format first on the path: commit eb9558d for format 2, and fd6fe99 for format 3. Never rewrite an archive.
 """
 
 import copy
@@ -15,7 +16,22 @@ import transformers
 
 import onnx_mps
 
-CASES = {"classifier": "SEQ_CLS", "gpt2": "CAUSAL_LM", "t5": "SEQ_2_SEQ_LM", "genai in 4 bits": "CAUSAL_LM"}
+ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
+# By format, the settings of each case's adapter.
+CASES = {
+    2: {
+        "classifier": {"task_type": "SEQ_CLS"},
+        "gpt2": {"task_type": "CAUSAL_LM"},
+        "t5": {"task_type": "SEQ_2_SEQ_LM"},
+        "genai in 4 bits": {"task_type": "CAUSAL_LM"},
+    }
+}
+CASES[3] = CASES[2] | {
+    "gemma": ATTENTION | {"task_type": "CAUSAL_LM", "modules_to_save": ["embed_tokens"]},
+    "resnet": {"target_modules": ["convolution"], "modules_to_save": ["shortcut"]},
+    "llava": ATTENTION,
+    "clip in two files": ATTENTION,
+}
 
 
 def tune(model, only=""):
@@ -27,31 +43,50 @@ def tune(model, only=""):
     return model
 
 
-def write(source, task, target):
+def batch_for(name):
+    ids, images = torch.randint(3, 64, (2, 5)), torch.randn(2, 3, 16, 16)
+    return {
+        "t5": {"input_ids": ids, "decoder_input_ids": ids},
+        "resnet": {"pixel_values": images},
+        "llava": {"input_ids": torch.cat([torch.full((2, 4), 64), ids], 1), "pixel_values": images},
+        "clip in two files": {"input_ids": ids, "pixel_values": images},
+    }.get(name, {"input_ids": ids})
+
+
+def result(model, batch):
+    output = model.eval()(**batch)
+    return (output.logits if "logits" in output else output.text_embeds @ output.image_embeds.T).detach()
+
+
+def write(source, settings, target):
     torch.manual_seed(0)
-    model, ids = tune(onnx_mps.from_pretrained(source)), torch.randint(3, 64, (2, 5))
-    batch = {"input_ids": ids} | ({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})
-    expected = {"batch": batch, "logits": model(**batch).logits.detach()}
+    model, batch = onnx_mps.from_pretrained(source), batch_for(source.name)
+    if source.name == "resnet":
+        model.train()(**batch)  # which gives its BatchNorms their statistics
+    expected = {"batch": batch, "logits": result(tune(model), batch)}
     expected["order"] = [weight.detach().sum() for weight in model.parameters()]
     transformers.Trainer(model, transformers.TrainingArguments(target, use_cpu=True)).save_model()
-    for path in [path for path in target.iterdir() if path.name != "model.safetensors"]:
+    for path in [path for path in target.rglob("*") if path.is_file() and path.name != "model.safetensors"]:
         path.unlink()
     model.origin._folder.root = model.origin._folder.label = model.config.name_or_path = model.name_or_path = "model"
     torch.save(model, target / "model.pt")
-    for name, targets in ("adapter", None), ("all-linear", "all-linear"):
-        config = peft.LoraConfig(task_type=task, target_modules=targets, r=2)
-        tuned = tune(peft.get_peft_model(copy.deepcopy(model), config), "default").eval()
+    linear = {"task_type": settings.get("task_type"), "target_modules": "all-linear"}
+    for name, config in ("adapter", settings), ("all-linear", linear):
+        tuned = tune(peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(**config, r=2)), "default")
         tuned.save_pretrained(target / name, save_embedding_layers=False)
         (target / name / "README.md").unlink()
-        expected[name] = tuned(**batch).logits.detach()
+        expected[name] = result(tuned, batch)
+        if "task_type" not in settings:
+            break
     torch.save(expected, target / "expected.pt")
 
 
 if __name__ == "__main__":
+    number = int(sys.argv[1])
     with (
         tempfile.TemporaryDirectory() as folder,
-        tarfile.open(Path(__file__).with_name("format-2.tar.xz"), "w:xz") as tar,
+        tarfile.open(Path(__file__).with_name(f"format-{number}.tar.xz"), "x:xz") as tar,
     ):
-        for case, task in CASES.items():
-            write(Path(sys.argv[1], case), task, Path(folder, case))
+        for case, settings in CASES[number].items():
+            write(Path(sys.argv[2], case), settings, Path(folder, case))
             tar.add(Path(folder, case), case)
