@@ -68,7 +68,11 @@ def write(source, settings, target):
     transformers.Trainer(model, transformers.TrainingArguments(target, use_cpu=True)).save_model()
     for path in [path for path in target.rglob("*") if path.is_file() and path.name != "model.safetensors"]:
         path.unlink()
-    model.origin._folder.root = model.origin._folder.label = model.config.name_or_path = model.name_or_path = "model"
+    # The pickle must not hold this machine's paths.
+    model.origin._folder.root = model.origin._folder.label = "model"
+    model.origin.loaded["config.json"]["_name_or_path"] = "model"
+    for part in (part for part in model.modules() if isinstance(part, transformers.PreTrainedModel)):
+        part.name_or_path = part.config.name_or_path = "model"
     torch.save(model, target / "model.pt")
     linear = {"task_type": settings.get("task_type"), "target_modules": "all-linear"}
     for name, config in ("adapter", settings), ("all-linear", linear):
