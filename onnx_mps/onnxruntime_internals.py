@@ -137,7 +137,7 @@ def set_engine(session: Any, engine: Any) -> None:
     vars(session).update({name: [] for name in _EMPTY})
 
 
-class Value(onnxruntime.OrtValue):
+class HostCopyValue(onnxruntime.OrtValue):
     """An `OrtValue` without a compiled value of its own. onnxruntime's sessions read `host_copy` in its place."""
 
     host_copy: Any
@@ -149,12 +149,12 @@ class Value(onnxruntime.OrtValue):
         return self.host_copy._ortvalue
 
 
-class Binding(onnxruntime.IOBinding):
+class UncompiledBinding(onnxruntime.IOBinding):
     """An `IOBinding` without a compiled binding. `run_with_iobinding` hands the binding itself to the engine."""
 
     def __init__(self, engine: Any) -> None:
         self._session = engine
 
     @property
-    def _iobinding(self) -> Binding:
+    def _iobinding(self) -> UncompiledBinding:
         return self

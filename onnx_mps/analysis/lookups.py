@@ -20,7 +20,7 @@ _ALONG_AXIS = ("Gather", "GatherElements", "Scatter", "ScatterElements")
 _NAMED = 3
 
 
-class _Lookup(NamedTuple):
+class _TableRead(NamedTuple):
     node: Node
     indices: Value
     sizes: tuple[object, ...]  # of the axes that may be indexed
@@ -43,7 +43,7 @@ def likely_cause(graph: Graph, index: int, size: int) -> str | None:
     )
 
 
-def _lookups(node: Node) -> Iterator[_Lookup]:
+def _lookups(node: Node) -> Iterator[_TableRead]:
     for indices, table in ((node.input(i), node.input(j)) for i, j in _LOOKUPS.get(node.op, ())):
         if indices is None or table is None or indices.facts.contents is not None:
             continue
@@ -54,7 +54,7 @@ def _lookups(node: Node) -> Iterator[_Lookup]:
         sizes = table.shape or (None,)
         if node.op in _ALONG_AXIS and table.shape:
             sizes = (sizes[node.attributes.get("axis", 0) % len(sizes)],)
-        yield _Lookup(node, indices, sizes)
+        yield _TableRead(node, indices, sizes)
 
 
 def _sources(graph: Graph, value: Value) -> tuple[list[str], list[str]]:

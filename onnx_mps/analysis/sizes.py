@@ -27,7 +27,7 @@ class Derived(Symbol):
         self.coefficient, self.parts = coefficient, parts
 
 
-class Product(Derived):
+class SizeProduct(Derived):
     """`coefficient` times all of `parts`, none of which is a product itself."""
 
     __slots__ = ()
@@ -53,7 +53,7 @@ def _derived(kind: type[Derived], coefficient: int, parts: Iterable[Symbol]) -> 
 
 
 def _factors(size: Size) -> tuple[int, tuple[Symbol, ...]]:
-    if isinstance(size, Product):
+    if isinstance(size, SizeProduct):
         return size.coefficient, size.parts
     return (1, (size,)) if isinstance(size, Symbol) else (size, ())
 
@@ -66,7 +66,7 @@ def product(sizes: Iterable[Size]) -> Size:
         parts.extend(symbols)
     if not parts or not coefficient:
         return coefficient
-    return parts[0] if coefficient == len(parts) == 1 else _derived(Product, coefficient, parts)
+    return parts[0] if coefficient == len(parts) == 1 else _derived(SizeProduct, coefficient, parts)
 
 
 def quotient(dividend: Size, divisor: Size) -> Size | None:

@@ -16,7 +16,7 @@ import torch
 from onnx import ModelProto, TensorProto
 from torch import Tensor
 
-from onnx_mps.importer.files import ModelFile, Region
+from onnx_mps.importer.files import ByteRange, ModelFile
 from onnx_mps.importer.protos import stored_tensors
 from onnx_mps.importer.tensors import byte_count
 from onnx_mps.ir import Binding
@@ -122,7 +122,7 @@ def file_of(
     tensors = stored_tensors(file.proto)
     readers = {site: partial(_contents, tensors[site], weight_at, *at) for site, at in inventory.holders().items()}
     for site, read in (readers | {site: array.tobytes for site, array in kept.items()}).items():
-        tensors[site].MergeFrom(file.stand_in(Region(partial(_open, read), 0, byte_count(tensors[site]))))
+        tensors[site].MergeFrom(file.stand_in(ByteRange(partial(_open, read), 0, byte_count(tensors[site]))))
     return file
 
 

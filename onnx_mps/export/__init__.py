@@ -20,10 +20,10 @@ from onnx import helper
 from torch import nn
 
 from onnx_mps.errors import SaveError
-from onnx_mps.export.calls import Call
+from onnx_mps.export.calls import CallArguments
 from onnx_mps.export.checks import refuse_missing_values, refuse_unsavable
 from onnx_mps.export.editing.build import build_loaded
-from onnx_mps.export.pieces import Piece, Request
+from onnx_mps.export.pieces import GraphPiece, Request
 from onnx_mps.export.refusal import ask_for_example, label
 from onnx_mps.export.tracing.build import build_own
 from onnx_mps.export.trial import input_ports, try_file
@@ -67,7 +67,7 @@ def save_onnx(
     check_target(target, overwrite)
     with _own_context():
         refuse_unsavable(module)
-        example = None if example_inputs is None else Call.of(example_inputs)
+        example = None if example_inputs is None else CallArguments.of(example_inputs)
         _save(Request(module, example, dynamic_batch=dynamic_batch), target, metadata or {}, overwrite)
     return target
 
@@ -93,7 +93,7 @@ def _save(request: Request, target: Path, metadata: Mapping[str, str], overwrite
         gc.collect()  # PyTorch's exporter leaves cycles that hold the module
 
 
-def _build(request: Request) -> Piece:
+def _build(request: Request) -> GraphPiece:
     inner = unwrapped(request.module, request.path)
     if loaded_at := loaded_from(inner) or (None if request.example else chain_loaded_from(inner)):
         return build_loaded(request, loaded_at, _build)

@@ -17,12 +17,12 @@ from onnx_mps.torch_internals import pytree
 Axis = tuple[int, int]
 
 
-class Call(NamedTuple):
+class CallArguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     @classmethod
-    def of(cls, inputs: Any) -> Call:
+    def of(cls, inputs: Any) -> CallArguments:
         """The call that `example_inputs` stands for: one tensor, the arguments in order, or a dict of them by name."""
         if isinstance(inputs, Mapping):
             call = cls((), dict(inputs))
@@ -34,10 +34,10 @@ class Call(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return tensors_in(self)
 
-    def with_tensors(self, tensors: Iterable[Any]) -> Call:
+    def with_tensors(self, tensors: Iterable[Any]) -> CallArguments:
         return with_tensors(self, tensors)
 
-    def resized(self, axes: Collection[Axis], size: int) -> Call:
+    def resized(self, axes: Collection[Axis], size: int) -> CallArguments:
         """The same call with these axes at another size.
 
         The axes are cut short, or filled up with their own entries again, so that indices stay valid.
@@ -48,7 +48,7 @@ class Call(NamedTuple):
             tensors[position] = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
         return self.with_tensors(tensors)
 
-    def moved_to(self, module: nn.Module) -> Call:
+    def moved_to(self, module: nn.Module) -> CallArguments:
         """The same call on the module's device.
 
         After `.half()` it gets that type too, unless the call shows that it mixes types.
@@ -91,12 +91,14 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             inner.training = training
 
 
-def record_calls(module: nn.Module, call: Call, inner: Sequence[nn.Module]) -> tuple[dict[nn.Module, list[Call]], Any]:
+def record_calls(
+    module: nn.Module, call: CallArguments, inner: Sequence[nn.Module]
+) -> tuple[dict[nn.Module, list[CallArguments]], Any]:
     """Run `module`. Gives the calls that each of the `inner` modules got, and the result."""
-    calls: dict[nn.Module, list[Call]] = {each: [] for each in inner}
+    calls: dict[nn.Module, list[CallArguments]] = {each: [] for each in inner}
 
     def record(called: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        calls[called].append(pytree.tree_map_only(Tensor, Tensor.clone, Call(args, kwargs)))
+        calls[called].append(pytree.tree_map_only(Tensor, Tensor.clone, CallArguments(args, kwargs)))
 
     with ExitStack() as hooks, evaluating(module):
         for each in calls:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from onnx_mps.export.calls import Axis, Call
+from onnx_mps.export.calls import Axis, CallArguments
 from onnx_mps.export.editing.call_sites import CallSite
 from onnx_mps.export.naming import lower_under
 from onnx_mps.export.refusal import refusal
@@ -48,7 +48,7 @@ class Request:
     """
 
     module: nn.Module
-    example: Call | None
+    example: CallArguments | None
     path: str = ""
     slot: Slot | None = None
     dynamic_batch: bool = False
@@ -56,7 +56,7 @@ class Request:
 
 
 @dataclass
-class Piece:
+class GraphPiece:
     """A module's graph, with paths counted from the module.
 
     Its inputs are first the arguments: all of them for a loaded module, and the tensors for a user's.
@@ -73,7 +73,7 @@ class Piece:
     is_edited: bool = True
 
 
-Build = Callable[[Request], Piece]
+Build = Callable[[Request], GraphPiece]
 
 
 def absorb(model: Model, piece: Model) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from onnx_mps.export.calls import Axis, Call, tensors_in
+from onnx_mps.export.calls import Axis, CallArguments, tensors_in
 from onnx_mps.export.refusal import refusal
 from onnx_mps.export.shapes import Size, declare, fixed_sizes, infer_as_declared, inferred_sizes
 from onnx_mps.ir import Graph, Value
@@ -19,7 +19,7 @@ from onnx_mps.nn.module import OnnxModule
 from onnx_mps.text import unique
 
 
-def part_arguments(part: nn.Module, call: Call, path: str) -> list[Any]:
+def part_arguments(part: nn.Module, call: CallArguments, path: str) -> list[Any]:
     """The arguments of a loaded part's call, in the order of its graph's inputs."""
     arguments = list(call.args)
     names = part.input_names if isinstance(part, OnnxModule) else ["input"]
@@ -36,7 +36,7 @@ class _Position(int):
     """Stands for the tensor at that position of a call."""
 
 
-def fixed_axes(part: nn.Module, call: Call, graph: Graph, path: str) -> Iterator[tuple[Axis, Value, int]]:
+def fixed_axes(part: nn.Module, call: CallArguments, graph: Graph, path: str) -> Iterator[tuple[Axis, Value, int]]:
     """The axes of a loaded part's call that its graph fixes, each with the graph's input and the size."""
     tensors = call.tensors
     positions = part_arguments(part, call.with_tensors(map(_Position, range(len(tensors)))), path)

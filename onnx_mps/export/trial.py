@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from onnx_mps.analysis.kinds import HALVES
 from onnx_mps.errors import InputError
-from onnx_mps.export.calls import Call, evaluating, tensors_in
+from onnx_mps.export.calls import CallArguments, evaluating, tensors_in
 from onnx_mps.export.pieces import Request
 from onnx_mps.export.ports import part_arguments
 from onnx_mps.export.refusal import brief, refusal
@@ -79,12 +79,14 @@ def try_file(request: Request, ports: Sequence[Port], skeleton: ModelProto, path
                 _compare_fixed_sizes(skeleton, expected, found)
 
 
-def _given_case(module: nn.Module, example: Call, ports: Sequence[Port], skeleton: ModelProto) -> tuple[Call, Feeds]:
+def _given_case(
+    module: nn.Module, example: CallArguments, ports: Sequence[Port], skeleton: ModelProto
+) -> tuple[CallArguments, Feeds]:
     """The example for the module and for the file. A loaded model also takes sizes that its file does not."""
     if not loaded_from(module):
         arguments: Sequence[Any] = example.tensors
     else:
-        example = Call(tuple(map(_at_declared_sizes, part_arguments(module, example, ""), ports)), {})
+        example = CallArguments(tuple(map(_at_declared_sizes, part_arguments(module, example, ""), ports)), {})
         arguments = example.args
     maker = InputMaker(ports, skeleton.graph, arguments, {}, 0)
     return example, next(maker.candidates(Style()))
@@ -93,14 +95,14 @@ def _given_case(module: nn.Module, example: Call, ports: Sequence[Port], skeleto
 def _at_declared_sizes(argument: Any, port: Port) -> Any:
     if not isinstance(argument, Tensor):
         return argument
-    call = Call.of(argument)
+    call = CallArguments.of(argument)
     for axis, (size, declared) in enumerate(zip(argument.shape, port.shape or ())):
         if isinstance(declared, int) and 0 < size != declared:
             call = call.resized([(0, axis)], declared)
     return call.args[0]
 
 
-def _made_up_cases(ports: Sequence[Port], skeleton: ModelProto) -> list[Iterator[tuple[Call, Feeds]]]:
+def _made_up_cases(ports: Sequence[Port], skeleton: ModelProto) -> list[Iterator[tuple[CallArguments, Feeds]]]:
     """For each way through the graph, inputs to try in turn. A batch of two comes first, since one hides mistakes."""
     first_axes = {port.shape[0] for port in ports if port.shape}
     pairs = {name: 2 for name in first_axes if isinstance(name, str) and name != "?"}
@@ -109,14 +111,16 @@ def _made_up_cases(ports: Sequence[Port], skeleton: ModelProto) -> list[Iterator
     except InputError as error:
         raise _ask_for_inputs(brief(error)) from error
 
-    def cases(style: Style) -> Iterator[tuple[Call, Feeds]]:
-        return ((Call.of(list(feeds.values())), feeds) for maker in makers for feeds in maker.candidates(style))
+    def cases(style: Style) -> Iterator[tuple[CallArguments, Feeds]]:
+        return (
+            (CallArguments.of(list(feeds.values())), feeds) for maker in makers for feeds in maker.candidates(style)
+        )
 
     return [cases(style) for style in makers[0].styles()]
 
 
 def _first_that_runs(
-    module: nn.Module, session: Session, cases: Iterator[tuple[Call, Feeds]], is_made_up: bool
+    module: nn.Module, session: Session, cases: Iterator[tuple[CallArguments, Feeds]], is_made_up: bool
 ) -> tuple[Feeds, list[Tensor], list[np.ndarray]]:
     """The first inputs that both the module and the file take, with the results of each."""
     module_failures, file_failures = [], []
@@ -139,7 +143,7 @@ def _ask_for_inputs(cause: str) -> Exception:
     return refusal(f"its graph was edited, and on made-up inputs {cause}. {advice}")
 
 
-def _run_module(module: nn.Module, call: Call) -> list[Tensor]:
+def _run_module(module: nn.Module, call: CallArguments) -> list[Tensor]:
     result = call.moved_to(module).run(module) if loaded_from(module) else HostCopy(module, ()).run(call).result
     return [tensor.cpu() for tensor in tensors_in(result)]
 

@@ -24,7 +24,7 @@ _REGION_KEY = "onnx_mps.region"
 _SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
 
 
-class Region(NamedTuple):
+class ByteRange(NamedTuple):
     open: Callable[[], BinaryIO]
     offset: int
     length: int
@@ -36,14 +36,14 @@ class ModelFile:
 
     path: Path | None = None
     proto: ModelProto = field(default_factory=ModelProto)
-    regions: list[Region] = field(default_factory=list)
+    regions: list[ByteRange] = field(default_factory=list)
 
-    def stand_in(self, region: Region) -> TensorProto:
+    def stand_in(self, region: ByteRange) -> TensorProto:
         self.regions.append(region)
         entry = StringStringEntryProto(key=_REGION_KEY, value=str(len(self.regions) - 1))
         return TensorProto(data_location=TensorProto.EXTERNAL, external_data=[entry])
 
-    def locate(self, tensor: TensorProto, length: int) -> Region:
+    def locate(self, tensor: TensorProto, length: int) -> ByteRange:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         try:
             if _REGION_KEY in entries:
@@ -63,7 +63,7 @@ class ModelFile:
                 f"The external data file {location!r} {cause} Tensor {tensor.name!r} needs {length:,} bytes "
                 f"at offset {offset:,}, and the file has {size:,}."
             )
-        return Region(partial(_open, path), offset, length)
+        return ByteRange(partial(_open, path), offset, length)
 
     def _data_path(self, tensor: str, location: str) -> Path:
         if self.path is None:
@@ -141,7 +141,9 @@ def _parse(file: ModelFile, label: str, buffer: Any, opener: Callable[[], Binary
     if cause := other_format(buffer[:512]):
         raise ModelFileError(f"{label} {cause}")
     try:
-        skeleton = wire.without_payloads(buffer, lambda *span: file.stand_in(Region(opener, *span)).SerializeToString())
+        skeleton = wire.without_payloads(
+            buffer, lambda *span: file.stand_in(ByteRange(opener, *span)).SerializeToString()
+        )
         file.proto.ParseFromString(skeleton)
     except (DecodeError, RecursionError) as error:
         if isinstance(error, RecursionError) or "depth" in str(error).lower():
@@ -164,7 +166,7 @@ def _from_proto(model: ModelProto) -> ModelFile:
         if (length := len(tensor.raw_data)) < wire.BIG:
             file.proto.graph.initializer.append(tensor)
             continue
-        skeleton = file.stand_in(Region(partial(_raw_data, tensor), 0, length))
+        skeleton = file.stand_in(ByteRange(partial(_raw_data, tensor), 0, length))
         _copy_fields(tensor, skeleton, but="raw_data")
         skeleton.data_location = TensorProto.EXTERNAL
         file.proto.graph.initializer.append(skeleton)

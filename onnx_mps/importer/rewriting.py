@@ -7,7 +7,7 @@ from functools import partial
 
 from onnx import TensorProto
 
-from onnx_mps.importer.files import ModelFile, Region
+from onnx_mps.importer.files import ByteRange, ModelFile
 from onnx_mps.importer.tensors import byte_count
 from onnx_mps.ir import Data
 from onnx_mps.ir.model import Model
@@ -23,7 +23,7 @@ def rewrite_file(file: ModelFile, model: Model) -> None:
             tensor.data_location = TensorProto.EXTERNAL
             tensor.external_data.extend(leaf.source.tensor.external_data)
         else:
-            tensor.MergeFrom(file.stand_in(Region(partial(_stream, leaf.data), 0, byte_count(tensor))))
+            tensor.MergeFrom(file.stand_in(ByteRange(partial(_stream, leaf.data), 0, byte_count(tensor))))
     file.proto = written.proto
 
 

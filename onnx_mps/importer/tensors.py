@@ -14,7 +14,7 @@ from torch import Tensor
 
 from onnx_mps.errors import ModelFileError
 from onnx_mps.importer.diagnosis import DAMAGED
-from onnx_mps.importer.files import ModelFile, Region
+from onnx_mps.importer.files import ByteRange, ModelFile
 from onnx_mps.importer.protos import all_nodes, stored_tensors
 from onnx_mps.importer.wire import BIG
 from onnx_mps.ir import Data
@@ -84,7 +84,7 @@ def _decode(tensor: TensorProto) -> np.ndarray:
         raise _wrong_size(tensor) from error
 
 
-def _region(tensor: TensorProto, file: ModelFile) -> Region:
+def _region(tensor: TensorProto, file: ModelFile) -> ByteRange:
     region = file.locate(tensor, byte_count(tensor))
     if region.length != byte_count(tensor):
         raise _wrong_size(tensor)
@@ -105,13 +105,13 @@ def _fill(stream: BinaryIO, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _read(region: Region, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+def _read(region: ByteRange, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     with region.open() as stream:
         stream.seek(region.offset)
         return _fill(stream, torch.empty(shape, dtype=dtype, device="cpu"))
 
 
-def _read_transposed(region: Region, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+def _read_transposed(region: ByteRange, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     """Read a matrix transposed, in strips, so that it is never in memory twice."""
     rows, columns = shape
     result = torch.empty(columns, rows, dtype=dtype, device="cpu")

@@ -59,11 +59,11 @@ AxisRule = Literal[
 
 Attributes = Mapping[str, Any]
 # From one fact per input (None if absent or unknown) and the attributes, the same fact per output.
-Rule = Callable[[Sequence[int | None], Attributes], Sequence[int | None]]
+FactRule = Callable[[Sequence[int | None], Attributes], Sequence[int | None]]
 
 
 @dataclass(frozen=True)
-class Parameter:
+class FormalParameter:
     name: str
     form: Form
     default: Any
@@ -76,14 +76,14 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Signature:
-    inputs: tuple[Parameter, ...]
-    variadic: Parameter | None
-    attributes: dict[str, Parameter]
+class OperatorSignature:
+    inputs: tuple[FormalParameter, ...]
+    variadic: FormalParameter | None
+    attributes: dict[str, FormalParameter]
     context: tuple[str, ...]
     any_attribute: bool
 
-    def input_at(self, index: int) -> Parameter | None:
+    def input_at(self, index: int) -> FormalParameter | None:
         return self.inputs[index] if index < len(self.inputs) else self.variadic
 
 
@@ -132,8 +132,8 @@ class Operator:
     shader: str | None = None
     torch_suffices: Callable[[Sequence[Any], Attributes], bool] | None = None
     refuse: Callable[[Attributes, Sequence[int | None]], str | None] | None = None
-    types: Rule | None = None
-    ranks: Rule | None = None
+    types: FactRule | None = None
+    ranks: FactRule | None = None
     axes: AxisRule | None = None
     operands: tuple[str, ...] = ()
     shared: Mapping[str, int] = field(default_factory=dict, hash=False)
@@ -172,7 +172,7 @@ class Operator:
         return list(range(count))[: None if takes_all else 2 if self.axes == "matmul" else 1]
 
     @cached_property
-    def signature(self) -> Signature:
+    def signature(self) -> OperatorSignature:
         return _read_signature(self.function)
 
 
@@ -183,13 +183,13 @@ def _parts(hint: Any) -> Iterator[Any]:
             yield from _parts(argument)
 
 
-def _read_signature(function: Callable[..., Any]) -> Signature:
+def _read_signature(function: Callable[..., Any]) -> OperatorSignature:
     inputs, variadic, attributes, context, any_attribute = [], None, {}, [], False
     for name, formal in inspect.signature(function, eval_str=True).parameters.items():
         parts = list(_parts(formal.annotation))
         form = next((part for part in parts if isinstance(part, Form)), Form.TENSOR)
         choices = tuple(choice for part in parts if get_origin(part) is Literal for choice in get_args(part))
-        parameter = Parameter(
+        parameter = FormalParameter(
             name, form, formal.default, choices, type(None) in parts or formal.annotation is formal.empty
         )
         if formal.kind is formal.VAR_POSITIONAL:
@@ -202,7 +202,7 @@ def _read_signature(function: Callable[..., Any]) -> Signature:
             context.append(name)
         else:
             attributes[name] = parameter
-    return Signature(tuple(inputs), variadic, attributes, tuple(context), any_attribute)
+    return OperatorSignature(tuple(inputs), variadic, attributes, tuple(context), any_attribute)
 
 
 _TABLE: dict[tuple[str, str], dict[int, Operator]] = {}

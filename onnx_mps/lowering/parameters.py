@@ -23,7 +23,7 @@ from onnx_mps.passes.genai import adds_one_to_norms
 _ADDCMUL = {"tmp", "value", "value_cast"}  # how the dynamo exporter spells that call's factor of one
 
 
-class _Parameter(NamedTuple):
+class _OriginalParameter(NamedTuple):
     """The stored tensor is this parameter, reshaped, plus `offset`."""
 
     name: str
@@ -75,25 +75,25 @@ def _is_gemma(graph: Graph) -> bool:
     return False
 
 
-def _offset_scale(leaf: Value, record: ExportRecord, adds_one: bool) -> _Parameter | None:
+def _offset_scale(leaf: Value, record: ExportRecord, adds_one: bool) -> _OriginalParameter | None:
     """A norm's scale that is stored as `1 + weight`, as Gemma's is."""
     assert leaf.data
     if leaf.rank != 1 or not re.search(rf"norm\w*\.weight{FOLDED}$", leaf.data.name):
         return None
     is_sum = adds_one or record.folded_steps(leaf.name) - REARRANGING - {"scalar_tensor_default"} == {"add"}
-    return _Parameter(leaf.data.name.removesuffix(FOLDED), leaf.data.shape, 1) if is_sum else None
+    return _OriginalParameter(leaf.data.name.removesuffix(FOLDED), leaf.data.shape, 1) if is_sum else None
 
 
-def _whole_table(leaf: Value, record: ExportRecord) -> _Parameter | None:
+def _whole_table(leaf: Value, record: ExportRecord) -> _OriginalParameter | None:
     """A table of positions of which every row was looked up in order, as in CLIP's vision model."""
     assert leaf.data
     name, shape = leaf.data.name, leaf.data.shape
     is_looked_up = record.folded_steps(leaf.name) == {"embedding"} and record.is_folded_from(leaf.name, "position_ids")
     is_whole = is_looked_up and len(shape) == 3 and shape[0] == 1 and name.endswith(FOLDED)
-    return _Parameter(name.removesuffix(FOLDED), shape[1:]) if is_whole else None
+    return _OriginalParameter(name.removesuffix(FOLDED), shape[1:]) if is_whole else None
 
 
-def _vector(leaf: Value, reader: Node, record: ExportRecord, parents: set[str]) -> _Parameter | None:
+def _vector(leaf: Value, reader: Node, record: ExportRecord, parents: set[str]) -> _OriginalParameter | None:
     """A vector that was given axes of size one, to broadcast over the channels of an image."""
     assert leaf.data
     name, shape, steps = leaf.data.name, leaf.data.shape, record.folded_steps(leaf.name)
@@ -102,17 +102,17 @@ def _vector(leaf: Value, reader: Node, record: ExportRecord, parents: set[str]) 
     is_response_norm = reader.scope.endswith(".grn")
     if name != leaf.name and steps & {"view", "reshape", "unsqueeze", "val"} and "expand" not in steps:
         is_unchanged = not name.endswith(FOLDED) or (is_response_norm and steps - REARRANGING <= _ADDCMUL)
-        return _Parameter(name.removesuffix(FOLDED), (max(shape),)) if is_unchanged else None
+        return _OriginalParameter(name.removesuffix(FOLDED), (max(shape),)) if is_unchanged else None
     # TorchScript drops the name. Elsewhere than in ConvNeXt's blocks, such a tensor may be computed from several.
     if len(shape) == 4 and re.fullmatch(r"onnx::(Mul|Add)_\d+", name):
         if is_response_norm:
-            return _Parameter(f"{reader.scope}.{'weight' if 'Mul' in name else 'bias'}", (max(shape),))
+            return _OriginalParameter(f"{reader.scope}.{'weight' if 'Mul' in name else 'bias'}", (max(shape),))
         if "Mul" in name and reader.scope and reader.scope in parents:
-            return _Parameter(f"{reader.scope}.gamma", (max(shape),))
+            return _OriginalParameter(f"{reader.scope}.gamma", (max(shape),))
     return None
 
 
-def _leaf_of(parameter: _Parameter, stored: Value) -> Value:
+def _leaf_of(parameter: _OriginalParameter, stored: Value) -> Value:
     assert stored.data
     data = stored.data.laid_out(parameter.shape, transposed=False)
     binding = data.bindings[0]._replace(offset=parameter.offset)

@@ -25,14 +25,14 @@ _GRAPH_MODULE_STATE = frozenset(vars(Block()))
 
 def build_tree(tree: Tree, kept: KeptGraph) -> OnnxModule:
     """Build the planned modules, in eval mode except for the layers that the file runs in training mode."""
-    root = cast(OnnxModule, _Builder(tree, kept).module(tree.root, ""))
+    root = cast(OnnxModule, _ModuleMaker(tree, kept).module(tree.root, ""))
     if tree.converted:
         root._modules[CONVERTED] = nn.ModuleList(tree.converted).eval()
     mark_device(root)
     return root
 
 
-class _Builder:
+class _ModuleMaker:
     def __init__(self, tree: Tree, kept: KeptGraph) -> None:
         self.tree, self.kept = tree, kept
         self.tensors: dict[Value, Tensor] = {}

@@ -41,13 +41,13 @@ border:1px solid #8886;border-radius:6px;overflow-wrap:anywhere}
 </style>"""
 
 
-class _Entry(NamedTuple):
+class _Member(NamedTuple):
     """A module or a loose weight. `repeats` says for how many siblings it stands."""
 
     name: str
     kind: str
     parameters: int
-    children: tuple[_Entry, ...] = ()
+    children: tuple[_Member, ...] = ()
     repeats: int = 1
 
     @property
@@ -101,14 +101,14 @@ def _count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in _sized_parameters(module))
 
 
-def _children(module: nn.Module, with_weights: bool = True) -> tuple[_Entry, ...]:
+def _children(module: nn.Module, with_weights: bool = True) -> tuple[_Member, ...]:
     entries = [_entry(name, child) for name, child in module._modules.items() if child is not None]
     if all(entry.name.isdigit() for entry in entries):
         entries = list(_collapsed(sorted(entries, key=lambda entry: int(entry.name))))
     if with_weights:
         weights = module._parameters | module._buffers
         entries += [
-            _Entry(
+            _Member(
                 printable(name),
                 f"{type(weight).__name__}{list(weight.shape)}",
                 weight.numel() * (name in module._parameters),
@@ -119,16 +119,16 @@ def _children(module: nn.Module, with_weights: bool = True) -> tuple[_Entry, ...
     return tuple(entries)
 
 
-def _entry(name: str, module: nn.Module) -> _Entry:
+def _entry(name: str, module: nn.Module) -> _Member:
     children, settings = (
         _children(module, isinstance(module, Part) and not hasattr(module, "eps")),
         " ".join(module.extra_repr().split()),
     )
     kind = module._get_name() + (f"({settings})" if settings or not children else "")
-    return _Entry(printable(name), kind, _count(module), children)
+    return _Member(printable(name), kind, _count(module), children)
 
 
-def _collapsed(entries: Sequence[_Entry]) -> Iterator[_Entry]:
+def _collapsed(entries: Sequence[_Member]) -> Iterator[_Member]:
     """The entries, with each run of alike ones that are numbered in turn as one."""
     runs = itertools.groupby(enumerate(entries), lambda pair: (int(pair[1].name) - pair[0], pair[1][1:]))
     for _, run in runs:
@@ -140,7 +140,7 @@ def _block(head: str, lines: Sequence[str]) -> str:
     return f"{head}(\n{textwrap.indent(chr(10).join(lines), '  ')}\n)" if lines else head
 
 
-def _text(entry: _Entry) -> str:
+def _text(entry: _Member) -> str:
     return _block(f"({entry.name}): {entry.description}", [_text(child) for child in entry.children])
 
 
@@ -148,16 +148,16 @@ def _escape(text: str) -> str:
     return html.escape(text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "…")
 
 
-def _rows(entries: Sequence[_Entry]) -> str:
+def _rows(entries: Sequence[_Member]) -> str:
     shown, rest = entries[:_CHILDREN_SHOWN], entries[_CHILDREN_SHOWN:]
     rows = "".join(map(_row, shown))
     if rest:
         parameters = sum(entry.parameters * entry.repeats for entry in rest)
-        rows += _row(_Entry(f"and {len(rest):,} more", "", parameters), "".join(map(_row, rest[:_MOST_CHILDREN])))
+        rows += _row(_Member(f"and {len(rest):,} more", "", parameters), "".join(map(_row, rest[:_MOST_CHILDREN])))
     return rows
 
 
-def _row(entry: _Entry, inside: str = "") -> str:
+def _row(entry: _Member, inside: str = "") -> str:
     inside = inside or _rows(entry.children)
     count = f"{entry.parameters * entry.repeats:,}" if entry.parameters else ""
     line = (

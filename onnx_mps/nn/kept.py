@@ -17,7 +17,7 @@ from onnx_mps.analysis.support import require_support
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.importer.converters import restore_converted
 from onnx_mps.importer.defaults import forget_default_sizes
-from onnx_mps.importer.files import ModelFile, Region
+from onnx_mps.importer.files import ByteRange, ModelFile
 from onnx_mps.importer.importer import import_graph
 from onnx_mps.importer.naming import restore_names
 from onnx_mps.importer.protos import stored_tensors
@@ -48,7 +48,7 @@ _SETTINGS = (
 )  # fmt: skip
 
 
-class Layer(NamedTuple):
+class LoadedLayer(NamedTuple):
     """A layer as it was loaded. `kind` is the name of its class."""
 
     kind: str
@@ -90,7 +90,7 @@ class KeptGraph:
     kept: dict[int, np.ndarray] = field(default_factory=dict)
     consulted: dict[int, np.ndarray] = field(default_factory=dict)
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    layers: dict[str, Layer] = field(default_factory=dict)
+    layers: dict[str, LoadedLayer] = field(default_factory=dict)
     dropouts: tuple[DropoutCall, ...] = ()
 
     _lower = staticmethod(lower)
@@ -104,7 +104,7 @@ class KeptGraph:
         at_hand, tensors = self.consulted | self.kept, stored_tensors(file.proto)
         for site in {binding.site for _, binding in self.bindings} | set(at_hand):
             opener = partial(_open_bytes, at_hand.get(site), tensors[site].name)
-            tensors[site].MergeFrom(file.stand_in(Region(opener, 0, byte_count(tensors[site]))))
+            tensors[site].MergeFrom(file.stand_in(ByteRange(opener, 0, byte_count(tensors[site]))))
         return file
 
     def graph(self, file: ModelFile | None = None) -> Graph:
@@ -162,7 +162,7 @@ class KeptGraph:
         vars(self).update(state)
         self.options = Options(**state["options"])
         self.bindings = tuple((path, Binding(*binding)) for path, binding in state["bindings"])
-        self.layers = {path: Layer(*layer) for path, layer in state["layers"].items()}
+        self.layers = {path: LoadedLayer(*layer) for path, layer in state["layers"].items()}
         self.dropouts = tuple(DropoutCall(*call) for call in state.get("dropouts", ()))
 
     def keep(self, file: ModelFile, tree: Tree, module: nn.Module, consulted: set[int]) -> None:
@@ -182,7 +182,7 @@ class KeptGraph:
         state = module.state_dict(keep_vars=True)
         self.shapes = {path: tuple(state[path].shape) for path, _ in self.bindings}
         self.layers = {
-            path: Layer(entry.layer.kind.__name__, settings_of(module.get_submodule(path)), entry.layer.training)
+            path: LoadedLayer(entry.layer.kind.__name__, settings_of(module.get_submodule(path)), entry.layer.training)
             for path, entry in tree.root.walk()
             if entry.layer
         }

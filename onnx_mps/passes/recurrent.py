@@ -33,7 +33,7 @@ Span = tuple[Value, int, int]
 
 
 @dataclass
-class _Layer:
+class _RecurrentNode:
     """One recurrent node that torch's layer can compute.
 
     weights: in torch's order, where each parameter's elements are stored, and its shape.
@@ -66,7 +66,7 @@ def recognize_recurrent_layers(graph: Graph) -> None:
         layers = {node: layer for node, layer in layers.items() if node not in shared}
     if not layers:
         return
-    stacks: dict[Node, list[_Layer]] = {}  # by the last node of each
+    stacks: dict[Node, list[_RecurrentNode]] = {}  # by the last node of each
     below = {layer.sequence: node for node, layer in layers.items()}
     for node, layer in layers.items():
         stack = stacks.get(below.get(node.inputs[0], node), [])
@@ -101,7 +101,7 @@ def _drop_size_arithmetic(node: Node) -> None:
             reshape.attributes.pop("allowzero", None)
 
 
-def _layer(node: Node) -> _Layer | None:
+def _layer(node: Node) -> _RecurrentNode | None:
     get = node.attributes.get
     kinds = [kind for kind in _MODES if kind[0] == node.kind]
     if not kinds or get("direction") == "reverse" or get("layout") or get("input_forget") or get("clip") is not None:
@@ -122,7 +122,7 @@ def _layer(node: Node) -> _Layer | None:
     is_whole_model = not node.scope and any(leaf.name == "weight_hh_l0" for spans, _ in weights for leaf, _, _ in spans)
     if not weights or (node.output.users and not sequence) or is_cell or is_whole_model:
         return None
-    return _Layer(node, mode, directions, shape[2], weights, sequence)
+    return _RecurrentNode(node, mode, directions, shape[2], weights, sequence)
 
 
 def _sequence(node: Node, directions: int) -> Value | None:
@@ -220,7 +220,7 @@ def _cut(spans: list[Span], start: int, count: int) -> list[Span]:
     return parts
 
 
-def _only_feeds(value: Value, layers: dict[Node, _Layer], depth: int = 0) -> bool:
+def _only_feeds(value: Value, layers: dict[Node, _RecurrentNode], depth: int = 0) -> bool:
     """Whether the value ends only in the weights of these layers."""
     for user in value.users:
         if not isinstance(user, Node) or depth > _DEEPEST:
@@ -250,7 +250,7 @@ def _parameter(spans: tuple[Span, ...], shape: tuple[int, ...]) -> Value:
 # Layers on top of each other.
 
 
-def _continues(stack: list[_Layer], layer: _Layer) -> bool:
+def _continues(stack: list[_RecurrentNode], layer: _RecurrentNode) -> bool:
     """Whether a layer that reads the stack's results is its next, and not another module or a second call."""
     last = stack[-1]
     if not last.sequence or last.sequence.only_user is not layer.node or last.settings != layer.settings:
@@ -266,11 +266,11 @@ def _continues(stack: list[_Layer], layer: _Layer) -> bool:
     return True
 
 
-def _last_state(layer: _Layer, position: int) -> Value | None:
+def _last_state(layer: _RecurrentNode, position: int) -> Value | None:
     return layer.node.outputs[position] if position < len(layer.node.outputs) else None
 
 
-def _join(stack: list[_Layer], parameters: dict[tuple[Span, ...], Value], editor: Editor) -> None:
+def _join(stack: list[_RecurrentNode], parameters: dict[tuple[Span, ...], Value], editor: Editor) -> None:
     first, last = stack[0], stack[-1]
     x, sequence = first.node.present_inputs[0], last.sequence
     before = _made_by(x, "Transpose", first.node)
@@ -318,7 +318,7 @@ def _take_over_state(olds: list[Value], final: Value, editor: Editor) -> None:
         _take_over(old, part)
 
 
-def _first_states(stack: list[_Layer], count: int, editor: Editor) -> list[Value]:
+def _first_states(stack: list[_RecurrentNode], count: int, editor: Editor) -> list[Value]:
     """The first states of all layers together, or nothing if they are zeros, which torch's layer makes itself."""
     given = [[layer.node.input(5 + position) for layer in stack] for position in range(count)]
     if all(_is_zero(value) for values in given for value in values):
@@ -334,7 +334,7 @@ def _first_states(stack: list[_Layer], count: int, editor: Editor) -> list[Value
     return states
 
 
-def _sliced_from(states: list[Value | None], stack: list[_Layer]) -> Value | None:
+def _sliced_from(states: list[Value | None], stack: list[_RecurrentNode]) -> Value | None:
     """The tensor of which each layer's first state is the next slice."""
     slices = [node for state in states if (node := _made_by(state, "Slice", stack[0].node))]
     sources = {node.present_inputs[0] for node in slices}

@@ -21,9 +21,9 @@ from onnx_mps.ir import Graph, Node, Origin, Value
 from onnx_mps.ir.facts import Declared, Shape
 from onnx_mps.ir.operators import AxisRule
 from onnx_mps.sizes.axes import alignment
-from onnx_mps.sizes.counts import Counts
+from onnx_mps.sizes.counts import ExampleCounts
 from onnx_mps.sizes.dependence import NO_AXES, Axes, Dependence, union
-from onnx_mps.sizes.example import MALFORMED, Example
+from onnx_mps.sizes.example import MALFORMED, ExampleSizes
 
 # Up to this, a position, a window or a number of parts is small enough to be the model's own.
 _FEW = 4
@@ -37,9 +37,9 @@ class BakedAxes:
     factors: those by whose very size a node multiplies or divides. Opening a batch cannot mend that.
     """
 
-    def __init__(self, graph: Graph, example: Example, dependence: Dependence) -> None:
+    def __init__(self, graph: Graph, example: ExampleSizes, dependence: Dependence) -> None:
         self.example, self.dependence = example, dependence
-        self.counts = Counts(graph, example, dependence)
+        self.counts = ExampleCounts(graph, example, dependence)
         self.exact: dict[Declared, Node] = {}
         self.periodic: dict[Declared, Node] = {}
         self.factors: dict[Declared, Node] = {}

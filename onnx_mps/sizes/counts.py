@@ -14,7 +14,7 @@ from onnx_mps.analysis.kinds import ELEMENTWISE, VIEWS
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Declared, Shape
 from onnx_mps.sizes.dependence import NO_AXES, Axes, Dependence, union
-from onnx_mps.sizes.example import Example
+from onnx_mps.sizes.example import ExampleSizes
 
 _MOST_NUMBERS = 4  # as in `boxes / [width, height, width, height]`
 _MOST_ELEMENTS = 4096
@@ -26,10 +26,10 @@ _IN_ACTIVATIONS = {3: ("Clip",), 6: ("Clip",), 2: ("Erf",), math.sqrt(2): ("Erf"
 _PASSING = ELEMENTWISE | VIEWS | {"MatMul", "QuantizeLinear", "DequantizeLinear"}
 
 
-class Counts:
+class ExampleCounts:
     """The sizes and the numbers of elements in the example that would change with an input's axis."""
 
-    def __init__(self, graph: Graph, example: Example, dependence: Dependence) -> None:
+    def __init__(self, graph: Graph, example: ExampleSizes, dependence: Dependence) -> None:
         self._example, self._dependence = example, dependence
         self._declared = [size for value in graph.inputs for size in value.shape or () if isinstance(size, Declared)]
         # Pictures are scaled by all sorts of small numbers, none of which counts their colours.

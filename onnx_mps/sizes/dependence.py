@@ -12,7 +12,7 @@ from onnx_mps.analysis.sizes import Derived
 from onnx_mps.analysis.symbols import SMALL, SYMBOLIC_TYPES, constant_contents, contents_of, evaluate, objects
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Declared, Symbol
-from onnx_mps.sizes.example import Example, static_size
+from onnx_mps.sizes.example import ExampleSizes, static_size
 
 Axes = frozenset[Declared]
 NO_AXES: Axes = frozenset()
@@ -31,7 +31,7 @@ class Dependence:
     Inference gives a new symbol to each size that it cannot express. This notes the axes behind each of them.
     """
 
-    def __init__(self, graph: Graph, example: Example) -> None:
+    def __init__(self, graph: Graph, example: ExampleSizes) -> None:
         self._example = example
         self._symbols: dict[Symbol, Axes] = {}
         self._of_unknown_rank: dict[Value, Axes] = {}

@@ -23,7 +23,7 @@ MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)
 _PLAIN_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
 
 
-class Example:
+class ExampleSizes:
     """The sizes of a graph's values when its inputs have their declared sizes.
 
     Inference runs again on copies of the values, in which arithmetic on sizes becomes constants.

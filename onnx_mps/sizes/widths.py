@@ -59,7 +59,7 @@ class WidthTie(NamedTuple):
     sections: Sequence[Section]
 
 
-class _Axis(NamedTuple):
+class _OutputAxis(NamedTuple):
     """The axis of a value that holds the outputs of some layers, side by side."""
 
     axis: int
@@ -145,7 +145,7 @@ class _Finder:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self.axes: dict[Value, _Axis] = {}
+        self.axes: dict[Value, _OutputAxis] = {}
         self.flattened: dict[Value, Section] = {}
         self.inner: set[Node] = set()
         self._ties: dict[Node, list[WidthTie]] = defaultdict(list)
@@ -193,17 +193,17 @@ class _Finder:
         if shape and all(each not in self._before_a_layer or each.kind == "Concat" for each in readers):
             axis = _OUTPUT_AXES[layer.kind] % len(shape)
             if isinstance(size := shape[axis], int):
-                self.axes[layer.output] = _Axis(axis, (Section(size, Gauge(layer, 0, axis, size, layer)),))
+                self.axes[layer.output] = _OutputAxis(axis, (Section(size, Gauge(layer, 0, axis, size, layer)),))
 
-    def _gauged(self, node: Node, position: int) -> _Axis:
+    def _gauged(self, node: Node, position: int) -> _OutputAxis:
         """The axis of widths in a node's input. If it holds one width alone, that is read here from now on."""
         axis, sections = self.axes[node.inputs[position]]  # type: ignore[index]
         if len(sections) == 1 and (gauge := sections[0].gauge):
             size = sections[0].size
             sections = (Section(size, Gauge(node, position, axis, size, gauge.layer)),)
-        return _Axis(axis, sections)
+        return _OutputAxis(axis, sections)
 
-    def _results(self, node: Node, given: dict[int, _Axis]) -> Sequence[_Axis | None]:
+    def _results(self, node: Node, given: dict[int, _OutputAxis]) -> Sequence[_OutputAxis | None]:
         position, source = max(given.items(), key=lambda each: sum(section.size for section in each[1].sections))
         before, after = node.inputs[position].shape or (), node.output.shape or ()  # type: ignore[union-attr]
         works_along = node.attributes.get("axis", 0) % len(before) == source.axis
@@ -228,7 +228,7 @@ class _Finder:
         )
         return [] if axis is None else [source._replace(axis=axis)] * len(node.outputs)
 
-    def _concat(self, node: Node, given: dict[int, _Axis], axis: int) -> _Axis | None:
+    def _concat(self, node: Node, given: dict[int, _OutputAxis], axis: int) -> _OutputAxis | None:
         sections: list[Section] = []
         for position, value in enumerate(node.present_inputs):
             size = value.shape[axis] if value.shape else None
@@ -237,9 +237,9 @@ class _Finder:
             sections += (
                 given[position].sections if position in given and given[position].axis == axis else [Section(size)]
             )
-        return _Axis(axis, tuple(sections))
+        return _OutputAxis(axis, tuple(sections))
 
-    def _split(self, node: Node, source: _Axis) -> list[_Axis | None]:
+    def _split(self, node: Node, source: _OutputAxis) -> list[_OutputAxis | None]:
         sizes = [size for value in node.outputs if value.shape and isinstance(size := value.shape[source.axis], int)]
         if len(sizes) < len(node.outputs):
             return []
@@ -250,9 +250,9 @@ class _Finder:
         is_computed = node.input(1) is not None and not node.present_inputs[1].is_constant
         if not is_computed and (has_sizes or len(source.sections) > 1):
             self._ties[node] = [WidthTie(1, index, size, part) for index, (size, part) in enumerate(zip(sizes, parts))]
-        return [_Axis(source.axis, part) if part else None for part in parts]
+        return [_OutputAxis(source.axis, part) if part else None for part in parts]
 
-    def _slice(self, node: Node, source: _Axis) -> _Axis | None:
+    def _slice(self, node: Node, source: _OutputAxis) -> _OutputAxis | None:
         """Follow the widths through a Slice. All slices of a value together show how its axis is divided."""
         total, bounds = sum(section.size for section in source.sections), slice_bounds(node) or {}
         readers = [user for user in node.present_inputs[0].users if isinstance(user, Node) and user.kind == "Slice"]
@@ -269,9 +269,9 @@ class _Finder:
                 index = list(bounds).index(source.axis)
                 self._ties[node].append(WidthTie(position, index, place, _between(sections, 0, place)))
         part = _between(sections, *slice(start, end).indices(total)[:2])
-        return _Axis(source.axis, part) if part else None
+        return _OutputAxis(source.axis, part) if part else None
 
-    def _reshape(self, node: Node, source: _Axis, before: Shape, after: Shape) -> _Axis | None:
+    def _reshape(self, node: Node, source: _OutputAxis, before: Shape, after: Shape) -> _OutputAxis | None:
         width, target = sum(section.size for section in source.sections), listed(node.input(1)) or [-1] * len(after)
         layer = next((section.gauge.layer for section in source.sections[::-1] if section.gauge), None)
         if layer is None or len(target) != len(after):
@@ -299,7 +299,7 @@ class _Finder:
             axis = max(factors, key=lambda each: (constants[each], each))
             if has_rest and (layer.kind != "Conv" or constants[axis] in (_BOX, _LANDMARKS)):
                 return None
-            return _Axis(axis, (tied(axis),))
+            return _OutputAxis(axis, (tied(axis),))
         if merged := [axis for axis, size in constants.items() if size > width and size % width == 0]:
             tied(merged[-1])
         if source.axis == len(before) - 1:

@@ -7,7 +7,7 @@ import pytest
 
 import onnx_mps
 from onnx_mps.analysis.inference import infer
-from onnx_mps.analysis.sizes import Broadcast, Product
+from onnx_mps.analysis.sizes import Broadcast, SizeProduct
 from onnx_mps.api import read_graph
 from onnx_mps.ir.facts import Symbol
 from onnx_mps.lowering.options import Options
@@ -23,12 +23,12 @@ def graph_of(source, outputs=None):
 
 def meaning(size, known):
     """The number that a size stands for, or None if it has a symbol that is not in `known`."""
-    if not isinstance(size, Product | Broadcast):
+    if not isinstance(size, SizeProduct | Broadcast):
         return known.get(size) if isinstance(size, Symbol) else size
     parts = [meaning(part, known) for part in size.parts]
     if None in parts:
         return None
-    return size.coefficient * int(np.prod(parts)) if isinstance(size, Product) else np.broadcast_shapes(*parts)[0]
+    return size.coefficient * int(np.prod(parts)) if isinstance(size, SizeProduct) else np.broadcast_shapes(*parts)[0]
 
 
 def wrong_claims(graph, arrays, results, draw):

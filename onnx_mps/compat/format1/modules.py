@@ -23,7 +23,7 @@ from onnx_mps.lowering.options import Options
 from onnx_mps.lowering.program import ANCHORS
 from onnx_mps.lowering.tree import Tree
 from onnx_mps.nn.building import build_tree
-from onnx_mps.nn.kept import KeptGraph, Layer, roles_of, weights_consulted
+from onnx_mps.nn.kept import KeptGraph, LoadedLayer, roles_of, weights_consulted
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.ties import add_second_names
 
@@ -86,6 +86,6 @@ def _with_old_code(old: Pickled, module: OnnxModule) -> OnnxModule:
     kept = module.onnx_source
     kept.bindings = tuple((path, each) for path, bindings in old.inventory.bindings.items() for each in bindings)
     kept.shapes = old.state["source"]["shapes"]
-    kept.layers = {path: Layer(*layer) for path, layer in old.state["source"]["layers"].items()}
+    kept.layers = {path: LoadedLayer(*layer) for path, layer in old.state["source"]["layers"].items()}
     module._onnx_install(old.program(), edited=True)
     return module

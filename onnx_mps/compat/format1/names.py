@@ -35,7 +35,7 @@ _LAYERS = {
 }  # fmt: skip
 
 
-class _LayerSpec(NamedTuple):
+class _StockLayer(NamedTuple):
     """A stock layer: the name of its class, the node's attributes, and its weights. Equal specs were one layer."""
 
     kind: str
@@ -57,7 +57,7 @@ def inventory_of(graph: Graph) -> Inventory:
         placed.add(value)
         inventory.bindings[path] = list(value.data.bindings if value.data else ())
 
-    built: dict[_LayerSpec, str] = {}
+    built: dict[_StockLayer, str] = {}
     for node, wanted in _layer_paths(specs, loose).items():
         spec = specs[node]
         if spec not in built or not spec.weights:
@@ -75,12 +75,12 @@ def inventory_of(graph: Graph) -> Inventory:
     return inventory
 
 
-def _layer_spec(node: Node) -> _LayerSpec | None:
+def _layer_spec(node: Node) -> _StockLayer | None:
     kind = _LAYERS.get(node.kind)
     if kind is None or any(value.users for value in node.outputs[1:]):
         return None
     if kind == "Dropout":
-        return _LayerSpec(kind, "", ()) if all(value.is_constant for value in node.present_inputs[1:]) else None
+        return _StockLayer(kind, "", ()) if all(value.is_constant for value in node.present_inputs[1:]) else None
     x, *tensors = node.inputs[::-1] if kind == "Embedding" else node.inputs
     weights = {name: each for name, each in zip(("weight", "bias", "running_mean", "running_var"), tensors) if each}
     for name, value in weights.items():
@@ -93,7 +93,7 @@ def _layer_spec(node: Node) -> _LayerSpec | None:
         kind += f"{len(shapes[0]) - 2}d"
     elif kind in ("InstanceNorm", "BatchNorm"):
         kind += f"{min(max((x.rank or 4) - 2, 1), 3)}d"
-    return _LayerSpec(kind, repr(sorted(node.attributes.items())), tuple(weights.items()))
+    return _StockLayer(kind, repr(sorted(node.attributes.items())), tuple(weights.items()))
 
 
 def _is_stock(kind: str, node: Node, x: Value, shapes: list[tuple[int, ...]]) -> bool:
@@ -156,8 +156,8 @@ def _attribute(text: str) -> str:
     return name + "_" if keyword.iskeyword(name) else name
 
 
-def _layer_paths(specs: Mapping[Node, _LayerSpec], loose: list[str]) -> dict[Node, str]:
-    holders: dict[Value, set[_LayerSpec]] = defaultdict(set)
+def _layer_paths(specs: Mapping[Node, _StockLayer], loose: list[str]) -> dict[Node, str]:
+    holders: dict[Value, set[_StockLayer]] = defaultdict(set)
     for spec in specs.values():
         for _, value in spec.weights:
             holders[value].add(spec)
@@ -183,7 +183,7 @@ def _parents(path: str) -> list[str]:
     return list(accumulate(path.split(".", _DEEPEST_PATH)[:-1], "{}.{}".format))
 
 
-def _layer_path(node: Node, spec: _LayerSpec, holders: Mapping[Value, set[_LayerSpec]]) -> str:
+def _layer_path(node: Node, spec: _StockLayer, holders: Mapping[Value, set[_StockLayer]]) -> str:
     values = sorted((value for _, value in spec.weights), key=lambda value: len(holders[value]))
     shared = any(other.kind != spec.kind for value in values for other in holders[value])
     names = [_weight_path(value) for value in values]

@@ -11,7 +11,7 @@ from onnx import TensorProto
 from onnx_mps.compat.format1.passes import run_format1_passes
 from onnx_mps.compat.format1.roles import assign_roles
 from onnx_mps.importer.converters import restore_converted
-from onnx_mps.importer.files import ModelFile, Region
+from onnx_mps.importer.files import ByteRange, ModelFile
 from onnx_mps.importer.importer import import_graph
 from onnx_mps.importer.protos import stored_tensors
 from onnx_mps.importer.tensors import byte_count, tensor_data
@@ -53,7 +53,7 @@ def fold_again(file: ModelFile) -> dict[int, tuple[int, ...]]:
         folded[site] = tuple(shape[axis] for axis in last.attribute[0].ints) if last.attribute else tuple(shape)
         tensor = TensorProto(name=last.output[0], data_type=tensors[site].data_type, dims=folded[site])
         size = byte_count(tensor)
-        tensor.MergeFrom(file.stand_in(Region(partial(io.BytesIO, bytes(size)), 0, size)))
+        tensor.MergeFrom(file.stand_in(ByteRange(partial(io.BytesIO, bytes(size)), 0, size)))
         tensors[site].CopyFrom(tensor)
         for node in chain:
             graph.node.remove(node)

@@ -46,7 +46,7 @@ def assign_roles(graph: Graph) -> None:
             value.data.role = role_of(value.data, list(reads_of(value)))
 
 
-def role_of(data: Data, reads: list[Read]) -> Role:
+def role_of(data: Data, reads: list[Use]) -> Role:
     reads = [read for read in reads if not read.is_setting]
     if not reads or data.onnx_type == TensorProto.INT64:
         return Role.CONSTANT
@@ -73,11 +73,11 @@ def is_named_as_buffer(data: Data) -> bool:
     return not is_named_as_weight(data) and bool(_BUFFER_WORD.search(last_word(data)))
 
 
-def is_dense_weight(data: Data, read: Read) -> bool:
+def is_dense_weight(data: Data, read: Use) -> bool:
     return len(data.shape) > 1 and min(data.shape[:2]) > 1 and read.node.op in PRODUCTS
 
 
-def _is_learned(data: Data, reads: list[Read]) -> bool:
+def _is_learned(data: Data, reads: list[Use]) -> bool:
     if data.provenance in (Provenance.PARAMETER, Provenance.NO_PARAMETER):
         return data.provenance is Provenance.PARAMETER
     if is_named_as_buffer(data):
@@ -100,7 +100,7 @@ def _is_learned(data: Data, reads: list[Read]) -> bool:
     return named or (not _is_frequencies(data, reads) and any(_is_affine(data, read) for read in reads))
 
 
-def _is_placeholder(data: Data, reads: list[Read]) -> bool:
+def _is_placeholder(data: Data, reads: list[Use]) -> bool:
     """Ones and zeros that only fill an input, as in GroupNorm through InstanceNormalization."""
     first = reads[0].node.inputs[0]
     grouped = (
@@ -111,7 +111,7 @@ def _is_placeholder(data: Data, reads: list[Read]) -> bool:
     return data.size <= _LARGEST_TABLE and is_uniform(data.array)
 
 
-def _is_frequencies(data: Data, reads: list[Read]) -> bool:
+def _is_frequencies(data: Data, reads: list[Use]) -> bool:
     return data.size == max(data.shape, default=1) and enters_sine(reads)
 
 
@@ -129,7 +129,7 @@ def _is_table(data: Data) -> bool:
     return bool((array % 0.5 == 0).all() or any(np.allclose(rows[:2, 0], steps, atol=1e-3) for steps in first_steps))
 
 
-def is_position_embedding(data: Data, reads: list[Read]) -> bool:
+def is_position_embedding(data: Data, reads: list[Use]) -> bool:
     """All sines and then all cosines: Whisper, Marian and their kin hold that table in an `nn.Embedding`."""
     if data.provenance is not Provenance.MODULE_STATE or len(data.shape) < 2 or reads[0].node.op != "Add":
         return False
@@ -137,7 +137,7 @@ def is_position_embedding(data: Data, reads: list[Read]) -> bool:
     return bool((first == 0).all() and (second == 1).all() and np.isclose(data.array, math.sin(1), atol=1e-3).any())
 
 
-def _is_bins(data: Data, read: Read) -> bool:
+def _is_bins(data: Data, read: Use) -> bool:
     """The 0, 1, 2 ... with which detectors take the mean of a distribution, stored like a learned kernel."""
     if read.node.op != "Conv" or data.shape[:2] != (1, data.size):
         return False
@@ -145,14 +145,14 @@ def _is_bins(data: Data, read: Read) -> bool:
     return bool(source and source.op == "Softmax" and (data.array.ravel() == np.arange(data.size)).all())
 
 
-def normalises_image(data: Data, read: Read) -> bool:
+def normalises_image(data: Data, read: Use) -> bool:
     if not 1 < data.size <= 4 or read.node.kind not in ARITHMETIC:
         return False
     sources = [input_behind(value, REARRANGING | ARITHMETIC, 3) for value in read.others]
     return any(source and source.rank == 4 for source in sources)
 
 
-def _is_affine(data: Data, read: Read) -> bool:
+def _is_affine(data: Data, read: Use) -> bool:
     """Whether a tensor without a telling name is a scale, a bias or a position embedding."""
     if read.node.kind not in ARITHMETIC:
         return False
@@ -167,7 +167,7 @@ def _is_affine(data: Data, read: Read) -> bool:
     return is_uniform(data.array) or bool((data.array.astype(np.float32) % 0.5).any())
 
 
-class Read(NamedTuple):
+class Use(NamedTuple):
     """`node` reads the tensor as its input number `position`: itself if `direct`, or else something made of it."""
 
     node: Node
@@ -205,7 +205,7 @@ class Read(NamedTuple):
         return not self.has_gradient or (self.node.kind in ("Pow", "Clip") and self.position > 0)
 
 
-def reads_of(value: Value, depth: int = 0) -> Iterator[Read]:
+def reads_of(value: Value, depth: int = 0) -> Iterator[Use]:
     """Who reads the value in the end, past operators that only rearrange it."""
     for node in value.users:
         if not isinstance(node, Node):
@@ -213,7 +213,7 @@ def reads_of(value: Value, depth: int = 0) -> Iterator[Read]:
         for position in (index for index, read in enumerate(node.inputs) if read is value):
             passes_on = node.kind in REARRANGING and (position == 0 or node.op == "Concat")
             if not passes_on or value.dtype not in FLOATS or not any(output.users for output in node.outputs):
-                yield Read(node, position, depth == 0)
+                yield Use(node, position, depth == 0)
             elif depth < _DEEPEST:
                 for output in node.outputs:
                     yield from reads_of(output, depth + 1)
@@ -232,7 +232,7 @@ def input_behind(value: Value, through: set[str], steps: int) -> Value | None:
     return input_behind(node.present_inputs[0], through, steps - 1) if steps and node.op in through else None
 
 
-def enters_sine(reads: list[Read]) -> bool:
+def enters_sine(reads: list[Use]) -> bool:
     """Whether the tensor scales something on its way into Sin or Cos."""
     nodes = {read.node for read in reads if read.node.op in ("Mul", "Div", "MatMul", "Einsum")}
     for _ in range(4):

@@ -19,7 +19,7 @@ from onnx_mps.export.editing.splicing import Splicer, check_layers_in_place
 from onnx_mps.export.editing.weights import Weights
 from onnx_mps.export.grafting import extract, tidy
 from onnx_mps.export.naming import lift
-from onnx_mps.export.pieces import Build, Piece, Request
+from onnx_mps.export.pieces import Build, GraphPiece, Request
 from onnx_mps.export.ports import declare_block_inputs, name_block_ports
 from onnx_mps.export.refusal import label, refusal, refuse_any
 from onnx_mps.export.shapes import conflict_in, declare_again, downstream, infer_as_declared, infer_node, shapes_in
@@ -35,7 +35,7 @@ from onnx_mps.sizes.widths import find_width_ties, rewrite_widths
 from onnx_mps.torch_internals import version_of
 
 
-def build_loaded(request: Request, loaded_at: LoadedFrom, build: Build) -> Piece:
+def build_loaded(request: Request, loaded_at: LoadedFrom, build: Build) -> GraphPiece:
     site = _own_site(request, loaded_at)
     code = site.callee if site else loaded_at.kept.lowered.programs[""]
     snapshot = Snapshot(request.module, loaded_at, code, [site] if site else [], request.replaces)
@@ -75,20 +75,20 @@ def _has_overwritten_constant(module: nn.Module) -> bool:
     return any(constant is not None and version_of(constant) for constant in constants)
 
 
-def _unedited(request: Request, loaded_at: LoadedFrom, site: CallSite | None) -> Piece:
+def _unedited(request: Request, loaded_at: LoadedFrom, site: CallSite | None) -> GraphPiece:
     """The file's graph, or for a block, the part of it between the block's arguments and results."""
     model = import_model(loaded_at.kept.file(), inline=bool(request.dynamic_batch or request.path or site))
     if request.dynamic_batch:
         open_batch(model, loaded_at.kept)
     if site is None:
-        return Piece(model)
+        return GraphPiece(model)
     size_names = infer_as_declared(model.graph)
     if (boundary := Boundaries(model.graph).find(site)) is None:
         raise refusal(f"the file has no value for what {label(request.path)} returns, so it cannot be cut out")
     model.graph, others = extract(boundary.graph, boundary.arguments, boundary.results)
     declare_block_inputs(model.graph, size_names)
     captured = {formal: formal.name for formal in model.graph.inputs[len(boundary.arguments) :]}
-    return Piece(model, captured, is_tied=bool(others) or None in boundary.arguments)
+    return GraphPiece(model, captured, is_tied=bool(others) or None in boundary.arguments)
 
 
 def _own_site(request: Request, loaded_at: LoadedFrom) -> CallSite | None:

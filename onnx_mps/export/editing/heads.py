@@ -13,7 +13,7 @@ from onnx_mps.export.grafting import add_node, attach, detach
 from onnx_mps.ir import Binding, Graph, Node, Value, constant
 from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.model import Model
-from onnx_mps.nn.kept import Layer
+from onnx_mps.nn.kept import LoadedLayer
 
 _WITH_BIAS_INPUT = ("Conv", "ConvTranspose", "Gemm", "FusedConv", "FusedGemm", "NhwcConv")
 _BARE_PRODUCTS = ("MatMul", "Gemm")
@@ -97,7 +97,7 @@ class Heads:
             if is_new and takes_bias(layer) and f"{path}.weight" in self.kept.shapes:
                 yield path
 
-    def _layer_of_bias(self, path: str) -> Layer | None:
+    def _layer_of_bias(self, path: str) -> LoadedLayer | None:
         layer = self.kept.layers.get(path.removesuffix(".bias"))
         return layer if layer and takes_bias(layer) else None
 
@@ -118,5 +118,5 @@ def _reshapes(leaf: Value) -> list[Node]:
     return [user for user in leaf.users if isinstance(user, Node) and user.kind == "Reshape" and user.inputs[0] is leaf]
 
 
-def _along_channels(layer: Layer, size: int) -> tuple[int, ...]:
+def _along_channels(layer: LoadedLayer, size: int) -> tuple[int, ...]:
     return (size,) + (1,) * len(layer.settings.get("kernel_size", ()))

@@ -26,7 +26,7 @@ from onnx_mps.lowering import program
 from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.tree import is_under, join
 from onnx_mps.nn.containers import Sequential
-from onnx_mps.nn.kept import Layer, settings_of
+from onnx_mps.nn.kept import LoadedLayer, settings_of
 from onnx_mps.nn.layers.restored import is_restored, stock_class
 from onnx_mps.nn.ties import SECOND_NAMES
 
@@ -178,7 +178,7 @@ class Snapshot:
                     yield node.meta[program.PATH], caller
 
 
-def takes_bias(layer: Layer) -> bool:
+def takes_bias(layer: LoadedLayer) -> bool:
     return layer.kind == "Linear" or layer.kind.startswith("Conv")
 
 
@@ -196,7 +196,7 @@ def _chain(code: Program) -> list[str] | None:
     return [str(node.target) for node in calls] if is_chain else None
 
 
-def _changed_settings(module: nn.Module, layer: Layer, path: str) -> Iterator[str]:
+def _changed_settings(module: nn.Module, layer: LoadedLayer, path: str) -> Iterator[str]:
     settings = settings_of(module)
     for name, expected in layer.settings.items():
         if not _is_same(settings.get(name), expected) and not is_restored(module):

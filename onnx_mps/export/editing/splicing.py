@@ -11,12 +11,12 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from onnx_mps.analysis.kinds import VIEWS
-from onnx_mps.export.calls import Axis, Call, evaluating, record_calls, tensors_in
+from onnx_mps.export.calls import Axis, CallArguments, evaluating, record_calls, tensors_in
 from onnx_mps.export.editing.call_sites import Boundaries, Boundary, CallSite
 from onnx_mps.export.editing.snapshot import Snapshot
 from onnx_mps.export.grafting import attach, cone, converted, detach, insert, measure_instead
 from onnx_mps.export.naming import node_name, stack_to
-from onnx_mps.export.pieces import Build, Piece, Request, SharedWeights, Slot, absorb
+from onnx_mps.export.pieces import Build, GraphPiece, Request, SharedWeights, Slot, absorb
 from onnx_mps.export.ports import fixed_axes
 from onnx_mps.export.refusal import ask_for_example, brief, label, refusal
 from onnx_mps.export.shapes import fix_size, infer_as_declared, numbers
@@ -97,7 +97,7 @@ class Splicer:
     def _reason(self, step: _Substitution) -> str:
         return self.snapshot.replaced[step.path].reason if step.module is not None else f"{step.path!r} was removed"
 
-    def _example_calls(self, steps: list[_Substitution]) -> list[Call | None]:
+    def _example_calls(self, steps: list[_Substitution]) -> list[CallArguments | None]:
         new = [step for step in steps if step.module is not None]
         example, path = self.request.example, self.request.path
         if example is None or not new:
@@ -124,7 +124,7 @@ class Splicer:
         return [None if step.module is None else calls[step.module].pop(0) for step in steps]
 
     def _splice(
-        self, step: _Substitution, boundary: Boundary, call: Call | None, number: int
+        self, step: _Substitution, boundary: Boundary, call: CallArguments | None, number: int
     ) -> list[tuple[Value, Value]]:
         """Carry out one change. Gives each old result with the new."""
         graph, _, arguments, results = boundary
@@ -151,10 +151,10 @@ class Splicer:
         self,
         step: _Substitution,
         module: nn.Module,
-        call: Call | None,
+        call: CallArguments | None,
         arguments: list[Value | None],
         results: list[Value],
-    ) -> Piece:
+    ) -> GraphPiece:
         open_axes = set()
         for position, (tensor, value) in enumerate(
             zip(call.tensors if call else (), _tensor_arguments(arguments, call))
@@ -184,10 +184,10 @@ class Splicer:
     def _insert(
         self,
         step: _Substitution,
-        piece: Piece,
+        piece: GraphPiece,
         boundary: Boundary,
         arguments: list[Value | None],
-        call: Call | None,
+        call: CallArguments | None,
         number: int,
     ) -> list[Value | None]:
         assert step.module is not None
@@ -219,7 +219,7 @@ def _can_be(sizes: tuple[int | None, ...], tensor: Tensor) -> bool:
     return len(sizes) == tensor.dim() and all(size in (None, found) for size, found in zip(sizes, tensor.shape))
 
 
-def _tensor_arguments(arguments: list[Value | None], call: Call | None) -> list[Value | None]:
+def _tensor_arguments(arguments: list[Value | None], call: CallArguments | None) -> list[Value | None]:
     given = call.args if call else ()
     if call and len(given) < len(arguments) == len(call.tensors):  # an LSTM takes its two states as a pair
         return arguments
@@ -234,7 +234,7 @@ def _measure_elsewhere(old_nodes: dict[Node, None], boundary: Boundary) -> None:
             measure_instead(boundary.graph, user, ends)
 
 
-def at_declared_sizes(part: nn.Module, example: Call, graph: Graph, path: str) -> Call:
+def at_declared_sizes(part: nn.Module, example: CallArguments, graph: Graph, path: str) -> CallArguments:
     """The example at the sizes that the graph fixes. If the module no longer takes one, the graph's is changed."""
     others: dict[tuple[int, int, int], list[tuple[Axis, Value]]] = defaultdict(list)
     for (position, axis), formal, declared in fixed_axes(part, example, graph, path):
@@ -254,7 +254,7 @@ def at_declared_sizes(part: nn.Module, example: Call, graph: Graph, path: str) -
     return example
 
 
-def _runs(part: nn.Module, call: Call) -> bool:
+def _runs(part: nn.Module, call: CallArguments) -> bool:
     try:
         with evaluating(part):
             call.run(part)

@@ -11,15 +11,15 @@ from typing import Any
 from onnx import ModelProto, helper
 from torch import nn
 
-from onnx_mps.export.calls import Axis, Call, evaluating, tensors_in
+from onnx_mps.export.calls import Axis, CallArguments, evaluating, tensors_in
 from onnx_mps.export.grafting import converted, insert, tidy
 from onnx_mps.export.naming import adopt, stack_to
-from onnx_mps.export.pieces import Build, Piece, Request, SharedWeights, absorb, halves_to_widen
+from onnx_mps.export.pieces import Build, GraphPiece, Request, SharedWeights, absorb, halves_to_widen
 from onnx_mps.export.ports import declare_ports, fixed_axes, part_arguments
 from onnx_mps.export.refusal import brief, label, refusal
 from onnx_mps.export.shapes import dimensions, infer_as_declared
 from onnx_mps.export.tracing.exporter import DEFAULT_OPSET, HARNESSED, export_run
-from onnx_mps.export.tracing.probes import PartTakesOneSize, Probe, groups_of, probe, probe_sizes
+from onnx_mps.export.tracing.probes import PartTakesOneSize, SizeProbe, groups_of, probe, probe_sizes
 from onnx_mps.export.tracing.stand_ins import HostCopy, PartCall, Run
 from onnx_mps.export.unwrapping import loaded_from, unwrapped
 from onnx_mps.ir import Graph, Value, constant
@@ -29,7 +29,7 @@ from onnx_mps.lowering.tree import join
 from onnx_mps.torch_internals import pytree
 
 
-def build_own(request: Request, build: Build) -> Piece:
+def build_own(request: Request, build: Build) -> GraphPiece:
     assert request.example
     module, slot, path = request.module, request.slot, request.path
     host = HostCopy(module, halves_to_widen(slot.types if slot else _types_of_loaded_parts(module)))
@@ -59,11 +59,13 @@ def _types_of_loaded_parts(module: nn.Module) -> set[int | None]:
     return {port.onnx_type for each in lowered for port in (*each.inputs, *each.outputs)}
 
 
-def _explore(host: HostCopy, run: Run, pieces: list[Piece], request: Request) -> tuple[Run, set[Axis], list[Probe]]:
+def _explore(
+    host: HostCopy, run: Run, pieces: list[GraphPiece], request: Request
+) -> tuple[Run, set[Axis], list[SizeProbe]]:
     """The run to export, the open axes of its inputs, and runs at other sizes to check the export with."""
     limits = [] if request.slot else [_fixed_by_file(*pair) for pair in zip(run.parts, pieces)]
 
-    def check(number: int, call: Call) -> None:
+    def check(number: int, call: CallArguments) -> None:
         tensors = call.tensors
         if any(tensors[position].shape[axis] != size for (position, axis), size in limits[number].items()):
             raise PartTakesOneSize
@@ -78,7 +80,7 @@ def _explore(host: HostCopy, run: Run, pieces: list[Piece], request: Request) ->
     for group in groups_of(run.call, [(i, axis) for i, axis in open_axes if run.call.tensors[i].shape[axis] == 1]):
         if any(each.axes == group for each in probes) and (wider := probe(host, traced.call, group, 2)):
             traced = wider.run if len(wider.run.parts) == len(run.parts) else traced
-    probes += [Probe(frozenset(), 1, run)] if traced is not run else []
+    probes += [SizeProbe(frozenset(), 1, run)] if traced is not run else []
 
     position = len(run.call.tensors)
     for each, piece in zip(traced.parts, pieces):
@@ -90,18 +92,18 @@ def _explore(host: HostCopy, run: Run, pieces: list[Piece], request: Request) ->
     return traced, open_axes, probes
 
 
-def _fixed_by_file(each: PartCall, piece: Piece) -> dict[Axis, int]:
+def _fixed_by_file(each: PartCall, piece: GraphPiece) -> dict[Axis, int]:
     """The axes of a part's call that its file fixes at the example's size."""
     fixed, tensors = fixed_axes(each.part, each.call, piece.model.graph, each.path), each.call.tensors
     return {(position, axis): size for (position, axis), _, size in fixed if tensors[position].shape[axis] == size}
 
 
-def _join(model: Model, run: Run, pieces: list[Piece], request: Request) -> Piece:
+def _join(model: Model, run: Run, pieces: list[GraphPiece], request: Request) -> GraphPiece:
     """Put each part's nodes between the outputs and inputs that stand for its call."""
     graph, count = model.graph, len(run.call.tensors)
     inputs, supplied = graph.inputs[:count], iter(graph.inputs[count:])
     returned = at = len(tensors_in(run.result))
-    piece, weights = Piece(model, mutated=run.mutated), SharedWeights()
+    piece, weights = GraphPiece(model, mutated=run.mutated), SharedWeights()
     size_names: dict[object, str] = {}
     for each, part in zip(run.parts, pieces):
         path, inner = join(request.path, each.path), part.model.graph
@@ -135,7 +137,7 @@ def _join(model: Model, run: Run, pieces: list[Piece], request: Request) -> Piec
     return piece
 
 
-def _is_in_its_slot(each: PartCall, call: Call, own: Call, request: Request) -> bool:
+def _is_in_its_slot(each: PartCall, call: CallArguments, own: CallArguments, request: Request) -> bool:
     loaded_at = loaded_from(each.part)
     return bool(request.slot and loaded_at and request.slot.suits(loaded_at)) and call == own
 
@@ -152,7 +154,7 @@ def _holds_value(argument: Any) -> bool:
     return any(isinstance(leaf, Value) for leaf in pytree.tree_leaves(argument))
 
 
-def _named_arguments(module: nn.Module, call: Call) -> dict[str, Any]:
+def _named_arguments(module: nn.Module, call: CallArguments) -> dict[str, Any]:
     """The call's arguments, in order, under the names of the parameters of `forward`."""
     parameters = inspect.signature(unwrapped(module, "").forward).parameters.values()
     names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]

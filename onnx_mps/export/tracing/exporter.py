@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_mps.export.calls import Axis, Call
+from onnx_mps.export.calls import Axis, CallArguments
 from onnx_mps.export.refusal import brief, label, refusal
 from onnx_mps.export.shapes import declare
-from onnx_mps.export.tracing.probes import Probe, disagreements, groups_of, probe
+from onnx_mps.export.tracing.probes import SizeProbe, disagreements, groups_of, probe
 from onnx_mps.export.tracing.stand_ins import Harness, HostCopy, Run
 from onnx_mps.importer.files import open_model
 from onnx_mps.importer.importer import import_model
@@ -36,7 +36,13 @@ Bounds = tuple[float, float]
 
 
 def export_run(
-    host: HostCopy, run: Run, open_axes: Collection[Axis], probes: Sequence[Probe], opset: int, path: str, hides: bool
+    host: HostCopy,
+    run: Run,
+    open_axes: Collection[Axis],
+    probes: Sequence[SizeProbe],
+    opset: int,
+    path: str,
+    hides: bool,
 ) -> Model:
     """The graph from the run's inputs to its outputs, for any size of the `open_axes` of those inputs.
 
@@ -123,7 +129,7 @@ def _fixes_a_result(bounds: list[list[Bounds]], host: HostCopy, run: Run, axes: 
 
     A size such as a detector's number of boxes follows from the data, so no probe of the inputs need change it.
     """
-    supplied, count = Call(tuple(run.inputs), {}), len(run.call.tensors)
+    supplied, count = CallArguments(tuple(run.inputs), {}), len(run.call.tensors)
     fixed = [(at, axis) for at, axis in axes if at >= count and 1 < bounds[at][axis][0] == bounds[at][axis][1]]
     for group in groups_of(supplied, fixed):
         position, axis = min(group)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnx_mps.export.calls import Axis, Call
+from onnx_mps.export.calls import Axis, CallArguments
 from onnx_mps.export.tracing.stand_ins import HostCopy, Run
 from onnx_mps.onnxruntime_internals import RealSession, quiet_options
 
@@ -30,7 +30,7 @@ _BEYOND_ONNXRUNTIME = re.compile(
 Session = Callable[[dict[str, Any]], list[Any]]
 
 
-class Probe(NamedTuple):
+class SizeProbe(NamedTuple):
     """A run with the example's `axes` at another size."""
 
     axes: frozenset[Axis]
@@ -42,7 +42,7 @@ class PartTakesOneSize(Exception):
     """A probe reached a loaded part with another size on an axis that its file fixes."""
 
 
-def groups_of(call: Call, axes: Iterable[Axis]) -> list[frozenset[Axis]]:
+def groups_of(call: CallArguments, axes: Iterable[Axis]) -> list[frozenset[Axis]]:
     """The axes that may have to change together: those of one size and position, then those of one size."""
     narrow, wide, tensors = defaultdict(set), defaultdict(set), call.tensors
     for position, axis in axes:
@@ -52,10 +52,10 @@ def groups_of(call: Call, axes: Iterable[Axis]) -> list[frozenset[Axis]]:
 
 
 def probe_sizes(
-    host: HostCopy, call: Call, axes: Collection[Axis], check: Callable[[int, Call], None]
-) -> tuple[list[Probe], set[Axis]]:
+    host: HostCopy, call: CallArguments, axes: Collection[Axis], check: Callable[[int, CallArguments], None]
+) -> tuple[list[SizeProbe], set[Axis]]:
     """Run the module at a smaller and a larger size of each open axis. Also gives the axes that a part fixes."""
-    probes: list[Probe] = []
+    probes: list[SizeProbe] = []
     fixed: set[Axis] = set()
     for group in groups_of(call, axes):
         position, axis = min(group)
@@ -70,18 +70,22 @@ def probe_sizes(
 
 
 def probe(
-    host: HostCopy, call: Call, axes: frozenset[Axis], size: int, check: Callable[[int, Call], None] = lambda *_: None
-) -> Probe | None:
+    host: HostCopy,
+    call: CallArguments,
+    axes: frozenset[Axis],
+    size: int,
+    check: Callable[[int, CallArguments], None] = lambda *_: None,
+) -> SizeProbe | None:
     """Run the module with these axes at another size. None if it does not take that size."""
     try:
-        return Probe(axes, size, host.run(call.resized(axes, size), check))
+        return SizeProbe(axes, size, host.run(call.resized(axes, size), check))
     except PartTakesOneSize:
         raise
     except Exception:  # a user's code may refuse a size with any error
         return None
 
 
-def disagreements(program: Any, example: Run, again: Run, probes: Sequence[Probe]) -> Iterator[str]:
+def disagreements(program: Any, example: Run, again: Run, probes: Sequence[SizeProbe]) -> Iterator[str]:
     """Where the exporter's result differs from the module. `again` repeats the example, to tell what is random."""
     for each in probes:
         if [call.path for call in each.run.parts] != [call.path for call in example.parts]:
@@ -98,7 +102,7 @@ def disagreements(program: Any, example: Run, again: Run, probes: Sequence[Probe
             yield f"its export computes something else {where}"
 
 
-def _at(each: Probe) -> str:
+def _at(each: SizeProbe) -> str:
     return f"on inputs of shape {', '.join(str(list(tensor.shape)) for tensor in each.run.call.tensors)}"
 
 

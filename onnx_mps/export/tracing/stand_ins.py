@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from onnx_mps.export.calls import Call, tensors_in, with_tensors
+from onnx_mps.export.calls import CallArguments, tensors_in, with_tensors
 from onnx_mps.export.unwrapping import loaded_from, unwrapped
 from onnx_mps.lowering.tree import join
 from onnx_mps.nn.containers import Sequential
@@ -28,14 +28,14 @@ class PartCall(NamedTuple):
 
     part: nn.Module
     path: str
-    call: Call
+    call: CallArguments
     result: Any
 
 
 class Run(NamedTuple):
     """One run of the copy. `mutated` has the positions of the tensors that it changed in place."""
 
-    call: Call
+    call: CallArguments
     result: Any
     parts: list[PartCall]
     mutated: list[int]
@@ -58,7 +58,7 @@ class HostCopy:
         self._memo: dict[int, Any] = {}
         self._originals: list[object] = []  # held, so that their ids stay theirs
         self._on_host = _OnHost()
-        self.answer: Callable[[_StandIn, Call], Any] = self._call_part
+        self.answer: Callable[[_StandIn, CallArguments], Any] = self._call_part
         self.module = self.copy(module, "")
 
     def tensor(self, tensor: Tensor) -> Tensor:
@@ -91,12 +91,12 @@ class HostCopy:
         moved = self.tensor(tensor)
         return nn.Parameter(moved, requires_grad=False) if isinstance(tensor, nn.Parameter) else moved
 
-    def run(self, call: Call, check: Callable[[int, Call], None] = lambda *_: None) -> Run:
+    def run(self, call: CallArguments, check: Callable[[int, CallArguments], None] = lambda *_: None) -> Run:
         """Run the copy, and note the calls of its parts. `check` sees each, with its number, before the part runs."""
         call = call.with_tensors(map(self.tensor, call.tensors))
         parts: list[PartCall] = []
 
-        def answer(stand_in: _StandIn, given: Call) -> Any:
+        def answer(stand_in: _StandIn, given: CallArguments) -> Any:
             check(len(parts), given)
             given = given.with_tensors(tensor.clone() for tensor in given.tensors)
             parts.append(PartCall(stand_in.part, stand_in.path, given, self._call_part(stand_in, given)))
@@ -106,12 +106,12 @@ class HostCopy:
         result = self.call(call.with_tensors(given), answer)
         return Run(call, result, parts, [position for position, tensor in enumerate(given) if version_of(tensor)])
 
-    def call(self, call: Call, answer: Callable[[_StandIn, Call], Any]) -> Any:
+    def call(self, call: CallArguments, answer: Callable[[_StandIn, CallArguments], Any]) -> Any:
         self.answer = answer
         with self._on_host:
             return self.module(*call.args, **call.kwargs)
 
-    def _call_part(self, stand_in: _StandIn, call: Call) -> Any:
+    def _call_part(self, stand_in: _StandIn, call: CallArguments) -> Any:
         self._on_host.paused = True
         try:
             return pytree.tree_map_only(Tensor, self.tensor, call.moved_to(stand_in.part).run(stand_in.part))
@@ -133,7 +133,7 @@ class Harness(nn.Module):
         supplied, parts = (tensor.clone() for tensor in tensors), iter(run.parts)
         given: list[Tensor] = []
 
-        def answer(stand_in: _StandIn, call: Call) -> Any:
+        def answer(stand_in: _StandIn, call: CallArguments) -> Any:
             given.extend(tensor.clone() for tensor in call.tensors)
             return with_tensors(next(parts).result, supplied)
 
@@ -154,7 +154,7 @@ class _StandIn(nn.Module):
         return self._context()[0]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._context()[1].answer(self, Call(args, kwargs))
+        return self._context()[1].answer(self, CallArguments(args, kwargs))
 
     def __getattr__(self, name: str) -> Any:
         if name in self._modules or name in self._parameters or name.startswith("_"):

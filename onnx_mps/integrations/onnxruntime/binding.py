@@ -10,20 +10,20 @@ from torch import Tensor
 from onnx_mps.errors import InputError
 from onnx_mps.integrations.onnxruntime.values import DeviceValue, turn_on
 from onnx_mps.mps.devices import choose_device, synchronize
-from onnx_mps.onnxruntime_internals import Binding
+from onnx_mps.onnxruntime_internals import UncompiledBinding
 
 if TYPE_CHECKING:
     from onnx_mps.integrations.onnxruntime.session import InferenceSession
 
 
-class DeviceBinding(Binding):
+class DeviceBinding(UncompiledBinding):
     """The inputs and outputs that are bound to one of our sessions.
 
     Values are held by reference, so a run sees what was last written into them. A tensor may stand for a value.
     """
 
     def __init__(self, session: InferenceSession) -> None:
-        Binding.__init__(self, session)
+        UncompiledBinding.__init__(self, session)
         self.inputs: dict[str, Any] = {}
         # For each output, the value to write it into, or the name of the device on which to leave it.
         self.targets: dict[str, Any] = {}

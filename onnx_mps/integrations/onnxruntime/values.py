@@ -23,7 +23,7 @@ from onnx_mps.ir.dtypes import HOST_ONLY, TORCH_TYPES
 from onnx_mps.mps.devices import choose_device
 from onnx_mps.mps.workarounds.threads import device_lock
 from onnx_mps.nn.on_mps import reading_results
-from onnx_mps.onnxruntime_internals import Value
+from onnx_mps.onnxruntime_internals import HostCopyValue
 from onnx_mps.ops.runtime import move
 
 
@@ -37,7 +37,7 @@ def onnx_type_code(element_type: Any) -> int:
     return element_type if isinstance(element_type, int) else helper.np_dtype_to_tensor_dtype(np.dtype(element_type))
 
 
-class DeviceValue(Value):
+class DeviceValue(HostCopyValue):
     """An `OrtValue` that can stay on the device.
 
     `value` is a tensor on any device, or another value as the module gives it: strings, a list or a dict.

@@ -19,7 +19,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from onnx_mps.lowering.tree import is_under, join
 
 
-class _Weight(NamedTuple):
+class _Landmark(NamedTuple):
     """A weight that stands for the module that holds it. Its size does not depend on how it is laid out or packed."""
 
     size: int
@@ -52,7 +52,7 @@ class Matcher:
             self._free.pop(key, None)
         return {ours.rpartition(".")[0]: theirs.rpartition(".")[0] for ours, theirs in found.items()}
 
-    def _by_prefix(self, weights: Mapping[str, _Weight], home: str) -> dict[str, str]:
+    def _by_prefix(self, weights: Mapping[str, _Landmark], home: str) -> dict[str, str]:
         """The matches of the one change of prefix that gives the most."""
         endings, votes = self._endings(), Counter[tuple[str, str]]()
         for key, weight in weights.items():
@@ -71,7 +71,7 @@ class Matcher:
                 break
         return best
 
-    def _by_ending(self, weights: Mapping[str, _Weight], home: str) -> dict[str, str]:
+    def _by_ending(self, weights: Mapping[str, _Landmark], home: str) -> dict[str, str]:
         """Match each layer that is the only one with its name, its size and the numbers in its path."""
         endings, found = self._endings(), dict[str, str]()
         for key, weight in weights.items():
@@ -82,7 +82,7 @@ class Matcher:
                     break
         return found
 
-    def _by_table(self, weights: Mapping[str, _Weight], home: str) -> dict[str, str]:
+    def _by_table(self, weights: Mapping[str, _Landmark], home: str) -> dict[str, str]:
         """Match each embedding that is the only one of its size.
 
         Exporters keep any one of a shared table's names, or none.
@@ -107,15 +107,15 @@ def is_within(path: str, ancestor: str) -> bool:
     return path == ancestor or is_under(path, ancestor)
 
 
-def _weights(root: nn.Module) -> Iterator[tuple[str, _Weight]]:
+def _weights(root: nn.Module) -> Iterator[tuple[str, _Landmark]]:
     for path, module in root.named_modules(remove_duplicate=False):
         # A quantised layer has a `weight` too, which is none of its stored tensors.
         if isinstance(weight := getattr(module, "weight", None), Tensor):
-            yield join(path, "weight"), _Weight(weight.shape.numel(), isinstance(module, nn.Embedding))
+            yield join(path, "weight"), _Landmark(weight.shape.numel(), isinstance(module, nn.Embedding))
         else:
             for name, tensor in module._parameters.items():
                 if tensor is not None:
-                    yield join(path, name), _Weight(tensor.numel(), False)
+                    yield join(path, name), _Landmark(tensor.numel(), False)
 
 
 def _splits(key: str) -> Iterator[tuple[str, str]]:

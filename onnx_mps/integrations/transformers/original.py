@@ -146,14 +146,14 @@ class Place(NamedTuple):
     is_stock: bool  # the module is one of torch's own
 
 
-class Source(NamedTuple):
+class OutputSource(NamedTuple):
     """A tensor of the original's output: its shape in the dry run, and every place at which that very tensor is."""
 
     shape: tuple[int, ...]
     places: list[Place]
 
 
-def find_sources(original: nn.Module, given: Mapping[str, Any]) -> dict[str, Source | list[Source]]:
+def find_sources(original: nn.Module, given: Mapping[str, Any]) -> dict[str, OutputSource | list[OutputSource]]:
     """For each field of the module's output that is a tensor or a tuple of them, where it comes from."""
     seen: list[tuple[Tensor, object, Place]] = []
     calls: dict[tuple[str, bool], int] = {}
@@ -167,9 +167,9 @@ def find_sources(original: nn.Module, given: Mapping[str, Any]) -> dict[str, Sou
                 (tensor, version_of(tensor), Place(*key, calls[key], type(module).__module__.startswith("torch.")))
             )
 
-    def source(tensor: Tensor) -> Source:
+    def source(tensor: Tensor) -> OutputSource:
         places = [place for other, version, place in seen if _are_same(other, tensor) and version == version_of(tensor)]
-        return Source(tuple(tensor.shape), places)
+        return OutputSource(tuple(tensor.shape), places)
 
     with ExitStack() as stack, torch.inference_mode(False):  # whose tensors would not count their changes
         for path, module in original.named_modules():

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx, nn
 
 from onnx_mps.integrations.transformers.mounting import TABLES
-from onnx_mps.integrations.transformers.original import Place, Source, first_tensor
+from onnx_mps.integrations.transformers.original import OutputSource, Place, first_tensor
 from onnx_mps.lowering.program import OPERATOR
 from onnx_mps.nn.containers import Group, Part
 from onnx_mps.nn.module import OnnxModule
@@ -23,7 +23,7 @@ class Taps:
     shell: the module whose output it is, from which the sources' paths start.
     """
 
-    def __init__(self, shell: nn.Module, sources: Mapping[str, Source | list[Source]]) -> None:
+    def __init__(self, shell: nn.Module, sources: Mapping[str, OutputSource | list[OutputSource]]) -> None:
         self._shell, self._sources = shell, sources
         self._modules: dict[str, nn.Module] = {}
         self._calls: dict[str, list[tuple[Any, Any]]] = {}
@@ -56,7 +56,7 @@ class Taps:
                 results[name] = None if any(x is None for x in found) else found
         return {name: result for name, result in results.items() if result is not None}
 
-    def _find(self, source: Source) -> Tensor | None:
+    def _find(self, source: OutputSource) -> Tensor | None:
         """The tensor at the surest of its places. Among those, later ones are behind any dropout."""
 
         def doubt(place: Place) -> int:
@@ -73,7 +73,7 @@ class Taps:
                 return tensor
         return None
 
-    def _among_results(self, source: Source) -> Tensor | None:
+    def _among_results(self, source: OutputSource) -> Tensor | None:
         """The one result of the shell's own block that has the rank and the width."""
         returned = [result for _, result in self._calls.get("", ())]
         results = [x for result in returned for x in (result if isinstance(result, tuple) else [result])]

@@ -28,7 +28,7 @@ from onnx_mps.lowering.dropouts import DropoutCall, DropoutInserter
 from onnx_mps.lowering.program import PATH
 from onnx_mps.lowering.tree import is_under, join
 from onnx_mps.nn.block import Block
-from onnx_mps.nn.kept import Layer
+from onnx_mps.nn.kept import LoadedLayer
 from onnx_mps.nn.layers.restored import follow_original, is_restored
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.text import unique
@@ -261,7 +261,7 @@ def _add_dropouts(module: OnnxModule, found: list[_Dropout], paths: Mapping[str,
             added[key], members[path] = path, nn.Dropout(dropout.p).eval()
             holder._modules[name] = members[path]
             vars(holder)["_onnx_absent"] = getattr(holder, "_onnx_absent", frozenset()) - {name}
-            kept.layers[path] = Layer("Dropout", {"p": dropout.p}, False)
+            kept.layers[path] = LoadedLayer("Dropout", {"p": dropout.p}, False)
     for path in sorted(changed | {""} if changed else (), reverse=True):
         kept.lowered.programs[path].code = None
         if isinstance(block := members[path], Block):

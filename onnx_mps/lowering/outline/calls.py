@@ -23,7 +23,7 @@ _LONGEST_SHARED = 3  # steps from an activation that a block is given, to a resu
 
 
 @dataclass(eq=False)
-class Call:
+class ModuleCall:
     """One call of one module. `inputs` and `outputs` are nodes of the flat graph.
 
     steps: the nodes that it runs itself, and the calls that it makes.
@@ -31,29 +31,29 @@ class Call:
     """
 
     path: str
-    parent: Call | None
+    parent: ModuleCall | None
     position: int = 0
-    steps: list[fx.Node | Call] = field(default_factory=list)
+    steps: list[fx.Node | ModuleCall] = field(default_factory=list)
     inputs: list[fx.Node] = field(default_factory=list)
     outputs: list[fx.Node] = field(default_factory=list)
     callee: Program | LayerSpec | None = None
 
-    def chain(self) -> list[Call]:
+    def chain(self) -> list[ModuleCall]:
         """The calls that are running while this one is, outermost first."""
         return [*self.parent.chain(), self] if self.parent else [self]
 
     def stack(self) -> Stack:
         return tuple(call.path for call in self.chain() if call.path)
 
-    def walk(self) -> Iterator[Call]:
+    def walk(self) -> Iterator[ModuleCall]:
         """Yield this call and all calls inside it, the inner ones first."""
         for step in self.steps:
-            if isinstance(step, Call):
+            if isinstance(step, ModuleCall):
                 yield from step.walk()
         yield self
 
 
-def common_call(first: Call, second: Call) -> Call:
+def common_call(first: ModuleCall, second: ModuleCall) -> ModuleCall:
     return first if first is second else [a for a, b in zip(first.chain(), second.chain()) if a is b][-1]
 
 
@@ -68,8 +68,8 @@ class Calls:
     def __init__(
         self, graph: fx.Graph, path: str, tree: Tree, facts: NodeFacts, exported: ExportedModules, inlined: set[str]
     ) -> None:
-        self.root = Call(path, None)
-        self.owner: dict[fx.Node, Call] = {}
+        self.root = ModuleCall(path, None)
+        self.owner: dict[fx.Node, ModuleCall] = {}
         self.ambiguous: set[str] = set()
         self.is_stale = False
         self._tree, self._facts, self._exported = tree, facts, exported
@@ -89,7 +89,7 @@ class Calls:
         self.position = {node: index for index, node in enumerate(graph.nodes)}
         self._list_steps(graph)
 
-    def _split(self, call: Call, nodes: list[fx.Node], depth: int) -> None:
+    def _split(self, call: ModuleCall, nodes: list[fx.Node], depth: int) -> None:
         scopes: dict[str, list[fx.Node]] = defaultdict(list)
         for node in nodes:
             if len(self._stacks[node]) == depth:
@@ -98,7 +98,7 @@ class Calls:
                 scopes[self._stacks[node][depth]].append(node)
         for path, inside in scopes.items():
             for part in self._repetitions(path, inside, depth + 1):
-                self._split(Call(path, call), part, depth + 1)
+                self._split(ModuleCall(path, call), part, depth + 1)
 
     def _repetitions(self, path: str, nodes: list[fx.Node], depth: int) -> list[list[fx.Node]]:
         """Split a scope's nodes into its calls.
@@ -134,7 +134,7 @@ class Calls:
             self.ambiguous.add(path)
         return any(program.PATH in source.meta for node in main[:period] for source in (node, *node.all_input_nodes))
 
-    def _owner_of_helper(self, node: fx.Node) -> Call:
+    def _owner_of_helper(self, node: fx.Node) -> ModuleCall:
         """The call that runs a node which stands for none of the file's, such as a move to the device: its readers'."""
         readers = [self.owner[user] for user in node.users if user in self.owner]
         if node.op != "call_function" or not readers or any(s.op == "placeholder" for s in node.all_input_nodes):
@@ -145,7 +145,7 @@ class Calls:
         """Give each layer its own copy of a node that the exporter computed once for all, and left in the first."""
         callers = self.owner[node].chain()
         chains = {user: self.owner[user].chain() for user in node.users if user in self.owner}
-        others: dict[tuple[Call, Call], list[fx.Node]] = defaultdict(list)
+        others: dict[tuple[ModuleCall, ModuleCall], list[fx.Node]] = defaultdict(list)
         for user, chain in chains.items():
             left = [call for call in callers if call not in chain and any(call in each for each in chains.values())]
             pairs = ((own, twin) for own in reversed(left) for twin in reversed(chain) if twin not in callers)
@@ -165,7 +165,7 @@ class Calls:
             for user in users:
                 user.replace_input_with(node, copy)
 
-    def _are_alike(self, first: Call, second: Call) -> bool:
+    def _are_alike(self, first: ModuleCall, second: ModuleCall) -> bool:
         """Whether two modules seem to be of one class: by their names, or by those of their children."""
         entries = [self._tree.find(call.path) for call in (first, second)]
         children = [set(entry.children) if entry else set() for entry in entries]
@@ -173,7 +173,7 @@ class Calls:
         have_same_children = self._tree.format >= 3 and len(children[0]) > 1 and children[0] == children[1]
         return _kind_of(first) == _kind_of(second) or have_same_children
 
-    def _follows_from_arguments(self, node: fx.Node, call: Call, steps: int) -> bool:
+    def _follows_from_arguments(self, node: fx.Node, call: ModuleCall, steps: int) -> bool:
         """Whether none of the call's own weights go into the node, so that another call can compute it too."""
         if program.PATH in node.meta or program.BODIES in node.meta:
             return node in self.owner and call not in self.owner[node].chain()
@@ -185,8 +185,8 @@ class Calls:
         for node in graph.nodes:
             if node not in self.owner or node.op in ("placeholder", "output"):
                 continue
-            step: fx.Node | Call = node
-            call: Call | None = self.owner[node]
+            step: fx.Node | ModuleCall = node
+            call: ModuleCall | None = self.owner[node]
             while call is not None:
                 call.steps.append(step)
                 if len(call.steps) > 1:
@@ -195,7 +195,7 @@ class Calls:
                 step, call = call, call.parent
 
 
-def _kind_of(call: Call) -> str:
+def _kind_of(call: ModuleCall) -> str:
     """The module's own name without its numbers, which repeated modules share."""
     return re.sub(r"[\d.]+$", "", call.path).rpartition(".")[2]
 

@@ -11,27 +11,27 @@ from torch import fx
 
 from onnx_mps.lowering import program
 from onnx_mps.lowering.builder import SIZE_KEYS
-from onnx_mps.lowering.outline.calls import Call, Calls
+from onnx_mps.lowering.outline.calls import Calls, ModuleCall
 from onnx_mps.lowering.outline.nodes import NodeFacts, measured_tensor
 from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.tree import is_under
 
-NodeOrCall = fx.Node | Call
+NodeOrCall = fx.Node | ModuleCall
 
 
 class CycleError(Exception):
     """Raised where a path leaves `call` and comes back, so that no single call can do its work."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: ModuleCall) -> None:
         self.call = call
 
 
 def needs(step: NodeOrCall) -> list[fx.Node]:
-    return step.inputs if isinstance(step, Call) else step.all_input_nodes
+    return step.inputs if isinstance(step, ModuleCall) else step.all_input_nodes
 
 
 def gives(step: NodeOrCall) -> list[fx.Node]:
-    return step.outputs if isinstance(step, Call) else [step]
+    return step.outputs if isinstance(step, ModuleCall) else [step]
 
 
 class Extractor:
@@ -41,7 +41,7 @@ class Extractor:
     copies: the copies that were made of each floating node.
     """
 
-    def __init__(self, call: Call, calls: Calls, facts: NodeFacts, copies: dict[fx.Node, list[fx.Node]]) -> None:
+    def __init__(self, call: ModuleCall, calls: Calls, facts: NodeFacts, copies: dict[fx.Node, list[fx.Node]]) -> None:
         self.call, self.graph = call, fx.Graph()
         self.hidden_sizes: set[fx.Node] = set()
         self._calls, self._facts, self._copies = calls, facts, copies
@@ -79,7 +79,7 @@ class Extractor:
 
     def _add_steps(self) -> None:
         for step in self._in_order():
-            if isinstance(step, Call):
+            if isinstance(step, ModuleCall):
                 self._add_call(step)
             else:
                 self._define(step, self._copy(step))
@@ -115,7 +115,7 @@ class Extractor:
                 seen.add(node)
                 pending += node.all_input_nodes
 
-    def _add_call(self, call: Call) -> None:
+    def _add_call(self, call: ModuleCall) -> None:
         arguments = tuple(self._get(node) for node in call.inputs)
         node = self.graph.create_node("call_module", self._relative(call.path), arguments, name="block")
         if isinstance(call.callee, Program):
@@ -203,11 +203,11 @@ class Extractor:
         return path[len(self.call.path) + 1 :] if self.call.path else path
 
 
-def _call_on_cycle(steps: list[NodeOrCall], awaited: list[set[int]]) -> Call:
+def _call_on_cycle(steps: list[NodeOrCall], awaited: list[set[int]]) -> ModuleCall:
     index = next(index for index, sources in enumerate(awaited) if sources)
     visited: dict[int, int] = {}
     while index not in visited:
         visited[index] = len(visited)
         index = min(awaited[index])
     cycle = sorted(each for each, order in visited.items() if order >= visited[index])
-    return next(step for each in cycle if isinstance(step := steps[each], Call))
+    return next(step for each in cycle if isinstance(step := steps[each], ModuleCall))

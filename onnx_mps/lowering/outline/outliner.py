@@ -10,7 +10,7 @@ from onnx_mps.importer.scopes import ExportedModules
 from onnx_mps.lowering import program
 from onnx_mps.lowering.builder import SOURCE, STACK
 from onnx_mps.lowering.layer_specs import LayerSpec
-from onnx_mps.lowering.outline.calls import Call, Calls, common_call
+from onnx_mps.lowering.outline.calls import Calls, ModuleCall, common_call
 from onnx_mps.lowering.outline.extract import CycleError, Extractor, needs
 from onnx_mps.lowering.outline.nodes import NodeFacts, repeated_work
 from onnx_mps.lowering.program import Program
@@ -75,7 +75,7 @@ class _Attempt:
             self.callees[call.path].append(call.callee)
         return self._extract(root, calls, flat).graph
 
-    def _extract(self, call: Call, calls: Calls, flat: fx.Graph | None) -> Extractor:
+    def _extract(self, call: ModuleCall, calls: Calls, flat: fx.Graph | None) -> Extractor:
         while True:
             extractor = Extractor(call, calls, self.facts, self.copies)
             try:
@@ -102,7 +102,7 @@ class _Attempt:
         self.facts.pin(size)
         self.is_stale = True
 
-    def _layer(self, call: Call) -> LayerSpec | None:
+    def _layer(self, call: ModuleCall) -> LayerSpec | None:
         """The spec of the stock layer that a call is, if it runs just one operator."""
         first = call.steps[0]
         if self.tree.find(call.path) or not isinstance(first, fx.Node) or SOURCE not in first.meta:

@@ -31,7 +31,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class _Activation(NamedTuple):
+class _ExpertActivation(NamedTuple):
     """The attributes that say what an expert does between its layers."""
 
     kind: str
@@ -78,7 +78,7 @@ def _route(scores: Tensor, k: int, normalize: int, weights: Tensor | None = None
     return chosen, softmax(scores.float()).gather(1, chosen)
 
 
-def _mix(x: Tensor, chosen: Tensor, shares: Tensor, layers: list[Experts], activation: _Activation) -> Tensor:
+def _mix(x: Tensor, chosen: Tensor, shares: Tensor, layers: list[Experts], activation: _ExpertActivation) -> Tensor:
     tokens, (first, second, *third) = x.flatten(0, -2), layers
     if len(chosen) != len(tokens):
         raise ValueError(f"the router has scores for {len(chosen)} tokens, but there are {len(tokens)}")
@@ -145,7 +145,7 @@ def mixture_of_experts(
     stored = [(fc1, fc1_bias), (fc2, fc2_bias), *([] if fc3 is None else [(fc3, fc3_bias)])]
     if _are_transposed(input, router_probs, (fc1, 8), (fc2, 8)):
         stored = [(weights.reshape(weights.mT.shape), bias) for weights, bias in stored]
-    activation = _Activation(
+    activation = _ExpertActivation(
         activation_type, swiglu_fusion, activation_alpha, activation_beta, swiglu_limit, swiglu_limit_after_activation
     )
     chosen, shares = _route(router_probs, k, normalize_routing_weights)
@@ -233,7 +233,7 @@ def quantized_mixture_of_experts(
     if wants_gradient(fc1_scales, fc2_scales, fc3_scales):
         raise ValueError("the experts' scales have no gradient. Load with dequantize=True to train the experts")
     layers = [quantized_experts(*tensors, width, block_size) for tensors, width in zip(stored, bits)]
-    activation = _Activation(
+    activation = _ExpertActivation(
         activation_type, swiglu_fusion, activation_alpha, activation_beta, swiglu_limit, swiglu_limit_after_activation
     )
     chosen, shares = _route(router_probs, k, normalize_routing_weights or router_weights is None, router_weights)

@@ -11,7 +11,7 @@ from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.recurrence import (
     Activations,
     Direction,
-    Layer,
+    RecurrentTensors,
     Transition,
     checked_layer,
     read_activations,
@@ -63,7 +63,7 @@ def dynamic_quantize_lstm(
     hidden_size: int | None = None,
     input_forget: int = 0,
 ) -> list[Tensor]:
-    def cell(layer: Layer, functions: Activations) -> tuple[Tensor, Transition]:
+    def cell(layer: RecurrentTensors, functions: Activations) -> tuple[Tensor, Transition]:
         settings = layer.r.mT, layer.peepholes, *functions, bool(input_forget)
         return layer.b.sum(1), lambda share, states: rounded_lstm_step(*states, share, *settings)
 

@@ -20,7 +20,7 @@ _E8M0_NAN = 255
 _FNUZ_NAN = 0x80
 
 
-class _Format(NamedTuple):
+class _BitFields(NamedTuple):
     exponent_bits: int
     mantissa_bits: int
     bias: int
@@ -34,13 +34,13 @@ class _Format(NamedTuple):
 
 
 _FORMATS = {
-    "float8e4m3fn": _Format(4, 3, bias=7, largest=0x7E, nan=0x7F),
-    "float8e4m3fnuz": _Format(4, 3, bias=8, largest=0x7F, nan=_FNUZ_NAN),
-    "float8e5m2": _Format(5, 2, bias=15, largest=0x7B, nan=0x7E, infinity=0x7C),
-    "float8e5m2fnuz": _Format(5, 2, bias=16, largest=0x7F, nan=_FNUZ_NAN),
-    "float6e2m3": _Format(2, 3, bias=1, largest=0x1F),
-    "float6e3m2": _Format(3, 2, bias=3, largest=0x1F),
-    "float4e2m1": _Format(2, 1, bias=1, largest=0x7),
+    "float8e4m3fn": _BitFields(4, 3, bias=7, largest=0x7E, nan=0x7F),
+    "float8e4m3fnuz": _BitFields(4, 3, bias=8, largest=0x7F, nan=_FNUZ_NAN),
+    "float8e5m2": _BitFields(5, 2, bias=15, largest=0x7B, nan=0x7E, infinity=0x7C),
+    "float8e5m2fnuz": _BitFields(5, 2, bias=16, largest=0x7F, nan=_FNUZ_NAN),
+    "float6e2m3": _BitFields(2, 3, bias=1, largest=0x1F),
+    "float6e3m2": _BitFields(3, 2, bias=3, largest=0x1F),
+    "float4e2m1": _BitFields(2, 1, bias=1, largest=0x7),
 }
 # Keyed by name above, since older onnx releases lack some of the codes.
 _FORMAT_OF = {code: _FORMATS[type_name(code)] for code in CODED_FLOATS - {TensorProto.FLOAT8E8M0}}
@@ -72,7 +72,7 @@ def power_of_two(exponent: Tensor) -> Tensor:
     return ((exponent + _FLOAT32_BIAS) << _FLOAT32_MANTISSA_BITS).view(torch.float32)
 
 
-def _values(codes: Tensor, form: _Format) -> Tensor:
+def _values(codes: Tensor, form: _BitFields) -> Tensor:
     magnitude = codes & (form.sign_bit - 1)
     exponent = (magnitude >> form.mantissa_bits).clamp(min=1)
     significand = magnitude - ((exponent - 1) << form.mantissa_bits)
@@ -83,7 +83,7 @@ def _values(codes: Tensor, form: _Format) -> Tensor:
     return torch.where((codes & form.sign_bit) != 0, -values, values)
 
 
-def _codes(x: Tensor, form: _Format, saturate: bool) -> Tensor:
+def _codes(x: Tensor, form: _BitFields, saturate: bool) -> Tensor:
     is_nan, negative = x != x, x.float().view(torch.int32) < 0
     magnitude = x.abs().masked_fill(is_nan, 0).clamp(max=2.0**2**form.exponent_bits)
     exponent = (magnitude.float().view(torch.int32) >> _FLOAT32_MANTISSA_BITS) - _FLOAT32_BIAS

@@ -20,7 +20,7 @@ Direction = Literal["forward", "reverse", "bidirectional"]
 _KINDS = {activation.name: kind for kind, activation in enumerate(ACTIVATIONS)}
 
 
-class Layer(NamedTuple):
+class RecurrentTensors(NamedTuple):
     """The tensors of a recurrent node, each with the direction first. `b` is `[directions, 2, gates * hidden]`."""
 
     w: Tensor
@@ -29,10 +29,10 @@ class Layer(NamedTuple):
     states: list[Tensor]
     peepholes: Tensor | None
 
-    def direction(self, index: int) -> Layer:
+    def direction(self, index: int) -> RecurrentTensors:
         one = slice(index, index + 1)
         peepholes = None if self.peepholes is None else self.peepholes[one]
-        return Layer(self.w[one], self.r[one], self.b[one], [state[one] for state in self.states], peepholes)
+        return RecurrentTensors(self.w[one], self.r[one], self.b[one], [state[one] for state in self.states], peepholes)
 
 
 class Activations(NamedTuple):
@@ -45,9 +45,9 @@ class Activations(NamedTuple):
 # From the input's share of the gates and the states, the next states.
 Transition = Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]
 # The bias that joins the input's share, and the step.
-Cell = Callable[[Layer, Activations], tuple[Tensor, Transition]]
+Cell = Callable[[RecurrentTensors, Activations], tuple[Tensor, Transition]]
 # All hidden states as `[time, directions, batch, hidden]`, then the final states.
-Fused = Callable[[Tensor, Layer], list[Tensor]]
+Fused = Callable[[Tensor, RecurrentTensors], list[Tensor]]
 
 
 def refuse_activations(attributes: Attributes, input_types: Sequence[int | None]) -> str | None:
@@ -91,7 +91,7 @@ def checked_layer(
     initial: list[Tensor | None],
     gates: int,
     layout: int,
-) -> Layer:
+) -> RecurrentTensors:
     """Gather a node's tensors and check every shape, since the shaders check none."""
     directions, width, batch = r.shape[0], r.shape[-1], x.shape[1 - layout]
     state_shape = (batch, directions, width) if layout else (directions, batch, width)
@@ -106,7 +106,7 @@ def checked_layer(
             raise ValueError(f"{name} must have shape {list(shape)}, but has {list(tensor.shape)}")
     states = [r.new_zeros(state_shape) if state is None else state.to(r.dtype) for state in initial]
     bias = r.new_zeros(directions, 2, gates * width) if b is None else b.unflatten(1, (2, -1))
-    return Layer(w, r, bias, [state.transpose(0, 1) for state in states] if layout else states, p)
+    return RecurrentTensors(w, r, bias, [state.transpose(0, 1) for state in states] if layout else states, p)
 
 
 def _in_one_buffer(weights: list[Tensor]) -> list[Tensor]:
@@ -116,7 +116,9 @@ def _in_one_buffer(weights: list[Tensor]) -> list[Tensor]:
     return [pieces[order.index(i)].view_as(weight) for i, weight in enumerate(weights)]
 
 
-def run_fused(function: Callable[..., Sequence[Tensor]], order: Sequence[int], x: Tensor, layer: Layer) -> list[Tensor]:
+def run_fused(
+    function: Callable[..., Sequence[Tensor]], order: Sequence[int], x: Tensor, layer: RecurrentTensors
+) -> list[Tensor]:
     """Run a node through torch's fused layer. `order` lists ONNX's gates in torch's order."""
 
     def reordered(tensor: Tensor, dim: int) -> Sequence[Tensor]:
@@ -153,7 +155,9 @@ def call_fused(
     return list(results)
 
 
-def _loop(cell: Cell, inputs: list[Tensor], layer: Layer, activations: list[Activations], kept: int) -> list[Tensor]:
+def _loop(
+    cell: Cell, inputs: list[Tensor], layer: RecurrentTensors, activations: list[Activations], kept: int
+) -> list[Tensor]:
     """Run a node step by step. Gives the first `kept` states of all steps, as `[time, directions, batch, hidden]`."""
     if activations[0] != activations[-1]:
         halves = [_loop(cell, [x], layer.direction(d), [activations[d]], kept) for d, x in enumerate(inputs)]
@@ -205,7 +209,7 @@ def _each_direction(
 def recur(
     x: Tensor,
     lengths: Tensor | None,
-    layer: Layer,
+    layer: RecurrentTensors,
     activations: list[Activations],
     cell: Cell,
     fused: Fused | None,

@@ -25,7 +25,7 @@ step = partial(op, domain=INTERNAL)
 MOST_ELEMENTS = 1 << 24
 
 
-class Builder(Protocol):
+class NodeAdder(Protocol):
     def add(self, kind: str, *inputs: Value | None, **attributes: Any) -> Value:
         """Insert a node, and give its output."""
 
@@ -48,10 +48,10 @@ def matrix(values: Sequence[float], rows: int, name: str) -> np.ndarray:
     return np.array(values, np.float32).reshape(rows, -1)
 
 
-def cast(graph: Builder, x: Value, to: int = TensorProto.FLOAT) -> Value:
+def cast(graph: NodeAdder, x: Value, to: int = TensorProto.FLOAT) -> Value:
     return x if x.dtype == to else graph.add("Cast", x, to=to)
 
 
-def as_rows(graph: Builder, x: Value) -> Value:
+def as_rows(graph: NodeAdder, x: Value) -> Value:
     """A matrix with a row for each sample. A vector is one sample."""
     return x if x.rank == 2 else graph.add("Flatten", x, axis=-1)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnx_mps.ir import Value
-from onnx_mps.ops.ml.expansion import Builder, as_rows, cast, floats, matrix, ml_op, require
+from onnx_mps.ops.ml.expansion import NodeAdder, as_rows, cast, floats, matrix, ml_op, require
 from onnx_mps.ops.ml.scores import Transform, both_classes, class_labels, label_by_threshold, label_of_best, transformed
 
 
 def linear_scores(
-    graph: Builder, x: Value, coefficients: Sequence[float], intercepts: Sequence[float], columns: int
+    graph: NodeAdder, x: Value, coefficients: Sequence[float], intercepts: Sequence[float], columns: int
 ) -> Value:
     require(len(intercepts) in (0, 1, columns), f"it has {len(intercepts)} intercepts for {columns} scores")
     weight, bias = floats(matrix(coefficients, columns, "coefficients")), floats(intercepts) if intercepts else None
@@ -25,7 +25,7 @@ def linear_regressor(
     intercepts: Sequence[float] = (),
     targets: int = 1,
     post_transform: Transform = "NONE",
-    graph: Builder,
+    graph: NodeAdder,
 ) -> Value:
     return transformed(graph, linear_scores(graph, x, coefficients, intercepts, targets), post_transform, targets)
 
@@ -40,7 +40,7 @@ def linear_classifier(
     classlabels_strings: Sequence[str] = (),
     multi_class: int = 0,
     post_transform: Transform = "NONE",
-    graph: Builder,
+    graph: NodeAdder,
 ) -> tuple[Value, Value]:
     """Expand LinearClassifier into its label and scores. `multi_class` only records how the model was fitted."""
     labels, classes = class_labels(classlabels_ints, classlabels_strings), len(classlabels_strings or classlabels_ints)

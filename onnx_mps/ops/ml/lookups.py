@@ -14,7 +14,7 @@ from onnx_mps.ir import Data, Value, constant
 from onnx_mps.ir.arrays import onnx_type_of
 from onnx_mps.ir.dtypes import type_name
 from onnx_mps.ops.helpers.rules import always, like
-from onnx_mps.ops.ml.expansion import Builder, cast, ml_op, require, step
+from onnx_mps.ops.ml.expansion import NodeAdder, cast, ml_op, require, step
 from onnx_mps.ops.ml.order import order_keys
 
 _LIST_TYPES = {"strings": object, "int64s": np.int64, "floats": np.float32}
@@ -38,7 +38,7 @@ def take_entries(table: Any, positions: Tensor) -> Any:
     return table[flat.numpy() if isinstance(table, np.ndarray) else flat].reshape(positions.shape)
 
 
-def _look_up(graph: Builder, x: Value, keys: np.ndarray, values: np.ndarray, default: Any, last_wins: bool) -> Value:
+def _look_up(graph: NodeAdder, x: Value, keys: np.ndarray, values: np.ndarray, default: Any, last_wins: bool) -> Value:
     require(len(keys) == len(values) > 0, f"it has {len(keys)} keys and {len(values)} values")
     if x.dtype is not None:
         kinds = [
@@ -57,7 +57,7 @@ def _look_up(graph: Builder, x: Value, keys: np.ndarray, values: np.ndarray, def
 
 
 def _between_strings_and_integers(
-    graph: Builder, x: Value, strings: Sequence[str], numbers: Sequence[int], default_string: str, default_int64: int
+    graph: NodeAdder, x: Value, strings: Sequence[str], numbers: Sequence[int], default_string: str, default_int64: int
 ) -> Value:
     texts, codes = np.array(strings, object), np.array(numbers, np.int64)
     if x.dtype == TensorProto.STRING:
@@ -73,7 +73,7 @@ def category_mapper(
     cats_int64s: Sequence[int] = (),
     default_string: str = "_Unused",
     default_int64: int = -1,
-    graph: Builder,
+    graph: NodeAdder,
 ) -> Value:
     return _between_strings_and_integers(graph, x, cats_strings, cats_int64s, default_string, default_int64)
 
@@ -85,7 +85,7 @@ def label_encoder_1(
     classes_strings: Sequence[str] = (),
     default_string: str = "_Unused",
     default_int64: int = -1,
-    graph: Builder,
+    graph: NodeAdder,
 ) -> Value:
     positions = range(len(classes_strings))
     return _between_strings_and_integers(graph, x, classes_strings, positions, default_string, default_int64)
@@ -99,7 +99,7 @@ def label_encoder(
     default_int64: int = -1,
     default_float: float = -0.0,
     default_tensor: Data | None = None,
-    graph: Builder,
+    graph: NodeAdder,
     opset: int,
     **lists: Any,
 ) -> Value:
@@ -125,7 +125,7 @@ def _table(lists: Mapping[str, Any], name: str) -> np.ndarray:
 
 @ml_op("OneHotEncoder")
 def one_hot_encoder(
-    x: Value, *, cats_int64s: Sequence[int] = (), cats_strings: Sequence[str] = (), zeros: int = 1, graph: Builder
+    x: Value, *, cats_int64s: Sequence[int] = (), cats_strings: Sequence[str] = (), zeros: int = 1, graph: NodeAdder
 ) -> Value:
     categories = np.array(cats_strings, object) if cats_strings else np.array(cats_int64s, np.int64)
     count = len(categories)

@@ -13,7 +13,7 @@ from torch import Tensor
 from onnx_mps.ir import Value
 from onnx_mps.ir.arrays import from_numpy
 from onnx_mps.ops.helpers.rules import always
-from onnx_mps.ops.ml.expansion import Builder, ml_op, step
+from onnx_mps.ops.ml.expansion import NodeAdder, ml_op, step
 from onnx_mps.ops.runtime import move
 
 _CAST_TYPES = {"TO_FLOAT": TensorProto.FLOAT, "TO_INT64": TensorProto.INT64, "TO_STRING": TensorProto.STRING}
@@ -29,7 +29,7 @@ def zip_map(
 
 @ml_op("DictVectorizer")
 def dict_vectorizer(
-    x: Value, *, int64_vocabulary: Sequence[int] = (), string_vocabulary: Sequence[str] = (), graph: Builder
+    x: Value, *, int64_vocabulary: Sequence[int] = (), string_vocabulary: Sequence[str] = (), graph: NodeAdder
 ) -> Value:
     """Expand DictVectorizer into a row of the type that the graph declares for the map's values."""
     declared = x.declared.type.map_type.value_type.tensor_type.elem_type if x.declared else None
@@ -45,7 +45,7 @@ def cast_map(
     cast_to: Literal["TO_FLOAT", "TO_STRING", "TO_INT64"] = "TO_FLOAT",
     map_form: Literal["DENSE", "SPARSE"] = "DENSE",
     max_map: int = 1,
-    graph: Builder,
+    graph: NodeAdder,
 ) -> Value:
     size = {"size": max_map} if map_form == "SPARSE" else {}
     return graph.add(

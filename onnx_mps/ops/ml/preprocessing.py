@@ -13,7 +13,7 @@ from torch import Tensor
 
 from onnx_mps.ir import Value, constant
 from onnx_mps.mps.workarounds.pad import pad_constant
-from onnx_mps.ops.ml.expansion import Builder, cast, ml_op, require
+from onnx_mps.ops.ml.expansion import NodeAdder, cast, ml_op, require
 
 _INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 
@@ -23,13 +23,13 @@ def _like(x: Value, numbers: Any) -> Value:
 
 
 @ml_op("Scaler")
-def scaler(x: Value, *, offset: Sequence[float] = (), scale: Sequence[float] = (), graph: Builder) -> Value:
+def scaler(x: Value, *, offset: Sequence[float] = (), scale: Sequence[float] = (), graph: NodeAdder) -> Value:
     x = x if x.dtype == TensorProto.DOUBLE else cast(graph, x)
     return cast(graph, graph.add("Mul", graph.add("Sub", x, _like(x, offset or [0])), _like(x, scale or [1])))
 
 
 @ml_op("Binarizer")
-def binarizer(x: Value, *, threshold: float = 0.0, graph: Builder) -> Value:
+def binarizer(x: Value, *, threshold: float = 0.0, graph: NodeAdder) -> Value:
     compared = x if x.dtype == TensorProto.DOUBLE else cast(graph, x)
     return cast(graph, graph.add("Greater", compared, _like(compared, threshold)), x.dtype or TensorProto.FLOAT)
 
@@ -42,7 +42,7 @@ def imputer(
     imputed_value_int64s: Sequence[int] = (),
     replaced_value_float: float = 0.0,
     replaced_value_int64: int = 0,
-    graph: Builder,
+    graph: NodeAdder,
 ) -> Value:
     is_integer = x.dtype in _INTEGERS
     fills = imputed_value_int64s if is_integer else imputed_value_floats

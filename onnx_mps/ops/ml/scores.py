@@ -12,7 +12,7 @@ from torch import Tensor
 
 from onnx_mps.ir import Value, constant
 from onnx_mps.ops.helpers.rules import like
-from onnx_mps.ops.ml.expansion import Builder, cast, floats, integers, require, step
+from onnx_mps.ops.ml.expansion import NodeAdder, cast, floats, integers, require, step
 
 Transform = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
 
@@ -38,7 +38,7 @@ def probit(p: Tensor) -> Tensor:
     return math.sqrt(2) * torch.copysign(((middle.square() - logarithm / a).sqrt() - middle).sqrt(), x)
 
 
-def transformed(graph: Builder, scores: Value, transform: Transform, columns: int) -> Value:
+def transformed(graph: NodeAdder, scores: Value, transform: Transform, columns: int) -> Value:
     """The scores after the node's `post_transform`.
 
     A softmax over a single column would always give 1, and is left out.
@@ -49,7 +49,7 @@ def transformed(graph: Builder, scores: Value, transform: Transform, columns: in
     return graph.add(kinds.get(transform, "Softmax"), scores)
 
 
-def both_classes(graph: Builder, score: Value, transform: Transform, is_probability: bool) -> Value:
+def both_classes(graph: NodeAdder, score: Value, transform: Transform, is_probability: bool) -> Value:
     """Two columns from the second class's score: the first gets its complement or, for a margin, its negative."""
     if is_probability and transform != "LOGISTIC":
         other = graph.add("Sub", floats(1), score)
@@ -64,12 +64,12 @@ def class_labels(numbers: Sequence[int], strings: Sequence[str]) -> Value:
     return constant(strings, object) if strings else integers(numbers)
 
 
-def label_of_best(graph: Builder, labels: Value, scores: Value) -> Value:
+def label_of_best(graph: NodeAdder, labels: Value, scores: Value) -> Value:
     """The label of each row's highest score. Of equal scores, the first wins."""
     return graph.add("onnx_mps.TakeEntries", labels, graph.add("ArgMax", scores, axis=1, keepdims=0))
 
 
-def label_by_threshold(graph: Builder, labels: Value, score: Value, threshold: float) -> Value:
+def label_by_threshold(graph: NodeAdder, labels: Value, score: Value, threshold: float) -> Value:
     """The second label where the one column of `score` is above the threshold, and otherwise the first."""
     is_second = graph.add("Greater", graph.add("Squeeze", score, integers([1])), floats(threshold))
     return graph.add("onnx_mps.TakeEntries", labels, cast(graph, is_second, TensorProto.INT64))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from onnx_mps.ir import Value
 from onnx_mps.ops.helpers.rules import always
-from onnx_mps.ops.ml.expansion import Builder, as_rows, cast, floats, matrix, ml_op, require, step
+from onnx_mps.ops.ml.expansion import NodeAdder, as_rows, cast, floats, matrix, ml_op, require, step
 from onnx_mps.ops.ml.linear import linear_scores
 from onnx_mps.ops.ml.scores import Transform, both_classes, class_labels, label_of_best, transformed
 
@@ -23,7 +23,7 @@ _LEAST_PROBABILITY = 1e-7
 _MOST_SWEEPS = 100
 
 
-def _kernel_values(graph: Builder, x: Value, vectors: np.ndarray, kernel: Kernel, settings: Sequence[float]) -> Value:
+def _kernel_values(graph: NodeAdder, x: Value, vectors: np.ndarray, kernel: Kernel, settings: Sequence[float]) -> Value:
     """The kernel function of each sample with each support vector, as [samples, support vectors]."""
     require(len(settings) in (0, 3), "kernel_params must hold gamma, coef0 and the degree")
     gamma, offset, degree = map(floats, settings or (0, 0, 0))
@@ -50,7 +50,7 @@ def svm_regressor(
     kernel_params: Sequence[float] = (),
     one_class: int = 0,
     post_transform: Transform = "NONE",
-    graph: Builder,
+    graph: NodeAdder,
 ) -> Value:
     if n_supports:
         require(len(coefficients) == n_supports, f"it has {len(coefficients)} coefficients for {n_supports} vectors")
@@ -77,7 +77,7 @@ def svm_classifier(
     classlabels_ints: Sequence[int] = (),
     classlabels_strings: Sequence[str] = (),
     post_transform: Transform = "NONE",
-    graph: Builder,
+    graph: NodeAdder,
 ) -> tuple[Value, Value]:
     """Expand SVMClassifier into its label and scores.
 

@@ -59,7 +59,9 @@ def decision_table(branches: Branches, leaves: int, dtype: type) -> np.ndarray:
         # Each member is a stretch of one key, between stretches of others. An empty stretch stands in for no member.
         bounds = [bound for key in np.unique(members[exist]) for bound in (key - 1, key)] or [0, 0]
         outcomes = [outside, inside] * (len(bounds) // 2) + [outside]
-        search = _Search(bounds, outcomes, features[node], outcomes.index(if_missing[node]), leaves + len(inner), added)
+        search = _Bisection(
+            bounds, outcomes, features[node], outcomes.index(if_missing[node]), leaves + len(inner), added
+        )
         inner[node] = search.decision(0, len(bounds))
 
     own = np.arange(leaves)
@@ -67,7 +69,7 @@ def decision_table(branches: Branches, leaves: int, dtype: type) -> np.ndarray:
     return table if dtype == np.float64 else table.astype(np.int32)
 
 
-class _Search(NamedTuple):
+class _Bisection(NamedTuple):
     """A test of membership as a binary search. Stretch `i` ends at `bounds[i]` and leads to `outcomes[i]`."""
 
     bounds: list[int]

@@ -13,7 +13,7 @@ from torch import Tensor
 from onnx_mps.ir import Data, Value, constant
 from onnx_mps.mps.workarounds.scatter import scatter_reduce
 from onnx_mps.ops.helpers.rules import always
-from onnx_mps.ops.ml.expansion import MOST_ELEMENTS, Builder, as_rows, cast, integers, ml_op, require, step
+from onnx_mps.ops.ml.expansion import MOST_ELEMENTS, NodeAdder, as_rows, cast, integers, ml_op, require, step
 from onnx_mps.ops.ml.order import order_keys
 from onnx_mps.ops.ml.scores import Transform, both_classes, class_labels, label_by_threshold, label_of_best, transformed
 from onnx_mps.ops.ml.tree_tables import MODES, Branches, Votes, decision_table, depth_of, vote_tables
@@ -68,7 +68,7 @@ def _combine(voted_for: Tensor, weights: Tensor, targets: int, aggregate: Aggreg
 
 
 def _scores(
-    graph: Builder,
+    graph: NodeAdder,
     x: Value,
     roots: np.ndarray,
     branches: Branches,
@@ -110,7 +110,7 @@ def tree_ensemble(
     n_targets: int | None = None,
     aggregate_function: Literal[0, 1, 2, 3] = 1,
     post_transform: Literal[0, 1, 2, 3, 4] = 0,
-    graph: Builder,
+    graph: NodeAdder,
 ) -> Value:
     leaves, count = len(leaf_targetids), len(nodes_featureids)
 
@@ -146,7 +146,7 @@ def tree_ensemble_regressor(
     n_targets: int | None = None,
     aggregate_function: Aggregate = "SUM",
     post_transform: Transform = "NONE",
-    graph: Builder,
+    graph: NodeAdder,
     **lists: Any,
 ) -> Value:
     targets = max(lists.get("target_ids", ()), default=0) + 1 if n_targets is None else n_targets
@@ -165,7 +165,7 @@ def tree_ensemble_classifier(
     classlabels_int64s: Sequence[int] = (),
     classlabels_strings: Sequence[str] = (),
     post_transform: Transform = "NONE",
-    graph: Builder,
+    graph: NodeAdder,
     **lists: Any,
 ) -> tuple[Value, Value]:
     """Expand TreeEnsembleClassifier into its label and scores.
@@ -198,7 +198,7 @@ def _float(x: Value) -> int:
     return TensorProto.DOUBLE if x.dtype == TensorProto.DOUBLE else TensorProto.FLOAT
 
 
-def _with_base(graph: Builder, scores: Value, base: np.ndarray, targets: int) -> Value:
+def _with_base(graph: NodeAdder, scores: Value, base: np.ndarray, targets: int) -> Value:
     """The scores plus their base values, in float32 whatever the input's type."""
     require(len(base) in (0, targets), f"it has {len(base)} base values for {targets} scores")
     if len(base):

@@ -21,13 +21,13 @@ from onnx_mps.ops.helpers.narrow_floats import power_of_two
 from onnx_mps.ops.registry import op
 
 
-class _Format(NamedTuple):
+class _BlockType(NamedTuple):
     elements: int
     size: int
     decode: Callable[[Tensor], Tensor]
 
 
-_FORMATS: dict[str, _Format] = {}
+_FORMATS: dict[str, _BlockType] = {}
 
 _LEVELS = {
     "iq4": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
@@ -37,7 +37,7 @@ _LEVELS = {
 
 def _format(name: str, elements: int, size: int) -> Callable[[Callable[[Tensor], Tensor]], Callable[[Tensor], Tensor]]:
     def register(decode: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        _FORMATS[f"gguf:{name}"] = _Format(elements, size, decode)
+        _FORMATS[f"gguf:{name}"] = _BlockType(elements, size, decode)
         return decode
 
     return register

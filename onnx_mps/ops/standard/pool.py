@@ -20,7 +20,7 @@ from onnx_mps.ops.registry import Ints, op
 _MAX_RANK = 3
 
 
-class _Window(NamedTuple):
+class _PoolGeometry(NamedTuple):
     """How a pool slides over one input; one entry per spatial axis."""
 
     kernel: Sequence[int]
@@ -48,7 +48,7 @@ class _Window(NamedTuple):
 
 def _window(
     x: Tensor, kernel: Sequence[int], strides: PerAxis, dilations: PerAxis, auto_pad: str, pads: PerAxis, ceil_mode: int
-) -> _Window:
+) -> _PoolGeometry:
     rank, sizes = len(kernel), x.shape[2:]
     if len(sizes) != rank:
         raise ValueError(f"kernel_shape has {rank} axes but the input has {len(sizes)} spatial axes")
@@ -62,10 +62,10 @@ def _window(
         last_start = n + begin + (min(end - extent + s - 1, -1) if ceil else end - extent)
         counts.append(last_start // s + 1)
         reaches.append(last_start // s * s + extent - n - begin if ceil else end)
-    return _Window(kernel, strides, dilations, begins, ends, ceil, counts, reaches)
+    return _PoolGeometry(kernel, strides, dilations, begins, ends, ceil, counts, reaches)
 
 
-def _empty_result(x: Tensor, window: _Window) -> Tensor | None:
+def _empty_result(x: Tensor, window: _PoolGeometry) -> Tensor | None:
     if x.shape[0] == 0 or x.shape[1] == 0 or any(count <= 0 for count in window.counts):
         return zeros_from((*x.shape[:2], *(max(count, 0) for count in window.counts)), x)
     return None
@@ -99,7 +99,7 @@ def max_pool(
     return (y, _tensor_indices(places, x.shape, w, storage_order)) if with_indices else (y,)
 
 
-def _max_of_padded(x: Tensor, w: _Window) -> tuple[Tensor, Tensor]:
+def _max_of_padded(x: Tensor, w: _PoolGeometry) -> tuple[Tensor, Tensor]:
     """The maxima, and the flat place of each within its padded plane."""
     rank = len(w.kernel)
     if rank <= _MAX_RANK:
@@ -112,7 +112,7 @@ def _max_of_padded(x: Tensor, w: _Window) -> tuple[Tensor, Tensor]:
     return x, places
 
 
-def _tensor_indices(places: Tensor, shape: Sequence[int], w: _Window, storage_order: int) -> Tensor:
+def _tensor_indices(places: Tensor, shape: Sequence[int], w: _PoolGeometry, storage_order: int) -> Tensor:
     """MaxPool's indices, from places within the padded planes.
 
     ONNX counts over the whole unpadded tensor, with the spatial axes reversed for `storage_order` 1.
@@ -156,7 +156,7 @@ def average_pool(
     return means.to(x.dtype)
 
 
-def _mean_with_padding(x: Tensor, w: _Window) -> Tensor:
+def _mean_with_padding(x: Tensor, w: _PoolGeometry) -> Tensor:
     """The mean of each whole window, with zeros wherever it leaves the input."""
     rank = len(w.kernel)
     x = pad_constant(x, w.begins, w.reaches)

@@ -15,7 +15,7 @@ from onnx_mps.mps.workarounds.matmul import matmul
 from onnx_mps.ops.helpers.recurrence import (
     Activations,
     Direction,
-    Layer,
+    RecurrentTensors,
     Transition,
     are_plain,
     checked_layer,
@@ -30,12 +30,12 @@ LSTM_ACTIVATIONS = ("sigmoid", "tanh", "tanh")
 _GRU_ACTIVATIONS = ("sigmoid", "tanh")
 
 
-def _rnn_cell(layer: Layer, activations: Activations) -> tuple[Tensor, Transition]:
+def _rnn_cell(layer: RecurrentTensors, activations: Activations) -> tuple[Tensor, Transition]:
     r = layer.r.mT
     return layer.b.sum(1), lambda x, states: [gate(x + matmul(states[0], r), 0, *activations)]
 
 
-def lstm_cell(layer: Layer, activations: Activations, input_forget: bool) -> tuple[Tensor, Transition]:
+def lstm_cell(layer: RecurrentTensors, activations: Activations, input_forget: bool) -> tuple[Tensor, Transition]:
     r = layer.r.mT
 
     def step(x: Tensor, states: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -45,7 +45,7 @@ def lstm_cell(layer: Layer, activations: Activations, input_forget: bool) -> tup
     return layer.b.sum(1), step
 
 
-def _gru_cell(layer: Layer, activations: Activations) -> tuple[Tensor, Transition]:
+def _gru_cell(layer: RecurrentTensors, activations: Activations) -> tuple[Tensor, Transition]:
     r_gates, r_candidate = (part.contiguous().mT for part in layer.r.split(2 * layer.r.shape[-1], 1))
 
     def step(x: Tensor, states: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -56,7 +56,7 @@ def _gru_cell(layer: Layer, activations: Activations) -> tuple[Tensor, Transitio
     return layer.b.sum(1), step
 
 
-def _linear_before_reset_cell(layer: Layer, activations: Activations) -> tuple[Tensor, Transition]:
+def _linear_before_reset_cell(layer: RecurrentTensors, activations: Activations) -> tuple[Tensor, Transition]:
     r, (b_gates, b_candidate) = layer.r.mT, layer.b.split(2 * layer.r.shape[-1], 2)
     scaled_by_reset = b_candidate[:, 1].contiguous()
 

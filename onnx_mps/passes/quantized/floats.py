@@ -15,7 +15,7 @@ from onnx_mps.ir.quantizers import QUANTIZE, float_name, float_names
 from onnx_mps.ops.helpers.quantized_weights import dequantized
 from onnx_mps.ops.standard.quantize import dequantize_linear
 from onnx_mps.passes.editor import Editor
-from onnx_mps.passes.quantized.forms import Codes, Operand
+from onnx_mps.passes.quantized.forms import Codes, FormInput
 from onnx_mps.passes.quantized.weights import QuantizedWeight, fits_dequantize, stored_size
 from onnx_mps.passes.weights import is_view
 
@@ -40,7 +40,7 @@ class FloatValues:
         self._declared = {info.name: info for info in graph.source.proto.value_info} if graph.source else {}
         self._made: dict[Hashable, Any] = {}
 
-    def of(self, editor: Editor, operand: Operand) -> Value | None:
+    def of(self, editor: Editor, operand: FormInput) -> Value | None:
         """An input of a float form as a value."""
         if isinstance(operand, QuantizedWeight):
             return self._matrix(editor, operand)

@@ -55,7 +55,7 @@ class Codes(NamedTuple):
 
 
 # An input of the float operator: a value as it is, integers, or a matrix that is packed in blocks.
-Operand = Value | Codes | QuantizedWeight | None
+FormInput = Value | Codes | QuantizedWeight | None
 
 
 class FloatForm(NamedTuple):
@@ -69,7 +69,7 @@ class FloatForm(NamedTuple):
 
     node: Node
     kind: str
-    inputs: list[Any]  # each an `Operand`
+    inputs: list[Any]  # each an `FormInput`
     attributes: dict[str, Any]
     bias: Value | None = None
     floors_bias: bool = False
@@ -132,7 +132,7 @@ def _matmul_in_blocks(node: Node) -> FloatForm | None:
 
 def _gather_in_blocks(node: Node) -> FloatForm | None:
     (codes, indices, scale, *_), get = node.present_inputs, node.attributes.get
-    table: Operand = block_quantized_table(node)
+    table: FormInput = block_quantized_table(node)
     if table is None and codes.dtype != TensorProto.UINT8:
         table = Codes(codes, scale, node.input(3), get("quantize_axis", 1), get("block_size", 128))
     return FloatForm(node, "Gather", [table, indices], {"axis": get("gather_axis", 0)}) if table else None

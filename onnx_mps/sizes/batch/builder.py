@@ -17,7 +17,7 @@ from onnx_mps.analysis.sizes import Size, product, quotient
 from onnx_mps.ir import Node, Value, constant
 from onnx_mps.ir.editing import remove_if_unused
 from onnx_mps.ir.facts import Shape
-from onnx_mps.sizes.batch.layout import STACKED, BatchLayout, Operand
+from onnx_mps.sizes.batch.layout import STACKED, BatchLayout, LaidOutValue
 from onnx_mps.sizes.builder import Item, SizeBuilder
 
 if TYPE_CHECKING:
@@ -34,14 +34,14 @@ class BatchBuilder(SizeBuilder):
         super().__init__(node, plan.opset)
         self.plan, self._given, self.placed = plan, list(given), False
 
-    def operand(self, position: int) -> Operand:
+    def operand(self, position: int) -> LaidOutValue:
         value = self.node.inputs[position]
         assert value
         return self.plan.operand(value)
 
     # Sizes
 
-    def size(self, operand: Operand, axis: int) -> Item:
+    def size(self, operand: LaidOutValue, axis: int) -> Item:
         """An axis's size for the file's own number of samples. It is read at run time, as a layer may be replaced."""
         value, shape, layout = operand
         holds_batch = layout is not None and layout.axis == axis
@@ -50,7 +50,7 @@ class BatchBuilder(SizeBuilder):
         size = self.real_size(value, axis + (layout == STACKED))
         return self.times(self.divided(size, self.count), self.plan.size) if holds_batch else size
 
-    def sizes(self, operand: Operand) -> list[Item]:
+    def sizes(self, operand: LaidOutValue) -> list[Item]:
         return [self.size(operand, axis) for axis in range(len(operand.shape))]
 
     def opened(self, size: Item) -> Item:
@@ -72,7 +72,7 @@ class BatchBuilder(SizeBuilder):
         numbers = self.add("Range", constant(0, np.int64), count, constant(1, np.int64))
         return self.reshape(numbers, [-1 if each == axis else 1 for each in range(rank)])
 
-    def _counted_operand(self) -> Operand:
+    def _counted_operand(self) -> LaidOutValue:
         """The value from which the number of samples is read.
 
         Not a value within a pattern, such as attention's scores: one more reader would keep it from being fused.
@@ -94,7 +94,7 @@ class BatchBuilder(SizeBuilder):
             values = source.present_inputs
         return fallback or self.plan.operand(next(iter(self.plan.inputs)))
 
-    def _is_plain(self, operand: Operand) -> bool:
+    def _is_plain(self, operand: LaidOutValue) -> bool:
         """Whether the samples have an axis to themselves. A vector may be a head of width 1, flattened."""
         return _extent(operand) is None or (_extent(operand) == self.plan.size and len(operand.shape) > 1)
 
@@ -106,7 +106,7 @@ class BatchBuilder(SizeBuilder):
     def expand(self, x: Value, rank: int, sizes: dict[int, Item]) -> Value:
         return self.add("Expand", x, self.vector([sizes.get(axis, 1) for axis in range(rank)]))
 
-    def arranged(self, operand: Operand, layout: BatchLayout, shape: Shape, in_turn: bool = False) -> Value:
+    def arranged(self, operand: LaidOutValue, layout: BatchLayout, shape: Shape, in_turn: bool = False) -> Value:
         """The operand in another layout. One without a batch is repeated for each sample.
 
         shape: the operand's own, or that with leading ones added and the batch's axis broadcast.
@@ -158,7 +158,7 @@ class BatchBuilder(SizeBuilder):
         assert isinstance(inner, int)
         return self.times(*sizes[: layout.axis], self.divided(sizes[layout.axis], inner))
 
-    def _moved(self, operand: Operand, before: Item, known: Any) -> Value:
+    def _moved(self, operand: LaidOutValue, before: Item, known: Any) -> Value:
         """Reorder an operand's elements so that `before` things precede the samples.
 
         In some shape, with so many things before the samples. `known` is that number as inference has it.
@@ -207,13 +207,13 @@ def _give(result: Value, output: Value) -> None:
     node.outputs, output.producer = [output], node
 
 
-def _extent(operand: Operand) -> Size | None:
+def _extent(operand: LaidOutValue) -> Size | None:
     """The size of the axis that holds the batch, or None if the samples are stacked."""
     axis = operand.layout and operand.layout.axis
     return None if axis is None else operand.shape[axis] if axis < len(operand.shape) else 0
 
 
-def _shows_the_count(operand: Operand) -> bool:
+def _shows_the_count(operand: LaidOutValue) -> bool:
     """Whether each sample is known to take up the same number of places on the batch's axis."""
     extent = _extent(operand)
     return extent is None or (isinstance(extent, int) and extent > 0)

@@ -22,14 +22,14 @@ def carry_out(plan: BatchPlan, graph: Graph) -> None:
     for node in graph.walk() if plan.edits else ():
         for value in node.present_inputs if node in plan.edits else ():
             plan.shape(value)
-    editor = _Editor(plan)
+    editor = _PlanApplier(plan)
     for value in plan.inputs:
         editor.open_facts(value)
     editor.edit(graph, is_model=True)
     prune(graph)
 
 
-class _Editor:
+class _PlanApplier:
     def __init__(self, plan: BatchPlan) -> None:
         self.plan = plan
         self.count = Symbol()

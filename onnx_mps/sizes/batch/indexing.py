@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from onnx_mps.ir import Value
 from onnx_mps.sizes.batch.builder import BatchBuilder
-from onnx_mps.sizes.batch.layout import LEADING, MIXES, STACKED, UNKNOWN_SIZES, BatchLayout, LostError, Operand
+from onnx_mps.sizes.batch.layout import LEADING, MIXES, STACKED, UNKNOWN_SIZES, BatchLayout, LaidOutValue, LostError
 from onnx_mps.sizes.batch.node_view import NodeView
 from onnx_mps.sizes.builder import Item
 
@@ -175,7 +175,7 @@ def _with_samples_last(view: NodeView, positions: list[int]) -> BatchLayout:
 
         def restored(result: Value, _: Value) -> Value:
             stacked = rotated(new, result, len(shape), -1)
-            return stacked if keep or not shape else new.arranged(Operand(stacked, shape, STACKED), LEADING, shape)
+            return stacked if keep or not shape else new.arranged(LaidOutValue(stacked, shape, STACKED), LEADING, shape)
 
         new.change_results(restored)
 

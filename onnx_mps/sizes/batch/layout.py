@@ -27,7 +27,7 @@ STACKED = BatchLayout(None)
 LEADING = BatchLayout(0)
 
 
-class Operand(NamedTuple):
+class LaidOutValue(NamedTuple):
     """A value, its shape in the file, and its layout. One that is the same for all samples has none.
 
     The ints of the shape hold for every call that the model takes.

@@ -11,7 +11,7 @@ from onnx_mps.ir.facts import Shape
 from onnx_mps.ir.graph import COMPUTED
 from onnx_mps.sizes.batch.builder import HAS_RANGE, BatchBuilder
 from onnx_mps.sizes.batch.copies import same_for_all_samples
-from onnx_mps.sizes.batch.layout import LEADING, MIXES, STACKED, UNKNOWN_SIZES, BatchLayout, LostError, Operand
+from onnx_mps.sizes.batch.layout import LEADING, MIXES, STACKED, UNKNOWN_SIZES, BatchLayout, LaidOutValue, LostError
 from onnx_mps.sizes.batch.numbering import continued, counts_samples
 from onnx_mps.sizes.batch.plan import BatchPlan, Edit
 
@@ -122,7 +122,7 @@ class NodeView:
         def change(builder: BatchBuilder) -> None:
             def merged(stacked: Value, output: Value) -> Value:
                 shape = self._shape_of(output)
-                return builder.arranged(Operand(stacked, shape, STACKED), layout, shape)
+                return builder.arranged(LaidOutValue(stacked, shape, STACKED), layout, shape)
 
             builder.change_results(merged)
 

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from onnx_mps.analysis.sizes import Product, Size, product
+from onnx_mps.analysis.sizes import Size, SizeProduct, product
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Declared, Shape, Symbol
-from onnx_mps.sizes.batch.layout import BatchLayout, Operand
+from onnx_mps.sizes.batch.layout import BatchLayout, LaidOutValue
 
 if TYPE_CHECKING:
     from onnx_mps.sizes.batch.builder import BatchBuilder
@@ -69,7 +69,7 @@ class BatchPlan:
 
     def _pinned(self, size: Size) -> Size:
         """A size with numbers in place of the factors that no call changes."""
-        if isinstance(size, Product):
+        if isinstance(size, SizeProduct):
             return product([size.coefficient, *map(self._pinned, size.parts)])
         return size.number if isinstance(size, Declared) and size in self.fixed else size
 
@@ -88,8 +88,8 @@ class BatchPlan:
             seen.update(fresh)
         return seen.intersection(self.inputs)
 
-    def operand(self, value: Value) -> Operand:
-        return Operand(value, self.shape(value) or (), self.layouts.get(value))
+    def operand(self, value: Value) -> LaidOutValue:
+        return LaidOutValue(value, self.shape(value) or (), self.layouts.get(value))
 
     def note(self, value: Value, shape: Shape, layout: BatchLayout) -> None:
         """Record the shape and the layout of a value that an edit adds."""

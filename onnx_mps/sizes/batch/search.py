@@ -14,7 +14,7 @@ from onnx_mps.sizes.baked import BakedAxes
 from onnx_mps.sizes.batch.following import follow
 from onnx_mps.sizes.batch.plan import BatchPlan
 from onnx_mps.sizes.dependence import Dependence
-from onnx_mps.sizes.example import Example
+from onnx_mps.sizes.example import ExampleSizes
 
 _RECURRENT = ("GRU", "LSTM", "RNN")
 _HAS_EXPAND = 8  # the first opset that has every operator that the edits use
@@ -49,7 +49,7 @@ class Search:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.example = Example(graph)
+        self.example = ExampleSizes(graph)
         self.dependence = Dependence(graph, self.example)
         self.baked = BakedAxes(graph, self.example, self.dependence)
         self.inputs = [value for value in graph.inputs if value.shape and value.users]

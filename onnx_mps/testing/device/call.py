@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 
-class Call:
+class OperatorCall:
     """One call of an operator. Its arguments are attributes, named as in the schema, and `x` is the first tensor.
 
     Its arguments are attributes, named as in the operator's schema. `x` is the first tensor.

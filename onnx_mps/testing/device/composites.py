@@ -7,7 +7,7 @@ from torch import Tensor
 
 from onnx_mps.mps.workarounds.faults import current_system
 from onnx_mps.testing.device import kernel
-from onnx_mps.testing.device.call import Call
+from onnx_mps.testing.device.call import OperatorCall
 from onnx_mps.testing.device.costs import without_graphs
 from onnx_mps.testing.device.rules import enforce
 
@@ -17,7 +17,7 @@ _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _is_traced(x):
-        enforce("linear", Call(aten.linear.default, (x, weight, bias), {}, [x, weight]))
+        enforce("linear", OperatorCall(aten.linear.default, (x, weight, bias), {}, [x, weight]))
         # A Mac's kernel meets neither the rules for empty products nor those for bmm.
         if x.numel() == 0 and weight.dim() == 2:
             product = (x.unsqueeze(-2) * weight).sum(-1)
@@ -51,7 +51,9 @@ def attention(
     """Attention as one fused kernel, except with dropout, or with gradients before torch 2.16."""
     tensors = [q, k, v] if mask is None else [q, k, v, mask]
     arguments = (q, k, v, mask, dropout, is_causal)
-    enforce("scaled_dot_product_attention", Call(aten.scaled_dot_product_attention.default, arguments, {}, tensors))
+    enforce(
+        "scaled_dot_product_attention", OperatorCall(aten.scaled_dot_product_attention.default, arguments, {}, tensors)
+    )
     if not q.dtype == k.dtype == v.dtype:
         raise RuntimeError("virtual mps: query, key and value must have the same dtype")
     mask = None if mask is None else _as_penalties(mask, q)

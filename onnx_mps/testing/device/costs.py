@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from onnx_mps.testing.counts import COUNTS
-from onnx_mps.testing.device.call import Call
+from onnx_mps.testing.device.call import OperatorCall
 
 # In torch 2.16 nothing else reaches MPSGraph. `linear` arrives here as one of the products.
 GRAPH_OPERATORS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "convolution", "convolution_backward"}
@@ -35,7 +35,7 @@ def without_graphs() -> Iterator[None]:
         _THREAD.has_graphs = True
 
 
-def count_costs(name: str, call: Call, results: list[Tensor]) -> None:
+def count_costs(name: str, call: OperatorCall, results: list[Tensor]) -> None:
     """Add one launch of an operator to the counts."""
     read = operands = call.operands()
     if name in OVERWRITING:
@@ -63,22 +63,22 @@ def bytes_in(tensors: Iterable[Any]) -> int:
     return total
 
 
-def _product(left: int) -> Callable[[Call, list[Tensor]], int]:
+def _product(left: int) -> Callable[[OperatorCall, list[Tensor]], int]:
     """The function that counts the flops of a matrix product whose left factor is the tensor at this position."""
     return lambda call, results: 2 * results[0].numel() * call.tensors[left].shape[-1]
 
 
-def _convolution(call: Call, result: Tensor) -> int:
+def _convolution(call: OperatorCall, result: Tensor) -> int:
     return 2 * (call.input if call.transposed else result).numel() * call.weight.shape[1:].numel()
 
 
-def _attention(call: Call, results: list[Tensor]) -> int:
+def _attention(call: OperatorCall, results: list[Tensor]) -> int:
     """The flops of fused attention. The causal kernel skips the blocks that it hides."""
     flops = 2 * call.key.shape[-2] * (call.query.numel() + results[0].numel())
     return flops // 2 if call.is_causal else flops
 
 
-_FLOPS: dict[str, Callable[[Call, list[Tensor]], int]] = {
+_FLOPS: dict[str, Callable[[OperatorCall, list[Tensor]], int]] = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "_int_mm", "_weight_int4pack_mm", "_weight_int8pack_mm"), _product(0)),
     **dict.fromkeys(("addmm", "baddbmm", "addmv"), _product(1)),
     "addbmm": lambda call, results: len(call.batch1) * _product(1)(call, results),

@@ -16,7 +16,7 @@ from onnx_mps.mps.workarounds.faults import System, assume_system, current_syste
 from onnx_mps.testing.counts import COUNTS, Counts
 from onnx_mps.testing.device import composites, kernel, stream
 from onnx_mps.testing.device.dispatch_table import overloads_with_mps_kernel
-from onnx_mps.testing.shaders.library import Kernel, compile_shader
+from onnx_mps.testing.shaders.library import ShaderKernel, compile_shader
 from onnx_mps.testing.toolchain import build
 
 # Allocation and views, which device.cpp or torch itself provides.
@@ -112,7 +112,7 @@ def _register_kernels() -> None:
     # On a Mac these are C++, so torch.compile must not trace into them after a graph break.
     skip = eval_frame._FrameAction.SKIP
     kernels = (composites.linear, composites.attention, composites.attention_backward, composites.rms_norm)
-    for function in (kernel.run, stream.wait, composites.decomposed_attention, *kernels, Kernel.__call__):
+    for function in (kernel.run, stream.wait, composites.decomposed_attention, *kernels, ShaderKernel.__call__):
         eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 

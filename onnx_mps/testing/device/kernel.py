@@ -10,7 +10,7 @@ from torch import Tensor
 from onnx_mps.testing.counts import COUNTS
 from onnx_mps.testing.device import stream
 from onnx_mps.testing.device.bad_indices import clamp_bad_indices
-from onnx_mps.testing.device.call import Call
+from onnx_mps.testing.device.call import OperatorCall
 from onnx_mps.testing.device.costs import count_costs
 from onnx_mps.testing.device.rules import HALVES, enforce
 from onnx_mps.testing.device.substitutes import SUBSTITUTES
@@ -32,7 +32,7 @@ def run(overload: str, *args: Any, **kwargs: Any) -> Any:
     return _kernel(overload)(args, kwargs)
 
 
-class Kernel:
+class OperatorKernel:
     """The virtual device's kernel for one overload, with all that its schema tells worked out once."""
 
     def __init__(self, overload: str) -> None:
@@ -63,7 +63,7 @@ class Kernel:
 
         host_args = _map_tensors(to_host, list(args))
         host_kwargs = {key: _map_tensors(to_host, value) for key, value in kwargs.items()}
-        call = Call(self.op, args, kwargs, tensors)
+        call = OperatorCall(self.op, args, kwargs, tensors)
         enforce(self.name, call)
         is_launch = _count(self.name, args, tensors)
         if "device" in host_kwargs:
@@ -123,7 +123,7 @@ class Kernel:
             torch.ops.virtual_mps.adopt(tensor, self.retag(twin))
 
 
-_kernel = cache(Kernel)
+_kernel = cache(OperatorKernel)
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -26,7 +26,7 @@ FIRST_REPORT = struct.Struct("I128s128s250sI")
 ERROR_BUFFER_BYTES = 4 + 30 * (FIRST_REPORT.size - 4)
 
 
-class Kernel:
+class ShaderKernel:
     """One kernel, called as torch's are: `kernel(*buffers, threads=..., group_size=...)`."""
 
     thread_execution_width = 32
@@ -81,20 +81,20 @@ class Kernel:
         return buffers
 
 
-class Library:
+class StandInLibrary:
     """A compiled shader, whose attributes are its kernels."""
 
-    def __init__(self, kernels: dict[str, Kernel]) -> None:
+    def __init__(self, kernels: dict[str, ShaderKernel]) -> None:
         vars(self).update(kernels)
 
-    def __getattr__(self, name: str) -> Kernel:
+    def __getattr__(self, name: str) -> ShaderKernel:
         if name.startswith("__"):
             raise AttributeError(name)
         raise RuntimeError(f"virtual mps: no kernel is called {name}; there are {', '.join(vars(self))}")
 
 
 @cache
-def compile_shader(source: str) -> Library:
+def compile_shader(source: str) -> StandInLibrary:
     """Compile Metal source for the virtual device, as `torch.mps.compile_shader` does for a Mac.
 
     Raises SyntaxError if it does not compile. With ONNX_MPS_SANITIZE=1, kernels run under AddressSanitizer.
@@ -104,4 +104,6 @@ def compile_shader(source: str) -> Library:
     text = preprocess(source)
     signatures = parse_kernels(text)
     binary = Binary(translate(text, signatures))
-    return Library({signature.name: Kernel(binary, number, signature) for number, signature in enumerate(signatures)})
+    return StandInLibrary(
+        {signature.name: ShaderKernel(binary, number, signature) for number, signature in enumerate(signatures)}
+    )

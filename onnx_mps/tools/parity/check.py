@@ -65,7 +65,7 @@ def check_parity(
     maker = InputMaker.of(module, theirs.graph, inputs, dims or {}, seed)
     # TF32 is a shortcut of NVIDIA's convolutions, and would hide small faults.
     with _as_in_the_file(module, theirs), torch.backends.cudnn.flags(torch.backends.cudnn.enabled, allow_tf32=False):
-        return _Check(Judge(module, theirs, tolerance, progress), maker).run()
+        return _Trials(Judge(module, theirs, tolerance, progress), maker).run()
 
 
 @contextmanager
@@ -94,7 +94,7 @@ def _as_in_the_file(module: OnnxModule, reference: Reference) -> Iterator[None]:
             buffer.copy_(before)
 
 
-class _Check:
+class _Trials:
     """Tries sets of inputs until one shows a disagreement, or there is nothing more that made-up ones can reach."""
 
     def __init__(self, judge: Judge, maker: InputMaker) -> None:

@@ -16,7 +16,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from onnx_mps.importer.protos import all_nodes, subgraphs
 
 
-class _Operand(NamedTuple):
+class _Positions(NamedTuple):
     """The positions of a quantised tensor and of its zero point among a node's inputs."""
 
     codes: int
@@ -24,16 +24,16 @@ class _Operand(NamedTuple):
 
 
 # For each integer product: its left operand, or None if it quantises that itself, and its right operands.
-_PRODUCTS: dict[str, tuple[_Operand | None, list[_Operand]]] = {
-    "ConvInteger": (_Operand(0, 2), [_Operand(1, 3)]),
-    "MatMulInteger": (_Operand(0, 2), [_Operand(1, 3)]),
-    "MatMulIntegerToFloat": (_Operand(0, 4), [_Operand(1, 5)]),
-    "QAttention": (_Operand(0, 6), [_Operand(1, 7)]),
-    "QGemm": (_Operand(0, 2), [_Operand(3, 5)]),
-    "QLinearConv": (_Operand(0, 2), [_Operand(3, 5)]),
-    "QLinearMatMul": (_Operand(0, 2), [_Operand(3, 5)]),
-    "DynamicQuantizeMatMul": (None, [_Operand(1, 3)]),
-    "DynamicQuantizeLSTM": (None, [_Operand(1, 9), _Operand(2, 11)]),
+_PRODUCTS: dict[str, tuple[_Positions | None, list[_Positions]]] = {
+    "ConvInteger": (_Positions(0, 2), [_Positions(1, 3)]),
+    "MatMulInteger": (_Positions(0, 2), [_Positions(1, 3)]),
+    "MatMulIntegerToFloat": (_Positions(0, 4), [_Positions(1, 5)]),
+    "QAttention": (_Positions(0, 6), [_Positions(1, 7)]),
+    "QGemm": (_Positions(0, 2), [_Positions(3, 5)]),
+    "QLinearConv": (_Positions(0, 2), [_Positions(3, 5)]),
+    "QLinearMatMul": (_Positions(0, 2), [_Positions(3, 5)]),
+    "DynamicQuantizeMatMul": (None, [_Positions(1, 3)]),
+    "DynamicQuantizeLSTM": (None, [_Positions(1, 9), _Positions(2, 11)]),
 }
 
 
@@ -58,7 +58,7 @@ def _make_unsigned(graph: GraphProto, typed: GraphProto, outer_signed: set[str])
     signed = outer_signed | {tensor.name for tensor in typed.initializer if tensor.data_type == TensorProto.INT8}
     signed |= {value.name for value in declared if value.type.tensor_type.elem_type == TensorProto.INT8}
 
-    def is_signed(node: NodeProto, operand: _Operand) -> bool:
+    def is_signed(node: NodeProto, operand: _Positions) -> bool:
         return any(node.input[position] in signed for position in operand if position < len(node.input))
 
     nodes: list[NodeProto] = []

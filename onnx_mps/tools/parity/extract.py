@@ -13,7 +13,7 @@ from onnx_mps.importer.protos import in_execution_order, names_read
 from onnx_mps.tools.parity.reference import Reference, declare
 
 
-class Case(NamedTuple):
+class DivergenceCase(NamedTuple):
     model: ModelProto
     inputs: list[Any]
     output: Any
@@ -31,7 +31,9 @@ class Case(NamedTuple):
             raise SaveError(f"Cannot write the test case into {str(folder)!r}: {error.strerror}.") from error
 
 
-def extract_case(reference: Reference, feeds: Mapping[str, Any], value: str, boundaries: Iterable[str]) -> Case:
+def extract_case(
+    reference: Reference, feeds: Mapping[str, Any], value: str, boundaries: Iterable[str]
+) -> DivergenceCase:
     """A test case of the nodes that lead to `value` from the graph's inputs and the other `boundaries`."""
     graph, ends = reference.graph, {*boundaries, *feeds}
     between = [node for node in graph.node if value in node.output or ends.isdisjoint(node.output)]
@@ -43,7 +45,7 @@ def extract_case(reference: Reference, feeds: Mapping[str, Any], value: str, bou
     *ports, result = (declare(name, known[name], getattr(known[name], "shape", ())) for name in (*inputs, value))
     model = reference.model_of(helper.make_graph(nodes, "divergence", ports, [result], weights))
     reference.store.embed(model)
-    return Case(model, [known[name] for name in inputs], known[value])
+    return DivergenceCase(model, [known[name] for name in inputs], known[value])
 
 
 def _serialized(value: Any, name: str) -> bytes:

@@ -24,7 +24,7 @@ from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.stepping import describe, run_stepwise
 from onnx_mps.tools.parity.branches import describe_subgraph
 from onnx_mps.tools.parity.comparison import Difference, compare
-from onnx_mps.tools.parity.extract import Case, extract_case
+from onnx_mps.tools.parity.extract import DivergenceCase, extract_case
 from onnx_mps.tools.parity.intermediates import Intermediates
 from onnx_mps.tools.parity.steps import NodeComparison, Standard
 
@@ -33,7 +33,7 @@ _MOST_ITERATIONS = 32
 _NOT_REACHED = Difference(math.inf, flaw="not reached")
 
 
-class Trace(NamedTuple):
+class NodeFindings(NamedTuple):
     """What comparing node by node found. `steps` are in execution order, with a subgraph's before its node's.
 
     outputs: what the module returns once every node has given the reference's value; None if it did not get there.
@@ -44,7 +44,7 @@ class Trace(NamedTuple):
     steps: list[NodeComparison]
     outputs: list[Any] | None
     free_outputs: list[Any] | None
-    make_case: Callable[[], Case] | None
+    make_case: Callable[[], DivergenceCase] | None
 
 
 def _value_of(node: fx.Node) -> str:
@@ -96,7 +96,7 @@ def _as_arrays(module: OnnxModule, results: Sequence[Any]) -> list[Any]:
     return [to_numpy(result, port.onnx_type) for result, port in zip(results, module.onnx_outputs)]
 
 
-def trace(module: OnnxModule, theirs: Intermediates, tolerance: float | None) -> Trace:
+def trace(module: OnnxModule, theirs: Intermediates, tolerance: float | None) -> NodeFindings:
     free, forced = _Comparer(theirs, tolerance, forced=False), _Comparer(theirs, tolerance, forced=True)
     free_outputs, outputs = free.run(module), forced.run(module)
     steps = [
@@ -104,7 +104,7 @@ def trace(module: OnnxModule, theirs: Intermediates, tolerance: float | None) ->
         for key, step in forced.steps.items()
     ]
     make_case = next((forced.cases[key] for key in forced.steps if key in forced.cases), None)
-    return Trace(steps, outputs, free_outputs, make_case)
+    return NodeFindings(steps, outputs, free_outputs, make_case)
 
 
 class _Comparer:
@@ -120,7 +120,7 @@ class _Comparer:
         self.feeds = theirs.feeds
         # By subgraph and value. Of a loop's iterations, the first at fault is kept, or else the worst.
         self.steps: dict[tuple[str, str], NodeComparison] = {}
-        self.cases: dict[tuple[str, str], Callable[[], Case]] = {}
+        self.cases: dict[tuple[str, str], Callable[[], DivergenceCase]] = {}
         self.dtypes: dict[fx.Node, torch.dtype] = {}
         self.entries: Counter[str] = Counter()
 

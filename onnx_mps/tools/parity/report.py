@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnx_mps.errors import OnnxMpsError
-from onnx_mps.tools.parity.extract import Case
+from onnx_mps.tools.parity.extract import DivergenceCase
 from onnx_mps.tools.parity.plot import error_plot
 from onnx_mps.tools.parity.steps import NodeComparison
 from onnx_mps.tools.reports import Grid, Line, Markup, Report
@@ -102,7 +102,7 @@ class ParityReport(Report):
     first_divergence: Divergence | None = None
     steps: list[NodeComparison] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    make_case: Callable[[], Case] | None = None
+    make_case: Callable[[], DivergenceCase] | None = None
 
     @property
     def ok(self) -> bool:

@@ -19,9 +19,9 @@ from onnx_mps.nn.module import OnnxModule
 from onnx_mps.tools.parity import tolerances
 from onnx_mps.tools.parity.allowance import fixed_allowance, measured_allowances
 from onnx_mps.tools.parity.comparison import Difference, Measure, compare, is_float
-from onnx_mps.tools.parity.extract import Case, extract_case
+from onnx_mps.tools.parity.extract import DivergenceCase, extract_case
 from onnx_mps.tools.parity.intermediates import Intermediates
-from onnx_mps.tools.parity.locating import Trace, run_with_draws, trace, value_sizes
+from onnx_mps.tools.parity.locating import NodeFindings, run_with_draws, trace, value_sizes
 from onnx_mps.tools.parity.reference import Reference, ReferenceFailure
 from onnx_mps.tools.parity.report import Divergence, OutputCheck
 from onnx_mps.tools.parity.samples import join_results
@@ -43,7 +43,7 @@ class Verdict:
     steps: list[NodeComparison] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     divergence: Divergence | None = None
-    make_case: Callable[[], Case] | None = None
+    make_case: Callable[[], DivergenceCase] | None = None
 
 
 class Judge:
@@ -192,7 +192,7 @@ class Judge:
     def _allowances(
         self,
         failed: Mapping[str, Difference],
-        traced: Trace,
+        traced: NodeFindings,
         feeds: Mapping[str, Any],
         ours: Mapping[str, Any],
         theirs: Mapping[str, Any],

@@ -17,7 +17,7 @@ _WIDTH, _HEADS, _VOCABULARY = 256, 4, 512
 _MICROSOFT = "com.microsoft"
 
 
-class _Builder:
+class _GraphMaker:
     """Collects a graph. Values are known by their names."""
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ class _Builder:
 
 def convolutional() -> Generated:
     """A residual image classifier with batch norm, depthwise convolutions and pools."""
-    b = _Builder()
+    b = _GraphMaker()
 
     def conv(x: str, before: int, after: int, side: int, stride: int = 1, groups: int = 1) -> str:
         weight = b.weight(after, before // groups, side, side, terms=before // groups * side**2)
@@ -82,7 +82,7 @@ def convolutional() -> Generated:
 
 def transformer() -> Generated:
     """A text encoder with a padding mask, its attention spelt out in matrix products."""
-    b, batch, length = _Builder(), 4, 32
+    b, batch, length = _GraphMaker(), 4, 32
 
     def dense(x: str, before: int = _WIDTH, after: int = _WIDTH) -> str:
         return b.node("MatMul", x, b.weight(before, after, terms=before))
@@ -110,7 +110,7 @@ def transformer() -> Generated:
 
 def quantized_decoder(tokens: int, past: int) -> Generated:
     """A language model with 4-bit weights, grouped attention and a cache, as onnxruntime-genai builds them."""
-    b, size, kv_heads, block = _Builder(), _WIDTH // _HEADS, 2, 32
+    b, size, kv_heads, block = _GraphMaker(), _WIDTH // _HEADS, 2, 32
 
     def dense(x: str, before: int = _WIDTH, after: int = _WIDTH) -> str:
         codes = b.stored(b.random.integers(0, 256, (after, before // block, block // 2)), np.uint8)
