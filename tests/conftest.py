@@ -38,6 +38,10 @@ def pytest_collection_modifyitems(items):
             seen[test] += 1
 
 
+def pytest_configure():
+    gc.set_threshold(20_000)  # by default it looks for garbage after every 700 new objects
+
+
 def pytest_collection_finish():
     """The libraries and the collected tests live to the end, so Python's garbage collector need not walk them."""
     gc.collect()

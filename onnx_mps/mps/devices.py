@@ -22,8 +22,6 @@ def present_devices() -> list[str]:
 def torch_fits_macos() -> bool:
     """Whether the installed torch can use the GPU on this version of macOS.
 
-    Whether the installed torch can use mps on this macOS.
-
     From 2.15 torch needs macOS 15 for mps. On macOS 14 it still offers the device, and is likely to abort.
     """
     if current_system().torch < (2, 15) or not torch.backends.mps.is_available():

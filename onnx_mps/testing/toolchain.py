@@ -8,6 +8,8 @@ import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+STANDARD = "-std=c++20"
+
 
 def run_compiler(arguments: Sequence[str | Path], source: str = "") -> str:
     """Give `source` to g++ and return what it prints. Its complaints are raised as SyntaxError."""
@@ -41,5 +43,5 @@ def cached(name: str, depends_on: Sequence[str | Path], write: Callable[[Path], 
 
 def build(name: str, source: str, flags: Sequence[str], depends_on: Sequence[str | Path] = ()) -> Path:
     """Compile and link C++ source, or find it already built."""
-    arguments = ["-std=c++20", "-x", "c++", "-", "-x", "none", *flags]
+    arguments = [STANDARD, "-x", "c++", "-", "-x", "none", *flags]
     return cached(name, [source, *flags, *depends_on], lambda path: run_compiler([*arguments, "-o", path], source))

@@ -174,8 +174,6 @@ def _parity_of_results(results: list[Any], expected: list[Any] | None, tolerance
     """Say whether a provider's results agree with the expected ones.
 
     CoreML may compute in half precision, or get a model wrong, so its time means little without this.
-
-    CoreML may compute in half precision, or get a model wrong, so its time means little without this.
     """
     if expected is None:
         return "unchecked"

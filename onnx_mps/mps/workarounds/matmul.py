@@ -66,8 +66,6 @@ def _gradient_is_wrong(length: int, a: Tensor, b: Tensor) -> bool:
     """Whether mps would get a product's gradient wrong.
 
     The backward pass sums over the rows of `a` and the columns of `b`, and `length` counts either.
-
-    The backward pass sums over the rows of `a` and the columns of `b`; `length` counts either.
     """
     unguarded = length >= LONG_SUM and (length <= _GUARDED_ABOVE or a.dim() > 2 or b.dim() > 2)
     return unguarded and torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
@@ -97,8 +95,6 @@ def _integer_product(a: Tensor, b: Tensor) -> Tensor:
     """An integer matrix product on cuda, where cuBLAS has none.
 
     In float64, products of 16-bit limbs are exact for sums of up to 2**21 terms.
-
-    cuBLAS has no integer products. In float64, those of 16-bit limbs are exact for sums of up to 2**21 terms.
     """
     longest = 2 ** (53 - 2 * _LIMB_BITS)
     if a.shape[-1] > longest:

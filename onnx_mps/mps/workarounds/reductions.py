@@ -40,8 +40,6 @@ def row_products(rows: Tensor) -> Tensor:
     """The product of each row.
 
     Halving the rows keeps mps on its elementwise kernels, which are exact for integers and take empty tensors.
-
-    Halving keeps mps on its elementwise kernels, which are exact for integers and take empty tensors.
     """
     if not (faults.LEADING_AXIS_REDUCTION.present and rows.is_mps):
         return rows.prod(1, dtype=rows.dtype)

@@ -42,8 +42,6 @@ def on_bits(function: Function) -> Function:
     """Let a function take the wide unsigned types, by running it on their bits as signed integers.
 
     It suits a function that moves data or wraps around, and whose result has the dtype of its first input.
-
-    For a function that moves data or wraps around, and whose result has the dtype of its first input.
     """
 
     @functools.wraps(function)

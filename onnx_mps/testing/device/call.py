@@ -6,10 +6,7 @@ import torch
 
 
 class OperatorCall:
-    """One call of an operator. Its arguments are attributes, named as in the schema, and `x` is the first tensor.
-
-    Its arguments are attributes, named as in the operator's schema. `x` is the first tensor.
-    """
+    """One call of an operator. Its arguments are attributes, named as in the schema, and `x` is the first tensor."""
 
     def __init__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[torch.Tensor]) -> None:
         self._op, self._args, self._kwargs = op, args, kwargs

@@ -70,10 +70,7 @@ def attention(
 
 
 def decomposed_attention(original: Any, q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Attention as its parts, for `vmap` and exporters. Before 2.16, torch on Linux cannot take it apart on mps.
-
-    Before 2.16, torch on Linux cannot take it apart on mps.
-    """
+    """Attention as its parts, for `vmap` and exporters. Before 2.16, torch on Linux cannot take it apart on mps."""
     if not q.is_mps:
         return original.call_boxed(torch._C.DispatchKeySet(torch.DispatchKey.CPU), q, *args, **kwargs)
     k, v, *rest = args
@@ -107,8 +104,6 @@ def attention_backward(
     """Attention's backward pass.
 
     As on a Mac, it rebuilds the scores with matrix products, which meet the rules and are counted.
-
-    As on a Mac, the scores are rebuilt by matrix products, which meet the rules and are counted.
     """
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     groups = q.shape[-3] // k.shape[-3] if q.dim() > 2 and k.dim() > 2 else 1

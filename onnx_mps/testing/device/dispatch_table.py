@@ -14,8 +14,6 @@ def overloads_with_mps_kernel() -> set[str]:
     """The names of the overloads that have an MPS kernel, such as "add.Tensor".
 
     Parsing takes a second or more, so the list is kept on disk.
-
-    Parsing them takes a second, so the list is kept on disk.
     """
     listing = cached("operators.txt", [TABLE, Path(__file__)], lambda path: path.write_text("\n".join(_parse())))
     return set(listing.read_text().split())

@@ -92,8 +92,6 @@ class OperatorKernel:
         """Turn a number back into a tensor where the schema takes only a tensor.
 
         The dispatcher hands over a scalar operand as a number even there.
-
-        The dispatcher hands over a scalar operand as a number, even where only a tensor is accepted.
         """
         for position, value in enumerate(args):
             if self.tensor_only[position] and isinstance(value, (int, float, complex)):

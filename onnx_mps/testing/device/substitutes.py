@@ -21,10 +21,7 @@ def attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
 def efficient_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, _: bool, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, ...]:
-    """Attention with placeholders for its further results, which the backward pass in composites.py does not read.
-
-    The backward pass in composites.py reads none of the results after the first.
-    """
+    """Attention with placeholders for its further results, which the backward pass in composites.py does not read."""
     grouped = q.dim() > 2 and q.shape[-3] != k.shape[-3]
     result, unused = attention(q, k, v, mask, *args, **kwargs, enable_gqa=grouped)
     return result, unused.float(), torch.tensor(0), torch.tensor(0)
@@ -73,10 +70,7 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 def pack_int4(weight: Tensor, inner_tiles: int) -> Tensor:
-    """Pack 4-bit weights. The packed layout is private to the backend, so here the bytes keep their order.
-
-    The packed layout is private to the backend, so here the bytes keep their order.
-    """
+    """Pack 4-bit weights. The packed layout is private to the backend, so here the bytes keep their order."""
     rows, columns = weight.shape[0], 2 * weight.shape[1]
     return weight.contiguous().view(torch.int32).view(rows // 8, columns // (16 * inner_tiles), 32, inner_tiles // 2)
 

@@ -1,18 +1,19 @@
 """Builds a translated shader and runs its kernels, in this process or under AddressSanitizer."""
 
 import ctypes
+import math
 import os
 import platform
 import subprocess
 import tempfile
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from torch import Tensor
 
 from onnx_mps.testing.shaders.arguments import BufferLayout
 from onnx_mps.testing.shaders.source import INCLUDE
-from onnx_mps.testing.toolchain import build
+from onnx_mps.testing.toolchain import STANDARD, build, cached, run_compiler
 
 HEADERS = sorted(path for path in INCLUDE.rglob("*") if path.is_file())
 COMMON_FLAGS = [f"-I{INCLUDE}", "-fPIC", "-fno-exceptions", "-fcf-protection=none"]
@@ -20,17 +21,27 @@ METAL_FLAGS = [
     *["-fsingle-precision-constant", "-fsigned-char", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off"],
     *["-Werror=vla", "-Werror=return-type", "-Werror=narrowing", "-fmax-errors=5", "-Wno-volatile"],
     *["-fsanitize=alignment,integer-divide-by-zero", "-fno-sanitize-recover"],  # answered in runtime.cpp
-    *["-shared", "-nostdinc", "-nodefaultlibs", "-lm", "-lgcc", "-fno-math-errno", "-fno-semantic-interposition"],
-    *["-fno-gnu-unique", "-Wl,-Bsymbolic"],  # two shaders may use one name for different things
+    *["-nostdinc", "-fno-math-errno", "-fno-semantic-interposition", "-fno-gnu-unique"],
     *(["-mf16c", "-mfma"] if platform.machine() == "x86_64" else []),
 ]
+# With -fno-gnu-unique, -Bsymbolic lets two shaders use one name for different things.
+LINK_FLAGS = ["-shared", "-nostdlib", "-lm", "-lgcc", "-Wl,-Bsymbolic", "-fno-use-linker-plugin"]
+STANDARD_START = "#include <stand_in/entry.h>\n#include <metal_stdlib>\n"
+# Most shaders of a test take longer to optimise than to run. Only a launch of so many threads gets a faster build.
+MANY_THREADS = 2**16
 Sizes = ctypes.c_uint * 3
 
 
 class Binary:
+    """A shader's machine code."""
+
     def __init__(self, cpp: str) -> None:
         self._cpp = cpp
-        self._library = ctypes.CDLL(str(self._build("-O2", "-fpeel-loops")))
+        self._library = ctypes.CDLL(str(self._build("-Og")))
+
+    @cached_property
+    def _optimised(self) -> ctypes.CDLL:
+        return ctypes.CDLL(str(self._build("-O2", "-fpeel-loops")))
 
     def layouts(self, kernel: int, count: int) -> list[BufferLayout]:
         return list((BufferLayout * count).in_dll(self._library, f"layouts_{kernel}"))
@@ -38,7 +49,8 @@ class Binary:
     def run(self, kernel: int, buffers: list[Tensor], threads: list[int], group_size: list[int]) -> str | None:
         """Run a kernel in this process. Returns what went wrong, if anything did."""
         addresses = (ctypes.c_void_p * len(buffers))(*[buffer.data_ptr() for buffer in buffers])
-        fault = _runtime().dispatch(self._library[f"run_{kernel}"], addresses, Sizes(*threads), Sizes(*group_size))
+        library = self._library if math.prod(threads) < MANY_THREADS else self._optimised
+        fault = _runtime().dispatch(library[f"run_{kernel}"], addresses, Sizes(*threads), Sizes(*group_size))
         return fault and fault.decode()
 
     def run_sanitized(
@@ -63,7 +75,24 @@ class Binary:
         return None
 
     def _build(self, *flags: str) -> Path:
-        return build("shader.so", self._cpp, [*COMMON_FLAGS, *METAL_FLAGS, *flags, str(_runtime_path())], HEADERS)
+        flags = (*COMMON_FLAGS, *METAL_FLAGS, *flags)
+        header = ["-include", str(_precompiled_start(*flags))] if self._cpp.startswith(STANDARD_START) else []
+        return build("shader.so", self._cpp, [*flags, *header, *LINK_FLAGS, str(_runtime_path())], HEADERS)
+
+
+@cache
+def _precompiled_start(*flags: str) -> Path:
+    """A header with the includes that most shaders start with. g++ finds it precompiled, and saves parsing them.
+
+    Each set of flags has its own, since g++ 12 crashes on one that was made at another level of optimisation.
+    """
+
+    def write(folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        (folder / "start.h").write_text(STANDARD_START)
+        run_compiler([STANDARD, *flags, "-x", "c++-header", folder / "start.h", "-o", folder / "start.h.gch"])
+
+    return cached("headers", [*flags, *HEADERS], write) / "start.h"
 
 
 def _extent(tensor: Tensor) -> int:
@@ -87,8 +116,6 @@ def _runtime() -> ctypes.PyDLL:
     """The library that dispatches kernels.
 
     As a PyDLL it holds the GIL during a call, which keeps dispatches from several threads apart.
-
-    A PyDLL holds the GIL during a call, which keeps dispatches from several threads apart.
     """
     runtime = ctypes.PyDLL(str(_runtime_path()))
     runtime.dispatch.restype = ctypes.c_char_p

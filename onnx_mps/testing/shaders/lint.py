@@ -37,8 +37,6 @@ def _remainders_of_quotients(code: str) -> Iterator[Finding]:
     """Find each integer `(x / A) % B`.
 
     That includes a quotient that passes through a variable, since the optimiser sees the same expression.
-
-    Also where the quotient passes through a variable, since the optimiser sees the same expression.
     """
     why = "Apple's compiler gets integer (x / A) % B wrong: keep the quotient in a volatile variable"
     for statement in re.finditer(r"[^;{}]*%[^;{}]*", code):

@@ -90,7 +90,7 @@ def _parse_parameters(code: str) -> tuple[Parameter, ...]:
 
 
 def _instantiate(formals: list[str], template: Signature, arguments: str, listed: str | None) -> Signature:
-    """The signature of one instantiation of a kernel template. The signature of one instantiation of a kernel template.
+    """The signature of one instantiation of a kernel template.
 
     `listed` is the instantiation's own parameter list, which the form with decltype lacks.
     """

@@ -20,7 +20,7 @@ _CLOSERS = {"(": ")", "[": "]", "{": "}", "<": ">"}
 def preprocess(source: str) -> str:
     """Expand macros and torch's headers, and drop comments. `#include <metal_stdlib>` stays; line markers are added."""
     flags = ["-E", "-x", "c++", "-std=c++14", "-nostdinc", *MACROS, f"-I{INCLUDE}", f"-I{TORCH_INCLUDE}"]
-    expanded = run_compiler([*flags, "-"], f'#include <stand_in/scalars.h>\n#line 1 "{SHADER_NAME}"\n{source}\n')
+    expanded = run_compiler([*flags, "-"], f'#include <stand_in/aliases.h>\n#line 1 "{SHADER_NAME}"\n{source}\n')
     kept = []
     markers = list(_MARKER.finditer(expanded))
     for marker, end in zip(markers, [*(following.start() for following in markers[1:]), len(expanded)]):

@@ -38,7 +38,7 @@ def translate(text: str, kernels: list[Signature]) -> str:
 
 
 def apply_edits(text: str, edits: list[Edit]) -> str:
-    """The text with these edits made. The text with the edits made.
+    """The text with these edits made.
 
     An edit inside a larger one is dropped. Line breaks and markers stay, so messages name the right line.
     """
@@ -59,10 +59,7 @@ def _keywords(code: str) -> list[Edit]:
 
 
 def _repeated_overloads(text: str, code: str) -> list[Edit]:
-    """Edits that drop each overload which differs from an earlier one only in address spaces, which C++ lacks.
-
-    Overloads that differ only in address spaces are one function in C++, so only the first stays.
-    """
+    """Edits that drop each overload which differs from an earlier one only in address spaces, which C++ lacks."""
     edits, seen, scopes, start = [], set(), [0], 0
     for mark in re.finditer(r"[;{}]", code):
         head = code[start : mark.start()]
@@ -87,10 +84,7 @@ def half_literals(code: str) -> list[Edit]:
 
 
 def threadgroup_variables(code: str, qualifier: str = "") -> list[Edit]:
-    """Edits that turn each `threadgroup float a[8];` into a reference to memory that the group's threads share.
-
-    `threadgroup float a[8];` becomes a reference to memory that the group's threads share.
-    """
+    """Edits that turn each `threadgroup float a[8];` into a reference to memory that the group's threads share."""
     edits, numbers = [], itertools.count()
     for declaration in THREADGROUP_VARIABLES.finditer(code):
         first, *others = split_list(" ".join(declaration[1].split()))
@@ -135,7 +129,7 @@ def _cpp_type(parameter: Parameter) -> str:
 
 
 def _entry_point(number: int, kernel: Signature) -> str:
-    """The C++ that exports a kernel. The C++ through which Python reaches a kernel.
+    """The C++ through which Python reaches a kernel.
 
     `run_N` runs one thread of the kernel; `layouts_N` describes its buffers, in the order of its parameters.
     """
