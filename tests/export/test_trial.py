@@ -4,7 +4,6 @@ import gc
 import weakref
 from unittest import mock
 
-import numpy as np
 import onnx
 import pytest
 import torch
@@ -13,6 +12,7 @@ from torch import nn
 
 import onnx_mps
 from onnx_mps import SaveError, save_onnx
+from onnx_mps.export.editing import weights
 from tests.support.export_models import assert_file_agrees, inputs, loaded
 from tests.support.nn_models import export
 
@@ -92,6 +92,47 @@ def test_a_wrong_edit_is_caught_by_its_values(path):
         assert_refused(module, path, "other values")
 
 
+def model_ending_in(ending):
+    source = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 21, "trial": 1]>
+        g (float[B, 2] x) => (float[B, 3] y)
+        <float[2, 3] w = {{1.5, 2, 3, 4, 5, 6}}, float step = {{0.03}}, int8 zero = {{0}}, bool yes = {{1}}> {{
+            h = MatMul(x, w)
+            {ending}
+        }}""")
+    source.graph.initializer[0].name = source.graph.node[0].input[1] = "fc.weight"
+    onnx_mps.register_op("Twice", domain="trial")(lambda x: 2 * x)
+    return source
+
+
+@pytest.mark.parametrize(
+    ("ending", "dtype"),
+    [
+        ("y = Tanh(h)", torch.float16),
+        ("y = Tanh(h)", torch.bfloat16),
+        ("n = Cast<to = 10>(h) y = Cast<to = 1>(n)", torch.float32),
+        ("q = QuantizeLinear(h, step, zero) y = DequantizeLinear(q, step, zero)", torch.float32),
+        ("n = RandomNormalLike(h) y = Add(h, n)", torch.float32),
+        ("y = Dropout(h, step, yes)", torch.float32),
+        ("y = trial.Twice(h)", torch.float32),
+    ],
+)
+def test_values_are_compared_also_where_onnxruntime_gives_others_or_none(ending, dtype, device, path):
+    torch.manual_seed(0)
+    module = onnx_mps.load(model_ending_in(ending))
+    module.fc = nn.Linear(2, 5)
+    module.to(device, dtype)
+    states = torch.get_rng_state(), torch.get_device_module(device).get_rng_state() if device != "cpu" else None
+    save_onnx(module, path)
+    assert torch.equal(states[0], torch.get_rng_state())
+    assert device == "cpu" or torch.equal(states[1], torch.get_device_module(device).get_rng_state())
+    assert onnx_mps.load(path)(torch.ones(1, 2)).shape == (1, 5)
+
+    converted = weights._converted
+    with mock.patch.object(weights, "_converted", lambda path, weight, *rest: converted(path, -weight, *rest)):
+        assert_refused(module, path, "other values")
+
+
 def test_a_wrong_edit_is_caught_behind_a_ranking(path):
     x = torch.randn(1, 9, 4)
     module = load_from(path, Net(lambda m, x: m.fc(x).topk(3, 1).values, fc=nn.Linear(4, 4)), x)
@@ -123,21 +164,6 @@ def test_an_example_of_another_size_than_the_files_will_do(path):
     module = loaded("network", is_open=False)
     module.fc = nn.Linear(module.fc.in_features, 3)
     assert_file_agrees(module, save_onnx(module, path, example_inputs=inputs("network", 1)), inputs("network"))
-
-
-def test_a_file_that_onnxruntime_lacks_an_operator_for_is_still_saved(path):
-    source = onnx.parser.parse_model("""
-        <ir_version: 10, opset_import: ["": 21, "trial": 1]>
-        g (float[B, 2] x) => (float[B, 3] y) <float[2, 3] w = {1.5, 2, 3, 4, 5, 6}> {
-            h = MatMul(x, w)
-            y = trial.Twice(h)
-        }""")
-    source.graph.initializer[0].name = source.graph.node[0].input[1] = "fc.weight"
-    onnx_mps.register_op("Twice", domain="trial")(lambda x: 2 * x)
-    module = onnx_mps.load(source)
-    module.fc = nn.Linear(2, 5)
-    x = np.ones((1, 2), np.float32)
-    torch.testing.assert_close(onnx_mps.load(save_onnx(module, path))(x), module(x))
 
 
 @pytest.mark.parametrize("register", ["register_module_forward_hook", "register_module_forward_pre_hook"])

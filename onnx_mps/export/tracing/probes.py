@@ -91,7 +91,7 @@ def disagreements(program: Any, example: Run, again: Run, probes: Sequence[SizeP
         if [call.path for call in each.run.parts] != [call.path for call in example.parts]:
             yield f"it calls other parts {_at(each)}"
     run = _runner(program, example)
-    is_random = [not agree(_as_array(first), second) for first, second in zip(example.outputs, again.outputs)]
+    is_random = [not agree(as_array(first), second) for first, second in zip(example.outputs, again.outputs)]
     for where, case in [("on the example", example), *((_at(each), each.run) for each in probes)]:
         try:
             results = run(case.inputs)
@@ -115,13 +115,13 @@ def _runner(program: Any, example: Run) -> Callable[[list[Tensor]], list[np.ndar
     is_unusual = any(tensor.dtype == torch.bfloat16 or tensor.is_complex() for tensor in tensors)
     if is_unusual or (session := open_session(proto.SerializeToString())) is None:
         traced = program.exported_program.module()
-        return lambda inputs: [_as_array(result) for result in traced([x.clone() for x in inputs])]
+        return lambda inputs: [as_array(result) for result in traced([x.clone() for x in inputs])]
     return lambda inputs: session({port.name: x.numpy() for port, x in zip(proto.graph.input, inputs)})
 
 
-def open_session(model: Path | bytes, optimized: bool = False) -> Session | None:
+def open_session(model: Path | bytes) -> Session | None:
     """A function that runs the model in onnxruntime. None if that lacks a kernel, an operator or a version."""
-    options = quiet_options(optimized)
+    options = quiet_options()
     options.intra_op_num_threads = torch.get_num_threads()
     try:
         session = RealSession(model, options)
@@ -132,7 +132,7 @@ def open_session(model: Path | bytes, optimized: bool = False) -> Session | None
     return lambda feeds: session.run(None, {name: x for name, x in feeds.items() if x is not None})
 
 
-def _as_array(tensor: Tensor) -> np.ndarray:
+def as_array(tensor: Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
@@ -141,7 +141,7 @@ def agree(got: np.ndarray, expected: Tensor, is_random: bool = False, tolerance:
 
     Axes of size 1 are left aside: `squeeze()` drops a batch of one, which no graph of one rank can.
     """
-    wanted = _as_array(expected).squeeze()
+    wanted = as_array(expected).squeeze()
     if (got := got.squeeze()).shape != wanted.shape or is_random or not wanted.size:
         return got.shape == wanted.shape
     if not expected.is_floating_point():
