@@ -32,7 +32,7 @@ from onnx_mps.nn.kept import KeptGraph, roles_of, weights_consulted
 from onnx_mps.nn.layers.quantized_training import warn_when_training_starts
 from onnx_mps.nn.layers.restored import mark_restored
 from onnx_mps.nn.module import OnnxModule
-from onnx_mps.nn.ties import add_second_names, tie_copies, tie_embeddings
+from onnx_mps.nn.ties import add_second_names, refuse_to_train_apart, tie_copies, tie_embeddings
 from onnx_mps.passes import genai
 from onnx_mps.passes.quantized.dequantize import dequantize_file
 
@@ -121,7 +121,7 @@ def build_module(
     require_support(graph)
     assign_roles(graph)
     defaults = keep_defaults_open(graph, file.proto)
-    buffers = override_roles(graph, roles, default_keys(file, options, converted)) if roles else set()
+    overridden = override_roles(graph, roles, default_keys(file, options, converted)) if roles else {}
     restore_names(graph, file.proto)
     kept = KeptGraph(options, roles_of(graph), converted)
     with weights_consulted(graph) as consulted:
@@ -131,9 +131,10 @@ def build_module(
     tie_embeddings(module, kept, file.proto)
     tie_copies(module, kept, file.proto)
     add_second_names(module, tree)
-    make_buffers(module, [path for path, binding in kept.bindings if binding.site in buffers])
+    make_buffers(module, [path for path, binding in kept.bindings if overridden.get(binding.site)])
     if options.trainable:
         _prepare_for_training(module, file)
+        refuse_to_train_apart(module, kept, file.proto, set(overridden))
     return module
 
 

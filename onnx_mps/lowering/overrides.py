@@ -38,10 +38,10 @@ def default_keys(
     return lower(graph, options, exported_modules(file.proto), []).bindings
 
 
-def override_roles(graph: Graph, roles: Mapping[str, RoleName], keys: Iterable[tuple[str, Binding]]) -> set[int]:
+def override_roles(graph: Graph, roles: Mapping[str, RoleName], keys: Iterable[tuple[str, Binding]]) -> dict[int, bool]:
     """Give tensors the roles that the user has asked for.
 
-    Returns the sites of the learned tensors that are to be buffers. They keep their role, and so their layer.
+    Returns their sites, each with whether it is a learned tensor that is to be a buffer. That keeps its role and layer.
 
     A tensor goes by its name in the file and by its `keys`. Of several entries that fit one tensor, the last wins.
     """
@@ -65,15 +65,14 @@ def override_roles(graph: Graph, roles: Mapping[str, RoleName], keys: Iterable[t
             raise InputError(f"{pattern!r} cannot be a {role}: {next(iter(obstacles.values()))}.")
         wanted |= {site: role for site, obstacle in obstacles.items() if not obstacle}
 
-    buffers = set()
+    is_buffer = {}
     for site, role in wanted.items():
         data = leaves[site].data
         assert data
-        if role == "buffer" and data.role is Role.LEARNED:
-            buffers.add(site)
-        else:
+        is_buffer[site] = role == "buffer" and data.role is Role.LEARNED
+        if not is_buffer[site]:
             data.role = _ROLES[role]
-    return buffers
+    return is_buffer
 
 
 def make_buffers(module: nn.Module, paths: Iterable[str]) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import gc
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from onnx_mps.nn.kept import KeptGraph
 
 SECOND_NAMES = "_onnx_second_names"  # an attribute of a module: the weights that it holds only for their name
+_CUTTING = {"chunk", "getitem", "narrow", "select", "slice", "split", "split_with_sizes", "unbind"}
 
 
 def tie_embeddings(module: nn.Module, kept: KeptGraph, model: ModelProto) -> None:
@@ -53,6 +55,35 @@ def tie_copies(module: nn.Module, kept: KeptGraph, model: ModelProto) -> None:
             layer: Any = module.get_submodule(owner)
             if _is_same_matrix(first := firsts.setdefault(original, layer.weight), layer.weight):
                 layer.weight = first
+
+
+def refuse_to_train_apart(module: nn.Module, kept: KeptGraph, model: ModelProto, named: set[int]) -> None:
+    """Have `backward` refuse the tensors that the dynamo exporter has computed from one parameter, in different ways.
+
+    Trained apart, `log_std` and `exp(log_std)` would be another model. The sites `named` in `roles` may.
+    """
+    record, tensors = ExportRecord(model), stored_tensors(model)
+    parameters = dict(module.named_parameters()) if record.is_parameter else {}
+    forms: dict[str, dict[str, bool]] = defaultdict(dict)  # by original and path, whether it is a part cut out
+    for path, binding in kept.bindings:
+        if path in parameters and binding.site not in named:
+            tensor = tensors[binding.site]
+            original, steps = record.describe(tensor.name, tensor)[0], record.folded_steps(tensor.name)
+            forms[original][path] = not steps.isdisjoint(_CUTTING)
+    for original, paths in forms.items():
+        if len(paths) > 1 and not all(paths.values()):
+            message = (
+                f"The exporter has stored the parameter {original!r} as {', '.join(map(repr, paths))}, which would "
+                "train apart. Export the model with optimize=False, or freeze these tensors with requires_grad_(False)."
+                ' To train them apart all the same, load it with roles={NAME: "parameter"} for each.'
+            )
+            for path in paths:
+                if parameters[path].requires_grad:
+                    parameters[path].register_post_accumulate_grad_hook(partial(_refuse, message))
+
+
+def _refuse(message: str, weight: Tensor) -> None:
+    raise OnnxMpsError(message)
 
 
 def _is_same_matrix(table: Tensor, matrix: Tensor) -> bool:

@@ -44,3 +44,26 @@ def test_both_copies_are_saved(factor, path):
     onnx_mps.save_onnx(module, path)
     assert_same(module.run_numpy(FEEDS), run_onnxruntime(path, FEEDS))
     assert len(list(onnx_mps.load(path).parameters())) == len(list(module.parameters())) == (1 if factor == 1 else 2)
+
+
+class Gaussian(torch.nn.Module):
+    """It reads `log_std` in two forms, and `halves` in two parts."""
+
+    def __init__(self):
+        super().__init__()
+        self.log_std, self.halves = (torch.nn.Parameter(torch.randn(size)) for size in (4, 8))
+
+    def forward(self, x):
+        return ((x - self.halves[:4]) / self.log_std.exp()) ** 2 * self.halves[4:] + self.log_std
+
+
+def test_two_forms_of_one_parameter_do_not_train_apart_unasked(device):
+    x = torch.randn(2, 4)
+    file = torch.onnx.export(Gaussian().eval(), (x,), verbose=False).model_proto
+    with pytest.raises(onnx_mps.OnnxMpsError, match=r"'log_std' as .*'log_std_folded'"):
+        onnx_mps.load(file).to(device)(x).sum().backward()
+
+    for role, count in (("buffer", 2), ("parameter", 4)):
+        module = onnx_mps.load(file, roles={"log_std*": role}).to(device)
+        module(x).sum().backward()
+        assert sum(weight.grad is not None for weight in module.parameters()) == count

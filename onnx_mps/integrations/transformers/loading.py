@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import posixpath
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -93,7 +92,6 @@ def build_model(
     for name in ("architectures", *_LABEL_SETTINGS) if labels else ():
         origin.loaded[CONFIG].pop(name, None)  # they count as the user's changes
     model.origin = origin
-    _warn_of_adapter(folder, layout)
     return model.eval()
 
 
@@ -161,17 +159,6 @@ def _refuse_misfits(layout: Layout, feeders: Mapping[str, Feeder]) -> None:
                 [f"{name!r} would not be used, since that takes a graph for the token embedding and one with an input "
                  f"'inputs_embeds'. To open the rest alone, pass file_name=[{layout.model!r}]"]
             )  # fmt: skip
-
-
-def _warn_of_adapter(folder: Folder, layout: Layout) -> None:
-    """Say that an adapter beside the graphs is left out. They may have been saved with it, and would get it twice."""
-    if found := nearest(folder, layout, "adapter_config.json"):
-        place = f", subfolder={home!r}" if (home := posixpath.dirname(found)) else ""
-        warnings.warn(
-            f"{folder.label!r} also holds a peft adapter, which from_pretrained does not apply. Unless the ONNX files "
-            f"were saved with it, apply it with `peft.PeftModel.from_pretrained(model, {folder.label!r}{place})`.",
-            stacklevel=4,
-        )
 
 
 def _set_labels(config: PreTrainedConfig, labels: Mapping[str, Any]) -> None:

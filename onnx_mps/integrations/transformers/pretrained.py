@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import posixpath
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -11,8 +12,10 @@ from typing import Any
 from onnx_mps.api import load
 from onnx_mps.errors import InputError
 from onnx_mps.integrations.diffusers.layouts import find_pipeline
-from onnx_mps.integrations.transformers.folders import open_folder
-from onnx_mps.integrations.transformers.layouts import choose_layout
+from onnx_mps.integrations.transformers.folders import Folder, open_folder
+from onnx_mps.integrations.transformers.layouts import choose_layout, nearest
+
+_ADAPTER = "adapter_config.json"
 
 
 def from_pretrained(
@@ -29,6 +32,7 @@ def from_pretrained(
     label2id: Mapping[str, int] | None = None,
     problem_type: str | None = None,
     ignore_mismatched_sizes: bool = False,
+    ignore_adapter: bool = False,
     **load_options: Any,
 ) -> Any:
     """Open a folder of optimum, transformers.js or onnxruntime-genai as a transformers model, on the CPU.
@@ -42,6 +46,7 @@ def from_pretrained(
     revision, token, cache_dir, local_files_only: as in huggingface_hub.
     num_labels, id2label, label2id, problem_type: as in transformers. For another number of labels the model gets a new
         head, with or without `ignore_mismatched_sizes`.
+    ignore_adapter: open the ONNX files as they are, although a peft adapter lies beside them.
     load_options: as in `load`. For a pipeline also components to use in place of its own, such as `scheduler`.
     """
     if find_spec("transformers") is None:
@@ -56,9 +61,25 @@ def from_pretrained(
             raise ImportError(f"{folder.label!r} is a pipeline of diffusers. Install that with: pip install diffusers")
         from onnx_mps.integrations.diffusers.pipelines import build_pipeline
 
+        if not ignore_adapter:
+            _refuse_adapter(folder, next((name for name in folder.names if name.endswith(_ADAPTER)), None))
         return build_pipeline(folder, pipeline, load_options | labels)
     if unknown := load_options.keys() - inspect.signature(load).parameters.keys():
         raise InputError(f"from_pretrained has no option {min(unknown)!r}. For a device or a dtype, call `.to()`.")
     from onnx_mps.integrations.transformers.loading import build_model
 
-    return build_model(folder, choose_layout(folder, file_name, subfolder), load_options, labels)
+    layout = choose_layout(folder, file_name, subfolder)
+    if not ignore_adapter:
+        _refuse_adapter(folder, nearest(folder, layout, _ADAPTER))
+    return build_model(folder, layout, load_options, labels)
+
+
+def _refuse_adapter(folder: Folder, config: str | None) -> None:
+    """Refuse to guess whether the graphs beside an adapter's `config` lack that adapter, or would get it twice."""
+    if config:
+        place = f", subfolder={home!r}" if (home := posixpath.dirname(config)) else ""
+        raise InputError(
+            f"{folder.label!r} also holds a peft adapter, and nothing shows whether its ONNX files were saved with "
+            "it. Open them with ignore_adapter=True. If they lack the adapter, then apply it with "
+            f"`peft.PeftModel.from_pretrained(model, {folder.label!r}{place})`."
+        )

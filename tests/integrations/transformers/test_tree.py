@@ -67,13 +67,13 @@ def test_adapters_cross_both_ways(built, name, task, direction, tmp_path):
     torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(target, tmp_path)), logits(tuned), **CLOSE)
 
 
-def test_an_adapter_beside_the_graphs_is_pointed_out_and_can_be_applied(built, tmp_path):
+def test_an_adapter_beside_the_graphs_is_never_left_out_unasked_and_can_be_applied(built, tmp_path):
     folder, model = shutil.copytree(built("gpt2")[0], tmp_path / "model"), pair(built, "gpt2")[0]
     tuned = nudge(peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")), "default")
     tuned.save_pretrained(folder)
-    with pytest.warns(UserWarning, match=r"does not apply.*PeftModel\.from_pretrained") as caught:
-        base = onnx_mps.from_pretrained(folder)
-    assert caught[0].filename == __file__
+    with pytest.raises(onnx_mps.InputError, match=r"ignore_adapter=True.*PeftModel\.from_pretrained"):
+        onnx_mps.from_pretrained(folder)
+    base = onnx_mps.from_pretrained(folder, ignore_adapter=True)
     torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(base, folder)), logits(tuned))
 
 
