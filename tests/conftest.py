@@ -63,6 +63,13 @@ def accelerator():
 
 
 @pytest.fixture
+def mps_device():
+    """For a test of what happens on mps alone, be it real or virtual."""
+    if ACCELERATOR != "mps":
+        pytest.skip("needs the mps device")
+
+
+@pytest.fixture
 def virtual_device():
     """For a test of the virtual device itself, or of a fault that only it can be made to show."""
     if COUNTS is None:
@@ -70,7 +77,10 @@ def virtual_device():
 
 
 class Uncounted:
-    """Stands for the counts on a real device. A test runs up to its first look at them, so check values before that."""
+    """Stands for the counts on a real device. It is false, and a look at a count skips the rest of the test."""
+
+    def __bool__(self):
+        return False
 
     def clear(self):
         pass
@@ -82,10 +92,8 @@ class Uncounted:
 
 
 @pytest.fixture
-def counts():
+def counts(mps_device):
     """The work that is given to the mps device: launches, waits, memory and so on."""
-    if ACCELERATOR != "mps":
-        pytest.skip("tests with counts name the mps device")
     if COUNTS is None:
         return Uncounted()
     COUNTS.clear()

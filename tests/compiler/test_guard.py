@@ -186,7 +186,7 @@ def test_the_neighbours_of_a_hooked_block_stay_compiled(resnet, counts):
         assert whole < launches() < (whole + plain) / 2
 
 
-def test_new_weights_and_earlier_states_need_no_new_trace(resnet, traces, virtual_device):
+def test_new_weights_and_earlier_states_need_no_new_trace(resnet, traces, mps_device):
     module, x = resnet
     with torch.no_grad():
         for _ in range(3):
@@ -197,7 +197,7 @@ def test_new_weights_and_earlier_states_need_no_new_trace(resnet, traces, virtua
     assert len(traces) == 1
 
 
-def test_a_module_that_keeps_changing_is_traced_ever_less(resnet, monkeypatch, traces, virtual_device):
+def test_a_module_that_keeps_changing_is_traced_ever_less(resnet, monkeypatch, traces, mps_device):
     monkeypatch.setattr(compiling, "_FREE_TRACES", 3)
     block, x = resnet[0].layer4[1], torch.ones(1, 32, 2, 2, device=ACCELERATOR)
     with torch.no_grad():

@@ -137,11 +137,12 @@ def test_a_quantised_convolution_takes_its_rounding_along(counts):
     module.run_numpy(feeds)
     counts.clear()
     module.run_numpy(feeds)
-    fused, dequantised = counts.launches["strided_convolution"], counts.launches["dequantize_layer"]
+    if counts:
+        fused, dequantised = counts.launches["strided_convolution"], counts.launches["dequantize_layer"]
     for layer in module.modules():
         if isinstance(layer, nn.Conv2d):
             layer.register_forward_hook(lambda _, __, y: y * 0)
     counts.clear()
     (hooked,) = module.run_numpy(feeds)
-    assert fused > 0 == counts.launches["strided_convolution"] and counts.launches["dequantize_layer"] == dequantised
     assert (hooked == hooked[0]).all()
+    assert counts.launches["strided_convolution"] == 0 < fused and counts.launches["dequantize_layer"] == dequantised

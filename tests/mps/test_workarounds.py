@@ -22,6 +22,7 @@ from onnx_mps.mps.workarounds.pool import average_pool
 from onnx_mps.mps.workarounds.reductions import row_products
 from onnx_mps.mps.workarounds.threads import device_lock, using_device
 from onnx_mps.testing import presenting
+from tests.support.devices import presenting_if_virtual
 
 
 def normal(*shape, dtype=torch.float32):
@@ -83,13 +84,13 @@ def test_the_table_names_real_files():
 @pytest.mark.parametrize(
     ("size", "kernel", "stride"), [((30, 33), (22, 25), (1, 1)), ((30, 33), (15, 16), (2, 2)), ((300,), (256,), (2,))]
 )
-def test_large_depthwise_kernels_train_as_on_the_cpu(virtual_device, size, kernel, stride):
+def test_large_depthwise_kernels_train_as_on_the_cpu(mps_device, size, kernel, stride):
     def run(device):
         leaves = [t.to(device).requires_grad_() for t in (normal(2, 2, *size), normal(4, 1, *kernel), normal(4))]
         y = convolve(*leaves, stride, [3] * len(size), [1] * len(size), 2)
         return y, *torch.autograd.grad(y.sum(), leaves)
 
-    with presenting(torch="2.14"):
+    with presenting_if_virtual(torch="2.14"):
         assert_close(run("mps"), run("cpu"), check_device=False, rtol=1e-4, atol=1e-4)
 
 

@@ -119,7 +119,7 @@ def test_no_regions_give_a_zero_gradient(device):
     assert not x.grad.any()
 
 
-def test_wild_regions_neither_stall_the_shader_nor_read_outside(virtual_device):
+def test_wild_regions_neither_stall_the_shader_nor_read_outside(mps_device):
     rois = torch.tensor([[-1e8, -1e8, 1e8, 1e8], [0, 0, torch.inf, torch.nan], [1, 1, 5, 5], [1, 1, 5, 5]])
     y = align(*(t.to("mps") for t in (torch.tensor(FEATURES), rois, torch.tensor([0, 0, 2, -1])))).cpu()
     assert y[:2].abs().max() < 1e-6 and y[2:].isnan().all()

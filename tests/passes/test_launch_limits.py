@@ -38,14 +38,13 @@ class HiddenStates(nn.Module):
 
 
 def run_twice(module, inputs, counts):
-    """The first result, and the launches of the second call."""
+    """The first result, and the launches of the second call where the device counts them."""
     module, inputs = module.to("mps"), [x.to("mps") for x in inputs]
     with torch.no_grad():
         first = module(*inputs)
         counts.clear()
         module(*inputs)
-    launches = counts.launches.total()
-    return first, launches
+    return first, counts.launches.total() if counts else None
 
 
 @pytest.mark.parametrize(("name", "limit"), [pytest.param("minilm", 60, marks=pytest.mark.quick), ("ppocr_det", 140)])
@@ -53,7 +52,8 @@ def test_a_frozen_model_stays_within_its_limit(name, limit, counts):
     path, feeds = zoo.build(name), zoo.feeds(name)
     module = onnx_mps.load(path, trainable=False)
     found, launches = run_twice(module, [torch.from_numpy(feeds[each]) for each in module.input_names], counts)
-    assert launches <= limit and not counts.waits and not counts.uploads
+    if counts:
+        assert launches <= limit and not counts.waits and not counts.uploads
     (expected,) = run_onnxruntime(path, feeds)
     assert np.linalg.norm(found.cpu().numpy() - expected) <= 1e-3 * np.linalg.norm(expected)
 
@@ -74,7 +74,9 @@ def test_an_export_takes_at_most_a_tenth_more_than_its_original(name, dynamo, co
     for parameter in (each for each in original.parameters() if each.ndim == 1 or not each.any()):
         parameter.data += 0.1 * torch.randn_like(parameter)
     found, ours = run_twice(onnx_mps.load(export(original.eval(), inputs, (0,), dynamo)), inputs, counts)
-    assert not counts.waits and not counts.uploads
+    if counts:
+        assert not counts.waits and not counts.uploads
     expected, theirs = run_twice(original, inputs, counts)
-    assert ours <= 1.1 * theirs
+    if counts:
+        assert ours <= 1.1 * theirs
     torch.testing.assert_close(found.cpu(), expected.cpu(), rtol=1e-3, atol=1e-4)

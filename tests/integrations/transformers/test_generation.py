@@ -7,7 +7,7 @@ import torch
 from transformers import BatchEncoding, StaticCache
 
 import onnx_mps
-from onnx_mps.testing import presenting
+from tests.support.devices import presenting_if_virtual
 from tests.support.folders import ids
 
 DECODERS = [
@@ -137,9 +137,9 @@ def test_generate_appends_in_place_to_its_own_cache_only(built, counts):
 
 
 @pytest.mark.parametrize("version", ["2.14", "2.15"])
-def test_a_windows_empty_buffer_grows_on_older_torch(built, version, virtual_device):
+def test_a_windows_empty_buffer_grows_on_older_torch(built, version, mps_device):
     folder, original = built("genai with a window")
-    with presenting(torch=version):
+    with presenting_if_virtual(torch=version):
         assert_same_tokens(onnx_mps.from_pretrained(folder).to("mps"), original, {"input_ids": ids(5)})
 
 
