@@ -46,3 +46,9 @@ def test_the_backward_pass_that_replaces_cudas_is_right():
 def test_the_laptop_model_says_that_it_is_one(virtual_device):
     printed = run(sys.executable, "-m", "benchmarks.laptop", "qwen3_lora", "--layers", "1")
     assert printed.startswith("A model, not a measurement") and "| qwen3_lora | ours |" in printed
+
+
+def test_a_kind_of_folder_is_timed(tmp_path):
+    options = ["--device", "cpu", "--toy", "--jobs", "1", "--results", results := tmp_path / "results.json"]
+    run(sys.executable, "-m", "benchmarks.folders", "segmentation", *options)
+    assert [row["error"] < 1e-3 and row["ratio"] > 0 for row in json.loads(results.read_text())] == [True, True]
