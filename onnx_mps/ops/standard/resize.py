@@ -167,7 +167,9 @@ def resize(
     if x.numel() == 0:
         raise ValueError(f"an empty input of shape {lengths} cannot be resized to {[e.size for e in extents]}")
 
-    if x.is_floating_point() and _torch_has_filter(mode, antialias, cubic_coeff_a, exclude_outside):
+    # Vision transformers resize their positions to the size that they have. torch would copy them, slowly.
+    changes = not all(map(_is_kept, extents))
+    if changes and x.is_floating_point() and _torch_has_filter(mode, antialias, cubic_coeff_a, exclude_outside):
         options = _torch_options(extents, mode, transform, nearest_mode)
         if options is not None:
             return F.interpolate(x, **options)
