@@ -25,8 +25,9 @@ from onnx_mps.importer.ties import restore_ties
 from onnx_mps.importer.unfolding import unfold_parameters
 from onnx_mps.ir import Graph
 from onnx_mps.lowering.cutting import cut, module_results
+from onnx_mps.lowering.lower import plan_tree
 from onnx_mps.lowering.options import Options
-from onnx_mps.lowering.overrides import RoleName, default_keys, make_buffers, override_roles
+from onnx_mps.lowering.overrides import RoleName, make_buffers, override_roles
 from onnx_mps.nn.building import build_tree
 from onnx_mps.nn.kept import KeptGraph, roles_of, weights_consulted
 from onnx_mps.nn.layers.quantized_training import warn_when_training_starts
@@ -121,7 +122,7 @@ def build_module(
     require_support(graph)
     assign_roles(graph)
     defaults = keep_defaults_open(graph, file.proto)
-    overridden = override_roles(graph, roles, default_keys(file, options, converted)) if roles else {}
+    overridden = override_roles(graph, roles, plan_tree(file, options, converted).bindings) if roles else {}
     restore_names(graph, file.proto)
     kept = KeptGraph(options, roles_of(graph), converted)
     with weights_consulted(graph) as consulted:

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import io
+from functools import partial
+
+from onnx import TensorProto
+
 from onnx_mps.compat.inventory import Inventory
 from onnx_mps.importer.batch_norms import RESTORED
-from onnx_mps.importer.files import ModelFile
-from onnx_mps.importer.protos import all_nodes
+from onnx_mps.importer.files import ByteRange, ModelFile
+from onnx_mps.importer.protos import all_nodes, stored_tensors
+from onnx_mps.importer.tensors import byte_count, tensor_data
+from onnx_mps.importer.unfolding import UNFOLDED
 
 
 def share_copies(file: ModelFile, today: Inventory, *marks: str) -> None:
@@ -34,3 +41,25 @@ def remove_restored_nodes(file: ModelFile) -> None:
                 before.ClearField("metadata_props")
                 before.metadata_props.extend(node.metadata_props)
             del nodes[index]
+
+
+def fold_again(file: ModelFile) -> dict[int, tuple[int, ...]]:
+    """Take back `unfold_parameters`, with zeros for values. Gives, by site, the shape of each folded tensor."""
+    graph, tensors = file.proto.graph, stored_tensors(file.proto)
+    sites = {tensor.name: site for site, tensor in enumerate(graph.initializer)}
+    producers = {node.output[0]: node for node in graph.node if node.output}
+    folded = {}
+    for last in [node for node in graph.node if node.doc_string == UNFOLDED]:
+        chain = [last]
+        while chain[-1].input[0] in producers:
+            chain.append(producers[chain[-1].input[0]])
+        site, sizes = sites[chain[-1].input[0]], next(node for node in chain if node.op_type in ("Reshape", "Expand"))
+        shape = tensor_data(tensors[sites[sizes.input[1]]], file).array.tolist()
+        folded[site] = tuple(shape[axis] for axis in last.attribute[0].ints) if last.attribute else tuple(shape)
+        tensor = TensorProto(name=last.output[0], data_type=tensors[site].data_type, dims=folded[site])
+        size = byte_count(tensor)
+        tensor.MergeFrom(file.stand_in(ByteRange(partial(io.BytesIO, bytes(size)), 0, size)))
+        tensors[site].CopyFrom(tensor)
+        for node in chain:
+            graph.node.remove(node)
+    return folded

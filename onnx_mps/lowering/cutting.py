@@ -8,19 +8,16 @@ from difflib import get_close_matches
 from onnx import ValueInfoProto
 
 from onnx_mps.analysis.builder import Builder
-from onnx_mps.analysis.roles import assign_roles
 from onnx_mps.errors import InputError
 from onnx_mps.importer.files import ModelFile
-from onnx_mps.importer.importer import import_graph, import_model
-from onnx_mps.importer.naming import restore_names
+from onnx_mps.importer.importer import import_model
 from onnx_mps.importer.rewriting import rewrite_file
-from onnx_mps.importer.scopes import exported_modules
 from onnx_mps.ir import Graph, Value
 from onnx_mps.ir.editing import set_outputs
 from onnx_mps.ir.facts import unknown_sizes
 from onnx_mps.ir.schemas import type_proto
 from onnx_mps.lowering import program
-from onnx_mps.lowering.lower import lower
+from onnx_mps.lowering.lower import plan_tree
 from onnx_mps.lowering.options import Options
 
 
@@ -31,10 +28,7 @@ def module_results(file: ModelFile, names: Sequence[str], options: Options) -> d
     values.update(name for node in proto.node for name in node.output)
     if values.issuperset(names):
         return {}
-    graph = import_graph(file, options.float64 == "narrow")
-    assign_roles(graph)
-    restore_names(graph, file.proto)
-    tree = lower(graph, options, exported_modules(file.proto), [])
+    tree = plan_tree(file, options, {})
     assert tree.root.program
     nodes = tree.root.program.nodes()
     calls = [node.meta for node in nodes if node.op == "call_module" and node.target != program.OWN_LAYER]

@@ -6,7 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from onnx_mps.analysis.placement import Placement
-from onnx_mps.importer.scopes import ExportedModules
+from onnx_mps.analysis.roles import assign_roles
+from onnx_mps.importer.converters import restore_converted
+from onnx_mps.importer.files import ModelFile
+from onnx_mps.importer.importer import import_graph
+from onnx_mps.importer.naming import restore_names
+from onnx_mps.importer.scopes import ExportedModules, exported_modules
 from onnx_mps.ir import Graph, Value
 from onnx_mps.lowering.builder import SCRATCH_KEYS
 from onnx_mps.lowering.containers import arrange
@@ -61,3 +66,12 @@ def lower(
         for key in SCRATCH_KEYS:
             step.meta.pop(key, None)
     return tree
+
+
+def plan_tree(file: ModelFile, options: Options, converted: dict[str, list[int | None]]) -> Tree:
+    """The tree that a file gets with its default roles, for an option of `load` that names a module or a weight."""
+    graph = import_graph(file, options.float64 == "narrow")
+    restore_converted(graph, converted)
+    assign_roles(graph)
+    restore_names(graph, file.proto)
+    return lower(graph, options, exported_modules(file.proto), [])

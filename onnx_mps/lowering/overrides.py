@@ -11,31 +11,12 @@ from typing import Literal
 from torch import nn
 
 from onnx_mps.analysis.kinds import FLOATS
-from onnx_mps.analysis.roles import assign_roles
 from onnx_mps.analysis.roles.uses import reads_of
 from onnx_mps.errors import InputError
-from onnx_mps.importer.converters import restore_converted
-from onnx_mps.importer.files import ModelFile
-from onnx_mps.importer.importer import import_graph
-from onnx_mps.importer.naming import restore_names
-from onnx_mps.importer.scopes import exported_modules
 from onnx_mps.ir import Binding, Graph, Role, Value
-from onnx_mps.lowering.lower import lower
-from onnx_mps.lowering.options import Options
 
 RoleName = Literal["parameter", "buffer", "constant"]
 _ROLES = {"parameter": Role.LEARNED, "buffer": Role.FROZEN, "constant": Role.CONSTANT}
-
-
-def default_keys(
-    file: ModelFile, options: Options, converted: dict[str, list[int | None]]
-) -> list[tuple[str, Binding]]:
-    """The `state_dict` keys that the file's tensors have without an override."""
-    graph = import_graph(file, options.float64 == "narrow")
-    restore_converted(graph, converted)
-    assign_roles(graph)
-    restore_names(graph, file.proto)
-    return lower(graph, options, exported_modules(file.proto), []).bindings
 
 
 def override_roles(graph: Graph, roles: Mapping[str, RoleName], keys: Iterable[tuple[str, Binding]]) -> dict[int, bool]:

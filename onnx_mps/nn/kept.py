@@ -31,6 +31,7 @@ from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.tree import Tree
 from onnx_mps.nn.calling import Port, is_setting
 from onnx_mps.nn.defaults import Default, defaults_of
+from onnx_mps.passes.pipeline import run_passes
 from onnx_mps.sizes.batch.opening import vouch_for
 from onnx_mps.sizes.rules import SizeRules
 
@@ -93,7 +94,7 @@ class KeptGraph:
     layers: dict[str, LoadedLayer] = field(default_factory=dict)
     dropouts: tuple[DropoutCall, ...] = ()
 
-    _lower = staticmethod(lower)
+    run_passes = staticmethod(run_passes)
 
     def file(self) -> ModelFile:
         """The model's file, rebuilt without its weights.
@@ -124,7 +125,7 @@ class KeptGraph:
         defaults = defaults_of(graph, file.proto)
         forget_default_sizes(graph, file.proto)
         vouch_for(graph, self.options.dynamic_axes)
-        tree = self._lower(graph, self.options, exported_modules(file.proto), settings)
+        tree = lower(graph, self.options, exported_modules(file.proto), settings, self.run_passes)
         programs = {path: entry.program for path, entry in tree.root.walk() if entry.program}
         self.lowered = Lowered(programs, *_ports(file.proto.graph, graph), tree.size_rules, defaults)
         return tree

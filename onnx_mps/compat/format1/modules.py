@@ -8,15 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from onnx_mps.analysis.roles import assign_roles
-from onnx_mps.analysis.support import require_support
-from onnx_mps.compat.format1 import roles
 from onnx_mps.compat.format1.pickled import Pickled
-from onnx_mps.compat.format1.replay import Format1Graph
+from onnx_mps.compat.format1.replay import Format1Graph, imported
 from onnx_mps.compat.format1.transplant import Transplant
-from onnx_mps.importer.converters import restore_converted
-from onnx_mps.importer.importer import import_graph
-from onnx_mps.importer.naming import restore_names
 from onnx_mps.ir import Role
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.lowering.options import Options
@@ -31,7 +25,7 @@ from onnx_mps.nn.ties import add_second_names
 class Unopened(nn.Module):
     """Stands for a module of format 1 while pickle fills it.
 
-    What pickle makes first. Others may refer to it by the time it gets its state, so it turns into the module.
+    Other objects may refer to it by the time it gets its state, so it turns into the module and is not replaced.
     """
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -57,17 +51,11 @@ def _opened(old: Pickled) -> OnnxModule:
 def _built(old: Pickled, options: Options) -> tuple[OnnxModule, Tree]:
     """Build the module as `load` does, except that what was a parameter or a buffer stays one."""
     file = old.file()
-    graph = import_graph(file, options.float64 == "narrow")
-    restore_converted(graph, old.converted)
-    require_support(graph)
-    (assign_roles if options.format > 1 else roles.assign_roles)(graph)
-    holders = old.inventory.holders()
-    for data in (leaf.data for leaf in graph.leaves() if leaf.data and leaf.data.bindings):
-        if data.bindings[0].site in holders:
-            data.role = Role.LEARNED if old.was_learned(holders[data.bindings[0].site][0]) else Role.FROZEN
-    if options.format > 1:
-        restore_names(graph, file.proto)
-    kept = (KeptGraph if options.format > 1 else Format1Graph)(options, roles_of(graph), old.converted)
+    roles = roles_of(imported(file, options, old.converted))
+    for site, (path, _) in old.inventory.holders().items():
+        roles[site] = (Role.LEARNED if old.was_learned(path) else Role.FROZEN).name
+    kept = (KeptGraph if options.format > 1 else Format1Graph)(options, roles, old.converted)
+    graph = kept.graph(file)
     with weights_consulted(graph) as consulted:
         tree = kept.lower(file, graph)
     module = build_tree(tree, kept)

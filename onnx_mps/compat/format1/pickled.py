@@ -15,13 +15,13 @@ from onnx_mps.compat.inventory import Inventory, file_of, grouped
 from onnx_mps.errors import UnsupportedError
 from onnx_mps.importer.converters import CONVERTED
 from onnx_mps.importer.files import ModelFile
-from onnx_mps.importer.importer import import_graph
 from onnx_mps.ir import Binding, Graph, Node, Value
 from onnx_mps.ir.arrays import from_numpy
 from onnx_mps.ir.operators import CUSTOM, find
 from onnx_mps.lowering import program
 from onnx_mps.lowering.options import Options
 from onnx_mps.lowering.program import Constant, Program
+from onnx_mps.nn.kept import KeptGraph
 from onnx_mps.nn.pickling import graph_of
 
 _OPTIMIZED = {"FusedAttention", "SwapAxes"}  # operators that only `optimize=True` made
@@ -131,7 +131,7 @@ class Pickled:
             for row in table
             if row.op == "call_module" and row.target.startswith(f"{CONVERTED}.") and row.meta[program.ORIGINS]
         }
-        nodes = import_graph(self.file()).walk() if calls else ()
+        nodes = KeptGraph(Options(format=1), {}, {}).graph(self.file()).walk() if calls else ()
         served = [node for node in nodes if node.origins[0].output in calls]
         return {node.origins[0].output: self._positions(node, calls[node.origins[0].output]) for node in served}
 

@@ -1,60 +1,115 @@
-"""Loads a file as format 1 did, to find out which layers and weights it had then."""
+"""Runs today's code as format 1 ran it, to find out which layers and weights a file had then.
+
+This is the one module of `compat` that calls an analysis or a pass. The order of the passes is frozen here, and a new
+pass does not belong in it. The passes themselves are shared: a pickle of any format is lowered by them again, so they
+may never change a stored tree.
+"""
 
 from __future__ import annotations
 
-import io
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
-from onnx import TensorProto
-
-from onnx_mps.compat.format1.passes import run_format1_passes
-from onnx_mps.compat.format1.roles import assign_roles
-from onnx_mps.importer.converters import restore_converted
-from onnx_mps.importer.files import ByteRange, ModelFile
-from onnx_mps.importer.importer import import_graph
-from onnx_mps.importer.protos import stored_tensors
-from onnx_mps.importer.tensors import byte_count, tensor_data
-from onnx_mps.importer.unfolding import UNFOLDED
-from onnx_mps.ir import Graph
-from onnx_mps.lowering.lower import lower
+from onnx_mps.analysis.kinds import VIEWS
+from onnx_mps.analysis.roles import assign_roles
+from onnx_mps.analysis.support import require_support
+from onnx_mps.compat.format1 import roles
+from onnx_mps.importer.files import ModelFile
+from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.lowering.options import Options
 from onnx_mps.nn.kept import KeptGraph
+from onnx_mps.passes import ranges
+from onnx_mps.passes.cse import eliminate_common_subexpressions
+from onnx_mps.passes.editor import Editor
+from onnx_mps.passes.expand import expand_operators
+from onnx_mps.passes.fold import fold_constants
+from onnx_mps.passes.frozen.batch_norm import fold_batch_norms
+from onnx_mps.passes.frozen.hoisting import hoist_weight_arithmetic
+from onnx_mps.passes.frozen.packing import pack_projections
+from onnx_mps.passes.fuse import activations, affine, attention, einsum, no_ops, norms, padding, rotary
+from onnx_mps.passes.fuse.matching import Match, anything, apply_rules, op, rule
+from onnx_mps.passes.layers import recognize_layers
+from onnx_mps.passes.layouts import lay_out_weights
+from onnx_mps.passes.quantized.gradients import connect_quantized_gradients
+from onnx_mps.passes.unfuse import unfuse_layers
+from onnx_mps.passes.weights import static_shape
+from onnx_mps.sizes.batch.opening import open_batch
+from onnx_mps.sizes.rules import SizeRules
+
+_ATTENTION = {"onnx_mps.FusedAttention", "Attention", "com.microsoft.MultiHeadAttention"}
+_ON_THE_WAY = VIEWS | {"Concat", "Mul", "RMSNormalization", "RotaryEmbedding", "onnx_mps.AddProduct"}
+_BIAS_POSITION = 5
+_PRODUCT = op("com.microsoft.MatMulNBits").where(lambda value: value.only_user)
+
+
+def imported(file: ModelFile, options: Options, converted: dict[str, Any]) -> Graph:
+    """The file's graph before any pass, with the roles that its tensors have in the format of `options`."""
+    graph = KeptGraph(replace(options, format=1), {}, converted).graph(file)
+    require_support(graph)
+    (roles.assign_roles if options.format == 1 else assign_roles)(graph)
+    return graph
+
+
+def replayed(file: ModelFile, options: Options, converted: dict[str, Any]) -> Graph:
+    """The file's graph as format 1 had it when it named the layers."""
+    graph = imported(file, replace(options, format=1), converted)
+    for node in graph.walk():
+        node.stack = ()  # there were no blocks to hold a rewrite back
+    _run_passes(graph, optimize=options.optimize, trainable=options.trainable)
+    return graph
+
+
+def _run_passes(graph: Graph, *, optimize: bool, trainable: bool, format: int = 1) -> SizeRules:
+    expand_operators(graph)
+    unfuse_layers(graph)
+    fold_constants(graph)
+    size_rules = open_batch(graph)  # it changes no layer, and the module must be right at any size
+    if size_rules.batch:
+        fold_constants(graph)
+    connect_quantized_gradients(graph)
+    if optimize:
+        eliminate_common_subexpressions(graph)
+    layer_rules = [*norms.RULES, *affine.RULES, *activations.EXACT_RULES]
+    apply_rules(graph, [each._replace(crosses_modules=True) for each in layer_rules])
+    if optimize:
+        apply_rules(graph, [*no_ops.RULES, *einsum.RULES, *ranges.RULES])
+        apply_rules(graph, [*activations.RULES, *attention.RULES, *rotary.RULES, *padding.RULES, _quantized_bias])
+        eliminate_common_subexpressions(graph)
+    recognize_layers(graph)
+    lay_out_weights(graph)
+    if optimize and not trainable:
+        fold_batch_norms(graph)
+        pack_projections(graph, _query_key_value)
+        hoist_weight_arithmetic(graph)
+    if optimize:
+        apply_rules(graph, no_ops.LATE_RULES)
+    return size_rules
+
+
+@rule(_PRODUCT + anything("bias").where(lambda value: value.data), crosses_modules=True)
+def _quantized_bias(match: Match, editor: Editor) -> bool:
+    """Move the bias that follows a product with block-quantised weights into that node."""
+    product, bias = match.nodes[1], match.names["bias"]
+    if product.input(_BIAS_POSITION) or static_shape(bias) != (product.attributes["N"],):
+        return False
+    editor.become(product.kind, *map(product.input, range(_BIAS_POSITION)), bias, **product.attributes)
+    return True
+
+
+def _query_key_value(node: Node, alike: list[Node]) -> tuple[str, list[Node]]:
+    is_projection = node.kind == "onnx_mps.Linear" and _feeds_attention(node.output)
+    return "qkv", [each for each in alike if _feeds_attention(each.output)] if is_projection else []
+
+
+def _feeds_attention(value: Value, steps: int = 8) -> bool:
+    users = [user for user in value.users if isinstance(user, Node)] if steps else []
+    return any(
+        user.kind in _ATTENTION or (user.kind in _ON_THE_WAY and _feeds_attention(user.output, steps - 1))
+        for user in users
+    )
 
 
 class Format1Graph(KeptGraph):
     """The kept graph of a module that needs the layers of format 1, since its user has hooked or replaced one."""
 
-    _lower = staticmethod(partial(lower, passes=run_format1_passes))
-
-
-def replayed(file: ModelFile, options: Options, converted: dict[str, Any]) -> Graph:
-    graph = import_graph(file, options.float64 == "narrow")
-    restore_converted(graph, converted)
-    assign_roles(graph)
-    for node in graph.walk():
-        node.stack = ()  # there were no blocks to hold a rewrite back
-    run_format1_passes(graph, optimize=options.optimize, trainable=options.trainable)
-    return graph
-
-
-def fold_again(file: ModelFile) -> dict[int, tuple[int, ...]]:
-    """Takes back `unfold_parameters`, with zeros for values. Returns, by site, the shape of each folded tensor."""
-    graph, tensors = file.proto.graph, stored_tensors(file.proto)
-    sites = {tensor.name: site for site, tensor in enumerate(graph.initializer)}
-    producers = {node.output[0]: node for node in graph.node if node.output}
-    folded = {}
-    for last in [node for node in graph.node if node.doc_string == UNFOLDED]:
-        chain = [last]
-        while chain[-1].input[0] in producers:
-            chain.append(producers[chain[-1].input[0]])
-        site, sizes = sites[chain[-1].input[0]], next(node for node in chain if node.op_type in ("Reshape", "Expand"))
-        shape = tensor_data(tensors[sites[sizes.input[1]]], file).array.tolist()
-        folded[site] = tuple(shape[axis] for axis in last.attribute[0].ints) if last.attribute else tuple(shape)
-        tensor = TensorProto(name=last.output[0], data_type=tensors[site].data_type, dims=folded[site])
-        size = byte_count(tensor)
-        tensor.MergeFrom(file.stand_in(ByteRange(partial(io.BytesIO, bytes(size)), 0, size)))
-        tensors[site].CopyFrom(tensor)
-        for node in chain:
-            graph.node.remove(node)
-    return folded
+    run_passes = staticmethod(_run_passes)

@@ -10,12 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from onnx_mps.analysis.binding import READ_ON_HOST
-from onnx_mps.analysis.kinds import FLOATS, QUANTIZED
 from onnx_mps.compat.format1.names import dotted_path, is_generated
 from onnx_mps.ir import Data, Graph, Node, Role, Value
 from onnx_mps.ir.data import Provenance
 from onnx_mps.ir.dtypes import SUB_BYTE_BITS
+from onnx_mps.ir.operators import Form
 
 REARRANGING = {
     "Cast", "Concat", "Expand", "Flatten", "Identity", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile",
@@ -36,7 +35,9 @@ _BUFFER_WORD = re.compile(
     r"(?i)(?<![a-z])(mask|masked|inv_freq|freqs?|cos|sin|rope|rotary|basis|window|mean|std|var|variance|eps|epsilon"
     r"|anchors?|grid|pe|buffer|filterbank|mel_filters)(?![a-z])"
 )
-_UNKNOWN_THEN = ("MatMulBnb4", "QEmbedLayerNormalization")
+_QUANTIZED = re.compile(r"(?i)quant|qlinear|nbits|integer|qgemm|qattention")
+_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
+_READ_ON_HOST = (Form.LIST, Form.NUMBER, Form.HOST_TENSOR)
 _LARGEST_TABLE = 1 << 22  # a bigger tensor is not read just to look at its values
 
 
@@ -50,10 +51,10 @@ def role_of(data: Data, reads: list[Use]) -> Role:
     reads = [read for read in reads if not read.is_setting]
     if not reads or data.onnx_type == TensorProto.INT64:
         return Role.CONSTANT
-    quantized = any(read.is_quantized and read.node.op not in _UNKNOWN_THEN for read in reads)
+    quantized = any(read.is_quantized for read in reads)
     if (quantized and data.size > 1) or (data.onnx_type in _BYTES and data.size > SMALL):
         return Role.FROZEN
-    if quantized or data.onnx_type not in FLOATS:
+    if quantized or data.onnx_type not in _FLOATS:
         return Role.CONSTANT
     if any((read.node.kind == "BatchNormalization" and read.position > 2) or _is_bins(data, read) for read in reads):
         return Role.FROZEN
@@ -101,7 +102,7 @@ def _is_learned(data: Data, reads: list[Use]) -> bool:
 
 
 def _is_placeholder(data: Data, reads: list[Use]) -> bool:
-    """Ones and zeros that only fill an input, as in GroupNorm through InstanceNormalization."""
+    """Whether the tensor is ones or zeros that only fill an input, as in GroupNorm through InstanceNormalization."""
     first = reads[0].node.inputs[0]
     grouped = (
         reads[0].node.op == "InstanceNormalization" and first and first.producer and first.producer.op == "Reshape"
@@ -116,7 +117,7 @@ def _is_frequencies(data: Data, reads: list[Use]) -> bool:
 
 
 def _is_table(data: Data) -> bool:
-    """A mask, a grid of coordinates, or sines of positions."""
+    """Whether the tensor is a mask, a grid of coordinates, or sines of positions."""
     if data.size > _LARGEST_TABLE:
         return False
     array = data.array.astype(np.float32).squeeze()
@@ -130,7 +131,7 @@ def _is_table(data: Data) -> bool:
 
 
 def is_position_embedding(data: Data, reads: list[Use]) -> bool:
-    """All sines and then all cosines: Whisper, Marian and their kin hold that table in an `nn.Embedding`."""
+    """Whether the tensor is the table of sines and then cosines that Whisper and Marian hold in an `nn.Embedding`."""
     if data.provenance is not Provenance.MODULE_STATE or len(data.shape) < 2 or reads[0].node.op != "Add":
         return False
     first, second = np.array_split(data.array.reshape(-1, data.shape[-1])[0], 2)
@@ -138,7 +139,7 @@ def is_position_embedding(data: Data, reads: list[Use]) -> bool:
 
 
 def _is_bins(data: Data, read: Use) -> bool:
-    """The 0, 1, 2 ... with which detectors take the mean of a distribution, stored like a learned kernel."""
+    """Whether the kernel is the 0, 1, 2 ... with which a detector takes the mean of a distribution."""
     if read.node.op != "Conv" or data.shape[:2] != (1, data.size):
         return False
     source = producer_behind(read.node.present_inputs[0], "Transpose")
@@ -168,7 +169,7 @@ def _is_affine(data: Data, read: Use) -> bool:
 
 
 class Use(NamedTuple):
-    """`node` reads the tensor as its input number `position`: itself if `direct`, or else something made of it."""
+    """One use of a stored tensor, as input number `position` of `node`. Unless `direct`, it was rearranged first."""
 
     node: Node
     position: int
@@ -190,29 +191,25 @@ class Use(NamedTuple):
         if self.node.kind == "Mul":
             operands = [producer_behind(value, "Cast") for value in self.node.present_inputs]
             return any(node and node.op in _INTEGER_SOURCES for node in operands)
-        return self.node.kind in QUANTIZED and not self.is_weight
-
-    @property
-    def has_gradient(self) -> bool:
-        operator = self.node.operator
-        parameter = operator and operator.signature.input_at(self.position)
-        is_ratio = self.node.kind == "Dropout" and self.position > 0
-        return not (self.node.kind in _COMPARING or is_ratio or (parameter and parameter.form in READ_ON_HOST))
+        return bool(_QUANTIZED.search(self.node.op)) and not self.is_weight
 
     @property
     def is_setting(self) -> bool:
         """Whether the tensor steers the node, as a size, an exponent or a bound does. Those are seldom learned."""
-        return not self.has_gradient or (self.node.kind in ("Pow", "Clip") and self.position > 0)
+        operator = self.node.operator
+        parameter = operator and operator.signature.input_at(self.position)
+        is_bound = self.node.kind in ("Dropout", "Pow", "Clip") and self.position > 0
+        return self.node.kind in _COMPARING or is_bound or bool(parameter and parameter.form in _READ_ON_HOST)
 
 
 def reads_of(value: Value, depth: int = 0) -> Iterator[Use]:
-    """Who reads the value in the end, past operators that only rearrange it."""
+    """The uses of a value, past the operators that only rearrange it."""
     for node in value.users:
         if not isinstance(node, Node):
             continue
         for position in (index for index, read in enumerate(node.inputs) if read is value):
             passes_on = node.kind in REARRANGING and (position == 0 or node.op == "Concat")
-            if not passes_on or value.dtype not in FLOATS or not any(output.users for output in node.outputs):
+            if not passes_on or value.dtype not in _FLOATS or not any(output.users for output in node.outputs):
                 yield Use(node, position, depth == 0)
             elif depth < _DEEPEST:
                 for output in node.outputs:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onnx_mps.compat.edits import remove_restored_nodes, share_copies
+from onnx_mps.compat.edits import fold_again, remove_restored_nodes, share_copies
 from onnx_mps.compat.format1.names import inventory_of
-from onnx_mps.compat.format1.replay import fold_again, replayed
+from onnx_mps.compat.format1.replay import replayed
 from onnx_mps.compat.inventory import Inventory, file_of_module
 from onnx_mps.compat.keys import KeyMap, State, holds_sums, offset_keys, shape_of
 from onnx_mps.importer.ties import COPY_OF, FRESH
