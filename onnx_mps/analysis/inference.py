@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import lru_cache
 from itertools import zip_longest
 from operator import mul
@@ -13,17 +14,15 @@ from onnx import TensorProto, TypeProto, helper, numpy_helper
 
 from onnx_mps.analysis import symbols
 from onnx_mps.analysis.binding import READ_ON_HOST, input_forms
-from onnx_mps.analysis.fused_shapes import fused_shapes
 from onnx_mps.analysis.kinds import ELEMENTWISE
-from onnx_mps.analysis.shapes import refined_shape
-from onnx_mps.analysis.sizes import broadcast_shapes, product, quotient
-from onnx_mps.analysis.symbols import contents_of
 from onnx_mps.ir.data import Data
 from onnx_mps.ir.dtypes import HOST_ONLY
-from onnx_mps.ir.facts import UNKNOWN, Facts, Shape, Symbol, either, unknown_sizes, unwrap
+from onnx_mps.ir.facts import UNKNOWN, Facts, Shape, Shapes, Symbol, either, unknown_sizes, unwrap
 from onnx_mps.ir.graph import Node, Value
 from onnx_mps.ir.operators import CUSTOM
 from onnx_mps.ir.schemas import find_schema, node_proto, type_proto
+from onnx_mps.ir.sizes import SMALL, broadcast_shapes, contents_of, is_size, product, quotient
+from onnx_mps.ops.helpers.shapes import matrix_product
 from onnx_mps.ops.runtime import divide_toward_zero
 
 # dtype, sizes (ints, names of input symbols, None for unknown) and containers
@@ -45,7 +44,7 @@ def infer(node: Node) -> None:
         found = _from_rules(node)
     for value, facts in zip(node.outputs, found + [UNKNOWN] * len(node.outputs)):
         value.facts = facts
-    for value, shape in zip(node.outputs, fused_shapes(node) or [_broadcast_shape(node) or refined_shape(node)]):
+    for value, shape in zip(node.outputs, _shapes(node)):
         if shape is not None or not node.domain:
             value.facts = value.facts._replace(shape=shape)
     for value, contents in zip(node.outputs, _contents(node) or ()):
@@ -57,7 +56,7 @@ def _contents(node: Node) -> list[np.ndarray] | None:
         return [symbols.objects(source.shape[node.attributes.get("start") : node.attributes.get("end")])]
     if node.kind == "ConstantOfShape" and node.output.dtype == TensorProto.INT64:  # as in an exported `expand`
         sizes = node.present_inputs[0].constant
-        if sizes is not None and sizes.shape == (1,) and 0 <= sizes[0] <= symbols.SMALL:
+        if sizes is not None and sizes.shape == (1,) and 0 <= sizes[0] <= SMALL:
             return [np.full(sizes, node.attributes["value"].array.item(), object)]
     results = symbols.evaluate(node, contents_of)
     if results and node.op in ("Mul", "Div"):
@@ -69,21 +68,37 @@ def _as_size(item: Any) -> Any:
     """A product of sizes, or an exact part of one, as the symbol that a shape would hold for it."""
     if not isinstance(item, Symbol) or item.operation not in (mul, divide_toward_zero):
         return item
-    if not all(symbols.is_size(n) if isinstance(n, Symbol) else n > 0 for n in item.operands):
+    if not all(is_size(n) if isinstance(n, Symbol) else n > 0 for n in item.operands):
         return item
     return product(item.operands) if item.operation is mul else quotient(*item.operands) or item
 
 
-def _broadcast_shape(node: Node) -> Shape | None:
-    """The broadcast shape of an elementwise node's inputs.
+def _shapes(node: Node) -> Shapes:
+    """The shapes of the leading outputs, as far as the operator's own rule or its treatment of axes tells them."""
+    operator = node.operator
+    rule = operator and operator.shapes
+    if not rule and node.kind in ELEMENTWISE:
+        # onnx forgets both of two unknown sizes that meet. Before opset 7, an attribute said how to align them.
+        rule = None if "axis" in node.attributes or node.op in _SHAPED_LIKE_FIRST else _broadcast_shapes
+    elif not rule and operator and node.domain:
+        rule = {"broadcast": _broadcast_shapes, "matmul": _product_shapes}.get(operator.axes or "")
+    # A rank may be unknown. Inputs of the wrong number or rank fail when the node runs, under its own name.
+    with suppress(LookupError, TypeError, ValueError):
+        return rule(node, *(value and value.shape for value in node.inputs)) if rule else ()
+    return ()
 
-    onnx forgets both of two unknown sizes that meet. Before opset 7, an attribute said how to align them.
-    """
-    if node.kind not in ELEMENTWISE or "axis" in node.attributes or node.op in _SHAPED_LIKE_FIRST:
-        return None
-    shapes = [value.shape for value in node.present_inputs]
-    known = [shape for shape in shapes if shape is not None]
-    return broadcast_shapes(*known) if known and len(known) == len(shapes) else None
+
+def _broadcast_shapes(node: Node, *shapes: Shape) -> Shapes:
+    operands = [shapes[position] for position in node.operand_positions]
+    return [] if None in operands else [broadcast_shapes(*operands)]
+
+
+def _product_shapes(node: Node, *shapes: Shape) -> Shapes:
+    get, (a, b) = node.attributes.get, (shapes[position] for position in node.operand_positions[:2])
+    if get("transBatchA") or get("transBatchB"):
+        return []
+    a, b = ((*x[:-2], *x[-2:][::-1]) if get(name) else x for x, name in ((a, "transA"), (b, "transB")))
+    return [matrix_product(a, b)]
 
 
 def _from_operands(node: Node) -> Facts | None:
@@ -161,7 +176,7 @@ class _Question:
         self.arrays = {
             f"x{index}": value.data.array
             for index, (value, form) in enumerate(zip(node.inputs, forms))
-            if form in READ_ON_HOST and value and value.is_constant and value.data and value.data.size <= symbols.SMALL
+            if form in READ_ON_HOST and value and value.is_constant and value.data and value.data.size <= SMALL
         }
         self.key = (
             (node.domain, node.op, node.opset, len(node.outputs)),

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from onnx_mps.analysis.binding import READ_ON_HOST, input_forms
 from onnx_mps.analysis.kinds import GROWING, SIZE_KEEPING
 from onnx_mps.analysis.support import needs_reference
-from onnx_mps.analysis.symbols import SMALL, SYMBOLIC_TYPES
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.dtypes import HOST_ONLY
+from onnx_mps.ir.sizes import SMALL, SYMBOLIC_TYPES
 
 # They read only what the host knows of a value wherever it lives.
 METADATA = frozenset({"Shape", "Size", "SequenceLength", "OptionalHasElement"})

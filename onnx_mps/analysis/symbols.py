@@ -15,10 +15,9 @@ from onnx import TensorProto
 from onnx_mps.analysis.binding import run_on_host
 from onnx_mps.ir.facts import Symbol
 from onnx_mps.ir.graph import Node, Value
+from onnx_mps.ir.sizes import SMALL, SYMBOLIC_TYPES, is_size
 from onnx_mps.ops import runtime
 
-SMALL = 64  # the most elements that count as shape arithmetic
-SYMBOLIC_TYPES = frozenset({TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL})
 Lookup = Callable[[Value], np.ndarray | None]
 
 _MOVES = {
@@ -50,16 +49,6 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 def objects(items: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
     array = np.array(items, dtype=object)
     return array if shape is None else array.reshape(shape)
-
-
-def constant_contents(value: Value) -> np.ndarray | None:
-    if value.is_constant and value.data and value.dtype in SYMBOLIC_TYPES and value.data.size <= SMALL:
-        return value.data.array.astype(object)
-    return None
-
-
-def contents_of(value: Value) -> np.ndarray | None:
-    return constant_contents(value) if value.data else value.facts.contents
 
 
 def evaluate(node: Node, lookup: Lookup) -> list[np.ndarray] | None:
@@ -139,7 +128,3 @@ def _apply(operation: Callable[..., Any], *items: Any) -> Any:
     if operation is operator.mul and items[0] == 1:
         return items[1]
     return Symbol(operation, *items)
-
-
-def is_size(item: Any) -> bool:
-    return isinstance(item, Symbol) and item.operation in (None, operator.getitem)

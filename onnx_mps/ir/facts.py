@@ -6,6 +6,7 @@ constants, never from what the file declares, and the translated code reads ever
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,7 @@ class Declared(Symbol):
 
 
 Shape = tuple[int | Symbol, ...]
+Shapes = Sequence[Shape | None]
 
 
 class Facts(NamedTuple):

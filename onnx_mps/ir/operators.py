@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, get_args, get_origin
 
+from onnx_mps.ir.facts import Shapes
+
 
 class Form(enum.Enum):
     """How an input reaches an operator's function."""
@@ -60,6 +62,8 @@ AxisRule = Literal[
 Attributes = Mapping[str, Any]
 # From one fact per input (None if absent or unknown) and the attributes, the same fact per output.
 FactRule = Callable[[Sequence[int | None], Attributes], Sequence[int | None]]
+# From a node and its inputs' shapes (None if absent or unknown), the shapes of its leading outputs.
+ShapeRule = Callable[..., Shapes]
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,7 @@ class Operator:
     refuse: from the attributes and input types, the cause why a node cannot be computed exactly, or None.
     types, ranks: inference for operators that have no ONNX schema. By default all outputs have the type of the
         first input and an unknown rank.
+    shapes: the sizes of its results, where the schema or `ranks` tells too little; see `ops/helpers/shapes.py`.
 
     What the operator is, for the passes that treat a whole family alike:
 
@@ -134,6 +139,7 @@ class Operator:
     refuse: Callable[[Attributes, Sequence[int | None]], str | None] | None = None
     types: FactRule | None = None
     ranks: FactRule | None = None
+    shapes: ShapeRule | None = None
     axes: AxisRule | None = None
     operands: tuple[str, ...] = ()
     shared: Mapping[str, int] = field(default_factory=dict, hash=False)

@@ -15,10 +15,10 @@ from torch import fx
 from onnx_mps.analysis.kinds import FLOATS
 from onnx_mps.analysis.placement import Location, Placement
 from onnx_mps.analysis.precision import Precision
-from onnx_mps.analysis.symbols import constant_contents
 from onnx_mps.ir import Data, Node, Origin, Value
 from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS, HOST_ONLY, TORCH_TYPES
 from onnx_mps.ir.facts import Symbol
+from onnx_mps.ir.sizes import constant_contents
 from onnx_mps.lowering import program
 from onnx_mps.lowering.scopes import Scopes
 from onnx_mps.lowering.tree import Tree

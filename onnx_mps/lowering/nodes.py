@@ -22,6 +22,7 @@ from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS
 from onnx_mps.ir.facts import Symbol
 from onnx_mps.ir.operators import Form, Operator, find
 from onnx_mps.ir.schemas import find_schema, node_proto
+from onnx_mps.ir.sizes import constant_contents
 from onnx_mps.lowering import program
 from onnx_mps.lowering.builder import DEVICE, HOST, INT_KEYS, SHAPE_WORK, STACK, WIDE, GraphBuilder, side_for
 from onnx_mps.ops import runtime
@@ -151,7 +152,7 @@ def _sizes_at_unknown_rank(builder: GraphBuilder, node: Node) -> list[np.ndarray
     """The sizes that a Gather picks from a shape of unknown length, as Python ints. None for any other node."""
     if node.kind != "Gather" or (sizes := builder.shared.whole_shapes.get(node.present_inputs[0])) is None:
         return None
-    axes = symbols.constant_contents(node.present_inputs[1])
+    axes = constant_contents(node.present_inputs[1])
     if axes is None:
         return None
     return [symbols.objects([Symbol(operator.getitem, sizes, axis) for axis in axes.flat], axes.shape)]

@@ -11,9 +11,9 @@ from typing import Any
 
 from onnx import TensorProto
 
-from onnx_mps.analysis.symbols import is_size
 from onnx_mps.ir import Data, Graph, Node
 from onnx_mps.ir.editing import prune, replace_uses
+from onnx_mps.ir.sizes import is_size
 
 _LARGEST_COMPARED = 1 << 22
 

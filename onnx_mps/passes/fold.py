@@ -10,9 +10,9 @@ from onnx import TensorProto
 from onnx_mps.analysis.binding import run_on_host
 from onnx_mps.analysis.inference import infer
 from onnx_mps.analysis.kinds import GROWING, SIZE_KEEPING
-from onnx_mps.analysis.symbols import contents_of
 from onnx_mps.ir import Data, Graph, Node, Value, constant
 from onnx_mps.ir.arrays import to_array
+from onnx_mps.ir.sizes import contents_of
 from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.weights import static_shape
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto
 
-from onnx_mps.analysis.symbols import contents_of
 from onnx_mps.ir import constant
+from onnx_mps.ir.sizes import contents_of
 from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, anything, op, rule
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from onnx_mps.analysis.einsum import Labels, einsum_labels
 from onnx_mps.ir import Node, Value
+from onnx_mps.ops.helpers.shapes import Labels, einsum_labels
 
 
 class Alignment(NamedTuple):

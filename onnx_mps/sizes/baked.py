@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from onnx_mps.analysis.kinds import VIEWS
-from onnx_mps.analysis.shapes import slice_bounds
-from onnx_mps.analysis.sizes import product, quotient
 from onnx_mps.ir import Graph, Node, Origin, Value
 from onnx_mps.ir.facts import Declared, Shape
 from onnx_mps.ir.operators import AxisRule
+from onnx_mps.ir.sizes import product, quotient
+from onnx_mps.ops.helpers.shapes import slice_bounds
 from onnx_mps.sizes.axes import alignment
 from onnx_mps.sizes.counts import ExampleCounts
 from onnx_mps.sizes.dependence import NO_AXES, Axes, Dependence, union

@@ -8,10 +8,10 @@ from typing import Any, cast
 import numpy as np
 
 from onnx_mps.analysis.kinds import MOVING
-from onnx_mps.analysis.sizes import Derived
-from onnx_mps.analysis.symbols import SMALL, SYMBOLIC_TYPES, constant_contents, contents_of, evaluate, objects
+from onnx_mps.analysis.symbols import evaluate, objects
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Declared, Symbol
+from onnx_mps.ir.sizes import SMALL, SYMBOLIC_TYPES, Derived, constant_contents, contents_of
 from onnx_mps.sizes.example import ExampleSizes, static_size
 
 Axes = frozenset[Declared]

@@ -11,12 +11,11 @@ from onnx import TensorProto, helper
 from onnx_mps.analysis.binding import run_on_host
 from onnx_mps.analysis.inference import infer
 from onnx_mps.analysis.kinds import GROWING, SIZE_KEEPING
-from onnx_mps.analysis.shapes import listed
-from onnx_mps.analysis.sizes import Size
-from onnx_mps.analysis.symbols import SMALL
 from onnx_mps.ir import Data, Graph, Node, Value
 from onnx_mps.ir.arrays import to_array
 from onnx_mps.ir.facts import Declared, Shape, Symbol
+from onnx_mps.ir.sizes import SMALL, Size
+from onnx_mps.ops.helpers.shapes import listed
 
 # What a rule raises on a node whose inputs do not fit its operator. If that node runs, it fails under its own name.
 MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)

@@ -19,10 +19,10 @@ import numpy as np
 
 from onnx_mps.analysis import symbols
 from onnx_mps.analysis.kinds import ELEMENTWISE, VIEWS
-from onnx_mps.analysis.shapes import listed, slice_bounds
-from onnx_mps.analysis.sizes import product, quotient
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Shape, Symbol
+from onnx_mps.ir.sizes import contents_of, product, quotient
+from onnx_mps.ops.helpers.shapes import listed, slice_bounds
 from onnx_mps.sizes.builder import Item, SizeBuilder
 from onnx_mps.sizes.example import MALFORMED
 
@@ -338,7 +338,7 @@ def _constant_items(vector: Value | None) -> dict[int, int]:
     """By position, the positive items of a vector of sizes that the graph does not read from a tensor."""
 
     def items(value: Value, depth: int) -> np.ndarray | None:
-        node, contents = value.producer, symbols.contents_of(value)
+        node, contents = value.producer, contents_of(value)
         if node is None or contents is None:
             return contents
         results = symbols.evaluate(node, partial(items, depth=depth - 1)) if depth and node.kind != "Shape" else None

@@ -7,9 +7,9 @@ import pytest
 
 import onnx_mps
 from onnx_mps.analysis.inference import infer
-from onnx_mps.analysis.sizes import Broadcast, SizeProduct
 from onnx_mps.api import read_graph
 from onnx_mps.ir.facts import Symbol
+from onnx_mps.ir.sizes import Broadcast, SizeProduct
 from onnx_mps.lowering.options import Options
 from tests.support import zoo
 from tests.support.graphs import assert_matches_onnxruntime

@@ -22,11 +22,11 @@ from onnx_mps.analysis.roles.uses import (
     producer_behind,
 )
 from onnx_mps.analysis.roles.values import HUGE, is_uniform
-from onnx_mps.analysis.symbols import SMALL
 from onnx_mps.ir import Data, Role
 from onnx_mps.ir.data import Provenance
 from onnx_mps.ir.dtypes import SUB_BYTE_BITS
 from onnx_mps.ir.names import dotted_path, is_generated
+from onnx_mps.ir.sizes import SMALL
 
 _BYTES = (TensorProto.INT8, TensorProto.UINT8, *SUB_BYTE_BITS)
 _WEIGHT_WORD = re.compile(

@@ -13,12 +13,7 @@ from torch import Tensor, nn
 
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.nn.layers.read_only import ReadOnlyTensor, refuse_change
-from onnx_mps.ops.helpers.quantized_products import (
-    Product,
-    Window,
-    float_weight,
-    quantized_product,
-)
+from onnx_mps.ops.helpers.quantized_products import Product, Window, float_weight, quantized_product
 from onnx_mps.ops.helpers.quantized_weights import WeightFormat, as_stored
 from onnx_mps.ops.internal.quantized import quantized_rows
 from onnx_mps.ops.standard.integer_codes import real_values

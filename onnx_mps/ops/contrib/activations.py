@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnx_mps.ir.sizes import part_of
 from onnx_mps.ops.contrib.domain import contrib_op
+from onnx_mps.ops.helpers.shapes import first_shape
 from onnx_mps.ops.standard.activations import flat_softmax, softplus, swish
 
 
@@ -32,7 +34,7 @@ def quick_gelu(x: Tensor, *, alpha: float = 1.7020000219345093) -> Tensor:
     return swish(x, alpha=alpha)
 
 
-@contrib_op("BiasSplitGelu", weights=("bias",), axes="rows")
+@contrib_op("BiasSplitGelu", weights=("bias",), axes="rows", shapes=lambda node, x, *_: [(*x[:-1], part_of(x[-1], 2))])
 def bias_split_gelu(x: Tensor, bias: Tensor) -> Tensor:
     value, gate = (x + bias).chunk(2, -1)
     return value * F.gelu(gate)
@@ -43,7 +45,7 @@ def bias_add(x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
     return x + bias + skip
 
 
-@contrib_op("BiasSoftmax")
+@contrib_op("BiasSoftmax", shapes=first_shape)
 def bias_softmax(data: Tensor, bias: Tensor, *, is_inner_broadcast: int, axis: int = 1) -> Tensor:
     """The softmax of data plus a bias.
 

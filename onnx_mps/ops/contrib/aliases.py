@@ -9,6 +9,7 @@ from torch import Tensor
 
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.rules import always
+from onnx_mps.ops.helpers.shapes import first_shape, keeping
 from onnx_mps.ops.helpers.windows import AutoPad, PerAxis
 from onnx_mps.ops.registry import Int, Number
 from onnx_mps.ops.standard.creation import range_
@@ -23,7 +24,7 @@ contrib_op("DynamicSlice", domain="", view=True)(slice_)
 contrib_op("GatherND", ranks=None, moves=("data",), axes="gather_nd")(gather_nd)
 contrib_op("GridSample", axes="resampled", operands=("x", "grid"))(grid_sample)
 contrib_op("Pad", axes="pad")(pad)
-contrib_op("Trilu", axes="matrices")(trilu)
+contrib_op("Trilu", axes="matrices", shapes=first_shape)(trilu)
 
 
 @contrib_op("Range", ranks=always(1), grows=True)
@@ -50,7 +51,7 @@ def inverse(x: Tensor) -> Tensor:
     return torch.linalg.inv_ex(widen(x)).inverse.to(x.dtype) if x.numel() else x
 
 
-@contrib_op("NhwcMaxPool", axes="pool")
+@contrib_op("NhwcMaxPool", axes="pool", shapes=keeping(1))
 def nhwc_max_pool(
     x: Tensor,
     *,
@@ -83,7 +84,7 @@ def scale_by(input: Tensor, *, scale: float = 1.0) -> Tensor:
     return input * scale
 
 
-@contrib_op("ImageScaler", domain="", axes="batched")
+@contrib_op("ImageScaler", domain="", axes="batched", shapes=first_shape)
 def image_scaler(input: Tensor, *, bias: Sequence[float] = (), scale: float = 1.0) -> Tensor:
     scaled = input * scale
     if not bias:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from onnx_mps.ir.facts import Shape, Shapes, Symbol
+from onnx_mps.ir.graph import Node
+from onnx_mps.ir.sizes import part_of
 from onnx_mps.mps.workarounds import attention as fused
 from onnx_mps.mps.workarounds.matmul import linear
 from onnx_mps.ops.contrib.domain import contrib_op
@@ -98,6 +101,12 @@ def _split_packed(qkv: Tensor, sizes: Sequence[int], heads: int) -> Sequence[Ten
     return qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4).unbind()
 
 
+def _packed_attention_shapes(node: Node, x: Shape, weights: Shape | None = None, *_: Any) -> Shapes:
+    width = x[2] if node.op == "PackedAttention" else (weights or ())[1]
+    sizes = node.attributes.get("qkv_hidden_sizes")
+    return [(*x[:2], sizes[2] if sizes else part_of(width, 3))]
+
+
 @contrib_op(
     "PackedAttention",
     domain="onnx_mps",
@@ -105,6 +114,7 @@ def _split_packed(qkv: Tensor, sizes: Sequence[int], heads: int) -> Sequence[Ten
     ranks=always(3, 5),
     axes="packed_attention",
     shared={"attention_bias": 4},
+    shapes=_packed_attention_shapes,
 )
 def packed_attention(
     qkv: Tensor,
@@ -144,6 +154,7 @@ def packed_attention(
     ranks=always(3, 5),
     axes="packed_attention",
     shared={"attention_bias": 4},
+    shapes=_packed_attention_shapes,
 )
 def attention(
     input: Tensor,
@@ -190,6 +201,7 @@ def attention(
     ranks=always(3, 5),
     scales=("input_scale", "weight_scale"),
     rounds=True,
+    shapes=_packed_attention_shapes,
 )
 def quantized_attention(
     input: Tensor,
@@ -251,6 +263,10 @@ def _follow_beams(rows: Tensor, past: int, cache_indirection: Tensor) -> Tensor:
     return torch.cat([beams.gather(1, index).flatten(0, 1), rows[:, :, past:]], 2)
 
 
+def _multi_head_attention_shapes(node: Node, q: Shape, k: Any = None, v: Shape | None = None, *_: Any) -> Shapes:
+    return [(*q[:2], v[2] if v and len(v) == 3 else Symbol())]
+
+
 @contrib_op(
     "MultiHeadAttention",
     outputs=4,
@@ -259,6 +275,7 @@ def _follow_beams(rows: Tensor, past: int, cache_indirection: Tensor) -> Tensor:
     axes="batched",
     operands=("query", "key", "value", "past_key", "past_value", "key_padding_mask"),
     shared={"attention_bias": 4},
+    shapes=_multi_head_attention_shapes,
 )
 def multi_head_attention(
     query: Tensor,

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from onnx import TensorProto
 from torch import Tensor
 
 from onnx_mps.ir.dtypes import CODED_FLOATS, Packed
+from onnx_mps.ir.facts import Shape, Shapes, Symbol
+from onnx_mps.ir.graph import Node
 from onnx_mps.ir.operators import Attributes
 from onnx_mps.mps.kernels.dequantize_rows import dequantize_rows
 from onnx_mps.ops.helpers.quantized_products import Product, quantized_product
@@ -41,7 +43,7 @@ def _shaped(name: str, tensor: Tensor, *shape: int) -> Tensor:
     weights=("bias",),
     shader="matmul_nbits",
     refuse=_refuse_block_size,
-    ranks=lambda ranks, attributes: ranks[:1],
+    shapes=lambda node, a, *_: [(*a[:-1], node.attributes["N"])],
     scales=("scales",),
     axes="rows",
 )
@@ -154,6 +156,12 @@ def _gathered_rank(ranks: Sequence[int | None], attributes: Attributes) -> list[
     return [None if ranks[0] is None or ranks[1] is None else ranks[0] + ranks[1] - 1]
 
 
+def _gather_blocks_shapes(node: Node, data: Shape, indices: Shape, *_: Any) -> Shapes:
+    """The shape of rows gathered from a quantised table. The last axis may hold several codes to a byte."""
+    axis = range(len(data))[node.attributes.get("gather_axis", 0)]
+    return [(*data[:axis], *indices, *data[axis + 1 : -1], Symbol())] if axis < len(data) - 1 else []
+
+
 @op(
     "GatherBlockQuantized",
     domain="com.microsoft",
@@ -163,6 +171,7 @@ def _gathered_rank(ranks: Sequence[int | None], attributes: Attributes) -> list[
     ranks=_gathered_rank,
     scales=("scales",),
     axes="gather",
+    shapes=_gather_blocks_shapes,
 )
 def gather_block_quantized(
     data: MaybePacked,

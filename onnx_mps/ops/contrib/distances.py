@@ -15,7 +15,7 @@ from onnx_mps.ops.helpers.widening import widen
 _MOST_ELEMENTS = 1 << 24
 
 
-@contrib_op("CDist", ranks=always(2), axes="rows")
+@contrib_op("CDist", ranks=always(2), axes="rows", shapes=lambda node, a, b: [(a[0], b[0])])
 def distances(a: Tensor, b: Tensor, *, metric: Literal["sqeuclidean", "euclidean"] = "sqeuclidean") -> Tensor:
     """The distance of every pair of points, computed from their differences.
 

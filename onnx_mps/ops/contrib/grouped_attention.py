@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from onnx import TensorProto
 from torch import Tensor
 
+from onnx_mps.ir.facts import Shape, Shapes, Symbol
+from onnx_mps.ir.graph import Node
 from onnx_mps.ir.operators import Attributes
+from onnx_mps.ir.sizes import part_of, product
 from onnx_mps.mps.workarounds import attention as fused
 from onnx_mps.ops.contrib.cache_layout import CacheRows, TokenCounts, lay_out, update_cache, update_quantized_cache
 from onnx_mps.ops.contrib.decoding_step import Settings, decode_step
@@ -76,6 +79,12 @@ def _attend_step_by_step(
     return fused.weigh_values(weights, v), scores, weights
 
 
+def _grouped_attention_shapes(node: Node, q: Shape, *_: Any) -> Shapes:
+    heads, kv_heads = node.attributes["num_heads"], node.attributes["kv_num_heads"]
+    width = q[2] if node.input(1) else product([part_of(q[2], heads + 2 * kv_heads), heads])
+    return [(*q[:2], width), *((q[0], kv_heads, Symbol(), Symbol()) for _ in "kv")]
+
+
 @contrib_op(
     "GroupQueryAttention",
     outputs=4,
@@ -86,6 +95,7 @@ def _attend_step_by_step(
     axes="batched",
     operands=("query", "key", "value", "past_key", "past_value", "seqlens_k", "position_ids"),
     shared={"attention_bias": 4},
+    shapes=_grouped_attention_shapes,
 )
 @contrib_op(
     "GroupQueryAttention",
@@ -96,6 +106,7 @@ def _attend_step_by_step(
     axes="batched",
     operands=("query", "key", "value", "past_key", "past_value", "seqlens_k", "position_ids"),
     shared={"attention_bias": 4},
+    shapes=_grouped_attention_shapes,
 )
 def group_query_attention(
     query: Tensor,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.rules import always, like
+from onnx_mps.ops.helpers.shapes import first_shape
 from onnx_mps.ops.standard.activations import softplus
 from onnx_mps.ops.standard.conv import causal_conv_with_state
 from onnx_mps.ops.standard.linear_attention import linear_attention
@@ -94,7 +95,7 @@ def linear_attention_gate(
     return (softplus(widen(a) + dt_bias) * decay_scale).to(a.dtype), None if b is None else b.sigmoid()
 
 
-@contrib_op("GatedRMSNorm", weights=("scale",), axes="rows", operands=("x", "gate"))
+@contrib_op("GatedRMSNorm", weights=("scale",), axes="rows", operands=("x", "gate"), shapes=first_shape)
 def gated_rms_norm(
     x: Tensor,
     scale: Tensor,

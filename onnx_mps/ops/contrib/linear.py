@@ -12,6 +12,7 @@ from onnx_mps.mps.workarounds.matmul import linear, matmul
 from onnx_mps.ops.contrib.activations import fast_gelu, parametric_softplus, scaled_tanh
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.rules import Facts, always, like, product_rank
+from onnx_mps.ops.helpers.shapes import keeping
 from onnx_mps.ops.helpers.windows import AutoPad, PerAxis
 from onnx_mps.ops.standard import activations
 from onnx_mps.ops.standard.conv import conv
@@ -126,7 +127,13 @@ def gemm_fast_gelu(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 @contrib_op(
-    "FusedConv", weights=("w", "b"), refuse=_refuse_activation, ranks=like(1), axes="windows", operands=("x", "z")
+    "FusedConv",
+    weights=("w", "b"),
+    refuse=_refuse_activation,
+    ranks=like(1),
+    axes="windows",
+    operands=("x", "z"),
+    shapes=keeping(1),
 )
 def fused_conv(
     x: Tensor,
@@ -157,7 +164,7 @@ def fused_conv(
     return fused_activation(y if z is None else y + z, activation=activation, activation_params=activation_params)
 
 
-@contrib_op("NhwcConv", weights=("w", "b"), ranks=like(1), axes="windows")
+@contrib_op("NhwcConv", weights=("w", "b"), ranks=like(1), axes="windows", shapes=keeping(1))
 def nhwc_conv(
     x: Tensor,
     w: Tensor,

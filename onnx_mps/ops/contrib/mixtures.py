@@ -15,6 +15,7 @@ from onnx_mps.mps.kernels.integers import unpack
 from onnx_mps.mps.kernels.kernel import wants_gradient
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.experts import Experts, SortedRoutes, product_by_expert, product_by_route
+from onnx_mps.ops.helpers.shapes import first_shape
 from onnx_mps.ops.standard.activations import softmax
 
 _ActivationType = Literal["relu", "relu2", "gelu", "silu", "identity", "swiglu", "geglu"]
@@ -120,7 +121,7 @@ def _are_transposed(x: Tensor, scores: Tensor, first: tuple[Tensor, int], second
     return True
 
 
-@contrib_op("MoE", weights=("fc1", "fc2", "fc3", *_BIASES), waits=_WAITS)
+@contrib_op("MoE", weights=("fc1", "fc2", "fc3", *_BIASES), waits=_WAITS, shapes=first_shape)
 def mixture_of_experts(
     input: Tensor,
     router_probs: Tensor,
@@ -175,7 +176,12 @@ def quantized_experts(
 
 
 @contrib_op(
-    "QMoE", weights=_BIASES, scales=("fc1_scales", "fc2_scales", "fc3_scales"), shader="expert_products", waits=_WAITS
+    "QMoE",
+    weights=_BIASES,
+    scales=("fc1_scales", "fc2_scales", "fc3_scales"),
+    shader="expert_products",
+    waits=_WAITS,
+    shapes=first_shape,
 )
 def quantized_mixture_of_experts(
     input: Tensor,

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from onnx import TensorProto
 from torch import Tensor
 
+from onnx_mps.ir.facts import Shape, Shapes
+from onnx_mps.ir.graph import Node
 from onnx_mps.ir.operators import Attributes
+from onnx_mps.ir.sizes import broadcast_shapes
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.rules import Facts, always, like
+from onnx_mps.ops.helpers.shapes import first_shape
 from onnx_mps.ops.standard.integer_codes import real_values
 from onnx_mps.ops.standard.normalization import (
     EPSILON,
@@ -37,6 +41,7 @@ def _inverse_rms(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
     types=lambda types, attributes: [types[1], TensorProto.FLOAT],
     ranks=like(0, 0),
     axes="trailing",
+    shapes=first_shape,
 )
 def simplified_layer_normalization(
     x: Tensor,
@@ -60,6 +65,10 @@ def _skip_types(types: Facts, attributes: Attributes) -> Facts:
     return [types[0], TensorProto.FLOAT, TensorProto.FLOAT, types[0]]
 
 
+def _skip_norm_shapes(node: Node, x: Shape, skip: Shape, *_: Any) -> Shapes:
+    return [broadcast_shapes(x, skip), None, None, broadcast_shapes(x, skip)]
+
+
 @contrib_op(
     "SkipLayerNormalization",
     outputs=4,
@@ -68,6 +77,7 @@ def _skip_types(types: Facts, attributes: Attributes) -> Facts:
     ranks=like(0, 0, 0, 0),
     axes="rows",
     operands=("input", "skip"),
+    shapes=_skip_norm_shapes,
 )
 def skip_layer_normalization(
     input: Tensor,
@@ -92,6 +102,7 @@ def skip_layer_normalization(
     ranks=like(0, 0, 0, 0),
     axes="rows",
     operands=("input", "skip"),
+    shapes=_skip_norm_shapes,
 )
 def skip_simplified_layer_normalization(
     input: Tensor,
@@ -117,11 +128,16 @@ def skip_simplified_layer_normalization(
     ranks=always(1),
     axes="batched",
     operands=("input_ids", "mask"),
+    shapes=lambda node, ids, *_: [ids[:1]],
 )
 def token_counts(input_ids: Tensor, mask: Tensor | None = None) -> Tensor:
     if mask is None:
         return input_ids.new_zeros(input_ids.shape[0], dtype=torch.int32)
     return (mask == 1).sum(1, dtype=torch.int32)
+
+
+def _embedding_shapes(node: Node, ids: Shape, segments: Any, words: Shape, *_: Any) -> Shapes:
+    return [(*ids, words[1]), ids[:1], (*ids, words[1])]
 
 
 @contrib_op(
@@ -133,6 +149,7 @@ def token_counts(input_ids: Tensor, mask: Tensor | None = None) -> Tensor:
     axes="batched",
     operands=("input_ids", "segment_ids", "mask"),
     shared={"position_ids": 2},
+    shapes=_embedding_shapes,
 )
 def embed_layer_normalization(
     input_ids: Tensor,
@@ -166,6 +183,7 @@ def embed_layer_normalization(
     scales=("word_scale", "position_scale", "segment_scale", "gamma_scale", "beta_scale"),
     axes="batched",
     operands=("input_ids", "segment_ids", "mask"),
+    shapes=_embedding_shapes,
 )
 def quantized_embed_layer_normalization(
     input_ids: Tensor,
@@ -198,7 +216,7 @@ def quantized_embed_layer_normalization(
     return y.to(word_scale.dtype), token_counts(input_ids, mask)
 
 
-@contrib_op("GroupNorm", weights=("gamma", "beta"), axes="batched")
+@contrib_op("GroupNorm", weights=("gamma", "beta"), axes="batched", shapes=first_shape)
 def group_norm(
     x: Tensor,
     gamma: Tensor,
@@ -222,6 +240,7 @@ def group_norm(
     ranks=like(0, 0),
     axes="batched",
     operands=("x", "skip"),
+    shapes=first_shape,
 )
 def skip_group_norm(
     x: Tensor,

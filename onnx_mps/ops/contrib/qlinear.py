@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnx_mps.ir.facts import Shape, Shapes
+from onnx_mps.ir.graph import Node
 from onnx_mps.ir.operators import Attributes
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.rules import Facts, broadcast_rank, like
+from onnx_mps.ops.helpers.shapes import first_shape, keeping
 from onnx_mps.ops.helpers.windows import AutoPad, PerAxis, conv_pads
 from onnx_mps.ops.standard.activations import flat_softmax, softmax
 from onnx_mps.ops.standard.binary import where
@@ -107,7 +111,14 @@ def _refuse_softmax(attributes: Attributes, input_types: Facts) -> str | None:
     return None if set(attributes) - {"axis"} == {"opset"} else "its attributes must be opset and, optionally, axis"
 
 
-@contrib_op("QLinearSoftmax", refuse=_refuse_softmax, scales=("x_scale", "y_scale"), rounds=True, axes="softmax")
+@contrib_op(
+    "QLinearSoftmax",
+    refuse=_refuse_softmax,
+    scales=("x_scale", "y_scale"),
+    rounds=True,
+    axes="softmax",
+    shapes=first_shape,
+)
 def qlinear_softmax(
     x: Tensor,
     x_scale: Tensor,
@@ -127,7 +138,7 @@ def qlinear_softmax(
     return _codes(function(real_values(x, x_scale, x_zero_point), axis=axis) * steps, y_zero_point, x)
 
 
-@contrib_op("QLinearAveragePool", scales=("x_scale", "y_scale"), rounds=True, axes="pool")
+@contrib_op("QLinearAveragePool", scales=("x_scale", "y_scale"), rounds=True, axes="pool", shapes=keeping(1))
 def qlinear_average_pool(
     x: Tensor,
     x_scale: Tensor,
@@ -184,7 +195,14 @@ def qlinear_reduce_mean(
     return _quantized(real_values(mean, data_scale, None), reduced_scale, reduced_zero_point, data)
 
 
-@contrib_op("QLinearGlobalAveragePool", scales=("x_scale", "y_scale"), rounds=True, axes="batched")
+def _global_pool_shapes(node: Node, x: Shape, *_: Any) -> Shapes:
+    ones = (1,) * (len(x) - 2)
+    return [(x[0], *ones, x[-1]) if node.attributes.get("channels_last") else (*x[:2], *ones)]
+
+
+@contrib_op(
+    "QLinearGlobalAveragePool", scales=("x_scale", "y_scale"), rounds=True, axes="batched", shapes=_global_pool_shapes
+)
 def qlinear_global_average_pool(
     x: Tensor, x_scale: Tensor, x_zero_point: Tensor, y_scale: Tensor, y_zero_point: Tensor, *, channels_last: int = 0
 ) -> Tensor:

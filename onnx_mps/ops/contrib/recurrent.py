@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
+from onnx_mps.ir.facts import Shape, Shapes
+from onnx_mps.ir.graph import Node
 from onnx_mps.mps.kernels.gates import rounded_lstm_step
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.recurrence import (
@@ -30,6 +33,12 @@ def _weights(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     return real_values(codes, scale.reshape(shape), zero_point.reshape(shape)).mT
 
 
+def _quantized_lstm_shapes(node: Node, x: Shape, w: Shape, r: Shape, *_: Any) -> Shapes:
+    (steps, batch, _features), (directions, hidden, _gates) = x, r
+    state = (directions, batch, hidden)
+    return [(steps, *state), state, state]
+
+
 @contrib_op(
     "DynamicQuantizeLSTM",
     outputs=3,
@@ -40,6 +49,7 @@ def _weights(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     scales=("w_scale", "r_scale"),
     rounds=True,
     axes="recurrent",
+    shapes=_quantized_lstm_shapes,
 )
 def dynamic_quantize_lstm(
     x: Tensor,

@@ -12,6 +12,7 @@ from torch import Tensor
 from onnx_mps.mps.kernels.kernel import wants_gradient
 from onnx_mps.mps.kernels.rotary import rotary
 from onnx_mps.ops.contrib.domain import contrib_op
+from onnx_mps.ops.helpers.shapes import first_shape
 from onnx_mps.ops.standard.attention import rotary_embedding
 
 
@@ -41,7 +42,7 @@ def _in_one_launch(
     return rotary(split, cos, sin, position_ids, pairs, bool(interleaved), heads_first).view(x.shape)
 
 
-@contrib_op("RotaryEmbedding", axes="rotary")
+@contrib_op("RotaryEmbedding", axes="rotary", shapes=first_shape)
 def rotary_embedding_by_position(
     input: Tensor,
     position_ids: Tensor,
@@ -68,7 +69,7 @@ def rotary_embedding_by_position(
     return _rotate(input, cos, sin, interleaved, num_heads)
 
 
-@contrib_op("MRotaryEmbedding")
+@contrib_op("MRotaryEmbedding", shapes=first_shape)
 def multimodal_rotary_embedding(
     input: Tensor,
     position_ids: Tensor,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from onnx_mps.mps.workarounds.attention import attention, level_mask
 from onnx_mps.mps.workarounds.matmul import matmul
+from onnx_mps.ops.helpers.shapes import first_shape
 from onnx_mps.ops.registry import Ints, op
 from onnx_mps.ops.standard.binary import where
 from onnx_mps.ops.standard.shape import reshape
@@ -144,7 +145,7 @@ def reshaped_attention(
     return matmul(torch.dropout(weights, dropout, bool(drops)), v)
 
 
-@op("NegateFirstHalf", domain="onnx_mps")
+@op("NegateFirstHalf", domain="onnx_mps", shapes=first_shape)
 def negate_first_half(x: Tensor) -> Tensor:
     first, second = x.chunk(2, -1)
     return torch.cat([-first, second], -1)

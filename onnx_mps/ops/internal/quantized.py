@@ -12,17 +12,31 @@ import torch
 from torch import Tensor
 
 from onnx_mps.ir.dtypes import TORCH_TYPES, Packed
+from onnx_mps.ir.facts import Shape, Shapes, Symbol
+from onnx_mps.ir.graph import Node
 from onnx_mps.mps.kernels.dynamic_quantize import dynamic_quantize
 from onnx_mps.mps.kernels.fake_quantize import fake_quantize
 from onnx_mps.ops.contrib.block_quantized import gather_block_quantized
 from onnx_mps.ops.helpers.quantized_products import Product, Window, quantized_product
 from onnx_mps.ops.helpers.quantized_weights import WeightFormat, dequantized, nbits_rows
+from onnx_mps.ops.helpers.shapes import first_shape
 from onnx_mps.ops.registry import MaybePacked, op
 from onnx_mps.ops.standard.integer_codes import records_gradient, straight_through
 from onnx_mps.ops.standard.quantize import dequantize_linear, unpacked
 
 
-@op("QuantizedLinear", domain="onnx_mps", weights=("bias",), scales=("scale", "bias_scale"), axes="rows")
+def _quantized_linear_shapes(node: Node, x: Shape, *_: Any) -> Shapes:
+    return [(*x[:-1], node.attributes["format"].layer_shape[0])]
+
+
+@op(
+    "QuantizedLinear",
+    domain="onnx_mps",
+    weights=("bias",),
+    scales=("scale", "bias_scale"),
+    axes="rows",
+    shapes=_quantized_linear_shapes,
+)
 def quantized_linear(
     x: Tensor,
     codes: MaybePacked,
@@ -43,7 +57,20 @@ def quantized_linear(
     return quantized_product(product, x, codes, scale, zero_point, bias, bias_scale, bias_zero_point, groups)
 
 
-@op("QuantizedConv", domain="onnx_mps", weights=("bias",), scales=("scale", "bias_scale"), axes="batched")
+def _quantized_conv_shapes(node: Node, x: Shape | None, *_: Any) -> Shapes:
+    weight, window = node.attributes["format"].shape, node.attributes["window"]
+    features = weight[0] if window.output_padding is None else weight[1] * window.groups
+    return [(x[0] if x else Symbol(), features, *(Symbol() for _ in weight[2:]))]
+
+
+@op(
+    "QuantizedConv",
+    domain="onnx_mps",
+    weights=("bias",),
+    scales=("scale", "bias_scale"),
+    axes="batched",
+    shapes=_quantized_conv_shapes,
+)
 def quantized_conv(
     x: Tensor,
     codes: MaybePacked,
@@ -70,6 +97,7 @@ def quantized_conv(
     shader="dequantize_rows",
     scales=("scale",),
     types=lambda types, attributes: [attributes["to"]],
+    shapes=lambda node, indices, *_: [(*indices, node.attributes["format"].shape[1])],
 )
 def quantized_embedding(
     indices: Tensor,
@@ -130,7 +158,14 @@ def quantize_and_dequantize(x: Tensor, *, scale: float, lowest: float, highest: 
     return fake_quantize(x, scale, lowest, highest)
 
 
-@op("DynamicFakeQuantize", domain="onnx_mps", shader="dynamic_quantize", rounds=True, axes="dynamic_scale")
+@op(
+    "DynamicFakeQuantize",
+    domain="onnx_mps",
+    shader="dynamic_quantize",
+    rounds=True,
+    axes="dynamic_scale",
+    shapes=first_shape,
+)
 def quantize_dynamically_and_dequantize(x: Tensor) -> Tensor:
     """DynamicQuantizeLinear and back. The gradient passes straight through."""
     rounded = dequantize_linear(*dynamic_quantize(x.detach())).to(x.dtype)

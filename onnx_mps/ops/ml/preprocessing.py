@@ -13,6 +13,7 @@ from torch import Tensor
 
 from onnx_mps.ir import Value, constant
 from onnx_mps.mps.workarounds.pad import pad_constant
+from onnx_mps.ops.helpers.shapes import first_shape
 from onnx_mps.ops.ml.expansion import NodeAdder, cast, ml_op, require
 
 _INTEGERS = (TensorProto.INT32, TensorProto.INT64)
@@ -55,7 +56,7 @@ def imputer(
     return graph.add("Where", is_missing, _like(x, np.array(fills)), x)
 
 
-@ml_op("Normalizer")
+@ml_op("Normalizer", shapes=first_shape)
 def normalizer(
     x: Tensor, *, norm: Literal["MAX", "L1", "L2"] = "MAX", torch_types: Mapping[int, torch.dtype]
 ) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from onnx_mps.ir import Value, constant
 from onnx_mps.ops.helpers.rules import like
+from onnx_mps.ops.helpers.shapes import first_shape
 from onnx_mps.ops.ml.expansion import NodeAdder, cast, floats, integers, require, step
 
 Transform = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
@@ -19,7 +20,7 @@ Transform = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
 _AS_GOOD_AS_ZERO = 1e-7
 
 
-@step("SoftmaxZero", ranks=like(0), axes="rows")
+@step("SoftmaxZero", shapes=first_shape, axes="rows")
 def softmax_zero(scores: Tensor) -> Tensor:
     """Softmax over the scores that are not zero."""
     powers = (scores - scores.amax(-1, keepdim=True)).exp().masked_fill(scores.abs() <= _AS_GOOD_AS_ZERO, 0)

@@ -122,7 +122,13 @@ def _weights_by_pair(coefficients: np.ndarray, vectors_per_class: Sequence[int])
     return weights
 
 
-@step("CouplePairs", ranks=always(2), waits="it iterates until every sample's probabilities have settled", axes="rows")
+@step(
+    "CouplePairs",
+    ranks=always(2),
+    waits="it iterates until every sample's probabilities have settled",
+    axes="rows",
+    shapes=lambda node, x: [(x[0], node.attributes["classes"])],
+)
 def couple_pairs(first_wins: Tensor, *, classes: int) -> Tensor:
     """Each class's probability from those within pairs, by the second method of Wu, Lin and Weng (2004).
 

@@ -22,7 +22,13 @@ from onnx_mps.ops.ml.tree_tables import MODES, Branches, Votes, decision_table, 
 Aggregate = Literal["AVERAGE", "SUM", "MIN", "MAX"]
 
 
-@step("TreeScores", types=lambda types, attributes: [attributes["to"]], ranks=always(2), axes="rows")
+@step(
+    "TreeScores",
+    types=lambda types, attributes: [attributes["to"]],
+    ranks=always(2),
+    axes="rows",
+    shapes=lambda node, x, *_: [(x[0], node.attributes["targets"])],
+)
 def tree_scores(
     x: Tensor,
     roots: Tensor,

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from onnx import TensorProto
 from torch import Tensor
 
+from onnx_mps.ir.facts import Shape, Shapes, Symbol
+from onnx_mps.ir.graph import Node
+from onnx_mps.ir.sizes import part_of, product
 from onnx_mps.mps.workarounds import attention as fused
 from onnx_mps.mps.workarounds.pad import pad_constant
 from onnx_mps.ops.registry import op
@@ -30,6 +33,20 @@ def merge_heads(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(2)
 
 
+def _attention_shapes(node: Node, q: Shape, k: Shape, v: Shape, *_: Any) -> Shapes:
+    """The shapes of Attention's results. At rank 3, onnx takes a size that it does not know for 0."""
+    if None in (q, k, v):
+        return [None] * 4
+    heads, kv_heads = node.attributes.get("q_num_heads", 0), node.attributes.get("kv_num_heads", 0)
+    is_packed = len(q) == 3
+    if is_packed:
+        q, k, v = ((x[0], n, x[1], part_of(x[2], n)) for x, n in ((q, heads), (k, kv_heads), (v, kv_heads)))
+    batch, heads, queries, _size = q
+    keys = Symbol() if node.input(4) else k[2]
+    result = (batch, queries, product([heads, v[3]])) if is_packed else (batch, heads, queries, v[3])
+    return [result, (*k[:2], keys, k[3]), (*v[:2], keys, v[3]), (batch, heads, queries, keys)]
+
+
 @op(
     "Attention",
     since=23,
@@ -37,6 +54,7 @@ def merge_heads(x: Tensor) -> Tensor:
     axes="batched",
     operands=("q", "k", "v", "past_key", "past_value", "nonpad_kv_seqlen"),
     shared={"attn_mask": 4},
+    shapes=_attention_shapes,
 )
 def attention(
     q: Tensor,

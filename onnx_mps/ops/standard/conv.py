@@ -13,6 +13,7 @@ from torch import Tensor
 from onnx_mps.mps.workarounds.conv import add_bias, convolve, convolve_transposed
 from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.mps.workarounds.pad import pad_constant
+from onnx_mps.ops.helpers.shapes import window_shape
 from onnx_mps.ops.helpers.widening import widen
 from onnx_mps.ops.helpers.windows import AutoPad, PerAxis, conv_pads, extents, symmetric, transposed_conv_pads
 from onnx_mps.ops.registry import Ints, op
@@ -21,7 +22,7 @@ from onnx_mps.ops.registry import Ints, op
 _MAX_RANK = 3
 
 
-@op("Conv", weights=("w", "b"), axes="windows")
+@op("Conv", weights=("w", "b"), axes="windows", shapes=window_shape)
 def conv(
     x: Tensor,
     w: Tensor,

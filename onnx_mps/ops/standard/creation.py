@@ -11,6 +11,7 @@ from onnx import TensorProto
 from torch import Tensor
 
 from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS, TORCH_TYPES
+from onnx_mps.ops.helpers.shapes import range_shape, requested_shape
 from onnx_mps.ops.registry import Ints, Number, op
 from onnx_mps.ops.standard.binary import where
 from onnx_mps.ops.standard.gather import from_the_front
@@ -18,7 +19,7 @@ from onnx_mps.ops.standard.gather import from_the_front
 _FLOAT_TYPE_OF = {TORCH_TYPES[code]: code for code in (*CONVERTIBLE_FLOATS, TensorProto.DOUBLE)}
 
 
-@op("Range", grows=True)
+@op("Range", grows=True, shapes=range_shape)
 def range_(
     start: Number,
     limit: Number,
@@ -42,7 +43,7 @@ def range_(
     return (steps * delta + start).to(dtype)
 
 
-@op("ConstantOfShape", grows=True)
+@op("ConstantOfShape", grows=True, shapes=requested_shape)
 def constant_of_shape(
     shape: Ints, *, value: Tensor | None = None, device: torch.device, torch_types: Mapping[int, torch.dtype]
 ) -> Tensor:

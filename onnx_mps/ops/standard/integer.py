@@ -11,6 +11,8 @@ from onnx import TensorProto
 from torch import Tensor
 
 from onnx_mps.ir.dtypes import CODED_FLOATS, TORCH_TYPES
+from onnx_mps.ir.facts import Shape, Shapes, Symbol
+from onnx_mps.ir.graph import Node
 from onnx_mps.mps.kernels.dynamic_quantize import dynamic_quantize
 from onnx_mps.mps.workarounds.matmul import matmul
 from onnx_mps.ops.helpers.integer_sums import (
@@ -24,6 +26,7 @@ from onnx_mps.ops.helpers.integer_sums import (
 )
 from onnx_mps.ops.helpers.narrow_floats import decode, decode_if_coded, encode
 from onnx_mps.ops.helpers.rules import Facts, always, like
+from onnx_mps.ops.helpers.shapes import keeping, matrix_product
 from onnx_mps.ops.helpers.windows import AutoPad, PerAxis
 from onnx_mps.ops.registry import op
 from onnx_mps.ops.standard.integer_codes import per_column, round_to_codes
@@ -104,6 +107,7 @@ def multiplier(a_scale: Tensor, b_scale: Tensor, y_scale: Tensor | None = None) 
     scales=("x_scale", "w_scale", "y_scale"),
     rounds=True,
     axes="windows",
+    shapes=keeping(1),
 )
 def qlinear_conv(
     x: Tensor,
@@ -132,6 +136,13 @@ def qlinear_conv(
     return y.movedim(1, -1) if channels_last else y
 
 
+def _integer_product_shapes(node: Node, a: Shape, b: Shape, *others: Shape | None) -> Shapes:
+    """The shape of a scaled integer product, unless a bias or a scale adds axes."""
+    if any(shape is not None and len(shape) > len(a) for shape in others):
+        return []
+    return [(a[0], b[0], *(Symbol() for _ in a[2:])) if node.attributes["convolve"] else matrix_product(a, b)]
+
+
 @op(
     "ScaledIntegerProduct",
     domain="onnx_mps",
@@ -139,6 +150,7 @@ def qlinear_conv(
     scales=("scale", "second_scale"),
     rounds=True,
     axes="integer_product",
+    shapes=_integer_product_shapes,
 )
 def scaled_integer_product(
     a: Tensor,

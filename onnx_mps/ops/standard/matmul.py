@@ -9,11 +9,12 @@ from onnx_mps.mps.workarounds.einsum import einsum
 from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.mps.workarounds.matmul import linear, matmul
 from onnx_mps.mps.workarounds.unsigned import on_bits
+from onnx_mps.ops.helpers.shapes import einsum_shape, matmul_shape
 from onnx_mps.ops.helpers.widening import widen, widest_float
 from onnx_mps.ops.registry import op
 
 
-@op("MatMul", weights=("a", "b"), axes="matmul")
+@op("MatMul", weights=("a", "b"), axes="matmul", shapes=matmul_shape)
 @on_bits
 def mat_mul(a: Tensor, b: Tensor) -> Tensor:
     return matmul(a, b)
@@ -50,7 +51,7 @@ def _scaled_integer_sum(product: Tensor, alpha: float, c: Tensor | None, beta: f
     return sum(scaled[1:], scaled[0]).to(product.dtype)
 
 
-@op("Einsum", weights=("inputs",), axes="einsum")
+@op("Einsum", weights=("inputs",), axes="einsum", shapes=einsum_shape)
 def einstein_sum(*inputs: Tensor, equation: str) -> Tensor:
     return einsum(equation, *inputs)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from onnx_mps.mps.workarounds import faults
 from onnx_mps.mps.workarounds.empty import unless_empty, zeros_from
 from onnx_mps.mps.workarounds.unsigned import on_bits
+from onnx_mps.ops.helpers.shapes import concat_shape, slice_shape, tile_shape
 from onnx_mps.ops.registry import Int, Ints, op
 
 BlockOrder = Literal["DCR", "CRD"]
@@ -20,7 +21,7 @@ _WHOLE = slice(None)
 _FAR = 2**40
 
 
-@op("Concat", moves=("inputs",), axes="concat")
+@op("Concat", moves=("inputs",), axes="concat", shapes=concat_shape)
 def concat(*inputs: Tensor, axis: int) -> Tensor:
     if torch.is_grad_enabled() and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
         # Backward hands out views, which torch keeps as `.grad`. Two weights that meet in a sum, as a class token and
@@ -44,7 +45,7 @@ def split(
     return x.split_with_sizes(split, axis)
 
 
-@op("Slice", view=True, axes="slice")
+@op("Slice", view=True, axes="slice", shapes=slice_shape)
 def slice_(data: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
     index = [_WHOLE] * data.dim()
     for i, axis in enumerate(axes or range(len(starts))):
@@ -70,7 +71,7 @@ def flip(x: Tensor, axis: int) -> Tensor:
     return unless_empty(torch.flip, x, (axis,))
 
 
-@op("Tile", moves=("x",), grows=True, axes="tile")
+@op("Tile", moves=("x",), grows=True, axes="tile", shapes=tile_shape)
 @on_bits
 def tile(x: Tensor, repeats: Ints) -> Tensor:
     if len(repeats) != x.dim():

@@ -12,6 +12,7 @@ from torch import Tensor
 from onnx_mps.mps.workarounds import pool
 from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.mps.workarounds.pad import pad_constant
+from onnx_mps.ops.helpers.shapes import window_shape
 from onnx_mps.ops.helpers.widening import widen
 from onnx_mps.ops.helpers.windows import AutoPad, PerAxis, conv_pads, extents, symmetric
 from onnx_mps.ops.registry import Ints, op
@@ -71,7 +72,7 @@ def _empty_result(x: Tensor, window: _PoolGeometry) -> Tensor | None:
     return None
 
 
-@op("MaxPool", outputs=2, axes="pool")
+@op("MaxPool", outputs=2, axes="pool", shapes=window_shape)
 def max_pool(
     x: Tensor,
     *,
@@ -126,7 +127,7 @@ def _tensor_indices(places: Tensor, shape: Sequence[int], w: _PoolGeometry, stor
     return table.flatten()[places] + planes * math.prod(sizes)
 
 
-@op("AveragePool", axes="pool")
+@op("AveragePool", axes="pool", shapes=window_shape)
 def average_pool(
     x: Tensor,
     *,

@@ -16,6 +16,7 @@ from onnx_mps.mps.kernels.dequantize import dequantize
 from onnx_mps.mps.kernels.granularity import align
 from onnx_mps.mps.kernels.quantize import quantize
 from onnx_mps.ops.helpers.narrow_floats import decode, encode
+from onnx_mps.ops.helpers.shapes import first_shape
 from onnx_mps.ops.registry import MaybePacked, op
 
 Types = Sequence[int | None]
@@ -113,7 +114,7 @@ def _quantized_type(input_types: Types, attributes: Attributes) -> Types:
     shader="quantize",
     refuse=_refuse_quantizing,
     types=_quantized_type,
-    ranks=lambda ranks, attributes: ranks[:1],
+    shapes=first_shape,
     scales=("y_scale",),
     rounds=True,
     axes="quantize",
@@ -173,7 +174,7 @@ def quantize_linear(
     shader="dequantize",
     refuse=_refuse_block_size,
     types=lambda types, attributes: types[1:2],
-    ranks=lambda ranks, attributes: ranks[:1],
+    shapes=first_shape,
     scales=("x_scale",),
     axes="quantize",
 )

@@ -26,6 +26,7 @@ from onnx_mps.ops.helpers.resize_geometry import (
     read_extents,
     scaled,
 )
+from onnx_mps.ops.helpers.shapes import resize_shape
 from onnx_mps.ops.registry import Floats, Ints, op
 
 _TORCH_MODES = {
@@ -140,7 +141,7 @@ def _resample(x: Tensor, axes: dict[int, Axis], shape: Filter) -> Tensor:
     return y.round().clamp(float(limits.min), float(limits.max - (limits.max >> 24))).to(x.dtype)
 
 
-@op("Resize", since=11, shader="resize", torch_suffices=_torch_suffices, axes="resize")
+@op("Resize", since=11, shader="resize", torch_suffices=_torch_suffices, axes="resize", shapes=resize_shape)
 def resize(
     x: Tensor,
     roi: Floats | None = None,
@@ -192,8 +193,8 @@ def _is_nearest(arguments: Sequence[Any], attributes: Attributes) -> bool:
     return attributes.get("mode") != "linear"
 
 
-@op("Upsample", since=7, shader="resize", torch_suffices=_is_nearest, axes="resize")
-@op("Resize", since=10, shader="resize", torch_suffices=_is_nearest, axes="resize")
+@op("Upsample", since=7, shader="resize", torch_suffices=_is_nearest, axes="resize", shapes=resize_shape)
+@op("Resize", since=10, shader="resize", torch_suffices=_is_nearest, axes="resize", shapes=resize_shape)
 def resize_10(x: Tensor, scales: Floats, *, mode: Literal["nearest", "linear"] = "nearest") -> Tensor:
     """Resize of opset 10 and Upsample, which name no rounding.
 

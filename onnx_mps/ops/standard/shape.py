@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from onnx_mps.ops.helpers.shapes import flatten_shape, requested_shape, squeezed_shape
 from onnx_mps.ops.registry import Ints, op
 
 
@@ -20,7 +21,7 @@ def size_of(data: Tensor) -> Tensor:
     return torch.tensor(data.numel(), dtype=torch.int64, device="cpu")
 
 
-@op("Reshape", since=5, view=True, axes="reshape")
+@op("Reshape", since=5, view=True, axes="reshape", shapes=requested_shape)
 def reshape(data: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
     if not allowzero and 0 in shape:
         shape = [data.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
@@ -34,12 +35,12 @@ def reshape(data: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
     return data.reshape([inferred if size == -1 else size for size in shape])
 
 
-@op("Flatten", view=True, axes="flatten")
+@op("Flatten", view=True, axes="flatten", shapes=flatten_shape)
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@op("Squeeze", view=True, axes="squeeze")
+@op("Squeeze", view=True, axes="squeeze", shapes=squeezed_shape)
 def squeeze(data: Tensor, axes: Ints | None = None) -> Tensor:
     if not axes:  # the specification is silent on an empty list, which onnxruntime reads as none
         return data.squeeze()
@@ -63,7 +64,7 @@ def transpose(data: Tensor, *, perm: list[int] | None = None) -> Tensor:
     return torch.permute(data, perm or list(reversed(range(data.dim()))))
 
 
-@op("Expand", view=True, grows=True, axes="expand")
+@op("Expand", view=True, grows=True, axes="expand", shapes=requested_shape)
 def expand(x: Tensor, shape: Ints) -> Tensor:
     # Unlike torch's, this broadcast goes both ways: a 1 in `shape` keeps the size that `x` has.
     added = len(shape) - x.dim()

@@ -8,8 +8,8 @@ import numpy as np
 from onnx import TensorProto
 
 from onnx_mps.analysis.kinds import HALVES
-from onnx_mps.analysis.symbols import contents_of
 from onnx_mps.ir import Node, Value, constant
+from onnx_mps.ir.sizes import contents_of
 from onnx_mps.ops.standard.normalization import EPSILON
 from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.affine import absorb_bias, absorb_scale

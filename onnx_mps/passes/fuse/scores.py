@@ -10,9 +10,9 @@ import torch
 from onnx import TensorProto, helper
 
 from onnx_mps.analysis.kinds import HALVES
-from onnx_mps.analysis.symbols import contents_of
 from onnx_mps.ir import Node, Value, constant
 from onnx_mps.ir.dtypes import TORCH_TYPES
+from onnx_mps.ir.sizes import contents_of
 from onnx_mps.mps.workarounds.attention import DROWNING
 from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import anything, is_number, number_in, op

@@ -28,9 +28,7 @@ from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.quantized.dropped_activations import restore_activation
 from onnx_mps.passes.quantized.floats import FloatValues, contents
 from onnx_mps.passes.quantized.forms import ATTENTION, EMBEDDINGS, QLINEAR_OPSET, Codes, FloatForm, float_form
-from onnx_mps.passes.quantized.weights import (
-    produced_by,
-)
+from onnx_mps.passes.quantized.weights import produced_by
 from onnx_mps.passes.weights import static_shape
 
 _NO_FLOAT_FORM = (

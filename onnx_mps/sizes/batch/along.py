@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnx_mps.analysis.shapes import ALL_THE_WAY, slice_bounds
+from onnx_mps.ops.helpers.shapes import ALL_THE_WAY, slice_bounds
 from onnx_mps.sizes.batch.layout import LEADING, STACKED, UNKNOWN_SIZES, AcrossSamplesError, BatchLayout, LostError
 from onnx_mps.sizes.batch.node_view import NodeView
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from onnx_mps.analysis.inference import infer
 from onnx_mps.analysis.kinds import ELEMENTWISE
-from onnx_mps.analysis.sizes import Size, product, quotient
 from onnx_mps.ir import Node, Value, constant
 from onnx_mps.ir.editing import remove_if_unused
 from onnx_mps.ir.facts import Shape
+from onnx_mps.ir.sizes import Size, product, quotient
 from onnx_mps.sizes.batch.layout import STACKED, BatchLayout, LaidOutValue
 from onnx_mps.sizes.builder import Item, SizeBuilder
 

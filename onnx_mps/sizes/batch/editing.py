@@ -5,11 +5,11 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from onnx_mps.analysis.inference import infer
-from onnx_mps.analysis.shapes import ALL_THE_WAY
-from onnx_mps.analysis.sizes import product, quotient
 from onnx_mps.ir import Graph, Node, Origin, Value
 from onnx_mps.ir.editing import prune
 from onnx_mps.ir.facts import Symbol
+from onnx_mps.ir.sizes import product, quotient
+from onnx_mps.ops.helpers.shapes import ALL_THE_WAY
 from onnx_mps.sizes.batch.builder import BatchBuilder
 from onnx_mps.sizes.batch.layout import STACKED, BatchLayout
 from onnx_mps.sizes.batch.plan import BatchPlan

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from onnx_mps.analysis.sizes import Size
 from onnx_mps.ir import Value
 from onnx_mps.ir.facts import Shape
+from onnx_mps.ir.sizes import Size
 
 
 class BatchLayout(NamedTuple):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from onnx_mps.analysis.sizes import Size, product, quotient
 from onnx_mps.ir import Node, Value
 from onnx_mps.ir.facts import Shape
 from onnx_mps.ir.graph import COMPUTED
+from onnx_mps.ir.sizes import Size, product, quotient
 from onnx_mps.sizes.batch.builder import HAS_RANGE, BatchBuilder
 from onnx_mps.sizes.batch.copies import same_for_all_samples
 from onnx_mps.sizes.batch.layout import LEADING, MIXES, STACKED, UNKNOWN_SIZES, BatchLayout, LaidOutValue, LostError

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from onnx_mps.analysis.sizes import Size, SizeProduct, product
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Declared, Shape, Symbol
+from onnx_mps.ir.sizes import Size, SizeProduct, product
 from onnx_mps.sizes.batch.layout import BatchLayout, LaidOutValue
 
 if TYPE_CHECKING:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from onnx_mps.analysis.kinds import ELEMENTWISE
-from onnx_mps.analysis.sizes import Size, product, quotient
 from onnx_mps.ir import Node, Value, constant
 from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.facts import Shape
+from onnx_mps.ir.sizes import Size, product, quotient
 from onnx_mps.sizes.batch.builder import BatchBuilder
 from onnx_mps.sizes.batch.layout import LEADING, STACKED, UNKNOWN_SIZES, BatchLayout, LostError
 from onnx_mps.sizes.batch.node_view import NodeView

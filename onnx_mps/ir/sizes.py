@@ -6,15 +6,24 @@ in one layer does not become a new one in the next.
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Iterable
 from functools import reduce
 from itertools import zip_longest
+from typing import Any
 from weakref import WeakValueDictionary
 
+import numpy as np
+from onnx import TensorProto
+
 from onnx_mps.ir.facts import Shape, Symbol
+from onnx_mps.ir.graph import Value
 
 Size = int | Symbol
+
+SMALL = 64  # the most elements that count as shape arithmetic
+SYMBOLIC_TYPES = frozenset({TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL})
 
 
 class Derived(Symbol):
@@ -114,3 +123,24 @@ def _roots(size: Size) -> set[Symbol]:
             seen.add(each)
             pending.extend(each.parts if isinstance(each, Derived) else ())
     return {each for each in seen if isinstance(each, Symbol) and not isinstance(each, Derived)}
+
+
+def is_size(item: Any) -> bool:
+    """Whether the item is the size of an axis, and so not negative, as against a result of arithmetic."""
+    return isinstance(item, Symbol) and item.operation in (None, operator.getitem)
+
+
+def constant_contents(value: Value) -> np.ndarray | None:
+    if value.is_constant and value.data and value.dtype in SYMBOLIC_TYPES and value.data.size <= SMALL:
+        return value.data.array.astype(object)
+    return None
+
+
+def contents_of(value: Value) -> np.ndarray | None:
+    """The ints and symbols that a value holds, if it is shape arithmetic."""
+    return constant_contents(value) if value.data else value.facts.contents
+
+
+def part_of(size: Size, parts: int) -> Size:
+    """The size of one of so many equal parts, or a new symbol."""
+    return quotient(size, parts) or Symbol()

@@ -1,37 +1,61 @@
-"""Result shapes of standard operators, where onnx's inference is wrong or forgets which sizes are equal.
+"""Rules for the shapes of results, which operators name as their `shapes`.
 
-A rule gives the first output's shape, or None to leave what onnx inferred. Each holds whenever the node runs at all.
+Those of standard operators mend onnx's inference, where it is wrong or forgets which sizes are equal. Each rule holds
+whenever the node runs at all.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnx_mps.analysis import symbols
-from onnx_mps.analysis.einsum import einsum_labels
-from onnx_mps.analysis.sizes import Size, broadcast, broadcast_shapes, is_zero_whenever, product, quotient
-from onnx_mps.analysis.symbols import contents_of
-from onnx_mps.ir.facts import Shape, Symbol, unknown_sizes
+from onnx_mps.ir.facts import Shape, Shapes, Symbol, unknown_sizes
 from onnx_mps.ir.graph import COMPUTED, Node, Value
+from onnx_mps.ir.operators import ShapeRule
+from onnx_mps.ir.sizes import (
+    SMALL,
+    Size,
+    broadcast,
+    broadcast_shapes,
+    contents_of,
+    is_size,
+    is_zero_whenever,
+    product,
+    quotient,
+)
 
 ALL_THE_WAY = 2**62  # exporters write the limits of int64 for a Slice without an end
+# A letter, or for an axis under "..." its position from the end of those.
+Labels = tuple[str | int, ...]
 
 
-def refined_shape(node: Node) -> Shape | None:
-    """The shape of a node's first output, improving on what onnx inferred for it."""
-    if node.kind in ("Reshape", "Expand", "ConstantOfShape"):
-        return _requested_shape(node)
-    if node.kind == "Squeeze" and node.argument("axes", 1) in ([], ()):
-        # That means every axis of size 1, where onnx takes it for none.
-        source = node.present_inputs[0].shape
-        is_known = source is not None and all(isinstance(n, int) for n in source)
-        return tuple(n for n in source or () if n != 1) if is_known else None
-    rule = _RULES.get(node.kind)
-    if rule is None or not node.inputs or any(value.shape is None for value in node.present_inputs):
-        return node.output.shape
-    shape = rule(node, *(value and value.shape for value in node.inputs))
-    return node.output.shape if shape is None else shape
+def first_shape(node: Node, x: Shape | None, *_: Shape | None) -> Shapes:
+    """The rule for a result that has the shape of the first input."""
+    return [x]
+
+
+def keeping(count: int) -> ShapeRule:
+    """The rule for a result that has the first input's rank, and its first `count` sizes."""
+    return lambda node, x, *_: [tuple(n if axis < count else Symbol() for axis, n in enumerate(x))]
+
+
+def _refinement(refine: Callable[..., Shape | None]) -> ShapeRule:
+    """Make a rule of a function that needs the shape of every input, and gives None to leave what onnx inferred."""
+
+    def rule(node: Node, *shapes: Shape | None) -> Shapes:
+        is_known = node.inputs and all(value.shape is not None for value in node.present_inputs)
+        shape = refine(node, *shapes) if is_known else None
+        return [] if shape is None else [shape]
+
+    return rule
+
+
+def squeezed_shape(node: Node, x: Shape | None, *_: Shape | None) -> Shapes:
+    """The rule of Squeeze. An empty list of axes means every axis of size 1, where onnx takes it for none."""
+    if node.argument("axes", 1) not in ([], ()):
+        return []
+    return [tuple(n for n in x if n != 1) if x is not None and all(isinstance(n, int) for n in x) else None]
 
 
 def listed(value: Value | None) -> list[Any] | None:
@@ -39,7 +63,7 @@ def listed(value: Value | None) -> list[Any] | None:
     if value is None or value.shape is None or len(value.shape) != 1:
         return None
     contents, length = contents_of(value), value.shape[0]
-    if isinstance(length, Symbol) or length > symbols.SMALL:
+    if isinstance(length, Symbol) or length > SMALL:
         return None
     return [Symbol() for _ in range(length)] if contents is None else list(contents)
 
@@ -48,24 +72,23 @@ def intended_shape(reshape: Node) -> Shape:
     """What a Reshape gives unless a size that it is told at run time is 0. Only for recognising a pattern."""
     inferred = reshape.output.shape or ()
     asked = listed(reshape.input(1)) or inferred
-    return tuple(n if symbols.is_size(n) else size for n, size in zip(asked, inferred))
+    return tuple(n if is_size(n) else size for n, size in zip(asked, inferred))
 
 
-def _requested_shape(node: Node) -> Shape | None:
+def requested_shape(node: Node, source: Shape | None, *_: Shape | None) -> Shapes:
     """The shape that a Reshape, Expand or ConstantOfShape is asked for.
 
     onnx gives up on a shape input that is only partly constant.
     """
     sizes = listed(node.input(node.op != "ConstantOfShape"))
     if sizes is None:
-        return None
-    source = node.present_inputs[0].shape
+        return [None]
     if node.op == "Reshape":
-        return _reshaped(source, sizes, bool(node.attributes.get("allowzero")))
+        return [_reshaped(source, sizes, bool(node.attributes.get("allowzero")))]
     shape = tuple(Symbol() if isinstance(n, int) and n < 0 else n for n in sizes)
     if node.op == "Expand":
-        return None if source is None else broadcast_shapes(source, shape)
-    return shape
+        return [None if source is None else broadcast_shapes(source, shape)]
+    return [shape]
 
 
 def _reshaped(source: Shape | None, sizes: list[Any], allow_zero: bool) -> Shape:
@@ -74,7 +97,7 @@ def _reshaped(source: Shape | None, sizes: list[Any], allow_zero: bool) -> Shape
         copied = source[axis] if source is not None and axis < len(source) else None
         if not isinstance(size, Symbol):
             return size if size or allow_zero else Symbol() if copied is None else copied
-        if not symbols.is_size(size):
+        if not is_size(size):
             return Symbol()
         if allow_zero or (source is not None and (copied is None or is_zero_whenever(copied, size))):
             return size
@@ -88,11 +111,12 @@ def _reshaped(source: Shape | None, sizes: list[Any], allow_zero: bool) -> Shape
     return tuple(n if isinstance(n, Symbol) or n >= 0 else Symbol() if rest is None else rest for n in sizes)
 
 
-def _range(node: Node, *_: Shape) -> Shape | None:
+@_refinement
+def range_shape(node: Node, *_: Shape) -> Shape | None:
     """The shape of a Range that counts from 0 up to a size, which is that size."""
     known = [contents_of(value) for value in node.present_inputs]
     numbers = [contents.item() for contents in known if contents is not None and contents.size == 1]
-    return (numbers[1],) if numbers[::2] == [0, 1] and symbols.is_size(numbers[1]) else None
+    return (numbers[1],) if numbers[::2] == [0, 1] and is_size(numbers[1]) else None
 
 
 def slice_bounds(node: Node) -> dict[int, tuple[Any, Any, Any]] | None:
@@ -112,7 +136,8 @@ def slice_bounds(node: Node) -> dict[int, tuple[Any, Any, Any]] | None:
     return {axis % rank: bounds for axis, bounds in zip(axes, zip(starts, ends, steps))}
 
 
-def _slice(node: Node, source: Shape, *_: Shape) -> Shape | None:
+@_refinement
+def slice_shape(node: Node, source: Shape, *_: Shape) -> Shape | None:
     """The shape of a Slice. Where a bound is not constant, onnx also forgets the axes that are left whole."""
     bounds = slice_bounds(node)
     if bounds is None:
@@ -130,13 +155,19 @@ def _slice(node: Node, source: Shape, *_: Shape) -> Shape | None:
     return tuple(sizes)
 
 
+@_refinement
+def matmul_shape(node: Node, a: Shape, b: Shape = (), *_: Shape) -> Shape | None:
+    return matrix_product(a, b)
+
+
 def matrix_product(a: Shape, b: Shape) -> Shape | None:
     if not a or not b:
         return None
     return (*broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def _einsum(node: Node, *shapes: Shape) -> Shape | None:
+@_refinement
+def einsum_shape(node: Node, *shapes: Shape) -> Shape | None:
     """The shape of an Einsum. onnx takes a label's first size, though a 1 broadcasts."""
     labels = einsum_labels(node.attributes.get("equation", ""), [len(shape) for shape in shapes])
     if labels is None:
@@ -148,19 +179,22 @@ def _einsum(node: Node, *shapes: Shape) -> Shape | None:
     return tuple(sizes[name] for name in labels[1])
 
 
-def _flatten(node: Node, source: Shape, *_: Shape) -> Shape:
+@_refinement
+def flatten_shape(node: Node, source: Shape, *_: Shape) -> Shape:
     axis = node.attributes.get("axis", 1)
     return product(source[:axis]), product(source[axis:])
 
 
-def _tile(node: Node, source: Shape, *_: Shape) -> Shape | None:
+@_refinement
+def tile_shape(node: Node, source: Shape, *_: Shape) -> Shape | None:
     repeats = listed(node.input(1))
     if repeats is None or len(repeats) != len(source) or any(isinstance(n, int) and n < 0 for n in repeats):
         return None
     return tuple(product(pair) for pair in zip(source, repeats))
 
 
-def _concat(node: Node, *shapes: Shape) -> Shape | None:
+@_refinement
+def concat_shape(node: Node, *shapes: Shape) -> Shape | None:
     """The shape of a Concat.
 
     The other sizes of an input that adds nothing are ignored, so they come from one that surely adds something.
@@ -176,7 +210,8 @@ def _concat(node: Node, *shapes: Shape) -> Shape | None:
     return tuple(inferred[i] if i == axis or isinstance(inferred[i], int) else size for i, size in enumerate(model))
 
 
-def _window(node: Node, source: Shape, weight: Shape = (), *_: Shape) -> Shape | None:
+@_refinement
+def window_shape(node: Node, source: Shape, weight: Shape = (), *_: Shape) -> Shape | None:
     """The shape of a convolution or pool, in which an axis that is padded to keep its size keeps its symbol."""
     inferred, get, count = node.output.shape, node.attributes.get, len(source) - 2
     kernel, pads = get("kernel_shape") or weight[2:], get("pads") or (0,) * 2 * count
@@ -191,7 +226,8 @@ def _window(node: Node, source: Shape, weight: Shape = (), *_: Shape) -> Shape |
     return tuple(sizes)
 
 
-def _resize(node: Node, source: Shape, *_: Shape) -> Shape | None:
+@_refinement
+def resize_shape(node: Node, source: Shape, *_: Shape) -> Shape | None:
     inferred, get = node.output.shape, node.attributes.get
     if get("axes") or get("keep_aspect_ratio_policy", "stretch") != "stretch" or not inferred:
         return None
@@ -209,17 +245,22 @@ def _resize(node: Node, source: Shape, *_: Shape) -> Shape | None:
     )
 
 
-_RULES: dict[str, Callable[..., Shape | None]] = {
-    "Range": _range,
-    "Slice": _slice,
-    "MatMul": lambda node, a, b=(), *_: matrix_product(a, b),
-    "Einsum": _einsum,
-    "Flatten": _flatten,
-    "Tile": _tile,
-    "Concat": _concat,
-    "Conv": _window,
-    "MaxPool": _window,
-    "AveragePool": _window,
-    "Resize": _resize,
-    "Upsample": _resize,
-}
+def einsum_labels(equation: str, ranks: Sequence[int]) -> tuple[list[Labels], Labels] | None:
+    """The labels of each input and of the result. None if the equation does not fit inputs of these ranks."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if len(terms) != len(ranks):
+        return None
+    unnamed = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks)]
+    inputs = [_labels(term, count) for term, count in zip(terms, unnamed)]
+    if not arrow:
+        counts = Counter(left.replace("...", "").replace(",", ""))
+        right = "..." + "".join(sorted(letter for letter, count in counts.items() if count == 1))
+    result = _labels(right, max(unnamed))
+    fits = [len(labels) for labels in inputs] == list(ranks) and set(result) <= set().union(*inputs)
+    return (inputs, result) if fits else None
+
+
+def _labels(term: str, unnamed: int) -> Labels:
+    before, dots, after = term.partition("...")
+    return (*before, *(range(-unnamed, 0) if dots else ()), *after)
