@@ -89,10 +89,7 @@ class Placement:
         return max([own, *map(self.location, operands)])
 
     def _settle_control(self, node: Node) -> bool:
-        """Give the values that stand for each other across a subgraph's boundary one side.
-
-        Values that stand for each other across a subgraph's boundary are on the host only if all can be.
-        """
+        """Put the values that stand for each other across a subgraph's boundary on the device, if any of them is."""
         changed = False
         groups: Iterable[Iterable[Value | None]]
         if node.kind == "If":

@@ -18,7 +18,7 @@ from onnx_mps.importer.scopes import Stack
 from onnx_mps.ir import Graph, Value
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.ir.editing import replace_uses
-from onnx_mps.ir.model import Model
+from onnx_mps.ir.graph import Model
 from onnx_mps.nn.kept import KeptGraph
 
 

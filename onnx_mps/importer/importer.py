@@ -1,4 +1,4 @@
-"""A ModelProto as a `Graph`: sorted, with constants as leaves and facts inferred. `ir.writer` is the way back."""
+"""A ModelProto as a `Graph`: sorted, with constants as leaves and facts inferred. `importer.writer` is the way back."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ from onnx_mps.importer.validation import check_inputs, check_node
 from onnx_mps.ir import Binding, Data, Graph, Node, Origin, Value
 from onnx_mps.ir.editing import prune
 from onnx_mps.ir.facts import UNKNOWN, Facts, declared_facts, unknown_sizes
-from onnx_mps.ir.model import Model
+from onnx_mps.ir.graph import Model
 from onnx_mps.ir.operators import CUSTOM, find
 from onnx_mps.ir.schemas import find_schema
 from onnx_mps.ir.sources import GraphSource, LeafSource, NodeSource

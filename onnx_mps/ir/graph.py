@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import ValueInfoProto
+from onnx import FunctionProto, ModelProto, ValueInfoProto
 
 from onnx_mps.ir.data import Data, Role
 from onnx_mps.ir.facts import UNKNOWN, Facts, Shape
@@ -200,3 +201,20 @@ class Graph:
             returned = [value for subgraph in node.subgraphs.values() for value in subgraph.outputs]
             found.update((value, None) for value in node.present_inputs + returned if value.data is not None)
         return list(found | {value: None for value in self.outputs if value.data is not None})
+
+
+@dataclass
+class Model:
+    """A graph, with all else that its file holds.
+
+    header: gives the producer, doc string and metadata. Its graph and functions are not read.
+    opsets: the version of each domain. The writer converts nodes of other versions.
+    functions: those that the graph's nodes call.
+    stored: every tensor of the file as a leaf, by site, those in functions and attributes included.
+    """
+
+    graph: Graph
+    header: ModelProto
+    opsets: dict[str, int]
+    functions: list[FunctionProto] = field(default_factory=list)
+    stored: list[Value] = field(default_factory=list)

@@ -11,7 +11,7 @@ from onnx_mps.analysis.builder import Builder
 from onnx_mps.errors import InputError
 from onnx_mps.importer.files import ModelFile
 from onnx_mps.importer.importer import import_model
-from onnx_mps.importer.rewriting import rewrite_file
+from onnx_mps.importer.writer import rewrite_file
 from onnx_mps.ir import Graph, Value
 from onnx_mps.ir.editing import set_outputs
 from onnx_mps.ir.facts import unknown_sizes

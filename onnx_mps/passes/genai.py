@@ -16,7 +16,7 @@ from torch import Tensor
 
 from onnx_mps.importer.files import ModelFile
 from onnx_mps.importer.importer import import_model
-from onnx_mps.importer.rewriting import rewrite_file
+from onnx_mps.importer.writer import rewrite_file
 from onnx_mps.ir import Data, Graph, Node, Origin, Value
 from onnx_mps.ir.editing import replace_uses, set_inputs
 from onnx_mps.ir.names import FOLDED
@@ -231,10 +231,7 @@ def _bypass_concat(reader: Node, editor: Editor) -> None:
 
 
 def _share_embedding(transpose: Node, editor: Editor) -> None:
-    """Store a tied embedding as its two layers want it.
-
-    A tied embedding is stored as the head's matrix and transposed. Both layers want it the other way round.
-    """
+    """Store a tied embedding as its two layers want it. The file has the head's matrix, and transposes that."""
     if transpose.origins[0].name != "/model/embed_tokens/Transpose" or weight_view(transpose.output) is None:
         return
     matrix = transpose.present_inputs[0]

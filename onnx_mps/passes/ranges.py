@@ -15,10 +15,7 @@ _SIZE = anything("size").where(lambda value: value.dtype == TensorProto.INT64 an
 
 @rule(op("NonZero", op("ConstantOfShape", anything("shape"))))
 def positions_of_ones(match: Match, editor: Editor) -> bool:
-    """Make a Range of the positions of n ones.
-
-    Before opset 11 had Range, exporters took the positions of n ones, which would cost a wait.
-    """
+    """Make a Range of the positions of n ones, which cost a wait. Exporters wrote it so before opset 11."""
     shape, fill = match.names["shape"], match.nodes[1].attributes.get("value")
     if shape.shape != (1,) or fill is None or not fill.array.all():
         return False

@@ -11,7 +11,7 @@ from onnx_mps.export.refusal import refusal
 from onnx_mps.export.shapes import dimensions, fixed_sizes
 from onnx_mps.ir import Graph, Role
 from onnx_mps.ir.facts import Symbol
-from onnx_mps.ir.model import Model
+from onnx_mps.ir.graph import Model
 from onnx_mps.nn.kept import KeptGraph
 from onnx_mps.sizes.batch.editing import carry_out
 from onnx_mps.sizes.batch.layout import STACKED, BatchLayout

@@ -25,10 +25,10 @@ from onnx_mps.export.refusal import label, refusal, refuse_any
 from onnx_mps.export.shapes import conflict_in, declare_again, downstream, infer_as_declared, infer_node, shapes_in
 from onnx_mps.export.unwrapping import LoadedFrom
 from onnx_mps.importer.importer import import_model
+from onnx_mps.importer.writer import write
 from onnx_mps.ir import Graph, Value
 from onnx_mps.ir.editing import sort_nodes
-from onnx_mps.ir.model import Model
-from onnx_mps.ir.writer import write
+from onnx_mps.ir.graph import Model
 from onnx_mps.lowering.tree import is_under
 from onnx_mps.nn.code import fetch
 from onnx_mps.sizes.widths import find_width_ties, rewrite_widths

@@ -12,7 +12,7 @@ from onnx_mps.export.editing.weights import Weights, weight_data
 from onnx_mps.export.grafting import add_node, attach, detach
 from onnx_mps.ir import Binding, Graph, Node, Value, constant
 from onnx_mps.ir.editing import set_inputs
-from onnx_mps.ir.model import Model
+from onnx_mps.ir.graph import Model
 from onnx_mps.nn.kept import LoadedLayer
 
 _WITH_BIAS_INPUT = ("Conv", "ConvTranspose", "Gemm", "FusedConv", "FusedGemm", "NhwcConv")

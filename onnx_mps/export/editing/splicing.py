@@ -24,7 +24,7 @@ from onnx_mps.export.unwrapping import loaded_from, unwrapped
 from onnx_mps.importer.scopes import Stack, exported_modules
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.editing import sort_nodes
-from onnx_mps.ir.model import Model
+from onnx_mps.ir.graph import Model
 from onnx_mps.lowering.tree import is_under, join
 
 _SHARING_MEMORY = VIEWS | {"Dropout", "Identity", "Slice"}

@@ -21,7 +21,7 @@ from onnx_mps.ir import Binding, Data, Graph, Node, Role, Value
 from onnx_mps.ir.dtypes import SUB_BYTE_BITS, TORCH_TYPES, type_name
 from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.facts import Facts
-from onnx_mps.ir.model import Model
+from onnx_mps.ir.graph import Model
 from onnx_mps.ir.names import FOLDED
 from onnx_mps.ir.sources import LeafSource
 from onnx_mps.nn.layers.restored import is_restored

@@ -24,7 +24,7 @@ from onnx_mps.export.tracing.stand_ins import HostCopy, PartCall, Run
 from onnx_mps.export.unwrapping import loaded_from, unwrapped
 from onnx_mps.ir import Graph, Value, constant
 from onnx_mps.ir.editing import replace_uses
-from onnx_mps.ir.model import Model
+from onnx_mps.ir.graph import Model
 from onnx_mps.lowering.tree import join
 from onnx_mps.torch_internals import pytree
 

@@ -21,13 +21,13 @@ from onnx_mps.importer.files import open_model
 from onnx_mps.importer.importer import import_model
 from onnx_mps.ir import Role
 from onnx_mps.ir.editing import prune
-from onnx_mps.ir.model import Model
+from onnx_mps.ir.graph import Model
 from onnx_mps.passes.fold import fold_constants
 from onnx_mps.torch_internals import conditions_of_trace, pytree
 
 HARNESSED = "module"  # the path of the user's module in what is exported
 
-# The exporter's operators are written for the first, and with the second it has Gelu. `ir.versions` does the rest.
+# The exporter's operators are written for the first, and with the second it has Gelu. `importer.opsets` does the rest.
 DEFAULT_OPSET, _LATER_OPSET = 18, 20
 _LARGEST_PROBE = 4096
 _LARGEST_AXIS = 2**31 - 1  # torch compares sizes with this for its own ends

@@ -13,8 +13,8 @@ from onnx_mps.errors import SaveError
 from onnx_mps.importer.protos import stored_tensors
 from onnx_mps.importer.tensors import byte_count
 from onnx_mps.importer.wire import varint
-from onnx_mps.ir.model import Model
-from onnx_mps.ir.writer import raw_bytes, write
+from onnx_mps.importer.writer import raw_bytes, write
+from onnx_mps.ir.graph import Model
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # the numbers of those fields in a model, a graph and a tensor
 

@@ -17,7 +17,7 @@ from onnx_mps.errors import UnsupportedError
 from onnx_mps.importer.files import ModelFile
 from onnx_mps.importer.importer import import_model
 from onnx_mps.importer.protos import all_nodes, origin_of
-from onnx_mps.importer.rewriting import rewrite_file
+from onnx_mps.importer.writer import rewrite_file
 from onnx_mps.ir import Node, Role, Value, constant
 from onnx_mps.ir.editing import prune, set_inputs
 from onnx_mps.ir.facts import Facts

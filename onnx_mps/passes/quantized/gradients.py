@@ -12,7 +12,7 @@ from onnx_mps.analysis.kinds import MOVING
 from onnx_mps.ir import INTERNAL, Graph, Node, Value, constant
 from onnx_mps.ir.dtypes import CODED_FLOATS
 from onnx_mps.ir.editing import set_inputs
-from onnx_mps.ir.quantizers import BYTES, DEQUANTIZE, QUANTIZE, code_range
+from onnx_mps.ir.quantizers import BYTES, DEQUANTIZE, QLINEAR, QUANTIZE, code_range
 from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.quantized.weights import produced_by
 
@@ -22,22 +22,9 @@ _PLAIN, _TRACKED, _VALUES, _PRODUCT = (
 _QUANTIZERS = QUANTIZE | {"DynamicQuantizeLinear"}
 # The inputs that are codes, and the zero point that tells the result's type. Without that, the result is a float.
 _QUANTIZED: dict[str, tuple[slice, int | None]] = {
-    "QLinearConv": (slice(0, 4, 3), 7),
-    "QLinearMatMul": (slice(0, 4, 3), 7),
+    **{kind: (form.operands, form.result + 1) for kind, form in QLINEAR.items()},
     "com.microsoft.MatMulIntegerToFloat": (slice(2), None),
     "com.microsoft.QAttention": (slice(1), None),
-    "com.microsoft.QGemm": (slice(0, 4, 3), 8),
-    "com.microsoft.QLinearAdd": (slice(0, 4, 3), 7),
-    "com.microsoft.QLinearAveragePool": (slice(1), 4),
-    "com.microsoft.QLinearConcat": (slice(2, None, 3), 1),
-    "com.microsoft.QLinearConv": (slice(0, 4, 3), 7),
-    "com.microsoft.QLinearGlobalAveragePool": (slice(1), 4),
-    "com.microsoft.QLinearLeakyRelu": (slice(1), 4),
-    "com.microsoft.QLinearMul": (slice(0, 4, 3), 7),
-    "com.microsoft.QLinearReduceMean": (slice(1), 4),
-    "com.microsoft.QLinearSigmoid": (slice(1), 4),
-    "com.microsoft.QLinearSoftmax": (slice(1), 4),
-    "com.microsoft.QLinearWhere": (slice(1, 5, 3), 8),
 }
 
 # They only select and rearrange elements, so they do to floats what they do to integers. Each with its data inputs.
@@ -138,7 +125,7 @@ def _cast_product(node: Node, editor: Editor) -> None:
 def _scale_product(node: Node, editor: Editor) -> None:
     """Join the scales into that operator too.
 
-    The scales join in as well: after `.half()`, neither the bare sum nor their product would fit the type.
+    After `.half()`, neither the bare sum nor their product would fit the type.
     """
     for total, scale in (node.inputs, node.inputs[::-1]):
         product = produced_by(total, _PRODUCT)

@@ -14,9 +14,9 @@ _NO_INPUT = 99  # the position of an argument that is an attribute in every opse
 def _along(
     view: NodeView, axes: list[int], name: str, position: int, given: int | list[int], drops: bool = False
 ) -> BatchLayout:
-    """Follow the batch through a node that works along some axes.
+    """Follow the batch through a node that works along `axes`.
 
-    The node works along `axes`, which its argument `name` gives as `given`. With `drops`, the result lacks them.
+    Its argument `name` gives them as `given`. With `drops`, the result lacks them.
     """
     view.only(0)
     layout = view.layouts[0]

@@ -31,7 +31,7 @@ def channels_last(*shape: int) -> Draw:
 
 
 class Case:
-    """A model of one node. A model of one node for the operator sweep.
+    """A model of one node, for the sweep of operators.
 
     The first `fed` operands are the model's inputs and the rest its weights.
 

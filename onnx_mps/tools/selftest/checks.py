@@ -126,10 +126,7 @@ def _results(module: torch.nn.Module, inputs: Sequence[Tensor], differentiate: b
 
 
 def _check_forward(generate: Callable[[], Generated], dtype: torch.dtype, device: torch.device) -> Times:
-    """Compare a frozen model on the device with the graph as it is written, so that a wrong fusion shows too.
-
-    The reference is the graph as written, so that a wrong fusion shows too.
-    """
+    """Compare a frozen model on the device with the graph as it is written, so that a wrong fusion shows too."""
     model, inputs = generate()
     module, placed = onnx_mps.load(model, trainable=False).to(device, dtype), _placed(inputs, device, dtype)
     with torch.no_grad():
@@ -147,8 +144,6 @@ def _check_training(
     """Compare a compiled training step on the device with the plain path's on the CPU.
 
     The device runs under autocast unless `dtype` is float32.
-
-    The device runs compiled code, under autocast unless `dtype` is float32. The CPU runs the plain path.
     """
     model, inputs = generate()
     findings, times = [], []
@@ -168,10 +163,7 @@ def _check_training(
 
 
 def _with_lora(module: torch.nn.Module) -> torch.nn.Module:
-    """The module with LoRA adapters whose two matrices are both random, so that both have gradients.
-
-    Both matrices of each adapter are random, so that both have gradients.
-    """
+    """The module with LoRA adapters whose two matrices are both random, so that both have gradients."""
     import peft
 
     with torch.random.fork_rng(devices=[]):

@@ -8,8 +8,8 @@ import numpy as np
 from onnx import TensorProto, helper
 from onnx.defs import OpSchema, onnx_opset_version
 
-from onnx_mps.ir.editing import constant, set_inputs
-from onnx_mps.ir.facts import Facts
+from onnx_mps.analysis.builder import Builder
+from onnx_mps.ir.editing import constant, remove_if_unused, set_inputs
 from onnx_mps.ir.graph import Node, Value
 from onnx_mps.ir.schemas import find_schema
 
@@ -20,45 +20,43 @@ class NoSuchForm(Exception):
     """The node cannot be written under the opset that is being tried."""
 
 
-class Respelling:
-    """The steps that compute a node under another opset, the last of which the node itself becomes.
+class Respelling(Builder):
+    """Builds the nodes that compute `node` under another opset. The node itself becomes the last of them.
 
-    The graph stays as it is until `apply`, since another node may rule the opset out.
+    That waits for `apply`, since another node may rule the opset out.
     """
 
-    def __init__(self, node: Node, version: int) -> None:
-        self.node, self.version = node, version
-        self.steps: list[tuple[str, list[Value | None], dict[str, Any], Value]] = []
+    def __init__(self, node: Node, opset: int) -> None:
+        super().__init__([], node, opset)
+        self.node = node
 
-    def add(self, op: str, *inputs: Value | None, dtype: int | None = None, **attributes: Any) -> Value:
-        """A further step, spelt as in the newest opset. It has the type of its first input unless `dtype` is given."""
-        return self.respell(op, list(inputs), attributes, onnx_opset_version(), dtype)
+    def add(self, kind: str, *inputs: Value | None, **attributes: Any) -> Value:
+        """Add a node that is spelt as in the newest opset."""
+        return self.respell(kind, list(inputs), attributes, onnx_opset_version())
 
-    def respell(
-        self, op: str, inputs: list[Value | None], attributes: dict[str, Any], opset: int, dtype: int | None
-    ) -> Value:
-        old, new = find_schema("", op, opset), find_schema("", op, self.version)
+    def respell(self, op: str, inputs: list[Value | None], attributes: dict[str, Any], opset: int) -> Value:
+        """Add a node that is spelt as in `opset`."""
+        old, new = find_schema("", op, opset), find_schema("", op, self.opset)
         if old is None or new is None or new.deprecated:
             raise NoSuchForm
-        first = next(filter(None, inputs), None)
-        result = Value("", Facts(dtype or (first.dtype if first else None)))
         inputs, attributes = _arguments(old, new, inputs, attributes)
         # Axes count from the end only since opset 11.
-        if self.version < 11 <= opset and min([attributes.get("axis", 0), *attributes.get("axes", ())]) < 0:
+        if self.opset < 11 <= opset and min([attributes.get("axis", 0), *attributes.get("axes", ())]) < 0:
             raise NoSuchForm
-        self.steps.append((op, inputs, attributes, result))
-        return result
+        return self.add_many(op, inputs, len(self.node.outputs) if op == self.node.op else 1, **attributes)[0]
+
+    def discard(self) -> None:
+        for added in self.nodes:
+            remove_if_unused(added)
 
     def apply(self) -> list[Node]:
-        node, nodes = self.node, []
-        for op, inputs, attributes, result in self.steps[:-1]:
-            nodes.append(Node(op, inputs, [result], attributes, "", self.version, node.origins[:1], node.scope))
-        op, inputs, node.attributes, _ = self.steps[-1]
-        if op != node.op:
-            del node.outputs[1:]
-        node.op, node.opset = op, self.version
-        set_inputs(node, inputs)
-        return [*nodes, node]
+        """Edit the node, and give the nodes that take its place in the graph's list."""
+        node, last = self.node, self.nodes.pop()
+        node.op, node.opset, node.attributes = last.op, last.opset, last.attributes
+        del node.outputs[len(last.outputs) :]
+        set_inputs(node, last.inputs)
+        remove_if_unused(last)
+        return [*self.nodes, node]
 
 
 def _arguments(

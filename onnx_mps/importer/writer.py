@@ -1,22 +1,25 @@
-"""A `Model` as a ModelProto. What was read from a file and not edited comes out as it went in."""
+"""Writes a `Model` as a ModelProto. What was read from a file and not edited comes out as it went in."""
 
 from __future__ import annotations
 
+import io
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, MutableMapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from onnx_mps.importer.files import ByteRange, ModelFile
+from onnx_mps.importer.opsets import settle_opset
+from onnx_mps.importer.tensors import byte_count
 from onnx_mps.ir.data import Data
 from onnx_mps.ir.dtypes import SUB_BYTE_BITS
-from onnx_mps.ir.graph import Graph, Node, Value
-from onnx_mps.ir.model import Model
+from onnx_mps.ir.graph import Graph, Model, Node, Value
 from onnx_mps.ir.operators import CUSTOM
 from onnx_mps.ir.schemas import attribute_proto, type_proto
 from onnx_mps.ir.sources import GraphSource
-from onnx_mps.ir.versions import settle_opset
 from onnx_mps.text import unique
 
 _LARGEST_EMBEDDED = 1024  # elements
@@ -277,3 +280,23 @@ def _copy_fields(source: Any, target: Any, but: Iterable[str] = (), only: Iterab
     fields = {kind.name: contents for kind, contents in source.ListFields()}
     wanted = {name: fields[name] for name in (fields if only is None else only) if name in fields and name not in but}
     target.MergeFrom(type(source)(**wanted))
+
+
+def rewrite_file(file: ModelFile, model: Model) -> None:
+    """Make `model`, which `import_model` read from `file`, the file's contents. No big tensor is read until needed.
+
+    This is for the edits that `load` makes to the model itself, which a saved file shares.
+    """
+    written = write(model)
+    for tensor, leaf in written.pending:
+        assert leaf.data
+        if is_unchanged(leaf) and leaf.source and leaf.source.tensor:
+            tensor.data_location = TensorProto.EXTERNAL
+            tensor.external_data.extend(leaf.source.tensor.external_data)
+        else:
+            tensor.MergeFrom(file.stand_in(ByteRange(partial(_stream, leaf.data), 0, byte_count(tensor))))
+    file.proto = written.proto
+
+
+def _stream(data: Data) -> io.BytesIO:
+    return io.BytesIO(raw_bytes(data).data)

@@ -7,7 +7,7 @@ import pytest
 from onnx_mps import SaveError
 from onnx_mps.importer.files import open_model
 from onnx_mps.importer.importer import import_model
-from onnx_mps.ir.writer import write
+from onnx_mps.importer.writer import write
 from tests.support.graphs import assert_same, node_model, run_onnxruntime
 
 X = np.random.default_rng(0).standard_normal((2, 4, 3, 5), np.float32)
