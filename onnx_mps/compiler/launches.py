@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -30,26 +30,16 @@ _MOST_BUFFERS, _SPARE_BUFFERS = 29, 4
 _MOST_AXES, _LONGEST_LAYOUT = 7, 256
 _BATCH = 4
 
-
-class Sums(NamedTuple):
-    """How an output is summed, in so many blocks of rows.
-
-    kept: the axes that are not summed over. They come first in the order of the rows, and a block gives one number.
-        With None the last axis is kept, and a block gives a row.
-    is_split: several blocks share the first of the other axes.
-    """
-
-    blocks: Size
-    kept: tuple[int, ...] | None = None
-    is_split: bool = False
+# An axis of a part: its size, and each walk's stride along it.
+_Axis = tuple[Size, tuple[Size, ...]]
 
 
 class Output(NamedTuple):
-    """A value that a launch computes, and where it or its sums go."""
+    """A value that a launch computes, and where it goes. With `blocks`, the sums of so many blocks of its rows do."""
 
     value: Value
     place: Stored
-    sums: Sums | None = None
+    blocks: Size = None
 
 
 @dataclass(eq=False)
@@ -69,13 +59,12 @@ class Piece:
         return {x.buffer for x in self.loads.values()} - {None}
 
     @property
-    def sums(self) -> Sums | None:
-        return next((output.sums for output in self.outputs if output.sums), None)
+    def blocks(self) -> Size:
+        return next((output.blocks for output in self.outputs if output.blocks), None)
 
     def is_related(self, other: Piece) -> bool:
         """Whether computing the two together saves work, and is possible."""
-        sums, is_heavy = self.sums or other.sums, any(each.is_heavy for each in self.formulas | other.formulas)
-        if sums and (sums != (other.sums or sums) or (sums.kept is not None and is_heavy)):
+        if self.blocks and other.blocks and self.blocks != other.blocks:
             return False
         if any(each.function in LOOKUPS and each.is_heavy for each in self.formulas ^ other.formulas):
             return not any(each.reduces for each in self.formulas | other.formulas) and self.formulas <= other.formulas
@@ -152,54 +141,48 @@ class _PartBuilder:
         self.numbered: dict[Any, int] = {}
 
     def finish(self) -> tuple[Part, Geometry]:
-        formulas, sums = self.piece.formulas, self.piece.sums
         terms = [self._term(output.value) for output in self.piece.outputs]
         stores = tuple(map(self._store, terms, self.piece.outputs))
         self.walks = self.walks or [(0,) * len(self.piece.shape)]
-        reduces, sums_all = any(each.reduces for each in formulas), bool(sums and sums.kept is not None)
-        shape, strides = self._merged(self._groups(reduces))
-        if len(shape) > _MOST_AXES + 1:
+        reduced = next((each.reduced_axes for each in self.piece.formulas if each.reduces), ())
+        rows, columns = self._rows_and_columns(reduced or ((-1,) if self.piece.blocks else ()))
+        if len(rows) > _MOST_AXES:
             raise Unsupported
-        column_strides = tuple(walk[-1] if walk[-1] in (0, 1) else None for walk in strides)
+        shape, strides = [size for size, _ in rows + columns], list(zip(*(walks for _, walks in rows + columns)))
+        column_strides = tuple(1 if walk[-1] == 1 else None if any(walk[len(rows) :]) else 0 for walk in strides)
         length, lanes, batch, loops = shape[-1], 0, _BATCH, False
-        if reduces and type(length) is int and length <= LONGEST_HELD_ROW:
+        if reduced and len(columns) == 1 and type(length) is int and length <= LONGEST_HELD_ROW:
             lanes = SIMD_WIDTH if length <= SIMD_WIDTH * 24 else GROUP
             batch = -(-length // (lanes * _BATCH)) * _BATCH
-        elif reduces or sums_all:  # one shader serves rows of any length
-            lanes, loops = GROUP if sums_all and example(length) >= 8 * GROUP else SIMD_WIDTH, True
+        elif reduced:  # one shader serves rows of any length
+            lanes, loops = GROUP if len(columns) > 1 or example(length) >= 8 * GROUP else SIMD_WIDTH, True
         elif lookups := [term for term in self.terms if term.expression in ("convolved_at", "total_at")]:
             # These take a loop: for each element, or once for a row, which a thread had better have more of.
             indices = [self.terms[term.operands[0][1]].access for term in lookups]
             batch = 1 if any(index is None or column_strides[index.walk] != 0 for index in indices) else 2 * _BATCH
-        part = Part(len(shape) - 1, column_strides, tuple(self.terms), stores, lanes, batch, loops)
-        return part, Geometry(shape, strides, self.integers, sums and sums.blocks)
+        part = Part(len(rows), len(columns), column_strides, tuple(self.terms), stores, lanes, batch, loops)
+        return part, Geometry(shape, strides, self.integers, self.piece.blocks)
 
     def _store(self, term: int, output: Output) -> Store:
-        if output.sums is None:
+        if output.blocks is None:
             return Store(term, self._access(output.place))
-        return Store(term, Access(self._bind(output.place), 0, False), "columns" if output.sums.kept is None else "all")
+        return Store(term, Access(self._bind(output.place), 0, False), is_summed=True)
 
-    def _groups(self, reduces: bool) -> list[list[int]]:
-        """The axes in the order of the work. Only those of one group may be joined, and the last makes the columns."""
-        axes, sums = list(range(len(self.piece.shape))), self.piece.sums
-        if sums and sums.kept is not None:
-            kept = [len(axes) + axis for axis in sums.kept]
-            others = [axis for axis in axes if axis not in kept and self.piece.shape[axis] != 1]
-            return [kept, others[:1], others[1:]] if sums.is_split else [kept, others]
-        return [axes[:-1], axes[-1:]] if reduces or sums else [axes]
+    def _rows_and_columns(self, along_rows: tuple[int, ...]) -> tuple[list[_Axis], list[_Axis]]:
+        """The axes that number the rows, and those that number the columns. Unless told, the last one does that."""
+        rows = self._merged([axis for axis in range(-len(self.piece.shape), 0) if axis not in along_rows])
+        rows, columns = (rows, self._merged(along_rows)) if along_rows else (rows[:-1], rows[-1:])
+        return rows, columns or [(1, (1,) * len(self.walks))]
 
-    def _merged(self, groups: list[list[int]]) -> tuple[list[Size], list[list[Size]]]:
-        """The shape and each walk's strides. Axes of size 1 go, and neighbours are joined where all walks allow."""
-        merged: list[tuple[Size, tuple[Size, ...]]] = []
-        for group in groups:
-            axes: list[tuple[Size, tuple[Size, ...]]] = []
-            for axis in (axis for axis in group if self.piece.shape[axis] != 1):
-                size, strides = self.symbols.resolve(self.piece.shape[axis]), tuple(walk[axis] for walk in self.walks)
-                if axes and all(self.symbols.same(a, size * b) for a, b in zip(axes[-1][1], strides)):
-                    size *= axes.pop()[0]
-                axes.append((size, strides))
-            merged += axes or [(1, (1,) * len(self.walks))] * (group is groups[-1])
-        return [size for size, _ in merged], [list(walk) for walk in zip(*(strides for _, strides in merged))]
+    def _merged(self, axes: Sequence[int]) -> list[_Axis]:
+        """These axes without those of size 1, and with neighbours joined where all walks allow."""
+        merged: list[_Axis] = []
+        for axis in (axis for axis in axes if self.piece.shape[axis] != 1):
+            size, strides = self.symbols.resolve(self.piece.shape[axis]), tuple(walk[axis] for walk in self.walks)
+            if merged and all(self.symbols.same(a, size * b) for a, b in zip(merged[-1][1], strides)):
+                size *= merged.pop()[0]
+            merged.append((size, strides))
+        return merged
 
     def _bind(self, x: Stored) -> int | None:
         return None if x.buffer is None else self.arguments.bind(x.buffer)

@@ -77,7 +77,7 @@ def _can_overwrite(step: Call | Launch, old: Buffer, new: Buffer, symbols: Symbo
     if any(piece.loads[table].buffer is old for formula in piece.formulas for table in formula.tables):
         return False
     loads = [x for x in piece.loads.values() if x.buffer is old]
-    places = [output.place for output in piece.outputs if output.place.buffer is new and not output.sums]
+    places = [output.place for output in piece.outputs if output.place.buffer is new and not output.blocks]
     return any(
         symbols.same_shape(place.shape, piece.shape) and all(_is_same_view(x, place, symbols) for x in loads)
         for place in places

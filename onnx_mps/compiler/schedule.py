@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -172,7 +172,7 @@ class Schedule:
     def emit(self, output: Output) -> None:
         """Have a launch compute an output, whose value is a formula or is stored."""
         assert output.place.buffer
-        if output.value in self._computed and not output.sums and self._can_add_to(output):
+        if output.value in self._computed and not output.blocks and self._can_add_to(output):
             launch, piece = self._computed[output.value]
             piece.outputs.append(output)
         else:
@@ -187,7 +187,8 @@ class Schedule:
 
     def _launch_for(self, output: Output) -> Launch:
         """Put the output into the latest launch if nothing stands between them, and otherwise into a new one."""
-        self.contents(output.value)  # a backward pass may have to compute an operand again first
+        while misfit := self._misfit(output.value, self.contents(output.value)[0], output.blocks):
+            self.store(misfit)
         launch = self.steps[-1] if self.steps else None
         self._store_shared(output.value, set(), but=launch)
         if isinstance(launch, Launch):
@@ -196,6 +197,7 @@ class Schedule:
                 if (
                     self.symbols.same_shape(piece.shape, known.shape)
                     and known.is_related(piece)
+                    and not self._misfit(output.value, known.formulas | piece.formulas, known.blocks or piece.blocks)
                     and launch.takes(piece)
                 ):
                     known.absorb(piece)
@@ -208,6 +210,20 @@ class Schedule:
         launch.pieces.append(piece)
         return self._note(launch, piece)
 
+    def _misfit(self, value: Value, formulas: Iterable[Formula], blocks: Size) -> Formula | None:
+        """A reduction among the formulas that cannot be computed on the way to the value, if there is one.
+
+        A piece has one kind of row. So its reductions go over the same axes of one shape, and the value has that shape
+        or theirs. Blocks are of rows along the last axis.
+        """
+        same, first = self.symbols.same_shape, None
+        for each in (each for each in formulas if each.reduces):
+            first = first or each
+            is_alike = each.reduced_axes == ((-1,) if blocks else first.reduced_axes) and same(each.span, first.span)
+            if not (is_alike and (same(value.shape, each.span) or (not blocks and same(value.shape, each.shape)))):
+                return each
+        return None
+
     def _note(self, launch: Launch, piece: Piece) -> Launch:
         full = math.prod(map(example, piece.shape))
         self._computed |= {each: (launch, piece) for each in piece.formulas if each.example_size == full}
@@ -216,12 +232,7 @@ class Schedule:
     def _piece(self, output: Output, beside: Piece | None) -> Piece:
         """The work for an output. Beside another piece, it shares that one's formulas."""
         formulas, loads = self.contents(output.value, beside.formulas if beside else ())
-        spans = [each.variables["x"].shape for each in formulas if each.reduces]
-        shape = (
-            (*output.value.shape[:-1], spans[0][-1])
-            if spans and output.value.shape[-1:] == (1,)
-            else output.value.shape
-        )
+        shape = next((each.span for each in formulas if each.reduces), output.value.shape)
         tables = {x: self.store(x) for each in formulas for x in each.tables}
         return Piece(shape, [output], set(formulas), loads | tables)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -19,10 +21,19 @@ from onnx_mps.compiler.translation import Translation
 from onnx_mps.compiler.values import Buffer, Opaque, Stored, Value
 from onnx_mps.compiler.writing import PassWriter, early_symbols
 from onnx_mps.errors import OnnxMpsError
+from onnx_mps.mps.kernels.kernel import ShaderFallbackWarning
 from onnx_mps.ops.runtime import without_autocast
 
 #: The results of nodes by slot. A segment takes what it reads from there, and leaves what later nodes read.
 Values = dict[int, Any]
+#: What a fault in the compiler would raise. The plain path then takes over.
+ORDINARY_ERRORS = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+def describe_failure(error: Exception) -> str:
+    """The warning for a fault in the compiler."""
+    where = "".join(traceback.format_exception(error, limit=-6))
+    return f"Compiling a block failed, so it runs more slowly, with the same results. Please report this.\n{where}"
 
 
 class Segment(NamedTuple):
@@ -130,6 +141,9 @@ class Compiled:
                 self._backwards[has_gradient] = self._write_backward(has_gradient)
             except Unsupported:  # a shader has failed its probe, or is beyond Metal's limits
                 self._backwards[has_gradient] = None
+            except ORDINARY_ERRORS as error:
+                self._backwards[has_gradient] = None
+                warnings.warn(describe_failure(error), ShaderFallbackWarning, stacklevel=2)
         return self._backwards[has_gradient]
 
     def _write_backward(self, has_gradient: tuple[bool, ...]) -> Callable[..., Any]:

@@ -144,7 +144,7 @@ class Tape:
         return self.formula("x", dtype, x=x)
 
     def row_sum(self, x: Value) -> Value:
-        return self._unary(self.forward.reduce_rows("row_sum", x), x, lambda backward, g: backward.expand(g, x.shape))
+        return self._unary(self.forward.reduce("row_sum", x), x, lambda backward, g: backward.expand(g, x.shape))
 
     def sum_over(self, x: Value, axes: Sequence[int], dtype: torch.dtype) -> Value:
         return self._unary(self.forward.sum_over(x, axes, dtype), x, lambda backward, g: backward.expand(g, x.shape))
@@ -225,7 +225,7 @@ class Backward(Views):
         sizes, rank = (1,) * (len(gradient.shape) - len(shape)) + shape, len(gradient.shape)
         axes = [axis for axis in range(rank) if sizes[axis] == 1 and gradient.shape[axis] != 1]
         if axes == [rank - 1] and rank == len(shape):
-            return self.reduce_rows("row_sum", gradient)
+            return self.reduce("row_sum", gradient)
         return self.reshape(self.sum_over(gradient, axes, dtype) if axes else gradient, shape)
 
     # Nothing waits for the gradients of weights, so their work can share the launches of later work.

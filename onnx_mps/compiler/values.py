@@ -110,8 +110,8 @@ class Stored(Value):
 class Formula(Value):
     """An elementwise formula of values, which are broadcast, and of numbers.
 
-    expression: a tree over the variables. It may also be a reduction of the variable `x` over the last axis, or a
-        lookup at the variable `index`, which then takes `tables` and `settings`.
+    expression: a tree over the variables. It may also be a reduction of the variable `x` to this shape, or a lookup
+        at the variable `index`, which then takes `tables` and `settings`.
     """
 
     expression: Expression
@@ -131,6 +131,16 @@ class Formula(Value):
     @property
     def reduces(self) -> bool:
         return self.function in ROW_REDUCTIONS
+
+    @property
+    def span(self) -> Shape:
+        """The shape that a reduction goes over."""
+        return self.variables["x"].shape
+
+    @property
+    def reduced_axes(self) -> tuple[int, ...]:
+        """The axes that a reduction goes over, counted from the end."""
+        return tuple(axis for axis in range(-len(self.shape), 0) if self.shape[axis] == 1 != self.span[axis])
 
     @property
     def is_heavy(self) -> bool:

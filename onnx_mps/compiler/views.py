@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from onnx_mps.compiler.launches import LONGEST_HELD_ROW, Output, Sums
+from onnx_mps.compiler.launches import LONGEST_HELD_ROW, Output
 from onnx_mps.compiler.schedule import Schedule
 from onnx_mps.compiler.symbols import Shape, Size, Unsupported, example
 from onnx_mps.compiler.values import Formula, Joined, Reshaped, Stored, Value, is_zero, positions, zeros
@@ -19,17 +19,14 @@ from onnx_mps.mps.kernels.generated.expressions import PRIMITIVES, Expression, n
 
 # A launch binds at most 31 buffers, and its source grows with each formula.
 _MOST_LOADS, _MOST_FORMULAS, _MOST_PARTS = 12, 48, 4
-# The first stage of a sum leaves at most so many rows of a column, or so many numbers of anything else.
-_MOST_BLOCKS, _MOST_SPLITS = 512, 8
+# The first stage of a sum of columns leaves at most so many rows.
+_MOST_BLOCKS = 512
+# A threadgroup takes a whole sum if there are so many of them, or if each has at most so many terms.
+_ENOUGH_SUMS, _LONGEST_SUM = 128, 1 << 15
 # Repeating a formula that calls one of these for each element that it is broadcast to would cost more than a launch.
 _COSTLY = frozenset(name for name in PRIMITIVES if name[0].isalpha() and not name.startswith(("to_", "negative"))) | {
     "total_at"
 }
-
-
-def number_of_splits(size: int) -> int:
-    """The number of equal parts into which an axis is cut for the first stage of a sum."""
-    return max(count for count in range(1, _MOST_SPLITS + 1) if size % count == 0)
 
 
 class _NoView(Exception):
@@ -83,23 +80,33 @@ class Views(Schedule):
             return self.join([self.add(*pair) for pair in pairs], a.axis)
         return self.formula("a + b", a.dtype, a=a, b=b)
 
-    def reduce_rows(self, reduction: str, value: Value) -> Value:
-        """A "row_sum" or "row_max" over the last axis, which stays as an axis of size 1. It is in float32."""
-        value = self._latest(value)
+    def reduce(self, reduction: str, value: Value, axes: Sequence[int] = (-1,)) -> Value:
+        """A "row_sum" or "row_max" in float32 over some axes, which stay with size 1."""
+        value, axes = self._latest(value), [axis % len(value.shape) for axis in axes]
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(value.shape))
+        if shape == value.shape:
+            return self.cast(value, torch.float32)
         formulas, _ = self.contents(value)
         if not isinstance(value, Formula) or any(each.is_heavy and not each.reduces for each in formulas):
             self.store(value)
-        return Formula((*value.shape[:-1], 1), torch.float32, (reduction, "x"), {"x": value})
+        return Formula(shape, torch.float32, (reduction, "x"), {"x": value})
 
     def sum_over(self, value: Value, axes: Sequence[int], dtype: torch.dtype = torch.float32) -> Value:
-        """The sum over some axes, which stay with size 1. Two stages without atomics give every run the same."""
+        """The sum over some axes, which stay with size 1. It takes no atomics, so every run gives the same.
+
+        The work on the large operand is scheduled at once, so that the operand can be freed.
+        """
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(value.shape))
         summed = [axis for axis in sorted(axes) if value.shape[axis] != 1]
         kept = [axis for axis, size in enumerate(shape) if size != 1]
         if not summed:
             return self.cast(value, dtype)
-        if not kept or kept[-1] < summed[-1]:
-            return self._sum_of_all(self._latest(value), kept, summed, shape, dtype)
+        if not kept or kept[-1] < summed[-1] or value.shape[-1] == 1:
+            # A few long sums would leave most of the device idle, so their first axis waits for a second stage.
+            results = math.prod(map(example, shape))
+            is_split = len(summed) > 1 and results < _ENOUGH_SUMS and value.example_size > results * _LONGEST_SUM
+            self.store(sums := self.reduce("row_sum", value, summed[is_split:]))
+            return self.cast(self.reduce("row_sum", sums, summed), dtype)
         width = self.symbols.resolve(value.shape[kept[-1]])
         if len(kept) == 1 and type(width) is int and width <= LONGEST_HELD_ROW:
             rows = self.reshape(value, [*value.shape[: kept[0]], width])
@@ -111,23 +118,11 @@ class Views(Schedule):
         rows, width = math.prod(value.shape[:-1]), value.shape[-1]
         blocks = self.symbols.divide_up(rows, self.symbols.divide_up(rows, _MOST_BLOCKS) + 1)
         sums = self.new((blocks, width), torch.float32)
-        self.emit(Output(value if isinstance(value, Formula) else self.store(value), sums, Sums(blocks)))
+        self.emit(Output(value if isinstance(value, Formula) else self.store(value), sums, blocks))
         return Formula((width,), dtype, ("total_at", "index"), {"index": positions([width])}, [sums], [blocks, width])
 
-    def _sum_of_all(self, value: Value, kept: list[int], summed: list[int], shape: Shape, dtype: torch.dtype) -> Value:
-        """A sum with few results. Each is shared out among threads, so that the device has enough to do at once."""
-        if not isinstance(value, Formula) or any(each.is_heavy for each in self.contents(value)[0]):
-            value = self.store(value)
-        count, is_split = math.prod(shape), len(summed) > 1 and (not kept or summed[0] < kept[0])
-        splits = self.symbols.compute(number_of_splits, value.shape[summed[0]]) if is_split else 1
-        sums = self.new((*shape, splits), torch.float32) if is_split else self.new(shape, dtype)
-        from_end = tuple(axis - len(shape) for axis in kept)
-        self.emit(Output(value, sums, Sums(count * splits, from_end, is_split)))
-        index = {"index": positions(shape, sums.strides[: len(shape)])}
-        return Formula(shape, dtype, ("total_at", "index"), index, [sums], [splits, 1]) if is_split else sums
-
     def join(self, parts: Sequence[Value], axis: int) -> Value:
-        parts = [part for part in parts if part.shape[axis] != 0]
+        parts = [part for part in parts if not self.symbols.same(part.shape[axis], 0)]
         if len(parts) == 1:
             return parts[0]
         for part in parts[1:]:
@@ -230,7 +225,7 @@ class Views(Schedule):
             self.store(value)
         elif value.example_size < math.prod(map(example, shape)):
             formulas, _ = self.contents(value)
-            spans = [each.variables["x"].shape for each in formulas if each.reduces]
+            spans = [each.span for each in formulas if each.reduces]
             if spans:
                 is_cheap = self.symbols.same_shape(spans[0], shape)
             else:
@@ -257,7 +252,9 @@ class Views(Schedule):
         for part, start in zip(joined.parts, self._cuts(joined)):
             pieces = dict(variables)
             for name, x in variables.items():
-                if isinstance(x, Value) and len(x.shape) >= -axis and x.shape[axis] != 1:
+                if x is joined:
+                    pieces[name] = part
+                elif isinstance(x, Value) and len(x.shape) >= -axis and x.shape[axis] != 1:
                     pieces[name] = self.narrow(x, len(x.shape) + axis, start, part.shape[axis])
             parts.append(self.formula(expression, dtype, **pieces))
         return self.join(parts, joined.axis)

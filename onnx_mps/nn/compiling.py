@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from onnx_mps.compiler.guard import Guard
 from onnx_mps.compiler.region import Region
+from onnx_mps.compiler.segment import ORDINARY_ERRORS, describe_failure
 from onnx_mps.mps.kernels.kernel import ShaderFallbackWarning
 from onnx_mps.mps.kernels.watching import is_watched
 from onnx_mps.nn.layers.dispatch import are_all_modules_watched
@@ -21,7 +21,6 @@ from onnx_mps.nn.tracing import Untraceable, trace
 _MOST_TRACES = 4
 # One that changes all the time would spend its time compiling. It gets so many traces, and one more for so many calls.
 _FREE_TRACES, _CALLS_PER_TRACE = 24, 64
-_ORDINARY = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 class _Trace(NamedTuple):
@@ -60,15 +59,12 @@ class Compilations:
             return region.run(inputs, weights)
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
-        except _ORDINARY as error:
-            failure = "".join(traceback.format_exception(error, limit=-6))
+        except ORDINARY_ERRORS as error:
+            failure = describe_failure(error)
         # The plain path tells which node cannot take these inputs. If it has no complaint, the fault is the compiler's.
         result = plain(block, *inputs)
         traces[0] = traces[0]._replace(region=None)
-        message = (
-            f"Compiling a block failed, so it runs more slowly, with the same results. Please report this.\n{failure}"
-        )
-        warnings.warn(message, ShaderFallbackWarning, stacklevel=2)
+        warnings.warn(failure, ShaderFallbackWarning, stacklevel=2)
         return result
 
     def _bring_up_to_date(

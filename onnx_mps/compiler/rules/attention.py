@@ -45,7 +45,7 @@ def level_mask(t: Translation, mask: Any, *, blind_rows_are_zero: int = 0) -> tu
 
 def _levelled(t: Translation, mask: Value, blind_rows_are_zero: int) -> tuple[Value, Value | None]:
     lowest = torch.finfo(mask.dtype).min
-    peak = t.forward.reduce_rows("row_max", mask)
+    peak = t.forward.reduce("row_max", mask)
     if blind_rows_are_zero:
         peak = t.forward.formula("larger(peak, lowest)", _WIDE, peak=peak, lowest=lowest)
     lightened = t.formula(

@@ -134,6 +134,8 @@ def _training_batch_norm(t: Translation, x: Any, *arguments: Any) -> Value:
         "larger(total / size - shift * shift, 0.0f)", _WIDE, total=sums[1], size=size, shift=shift
     )
     scale = forward.formula("1.0f / sqrt(variance + epsilon)", _WIDE, variance=variance, epsilon=float(epsilon))
+    for each in (mean, scale):
+        forward.store(each)
     normalized = forward.formula("(x - mean) * scale", _WIDE, x=x, mean=mean, scale=scale)
     y = forward.formula("x * weight + bias", x.dtype, x=normalized, weight=weight, bias=bias)
 
@@ -154,7 +156,9 @@ def _training_batch_norm(t: Translation, x: Any, *arguments: Any) -> Value:
             backward.send(x, backward.formula("(g - a - x * b) * (weight * scale)", x.dtype, **variables))
 
     if t.needs_gradient(x, weight, bias):
-        for each in (x, scale, normalized, weight):
+        for each in (mean, scale):
+            t.keep(each, itself=True)
+        for each in (x, normalized, weight):
             t.keep(each)
     t.record([y], [x, weight, bias], pullback)
     return y
@@ -211,7 +215,7 @@ def softmax(t: Translation, x: Value, dtype: torch.dtype, *, blind_rows_are_zero
     t.work += 1
     if t.needs_gradient(x):
         t.keep(x)
-    peak = t.forward.reduce_rows("row_max", x)
+    peak = t.forward.reduce("row_max", x)
     if blind_rows_are_zero:
         peak = t.forward.formula("larger(peak, lowest)", _WIDE, peak=peak, lowest=torch.finfo(_WIDE).min)
     weights = t.formula("exp(x - peak)", _WIDE, x=x, peak=peak)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -143,7 +144,9 @@ def _project(t: Translation, x: Any, *layers: Projection) -> list[Value]:
     x, results = t.cast(x, dtype), []
     for group in groups:
         y = _project_together(t, x, [layers[i] for i in group], [weights[i] for i in group], _feeds_formulas(t, group))
-        results += cut(t, y, len(y.shape) - 1, [weights[i].shape[0] for i in group])
+        for index, part in zip(group, cut(t, y, len(y.shape) - 1, [weights[i].shape[0] for i in group])):
+            # A frozen layer's result needs no gradient just because it shares a product with one that learns.
+            results.append(part if t.any_needs_gradient((x, layers[index])) else replace(part))
     return results
 
 

@@ -177,7 +177,8 @@ class Calls:
         """Whether none of the call's own weights go into the node, so that another call can compute it too."""
         if program.PATH in node.meta or program.BODIES in node.meta:
             return node in self.owner and call not in self.owner[node].chain()
-        if node not in self._facts.learned or call not in self.owner[node].chain():
+        # A helper that comes earlier has no owner yet, so its inputs decide.
+        if node not in self._facts.learned or (node in self.owner and call not in self.owner[node].chain()):
             return True
         return steps > 0 and all(self._follows_from_arguments(each, call, steps - 1) for each in node.all_input_nodes)
 

@@ -70,20 +70,22 @@ class _Probe:
         self.geometries = [self._geometry(part) for part in shader.parts]
         # An access without an offset needs the start of its buffer.
         for part, geometry in zip(shader.parts, self.geometries):
-            accesses = [(term.access, None) for term in part.terms] + [store[1:] for store in part.stores]
-            for access, sums in accesses:
+            accesses = [(term.access, False) for term in part.terms] + [store[1:] for store in part.stores]
+            for access, is_summed in accesses:
                 if access and not access.has_offset:
-                    self._place(access, geometry, [], sums)
+                    self._place(part, access, geometry, [], is_summed)
 
     def _geometry(self, part: Part) -> Geometry:
         length = 2 * part.lanes * part.batch + 7 if part.loops else part.lanes * part.batch - 5 if part.lanes else 37
-        shape = [*[3, 2, 3, 1, 2, 1, 1, 1][: part.axes], length]
+        outer = [2] * (part.column_axes - 1)
+        shape = [*[3, 2, 3, 1, 2, 1, 1, 1][: part.axes], *outer, _divide_up(length, math.prod(outer))]
         strides = []
         for column_stride in part.column_strides:
             step = 2 if column_stride is None else column_stride
-            padded = [*(size + 1 for size in shape[:-1]), length * step + 1]
-            strides.append([*(math.prod(padded[axis + 1 :]) for axis in range(part.axes)), step])
-        return Geometry(shape, strides, [], _divide_up(math.prod(shape[:-1]), 2))
+            padded = [*(size + 1 for size in shape[:-1]), shape[-1] * step + 1]
+            walk = [*(math.prod(padded[axis + 1 :]) for axis in range(len(shape) - 1)), step]
+            strides.append([stride if step or axis < part.axes else 0 for axis, stride in enumerate(walk)])
+        return Geometry(shape, strides, [], _divide_up(math.prod(shape[: part.axes]), 2))
 
     def check(self, function: Callable[..., None], device: torch.device, planted: Sequence[float] = ()) -> None:
         work = [self._prepare(part, geometry) for part, geometry in zip(self.shader.parts, self.geometries)]
@@ -117,27 +119,29 @@ class _Probe:
         assert isinstance(integers, list)
         for index, term in enumerate(part.terms):
             if term.access:
-                sources[index] = self._place(term.access, geometry, integers)
+                sources[index] = self._place(part, term.access, geometry, integers)
             elif term.kind == "scalar" and term.is_integer:
                 integers.append(geometry.shape[-1] // 2)
                 sources[index] = torch.tensor(integers[-1])
             elif term.kind == "lookup":
                 sources[index] = self._lookup(term, sources[term.operands[0][1]], integers)
-        places = [self._place(store.access, geometry, integers, store.sums) for store in part.stores]
+        places = [self._place(part, store.access, geometry, integers, store.is_summed) for store in part.stores]
         return sources, places
 
-    def _place(self, access: Access, geometry: Geometry, integers: list[int], sums: str | None = None) -> Tensor:
+    def _place(
+        self, part: Part, access: Access, geometry: Geometry, integers: list[int], is_summed: bool = False
+    ) -> Tensor:
         """The position of each element in the access's buffer, which grows to hold them."""
         taken = 0 if access.buffer is None else len(self.buffers[access.buffer])
         offset = taken + 1 if access.has_offset else 0
         integers += [offset] * access.has_offset
-        if sums:
-            places = torch.arange(geometry.blocks * (geometry.shape[-1] if sums == "columns" else 1))
+        if is_summed:
+            places = torch.arange(geometry.blocks * geometry.shape[-1])
         else:
             indices = torch.meshgrid(*map(torch.arange, geometry.shape), indexing="ij")
             places = sum(
                 (i * stride for i, stride in zip(indices, geometry.strides[access.walk])), torch.tensor(offset)
-            )
+            ).flatten(part.axes)
         if access.buffer is not None:
             self._grow(access.buffer, int(places.max()) + 1)
         return places
@@ -161,13 +165,14 @@ class _Probe:
     ) -> Iterator[Tensor]:
         """The part's results in torch, with each term off by the share `nudge`. None means up or down at random."""
         values: list[Tensor] = []
+        shape = *geometry.shape[: part.axes], math.prod(geometry.shape[part.axes :])
         for index, term in enumerate(part.terms):
             operands = {name: values[operand] for name, operand in term.operands}
             if term.kind == "formula":
                 value = in_torch(term.expression, operands)
             elif term.kind == "reduction":
                 reduce = torch.sum if term.expression == "row_sum" else torch.amax
-                value = reduce(operands["x"].expand(geometry.shape), -1, keepdim=True)
+                value = reduce(operands["x"].expand(shape), -1, keepdim=True)
             elif term.access and term.access.buffer is not None:
                 value = self.buffers[term.access.buffer][sources[index]]
             else:
@@ -178,14 +183,13 @@ class _Probe:
                 signs = torch.randn(value.shape, generator=self.generator).sign()
                 value = value * (1 + (signs * _NUDGE if nudge is None else nudge))
             values.append(value)
-        height = _divide_up(math.prod(geometry.shape[:-1]), geometry.blocks)
+        height = _divide_up(math.prod(shape[:-1]), geometry.blocks)
         for store in part.stores:
-            result = values[store.term].expand(geometry.shape)
-            if store.sums:
-                sums = torch.stack([block.sum(0) for block in result.reshape(-1, result.shape[-1]).split(height)])
-                result = sums.flatten() if store.sums == "columns" else sums.sum(1)
+            result = values[store.term].expand(shape)
+            if store.is_summed:
+                result = torch.cat([block.sum(0) for block in result.reshape(-1, shape[-1]).split(height)])
             elif part.column_strides[store.access.walk] == 0:
-                result = result[..., :1].expand(geometry.shape)
+                result = result[..., :1].expand(shape)
             yield result.to(self.shader.buffers[store.access.buffer or 0])
 
 

@@ -3,6 +3,7 @@
 A shader has one or more *parts*, which run side by side in one launch. A part goes over a table of rows. For each
 element it loads some operands, computes some formulas and stores some results. A formula may sum over the row, which
 is how norms are written, and a result may be summed over a block of rows, which is how the gradient of a bias starts.
+Rows and columns may each be numbered by several axes: a BatchNorm has a row for each channel, of all its pixels.
 
 The description holds no size, number or name of a model, so all layers that work alike share one compiled shader.
 """
@@ -60,27 +61,26 @@ class Term(NamedTuple):
 class Store(NamedTuple):
     """A result that a part writes.
 
-    One that is summed over each block of rows has no walk: its buffer holds block after block.
-
-    sums: "columns" gives a row for each block, and "all" gives one number.
+    One that is summed over each block of rows has no walk: its buffer holds a row for each block.
     """
 
     term: int
     access: Access
-    sums: Literal["columns", "all"] | None = None
+    is_summed: bool = False
 
 
 class Part(NamedTuple):
     """One table of rows and the work on it.
 
-    axes: how many axes the rows are numbered by.
-    column_strides: for each walk, 0 or 1, or None if the layout tells.
+    axes, column_axes: how many axes the rows are numbered by, and how many the columns.
+    column_strides: for each walk, 0 if it stays in place along a row, 1 if its last stride is, or else None.
     lanes: the threads that share a row, if the part sums along rows. Otherwise 0, and there are as many as a row needs.
     batch: the elements that a thread loads before it computes any, since it would otherwise wait for memory for each.
     loops: a thread takes several batches of its row, one after the other.
     """
 
     axes: int
+    column_axes: int
     column_strides: tuple[int | None, ...]
     terms: tuple[Term, ...]
     stores: tuple[Store, ...]
@@ -90,7 +90,7 @@ class Part(NamedTuple):
 
     @property
     def has_blocks(self) -> bool:
-        return any(store.sums for store in self.stores)
+        return any(store.is_summed for store in self.stores)
 
 
 class Shader(NamedTuple):
@@ -103,7 +103,7 @@ class Shader(NamedTuple):
 class Geometry(NamedTuple):
     """The sizes of one part in one launch.
 
-    shape, strides: over the part's axes and then its columns; the strides are those of each walk.
+    shape, strides: over the axes of the rows and then those of the columns; the strides are those of each walk.
     integers: in the order of the terms and then the stores, each one's offset, integer scalar or lookup settings.
     blocks: how many blocks of rows it sums, if it does.
     """
@@ -121,18 +121,31 @@ def layout_of(
     layout: list[Count] = []
     threads: Count = 0
     for part, (shape, strides, integers, blocks) in zip(shader.parts, geometries):
-        *sizes, length = shape
-        rows = math.prod(sizes)
+        sizes, column_sizes = shape[: part.axes], shape[part.axes :]
+        rows, length = math.prod(sizes), math.prod(column_sizes)
         height, blocks = (divide_up(rows, blocks), blocks) if part.has_blocks else (1, rows)
         threads = threads + divide_up(blocks * (part.lanes or divide_up(length, part.batch)), GROUP) * GROUP
-        layout += [threads, rows, length, *[height] * part.has_blocks]
-        layout += [math.prod(sizes[axis + 1 :]) for axis in range(part.axes - 1)]
+        layout += [threads, rows, length, *[height] * part.has_blocks, *_spans(sizes), *_spans(column_sizes)]
         for walk, column_stride in zip(strides, part.column_strides):
-            # The index along an axis is `row // span - size * (row // outer_span)`. Gathering the terms of each
-            # quotient gives one factor for it. That needs no `(x / A) % B`, which Apple's compiler gets wrong. A factor
-            # may be negative; the shader's unsigned arithmetic wraps around.
-            covered = [*(size * stride for size, stride in zip(sizes[1:], walk[1:])), 0]
-            layout += [walk[axis] - covered[axis] for axis in range(part.axes)]
-            layout += [walk[-1]] if column_stride is None else []
+            layout += _factors(sizes, walk[: part.axes])
+            if column_stride != 0:
+                *outer, last = _factors(column_sizes, walk[part.axes :])
+                layout += [*outer, last] if column_stride is None else outer
         layout += integers
     return layout, threads
+
+
+def _spans(sizes: Sequence[Count]) -> list[Count]:
+    """For each axis but the last, how many elements one step along it covers."""
+    return [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes) - 1)]
+
+
+def _factors(sizes: Sequence[Count], strides: Sequence[Count]) -> list[Count]:
+    """The place of element `i` is the sum over the axes of `i // span` times these.
+
+    The index along an axis is `i // span - size * (i // outer_span)`. Gathering the terms of each quotient gives one
+    factor for it. That needs no `(x / A) % B`, which Apple's compiler gets wrong. A factor may be negative; the shader's
+    unsigned arithmetic wraps around.
+    """
+    covered = [*(size * stride for size, stride in zip(sizes[1:], strides[1:])), 0]
+    return [stride - each for stride, each in zip(strides, covered)]

@@ -61,23 +61,31 @@ class _PartWriter:
         self.shader, self.part, self.integers, self.numbers = shader, part, integers, numbers
         self.end, self.rows, self.length = self._size(), self._size(), self._size()
         self.height = self._size() if part.has_blocks else "1"
-        quotients = [*(f"row / {self._size()}" for _ in range(part.axes - 1)), "row"][: part.axes]
+        of_row, of_column = self._quotients("row", part.axes), self._quotients("column", part.column_axes)
         self.starts, self.steps = [], []
         for stride in part.column_strides:
-            self.starts.append(" + ".join(f"{quotient} * {self._size()}" for quotient in quotients) or "0")
-            self.steps.append({0: "", 1: " + column"}[stride] if stride is not None else f" + column * {self._size()}")
+            self.starts.append(" + ".join(f"{quotient} * {self._size()}" for quotient in of_row) or "0")
+            scaled = {0: [], 1: of_column[:-1], None: of_column}[stride]
+            steps = [f" + {quotient} * {self._size()}" for quotient in scaled]
+            self.steps.append("".join(steps) + " + column" * (stride == 1))
         self.values = [self._value(term) for term in part.terms]
         # A term that is the same all along a row is computed once for it.
         self.of_row: list[bool] = []
+        # How many passes over the row come before a term is known.
+        self.passes: list[int] = []
         for term in part.terms:
             steps = term.access is not None and part.column_strides[term.access.walk] != 0
             self.of_row.append(
                 term.kind == "reduction" or (not steps and all(self.of_row[i] for _, i in term.operands))
             )
+            self.passes.append(max((self.passes[i] for _, i in term.operands), default=0) + (term.kind == "reduction"))
         self.places = [self._place(store.access) for store in part.stores]
 
     def _size(self) -> str:
         return f"uint(layout[{next(self.integers)}])"
+
+    def _quotients(self, index: str, axes: int) -> list[str]:
+        return [*(f"{index} / {self._size()}" for _ in range(axes - 1)), index][:axes]
 
     def _place(self, access: Access) -> str:
         offset = f" + {self._size()}" if access.has_offset else ""
@@ -98,16 +106,13 @@ class _PartWriter:
 
     def lines(self) -> list[str]:
         part = self.part
-        columns, totals = (
-            [i for i, store in enumerate(part.stores) if store.sums == kind] for kind in ("columns", "all")
-        )
+        summed = [index for index, store in enumerate(part.stores) if store.is_summed]
         lanes = part.lanes or f"(length + {part.batch - 1}) / {part.batch}"
         body = [
             f"const uint rows = {self.rows}, length = {self.length}, height = {self.height}, lanes = {lanes};",
             "const uint block = (position - begin) / lanes, lane = position - begin - block * lanes;",
             "if (block * height >= rows) return;",
-            *(f"float total{index}[{part.batch}] = {{}};" for index in columns),
-            *(f"float total{index} = 0.0f;" for index in totals),
+            *(f"float total{index}[{part.batch}] = {{}};" for index in summed),
         ]
         if part.has_blocks:
             body += _block(
@@ -115,20 +120,19 @@ class _PartWriter:
             )
         else:
             body += ["const uint row = block;", *self._row()]
-        if columns:
-            stores = [self._assignment(index, "block * length + column", f"total{index}[i]") for index in columns]
+        if summed:
+            stores = [self._assignment(index, "block * length + column", f"total{index}[i]") for index in summed]
             body += self._each_batch(self._each_element(_block("if (inside)", stores)))
-        for index in totals:
-            body.append(f"total{index} = row_sum<{lanes}>(total{index}, shared, lane);")
-            body.append(f"if (lane == 0) {self._assignment(index, 'block', f'total{index}')}")
         return [*_block(f"if (position < {self.end})", [*body, "return;"]), f"begin = {self.end};"]
 
     def _row(self) -> list[str]:
         part, stores = self.part, list(enumerate(self.part.stores))
         lines = [f"const uint start{walk} = {start};" for walk, start in enumerate(self.starts)]
-        for index, term in enumerate(part.terms):
-            if self.of_row[index]:
-                lines += self._reduction(index, term) if term.kind == "reduction" else [self._definition(index)]
+        for passes in range(max(self.passes) + 1):
+            known = [index for index, each in enumerate(self.passes) if each == passes and self.of_row[index]]
+            reductions = [index for index in known if part.terms[index].kind == "reduction"]
+            lines += self._reductions(reductions) if reductions else []
+            lines += [self._definition(index) for index in known if index not in reductions]
         # All results are computed before any is stored, since a load cannot move ahead of a store.
         batch = [f"{_held_as(part.terms[store.term])} result{index}[{part.batch}];" for index, store in stores]
         computed = self._terms(store.term for _, store in stores)
@@ -136,19 +140,20 @@ class _PartWriter:
         batch += self._each_element(_block("if (inside)", [self._store(index) for index, _ in stores]))
         return lines + self._each_batch(batch)
 
-    def _reduction(self, index: int, term: Term) -> list[str]:
-        """The lines of a pass that reduces the row.
+    def _reductions(self, indices: list[int]) -> list[str]:
+        """The lines of one pass that reduces the row for all these terms.
 
         Where a thread has one batch, the compiler keeps it in registers for the next pass.
         """
-        ((_, operand),), name = term.operands, f"term{index}"
-        is_sum = term.expression == "row_sum"
-        step = f"{name} += inside ? term{operand} : 0.0f;" if is_sum else f"{name} = larger({name}, term{operand});"
-        return [
-            f"float {name} = {'0.0f' if is_sum else '-INFINITY'};",
-            *self._each_batch(self._each_element([*self._terms([operand]), step])),
-            f"{name} = {term.expression}<{self.part.lanes}>({name}, shared, lane);",
-        ]
+        starts, operands, steps, ends = [], [], [], []
+        for index in indices:
+            term, name = self.part.terms[index], f"term{index}"
+            ((_, x),), is_sum = term.operands, term.expression == "row_sum"
+            starts.append(f"float {name} = {'0.0f' if is_sum else '-INFINITY'};")
+            operands.append(x)
+            steps.append(f"{name} += inside ? term{x} : 0.0f;" if is_sum else f"{name} = larger({name}, term{x});")
+            ends.append(f"{name} = {term.expression}<{self.part.lanes}>({name}, shared, lane);")
+        return [*starts, *self._each_batch(self._each_element([*self._terms(operands), *steps])), *ends]
 
     def _terms(self, wanted: Iterable[int]) -> list[str]:
         """The definitions of these terms and of all that they need, apart from those of the whole row."""
@@ -164,8 +169,8 @@ class _PartWriter:
 
     def _store(self, index: int) -> str:
         store = self.part.stores[index]
-        if store.sums:
-            return f"total{index}{'[i]' if store.sums == 'columns' else ''} += result{index}[i];"
+        if store.is_summed:
+            return f"total{index}[i] += result{index}[i];"
         is_one_a_row = self.part.column_strides[store.access.walk] == 0
         return "if (column == 0) " * is_one_a_row + self._assignment(index, self.places[index], f"result{index}[i]")
 
