@@ -144,8 +144,8 @@ def _factors(sizes: Sequence[Count], strides: Sequence[Count]) -> list[Count]:
     """The place of element `i` is the sum over the axes of `i // span` times these.
 
     The index along an axis is `i // span - size * (i // outer_span)`. Gathering the terms of each quotient gives one
-    factor for it. That needs no `(x / A) % B`, which Apple's compiler gets wrong. A factor may be negative; the shader's
-    unsigned arithmetic wraps around.
+    factor for it. That needs no `(x / A) % B`, which Apple's compiler gets wrong. A factor may be negative; the
+    shader's unsigned arithmetic wraps around.
     """
     covered = [*(size * stride for size, stride in zip(sizes[1:], strides[1:])), 0]
     return [stride - each for stride, each in zip(strides, covered)]
