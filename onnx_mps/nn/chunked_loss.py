@@ -6,13 +6,15 @@ Here they exist only for one chunk. The whole of them is computed only if somebo
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from onnx_mps import torch_internals
 from onnx_mps.errors import OnnxMpsError
@@ -25,6 +27,10 @@ from onnx_mps.nn.layers.quantized import QuantizedLinear
 from onnx_mps.ops.helpers.quantized_products import float_weight
 
 IGNORED = -100
+_WIDE = torch.float32
+# The settings of `F.cross_entropy` that the chunks follow.
+_PLAIN = {"weight": None, "size_average": None, "ignore_index": IGNORED, "reduce": None, "label_smoothing": 0.0}
+_KEEPING_ROWS = (Tensor.float, Tensor.to, Tensor.contiguous, Tensor.view, Tensor.reshape, Tensor.flatten)
 # A chunk's logits take about this much. Its rows come in steps, so that MPSGraph meets few shapes.
 _CHUNK_BYTES, _ROW_STEP, _FEWEST_ROWS, _MOST_ROWS = 32 << 20, 64, 128, 512
 
@@ -32,8 +38,23 @@ _CHUNK_BYTES, _ROW_STEP, _FEWEST_ROWS, _MOST_ROWS = 32 << 20, 64, 128, 512
 Matrix = Callable[[torch.dtype], Tensor]
 
 
-def takes_chunks(head: Any, states: Tensor) -> bool:
-    """Whether `loss_and_logits` can stand in for this head, and saves memory."""
+@contextmanager
+def logits_for_loss(head: Any, states: Tensor) -> Iterator[Tensor]:
+    """Give `head(states)`. Inside the context, a plain cross-entropy of those logits runs in chunks if that pays.
+
+    So a model's own code for its loss runs as it is, and whatever else it does with the logits computes them whole.
+    """
+    if not _takes_chunks(head, states):
+        yield dispatch.call_layer(head, states)
+        return
+    operands = _operands(head, states)
+    logits = _Logits.apply(*operands, head.weight.shape[0])
+    with _Chunking(logits, operands):
+        yield logits
+
+
+def _takes_chunks(head: Any, states: Tensor) -> bool:
+    """Whether chunks can stand in for this head, and save memory."""
     if type(head) not in (nn.Linear, QuantizedLinear) or dispatch.needs_real_call(head) or is_watched((states,)):
         return False
     if torch_internals.make_wrapper_subclass is None:
@@ -48,8 +69,8 @@ def takes_chunks(head: Any, states: Tensor) -> bool:
     return is_plain and is_smaller and torch.is_grad_enabled() and width == head.weight.shape[1]
 
 
-def loss_and_logits(head: Any, states: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed cross-entropy of `head(states)` over the labels that are not `IGNORED`, and those logits."""
+def _operands(head: Any, states: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, Matrix]:
+    """The states, the weight if it learns, the bias and the matrix, in the dtype that the head computes in."""
     kind = states.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else states.dtype
     with using_device(states.is_mps), torch.autocast(kind, enabled=False):
@@ -63,8 +84,36 @@ def loss_and_logits(head: Any, states: Tensor, labels: Tensor) -> tuple[Tensor, 
             matrix = weight.detach().to
         else:
             weight, matrix = None, _unchanged(Tensor.to, head.weight.detach())
-        loss = _Loss.apply(states, weight, bias, matrix, labels)
-        return loss, _Logits.apply(states, weight, bias, matrix, head.weight.shape[0])
+        return states, weight, bias, matrix
+
+
+class _Chunking(TorchFunctionMode):
+    """Follows lazy logits through casts and views, and takes over `F.cross_entropy` when that gets them."""
+
+    def __init__(self, logits: LazyTensor, operands: tuple[Any, ...]) -> None:
+        super().__init__()
+        self._forms, self._operands = [logits], operands
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords, is_logits = keywords or {}, bool(arguments) and any(arguments[0] is x for x in self._forms)
+        if is_logits and function is F.cross_entropy and (loss := self._loss(*arguments, **keywords)) is not None:
+            return loss
+        result = function(*arguments, **keywords)
+        if is_logits and function in _KEEPING_ROWS and isinstance(result, LazyTensor):
+            is_alike = result.shape[-1:] == arguments[0].shape[-1:] and result.dtype in (arguments[0].dtype, _WIDE)
+            self._forms += [result] * (is_alike and result.requires_grad == arguments[0].requires_grad)
+        return result
+
+    def _loss(self, logits: Tensor, target: Tensor, reduction: str = "mean", **settings: Any) -> Tensor | None:
+        """The loss, or None if it is no plain one or the logits have been read, and so perhaps edited."""
+        is_plain = reduction in ("mean", "sum") and settings.get("weight") is None and settings == _PLAIN
+        has_rows = logits.dim() == 2 and logits.dtype == _WIDE and target.shape == logits.shape[:1]
+        is_unread = not any(x.is_computed for x in self._forms)
+        if not (is_plain and has_rows and is_unread and target.dtype == torch.int64 and torch.is_grad_enabled()):
+            return None
+        with using_device(logits.is_mps), torch.autocast(logits.device.type, enabled=False):
+            total = _Loss.apply(*self._operands, target)
+            return total if reduction == "sum" else total / (target != IGNORED).sum()
 
 
 def _unpacked(format: Any, codes: Tensor, scale: Tensor, zero_point: Any, groups: Any, dtype: torch.dtype) -> Tensor:
@@ -152,7 +201,10 @@ class _Logits(torch.autograd.Function):
 
 
 class LazyTensor(Tensor):
-    """A tensor that is computed when an operator first reads it. A cast stays lazy: accelerate casts all outputs."""
+    """A tensor that is computed when an operator first reads it.
+
+    Casts and views stay lazy: accelerate casts all outputs, and a loss views its logits as a matrix.
+    """
 
     __torch_function__ = torch_internals.plain_torch_function
 
@@ -160,14 +212,18 @@ class LazyTensor(Tensor):
         return torch_internals.make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
     def __init__(self, compute: Callable[[], Tensor], *description: Any) -> None:
-        self._compute, self._value = compute, list[Tensor]()
+        self._compute, self._value = compute, list[Tensor]()  # views share the list
+
+    @property
+    def is_computed(self) -> bool:
+        return bool(self._value)
 
     def value(self) -> Tensor:
         """The ordinary tensor that it stands for."""
         if not self._value:
             with torch.no_grad(), torch.autocast(self.device.type, enabled=False), using_device(self.is_mps):
                 self._value.append(self._compute())
-        return self._value[0]
+        return self._value[0].view(self.shape)
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:  # type: ignore[override]
@@ -176,6 +232,11 @@ class LazyTensor(Tensor):
         if is_cast and not first._value:
             dtype, compute = keywords.get("dtype") or first.dtype, first._compute
             return LazyTensor(lambda: compute().to(dtype), first.shape, dtype, first.device)
+        if function is torch.ops.aten.view.default and not first._value:
+            shape = torch.empty(first.shape, device="meta").view(arguments[1]).shape
+            view = LazyTensor(first._compute, shape, first.dtype, first.device)
+            view._value = first._value
+            return view
         arguments, keywords = torch_internals.pytree.tree_map_only(LazyTensor, LazyTensor.value, (arguments, keywords))
         return function(*arguments, **keywords)
 

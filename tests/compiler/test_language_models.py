@@ -5,9 +5,12 @@ from functools import cache, partial
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
+import transformers
 
 from tests.support import genai, tuning
 from tests.support.compiling import assert_close, plainly
+from tests.support.devices import COUNTS
 
 # bfloat16 keeps 8 bits and float16 11. Through two layers and back, some tens of roundings add up.
 LIMITS = {torch.float32: 1e-4, torch.bfloat16: 2**-4, torch.float16: 2**-7}
@@ -101,6 +104,48 @@ def test_a_step_never_holds_all_the_logits(counts):
     counts.clear()
     model(**given, use_cache=False).loss.backward()
     assert counts.peak_memory < 8 * 256 * 8000 * 4
+
+
+def test_nor_does_a_step_of_an_encoder_decoder(accelerator):
+    def build(layers):
+        sizes = {"vocab_size": 8000, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_heads": 2, "num_layers": layers}
+        config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
+        return transformers.T5ForConditionalGeneration(config)
+
+    def step(model, device):
+        loss = model.to(device)(**{key: x.to(device) for key, x in tuning.translations(32, 128).items()}).loss
+        return loss, gradients(model, loss)
+
+    original, ours = map(adapted, tuning.Job(build, 1, tuning.write_encoder_decoder, None, (), None).pair())
+    if COUNTS:
+        COUNTS.clear()
+    assert_close(step(ours, accelerator), step(original, "cpu"))
+    assert not COUNTS or COUNTS.peak_memory < 32 * 64 * 8000 * 4
+
+
+def edited(logits, labels):
+    rows = logits.view(-1, 8000)
+    logits.mul_(2)
+    return F.cross_entropy(rows, labels.flatten())
+
+
+OWN_LOSSES = {
+    "summed": lambda logits, labels: F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum"),
+    "smoothed": lambda logits, labels: F.cross_entropy(logits.view(-1, 8000), labels.flatten(), label_smoothing=0.5),
+    "shifted": lambda logits, labels: F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()),
+    "transposed": lambda logits, labels: F.cross_entropy(logits.mT, labels),
+    "edited": edited,
+}
+
+
+@pytest.mark.parametrize("name", OWN_LOSSES)
+def test_a_loss_function_of_the_users_runs_as_it_is_written(name):
+    def step(model):
+        model.loss_function = lambda logits, labels, **_: OWN_LOSSES[name](logits, labels)
+        loss = model(**batch("cpu", 2, 40), use_cache=False).loss
+        return loss, gradients(model, loss)
+
+    assert_close(*map(step, job("float").pair()))
 
 
 @pytest.mark.slow

@@ -8,10 +8,8 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import Cache, modeling_outputs
-from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 
 from onnx_mps.errors import InputError
@@ -21,7 +19,7 @@ from onnx_mps.integrations.transformers.one_pass import Runner
 from onnx_mps.integrations.transformers.original import calls_loss_function
 from onnx_mps.integrations.transformers.padding import PackedSamples, spread
 from onnx_mps.integrations.transformers.split_decoders import SWITCH
-from onnx_mps.nn.chunked_loss import IGNORED, loss_and_logits, takes_chunks
+from onnx_mps.nn.chunked_loss import logits_for_loss
 from onnx_mps.nn.layers.dispatch import call_layer
 
 # With fewer tokens, all their logits cost less than compiling the graph again without its head.
@@ -29,30 +27,6 @@ _LONG_PROMPT = 256
 _LABELS = ("labels", "shift_labels", "num_items_in_batch")
 # Collators that pack samples say with these what the positions say too.
 _SAMPLE_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
-
-
-def head_and_loss(model: Any, head: nn.Module, states: Tensor, labels: Mapping[str, Any]) -> dict[str, Any]:
-    """The `logits` and the `loss` of a causal language model, from its last hidden states.
-
-    labels: `labels` or `shift_labels`, and perhaps `num_items_in_batch`.
-    """
-    if model.loss_function is not ForCausalLMLoss or not takes_chunks(head, states):
-        logits = call_layer(head, states)
-        return {"logits": logits, "loss": _causal_loss(model, logits, labels)}
-    shifted = labels.get("shift_labels")
-    shifted = (F.pad(labels["labels"][..., 1:], (0, 1), value=IGNORED) if shifted is None else shifted).to(
-        states.device
-    )
-    if shifted.numel() != states.shape[:-1].numel():
-        raise InputError(f"Got labels of shape {list(shifted.shape)} for tokens of shape {list(states.shape[:-1])}.")
-    total, logits = loss_and_logits(head, states, shifted)
-    count = labels.get("num_items_in_batch")
-    count = (shifted != IGNORED).sum() if count is None else count.to(total.device) if torch.is_tensor(count) else count
-    return {"logits": logits, "loss": total / count}
-
-
-def _causal_loss(model: Any, logits: Tensor, labels: Mapping[str, Any]) -> Tensor:
-    return model.loss_function(logits=logits.contiguous(), vocab_size=logits.shape[-1], **{"labels": None, **labels})
 
 
 class DecoderRunner(Runner):
@@ -66,7 +40,7 @@ class DecoderRunner(Runner):
         return calls_loss_function(self.kind)
 
     def __call__(self, model: Any, given: dict[str, Any]) -> Mapping[str, Any]:
-        state, feeder = model._onnx_shell, self.feeders["model"]
+        state = model._onnx_shell
         if "model" not in state.parts:
             return super().__call__(model, given)
         labels = {name: given.pop(name) for name in _LABELS if name in given}
@@ -77,17 +51,25 @@ class DecoderRunner(Runner):
             return self._states(model, given) | _media_fields(features)
         if not has_labels:
             return self._logits(model, given) | _media_fields(features)
+        return self._with_loss(model, given, partial(self._loss_of, model, inputs, labels)) | _media_fields(features)
+
+    def _with_loss(self, model: Any, given: dict[str, Any], loss_of: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:
+        """Run the decoder, and add the fields that `loss_of` makes of its results."""
         self._require_all_logits()
-        if self._has_usual_loss and (head := feeder.head()) and head.gives_logits:
-            results = self._decode(model, given, body=head.body)
-            results |= head_and_loss(model, feeder.module.get_submodule(head.path), results["logits"], labels)
-        elif self._has_usual_loss:
+        feeder = self.feeders["model"]
+        if not ((head := feeder.head()) and head.gives_logits):
             results = self._decode(model, given)
-            results["loss"] = _causal_loss(model, results["logits"], labels)
-        else:
-            results = self._decode(model, given)
-            results |= self.original_loss(model, results, inputs, labels)
-        return results | _media_fields(features)
+            return results | loss_of(results)
+        results = self._decode(model, given, body=head.body)
+        with logits_for_loss(feeder.module.get_submodule(head.path), results["logits"]) as logits:
+            results["logits"] = logits
+            return results | loss_of(results)
+
+    def _loss_of(self, model: Any, inputs: Any, labels: Mapping[str, Any], results: dict[str, Any]) -> dict[str, Any]:
+        if not self._has_usual_loss:
+            return self.original_loss(model, results, inputs, labels)
+        logits = results["logits"].contiguous()
+        return {"loss": model.loss_function(logits=logits, vocab_size=logits.shape[-1], **{"labels": None, **labels})}
 
     def _logits(self, model: Any, given: dict[str, Any]) -> dict[str, Any]:
         """Run the decoder for its logits.
@@ -252,17 +234,22 @@ class EncoderDecoderRunner(DecoderRunner):
         if "encoder_attention_mask" in self.feeders["model"].inputs and "attention_mask" in given:
             own["encoder_attention_mask"] = given["attention_mask"]
         self._embed_for("model", model, own)
-        results = self._states(model, own) if state.path else self._decode(model, own)
+        if "labels" in labels and state.path:
+            raise InputError(f"{type(model).__name__} has no head, so it has no loss for labels.")
+        if "labels" in labels:
+            results = self._with_loss(model, own, partial(self._loss_of, model, inputs, labels))
+        else:
+            results = self._states(model, own) if state.path else self._decode(model, own)
         results = {
             f"decoder_{name}" if name in ("hidden_states", "attentions") else name: y for name, y in results.items()
         }
         results["encoder_last_hidden_state"] = encoded[0]
         if isinstance(encoded, Mapping):
             results |= {f"encoder_{name}": encoded[name] for name in ("hidden_states", "attentions") if name in encoded}
-        if "labels" in labels:
-            self._require_all_logits()
-            results |= self.original_loss(model, {"logits": results["logits"]}, inputs, labels)
         return results
+
+    def _loss_of(self, model: Any, inputs: Any, labels: Mapping[str, Any], results: dict[str, Any]) -> dict[str, Any]:
+        return self.original_loss(model, {"logits": results["logits"]}, inputs, labels)
 
     def _take_decoders(self, given: dict[str, Any]) -> dict[str, Any]:
         """Take the decoder's arguments out of `given`, under its graph's names. The rest is the encoder's."""
