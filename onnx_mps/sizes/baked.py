@@ -44,7 +44,11 @@ class BakedAxes:
         self.periodic: dict[Declared, Node] = {}
         self.factors: dict[Declared, Node] = {}
         self.strides: dict[Value, int] = {}
+        # The convolutions that are still to come.
+        self.convolutions = sum(node.axis_rule == "windows" for node in graph.walk())
+        self.has_convolutions = self.convolutions > 0
         for node in graph.walk():
+            self.convolutions -= node.axis_rule == "windows"
             if node.inputs and node.outputs:
                 with suppress(*MALFORMED):
                     self._follow_stride(node)
@@ -157,6 +161,8 @@ class BakedAxes:
         before, after = (self.example.shape(value) or () for value in (source, node.output))
         if node.op in ("Tile", "OneHot") and (counts := self.numbers(node.input(1))) is not None:
             yield from (self.counts.axes_of_size(int(count)) for count in counts.flat)
+            if node.op == "Tile":  # it may repeat an axis until that has some length
+                yield from (axes for axes, count in zip(self.dependence.of_axes(source), counts.flat) if count > 1)
         for own, size, axes in zip(
             (*before[::-1], *[1] * len(after)), after[::-1], self.dependence.of_axes(node.output)[::-1]
         ):
@@ -203,7 +209,7 @@ def _slice(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iter
         # A negative end takes off a convolution's padding, and then so does the start.
         before = unpadded[axis] if len(unpadded) == len(shape) else size
         trims = isinstance(end, int) and isinstance(before, int) and before - size <= end < 0
-        is_tied = step > 2 and step >= size // _FEW
+        is_tied = step > 2
         if isinstance(start, int) and start_moves is None and not trims and abs(start) <= size:
             is_tied |= not (_is_near_an_end(start, size) or 0 <= start < step)
         if isinstance(end, int) and end_moves is None and not trims and end >= -size:
@@ -274,6 +280,12 @@ def _gather(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Ite
 def _index(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
     """Tie the axes that a node indexes by positions which do not grow with them."""
     indices = node.present_inputs[1]
+    # `index_fill` and its kin spread their positions over the other axes.
+    spreading = indices.producer if node.op == "ScatterElements" else None
+    if spreading and spreading.kind == "Expand" and (fixed := baked.numbers(spreading.input(0))) is not None:
+        axis = node.attributes.get("axis", 0)
+        if not isinstance(size := shape[axis], int) or not all(_is_near_an_end(int(n), size) for n in fixed.flat):
+            yield axes[axis]
     depth = (baked.example.shape(indices) or (None,))[-1] if node.op.endswith("ND") else len(shape)
     moving = baked.dependence.with_twins(baked.dependence.of_shape(indices) | baked.dependence.of_contents(indices))
     numbers = baked.numbers(indices)
@@ -303,14 +315,14 @@ def _squeeze(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> It
 
 
 def _takes_a_share(name: str, default_axis: int) -> Callable[..., Iterator[Axes]]:
-    """A rule for an argument that counts along an axis, such as the `k` of TopK. A quarter or more of it is tied."""
+    """A rule for an argument that counts along an axis, such as the `k` of TopK. Only a few of many are open."""
 
     def rule(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
         axis = node.attributes.get("axis", default_axis)
         size = shape[axis] if -len(shape) <= axis < len(shape) else None
         for count in np.ravel(baked.argument(node, name, 1) or ()).tolist():
-            if isinstance(size, int) and abs(count) >= max(size // _FEW, 1 if size < _FEW else 2):
-                yield axes[axis]
+            if isinstance(size, int) and abs(count) >= max(min(size // _FEW, _FEW + 2), 1 if size < _FEW else 2):
+                yield union(axes[-2:]) if node.op == "Trilu" else axes[axis]
 
     return rule
 
@@ -332,6 +344,8 @@ def _pool(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Itera
     )
     if is_unbatched and len(kernel) > 1 and list(kernel) == list(get("strides", ())):
         yield from axes[-len(kernel) :]
+    if _may_have_been_adaptive(baked, node, shape):
+        yield from axes[2:]
     for size, mine, width, stride in zip(
         shape[::-1], axes[::-1], kernel[::-1], (get("strides") or [1] * len(kernel))[::-1]
     ):
@@ -342,6 +356,23 @@ def _pool(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Itera
         leaves_few = isinstance(size, int) and width == stride > 1 and size // width <= most
         if is_whole or leaves_few or set(kernel) == {stride} == {1} or _was_adaptive(node):
             yield mine
+        if leaves_few and not is_whole and len(set(kernel) - {1}) > 1:  # each side of the window has its own size
+            yield from axes[2:]
+
+
+def _may_have_been_adaptive(baked: BakedAxes, pool: Node, shape: Shape) -> bool:
+    """Whether a pool tiles the example, in a file of the dynamo exporter that has no record of its code.
+
+    Only the pools that a convolutional network has between its layers are then taken for plain ones.
+    """
+    kernel, strides = (list(pool.attributes.get(name, ())) for name in ("kernel_shape", "strides"))
+    notes = [entry.value for entry in pool.source.proto.metadata_props] if pool.source else []
+    is_recorded = any(text.startswith('File "') or re.search("(Avg|Max)Pool", text) for text in notes)
+    is_stripped = pool.origins[0].name.startswith("node_") and not is_recorded
+    tiles = kernel == strides and all(isinstance(n, int) and n % k == 0 for n, k in zip(shape[2:], kernel))
+    if pool.op == "AveragePool":
+        return is_stripped and tiles and not (set(kernel) <= {1, 2} and baked.convolutions)
+    return is_stripped and tiles and bool(kernel) and not (len(set(kernel) - {1}) == 1 and baked.has_convolutions)
 
 
 def _was_adaptive(pool: Node) -> bool:
@@ -407,7 +438,8 @@ def _pad(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterat
         if is_rejoined or (stride > 1 and 0 <= before + behind <= reach):
             _tie(baked.periodic, union(axes[axis:]) if axes[axis] else (), node)
         elif axes[axis]:
-            yield union(axes[axis:])
+            # The other side of a picture may have needed no padding.
+            yield union(axes[min(axis, 2) if len(shape) > 3 else axis :])
 
 
 def _is_joined(node: Node) -> bool:

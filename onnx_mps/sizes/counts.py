@@ -19,6 +19,7 @@ from onnx_mps.sizes.example import ExampleSizes
 _MOST_NUMBERS = 4  # as in `boxes / [width, height, width, height]`
 _MOST_ELEMENTS = 4096
 _LARGEST_FACTOR = 16
+_CUSTOMARY_SIZES = (224, 256, 512, 1024)  # to which programs relate the size at hand
 # The ranges of pixels and of 16-bit sound.
 _WELL_KNOWN = (127.5, 255, 32767, 32768)
 # The constants of hard-swish and GELU, each with the operators that show it to be part of one.
@@ -34,7 +35,12 @@ class ExampleCounts:
         self._declared = [size for value in graph.inputs for size in value.shape or () if isinstance(size, Declared)]
         # Pictures are scaled by all sorts of small numbers, none of which counts their colours.
         pictures = [size for value in graph.inputs if value.rank == 4 for size in value.shape or ()]
-        self._measured = [axis for axis in self._declared if axis.number != 3 or axis not in pictures]
+        measured = [axis for axis in self._declared if axis.number != 3 or axis not in pictures]
+        self._formulas = [(frozenset([axis]), _formulas(axis.number)) for axis in measured]
+        self._factors = [(frozenset([axis]), _factors(axis.number)) for axis in measured]
+        for sides in ((value.shape or ())[2:] for value in graph.inputs if value.rank == 4):
+            if all(isinstance(side, Declared) and side.number > 3 for side in sides):
+                self._formulas.append((frozenset(sides), _formulas_of_two(*(side.number for side in sides))))
         self._counts: dict[int, Axes] = {}
         self._seen: set[Shape] = set()
         for value in graph.inputs:
@@ -73,11 +79,10 @@ class ExampleCounts:
             ):
                 found |= self._counts.get(count, NO_AXES)
         # An input's own sizes are few, so they can be tried in many more formulas without false alarms.
-        return found.union(
-            axis
-            for axis in self._measured
-            if any(math.isclose(number, each, rel_tol=tolerance) for each in _formulas(axis.number, is_factor))
-        )
+        for axes, numbers in self._formulas + self._factors * (is_factor and not scales_a_residual):
+            if any(math.isclose(number, each, rel_tol=tolerance) for each in numbers):
+                found |= axes
+        return found
 
     def axes_of_a_one(self, node: Node) -> Axes:
         """The axes that a divisor of 1 may have been computed from, as `n` or as `n - 1`."""
@@ -92,6 +97,8 @@ class ExampleCounts:
 
         A number and its reciprocal are given as the one that is above 1.
         """
+        if node.kind == "Gemm" and (alpha := abs(node.attributes.get("alpha", 1))) not in (0, 1):
+            yield max(alpha, 1 / alpha), 1e-6
         if node.kind not in ELEMENTWISE:
             return
         is_on_sizes = self._dependence.is_measure(node.output) and not self._dependence.of_shape(node.output)
@@ -123,14 +130,26 @@ class ExampleCounts:
         return is_among([size**power for size in widths for power in (0.5, 0.25)]) and is_near(node, ("Softmax",), 8)
 
 
-def _formulas(n: int, is_factor: bool) -> list[float]:
+def _formulas(n: int) -> list[float]:
     """What programs compute from a size `n`, as numbers of at least 1."""
     if n == 1:
         return []
-    numbers = [n, n - 1, n + 1, n * n, n // 2, n / 2, (n - 1) / 2, n / 10, n / math.pi, n / math.tau]
+    numbers = [n, n - 1, n + 1, n * n, n // 2, n / 2, (n - 1) / 2, n / 10, n / math.pi, n / math.tau, (n + 1) / n]
     numbers += [math.sqrt(each) for each in (n, n - 1, 2 * n, n / 2, math.sqrt(n))] + [math.log(n), math.log(n + 1)]
-    numbers += [n * factor for factor in range(2, _LARGEST_FACTOR + 1)] * (is_factor and n > 3)
+    numbers += [n - 2, n + 2, math.log2(n)] * (n > 4)
     return [max(number, 1 / number) for number in numbers]
+
+
+def _factors(n: int) -> list[float]:
+    """What programs compute from a size `n` only to multiply or divide by it. A 2 is too common to tell."""
+    ratios = {max(n / size, size / n) for size in _CUSTOMARY_SIZES} - {2}
+    return [*(n * factor for factor in range(2, _LARGEST_FACTOR + 1)), *ratios] if n > 3 else []
+
+
+def _formulas_of_two(height: int, width: int) -> list[float]:
+    """What programs compute from both sides of a picture, as numbers of at least 1."""
+    short, long = sorted((height, width))
+    return [short, long, short + long, (short + long) / 2, math.hypot(short, long), *{long / short} - {2}]
 
 
 def is_near(node: Node, kinds: Collection[str], steps: int = 4) -> bool:

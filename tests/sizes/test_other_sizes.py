@@ -66,6 +66,12 @@ SIZED_STEPS = [
     lambda m, x, n, first: x.reshape(1, 4, -1, n // 2).sum(2),
     lambda m, x, n, first: x.transpose(1, 2).reshape(1, -1, n),
     lambda m, x, n, first: F.interpolate(x, size=first),
+    lambda m, x, n, first: x * (first / 224),
+    lambda m, x, n, first: x * first / (first + 1),
+    lambda m, x, n, first: x / (first - 2),
+    lambda m, x, n, first: x * math.log2(first),
+    lambda m, x, n, first: x.repeat(1, 1, 200 // n + 2),
+    lambda m, x, n, first: x.index_fill(2, torch.tensor([n - 1]), 0),
 ]
 
 
@@ -113,8 +119,8 @@ def outcomes(seed, dynamo):
 @pytest.mark.parametrize(
     ("seeds", "dynamo"),
     [
-        (range(70), False),
-        pytest.param(range(70, 700), False, marks=pytest.mark.slow),
+        (range(82), False),
+        pytest.param(range(82, 700), False, marks=pytest.mark.slow),
         pytest.param(range(70), True, marks=pytest.mark.slow),
     ],
 )
@@ -160,6 +166,46 @@ def test_adaptive_pooling_of_a_picture_is_right_or_refused(pool, shape, size, dy
         x = torch.randn(*shape[:axis], other, *shape[axis + 1 :])
         with contextlib.suppress(onnx_mps.InputError):
             torch.testing.assert_close(module(x), original(x))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x, height, width: x * (height / width),
+        lambda x, height, width: x / (height + width),
+        lambda x, height, width: x / max(height, width),
+        lambda x, height, width: F.pad(x, (0, -width % 8, 0, -height % 8)),
+        lambda x, height, width: F.max_pool2d(x, (height // 12, width // 4)),
+        lambda x, height, width: x.flatten(2).topk(height * width // 10)[0],
+        lambda x, height, width: torch.addmm(x[0, 0, :, :1], x[0, 0], x[0, 1].T, alpha=1 / width),
+    ],
+)
+def test_what_follows_from_a_pictures_sides_is_right_or_refused(step):
+    original = Pooling(lambda x, _: step(x, *map(int, x.shape[2:])), None).eval()
+    module = onnx_mps.load(exported(original, torch.randn(1, 2, 24, 20), dynamo=False))
+    for x in (torch.randn(1, 2, 24, 40), torch.randn(1, 2, 51, 20)):
+        with contextlib.suppress(onnx_mps.InputError):
+            torch.testing.assert_close(module(x), original(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("pool", "is_last", "is_plain"),
+    [
+        (nn.AdaptiveAvgPool2d(16), True, False),
+        (nn.AdaptiveAvgPool2d(8), False, False),
+        (nn.AdaptiveMaxPool2d((8, 16)), True, False),
+        (nn.AvgPool2d(2), False, True),
+        (nn.MaxPool2d(2), True, True),
+    ],
+)
+def test_a_pool_whose_record_was_stripped_is_open_only_in_a_plain_network(pool, is_last, is_plain):
+    original = nn.Sequential(nn.Conv2d(2, 2, 1), pool, nn.Identity() if is_last else nn.Conv2d(2, 2, 1)).eval()
+    file, x = exported(original, torch.randn(1, 2, 32, 32), dynamo=True), torch.randn(1, 2, 64, 48)
+    for node in file.graph.node:
+        node.ClearField("metadata_props")
+    with contextlib.nullcontext() if is_plain else pytest.raises(onnx_mps.InputError):
+        torch.testing.assert_close(onnx_mps.load(file)(x), original(x))
 
 
 @pytest.mark.slow
