@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from onnx_mps.mps.kernels import MetalKernel, ShaderFallbackWarning
     from onnx_mps.mps.workarounds.threads import device_lock
     from onnx_mps.nn.module import OnnxModule
-    from onnx_mps.ops.custom import register_op
+    from onnx_mps.ops.registry import register_op
     from onnx_mps.tools.inspection import inspect
     from onnx_mps.tools.parity import check_parity
 
@@ -36,7 +36,7 @@ _MODULES = {
     "inspect": "tools.inspection",
     "load": "api",
     "patch_onnxruntime": "integrations.onnxruntime.patching",
-    "register_op": "ops.custom",
+    "register_op": "ops.registry",
     "save_onnx": "export",
 }
 _SUBMODULES = ("backend", "selftest", "testing")

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 #: The private names that the installed torch lacks.
@@ -77,6 +77,12 @@ def release_saved_tensors(ctx: Any) -> bool:
     ctx.maybe_clear_saved_tensors()
     return True
 
+
+# ---- layers ----
+#: What `isinstance` takes to recognise every BatchNorm, such as timm's. The fallback knows torch's own.
+BATCH_NORMS: Any = _private(
+    "torch.nn.modules.batchnorm:_BatchNorm", (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+)
 
 # ---- tensors ----
 _has_versions = _private("torch:Tensor._version", None) is not None

@@ -168,6 +168,13 @@ def test_a_read_only_weight_needs_no_wrapper_subclass(monkeypatch):
         weight.add_(1)
 
 
+def test_batch_norms_are_recognised(internals):
+    assert all(
+        isinstance(kind(2), internals.BATCH_NORMS) for kind in (nn.BatchNorm1d, nn.BatchNorm3d, nn.SyncBatchNorm)
+    )
+    assert not isinstance(nn.InstanceNorm2d(2), internals.BATCH_NORMS)
+
+
 def test_nested_containers(internals):
     pair = namedtuple("Pair", "a b")
     tree = {"x": [1, "a"], "y": pair(2, (3,))}
@@ -179,4 +186,5 @@ def test_nested_containers(internals):
 def test_a_module_keeps_its_parts_where_we_read_them():
     """Every library that extends nn.Module relies on these, so they have no fallback."""
     tables = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
-    assert {*tables, "_non_persistent_buffers_set"} <= vars(nn.Module()).keys()
+    assert {*tables, "_backward_pre_hooks", "_non_persistent_buffers_set"} <= vars(nn.Module()).keys()
+    assert nn.Module()._compiled_call_impl is None

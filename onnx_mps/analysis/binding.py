@@ -1,21 +1,21 @@
-"""Binding a node to its operator's function."""
+"""Calls a node's operator: gives its function the inputs and attributes in the forms that it wants."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
 import torch
 from onnx import TypeProto
 from torch import Tensor
 
+from onnx_mps.ir.arrays import to_array
 from onnx_mps.ir.data import Data
 from onnx_mps.ir.dtypes import TORCH_TYPES
+from onnx_mps.ir.graph import Node
 from onnx_mps.ir.operators import Form, Operator
 from onnx_mps.ops import runtime
-
-if TYPE_CHECKING:
-    from onnx_mps.ir.graph import Node
 
 HOST_CONTEXT = {"device": torch.device("cpu"), "torch_types": TORCH_TYPES, "training": False}
 READ_ON_HOST = (Form.LIST, Form.NUMBER, Form.HOST_TENSOR)
@@ -63,3 +63,15 @@ def run_on_host(node: Node, inputs: Sequence[Tensor | None]) -> list[Any]:
     arguments, keywords = bind(node, operator, formed, HOST_CONTEXT.__getitem__, lambda data: data.read())
     results = operator.function(*arguments, **keywords)
     return [results] if operator.outputs == 1 else list(results)
+
+
+def run_on_constants(node: Node) -> list[np.ndarray] | None:
+    """The results of a node whose inputs are all constants.
+
+    None if it fails: it may sit in a branch that never runs, and if it does run, it fails under its own name.
+    """
+    try:
+        results = run_on_host(node, [value.data.read() if value and value.data else None for value in node.inputs])
+    except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
+        return None
+    return [to_array(result, value.dtype) for result, value in zip(results, node.outputs)]

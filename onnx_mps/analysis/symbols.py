@@ -18,7 +18,7 @@ from onnx_mps.ir.graph import Node, Value
 from onnx_mps.ir.sizes import SMALL, SYMBOLIC_TYPES, is_size
 from onnx_mps.ops import runtime
 
-Lookup = Callable[[Value], np.ndarray | None]
+ContentsOf = Callable[[Value], np.ndarray | None]
 
 _MOVES = {
     "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose",
@@ -51,7 +51,7 @@ def objects(items: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
     return array if shape is None else array.reshape(shape)
 
 
-def evaluate(node: Node, lookup: Lookup) -> list[np.ndarray] | None:
+def evaluate(node: Node, lookup: ContentsOf) -> list[np.ndarray] | None:
     """The contents of the node's outputs, or None if it is not shape arithmetic."""
     if node.domain or not node.inputs or any(value.dtype not in SYMBOLIC_TYPES for value in node.outputs):
         return None

@@ -13,7 +13,7 @@ from onnx_mps.ir.facts import Shape, Symbol, unknown_sizes
 from onnx_mps.ir.schemas import find_schema
 from onnx_mps.ir.sources import GraphSource
 
-Shapes = Mapping[Value, Shape | None]
+ShapeTable = Mapping[Value, Shape | None]
 Size = int | str | None
 
 

@@ -6,6 +6,7 @@ in one layer does not become a new one in the next.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import Counter
 from collections.abc import Iterable
@@ -144,3 +145,15 @@ def contents_of(value: Value) -> np.ndarray | None:
 def part_of(size: Size, parts: int) -> Size:
     """The size of one of so many equal parts, or a new symbol."""
     return quotient(size, parts) or Symbol()
+
+
+def static_shape(value: Value) -> tuple[int, ...] | None:
+    """The value's shape, if every size is a number."""
+    sizes = tuple(n for n in value.shape or () if isinstance(n, int))
+    return sizes if sizes == value.shape else None
+
+
+def static_size(shape: Shape | None) -> int | None:
+    """The number of elements, if it is known."""
+    numbers = [size for size in shape or () if isinstance(size, int)]
+    return math.prod(numbers) if shape is not None and len(numbers) == len(shape) else None

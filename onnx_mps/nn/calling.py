@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +16,10 @@ from onnx_mps.errors import InputError
 from onnx_mps.ir.arrays import to_tensor
 from onnx_mps.ir.dtypes import CODED_FLOATS, FLOAT8_VIEWS, TORCH_TYPES, type_name
 from onnx_mps.ir.facts import Facts, unwrap
-from onnx_mps.nn.input_list import describe_inputs
 from onnx_mps.text import printable
 
 _LARGEST_SETTING = 8
+_MOST_LISTED = 12
 
 
 class Port(NamedTuple):
@@ -158,3 +159,26 @@ def _of_other_dtype(port: Port, tensor: Tensor, expected: torch.dtype) -> Tensor
     if may_wrap and not torch.equal(tensor.to(expected).to(torch.int64), tensor.to(torch.int64)):
         raise _mismatch(port, f"{found} values that do not fit it")
     return tensor
+
+
+def describe_inputs(inputs: Iterable[tuple[str, str]]) -> str:
+    """Describe a model's inputs, given as pairs of a name and a type.
+
+    Inputs whose names differ only in a number, as a cache's do, are listed once.
+    """
+    families: dict[tuple[str, str], list[str]] = {}
+    for name, description in inputs:
+        families.setdefault((re.sub(r"\d+", "0", name), description), []).append(name)
+    entries = []
+    for (_, description), names in families.items():
+        if len(names) > 2:
+            entries.append(f"{names[0]!r} to {names[-1]!r} ({description})")
+        else:
+            entries += [f"{name!r} ({description})" for name in names]
+    if len(entries) > _MOST_LISTED:
+        entries[_MOST_LISTED:] = ["and more, which `onnx_inputs` lists"]
+    text = "the model takes " + (", ".join(entries) or "no inputs")
+    if any(re.match(r"past_(key|value|\d)", name) for name, _ in families):
+        text += ".\nThis is a decoder with a cache. onnx_mps.from_pretrained(folder) supplies the cache and positions"
+        text += ", and has `generate`"
+    return text

@@ -10,7 +10,7 @@ from onnx import TensorProto
 from torch import nn
 
 from onnx_mps.compiler.source import define
-from onnx_mps.errors import OnnxMpsError
+from onnx_mps.errors import InputError, OnnxMpsError
 from onnx_mps.ir.arrays import to_numpy
 from onnx_mps.lowering.program import ANCHORS, Program
 from onnx_mps.nn import display
@@ -167,3 +167,12 @@ def _call_with_input_named_self(module: OnnxModule, /, *inputs: Any, **named: An
     return nn.Module.__call__(
         module, *inputs, **{parameter if name == "self" else name: x for name, x in named.items()}
     )
+
+
+def unwrap(model: nn.Module) -> OnnxModule:
+    """The module inside a model from `from_pretrained`, or peft's, DDP's or torch.compile's wrapper."""
+    inside = (getattr(inner, "onnx_module", inner) for inner in model.modules())
+    found = next((inner for inner in inside if isinstance(inner, OnnxModule)), None)
+    if found is None:
+        raise InputError(f"Expected an ONNX model or a module from onnx_mps.load, not a {type(model).__name__}.")
+    return found

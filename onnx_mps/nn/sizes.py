@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from onnx_mps.errors import ExecutionError, InputError, SizeError
 from onnx_mps.nn.calling import Port
 from onnx_mps.nn.layers.restored import awaits_statistics
 from onnx_mps.sizes.rules import BakedSize, Batch, Join
+from onnx_mps.torch_internals import BATCH_NORMS
 
 if TYPE_CHECKING:
     from onnx_mps.nn.module import OnnxModule
@@ -106,7 +106,7 @@ def _run_each_sample(
         raise InputError(f"{reason}. So it cannot take an empty batch.")
     for path, layer in module.named_modules():
         stays_fixed = layer.training and awaits_statistics(layer) and not layer.get_parameter("weight").requires_grad
-        if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None) and not stays_fixed:
+        if isinstance(layer, BATCH_NORMS) and (layer.training or layer.running_mean is None) and not stays_fixed:
             raise InputError(
                 f"{reason}. So the BatchNorm {path!r} cannot take its statistics from a batch of {count}. Put the "
                 "BatchNorm layers in eval mode, or export the model again with a dynamic batch axis."

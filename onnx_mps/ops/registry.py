@@ -9,6 +9,7 @@ Whatever a node has and the signature lacks is refused at load.
 from __future__ import annotations
 
 import builtins
+import inspect
 import keyword
 import re
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from typing import Annotated, Any, TypeVar
 from torch import Tensor
 
 from onnx_mps.ir.dtypes import Packed
-from onnx_mps.ir.operators import Form, Operator, add
+from onnx_mps.ir.operators import CUSTOM, Form, Operator, add
 
 # Read on the host: free for constants and shape arithmetic, one wait for a value computed on the device.
 Ints = Annotated[Sequence[int], Form.LIST]
@@ -52,3 +53,25 @@ def row(name: str, function: Function, *, prefix: str = "", **details: Any) -> F
         identifier += "_"
     function.__name__ = function.__qualname__ = identifier
     return op(name, **details)(function)
+
+
+def register_op(name: str, domain: str = "", **details: Any) -> Callable[[Function], Function]:
+    """Serve the operator `name` of `domain` with a plain function, for models loaded from now on.
+
+    Positional parameters are the node's inputs and keyword-only ones its attributes. It returns a tensor, or a tuple
+    for several outputs. `details` are the fields of `onnx_mps.ops.registry.Operator`, such as `since` and `weights`.
+    """
+
+    def register(function: Function) -> Function:
+        # torch.fx needs a named function; the user's may be a lambda, a partial or any other callable.
+        def custom_operator(*inputs: Any, **attributes: Any) -> tuple[Any, ...]:
+            results = function(*inputs, **attributes)
+            return tuple(results) if isinstance(results, tuple | list) and details.get("outputs") != 1 else (results,)
+
+        custom_operator.__signature__ = inspect.signature(function, eval_str=True)  # type: ignore[attr-defined]
+        # Nothing shows that it is pure, so unless told, two calls are never merged.
+        settings = {"random": True, **details, "outputs": None}
+        op(name, domain=CUSTOM + domain.removesuffix("ai.onnx"), **settings)(custom_operator)
+        return function
+
+    return register

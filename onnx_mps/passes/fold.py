@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 from onnx import TensorProto
 
-from onnx_mps.analysis.binding import run_on_host
+from onnx_mps.analysis.binding import run_on_constants
 from onnx_mps.analysis.inference import infer
 from onnx_mps.analysis.kinds import GROWING, SIZE_KEEPING
 from onnx_mps.ir import Data, Graph, Node, Value, constant
-from onnx_mps.ir.arrays import to_array
-from onnx_mps.ir.sizes import contents_of
+from onnx_mps.ir.sizes import contents_of, static_size
 from onnx_mps.passes.editor import Editor, rewrite
-from onnx_mps.passes.weights import static_shape
 
 # A tiny file can ask for a huge constant. Past these limits it is computed when the model runs, or never.
 MOST_ELEMENTS = 1 << 22
@@ -62,17 +58,10 @@ class _ConstantFolder:
             return None
         if any(value.dtype in (None, TensorProto.STRING) for value in node.present_inputs + node.outputs):
             return None
-        sizes = [_static_size(value) for value in node.outputs]
+        sizes = [static_size(value.shape) for value in node.outputs]
         if any(size is None or size > min(MOST_ELEMENTS, self.budget) for size in sizes):
             return None
-        try:
-            results = run_on_host(node, [v.data.read() if v and v.data else None for v in node.inputs])
-        except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
-            return None  # it may sit in a branch that never runs; if it does run, it fails under its own name
+        if (arrays := run_on_constants(node)) is None:
+            return None
         self.budget -= sum(filter(None, sizes))
-        arrays = [to_array(result, value.dtype) for result, value in zip(results, node.outputs)]
         return [Value("", data=Data.of(array)) for array in arrays]
-
-
-def _static_size(value: Value) -> int | None:
-    return None if (shape := static_shape(value)) is None else math.prod(shape)

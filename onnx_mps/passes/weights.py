@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_mps.ir import Data, Node, Role, Value, constant
+from onnx_mps.ir.sizes import static_shape
 from onnx_mps.passes.editor import Editor
 
 
@@ -17,11 +18,6 @@ class WeightView(NamedTuple):
     leaf: Value
     transposed: bool
     shape: tuple[int, ...]
-
-
-def static_shape(value: Value) -> tuple[int, ...] | None:
-    sizes = tuple(n for n in value.shape or () if isinstance(n, int))
-    return sizes if sizes == value.shape else None
 
 
 def is_view(node: Node) -> bool:

@@ -11,8 +11,8 @@ from onnx_mps.analysis.kinds import MOVING
 from onnx_mps.analysis.symbols import evaluate, objects
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Declared, Symbol
-from onnx_mps.ir.sizes import SMALL, SYMBOLIC_TYPES, Derived, constant_contents, contents_of
-from onnx_mps.sizes.example import ExampleSizes, static_size
+from onnx_mps.ir.sizes import SMALL, SYMBOLIC_TYPES, Derived, constant_contents, contents_of, static_size
+from onnx_mps.sizes.example import ExampleSizes
 
 Axes = frozenset[Declared]
 NO_AXES: Axes = frozenset()

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import copy
-import math
+from collections.abc import Sequence
 
 import numpy as np
 from onnx import TensorProto, helper
 
-from onnx_mps.analysis.binding import run_on_host
+from onnx_mps.analysis.binding import run_on_constants
 from onnx_mps.analysis.inference import infer
 from onnx_mps.analysis.kinds import GROWING, SIZE_KEEPING
 from onnx_mps.ir import Data, Graph, Node, Value
-from onnx_mps.ir.arrays import to_array
 from onnx_mps.ir.facts import Declared, Shape, Symbol
-from onnx_mps.ir.sizes import SMALL, Size
+from onnx_mps.ir.sizes import SMALL, Size, static_size
 from onnx_mps.ops.helpers.shapes import listed
 
 # What a rule raises on a node whose inputs do not fit its operator. If that node runs, it fails under its own name.
@@ -83,7 +82,7 @@ class ExampleSizes:
             self._copy(value)
         twin = self.node(node)
         infer(twin)
-        arrays = [_known_contents(value) for value in twin.outputs]
+        arrays: Sequence[np.ndarray | None] = [_known_contents(value) for value in twin.outputs]
         if arrays[0] is None:
             arrays = _evaluate(twin) or arrays
         for value, result, array in zip(node.outputs, twin.outputs, arrays):
@@ -100,13 +99,7 @@ def _known_contents(value: Value) -> np.ndarray | None:
     return contents.astype(helper.tensor_dtype_to_np_dtype(value.dtype))
 
 
-def static_size(shape: Shape | None) -> int | None:
-    """The number of elements, if it is known."""
-    numbers = [size for size in shape or () if isinstance(size, int)]
-    return math.prod(numbers) if shape is not None and len(numbers) == len(shape) else None
-
-
-def _evaluate(node: Node) -> list[np.ndarray | None] | None:
+def _evaluate(node: Node) -> list[np.ndarray] | None:
     """Run a small node on constants. Sizes are also scaled and rounded as floats, which symbols do not follow."""
     inputs = node.present_inputs
     if node.kind == "Size" and inputs and (count := static_size(inputs[0].shape)) is not None:
@@ -116,8 +109,4 @@ def _evaluate(node: Node) -> list[np.ndarray | None] | None:
     sizes = [static_size(value.shape) if value.dtype in _PLAIN_TYPES else None for value in inputs + node.outputs]
     if any(size is None or size > SMALL for size in sizes):
         return None
-    try:
-        results = run_on_host(node, [value.data.read() if value and value.data else None for value in node.inputs])
-    except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
-        return None  # it may sit in a branch that never runs; if it does run, it fails under its own name
-    return [to_array(result, value.dtype) for result, value in zip(results, node.outputs)]
+    return run_on_constants(node)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,18 +17,17 @@ from onnx_mps.errors import ModelFileError, UnsupportedError
 from onnx_mps.importer.converters import apply_converters
 from onnx_mps.importer.files import ModelSource, open_model
 from onnx_mps.importer.protos import origin_of, walk
-from onnx_mps.ir import Origin
+from onnx_mps.ir import Origin, Role
+from onnx_mps.ir.dtypes import type_name
 from onnx_mps.ir.facts import UNKNOWN
+from onnx_mps.ir.names import is_generated
 from onnx_mps.ir.operators import CUSTOM, Operator, find
 from onnx_mps.lowering.options import Options
 from onnx_mps.lowering.program import OPERATOR, PATH, PLACE, REASON, origins_of
 from onnx_mps.nn.calling import Port
-from onnx_mps.nn.module import OnnxModule
-from onnx_mps.nn.wrappers import unwrap
-from onnx_mps.sizes.rules import SizeRules
+from onnx_mps.nn.module import OnnxModule, unwrap
+from onnx_mps.sizes.rules import BakedSize, SizeRules
 from onnx_mps.tools.reports import Grid, Line, Markup, Report
-from onnx_mps.tools.size_report import describe_sizes, sizes_as_dict
-from onnx_mps.tools.tensor_roles import TensorRole, describe_roles, tensor_roles
 
 TORCH, SHADER, FUSED, FOLDED, HOST, UNSUPPORTED, UNKNOWN_PLACE = (
     "torch",
@@ -38,6 +38,63 @@ TORCH, SHADER, FUSED, FOLDED, HOST, UNSUPPORTED, UNKNOWN_PLACE = (
     "unsupported",
     "unknown",
 )
+
+
+class TensorRole(NamedTuple):
+    """One stored tensor and its role.
+
+    `name` is its key in the `state_dict`, or for a constant its name in the file. `load(roles=...)` takes either.
+    """
+
+    name: str
+    in_file: str
+    type: str
+    role: str
+
+
+def tensor_roles(module: OnnxModule) -> list[TensorRole]:
+    kept, buffers = module.onnx_source, dict(module.named_buffers(remove_duplicate=False))
+    keys = defaultdict(list)
+    for key, binding in kept.bindings:
+        keys[binding.site].append(key)
+    rows = []
+    for value in kept.graph().leaves():
+        if value.data is None or not value.data.bindings:
+            continue
+        paths, is_frozen = keys[value.data.bindings[0].site], value.data.role is Role.FROZEN
+        for key in paths or [value.name]:
+            role = "constant" if not paths else "buffer" if is_frozen or key in buffers else "parameter"
+            shape = kept.shapes[key] if paths else value.data.shape
+            rows.append(TensorRole(key, value.name, f"{type_name(value.data.onnx_type)}{list(shape)}", role))
+    return rows
+
+
+def describe_roles(tensors: Sequence[TensorRole], every_one: bool) -> Iterator[Line | Grid]:
+    """The part of a report that lists the tensors' roles.
+
+    Unless `every_one`, tensors that differ only by a number share a row, and nameless constants have none.
+    """
+    if not tensors:
+        return
+    counts = Counter(tensor.role for tensor in tensors).most_common()
+    yield Line(f"{len(tensors):,} stored tensors: " + ", ".join(f"{n:,} {role}{'s' * (n > 1)}" for role, n in counts))
+    if every_one:
+        yield Grid(("tensor", "in the file", "type", "role"), tensors)
+        return
+    groups = defaultdict(list)
+    for tensor in tensors:
+        if tensor.role != "constant" or not is_generated(tensor.name):
+            groups[re.sub(r"(?<![A-Za-z\d])\d+", "*", tensor.name), tensor.role].append(tensor)
+    rows = [
+        (f"{pattern} ×{len(alike)}" if alike[1:] else alike[0].name, _shared_type(alike), role)
+        for (pattern, role), alike in groups.items()
+    ]
+    if rows:
+        yield Grid(("tensor", "type", "role"), rows)
+
+
+def _shared_type(tensors: Sequence[TensorRole]) -> str:
+    return tensors[0].type if len({tensor.type for tensor in tensors}) == 1 else "various"
 
 
 class NodePlacement(NamedTuple):
@@ -218,3 +275,31 @@ def _placement(modules: Mapping[str, nn.Module], step: fx.Node) -> tuple[str, st
     if len(origins_of(step)) > 1:
         return FUSED, f"part of {what}"
     return TORCH, f"layer {what}" if is_layer else "torch operator"
+
+
+def sizes_as_dict(rules: SizeRules, inputs: Sequence[Port]) -> dict[str, Any]:
+    batch = rules.batch
+    return {
+        "batch_axes": {inputs[position].name: axis for position, axis in batch.axes.items()} if batch else {},
+        "sample_by_sample": batch.obstacle if batch and batch.apart is None else None,
+        "baked": [each._asdict() | {"input": inputs[each.input].name} for each in rules.baked],
+    }
+
+
+def _sizes(baked: BakedSize) -> str:
+    return f"{baked.size} ± multiples of {baked.period}" if baked.period else str(baked.size)
+
+
+def describe_sizes(rules: SizeRules, inputs: Sequence[Port]) -> Iterator[Line | Grid]:
+    if batch := rules.batch:
+        opening = f"Exported for a batch of {batch.size}, and takes any"
+        if not batch.obstacle:
+            yield Line(f"{opening} in one pass.", "green")
+        elif batch.apart is None:
+            yield Line(f"{opening}, but runs sample by sample, because {batch.obstacle}.", "yellow")
+        else:
+            names = " or ".join(repr(inputs[position].name) for position in batch.apart)
+            yield Line(f"{opening} in one pass. Given one {names} for each sample, it runs them in turn.", "green")
+    if rules.baked:
+        rows = [(inputs[each.input].name, str(each.axis), _sizes(each), each.node) for each in rules.baked]
+        yield Grid(("input", "axis", "must be", "baked into"), rows)

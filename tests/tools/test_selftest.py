@@ -10,8 +10,8 @@ from onnx_mps.errors import OnnxMpsError
 from onnx_mps.mps.kernels import all_kernels
 from onnx_mps.testing import presenting
 from onnx_mps.tools.selftest import checks, run_selftest, runner
-from onnx_mps.tools.selftest.machine import without_paths
 from onnx_mps.tools.selftest.models import MODELS
+from onnx_mps.tools.selftest.runner import without_paths
 from onnx_mps.tools.selftest.sweep import SWEEP
 from tests.support.graphs import assert_matches_onnxruntime
 

@@ -16,6 +16,7 @@ from onnx_mps.analysis.support import require_support
 from onnx_mps.compat.format1 import roles
 from onnx_mps.importer.files import ModelFile
 from onnx_mps.ir import Graph, Node, Value
+from onnx_mps.ir.sizes import static_shape
 from onnx_mps.lowering.options import Options
 from onnx_mps.nn.kept import KeptGraph
 from onnx_mps.passes import ranges
@@ -32,7 +33,6 @@ from onnx_mps.passes.layers import recognize_layers
 from onnx_mps.passes.layouts import lay_out_weights
 from onnx_mps.passes.quantized.gradients import connect_quantized_gradients
 from onnx_mps.passes.unfuse import unfuse_layers
-from onnx_mps.passes.weights import static_shape
 from onnx_mps.sizes.batch.opening import open_batch
 from onnx_mps.sizes.rules import SizeRules
 

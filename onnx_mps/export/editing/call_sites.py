@@ -17,7 +17,7 @@ from onnx_mps.lowering.containers import LOOP
 from onnx_mps.lowering.program import Program
 from onnx_mps.passes.quantized.forms import PRODUCTS, Codes, FloatForm, float_form
 
-Branch = tuple[Origin, str]
+BranchKey = tuple[Origin, str]
 
 
 class CallSite(NamedTuple):
@@ -36,7 +36,7 @@ class CallSite(NamedTuple):
     origin: Origin | None
     callee: Program | None
     in_list: bool
-    branch: Branch | None = None
+    branch: BranchKey | None = None
     used: tuple[int, ...] = ()
 
     @property
@@ -48,7 +48,7 @@ class CallSite(NamedTuple):
         return bool(self.gives) and all(name and name not in self.reads for name in self.gives)
 
 
-def call_sites_in(code: Program, outer: Branch | None = None) -> Iterator[CallSite]:
+def call_sites_in(code: Program, outer: BranchKey | None = None) -> Iterator[CallSite]:
     """Every call of a module in the program, in running order, each block before the modules in it."""
     branches = {
         code.bodies[number]: (origin, name)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from onnx_mps.export.editing.snapshot import Snapshot
 from onnx_mps.export.shapes import (
-    Shapes,
+    ShapeTable,
     fix_size,
     fixed_sizes,
     infer_as_declared,
@@ -22,7 +22,7 @@ from onnx_mps.passes.weights import weight_view
 
 
 def follow_channels(
-    graph: Graph, resized: Collection[Value], affected: Collection[Value], open_: Shapes
+    graph: Graph, resized: Collection[Value], affected: Collection[Value], open_: ShapeTable
 ) -> Iterator[str]:
     """Make the inputs declare the channels that resized layers read of them. Gives what cannot follow.
 
@@ -62,7 +62,7 @@ def mismatched_channels(graph: Graph, affected: Collection[Value]) -> list[str]:
     ]
 
 
-def follow_views(graph: Graph, snapshot: Snapshot, affected: Collection[Value], before: Shapes) -> Iterator[str]:
+def follow_views(graph: Graph, snapshot: Snapshot, affected: Collection[Value], before: ShapeTable) -> Iterator[str]:
     """Drop the views that hold old sizes, where the module does not run them.
 
     Lowering drops a Reshape or Expand that changes nothing at the file's sizes, so at others the file must too.

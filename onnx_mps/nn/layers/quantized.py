@@ -19,7 +19,7 @@ from onnx_mps.ops.internal.quantized import quantized_rows
 from onnx_mps.ops.standard.integer_codes import real_values
 
 # A buffer's name, values, shape and dtype.
-Constant = tuple[str, tuple[float, ...], tuple[int, ...], torch.dtype]
+ConstantSpec = tuple[str, tuple[float, ...], tuple[int, ...], torch.dtype]
 
 _BUFFERS = (
     "weight_quantized", "weight_scale", "weight_zero_point", "weight_groups",
@@ -50,7 +50,7 @@ class QuantizedLayer(nn.Module):
         return super().__new__(cls)
 
     def __init__(
-        self, *, product: Product, compute_dtype: torch.dtype, constants: Sequence[Constant] = (), **settings: Any
+        self, *, product: Product, compute_dtype: torch.dtype, constants: Sequence[ConstantSpec] = (), **settings: Any
     ) -> None:
         super().__init__(**settings | {"device": "meta"})
         self._parameters.clear()

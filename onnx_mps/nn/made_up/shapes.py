@@ -20,7 +20,7 @@ _COMFORTABLE, _MOST_ELEMENTS = 1 << 22, 1 << 28
 _PAST = 5
 
 
-class Sizes(NamedTuple):
+class OpenSizes(NamedTuple):
     """The sizes for open dimensions: a sequence or signal, an image's side, an attention head, the batch, a cache."""
 
     length: int
@@ -31,16 +31,16 @@ class Sizes(NamedTuple):
 
 
 _TRIED_IN_TURN = [
-    Sizes(16, 64, 64),
-    Sizes(16, 224, 128),
-    Sizes(512, 224, 96),
-    Sizes(256, 640, 256),
-    Sizes(3000, 32, 80),
-    Sizes(1, 32, 32),
-    Sizes(64, 256, 48),
-    Sizes(128, 384, 16),
+    OpenSizes(16, 64, 64),
+    OpenSizes(16, 224, 128),
+    OpenSizes(512, 224, 96),
+    OpenSizes(256, 640, 256),
+    OpenSizes(3000, 32, 80),
+    OpenSizes(1, 32, 32),
+    OpenSizes(64, 256, 48),
+    OpenSizes(128, 384, 16),
     # A vision transformer takes one size of image, though its file may leave that open.
-    *(Sizes(16, side, 64) for side in (28, 96, 112, 128, 160, 192, 288, 320, 336, 448, 512, 518)),
+    *(OpenSizes(16, side, 64) for side in (28, 96, 112, 128, 160, 192, 288, 320, 336, 448, 512, 518)),
 ]
 
 
@@ -93,7 +93,7 @@ def candidate_shapes(
             yield shapes
 
 
-def _fitted(ports: Sequence[Port], known: Mapping[str, int], sizes: Sizes) -> list[Shape]:
+def _fitted(ports: Sequence[Port], known: Mapping[str, int], sizes: OpenSizes) -> list[Shape]:
     """The inputs' shapes, with the open sizes halved while they are too large and halving helps."""
     shapes = _shapes(ports, known, sizes)
     while (count := sum(map(math.prod, shapes))) > _COMFORTABLE and max(sizes.length, sizes.side) > 2:
@@ -110,7 +110,7 @@ def _fitted(ports: Sequence[Port], known: Mapping[str, int], sizes: Sizes) -> li
     return shapes
 
 
-def _shapes(ports: Sequence[Port], known: Mapping[str, int], sizes: Sizes) -> list[Shape]:
+def _shapes(ports: Sequence[Port], known: Mapping[str, int], sizes: OpenSizes) -> list[Shape]:
     chosen = dict(known)
     past = next((size for name, size in known.items() if _is_past(name)), sizes.past)
     # A decoder with a filled cache is asked for one token, which is all that some of them take.

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from onnx_mps.ops.contrib.domain import contrib_op
-from onnx_mps.ops.helpers.rules import always
-from onnx_mps.ops.helpers.shapes import first_shape, keeping
+from onnx_mps.ops.helpers.shapes import always, first_shape, keeping
 from onnx_mps.ops.helpers.windows import AutoPad, PerAxis
 from onnx_mps.ops.registry import Int, Number
 from onnx_mps.ops.standard.creation import range_

@@ -15,7 +15,7 @@ from onnx_mps.mps.workarounds import attention as fused
 from onnx_mps.mps.workarounds.matmul import linear
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.contrib.quantized_linear import matmul_integer_to_float
-from onnx_mps.ops.helpers.rules import always, like
+from onnx_mps.ops.helpers.shapes import always, like
 from onnx_mps.ops.registry import Int
 from onnx_mps.ops.standard.attention import merge_heads, rotate, split_heads
 

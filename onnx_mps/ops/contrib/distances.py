@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from onnx_mps.ops.contrib.domain import contrib_op
-from onnx_mps.ops.helpers.rules import always
+from onnx_mps.ops.helpers.shapes import always
 from onnx_mps.ops.helpers.widening import widen
 
 # The most differences that are held at once.

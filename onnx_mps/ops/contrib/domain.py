@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from onnx_mps.ops.helpers.rules import like
+from onnx_mps.ops.helpers.shapes import like
 from onnx_mps.ops.registry import Function, op
 
 

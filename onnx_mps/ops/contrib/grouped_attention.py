@@ -17,7 +17,7 @@ from onnx_mps.mps.workarounds import attention as fused
 from onnx_mps.ops.contrib.cache_layout import CacheRows, TokenCounts, lay_out, update_cache, update_quantized_cache
 from onnx_mps.ops.contrib.decoding_step import Settings, decode_step
 from onnx_mps.ops.contrib.domain import contrib_op
-from onnx_mps.ops.helpers.rules import Facts, always
+from onnx_mps.ops.helpers.shapes import InputFacts, always
 from onnx_mps.ops.registry import Int
 from onnx_mps.ops.standard.activations import softmax
 from onnx_mps.ops.standard.attention import merge_heads, rotate, split_heads
@@ -52,7 +52,7 @@ def _bias_of_keys(bias: Tensor, layout: CacheRows) -> Tensor:
     return bias.expand(shape).gather(3, columns.expand(shape))
 
 
-def _refuse(attributes: Attributes, input_types: Facts) -> str | None:
+def _refuse(attributes: Attributes, input_types: InputFacts) -> str | None:
     if len(input_types) > 17:
         return f"it has {len(input_types)} inputs, and only 17 are known"
     quantized = {attributes.get(name, "NONE") != "NONE" for name in ("k_quant_type", "v_quant_type")}
@@ -61,7 +61,7 @@ def _refuse(attributes: Attributes, input_types: Facts) -> str | None:
     return None
 
 
-def _types(types: Facts, attributes: Attributes) -> Facts:
+def _types(types: InputFacts, attributes: Attributes) -> InputFacts:
     return [types[0], types[3] or types[0], types[4] or types[0], types[0]]
 
 

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnx_mps.ops.contrib.domain import contrib_op
-from onnx_mps.ops.helpers.rules import always, like
-from onnx_mps.ops.helpers.shapes import first_shape
+from onnx_mps.ops.helpers.shapes import always, first_shape, like
 from onnx_mps.ops.standard.activations import softplus
 from onnx_mps.ops.standard.conv import causal_conv_with_state
 from onnx_mps.ops.standard.linear_attention import linear_attention

@@ -11,8 +11,7 @@ from onnx_mps.ir.operators import Attributes
 from onnx_mps.mps.workarounds.matmul import linear, matmul
 from onnx_mps.ops.contrib.activations import fast_gelu, parametric_softplus, scaled_tanh
 from onnx_mps.ops.contrib.domain import contrib_op
-from onnx_mps.ops.helpers.rules import Facts, always, like, product_rank
-from onnx_mps.ops.helpers.shapes import keeping
+from onnx_mps.ops.helpers.shapes import InputFacts, always, keeping, like, product_rank
 from onnx_mps.ops.helpers.windows import AutoPad, PerAxis
 from onnx_mps.ops.standard import activations
 from onnx_mps.ops.standard.conv import conv
@@ -37,7 +36,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
 }
 
 
-def _refuse_activation(attributes: Attributes, input_types: Facts) -> str | None:
+def _refuse_activation(attributes: Attributes, input_types: InputFacts) -> str | None:
     name = attributes.get("activation")
     return f"{name!r} is not an activation that can be fused" if name and name not in _ACTIVATIONS else None
 

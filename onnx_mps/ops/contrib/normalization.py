@@ -15,8 +15,7 @@ from onnx_mps.ir.graph import Node
 from onnx_mps.ir.operators import Attributes
 from onnx_mps.ir.sizes import broadcast_shapes
 from onnx_mps.ops.contrib.domain import contrib_op
-from onnx_mps.ops.helpers.rules import Facts, always, like
-from onnx_mps.ops.helpers.shapes import first_shape
+from onnx_mps.ops.helpers.shapes import InputFacts, always, first_shape, like
 from onnx_mps.ops.standard.integer_codes import real_values
 from onnx_mps.ops.standard.normalization import (
     EPSILON,
@@ -61,7 +60,7 @@ def _skip_sum(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
     return x + skip if bias is None else x + skip + bias
 
 
-def _skip_types(types: Facts, attributes: Attributes) -> Facts:
+def _skip_types(types: InputFacts, attributes: Attributes) -> InputFacts:
     return [types[0], TensorProto.FLOAT, TensorProto.FLOAT, types[0]]
 
 

@@ -13,8 +13,7 @@ from onnx_mps.ir.facts import Shape, Shapes
 from onnx_mps.ir.graph import Node
 from onnx_mps.ir.operators import Attributes
 from onnx_mps.ops.contrib.domain import contrib_op
-from onnx_mps.ops.helpers.rules import Facts, broadcast_rank, like
-from onnx_mps.ops.helpers.shapes import first_shape, keeping
+from onnx_mps.ops.helpers.shapes import InputFacts, broadcast_rank, first_shape, keeping, like
 from onnx_mps.ops.helpers.windows import AutoPad, PerAxis, conv_pads
 from onnx_mps.ops.standard.activations import flat_softmax, softmax
 from onnx_mps.ops.standard.binary import where
@@ -107,7 +106,7 @@ def qlinear_leaky_relu(
     return _quantized(F.leaky_relu(real_values(x, x_scale, x_zero_point), alpha), y_scale, y_zero_point, x)
 
 
-def _refuse_softmax(attributes: Attributes, input_types: Facts) -> str | None:
+def _refuse_softmax(attributes: Attributes, input_types: InputFacts) -> str | None:
     return None if set(attributes) - {"axis"} == {"opset"} else "its attributes must be opset and, optionally, axis"
 
 
@@ -172,7 +171,7 @@ def qlinear_average_pool(
     return _quantized(pooled.movedim(1, -1) if channels_last else pooled, y_scale, y_zero_point, x)
 
 
-def _reduced_rank(ranks: Facts, attributes: Attributes) -> Facts:
+def _reduced_rank(ranks: InputFacts, attributes: Attributes) -> InputFacts:
     if ranks[0] is None or attributes["keepdims"]:
         return ranks[:1]
     return [ranks[0] - (len(attributes["axes"]) or ranks[0])]

@@ -12,7 +12,7 @@ from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.ir.operators import Attributes
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.integer_sums import float_sum, matmul_terms
-from onnx_mps.ops.helpers.rules import Facts, always, like, product_rank
+from onnx_mps.ops.helpers.shapes import InputFacts, always, like, product_rank
 from onnx_mps.ops.standard.integer import dynamic_quantize_linear, multiplier
 from onnx_mps.ops.standard.integer_codes import codes_with_gradient, per_column, round_to_codes
 
@@ -60,7 +60,7 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(codes, b, scale, b_scale, zero_point, b_zero_point, bias).to(a.dtype)
 
 
-def _gemm_type(types: Facts, attributes: Attributes) -> Facts:
+def _gemm_type(types: InputFacts, attributes: Attributes) -> InputFacts:
     return [types[8] if len(types) > 8 else TensorProto.FLOAT]
 
 

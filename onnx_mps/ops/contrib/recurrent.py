@@ -21,7 +21,7 @@ from onnx_mps.ops.helpers.recurrence import (
     recur,
     refuse_activations,
 )
-from onnx_mps.ops.helpers.rules import always
+from onnx_mps.ops.helpers.shapes import always
 from onnx_mps.ops.internal.quantized import quantize_dynamically_and_dequantize
 from onnx_mps.ops.standard.integer_codes import real_values
 from onnx_mps.ops.standard.recurrent import LSTM_ACTIVATIONS

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from onnx_mps.mps.kernels.kernel import wants_gradient
 from onnx_mps.mps.workarounds.faults import current_system
 from onnx_mps.mps.workarounds.matmul import LONG_SUM, matmul
 from onnx_mps.mps.workarounds.pad import pad_constant
 from onnx_mps.ops.helpers.windows import AutoPad, PerAxis, conv_pads, extents
-from onnx_mps.ops.standard.integer_codes import centered, per_column, records_gradient, straight_through
+from onnx_mps.ops.standard.integer_codes import centered, per_column, straight_through
 from onnx_mps.torch_internals import int_mm
 
 # 256 * 255 * 255 < 2**24
@@ -124,7 +125,7 @@ def float_sum(
     bias: Tensor | None = None,
 ) -> Tensor:
     """The int32 product plus an int32 bias, rounded once to float32, with a gradient for codes that have one."""
-    if records_gradient(a, b):
+    if wants_gradient(a, b):
         return unpacking_again(_tracked_sum, terms, bias, a, b, a_zero_point, b_zero_point)
     operands = a, b, a_zero_point, b_zero_point
     total = matmul_sum(*operands) if terms is matmul_terms else integer_sum(terms(*operands))

@@ -8,12 +8,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-Value = TypeVar("Value")
+AnyType = TypeVar("Value")
 
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in (torch.float16, torch.bfloat16, torch.float32)}
 
 
-def fit(value: Value, dtype: torch.dtype) -> Value | float:
+def fit(value: AnyType, dtype: torch.dtype) -> AnyType | float:
     """Saturate a finite float that `dtype` cannot hold, as the mask values of a model do after `.half()`."""
     if isinstance(value, float) and dtype in _LARGEST and _LARGEST[dtype] < abs(value) < math.inf:
         return math.copysign(_LARGEST[dtype], value)

@@ -1,7 +1,7 @@
-"""Rules for the shapes of results, which operators name as their `shapes`.
+"""Rules for the types, ranks and shapes of results, which operators name where they are registered.
 
-Those of standard operators mend onnx's inference, where it is wrong or forgets which sizes are equal. Each rule holds
-whenever the node runs at all.
+Most operators outside the standard have no schema to say these. The rules of standard operators mend onnx's inference,
+where it is wrong or forgets which sizes are equal. Each rule holds whenever the node runs at all.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any
 
 from onnx_mps.ir.facts import Shape, Shapes, Symbol, unknown_sizes
 from onnx_mps.ir.graph import COMPUTED, Node, Value
-from onnx_mps.ir.operators import ShapeRule
+from onnx_mps.ir.operators import Attributes, FactRule, ShapeRule
 from onnx_mps.ir.sizes import (
     SMALL,
     Size,
@@ -28,6 +28,30 @@ from onnx_mps.ir.sizes import (
 ALL_THE_WAY = 2**62  # exporters write the limits of int64 for a Slice without an end
 # A letter, or for an axis under "..." its position from the end of those.
 Labels = tuple[str | int, ...]
+InputFacts = Sequence[int | None]
+
+
+def like(*positions: int) -> FactRule:
+    """A rule under which each output has the type, or the rank, of the input at its entry of `positions`."""
+    return lambda facts, attributes: [facts[position] if position < len(facts) else None for position in positions]
+
+
+def always(*values: int) -> FactRule:
+    return lambda facts, attributes: values
+
+
+def broadcast_rank(*positions: int) -> FactRule:
+    def rule(ranks: InputFacts, attributes: Attributes) -> InputFacts:
+        known = [rank for rank in like(*positions)(ranks, attributes) if rank is not None]
+        return [max(known) if len(known) == len(positions) else None]
+
+    return rule
+
+
+def product_rank(ranks: InputFacts, attributes: Attributes) -> InputFacts:
+    """The rank of the matrix product of the first two inputs. A vector's axis is summed away."""
+    a, b = like(0, 1)(ranks, attributes)
+    return [None if a is None or b is None else max(a, b) - (min(a, b) == 1)]
 
 
 def first_shape(node: Node, x: Shape | None, *_: Shape | None) -> Shapes:

@@ -16,12 +16,13 @@ from onnx_mps.ir.facts import Shape, Shapes, Symbol
 from onnx_mps.ir.graph import Node
 from onnx_mps.mps.kernels.dynamic_quantize import dynamic_quantize
 from onnx_mps.mps.kernels.fake_quantize import fake_quantize
+from onnx_mps.mps.kernels.kernel import wants_gradient
 from onnx_mps.ops.contrib.block_quantized import gather_block_quantized
 from onnx_mps.ops.helpers.quantized_products import Product, Window, quantized_product
 from onnx_mps.ops.helpers.quantized_weights import WeightFormat, dequantized, nbits_rows
 from onnx_mps.ops.helpers.shapes import first_shape
 from onnx_mps.ops.registry import MaybePacked, op
-from onnx_mps.ops.standard.integer_codes import records_gradient, straight_through
+from onnx_mps.ops.standard.integer_codes import straight_through
 from onnx_mps.ops.standard.quantize import dequantize_linear, unpacked
 
 
@@ -169,4 +170,4 @@ def quantize_and_dequantize(x: Tensor, *, scale: float, lowest: float, highest: 
 def quantize_dynamically_and_dequantize(x: Tensor) -> Tensor:
     """DynamicQuantizeLinear and back. The gradient passes straight through."""
     rounded = dequantize_linear(*dynamic_quantize(x.detach())).to(x.dtype)
-    return straight_through(rounded, x) if records_gradient(x) else rounded
+    return straight_through(rounded, x) if wants_gradient(x) else rounded

@@ -11,7 +11,7 @@ from onnx import NodeProto, TensorProto, helper
 from torch import Tensor
 
 from onnx_mps.ir.arrays import from_numpy, to_numpy
-from onnx_mps.ops.helpers.rules import always, like
+from onnx_mps.ops.helpers.shapes import always, like
 from onnx_mps.ops.registry import op
 
 

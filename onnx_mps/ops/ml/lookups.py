@@ -13,7 +13,7 @@ from torch import Tensor
 from onnx_mps.ir import Data, Value, constant
 from onnx_mps.ir.arrays import onnx_type_of
 from onnx_mps.ir.dtypes import type_name
-from onnx_mps.ops.helpers.rules import always, like
+from onnx_mps.ops.helpers.shapes import always, like
 from onnx_mps.ops.ml.expansion import NodeAdder, cast, ml_op, require, step
 from onnx_mps.ops.ml.order import order_keys
 

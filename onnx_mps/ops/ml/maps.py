@@ -12,7 +12,7 @@ from torch import Tensor
 
 from onnx_mps.ir import Value
 from onnx_mps.ir.arrays import from_numpy
-from onnx_mps.ops.helpers.rules import always
+from onnx_mps.ops.helpers.shapes import always
 from onnx_mps.ops.ml.expansion import NodeAdder, ml_op, step
 from onnx_mps.ops.runtime import move
 

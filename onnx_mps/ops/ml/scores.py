@@ -11,8 +11,7 @@ from onnx import TensorProto
 from torch import Tensor
 
 from onnx_mps.ir import Value, constant
-from onnx_mps.ops.helpers.rules import like
-from onnx_mps.ops.helpers.shapes import first_shape
+from onnx_mps.ops.helpers.shapes import first_shape, like
 from onnx_mps.ops.ml.expansion import NodeAdder, cast, floats, integers, require, step
 
 Transform = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]

@@ -12,7 +12,7 @@ from onnx import TensorProto
 from torch import Tensor
 
 from onnx_mps.ir import Value
-from onnx_mps.ops.helpers.rules import always
+from onnx_mps.ops.helpers.shapes import always
 from onnx_mps.ops.ml.expansion import NodeAdder, as_rows, cast, floats, matrix, ml_op, require, step
 from onnx_mps.ops.ml.linear import linear_scores
 from onnx_mps.ops.ml.scores import Transform, both_classes, class_labels, label_of_best, transformed

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from onnx_mps.ir import Data, Value, constant
 from onnx_mps.mps.workarounds.scatter import scatter_reduce
-from onnx_mps.ops.helpers.rules import always
+from onnx_mps.ops.helpers.shapes import always
 from onnx_mps.ops.ml.expansion import MOST_ELEMENTS, NodeAdder, as_rows, cast, integers, ml_op, require, step
 from onnx_mps.ops.ml.order import order_keys
 from onnx_mps.ops.ml.scores import Transform, both_classes, class_labels, label_by_threshold, label_of_best, transformed

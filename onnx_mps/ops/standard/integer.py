@@ -25,8 +25,7 @@ from onnx_mps.ops.helpers.integer_sums import (
     per_row,
 )
 from onnx_mps.ops.helpers.narrow_floats import decode, decode_if_coded, encode
-from onnx_mps.ops.helpers.rules import Facts, always, like
-from onnx_mps.ops.helpers.shapes import keeping, matrix_product
+from onnx_mps.ops.helpers.shapes import InputFacts, always, keeping, like, matrix_product
 from onnx_mps.ops.helpers.windows import AutoPad, PerAxis
 from onnx_mps.ops.registry import op
 from onnx_mps.ops.standard.integer_codes import per_column, round_to_codes
@@ -74,7 +73,7 @@ def qlinear_matmul(
     y_scale: Tensor,
     y_zero_point: Tensor,
     *,
-    input_types: Facts = (None,) * 8,
+    input_types: InputFacts = (None,) * 8,
 ) -> Tensor:
     a_type, b_type, y_type = input_types[0], input_types[3], input_types[7]
     if a_type in CODED_FLOATS or b_type in CODED_FLOATS:

@@ -12,12 +12,9 @@ from torch import Tensor
 
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.mps.kernels.granularity import align
-from onnx_mps.ops.helpers.rules import like
+from onnx_mps.mps.kernels.kernel import wants_gradient
+from onnx_mps.ops.helpers.shapes import like
 from onnx_mps.ops.registry import op
-
-
-def records_gradient(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def straight_through(exact: Tensor, smooth: Tensor) -> Tensor:
@@ -42,7 +39,7 @@ def round_to_codes(steps: Tensor, zero_point: Tensor) -> Tensor:
     """Round, shift, and saturate to the type of the zero point."""
     limits = torch.iinfo(zero_point.dtype)
     codes = (steps.detach().round() + zero_point).clamp(limits.min, limits.max)
-    if records_gradient(steps):
+    if wants_gradient(steps):
         return straight_through(codes, (steps + zero_point).clamp(limits.min, limits.max))
     return codes.to(zero_point.dtype)
 
@@ -63,7 +60,7 @@ def codes_with_gradient(
 
     None passes where they saturate, since quantisers fold Relu and Clip into that.
     """
-    if not records_gradient(x):
+    if not wants_gradient(x):
         return codes
     parameters = [scale.detach().float()] + ([] if zero_point is None else [zero_point.float()])
     values, scales, *zeros = align(x.float(), parameters, axis % max(x.dim(), 1), block_size)
@@ -74,7 +71,7 @@ def codes_with_gradient(
 @op("ValuesWithGradient", domain="onnx_mps", ranks=like(0))
 def values_with_gradient(values: Tensor, codes: Tensor, scale: Tensor, *, axis: int = 1, block_size: int = 0) -> Tensor:
     """Give `values`, which are `codes` dequantised, the gradient that leads back to the codes."""
-    if not records_gradient(codes):
+    if not wants_gradient(codes):
         return values
     steps, scales = align(codes, [scale.detach().float()], axis % max(codes.dim(), 1), block_size)
     return straight_through(values, (steps * scales).reshape(codes.shape)).to(values.dtype)

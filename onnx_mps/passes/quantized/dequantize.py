@@ -22,6 +22,7 @@ from onnx_mps.ir import Node, Role, Value, constant
 from onnx_mps.ir.editing import prune, set_inputs
 from onnx_mps.ir.facts import Facts
 from onnx_mps.ir.quantizers import DEQUANTIZE, QUANTIZE, float_name, float_node_name
+from onnx_mps.ir.sizes import static_shape
 from onnx_mps.ops.contrib.mixtures import quantized_experts
 from onnx_mps.ops.standard.integer_codes import real_values
 from onnx_mps.passes.editor import Editor, rewrite
@@ -29,7 +30,6 @@ from onnx_mps.passes.quantized.dropped_activations import restore_activation
 from onnx_mps.passes.quantized.floats import FloatValues, contents
 from onnx_mps.passes.quantized.forms import ATTENTION, EMBEDDINGS, QLINEAR_OPSET, Codes, FloatForm, float_form
 from onnx_mps.passes.quantized.weights import produced_by
-from onnx_mps.passes.weights import static_shape
 
 _NO_FLOAT_FORM = (
     "dequantize=True finds no float operator for it: its tensors are not stored, laid out or scaled as quantisers "

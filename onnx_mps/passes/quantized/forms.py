@@ -13,6 +13,7 @@ from onnx import TensorProto
 
 from onnx_mps.ir import Node, Value
 from onnx_mps.ir.quantizers import QLINEAR, QUANTIZE
+from onnx_mps.ir.sizes import static_shape
 from onnx_mps.passes.quantized.weights import (
     QuantizedWeight,
     block_quantized_table,
@@ -21,7 +22,7 @@ from onnx_mps.passes.quantized.weights import (
     produced_by,
     stored_size,
 )
-from onnx_mps.passes.weights import lies_along, static_shape
+from onnx_mps.passes.weights import lies_along
 
 PRODUCTS = ("Conv", "Gemm", "MatMul")
 ATTENTION, EMBEDDINGS = "com.microsoft.Attention", "com.microsoft.EmbedLayerNormalization"

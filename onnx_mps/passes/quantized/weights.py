@@ -13,8 +13,9 @@ from onnx import TensorProto
 from onnx_mps.ir import Node, Role, Value
 from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS, SUB_BYTE_BITS, TORCH_TYPES
 from onnx_mps.ir.quantizers import BYTES, DEQUANTIZE
+from onnx_mps.ir.sizes import static_shape
 from onnx_mps.ops.helpers.quantized_weights import WeightFormat
-from onnx_mps.passes.weights import is_view, static_shape
+from onnx_mps.passes.weights import is_view
 
 
 class QuantizedWeight(NamedTuple):

@@ -20,9 +20,9 @@ from onnx_mps.analysis.binding import run_on_host
 from onnx_mps.analysis.kinds import FLOATS, MOVING
 from onnx_mps.ir import Value
 from onnx_mps.ir.dtypes import TORCH_TYPES
+from onnx_mps.ir.sizes import static_size
 from onnx_mps.sizes.batch.layout import BatchLayout
 from onnx_mps.sizes.batch.plan import BatchPlan
-from onnx_mps.sizes.example import static_size
 
 _MOST_ELEMENTS = 1 << 24
 _MOST_READ = 1 << 20

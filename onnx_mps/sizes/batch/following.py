@@ -6,20 +6,21 @@ from collections.abc import Callable, Sequence
 
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.operators import AxisRule
+from onnx_mps.ir.sizes import static_size
 from onnx_mps.sizes.axes import alignment
 from onnx_mps.sizes.batch import along, indexing, layers, reshapes
 from onnx_mps.sizes.batch.aligned import follow_aligned
 from onnx_mps.sizes.batch.layout import LEADING, STACKED, UNKNOWN_SIZES, AcrossSamplesError, BatchLayout, LostError
 from onnx_mps.sizes.batch.node_view import NodeView, check_movable
 from onnx_mps.sizes.batch.plan import BatchPlan
-from onnx_mps.sizes.example import MALFORMED, static_size
+from onnx_mps.sizes.example import MALFORMED
 
 # One layout for all outputs, or one for each. None is for a result that is the same for all samples.
 BatchLayouts = BatchLayout | Sequence[BatchLayout | None] | None
-Rule = Callable[[NodeView], BatchLayouts]
+Follower = Callable[[NodeView], BatchLayouts]
 
 # An operator without a rule runs sample by sample.
-_RULES: dict[AxisRule | None, Rule] = {
+_RULES: dict[AxisRule | None, Follower] = {
     "affine_grid": layers.affine_grid,
     "along": along.one_axis,
     "batched": layers.batch_first,

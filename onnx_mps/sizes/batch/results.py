@@ -6,12 +6,12 @@ from onnx_mps.analysis.binding import READ_ON_HOST, input_forms
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Shape
 from onnx_mps.ir.operators import CUSTOM
+from onnx_mps.ir.sizes import static_size
 from onnx_mps.sizes.batch.builder import HAS_RANGE
 from onnx_mps.sizes.batch.copies import same_for_all_samples
 from onnx_mps.sizes.batch.layout import LEADING, STACKED, BatchLayout, LostError
 from onnx_mps.sizes.batch.node_view import check_movable
 from onnx_mps.sizes.batch.plan import BatchPlan
-from onnx_mps.sizes.example import static_size
 from onnx_mps.sizes.rules import Join
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onnx_mps.mps.kernels.kernel import wants_gradient
 from onnx_mps.mps.workarounds.faults import current_system
 from onnx_mps.testing.device import kernel
 from onnx_mps.testing.device.call import OperatorCall
@@ -32,7 +33,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, epsilon: float | None = None) -> Tensor:
     """`rms_norm`, as one kernel if it has a weight of the input's dtype and no gradient to compute."""
-    if weight is None or weight.dtype != x.dtype or _is_traced(x) or _wants_gradient(x, weight):
+    if weight is None or weight.dtype != x.dtype or _is_traced(x) or wants_gradient(x, weight):
         return aten._fused_rms_norm.default._op_dk(_COMPOSITE, x, shape, weight, epsilon)[0]
     return kernel.run("_fused_rms_norm", x.contiguous(), shape, weight, epsilon)[0]
 
@@ -57,7 +58,7 @@ def attention(
     if not q.dtype == k.dtype == v.dtype:
         raise RuntimeError("virtual mps: query, key and value must have the same dtype")
     mask = None if mask is None else _as_penalties(mask, q)
-    learns = _wants_gradient(*tensors)
+    learns = wants_gradient(*tensors)
     if dropout or _is_traced(q) or (learns and current_system().torch < (2, 16)):
         options = {"scale": scale, "enable_gqa": enable_gqa}
         return aten._scaled_dot_product_attention_math(q, k, v, mask, dropout, is_causal, **options)[0]
@@ -124,10 +125,6 @@ def attention_backward(
         found.sum_to_size(x.shape).to(x.dtype) if needed and x is not None else None
         for (found, x), needed in zip(pairs, wanted)
     )
-
-
-def _wants_gradient(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _is_traced(x: Tensor) -> bool:

@@ -9,15 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
+import torchgen
 
 from onnx_mps.mps.devices import assume_clock
 from onnx_mps.mps.workarounds.faults import System, assume_system, current_system, parse_version
 from onnx_mps.testing.counts import COUNTS, Counts
 from onnx_mps.testing.device import composites, kernel, stream
-from onnx_mps.testing.device.dispatch_table import overloads_with_mps_kernel
 from onnx_mps.testing.shaders.library import ShaderKernel, compile_shader
-from onnx_mps.testing.toolchain import build
+from onnx_mps.testing.toolchain import build, cached
 
 # Allocation and views, which device.cpp or torch itself provides.
 NATIVE = {"empty.memory_format", "empty_strided", "as_strided", "view", "_reshape_alias", "unfold", "permute",
@@ -31,6 +30,7 @@ ATTENTION_BACKWARD = "_scaled_dot_product_efficient_attention_backward"
 DEFAULT_MACOS = "15.7"
 
 _libraries: list[torch.library.Library] = []  # a library's kernels go when it is collected
+TABLE = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
 
 
 def install_virtual_mps(macos: str | None = None) -> Counts:
@@ -110,6 +110,7 @@ def _register_kernels() -> None:
     _libraries.extend((aten, own, rest))
 
     # On a Mac these are C++, so torch.compile must not trace into them after a graph break.
+    eval_frame = torch._C._dynamo.eval_frame
     skip = eval_frame._FrameAction.SKIP
     kernels = (composites.linear, composites.attention, composites.attention_backward, composites.rms_norm)
     for function in (kernel.run, stream.wait, composites.decomposed_attention, *kernels, ShaderKernel.__call__):
@@ -135,3 +136,27 @@ def _complete_python_api() -> None:
     for owner, name, value in additions:
         setattr(owner, name, value)
     torch.backends.mps.is_available.cache_clear()
+
+
+def overloads_with_mps_kernel() -> set[str]:
+    """The names of the overloads that have an MPS kernel by torch's own table, such as "add.Tensor".
+
+    Parsing takes a second or more, so the list is kept on disk.
+    """
+    listing = cached("operators.txt", [TABLE, Path(__file__)], lambda path: path.write_text("\n".join(_parse())))
+    return set(listing.read_text().split())
+
+
+def _parse() -> list[str]:
+    import yaml
+
+    entries = {entry["func"].split("(")[0]: entry for entry in yaml.load(TABLE.read_text(), yaml.CSafeLoader)}
+
+    def has_kernel(entry: dict[str, Any]) -> bool:
+        keys = {key.strip() for group in entry.get("dispatch") or {} for key in group.split(",")}
+        if "CompositeImplicitAutograd" in keys:
+            return False  # let it decompose: its MPS backward has no CPU twin
+        delegate = entry.get("structured_delegate")
+        return "MPS" in keys or (delegate is not None and has_kernel(entries[delegate]))
+
+    return [name for name, entry in entries.items() if has_kernel(entry)]

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from onnx_mps.testing.counts import COUNTS
 from onnx_mps.testing.device import stream
-from onnx_mps.testing.device.bad_indices import clamp_bad_indices
 from onnx_mps.testing.device.call import OperatorCall
 from onnx_mps.testing.device.costs import count_costs
 from onnx_mps.testing.device.rules import HALVES, enforce
@@ -26,6 +25,10 @@ PUBLIC_NAMES = {
     "_convolution": "convolution",
     "_fused_rms_norm": "rms_norm",
 }
+# These take the data, an axis and indices, which may not be negative. The value starts the kernel's message.
+ALONG_AXIS = {"gather": "gather: ", "scatter": "scatter: ", "scatter_add": "scatter: ", "scatter_reduce": "scatter: ",
+              "index_select": "", "index_add": ""}  # fmt: skip
+SUBSCRIPTS = {"index", "_index_put_impl"}
 
 
 def run(overload: str, *args: Any, **kwargs: Any) -> Any:
@@ -174,3 +177,35 @@ def _count_transfer(target: Tensor, source: Tensor, non_blocking: bool = False) 
 def _count_wait(name: str) -> None:
     COUNTS.waits[name] += 1
     stream.wait()
+
+
+def clamp_bad_indices(operator: str, args: list[Any]) -> None:
+    """Report the first bad index among the CPU arguments, and put valid ones in their place.
+
+    So a Mac treats it: the operator returns normally, and the next wait raises.
+    """
+    operator = operator.removesuffix("_")
+    if operator in ALONG_AXIS:
+        data, axis, indices = args[:3]
+        size = data.shape[axis] if data.dim() else 1
+        args[2] = _clamped(indices, 0, size, ALONG_AXIS[operator] + "index {} is out of bounds for dimension with")
+    elif operator in SUBSCRIPTS:
+        data, axis, subscripts = args[0], 0, []
+        for indices in args[1]:
+            is_mask = indices is not None and indices.dtype in (torch.bool, torch.uint8)
+            if indices is not None and not is_mask and axis < data.dim():
+                size = data.shape[axis]
+                indices = _clamped(indices, -size, size, f"index {{}} is out of bounds for dimension {axis} with")
+            subscripts.append(indices)
+            axis += indices.dim() if is_mask else 1
+        args[1] = subscripts
+
+
+def _clamped(indices: Tensor, lowest: int, size: int, complaint: str) -> Tensor:
+    if size == 0 or indices.numel() == 0 or indices.is_floating_point():
+        return indices  # torch refuses these on the host
+    valid = indices.clamp(lowest, size - 1)
+    if torch.equal(valid, indices):
+        return indices
+    stream.report(f"{complaint.format(indices[valid != indices][0].item())} size {size}")
+    return valid

@@ -32,7 +32,7 @@ MANY_THREADS = 2**16
 Sizes = ctypes.c_uint * 3
 
 
-class Binary:
+class HostBinary:
     """A shader's machine code."""
 
     def __init__(self, cpp: str) -> None:

@@ -13,7 +13,7 @@ from onnx_mps.testing.counts import COUNTS
 from onnx_mps.testing.device import stream
 from onnx_mps.testing.device.costs import bytes_in
 from onnx_mps.testing.shaders.arguments import bind, grid
-from onnx_mps.testing.shaders.binary import Binary
+from onnx_mps.testing.shaders.binary import HostBinary
 from onnx_mps.testing.shaders.signatures import Signature, parse_kernels
 from onnx_mps.testing.shaders.source import preprocess
 from onnx_mps.testing.shaders.translate import translate
@@ -31,7 +31,7 @@ class ShaderKernel:
 
     thread_execution_width = 32
 
-    def __init__(self, binary: Binary, number: int, signature: Signature) -> None:
+    def __init__(self, binary: HostBinary, number: int, signature: Signature) -> None:
         self._binary, self._number, self._name = binary, number, signature.name
         self.max_threads_per_threadgroup = signature.max_group_size
         parameters = [parameter for parameter in signature.parameters if parameter.buffer is not None]
@@ -103,7 +103,7 @@ def compile_shader(source: str) -> StandInLibrary:
         raise SyntaxError("virtual mps: on a Mac, shader source must be ASCII, comments included")
     text = preprocess(source)
     signatures = parse_kernels(text)
-    binary = Binary(translate(text, signatures))
+    binary = HostBinary(translate(text, signatures))
     return StandInLibrary(
         {signature.name: ShaderKernel(binary, number, signature) for number, signature in enumerate(signatures)}
     )

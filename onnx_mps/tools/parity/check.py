@@ -17,14 +17,12 @@ from onnx_mps.importer.files import ModelSource
 from onnx_mps.lowering.program import PATH, origins_of
 from onnx_mps.mps.devices import choose_device
 from onnx_mps.nn.made_up.inputs import BOLDER_STYLES, InputMaker, Style
-from onnx_mps.nn.module import OnnxModule
-from onnx_mps.nn.wrappers import unwrap
+from onnx_mps.nn.module import OnnxModule, unwrap
 from onnx_mps.tools.parity.branches import Coverage
 from onnx_mps.tools.parity.reference import Reference, ReferenceFailure
 from onnx_mps.tools.parity.report import OutputCheck, ParityReport
-from onnx_mps.tools.parity.samples import split_batch
 from onnx_mps.tools.parity.stored import draft_of_file
-from onnx_mps.tools.parity.verdict import Judge, Run
+from onnx_mps.tools.parity.verdict import Judge, Sample, split_batch
 
 
 def check_parity(
@@ -148,7 +146,7 @@ class _Trials:
             )
             report.first_divergence, report.make_case = verdict.divergence, verdict.make_case
 
-    def _run_reference(self, style: Style) -> tuple[dict[str, Any], list[Run]]:
+    def _run_reference(self, style: Style) -> tuple[dict[str, Any], list[Sample]]:
         """The first inputs that onnxruntime accepts, and its run on them, or its runs on each of their samples."""
         self.judge.progress("running onnxruntime")
         failures = []

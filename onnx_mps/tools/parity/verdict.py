@@ -16,6 +16,7 @@ from onnx_mps.ir.arrays import to_numpy
 from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS
 from onnx_mps.lowering.program import ANCHORS
 from onnx_mps.nn.module import OnnxModule
+from onnx_mps.nn.sizes import join_samples
 from onnx_mps.tools.parity import tolerances
 from onnx_mps.tools.parity.allowance import fixed_allowance, measured_allowances
 from onnx_mps.tools.parity.comparison import Difference, Measure, compare, is_float
@@ -24,7 +25,6 @@ from onnx_mps.tools.parity.intermediates import Intermediates
 from onnx_mps.tools.parity.locating import NodeFindings, run_with_draws, trace, value_sizes
 from onnx_mps.tools.parity.reference import Reference, ReferenceFailure
 from onnx_mps.tools.parity.report import Divergence, OutputCheck
-from onnx_mps.tools.parity.samples import join_results
 from onnx_mps.tools.parity.steps import NodeComparison
 
 _OUTSIDE = "Every node agrees, so the difference comes from outside the graph, such as a hook."
@@ -34,7 +34,7 @@ _FUSED = (
 )
 
 # Inputs by name, and the reference's results on them.
-Run = tuple[Mapping[str, Any], Mapping[str, Any]]
+Sample = tuple[Mapping[str, Any], Mapping[str, Any]]
 
 
 @dataclass
@@ -86,7 +86,7 @@ class Judge:
             verdict.notes.append("Random operators were given onnxruntime's numbers.")
         return verdict
 
-    def judge_batch(self, feeds: Mapping[str, Any], samples: Sequence[Run]) -> Verdict:
+    def judge_batch(self, feeds: Mapping[str, Any], samples: Sequence[Sample]) -> Verdict:
         """Judge a batch for a file that takes one sample.
 
         Each sample is judged alone, where a fault can be located, and then all at once.
@@ -228,3 +228,26 @@ def _blank(theirs: Any, made_up: bool, is_doubtful: bool, is_only_output: bool) 
     # Tiny values count as tested where they agree in proportion.
     zero = tolerances.NOISE if is_doubtful else 0
     return "is left at zero" if all(abs(x.astype(complex)).max() <= zero for x in arrays) else None
+
+
+def split_batch(module: OnnxModule, feeds: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The inputs of each sample, if these are a batch for a file that was exported for one sample."""
+    batch = module.onnx_sizes.batch
+    if batch is None or batch.size != 1 or batch.is_paired:
+        return []
+    axes = {module.input_names[position]: axis for position, axis in batch.axes.items()}
+    grown = {name: axis for name, axis in axes.items() if feeds[name] is not None and feeds[name].shape[axis] > 1}
+    counts = {feeds[name].shape[axis] for name, axis in grown.items()}
+    if len(counts) != 1:
+        return []
+    return [
+        {**feeds, **{name: feeds[name].take([number], axis) for name, axis in grown.items()}}
+        for number in range(counts.pop())
+    ]
+
+
+def join_results(module: OnnxModule, results: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    assert module.onnx_sizes.batch is not None
+    joins = zip(module.onnx_outputs, module.output_names, module.onnx_sizes.batch.joins)
+    reason = "The file takes one sample"
+    return {name: join_samples([result[name] for result in results], join, port, reason) for port, name, join in joins}
