@@ -25,3 +25,8 @@ def unique(name: str, taken: Callable[[str], bool]) -> str:
         count += 1
         candidate = f"{name}_{count}"
     return candidate
+
+
+def first_few(items: list[str], separator: str = ", ", most: int = 6) -> str:
+    """The first items of a list for a message, with the number of the others."""
+    return separator.join(items[:most]) + (f" and {len(items) - most} more" if items[most:] else "")

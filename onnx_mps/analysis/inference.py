@@ -102,7 +102,7 @@ def _product_shapes(node: Node, *shapes: Shape) -> Shapes:
 
 
 def _from_operands(node: Node) -> Facts | None:
-    """The commonest arithmetic, whose type is that of its operands, without asking onnx."""
+    """The facts of the commonest arithmetic, whose type is that of its operands, without asking onnx."""
     if node.domain or node.op not in _TYPED_LIKE_OPERANDS or not node.inputs or not (first := node.inputs[0]):
         return None
     is_known = first.dtype and node.opset >= 7 and all(value and value.shape is not None for value in node.inputs)

@@ -14,7 +14,7 @@ from onnx_mps.ir import INTERNAL, Graph, Node
 from onnx_mps.ir.operators import CUSTOM, Operator
 from onnx_mps.ir.schemas import find_schema, node_proto
 from onnx_mps.ops.internal.reference import evaluator
-from onnx_mps.text import printable
+from onnx_mps.text import first_few, printable
 
 OLDEST_OPSET, REVIEWED_OPSET = 7, 29
 CONTROL_FLOW = {"If": {"then_branch", "else_branch"}, "Loop": {"body"}, "Scan": {"body"}}
@@ -50,13 +50,8 @@ def require_support(graph: Graph) -> None:
     by_cause: dict[str, list[str]] = defaultdict(list)
     for node, cause in unsupported(graph):
         by_cause[cause].append(str(node.origins[0]))
-    problems = [
-        f"{cause}: {', '.join(nodes[:_NAMES_SHOWN])}"
-        + (f" and {len(nodes) - _NAMES_SHOWN} more" if nodes[_NAMES_SHOWN:] else "")
-        for cause, nodes in by_cause.items()
-    ]
-    if problems:
-        raise UnsupportedError(problems)
+    if by_cause:
+        raise UnsupportedError([f"{cause}: {first_few(nodes, most=_NAMES_SHOWN)}" for cause, nodes in by_cause.items()])
 
 
 def _causes(node: Node) -> Iterator[str]:

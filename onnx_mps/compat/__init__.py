@@ -53,7 +53,7 @@ class _MovedModules:
         return ModuleSpec(name, self, is_package=True) if name in _MOVED else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
-        """Leave it to Python, which makes an empty module."""
+        """Let Python make its default, empty module."""
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__getattr__"] = partial(_find_moved, _MOVED[module.__name__])

@@ -43,7 +43,7 @@ class Inventory:
         return cls(grouped(kept.bindings), {path: each.kind for path, each in kept.layers.items()}, layer_origins(kept))
 
     def contents(self) -> dict[str, frozenset[object]]:
-        """By a layer's path, all that makes it that layer."""
+        """The class and the weights that make each layer what it is, by its path."""
         contents: dict[str, set[object]] = {path: {kind} for path, kind in self.layers.items()}
         for path, bindings in self.bindings.items():
             owner, _, name = path.rpartition(".")
@@ -51,7 +51,7 @@ class Inventory:
         return {path: frozenset(content) for path, content in contents.items()}
 
     def holders(self) -> dict[int, tuple[str, Binding]]:
-        """By site, the first weight that holds the tensor."""
+        """The first weight that holds each stored tensor, by site."""
         pairs = [(path, binding) for path, bindings in self.bindings.items() for binding in bindings]
         return {binding.site: (path, binding) for path, binding in reversed(pairs)}
 

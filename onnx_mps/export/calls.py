@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from onnx_mps.ir.arrays import to_tensor
 from onnx_mps.torch_internals import pytree
 
-# An axis of a call: the position of the tensor among `Call.tensors`, and the axis of that tensor.
+# An axis of a call: the position of the tensor among `CallArguments.tensors`, and the axis of that tensor.
 Axis = tuple[int, int]
 
 
@@ -94,7 +94,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 def record_calls(
     module: nn.Module, call: CallArguments, inner: Sequence[nn.Module]
 ) -> tuple[dict[nn.Module, list[CallArguments]], Any]:
-    """Run `module`. Gives the calls that each of the `inner` modules got, and the result."""
+    """Run `module` on an example, and give the calls that each of the `inner` modules got, and the result."""
     calls: dict[nn.Module, list[CallArguments]] = {each: [] for each in inner}
 
     def record(called: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -59,7 +59,7 @@ def attach(graph: Graph, source: Value, detached: Value) -> None:
 
 
 def tidy(graph: Graph) -> bool:
-    """After the last edit: drop the nodes of `attach` and what nothing reads any more, and sort the rest."""
+    """Finish the edits: drop the nodes of `attach` and what nothing reads any more, and sort the rest."""
     for node in list(graph.walk()):
         if node.kind == "Identity" and not node.origins and not node.removed:
             source = node.present_inputs[0]
@@ -154,7 +154,7 @@ def measure_instead(graph: Graph, shape: Node, tensors: Sequence[Value]) -> bool
 
 
 def _axes_read(user: Node | Graph, axes: Sequence[int]) -> Sequence[int]:
-    """Of the axes whose sizes a shape lists, those that a reader of it needs."""
+    """The axes whose sizes a reader of a shape needs, among those that the shape lists."""
     picked = user.present_inputs[1].constant if isinstance(user, Node) and user.kind == "Gather" else None
     return axes if picked is None else [axes[index] for index in picked.ravel()]
 

@@ -54,7 +54,7 @@ def infer_node(node: Node) -> None:
 
 
 def downstream(graph: Graph, changed: Iterable[Value]) -> set[Value]:
-    """`changed`, and every value that is computed from one of them."""
+    """The `changed` values, and every value that is computed from one of them."""
     found = set(changed)
 
     def spread(graph: Graph) -> None:
@@ -80,10 +80,7 @@ def declare(name: str, dtype: int | None, sizes: Sequence[Size] | None) -> Value
 
 
 def inferred_sizes(value: Value, names: Mapping[Symbol, str], rank: int | None) -> list[Size] | None:
-    """The sizes to declare for a value.
-
-    `rank` is that of an example, for a value whose rank cannot be inferred.
-    """
+    """The sizes to declare for a value. `rank` is an example's, for a value whose rank cannot be inferred."""
     if value.shape is None:
         return None if rank is None else [None] * rank
     return [size if isinstance(size, int) else names.get(size) for size in value.shape]

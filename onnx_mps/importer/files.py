@@ -32,7 +32,10 @@ class ByteRange(NamedTuple):
 
 @dataclass
 class ModelFile:
-    """An opened model. `proto` is our own copy. Tensors marked external in it are found with `locate`."""
+    """An ONNX model that is open for reading.
+
+    `proto` is our own copy. Tensors marked external in it are found with `locate`.
+    """
 
     path: Path | None = None
     proto: ModelProto = field(default_factory=ModelProto)

@@ -50,7 +50,10 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "stash_typ
 
 @dataclass
 class _Scope:
-    """Where nodes are being read. `caller` is set inside a function, whose `attributes` they can refer to."""
+    """The graph or function body whose nodes are being read.
+
+    `caller` is set inside a function, whose `attributes` the nodes can refer to.
+    """
 
     values: ChainMap[str, Value | None]
     opsets: Mapping[str, int]

@@ -96,10 +96,7 @@ def _kind(type_text: str) -> str:
 
 
 class _Rules(NamedTuple):
-    """What an operator allows of its nodes.
-
-    `is_known` is false for an operator that is the user's, or nobody's.
-    """
+    """What an operator allows of its nodes. `is_known` is false for one that is the user's, or nobody's."""
 
     is_known: bool
     attribute_types: dict[str, set[int]]

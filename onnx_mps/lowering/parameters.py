@@ -24,7 +24,7 @@ _ADDCMUL = {"tmp", "value", "value_cast"}  # how the dynamo exporter spells that
 
 
 class _OriginalParameter(NamedTuple):
-    """The stored tensor is this parameter, reshaped, plus `offset`."""
+    """The original's parameter behind a stored tensor, which is that parameter, reshaped, plus `offset`."""
 
     name: str
     shape: tuple[int, ...]

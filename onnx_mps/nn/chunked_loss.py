@@ -121,7 +121,7 @@ def _unpacked(format: Any, codes: Tensor, scale: Tensor, zero_point: Any, groups
 
 
 def _unchanged(function: Callable[..., Tensor], *tensors: Tensor | None) -> Matrix:
-    """`function` with its first arguments bound, for as long as nobody edits those."""
+    """Bind the first arguments of `function`, for as long as nobody edits those."""
 
     def versions() -> list[object]:
         return [torch_internals.version_of(x) for x in tensors if x is not None and not x.is_inference()]

@@ -104,7 +104,7 @@ def copy_of(value: Any) -> Any:
 
 
 def apart_from(value: Any, others: Sequence[Any]) -> Any:
-    """`value`, copied as far as it shares memory with one of the others, or a sequence's items with each other."""
+    """Copy a value as far as it shares memory with one of the others, or a sequence's items with each other."""
     if isinstance(value, list):
         return [apart_from(item, [*others, *value[:index]]) for index, item in enumerate(value)]
     flat = [item for other in others for item in (other if isinstance(other, list) else [other])]

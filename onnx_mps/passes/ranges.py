@@ -1,4 +1,4 @@
-"""Other spellings of `arange(n)` become an integer Range, whose length the host and torch.export can follow."""
+"""Makes other spellings of `arange(n)` an integer Range, whose length the host and torch.export can follow."""
 
 from __future__ import annotations
 

@@ -72,7 +72,7 @@ class SizeBuilder(Builder):
         self.set_input(position, self.vector([item if i == index else self.item(vector, i) for i in range(length)]))
 
     def set_argument(self, name: str, position: int, numbers: int | list[int]) -> None:
-        """Set what is an attribute in old opsets and an input in new ones."""
+        """Set an argument that is an attribute in old opsets and an input in new ones."""
         node = self.node
         schema = find_schema(node.domain, node.op, node.opset)
         if schema is None or name in schema.attributes:

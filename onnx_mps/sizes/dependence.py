@@ -45,7 +45,7 @@ class Dependence:
         self._follow(graph)
 
     def with_twins(self, axes: Axes) -> Axes:
-        """These axes and the equal ones of other inputs: a length read from the tokens serves their mask too."""
+        """Add to these axes the equal ones of other inputs: a length read from the tokens serves their mask too."""
         known = [(axis.number, self._inputs[axis]) for axis in axes]
         return axes.union(
             axis

@@ -75,7 +75,7 @@ class Counts:
         self._peak_memory = torch.mps.current_allocated_memory()
 
     def note_memory(self) -> None:
-        """Update the peak. The device calls this while a kernel's operands and results are all alive."""
+        """Update the peak of memory. The device calls this while a kernel's operands and results are all alive."""
         if not _is_probing():
             self._peak_memory = max(self._peak_memory, torch.mps.current_allocated_memory())
 

@@ -121,7 +121,7 @@ class Weights:
 
 
 def _viewed_instead(graph: Graph, value: Value | None, old: Value, new: Value) -> Value | None:
-    """If `value` is the leaf `old` or a view of it, the same of `new`."""
+    """The leaf `new` or a view of it, to stand for a `value` that is the leaf `old` or the same view of that."""
     view = value.producer if value else None
     if view is None or not is_view(view):
         return new if value is old else value

@@ -86,7 +86,10 @@ def probe(
 
 
 def disagreements(program: Any, example: Run, again: Run, probes: Sequence[SizeProbe]) -> Iterator[str]:
-    """Where the exporter's result differs from the module. `again` repeats the example, to tell what is random."""
+    """A sentence for each way in which the export differs from the module.
+
+    `again` repeats the example, to tell what is random.
+    """
     for each in probes:
         if [call.path for call in each.run.parts] != [call.path for call in example.parts]:
             yield f"it calls other parts {_at(each)}"

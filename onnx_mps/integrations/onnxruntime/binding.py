@@ -77,10 +77,7 @@ class DeviceBinding(UncompiledBinding):
         self._outputs = []
 
     def synchronize_inputs(self) -> None:
-        """Do nothing.
-
-        Copies to the device are queued ahead of the run that reads them, so there is nothing to wait for.
-        """
+        """Return at once, since copies to the device are queued ahead of the run that reads them."""
 
     def synchronize_outputs(self) -> None:
         for device in {output.device_name() for output in self._outputs}:

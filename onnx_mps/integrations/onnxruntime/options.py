@@ -24,7 +24,7 @@ _NAMES_SHOWN = 3
 
 
 def probe_model(inputs: Sequence[ValueInfoProto] = ()) -> bytes:
-    """One Identity node. `inputs` are declared beside its own, and never read."""
+    """A model of one Identity node, to try options on. `inputs` are declared beside its own, and never read."""
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in (_PROBE_INPUT, "onnx_mps.result"))
     graph = helper.make_graph([helper.make_node("Identity", [x.name], [y.name])], "probe", [x, *inputs], [y])
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8).SerializeToString()

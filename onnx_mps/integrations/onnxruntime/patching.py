@@ -37,16 +37,13 @@ _replaced: list[tuple[type, str, Any]] = []
 
 
 class Patch:
-    """What `patch_onnxruntime` returns. `undo()` ends it, and so does leaving it as a context manager."""
+    """One patch of onnxruntime that is in force. `undo()` ends it, and so does leaving it as a context manager."""
 
     def __init__(self, device: str, races: bool) -> None:
         self.device, self.races = device, races
 
     def undo(self) -> None:
-        """End this patch.
-
-        New sessions are onnxruntime's again, once every patch is undone. Existing ones stay where they are.
-        """
+        """End this patch. With the last one undone, new sessions are onnxruntime's. Existing ones stay as they are."""
         if self in _patches:
             _patches.remove(self)
             if not _patches:

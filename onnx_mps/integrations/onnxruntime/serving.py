@@ -33,7 +33,7 @@ _LONG_RUN = 0.05
 
 
 class SessionFallbackWarning(RuntimeWarning):
-    """A session is run by onnxruntime although it has been patched."""
+    """Warns that onnxruntime runs a session although it has been patched."""
 
 
 def warn_of_fallback(model: str | bytes, error: Exception) -> None:

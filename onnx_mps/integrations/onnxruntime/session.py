@@ -96,7 +96,7 @@ class InferenceSession:
     def run_with_ort_values(
         self, output_names: Names, input_dict_ort_values: Mapping[str, Any], run_options: Any = None
     ) -> list[DeviceValue]:
-        """`OrtValue`s that stay on the device until their `numpy()` is called, and can be fed to a later run."""
+        """Run the model, and give `OrtValue`s that stay on the device until `numpy()`, and can feed a later run."""
         check_run_options(run_options)
         ports = {port.name: port for port in self.module.onnx_outputs}
         for name in set(output_names or ()).difference(ports):

@@ -148,7 +148,7 @@ def _take_statistics(layer: Any, x: Tensor) -> None:
 
 
 def _mean_over_ranks(values: Tensor) -> Tensor:
-    """Each channel's mean. Under DistributedDataParallel it is that of all ranks, whose weights must stay equal."""
+    """The mean of each channel, over all ranks under DistributedDataParallel, whose weights must stay equal."""
     wrapper = running_ddp_module()
     if wrapper is None:
         return values.mean((0, 2))

@@ -119,7 +119,7 @@ def update_cache(
 def update_quantized_cache(
     layout: CacheRows, k: Tensor, v: Tensor, past_key: Tensor | None, past_value: Tensor | None, *scales: Tensor
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """`update_cache` for int8. The scales of keys and of values are each one number, or one for every channel."""
+    """Write new keys and values into an int8 cache. Their scales are each one number, or one for every channel."""
     sizes = [scale.detach().float().reshape(k.shape[1] if scale.numel() > 1 else 1, 1, -1) for scale in scales]
     zero = k.new_zeros((), dtype=torch.int8)
     key_codes, value_codes = (round_to_codes(new / size, zero) for new, size in zip((k, v), sizes))

@@ -51,7 +51,7 @@ def simplified_layer_normalization(
     stash_type: int = 1,
     wanted: tuple[bool, ...] = (True,),
 ) -> tuple[Tensor, ...]:
-    """RMSNorm. The operator is onnxruntime's own, although files put it in the standard domain."""
+    """RMSNorm under onnxruntime's own name, which files put in the standard domain."""
     y = rms_normalization(x, scale, axis=axis, epsilon=epsilon)
     return (y, _inverse_rms(x, range(axis % x.dim(), x.dim()), epsilon).float()) if True in wanted[1:] else (y,)
 

@@ -118,7 +118,7 @@ def _grouped(layer: Experts, x: Tensor, routes: SortedRoutes, backward: bool = F
 
 
 class _PackedExperts(torch.autograd.Function):
-    """`_grouped` for quantised weights. The backward pass dequantises them again, so that no floats are kept."""
+    """The experts' products with quantised weights, which backward dequantises again, so that no floats are kept."""
 
     @staticmethod
     def forward(x: Tensor, layer: Experts, routes: SortedRoutes, backward: bool) -> Tensor:

@@ -97,7 +97,10 @@ def integer_sum(terms: Iterator[Tensor]) -> Tensor:
 
 
 def matmul_sum(a: Tensor, b: Tensor, a_zero_point: Tensor | None, b_zero_point: Tensor | None) -> Tensor:
-    """The int32 product. Where mps has one for bytes, the zero points are taken out of it afterwards."""
+    """The int32 product of two matrices of codes.
+
+    Where mps has a product for bytes, the zero points are taken out of it afterwards.
+    """
     has_kernel = a.is_mps and current_system().torch >= _INT_MM_SINCE and b.dtype is torch.int8 and b.dim() == 2
     fits = has_kernel and a.dim() > 1 and a.element_size() == 1 and a.numel() and b.numel() and len(b) < LONG_SUM
     if int_mm is None or not fits:

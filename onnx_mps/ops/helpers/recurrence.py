@@ -173,7 +173,7 @@ def _loop(
 
 
 def _at_times(sequence: Tensor, times: Tensor) -> Tensor:
-    """From `[time, ..., batch, features]`, the steps that `times[:, row]` names for each row of the batch."""
+    """Pick from `[time, ..., batch, features]` the steps that `times[:, row]` names for each row of the batch."""
     index = times[:, None, :, None] if sequence.ndim == 4 else times[:, :, None]
     return sequence.gather(0, index.expand(-1, *sequence.shape[1:]))
 

@@ -168,6 +168,6 @@ def quantize_and_dequantize(x: Tensor, *, scale: float, lowest: float, highest: 
     shapes=first_shape,
 )
 def quantize_dynamically_and_dequantize(x: Tensor) -> Tensor:
-    """DynamicQuantizeLinear and back. The gradient passes straight through."""
+    """Round to the steps that DynamicQuantizeLinear would choose. The gradient passes straight through."""
     rounded = dequantize_linear(*dynamic_quantize(x.detach())).to(x.dtype)
     return straight_through(rounded, x) if wants_gradient(x) else rounded

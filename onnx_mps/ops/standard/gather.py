@@ -12,7 +12,7 @@ _COUNTS_ELEMENTS = "the size of its result depends on the data"
 
 
 def from_the_front(indices: Tensor, length: int) -> Tensor:
-    """int64 indices with the negative ones wrapped once, so that those out of range stay errors."""
+    """Make int64 indices, with the negative ones wrapped once, so that those out of range stay errors."""
     return indices.long().add(indices < 0, alpha=length)
 
 

@@ -53,7 +53,7 @@ def _real_scale(scale: Tensor, onnx_type: int | None) -> Tensor:
 
 
 def _checked_axis(shape: Sequence[int], scale: Tensor, axis: int, block_size: int) -> int:
-    """`axis` counted from the front, once the scales are known to fit the tensor."""
+    """Check that the scales fit the tensor, and give `axis` counted from the front."""
     if scale.numel() == 1:
         return 0
     rank = len(shape)

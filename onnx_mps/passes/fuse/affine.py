@@ -67,7 +67,7 @@ def _laid_out(weight: Value, shape: tuple[int, ...], editor: Editor) -> Value:
 
 
 def absorb_scale(y: Value, scale: Value, editor: Editor) -> Value | None:
-    """`y * scale` as one norm, if `y` comes from one without weights."""
+    """Add one norm that computes `y * scale`, if `y` comes from a norm without weights."""
     norm, order = _norm_behind(y) or (None, None)
     if norm is None or not (_is_filler(norm.input(1), 1) and _is_filler(norm.input(2), 0)):
         return None
@@ -76,7 +76,7 @@ def absorb_scale(y: Value, scale: Value, editor: Editor) -> Value | None:
 
 
 def absorb_bias(y: Value, bias: Value, editor: Editor) -> Value | None:
-    """`y + bias` as one norm, if `y` comes from one with only a scale."""
+    """Add one norm that computes `y + bias`, if `y` comes from a norm with only a scale."""
     norm, order = _norm_behind(y) or (None, None)
     if norm is None or norm.op == "RMSNormalization" or norm.input(2) or not (scale := norm.input(1)):
         return None

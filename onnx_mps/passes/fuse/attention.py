@@ -1,4 +1,4 @@
-"""Attention: two matrix products around a Softmax become one fused kernel."""
+"""Fuses attention, which is two matrix products around a Softmax, into one operator."""
 
 from __future__ import annotations
 

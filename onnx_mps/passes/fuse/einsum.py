@@ -1,4 +1,4 @@
-"""An Einsum that is a batched matrix product becomes one, so that attention written with it is recognised."""
+"""Makes a MatMul of an Einsum that is a batched product, so that attention written with it is recognised."""
 
 from __future__ import annotations
 

@@ -85,7 +85,7 @@ class Pattern:
         return self.where(lambda value: value.producer and holds(value.producer))
 
     def binding(self, name: str, read: Callable[[Node], Any]) -> Pattern:
-        """Also gives a name to what `read` finds in the matched node; None is no match."""
+        """The same pattern, with a name for what `read` finds in the matched node. None is no match."""
 
         def matches(value: Value, match: Match) -> Iterator[Match]:
             for found in self.matches(value, match):

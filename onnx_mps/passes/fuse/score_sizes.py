@@ -1,4 +1,4 @@
-"""A size that is read off attention's scores is worked out from their operands, so that the scores need not exist.
+"""Works out the sizes that are read off attention's scores from their operands, so that the scores need not exist.
 
 TorchScript exports of DeBERTa read such sizes, to reshape the scores for their mask.
 """
@@ -99,7 +99,7 @@ def _item(sizes: Value, axis: int, editor: Editor) -> Value:
 
 
 def _unless(special: int, size: Value, other: Value, editor: Editor) -> Value:
-    """`size`, or `other` where that has the special value."""
+    """Add the nodes that give `size`, or `other` where that has the special value."""
     return editor.add("Where", editor.add("Equal", size, constant([special], np.int64)), other, size)
 
 

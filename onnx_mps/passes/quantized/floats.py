@@ -41,7 +41,7 @@ class FloatValues:
         self._made: dict[Hashable, Any] = {}
 
     def of(self, editor: Editor, operand: FormInput) -> Value | None:
-        """An input of a float form as a value."""
+        """The float value for an input of a float form."""
         if isinstance(operand, QuantizedWeight):
             return self._matrix(editor, operand)
         return self.of_codes(editor, operand) if isinstance(operand, Codes) else operand

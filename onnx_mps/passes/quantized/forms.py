@@ -70,7 +70,7 @@ class FloatForm(NamedTuple):
 
     node: Node
     kind: str
-    inputs: list[Any]  # each an `FormInput`
+    inputs: list[Any]  # each a `FormInput`
     attributes: dict[str, Any]
     bias: Value | None = None
     floors_bias: bool = False
@@ -121,7 +121,7 @@ def _attention(node: Node) -> FloatForm:
 
 
 def _embeddings(node: Node) -> FloatForm:
-    """The form of QEmbedLayerNormalization, which has three tables, a gamma and a beta."""
+    """The float form of QEmbedLayerNormalization, which has three tables, a gamma and a beta."""
     tensors = [_codes(node, position, position + 6, position + 11) for position in range(2, 7)]
     return FloatForm(node, EMBEDDINGS, [*node.inputs[:2], *tensors, node.input(7)], node.attributes)
 

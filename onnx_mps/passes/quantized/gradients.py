@@ -1,7 +1,7 @@
 """Lets gradients cross chains of integer tensors, straight through the rounding. No result changes.
 
-From a QuantizeLinear on, operators that can take their codes with a gradient (see `ops.integer_codes`) get them so.
-Every other reader gets plain integers.
+From a QuantizeLinear on, operators that can take their codes with a gradient (see `ops.standard.integer_codes`) get
+them so. Every other reader gets plain integers.
 """
 
 from __future__ import annotations

@@ -136,7 +136,7 @@ def _fused_layer(form: FloatForm, editor: Editor) -> None:
 
 
 def _open_fused_embeddings(node: Node, editor: Editor) -> None:
-    """The three tables of QEmbedLayerNormalization become Gather nodes behind DequantizeLinear nodes."""
+    """Make the three tables of QEmbedLayerNormalization Gather nodes behind DequantizeLinear nodes."""
     if node.op == "QEmbedLayerNormalization" and (form := float_form(node)):
         set_inputs(node, [each.dequantized(editor.add) if isinstance(each, Codes) else each for each in form.inputs])
         open_embeddings(node, editor)

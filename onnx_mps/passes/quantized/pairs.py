@@ -1,4 +1,4 @@
-"""A QuantizeLinear and the DequantizeLinear that undoes it become one FakeQuantize, which makes no integers."""
+"""Joins a QuantizeLinear and the DequantizeLinear that undoes it into one FakeQuantize, which makes no integers."""
 
 from __future__ import annotations
 

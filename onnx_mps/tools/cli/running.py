@@ -15,7 +15,7 @@ from onnx_mps.importer.files import open_model
 from onnx_mps.mps.devices import choose_device
 from onnx_mps.nn.made_up.inputs import InputMaker, Style
 from onnx_mps.nn.module import OnnxModule
-from onnx_mps.tools.parity.report import first_few
+from onnx_mps.text import first_few
 from onnx_mps.tools.reports import Grid, Line, Markup, Report
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnx_mps.errors import OnnxMpsError
+from onnx_mps.text import first_few
 from onnx_mps.tools.parity.extract import DivergenceCase
 from onnx_mps.tools.parity.steps import NodeComparison
 from onnx_mps.tools.reports import Grid, Line, Markup, Report, escaped
 
 _COLOURS = {"agrees": "green", "rounding": "green", "disagrees": "red", "unchecked": "yellow"}
-_ITEMS_SHOWN = 6
 _LEFT, _RIGHT, _TOP, _BOTTOM = 50, 700, 28, 208
 _LOWEST, _HIGHEST = -8, 1  # powers of ten; errors beyond them sit on the edge
 _INHERITED, _OWN, _FAULT = "#3b7dd8", "#8a8a8a", "#d64040"
@@ -174,11 +174,6 @@ class ParityReport(Report):
         yield from map(Line, self.notes)
         if self.steps:
             yield Markup(error_plot(self.steps, self.tolerance))
-
-
-def first_few(items: list[str], separator: str = ", ") -> str:
-    more = len(items) - _ITEMS_SHOWN
-    return separator.join(items[:_ITEMS_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def _row(output: OutputCheck) -> tuple[str, ...]:

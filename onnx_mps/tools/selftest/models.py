@@ -18,7 +18,7 @@ _MICROSOFT = "com.microsoft"
 
 
 class _GraphMaker:
-    """Collects a graph. Values are known by their names."""
+    """Collects the nodes and seeded weights of a model, whose values are known by their names."""
 
     def __init__(self) -> None:
         self.random = np.random.default_rng(0)
