@@ -55,18 +55,22 @@ def _from_zoo(name: str, folder: Path) -> None:
         shutil.copy(path, folder)
 
 
-def _write_minilm(folder: Path) -> None:
-    _from_zoo("minilm", folder)
-    tuning.save_config(tuning.minilm(6), folder)
+def _of_minilm(**settings: Any) -> Model:
+    def write(folder: Path) -> None:
+        _from_zoo("minilm", folder)
+        tuning.save_config(tuning.minilm(6, **settings), folder)
+
+    return Model(partial(tuning.minilm, 6, **settings), write)
 
 
 MODELS = {
-    "minilm": Model(partial(tuning.minilm, 6), _write_minilm),
+    "minilm": _of_minilm(),
+    "minilm-dropout": _of_minilm(dropout={}),
     "smollm2": Model(partial(tuning.smollm2, 30), partial(_from_zoo, "smollm2_q4_cache")),
     "mobilenet": Model(torchvision.models.mobilenet_v3_small, partial(_from_zoo, "mobilenetv3_ts")),
     "silero": Model(None, partial(_from_zoo, "silero_vad")),
     **{name: _of_job(JOBS[f"{name}_lora"]) for name in ("vit", "long", "qwen3", "t5")},
-    **{name: _of_job(JOBS[name]) for name in ("convnext", "efficientnet")},
+    **{name: _of_job(JOBS[name]) for name in ("resnet", "convnext", "efficientnet")},
 }
 
 
@@ -115,6 +119,8 @@ FAMILIES = {
     "long-lora": Row("long", _decoder(), labelled_texts, 1, range(2800, 3001), 12),
     "qwen3-lora": Row("qwen3", _decoder(), labelled_texts, 4, range(128, 257)),
     "t5-lora": Row("t5", Training(_OWN, lora=True), tuning.translations, 8, range(64, 129)),
+    "minilm-dropout": Row("minilm-dropout", Training(tuning.embedding_loss, lora=True), texts, 32, range(64, 129), 48),
+    "resnet-all": Row("resnet", Training(tuning.classifier_loss), images, 16, [224]),
     "convnext-all": Row("convnext", Training(tuning.classifier_loss), images, 16, [224]),
     "efficientnet-all": Row("efficientnet", Training(tuning.classifier_loss), images, 16, [224]),
 }

@@ -49,7 +49,9 @@ class Contender(NamedTuple):
             for weight in (x for name, x in module.named_parameters() if "lora_" in name):
                 weight.data.copy_(0.02 * torch.randn(weight.shape, generator=generator))
         if self.name == COMPILED:
-            module.compile(dynamic=True)
+            # A deep decoder takes too long to compile whole, so there its layers share one program, as torch advises.
+            for part in [each for each in module.modules() if type(each).__name__.endswith("DecoderLayer")] or [module]:
+                part.compile(dynamic=True)
         return module.to(self.device).eval()
 
     def running(self, step: Callable[[Batch], Any]) -> Callable[[Batch], Any]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
-from itertools import repeat
 from operator import attrgetter, call, is_not, itemgetter
 from typing import Any
 
@@ -15,6 +15,8 @@ from onnx_mps.compiler.graph import Weight
 _KIND = attrgetter("shape", "dtype", "requires_grad", "is_mps")
 _CHILDREN = itemgetter("_modules")
 _TABLES = ("_parameters", "_buffers")
+# Tables of hooks that a call never runs, or that only say more about the hooks in another table.
+_NOT_FOR_CALLS = re.compile("state_dict.*_hooks$|_hooks_(with_kwargs|always_called)$")
 _SETTINGS = (bool, int, float, str, tuple, type(None))
 
 
@@ -39,8 +41,10 @@ class Guard:
         self._orders: list[list[str]] = []
         self._tables: list[dict[str, Any]] = []
         self._names: list[str] = []
-        self._gap_tables: list[dict[str, Any]] = []
-        self._gap_names: list[str] = []
+        self._entry_tables: list[dict[str, Any]] = []
+        self._entry_names: list[str] = []
+        self._entries: list[Any] = []
+        self._seen_entries: set[tuple[int, str]] = set()
         self._weights: dict[tuple[int, str], Weight] = {}
         self._conditions: list[Callable[[], bool]] = []
         self._kinds: list[Any] = []
@@ -63,6 +67,23 @@ class Guard:
         self._ordered.append(module._modules)
         self._orders.append(list(module._modules))
 
+    def attribute(self, module: nn.Module, name: str) -> Any:
+        """Note and give one attribute, or None. A module that only holds others or weights needs no more watching."""
+        return vars(module).get(name) if id(module) in self._seen else self._entry(vars(module), name)
+
+    def child(self, module: nn.Module, name: str) -> nn.Module | None:
+        """Note and give one child."""
+        children = self.attribute(module, "_modules")
+        return children.get(name) if id(module) in self._seen else self._entry(children, name)
+
+    def _entry(self, table: dict[str, Any], name: str) -> Any:
+        if (id(table), name) not in self._seen_entries:
+            self._seen_entries.add((id(table), name))
+            self._entry_tables.append(table)
+            self._entry_names.append(name)
+            self._entries.append(table.get(name))
+        return table.get(name)
+
     def require(self, condition: Callable[[], bool]) -> None:
         """Note something else that must stay true."""
         self._conditions.append(condition)
@@ -70,9 +91,7 @@ class Guard:
     def weight(self, table: dict[str, Any], name: str) -> Weight | None:
         """Note an entry of a module's parameters or buffers. None if it is empty, as a missing bias is."""
         if table.get(name) is None:
-            self._gap_tables.append(table)
-            self._gap_names.append(name)
-            return None
+            return self._entry(table, name)
         if (id(table), name) not in self._weights:
             self._weights[id(table), name] = Weight(len(self._names))
             self._tables.append(table)
@@ -101,7 +120,7 @@ class Guard:
             return None
         if any(_code_of(kind) != forward for kind, forward in self._forwards.items()):
             return None
-        if any(map(is_not, map(dict.get, self._gap_tables, self._gap_names), repeat(None))):
+        if any(map(is_not, map(dict.get, self._entry_tables, self._entry_names), self._entries)):
             return None
         if not all(map(call, self._conditions)):
             return None
@@ -115,6 +134,8 @@ class Guard:
     def has_same_modules(self, block: nn.Module) -> bool:
         """Whether no module has been replaced. If one has, this guard would keep it in memory."""
         is_same = list(map(_CHILDREN, self._attributes)) == list(map(_CHILDREN, self._copies))
+        entries = zip(self._entry_tables, self._entry_names, self._entries)
+        is_same &= all(table.get(name) is x for table, name, x in entries if isinstance(x, nn.Module))
         return is_same and self._own["_modules"] == block._modules
 
     def _copied(self, attributes: dict[str, Any]) -> dict[str, Any]:
@@ -124,7 +145,7 @@ class Guard:
         at each call anyway.
         """
         mutable = {name: x for name, x in attributes.items() if isinstance(x, list | dict) and name not in _TABLES}
-        self._empty_containers += [x for x in mutable.values() if not x]
+        self._empty_containers += [x for name, x in mutable.items() if not (x or _NOT_FOR_CALLS.search(name))]
         return attributes | {name: x.copy() for name, x in mutable.items() if x}
 
 

@@ -165,9 +165,8 @@ class _Tracer:
 
     def _child(self, module: nn.Module, path: str) -> Any:
         for step in path.split(".") if path else ():
-            if (module := module._modules.get(step)) is None:  # type: ignore[assignment]
+            if (module := self.guard.child(module, step)) is None:  # type: ignore[assignment]
                 raise Untraceable
-            self.guard.watch(module)
         return module
 
     def _attribute(self, block: Any, path: str) -> Any:
@@ -175,7 +174,7 @@ class _Tracer:
             return getattr(block._onnx_host, path.partition(".")[2])
         parents, _, name = path.rpartition(".")
         owner = self._child(block, parents)
-        if type(setting := vars(owner).get(name)) in (bool, int, float):
+        if type(setting := self.guard.attribute(owner, name)) in (bool, int, float):
             return setting
         if (weight := self._weight(owner, name)) is None:
             raise Untraceable
@@ -188,7 +187,7 @@ class _Tracer:
 
     def _weight(self, module: nn.Module, name: str) -> Any:
         """A parameter or buffer, or None if its place is empty. Pruning and parametrisations compute theirs."""
-        table = module._parameters if name in module._parameters else module._buffers
+        table = self.guard.attribute(module, "_parameters" if name in module._parameters else "_buffers")
         if name not in table:
             raise Untraceable
         return self.guard.weight(table, name)
@@ -367,14 +366,14 @@ class _Tracer:
         if layer.disable_adapters and layer.merged:
             raise Untraceable
         if not (layer.disable_adapters or layer.merged):
-            names = [name for name in layer.active_adapters if name in self._child(layer, "lora_A")]
+            names = [name for name in layer.active_adapters if self.guard.child(self._child(layer, "lora_A"), name)]
         if not names:
             return self._project(x, self._projection(base))
         name, *others = names
         if others or name in layer.lora_variant or not getattr(layer, "cast_input_dtype_enabled", True):
             raise Untraceable
-        down, up = (self._unhooked(self._child(layer, table)[name], nn.Linear) for table in ("lora_A", "lora_B"))
-        dropout = self._unhooked(self._child(layer, "lora_dropout")[name], nn.Dropout, nn.Identity)
+        down, up = (self._unhooked(self._member(layer, table, name), nn.Linear) for table in ("lora_A", "lora_B"))
+        dropout = self._unhooked(self._member(layer, "lora_dropout", name), nn.Dropout, nn.Identity)
         p, scale = getattr(dropout, "p", 0.0) * dropout.training, layer.scaling[name]
         has_bias = self._weight(down, "bias") or self._weight(up, "bias")
         if has_bias or p >= 1 or getattr(dropout, "inplace", False) or not isinstance(scale, int | float):
@@ -383,6 +382,11 @@ class _Tracer:
         if p and self._products.keys() - {x}:
             self._products = {x: self._products[x]} if x in self._products else {}
         return self._project(x, self._projection(base)._replace(adapter=adapter))
+
+    def _member(self, layer: nn.Module, table: str, adapter: str) -> Any:
+        if (member := self.guard.child(self._child(layer, table), adapter)) is None:
+            raise Untraceable
+        return member
 
     def _unhooked(self, layer: nn.Module, *kinds: type[nn.Module]) -> Any:
         self.guard.watch(layer)

@@ -25,8 +25,8 @@ CLASSES = 10
 
 
 # ---- originals, by their number of layers ----
-def minilm(layers):
-    config = transformers.BertConfig(hidden_size=384, num_hidden_layers=layers, intermediate_size=1536, **NO_DROPOUT)
+def minilm(layers, dropout=NO_DROPOUT):
+    config = transformers.BertConfig(hidden_size=384, num_hidden_layers=layers, intermediate_size=1536, **dropout)
     return transformers.BertModel(config, add_pooling_layer=False)
 
 
@@ -62,6 +62,11 @@ def convnext(layers):
     stages = [(96, 192, layers), (192, 384, layers), (384, 768, 3 * layers), (768, None, layers)]
     settings = [torchvision.models.convnext.CNBlockConfig(*stage) for stage in stages]
     return torchvision.models.ConvNeXt(settings, layer_scale=0.1, num_classes=CLASSES)
+
+
+def resnet(layers):
+    """ResNet-18 has 2 blocks in each stage."""
+    return torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [layers] * 4, num_classes=CLASSES)
 
 
 def efficientnet(layers):
@@ -240,6 +245,7 @@ JOBS = {
     "long_lora": _DECODER(partial(small_decoder, "llama"), shapes=((1, 200), (1, 270), (1, 3000))),
     "qwen3_lora": _DECODER(partial(small_decoder, "qwen3"), shapes=((4, 20), (4, 27), (4, 256))),
     "t5_lora": Job(t5, 4, write_encoder_decoder, translations, ((8, 20), (8, 27), (8, 128)), own_loss, lora=True),
+    "resnet": _IMAGES(resnet, 2),
     "convnext": _IMAGES(convnext, 3),
     "efficientnet": _IMAGES(efficientnet, 4),
 }

@@ -20,7 +20,7 @@ from onnx_mps.compiler.schedule import Call
 from onnx_mps.compiler.symbols import Unsupported, example
 from onnx_mps.compiler.tape import Backward
 from onnx_mps.compiler.translation import Translation, rule
-from onnx_mps.compiler.values import Called, Formula, Stored, Value, positions, zeros
+from onnx_mps.compiler.values import Called, Formula, Opaque, Stored, Value, positions, zeros
 from onnx_mps.mps.kernels.attention_gradients import attention_gradients, padded_length
 from onnx_mps.mps.workarounds import attention as fused
 from onnx_mps.mps.workarounds import faults
@@ -127,7 +127,12 @@ def attend(
         mask, is_causal = t.once(key, partial(_kernel_mask, t, mask, dtype, queries, keys, is_causal)), False
     if rate:
         return _attend_with_dropout(t, q, k, v, mask, scale, rate)
-    operands = [forward.store(q), forward.store(k), forward.store(v), mask and forward.dense(mask)]
+    operands = [
+        forward.store(q),
+        forward.store(k),
+        forward.store(v),
+        mask and t.once((mask, "stored"), partial(_stored, t, mask)),
+    ]
     t.work += 2
     if t.needs_gradient(q, k, v, mask):
         return _LearningAttention(t, (q, k, v, mask), scale, is_causal).translate(operands)
@@ -180,7 +185,7 @@ def attend_in_order(
 
     How the kernel lays out its result depends on the device, and so does whether this takes a copy.
     """
-    return fused.attention(q, k, v, mask, scale=scale, is_causal=is_causal).permute(order).contiguous()
+    return fused.call_kernel(q, k, v, mask, scale, is_causal).permute(order).contiguous()
 
 
 def _kernel_mask(t: Translation, mask: Any, dtype: torch.dtype, queries: Any, keys: Any, is_causal: bool) -> Value:
@@ -193,6 +198,14 @@ def _kernel_mask(t: Translation, mask: Any, dtype: torch.dtype, queries: Any, ke
         places = {"query": positions([queries, 1]), "key": positions([keys])}
         mask = t.formula("key <= query ? x : never", dtype, x=mask, never=-math.inf, **places)
     return t.expand(t.cast(mask, dtype), [*(1, 1, 1, 1, *mask.shape)[-4:-1], keys])
+
+
+def _stored(t: Translation, mask: Value) -> Any:
+    """The mask in memory. A single row gets strides of 0, or a kernel that wants aligned rows would copy it."""
+    x = t.forward.dense(mask)
+    if x.shape[:3] != (1, 1, 1):
+        return x
+    return t.forward.call(Tensor.as_strided, x, x.shape, (0, 0, 0, 1), gives=Opaque())
 
 
 class _LearningAttention:
@@ -209,7 +222,7 @@ class _LearningAttention:
         t, forward, (q, k, v, mask) = self.t, self.t.forward, self.operands
         found: Any = forward.new((*q.shape[:3], v.shape[3]), q.dtype).buffer
         found.strides = tuple(t.symbols.new(1, is_late=True) for _ in range(4))
-        forward.call(fused.attention, *stored, scale=self.scale, is_causal=self.is_causal, gives=found.whole())
+        forward.call(fused.call_kernel, *stored, self.scale, self.is_causal, gives=found.whole())
         # Our own copy of the result can have rows added for the next product.
         copy: Any = forward.copy(forward.permute(found.whole(), _TOKENS_FIRST))
         if example(k.shape[2]) <= _FEW_KEYS:

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_mps.compiler.rules.attention import attend, attend_in_order, check_shapes, fuse_attention, level_mask
+from onnx_mps.compiler.rules.attention import attend, check_shapes, fuse_attention, level_mask
 from onnx_mps.compiler.rules.normalization import rms_norm
 from onnx_mps.compiler.rules.shapes import cut, merge_heads, on_its_own, reshape, split_heads
 from onnx_mps.compiler.symbols import Unsupported
 from onnx_mps.compiler.translation import Translation, rule
 from onnx_mps.compiler.values import Opaque, Value, positions, zeros
-from onnx_mps.mps.workarounds.attention import DROWNING
+from onnx_mps.mps.workarounds.attention import DROWNING, attention
 from onnx_mps.ops.contrib import attention as contrib
 from onnx_mps.ops.contrib.grouped_attention import group_query_attention
 from onnx_mps.ops.internal.fused import reshaped_attention
@@ -254,7 +254,7 @@ def _mask_if_padded(lengths: Tensor, tokens: int) -> Tensor | None:
 
 
 def _attend_to_prompt(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    return attend_in_order(q, k, v, mask, scale, mask is None, [0, 2, 1, 3])
+    return attention(q, k, v, mask, scale=scale, is_causal=mask is None).transpose(1, 2).contiguous()
 
 
 def _visible(t: Translation, lengths: Value, bias: Any, window: int, tokens: Any) -> Value:

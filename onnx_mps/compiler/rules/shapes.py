@@ -133,6 +133,19 @@ def _identity(t: Translation, x: Any) -> Any:
     return x
 
 
+@rule(runtime.move)
+def _move(t: Translation, x: Any, device: Any, dtype: Any) -> Any:
+    """An input that is in place already is passed on. Nothing else of it becomes a condition."""
+    if not (isinstance(x, Opaque) and x.slot is not None and device == t.device and isinstance(dtype, torch.dtype)):
+        raise Unsupported
+    found, text = t.example(x), f"values[{x.slot}]"
+    is_in_place = isinstance(found, Tensor) and found.is_mps and found.dtype is dtype
+    t.symbols.check(f"(isinstance({text}, Tensor) and {text}.is_mps and {text}.dtype is {dtype}) is {is_in_place}")
+    if not is_in_place:
+        raise Unsupported
+    return x
+
+
 @rule(shape.reshape)
 def reshape(t: Translation, data: Any, sizes: Any, *, allowzero: int = 0) -> Value:
     x, sizes = _viewed(t, data), t.sizes(sizes)

@@ -44,8 +44,15 @@ def attention(
     ):
         mask, is_causal = _with_causal(mask, q, k), False
 
-    if mask is not None:
-        mask = _kernel_mask(mask, q, k.shape[2])
+    return call_kernel(
+        q, k, v, None if mask is None else _kernel_mask(mask, q, k.shape[2]), scale, is_causal, dropout_p
+    )
+
+
+def call_kernel(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, is_causal: bool, dropout_p: float = 0.0
+) -> Tensor:
+    """torch's attention, for operands that need none of the care that `attention` takes."""
     grouped = True if q.shape[1] != k.shape[1] else False  # noqa: SIM210  (torch.compile keeps `bool(...)` symbolic)
     if grouped and q.is_cuda and (mask is not None or q.dtype == torch.float32):
         # The CUDA kernel that serves these cases takes no groups, and the fallback builds the whole score matrix.
