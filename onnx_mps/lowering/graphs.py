@@ -5,20 +5,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from torch import fx
+
 from onnx_mps.analysis import symbols
+from onnx_mps.analysis.kinds import ELEMENTWISE
 from onnx_mps.analysis.placement import Placement
 from onnx_mps.analysis.precision import Precision
 from onnx_mps.ir import Data, Graph, Node, Value
 from onnx_mps.ir.arrays import from_numpy
-from onnx_mps.ir.dtypes import HOST_ONLY
+from onnx_mps.ir.dtypes import FLOAT8_VIEWS, HOST_ONLY
 from onnx_mps.ir.facts import Symbol
 from onnx_mps.lowering import program
 from onnx_mps.lowering.builder import AS_GIVEN, DEVICE, HOST, STACK, GraphBuilder, Shared
 from onnx_mps.lowering.nodes import translate_node
-from onnx_mps.lowering.results import results_of
 from onnx_mps.lowering.scopes import Scopes, stack_holding
 from onnx_mps.lowering.tree import Tree
-from onnx_mps.ops import control_flow
+from onnx_mps.ops import control_flow, runtime
+
+# These always compute a new tensor. Any other operator may hand back its first input, or a view of it.
+_FRESH = (ELEMENTWISE - {"Cast", "CastLike", "Ceil", "Clip", "Floor", "Round", "Abs", "PRelu", "Pow"}) | {
+    "Conv", "ConvTranspose", "Gemm", "MatMul", "Softmax", "Shape", "Size",
+}  # fmt: skip
 
 
 def translate(
@@ -138,3 +145,71 @@ def _empty_step(builder: GraphBuilder, value: Value, declared: list[int], side: 
     """
     shape = [n if isinstance(n, int) else 0 for n in declared or value.shape or ()]
     return shape, builder.context("device", side), builder.dtype(value.dtype, side)
+
+
+def results_of(builder: GraphBuilder, outputs: list[Value]) -> list[fx.Node]:
+    """The model's results, copied where changing one would change the model or another result."""
+    results: list[fx.Node] = []
+    holders: dict[Value | None, list[fx.Node]] = {}
+    for value in outputs:
+        result, sources = builder.tensor(value, DEVICE), _possible_sources(builder, value)
+        # Blocks share their work on anything but weights as the model runs. None stands for all of that.
+        keys = [source if source in builder.shared.precision.learned else None for source in sources]
+        others = list(dict.fromkeys(other for source in keys for other in holders.get(source, ())))
+        if any(source.data is not None for source in sources) or _may_hold_a_table(sources[1:]):
+            result = builder.call(runtime.copy_of, result)
+        elif others or value.facts.containers:
+            result = builder.call(runtime.apart_from, result, others)
+        for source in dict.fromkeys(keys):
+            holders.setdefault(source, []).append(result)
+        results.append(builder.call(runtime.as_float8, result, value.dtype) if value.dtype in FLOAT8_VIEWS else result)
+    return results
+
+
+def _may_hold_a_table(sources: list[Value]) -> bool:
+    from_data: set[Value] = set()
+    for source in reversed(sources):  # the earliest first, so that each search ends at the one before
+        if _may_be_table(source, from_data):
+            return True
+        from_data.add(source)
+    return False
+
+
+def _may_be_table(value: Value, from_data: set[Value]) -> bool:
+    """Whether the value follows from sizes and constants alone, so that compiled code may keep it for the next call."""
+    seen, pending = {value}, [value]
+    while pending:
+        source = pending.pop()
+        if source.is_constant or source.facts.contents is not None:
+            continue
+        if source.producer is None or source in from_data:
+            return False
+        if source.producer.kind not in ("Shape", "Size"):
+            new = set(source.producer.present_inputs) - seen
+            seen |= new
+            pending += new
+    return True
+
+
+def _possible_sources(builder: GraphBuilder, result: Value) -> list[Value]:
+    """The values whose memory the result may share, itself first."""
+    found, pending = {result: None}, [result]
+    while pending:
+        node = pending.pop().producer
+        if node is not None and not (node in builder.shared.tree.calls and node.kind != "Dropout"):
+            new = [value for value in _passed_on(node) if value not in found]
+            found.update(dict.fromkeys(new))
+            pending += new
+    return list(found)
+
+
+def _passed_on(node: Node) -> list[Value]:
+    if node.subgraphs:
+        carried = node.inputs[2:] if node.kind == "Loop" else node.inputs if node.kind == "Scan" else []
+        inside = [value for graph in node.subgraphs.values() for value in graph.outputs[node.kind == "Loop" :]]
+        return [*filter(None, carried), *inside]
+    if node.output.facts.containers:
+        return node.present_inputs
+    is_variadic_of_one = node.kind in ("Sum", "Mean", "Min", "Max") and len(node.inputs) == 1
+    joins_several = node.kind == "Concat" and len(node.inputs) > 1
+    return [] if (node.kind in _FRESH and not is_variadic_of_one) or joins_several else node.present_inputs[:1]

@@ -1,10 +1,13 @@
 """The commands of `onnx-mps`. Each command imports what it needs itself, so that `--help` does not wait for torch."""
 
+import runpy
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from onnx_mps.errors import InputError
 from onnx_mps.tools.cli.environment import resolve_device, resolve_devices, show_version
 from onnx_mps.tools.cli.sources import known_dims, model_files, report_on_each, require_package, show_each
 from onnx_mps.tools.cli.terminal import AGREE, CANNOT_RUN, DISAGREE, show, working
@@ -205,10 +208,15 @@ def execute(
 ) -> None:
     """Run a program unchanged, with its onnxruntime sessions on the best device."""
     with working():
-        from onnx_mps.tools.cli.executing import prepare, run_script
+        from onnx_mps.integrations.onnxruntime.patching import patch_onnxruntime
 
-        prepare(script, device)
-    run_script(script, arguments or ())
+        if not script.is_file():
+            raise InputError(f"{str(script)!r} is not a file. Pass the path of a Python script.")
+        # It is never undone, since the program's threads and exit handlers outlive its last line.
+        patch_onnxruntime(device)
+    sys.argv[:] = [str(script), *(arguments or ())]
+    sys.path[0] = str(script.resolve().parent)
+    runpy.run_path(str(script), run_name="__main__")
 
 
 @app.command()
