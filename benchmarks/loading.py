@@ -73,6 +73,26 @@ KINDS = {
     "attention": "a = Transpose<perm=[0,2,1]>(x)  b = MatMul(x, a)  c = Softmax(b)  y = MatMul(c, x)",
     "LayerNormalization": "a = MatMul(x, w)  y = LayerNormalization(a, gain)",
     "quantisation": "a = QuantizeLinear(x, three)  y = DequantizeLinear(a, three)",
+    "Loop": "y = Loop(count, flag, x)<body = l(int64 i, bool go, float[1,8,8] a) => (go, b) { b = Neg(a) }>",
+    "BatchNormalization": "a = Conv(x, filters)  y = BatchNormalization(a, ones, ones, ones, ones)",
+    "pooling": "a = MaxPool<kernel_shape=[3], pads=[1,1]>(x)  y = AveragePool<kernel_shape=[1]>(a)",
+    "Pad and Conv": "a = Pad(x, none)  y = Conv(a, filters)",
+    "Resize": 'y = Resize(x, "", "", shape)',
+    "Split": "a, b = Split<axis=1, num_outputs=2>(x)  y = Concat<axis=1>(b, a)",
+    "growing Concat": "y = Concat<axis=1>(x, first)",
+    "sizes": "a = Shape(x)  b = Mul(a, one)  y = Expand(x, b)",
+    "Identity": "y = Identity(x)",
+    "Dropout": "y = Dropout(x)",
+    "one shared weight": "y = MatMul(x, shared)",
+    "folded constants": "a = Exp(ones)  y = Mul(x, a)",
+    "GELU": "a = Div(x, three)  b = Erf(a)  c = Add(b, three)  y = Mul(x, c)",
+    "Einsum": 'y = Einsum<equation="bij,jk->bik">(x, w)',
+    "TopK": "y, a = TopK(x, end)",
+    "ScatterND": "y = ScatterND(x, place, x)",
+    "Squeeze": "a = Squeeze(x, zero)  y = Unsqueeze(a, zero)",
+    "GRU": "a = GRU<hidden_size=8>(x, gates, gates)  y = Squeeze(a, one)",
+    "random": "a = RandomNormalLike(x)  y = Add(x, a)",
+    "NonZero": "a = NonZero(x)  b = Size(a)  c = Cast<to=1>(b)  y = Add(x, c)",
     "If": "y = If(flag)<then_branch = t() => (b) { b = Neg(x) }, else_branch = e() => (c) { c = Abs(x) }>",
 }
 
@@ -82,14 +102,15 @@ def chain_of(kind: str, nodes: int) -> bytes:
     step, rng = KINDS[kind], np.random.default_rng(0)
     count = nodes // len(re.findall(r"\w = [A-Z]", step))
     stored = {"tiny": np.float32(1e-10), "three": np.float32(3), "flat": [1, 64], "shape": [1, 8, 8], "zero": [0]}
-    stored |= {"one": [1], "end": [8], "order": rng.permutation(8)}
+    stored |= {"one": [1], "end": [8], "order": rng.permutation(8), "count": 2, "none": [0] * 6, "place": [[0]]}
+    stored |= {"ones": np.ones(8, "f"), "shared": rng.standard_normal((8, 8), "f"), "gates": np.ones((1, 24, 8), "f")}
     lines = []
     for i in range(count):
         own = {
             name: shape for name, shape in (("w", (8, 8)), ("filters", (8, 8, 1)), ("gain", (8,))) if f"{name})" in step
         }
         stored |= {f"{name}{i}": rng.standard_normal(shape, "f") for name, shape in own.items()}
-        lines.append(re.sub(r"\b([xabcw]|filters|gain)\b", rf"\g<1>{i}", step).replace("y =", f"x{i + 1} ="))
+        lines.append(re.sub(r"\by\b", f"x{i + 1}", re.sub(r"\b([xabcw]|filters|gain)\b", rf"\g<1>{i}", step)))
     body = "  ".join(lines).replace("first", "x0")
     header = '<ir_version: 10, opset_import: ["": 21]>'
     model = onnx.parser.parse_model(f"{header} g(float[1,8,8] x0, bool flag) => (x{count}) {{ {body} }}")

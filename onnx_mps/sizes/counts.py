@@ -68,18 +68,16 @@ class ExampleCounts:
     def axes_of_number(self, node: Node, number: float, tolerance: float) -> Axes:
         """The axes that a node's number may have been computed from, as `n`, `n - 1` and `sqrt(n)` are from `n`."""
         found, is_factor, reader = NO_AXES, node.op in ("Mul", "Div"), node.output.only_user
-        scales_a_residual = node.op == "Mul" and reader is not None and reader.op == "Add" and round(number) in (5, 10)
+        if node.op == "Mul" and reader is not None and reader.op == "Add" and round(number, 3) in (5, 10):
+            # Residual branches are customarily scaled by 0.2 or 0.1.
+            return frozenset(axis for axis in self._declared if axis.number == round(number))
         for guess in (number, number + 1, number**2, number / (number - 1)) if number != 2 else ():
             count = round(guess)
             formulas = (count, count - 1, math.sqrt(count), count / (count - 1)) if count > 4 else (count,)
-            if (
-                count > 2
-                and not scales_a_residual
-                and any(math.isclose(number, n, rel_tol=tolerance) for n in formulas)
-            ):
+            if count > 2 and any(math.isclose(number, n, rel_tol=tolerance) for n in formulas):
                 found |= self._counts.get(count, NO_AXES)
         # An input's own sizes are few, so they can be tried in many more formulas without false alarms.
-        for axes, numbers in self._formulas + self._factors * (is_factor and not scales_a_residual):
+        for axes, numbers in self._formulas + self._factors * is_factor:
             if any(math.isclose(number, each, rel_tol=tolerance) for each in numbers):
                 found |= axes
         return found
@@ -122,12 +120,21 @@ class ExampleCounts:
             return True
         if any(is_among([each]) and is_near(node, kinds) for each, kinds in _IN_ACTIVATIONS.items()):
             return True
+        if number == 2 and self._is_shifted_by_one(node):
+            return True
         # Attention scales its scores by the root of a head's width, or both operands by its fourth root.
         scaled = [value for value in node.present_inputs if not value.is_constant]
         scaled += [value for each in scaled if each.producer for value in each.producer.present_inputs]
         pairs = (pair for x in scaled for pair in zip(self._example.shape(x) or (), self._dependence.of_axes(x)))
         widths = [size for size, axes in pairs if isinstance(size, int) and not axes]
         return is_among([size**power for size in widths for power in (0.5, 0.25)]) and is_near(node, ("Softmax",), 8)
+
+    def _is_shifted_by_one(self, node: Node) -> bool:
+        """Whether a node is half of `x * 2 - 1` or `(x + 1) / 2`, which change the range of pixels."""
+        neighbours = (node.output.only_user, *(value.producer for value in node.present_inputs))
+        shifts = [each for each in neighbours if each and each.kind in ("Add", "Sub")]
+        numbers = (self._example.value(value).constant for each in shifts for value in each.present_inputs)
+        return any(each is not None and each.size == 1 and abs(each.item()) == 1 for each in numbers)
 
 
 def _formulas(n: int) -> list[float]:

@@ -137,6 +137,14 @@ def test_a_program_that_reads_no_size_takes_any(step):
     torch.testing.assert_close(module(x), original(x), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("length", [16, 20, 32, 100])
+def test_customary_numbers_are_no_sizes(length):
+    steps = [lambda m, x, *_: x * 2 - 1, lambda m, x, *_: x + 0.2 * m.conv(x), lambda m, x, *_: x + 0.1 * m.conv(x)]
+    original, x = Program([*steps, lambda m, x, *_: (x.tanh() + 1) / 2]).eval(), torch.randn(1, 4, 37)
+    module = onnx_mps.load(exported(original, torch.randn(1, 4, length), dynamo=False))
+    torch.testing.assert_close(module(x), original(x))
+
+
 class Pooling(nn.Module):
     def __init__(self, pool, size):
         super().__init__()
