@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Literal
@@ -22,7 +22,7 @@ from onnx_mps.importer.importer import import_graph
 from onnx_mps.importer.naming import restore_names
 from onnx_mps.importer.tensors import store_densely
 from onnx_mps.importer.ties import restore_ties
-from onnx_mps.importer.unfolding import unfold_parameters
+from onnx_mps.importer.unfolding import derive_forms, unfold_parameters
 from onnx_mps.ir import Graph
 from onnx_mps.lowering.cutting import cut, module_results
 from onnx_mps.lowering.lower import plan_tree
@@ -80,7 +80,7 @@ def load(
     )
     # A surrounding context must not decide where or how the weights are made.
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False), _collector_paused():
-        return build_module(*read_graph(source, outputs, options), options, roles)
+        return build_module(*read_graph(source, outputs, options, roles or ()), options, roles)
 
 
 @contextmanager
@@ -95,8 +95,13 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def read_graph(source: ModelSource, outputs: Sequence[str] | str | None, options: Options) -> tuple[ModelFile, Graph]:
-    """Open a file, undo what its exporter did to the weights and layers, and import its graph."""
+def read_graph(
+    source: ModelSource, outputs: Sequence[str] | str | None, options: Options, named: Collection[str] = ()
+) -> tuple[ModelFile, Graph]:
+    """Open a file, undo what its exporter did to the weights and layers, and import its graph.
+
+    named: the names and patterns of the tensors whose roles the user has chosen.
+    """
     file = open_model(source)
     store_densely(file)
     if options.trainable and options.split_projections:
@@ -106,6 +111,7 @@ def read_graph(source: ModelSource, outputs: Sequence[str] | str | None, options
     restore_ties(file)
     if options.trainable:
         unfold_parameters(file)
+        derive_forms(file, named)
     if options.trainable and options.batch_norms is not False:
         restore_batch_norms(file, everywhere=bool(options.batch_norms))
     if outputs is not None:

@@ -6,21 +6,34 @@ Otherwise each copy of a repeated value would train by itself, and gradients wou
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from fnmatch import fnmatchcase
+from itertools import permutations
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from onnx_mps.importer.exporters import ExportRecord, scope_of
+from onnx_mps.importer.exporters import REARRANGING, ExportRecord, scope_of
 from onnx_mps.importer.files import ModelFile
 from onnx_mps.importer.tensors import tensor_data
 from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS
+from onnx_mps.ir.names import FOLDED
 
 # The `doc_string` of the node that gives what the file had stored.
 UNFOLDED = "onnx_mps: unfolded from a stored tensor"
 TABLE, INDEX = "relative_position_bias_table", "relative_position_index"
 
 _Unfolded = tuple[dict[str, np.ndarray], list[NodeProto]]
+# By the dynamo exporter's name for a step: its operator, and what it computes. One with two operands starts with 1.
+_STEPS: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
+    "add": ("Add", lambda x: 1 + x), "sub": ("Sub", lambda x: 1 - x), "rsub": ("Sub", lambda x: 1 - x),
+    "neg": ("Neg", np.negative), "reciprocal": ("Reciprocal", np.reciprocal), "sqrt": ("Sqrt", np.sqrt),
+    "exp": ("Exp", np.exp), "log": ("Log", np.log), "tanh": ("Tanh", np.tanh), "abs": ("Abs", np.abs),
+    "sigmoid": ("Sigmoid", lambda x: 1 / (1 + np.exp(-x))),
+}  # fmt: skip
+_MOST_STEPS = 3
+_NO_ARITHMETIC = REARRANGING | {"scalar_tensor_default"}
 
 
 def unfold_parameters(file: ModelFile) -> None:
@@ -52,6 +65,60 @@ def unfold_parameters(file: ModelFile) -> None:
             for index, node in enumerate(nodes):
                 _run_beside(node, reader)
                 graph.node.insert(index, node)
+
+
+def derive_forms(file: ModelFile, kept_apart: Collection[str] = ()) -> None:
+    """Compute `exp(log_std)` from `log_std`, where the dynamo exporter has stored both, so that they train as one.
+
+    kept_apart: names or patterns of folded tensors that are to stay as they are.
+    """
+    graph, record = file.proto.graph, ExportRecord(file.proto)
+    forms = defaultdict(list)
+    for tensor in graph.initializer if record.is_parameter else ():
+        if record.is_parameter.get(original := record.describe(tensor.name, tensor)[0]):
+            forms[original].append(tensor)
+    listed = {value.name for value in (*graph.input, *graph.output)}
+    for original, tensors in forms.items():
+        if len(tensors) < 2 or any(fnmatchcase(original + FOLDED, pattern) for pattern in kept_apart):
+            continue
+        base, *others = sorted(tensors, key=lambda tensor: len(record.folded_steps(tensor.name) - _NO_ARITHMETIC))
+        for tensor in (each for each in others if each.name not in listed and each.data_type == base.data_type):
+            steps = record.folded_steps(tensor.name) - record.folded_steps(base.name) - _NO_ARITHMETIC
+            source, result = (tensor_data(each, file).array for each in (base, tensor))
+            reader = next((node for node in graph.node if tensor.name in node.input), None)
+            if reader and (operators := _operators_between(source, result, steps)):
+                for index, node in enumerate(_chain(base.name, tensor.name, operators, result)):
+                    _run_beside(node, reader)
+                    graph.node.insert(index, node)
+                graph.initializer.remove(tensor)
+
+
+def _operators_between(source: np.ndarray, result: np.ndarray, steps: set[str]) -> list[str]:
+    """The operators of the recorded steps, in an order that gives `result`. Nothing if there is none."""
+    # `1 / x` is traced as a reciprocal times 1, and its `x + 1e-9` as a sum that changes next to nothing.
+    is_reciprocal = steps - {"mul", "add"} == {"reciprocal"}
+    choices = [steps - {"mul"}, {"reciprocal"}] if is_reciprocal else [steps]
+    for choice in choices if source.size == result.size else ():
+        for order in permutations(sorted(choice)) if choice <= _STEPS.keys() and len(choice) <= _MOST_STEPS else ():
+            values = source.astype(np.float64).reshape(result.shape)
+            with np.errstate(all="ignore"):
+                for step in order:
+                    values = _STEPS[step][1](values)
+            if np.allclose(values, result, 1e-5, 1e-7):
+                return [_STEPS[step][0] for step in order]
+    return []
+
+
+def _chain(source: str, name: str, operators: list[str], result: np.ndarray) -> Iterator[NodeProto]:
+    """The nodes that apply the operators to `source` in turn, and give that the name and shape of `result`."""
+    one, shape = f"{name}_one", f"{name}_shape"
+    if {"Add", "Sub"}.intersection(operators):
+        yield helper.make_node("Constant", [], [one], value=numpy_helper.from_array(np.ones((), result.dtype)))
+    yield helper.make_node("Constant", [], [shape], value=numpy_helper.from_array(np.array(result.shape, np.int64)))
+    for operator in operators:
+        inputs, source = [one, source] if operator in ("Add", "Sub") else [source], f"{name}_{operator}"
+        yield helper.make_node(operator, inputs, [source])
+    yield helper.make_node("Reshape", [source, shape], [name])
 
 
 def _run_beside(node: NodeProto, reader: NodeProto) -> None:

@@ -58,20 +58,20 @@ def tie_copies(module: nn.Module, kept: KeptGraph, model: ModelProto) -> None:
 
 
 def refuse_to_train_apart(module: nn.Module, kept: KeptGraph, model: ModelProto, named: set[int]) -> None:
-    """Have `backward` refuse the tensors that the dynamo exporter has computed from one parameter, in different ways.
+    """Have `backward` refuse the forms of one parameter that the dynamo exporter stored and `load` could not join.
 
-    Trained apart, `log_std` and `exp(log_std)` would be another model. The sites `named` in `roles` may.
+    Trained apart, `log_std` and `exp(2 * log_std)` would be another model. The sites `named` in `roles` may.
     """
     record, tensors = ExportRecord(model), stored_tensors(model)
     parameters = dict(module.named_parameters()) if record.is_parameter else {}
     forms: dict[str, dict[str, bool]] = defaultdict(dict)  # by original and path, whether it is a part cut out
-    for path, binding in kept.bindings:
-        if path in parameters and binding.site not in named:
-            tensor = tensors[binding.site]
+    for site, path in {binding.site: path for path, binding in kept.bindings}.items():
+        if path in parameters and site not in named:
+            tensor = tensors[site]
             original, steps = record.describe(tensor.name, tensor)[0], record.folded_steps(tensor.name)
             forms[original][path] = not steps.isdisjoint(_CUTTING)
     for original, paths in forms.items():
-        if len(paths) > 1 and not all(paths.values()):
+        if len(paths) > 1 and record.is_parameter.get(original) and not all(paths.values()):
             message = (
                 f"The exporter has stored the parameter {original!r} as {', '.join(map(repr, paths))}, which would "
                 "train apart. Export the model with optimize=False, or freeze these tensors with requires_grad_(False)."

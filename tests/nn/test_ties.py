@@ -46,24 +46,39 @@ def test_both_copies_are_saved(factor, path):
     assert len(list(onnx_mps.load(path).parameters())) == len(list(module.parameters())) == (1 if factor == 1 else 2)
 
 
-class Gaussian(torch.nn.Module):
-    """It reads `log_std` in two forms, and `halves` in two parts."""
+class Forms(torch.nn.Module):
+    """It reads `p` in several forms, and `halves` in two parts."""
 
-    def __init__(self):
+    def __init__(self, formula):
         super().__init__()
-        self.log_std, self.halves = (torch.nn.Parameter(torch.randn(size)) for size in (4, 8))
+        self.formula, self.p, self.halves = formula, *(torch.nn.Parameter(torch.rand(size) + 0.5) for size in (4, 8))
 
     def forward(self, x):
-        return ((x - self.halves[:4]) / self.log_std.exp()) ** 2 * self.halves[4:] + self.log_std
+        return self.formula(x * self.halves[:4] + self.halves[4:], self.p)
 
 
-def test_two_forms_of_one_parameter_do_not_train_apart_unasked(device):
-    x = torch.randn(2, 4)
-    file = torch.onnx.export(Gaussian().eval(), (x,), verbose=False).model_proto
-    with pytest.raises(onnx_mps.OnnxMpsError, match=r"'log_std' as .*'log_std_folded'"):
-        onnx_mps.load(file).to(device)(x).sum().backward()
+def exported_with(formula):
+    original, x = Forms(formula).eval(), torch.rand(2, 4)
+    return original, x, torch.onnx.export(original, (x,), verbose=False).model_proto
+
+
+def test_the_forms_of_one_parameter_train_as_one(device, path):
+    original, x, file = exported_with(lambda x, p: (x / (-p).exp() + p) * (1 - p) + x ** (1 / p) + x / p.exp()[None])
+    module = onnx_mps.load(file).to(device)
+    for each in (original, module):
+        each(x).sum().backward()
+    torch.testing.assert_close(module.p.grad.cpu(), original.p.grad)
+    module.p.data.mul_(2)
+    torch.testing.assert_close(onnx_mps.load(onnx_mps.save_onnx(module, path))(x), module(x).cpu())
+    assert "p_folded" in onnx_mps.load(file, roles={"p*": "parameter"}).state_dict()
+
+
+def test_forms_that_cannot_be_joined_do_not_train_apart_unasked():
+    _, x, file = exported_with(lambda x, p: x / (2 * p).exp() + p)
+    with pytest.raises(onnx_mps.OnnxMpsError, match=r"'p' as .*'p_folded'"):
+        onnx_mps.load(file)(x).sum().backward()
 
     for role, count in (("buffer", 2), ("parameter", 4)):
-        module = onnx_mps.load(file, roles={"log_std*": role}).to(device)
+        module = onnx_mps.load(file, roles={"p*": role})
         module(x).sum().backward()
         assert sum(weight.grad is not None for weight in module.parameters()) == count
