@@ -1,14 +1,13 @@
 """One suite for every device present. torch allows one accelerator a process, so that is cpu and one other."""
 
 import collections
-import contextlib
-import functools
 import gc
 import os
 
 import pytest
 import torch
 
+from tests.support import exporter_caches
 from tests.support.devices import ACCELERATOR, COUNTS
 
 # Parallel workers that each start a thread per core mostly wait for each other.
@@ -18,11 +17,7 @@ torch.backends.cudnn.allow_tf32 = False
 # Or Ultralytics looks for a network, and installs packages.
 os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false")
 
-# torch's exporter parses the source of its 500 operators anew for every export, a third of a small one's time.
-with contextlib.suppress(ImportError):
-    from onnxscript._framework_apis import torch_2_11 as exporter_apis
-
-    exporter_apis.get_torchlib_ops = functools.cache(exporter_apis.get_torchlib_ops)
+exporter_caches.install()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -46,6 +41,13 @@ def pytest_collection_finish():
     """The libraries and the collected tests live to the end, so Python's garbage collector need not walk them."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Nor need it walk what a finished file has imported or cached."""
+    if nextitem and nextitem.path != item.path:
+        pytest_collection_finish()
 
 
 def pytest_unconfigure():
