@@ -10,14 +10,9 @@ import torch
 from tests.support import exporter_caches
 from tests.support.devices import ACCELERATOR, COUNTS
 
-# Parallel workers that each start a thread per core mostly wait for each other.
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
 # Or Ultralytics looks for a network, and installs packages.
 os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false")
-
-exporter_caches.install()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -33,11 +28,23 @@ def pytest_collection_modifyitems(items):
             seen[test] += 1
 
 
-def pytest_configure():
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):
+        # Each worker takes a long stretch of tests, so that few of the models that a file caches are built twice.
+        if config.option.dist == "load":
+            config.option.dist = "worksteal"
+        # Workers that each start a thread per core mostly wait for each other. They and their children inherit these.
+        for library in ("OMP", "MKL", "OPENBLAS", "RAYON", "ORT_INTRA_OP"):
+            os.environ.setdefault(f"{library}_NUM_THREADS", "1")
     gc.set_threshold(20_000)  # by default it looks for garbage after every 700 new objects
 
 
 def pytest_collection_finish():
+    exporter_caches.install()
+    freeze_garbage_collector()
+
+
+def freeze_garbage_collector():
     """The libraries and the collected tests live to the end, so Python's garbage collector need not walk them."""
     gc.collect()
     gc.freeze()
@@ -47,7 +54,7 @@ def pytest_collection_finish():
 def pytest_runtest_teardown(item, nextitem):
     """Nor need it walk what a finished file has imported or cached."""
     if nextitem and nextitem.path != item.path:
-        pytest_collection_finish()
+        freeze_garbage_collector()
 
 
 def pytest_unconfigure():

@@ -9,6 +9,7 @@ import pytest
 import onnx_mps.ops
 import onnx_mps.testing
 from onnx_mps.ir import operators
+from onnx_mps.mps.kernels import all_kernels
 
 ROOT = Path(__file__).parent.parent
 PACKAGE, SOURCES = ROOT / "onnx_mps", ("onnx_mps", "tests", "benchmarks", "docs")
@@ -75,6 +76,11 @@ def test_the_files_that_a_page_names_exist(page):
 def test_the_index_lists_every_page():
     index = ROOT / "docs" / "README.md"
     assert set((ROOT / "docs").rglob("*.md")) - {path for path, _ in links(index)} == {index}
+
+
+def test_the_table_of_kernels_is_complete():
+    rows = re.findall(r"^\| (`\w+`.*?) \|", (ROOT / "docs" / "shaders.md").read_text(), re.MULTILINE)
+    assert set(re.findall(r"\w+", " ".join(rows))) == {kernel.name for kernel in all_kernels()}
 
 
 def test_the_reference_has_every_public_name_and_argument():

@@ -18,10 +18,9 @@ WRITERS = {"float": tuning.write_decoder, "4 bits": genai.write_genai_folder}
 
 
 def build(layers):
-    model = tuning.smollm2(1)
     settings = {"vocab_size": 8000, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": layers}
     settings |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 2048}
-    return type(model)(type(model.config)(**settings, tie_word_embeddings=True))
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings, tie_word_embeddings=True))
 
 
 @cache
