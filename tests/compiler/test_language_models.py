@@ -89,6 +89,19 @@ def test_the_loss_in_chunks_and_the_logits_that_are_read_later(kind, prepare, ac
     assert_close(step(ours, accelerator), step(original, "cpu"))
 
 
+def test_the_backward_pass_of_a_long_text_skips_the_keys_that_are_hidden(accelerator):
+    original, ours = map(adapted, job("4 bits").pair(1))
+
+    def step(model, device):
+        return gradients(model, model.to(device)(**batch(device, 2, 1100), use_cache=False).loss)
+
+    if COUNTS:
+        COUNTS.clear()
+    assert_close(step(ours, accelerator), step(original, "cpu"))
+    # Five products of tokens by tokens, each of 2 texts and 4 heads of size 16.
+    assert not COUNTS or COUNTS.flops["bmm"] + COUNTS.flops["baddbmm_"] < 0.7 * 5 * 2 * (2 * 4 * 16) * 1100**2
+
+
 def test_logits_are_those_of_the_call_after_the_optimizers_step(accelerator):
     original, ours = job("float").pair()
     outputs = ours.to(accelerator)(**batch(accelerator, 2, 50))

@@ -113,9 +113,10 @@ def attend(
     scale: float,
     is_causal: bool,
     rate: float = 0.0,
+    mask_is_causal: bool = False,
 ) -> Value:
-    """Attention on [batch, heads, tokens, size]."""
-    dtype, forward = t.autocast or q.dtype, t.forward
+    """Attention on [batch, heads, tokens, size]. With `mask_is_causal`, the mask itself hides each query's future."""
+    dtype, forward, hides_future = t.autocast or q.dtype, t.forward, is_causal or mask_is_causal
     if live_rows and not rate and (lightened := t.once((mask, live_rows), lambda: None)):
         mask = lightened
     elif live_rows:
@@ -135,7 +136,7 @@ def attend(
     ]
     t.work += 2
     if t.needs_gradient(q, k, v, mask):
-        return _LearningAttention(t, (q, k, v, mask), scale, is_causal).translate(operands)
+        return _LearningAttention(t, (q, k, v, mask), scale, hides_future).translate(operands)
     order, shape = _order_of_reader(t), (*q.shape[:3], v.shape[3])
     result = forward.new([shape[axis] for axis in order], dtype)
     forward.call(attend_in_order, *operands, scale, is_causal, order, gives=result)
@@ -209,7 +210,7 @@ def _stored(t: Translation, mask: Value) -> Any:
 
 
 class _LearningAttention:
-    """An attention whose operands need gradients."""
+    """An attention whose operands need gradients. If it is causal and has a mask, the mask says so too."""
 
     def __init__(self, t: Translation, operands: tuple[Any, ...], scale: float, is_causal: bool) -> None:
         self.t, self.operands, self.scale, self.is_causal = t, operands, scale, is_causal
@@ -222,7 +223,7 @@ class _LearningAttention:
         t, forward, (q, k, v, mask) = self.t, self.t.forward, self.operands
         found: Any = forward.new((*q.shape[:3], v.shape[3]), q.dtype).buffer
         found.strides = tuple(t.symbols.new(1, is_late=True) for _ in range(4))
-        forward.call(fused.call_kernel, *stored, self.scale, self.is_causal, gives=found.whole())
+        forward.call(fused.call_kernel, *stored, self.scale, self.is_causal and not mask, gives=found.whole())
         # Our own copy of the result can have rows added for the next product.
         copy: Any = forward.copy(forward.permute(found.whole(), _TOKENS_FIRST))
         if example(k.shape[2]) <= _FEW_KEYS:
@@ -241,7 +242,8 @@ class _LearningAttention:
         if (call := self.gradient_calls.get(backward)) is None:
             arguments = *self.operands[:3], self.operands[3] and backward.dense(self.operands[3]), self.scale
             result = backward.new(self.shape, self.operands[0].dtype)
-            return backward.call(attend_in_order, *arguments, self.is_causal, _TOKENS_FIRST, gives=result)
+            is_causal = self.is_causal and not self.operands[3]
+            return backward.call(attend_in_order, *arguments, is_causal, _TOKENS_FIRST, gives=result)
         result = backward.new(call.arguments[0].shape[1:], _WIDE)
         call.keywords, call.results = {"gives_result": True}, [*call.results, result.buffer]  # type: ignore[misc,list-item]
         return result.viewed(self.shape, [result.strides[axis] for axis in _TOKENS_FIRST])

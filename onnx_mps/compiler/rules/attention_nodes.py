@@ -239,7 +239,7 @@ def _first_prompt(
     mask = t.once(
         (lengths, bias, window, t.symbols.resolve(tokens)), partial(_visible, t, lengths, bias, window, tokens)
     )
-    return [merge_heads(t, attend(t, q, k, v, mask, None, scale, False)), k, v, None, None]
+    return [merge_heads(t, attend(t, q, k, v, mask, None, scale, False, mask_is_causal=True)), k, v, None, None]
 
 
 def _mask_if_padded(lengths: Tensor, tokens: int) -> Tensor | None:

@@ -44,8 +44,11 @@ def attention_gradients(
     matrices, groups = batch * key_heads, heads // key_heads
     most = min(max(_MOST_SCORES // (batch * heads * columns * _STEP), 1) * _STEP, _MOST_QUERIES)
     most = min(most, _MOST_QUERIES // 2) if columns > 2 * _MOST_QUERIES else most
-    height = math.ceil(length / math.ceil(length / most) / 16) * 16
-    right = keys.view(2 * matrices, columns, size)
+    # Under a causal mask, a block needs only the keys up to its last query. That halves the work on a long text.
+    skips = is_causal and not learns_mask
+    step = _STEP if skips else 16
+    height = math.ceil(length / math.ceil(length / most) / step) * step
+    every_key = keys.view(2 * matrices, columns, size)
     of_queries, of_keys, of_mask = [], None, []
     # The gradient of the scores times the keys, and beside it the softmax times the values, which is the result.
     halves = 1 + gives_result
@@ -54,22 +57,30 @@ def attention_gradients(
         left = (queries if rows == length else queries.narrow(3, first, rows)).reshape(
             2 * matrices, groups * rows, size
         )
-        products = torch.bmm(left, right.mT).view(2, batch, heads, rows, columns)
-        products = softmax_gradient.run((products, mask, first, query_count, key_count, scale, is_causal, True))
+        seen = min(first + rows, columns) if skips else columns
+        right = every_key if seen == columns else every_key[:, :seen].contiguous()
+        products = torch.bmm(left, right.mT).view(2, batch, heads, rows, seen)
+        counts = query_count, min(key_count, seen)
+        products = softmax_gradient.run((products, mask, first, *counts, scale, is_causal, True))
         if learns_mask and mask is not None and first < query_count:
             real = products[0, :, :, : query_count - first, :key_count]
             of_mask.append(real.sum_to_size(*mask.shape[:2], min(mask.shape[2], real.shape[2]), key_count) / scale)
-        products = products.view(2 * matrices, groups * rows, columns)
+        products = products.view(2 * matrices, groups * rows, seen)
         factors = (products, right) if gives_result else (products[:matrices], right[:matrices])
         of_queries.append(torch.bmm(*factors).view(halves, batch, heads, rows, size))
-        of_keys = torch.bmm(products.mT, left) if of_keys is None else of_keys.baddbmm_(products.mT, left)
+        of_keys = torch.bmm(products.mT, left) if of_keys is None else _grown(of_keys, seen).baddbmm_(products.mT, left)
         del products, factors
     assert of_keys is not None
     first_half, *result = (torch.cat(of_queries, 3) if len(of_queries) > 1 else of_queries[0]).unbind()
-    results = [first_half, of_keys.view(keys.shape)]
+    results = [first_half, _grown(of_keys, columns).view(keys.shape)]
     if of_mask and mask is not None:
         results.append((torch.cat(of_mask, 2) if len(of_mask) > 1 else of_mask[0]).sum_to_size(mask.shape).contiguous())
     return results + result
+
+
+def _grown(x: Tensor, rows: int) -> Tensor:
+    """A batch of matrices, filled up with zeros to this many rows."""
+    return x if x.shape[1] == rows else F.pad(x, (0, 0, 0, rows - x.shape[1]))
 
 
 def _twin(
@@ -88,7 +99,7 @@ def _twin(
     scores, upstream = products[..., :real, :keys]
     scores = scores * scale
     if mask is not None:
-        scores = scores + (mask if mask.shape[2] == 1 else mask[:, :, first : first + real])
+        scores = scores + (mask if mask.shape[2] == 1 else mask[:, :, first : first + real])[..., :keys]
     if is_causal:
         scores = scores.masked_fill(scores.new_ones(real, keys, dtype=torch.bool).triu(first + 1), -math.inf)
     blind = (scores == -math.inf).all(-1, keepdim=True)
