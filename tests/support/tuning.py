@@ -219,7 +219,8 @@ class Job:
 
         versions = [str(package.__version__) for package in (torch, torchvision, transformers)]
         sources = [Path(__file__), Path(inspect.getfile(genai)), Path(inspect.getfile(tracing))]
-        return cached(type(original).__name__, [repr(original), self.write.__name__, *versions, *sources], write)
+        description = [repr(original), repr(next(original.parameters()).flatten()[:4].tolist()), self.write.__name__]
+        return cached(type(original).__name__, [*description, *versions, *sources], write)
 
 
 def save_config(model, folder):

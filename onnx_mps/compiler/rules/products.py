@@ -24,7 +24,7 @@ from onnx_mps.compiler.schedule import Schedule
 from onnx_mps.compiler.symbols import Shape, Unsupported, example
 from onnx_mps.compiler.tape import Backward
 from onnx_mps.compiler.translation import Translation, operators_by_function, rule
-from onnx_mps.compiler.values import Stored, Value, zeros
+from onnx_mps.compiler.values import Called, Stored, Value, zeros
 from onnx_mps.mps.workarounds.matmul import LONG_SUM, linear, matmul
 from onnx_mps.ops.helpers.quantized_products import Product, quantized_product
 from onnx_mps.ops.standard.matmul import mat_mul
@@ -257,12 +257,15 @@ def _thin(t: Translation, x: Value, adapters: Sequence[Adapter]) -> Value:
     return t.join([multiply(t, [pair]) for pair in pairs], len(x.shape) - 1)
 
 
-def multiply_batches(t: Translation, a: Value, b: Value) -> Value:
-    """`a @ b` for operands with the same leading axes."""
+def multiply_batches(t: Translation, a: Value, b: Value, *, is_repeated: bool = False) -> Value:
+    """`a @ b` for operands with the same leading axes. With `is_repeated`, a backward pass multiplies them again."""
     if t.needs_gradient(a):
         t.keep(b)
     if t.needs_gradient(b):
         t.keep(a)
+
+    def emit(schedule: Schedule) -> Stored:
+        return _product_of_batches(schedule, _batch(schedule, a), _batch(schedule, b), (*a.shape[:-1], b.shape[-1]))
 
     def pullback(backward: Backward, upstream: Value) -> None:
         gradient = _batch(backward, upstream)
@@ -273,7 +276,9 @@ def multiply_batches(t: Translation, a: Value, b: Value) -> Value:
                 backward.send(x, _product_of_batches(backward, left, right, x.shape))
 
     t.work += 1
-    result = _product_of_batches(t.forward, _batch(t.forward, a), _batch(t.forward, b), (*a.shape[:-1], b.shape[-1]))
+    result = emit(t.forward)
+    if is_repeated and result.buffer:
+        result.buffer.recipe = Called(result.shape, result.dtype, emit, [a, b])
     t.record([result], [a, b], pullback)
     return result
 
