@@ -388,3 +388,32 @@ def test_a_hook_may_edit_the_mask_in_place_in_inference_mode(name, device):
     assert not torch.allclose(expected, plain, atol=1e-3)
     with torch.inference_mode():
         assert_close(module(*given), expected)
+
+
+def test_a_size_that_all_layers_take_from_the_first_ones_tensor(tmp_path):
+    """The exporter computes Moonshine's rotary width once, from a tensor that stays inside its first layer."""
+
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query = nn.Linear(8, 8)
+
+        def forward(self, x, angles):
+            width = angles[:, : angles.shape[1] // 2].repeat_interleave(2, dim=-1).shape[1]
+            query = self.query(x)
+            return torch.cat([query[:, :width].sin(), query[:, width:]], 1) * query[:, :width].sum()
+
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList([Attention(), Attention()])
+
+        def forward(self, x, angles):
+            for layer in self.layers:
+                x = layer(x, angles)
+            return x
+
+    model, given = Encoder(), (torch.randn(2, 8), torch.randn(2, 4))
+    axes = {"input_names": ["x", "angles"], "dynamic_axes": {"angles": [0, 1]}}
+    torch.onnx.export(model, given, path := tmp_path / "model.onnx", dynamo=False, **axes)
+    torch.testing.assert_close(onnx_mps.load(path)(*given), model(*given))

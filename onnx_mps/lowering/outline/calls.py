@@ -15,7 +15,7 @@ from onnx_mps.importer.scopes import ExportedModules, Stack
 from onnx_mps.lowering import program
 from onnx_mps.lowering.builder import SOURCE, STACK
 from onnx_mps.lowering.layer_specs import LayerSpec
-from onnx_mps.lowering.outline.nodes import NodeFacts, is_pure
+from onnx_mps.lowering.outline.nodes import NodeFacts, is_pure, measured_tensor
 from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.tree import Tree, is_under
 
@@ -84,7 +84,8 @@ class Calls:
         for node in reversed(list(graph.nodes)):
             if node not in self.owner and node not in facts.floating and not program.is_weight(node):
                 self.owner[node] = self._owner_of_helper(node)
-            if node in self.owner and STACK in node.meta and len(node.users) > 1:
+            # A size is read where its tensor is, which another layer cannot see.
+            if node in self.owner and STACK in node.meta and len(node.users) > 1 and not measured_tensor(node):
                 self._undo_sharing(node)
         self.position = {node: index for index, node in enumerate(graph.nodes)}
         self._list_steps(graph)
