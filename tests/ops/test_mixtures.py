@@ -1,5 +1,7 @@
 """MoE and QMoE against onnxruntime, and against a formula where onnxruntime's CPU has no kernel or no gradient."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -72,11 +74,14 @@ def test_qmoe_agrees_with_onnxruntime(device, bits, block, with_zeros, tokens):
     assert_matches_onnxruntime(*model_of("QMoE", inputs, **attributes), device, atol=1e-4)
 
 
-def formula(x, scores, fc1, fc1_bias, fc2, fc2_bias):
-    """Every expert on every token, with the attributes `GPT_OSS`."""
-    hidden = torch.einsum("btk,enk->ten", x, fc1) + fc1_bias
+def as_gpt_oss(hidden):
     gate, up = hidden[..., ::2].clamp(max=0.7), hidden[..., 1::2].clamp(-0.7, 0.7)
-    results = torch.einsum("tek,enk->ten", gate * (1.702 * gate).sigmoid() * (up + 1), fc2) + fc2_bias
+    return gate * (1.702 * gate).sigmoid() * (up + 1)
+
+
+def formula(x, scores, fc1, fc1_bias, fc2, fc2_bias, activation=as_gpt_oss):
+    """Every expert on every token, of which the best two count."""
+    results = torch.einsum("tek,enk->ten", activation(torch.einsum("btk,enk->ten", x, fc1) + fc1_bias), fc2) + fc2_bias
     shares = scores.masked_fill(scores < scores.topk(2).values[:, -1:], -torch.inf).softmax(1)
     return (results * shares[..., None]).sum(1)[None]
 
@@ -117,6 +122,41 @@ def test_every_way_to_store_a_gate_gives_the_same(device, kind, fusion):
         inputs = [*inputs[:2], gate, gate_bias, *inputs[4:], up, up_bias]
     model, feeds = model_of("MoE", inputs, activation_type=kind, swiglu_fusion=fusion, k=2)
     assert_same(onnx_mps.load(model).to(device).run_numpy(feeds), expected, atol=1e-4)
+
+
+def limited_afterwards(hidden):
+    gate, up = hidden[..., ::2], hidden[..., 1::2]
+    return (gate * (1.702 * gate).sigmoid()).clamp(max=0.7) * (up.clamp(-0.7, 0.7) + 1)
+
+
+GEGLU, tanh_gelu = GPT_OSS | {"activation_type": "geglu"}, partial(F.gelu, approximate="tanh")
+
+
+@pytest.mark.parametrize("op", ["MoE", "QMoE"])
+@pytest.mark.parametrize(
+    ("attributes", "activation"),
+    [
+        ({"activation_type": "relu2", "k": 2}, lambda x: x.relu() ** 2),
+        (GEGLU, lambda x: tanh_gelu(x[..., ::2]) * x[..., 1::2]),  # which has no alpha, beta or limit
+        (GEGLU | {"swiglu_fusion": 2}, lambda x: tanh_gelu(x[..., :INNER]) * x[..., INNER:]),
+        (GPT_OSS | {"swiglu_limit_after_activation": 1}, limited_afterwards),
+    ],
+)
+def test_activations_without_a_cpu_kernel_follow_the_schemas_formula(device, op, attributes, activation):
+    rng, gated = np.random.default_rng(3), "swiglu_fusion" in attributes
+    given = float_inputs(rng, 3, gated) if op == "MoE" else quantized_inputs(rng, 3, gated=gated)
+    blocks = {"block_size": 16} if op == "QMoE" else {}
+    model, feeds = model_of(op, given, **attributes, **blocks, normalize_routing_weights=1)
+    if op == "QMoE":
+        given = [*given[:2], dequantized(*given[2:4]), given[4], dequantized(*given[5:7]), given[7]]
+    leaves, inputs = [torch.from_numpy(x).requires_grad_() for x in given], tensors_of(feeds, device)
+    expected, found = (
+        formula(*leaves, activation),
+        onnx_mps.load(model).to(device)(inputs[0].requires_grad_(), inputs[1]),
+    )
+    gradients = (torch.autograd.grad(y.sum(), x)[0].cpu() for y, x in ((found, inputs[0]), (expected, leaves[0])))
+    torch.testing.assert_close(found.cpu(), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize("op", ["MoE", "QMoE"])
