@@ -31,6 +31,7 @@ VISION = LAYER_SIZES | {"image_size": 16, "patch_size": 8}
 SOUND = LAYER_SIZES | {"conv_dim": [8, 8], "conv_kernel": [40, 8], "conv_stride": [20, 8]}
 SOUND |= {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
 PLACEHOLDER = VOCABULARY  # the token that stands for an image or a sound
+VIDEO = 1  # and for a video, which no prompt has otherwise
 GRIDS = torch.tensor([[1, 4, 4]] * 2)
 
 
@@ -155,8 +156,9 @@ def qwen2_vl_folder(folder):
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
     vision = {"depth": 1, "embed_dim": 16, "hidden_size": WIDTH, "num_heads": 2, "patch_size": 2}
     model = original(
-        "Qwen2VLForConditionalGeneration", text_config=text, vision_config=vision, image_token_id=PLACEHOLDER
-    )
+        "Qwen2VLForConditionalGeneration", text_config=text, vision_config=vision, image_token_id=PLACEHOLDER,
+        video_token_id=VIDEO,
+    )  # fmt: skip
 
     def see(pixel_values):
         return model.model.visual(pixel_values, grid_thw=GRIDS).pooler_output
@@ -178,11 +180,62 @@ def voxtral_folder(folder):
     def hear(input_features):
         return model.model.get_audio_features(input_features).pooler_output
 
-    export(
-        model.model, hear, {"input_features": noise(2, 8, 24)}, ["audio_features"], folder / "onnx/audio_encoder.onnx"
-    )
+    return _speech_folder(folder, model, hear, {"input_features": noise(2, 8, 24)})
+
+
+def granite_speech_folder(folder):
+    """Its encoder gives features for a sound's padding too, which the original leaves out."""
+    encoder = {"input_dim": 8, "num_layers": 1, "hidden_dim": 16, "num_heads": 2, "dim_head": 8, "context_size": 10}
+    projector = LAYER_SIZES | {"model_type": "blip_2_qformer", "encoder_hidden_size": 16, "num_hidden_layers": 1}
+    model = original(
+        "GraniteSpeechForConditionalGeneration", text_config=_language_model() | {"model_type": "granite"},
+        encoder_config=encoder, window_size=10,
+        projector_config=projector, audio_token_index=PLACEHOLDER, has_lora_adapter=False,
+    )  # fmt: skip
+    hear = lambda input_features: model.model.get_audio_features(input_features).pooler_output  # noqa: E731
+    return _speech_folder(folder, model, hear, {"input_features": noise(2, 20, 8)})
+
+
+def qwen2_audio_folder(folder):
+    """Its original calls the tower and the projector from `forward`, and has a loss of its own."""
+    audio = {"num_mel_bins": 8, "encoder_layers": 1, "encoder_attention_heads": HEADS, "encoder_ffn_dim": 48}
+    model = original(
+        "Qwen2AudioForConditionalGeneration", text_config=_language_model(), audio_token_index=PLACEHOLDER,
+        audio_config=audio | {"d_model": WIDTH, "max_source_positions": 12},
+    )  # fmt: skip
+
+    def hear(input_features, feature_attention_mask):
+        hidden = -1e30 * (1.0 - feature_attention_mask[:, None, None, ::2])
+        return model.model.multi_modal_projector(model.model.audio_tower(input_features, attention_mask=hidden)[0])
+
+    return _speech_folder(folder, model, hear, {"input_features": noise(2, 8, 24), "feature_attention_mask": mask(24)})
+
+
+def _speech_folder(folder, model, hear, sounds):
+    export(model.model, hear, sounds, ["audio_features"], folder / "onnx/audio_encoder.onnx")
     embedding_file(model, folder / "onnx/embed_tokens.onnx")
     decoder_file(model, folder / "onnx/decoder_model_merged.onnx")
+    save_configs(model, folder)
+    return model
+
+
+def florence_folder(folder):
+    """An encoder-decoder behind an image encoder, which gives 5 features for an image."""
+    sizes = {"layers": LAYERS, "attention_heads": HEADS, "ffn_dim": 48}
+    text = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    stage = {"depths": 1, "patch_size": 7, "patch_stride": 8, "patch_padding": 3, "patch_prenorm": False}
+    stage |= {"embed_dim": 16, "num_heads": 2, "num_groups": 2}
+    model = original(
+        "Florence2ForConditionalGeneration", image_token_id=PLACEHOLDER,
+        text_config=text | {"model_type": "bart", "vocab_size": VOCABULARY + 1, "d_model": WIDTH},
+        vision_config={name: [size] for name, size in stage.items()} | {"window_size": 2, "projection_dim": WIDTH},
+    )  # fmt: skip
+    see = lambda pixel_values: model.model.get_image_features(pixel_values).pooler_output  # noqa: E731
+    export(model.model, see, {"pixel_values": noise(2, 3, 16, 16)}, ["image_features"], folder / "vision_encoder.onnx")
+    # Its own `forward` cannot start from the decoder's embeddings.
+    bart = original("BartForConditionalGeneration", **text, vocab_size=VOCABULARY + 1, d_model=WIDTH)
+    bart.model, bart.lm_head = model.model.language_model, model.lm_head
+    seq2seq_folder(folder, bart, {"inputs_embeds": noise(2, 6, WIDTH), "attention_mask": mask(6)}, embedded=True)
     save_configs(model, folder)
     return model
 

@@ -26,15 +26,18 @@ _GENAI_SEARCH = {
 }
 _GENAI_SAMPLING = ("do_sample", "temperature", "top_k", "top_p")
 _GENAI_BEAMS = ("early_stopping", "length_penalty")
+_GENAI_LAYERS = ("hidden_size", "layer_types", "num_attention_heads", "num_hidden_layers", "num_key_value_heads")
 _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def model_config(settings: Json) -> PreTrainedConfig:
     """The configuration, of the class that transformers has for the model's type or else of its base class."""
     settings = {key: value for key, value in copy.deepcopy(settings).items() if key.lstrip("_") not in _ABOUT_CODE}
-    model_type = str(settings.get("model_type"))
-    kind: Any = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
-    return kind(**settings, attn_implementation="eager")
+    if (model_type := str(settings.get("model_type"))) in CONFIG_MAPPING:
+        return CONFIG_MAPPING[model_type](**settings, attn_implementation="eager")
+    if isinstance(settings.get("text_config"), dict):  # which transformers takes for a configuration
+        settings["text_config"] = model_config(settings["text_config"])
+    return PreTrainedConfig(**settings, attn_implementation="eager")
 
 
 def generation_config(settings: Json | None, model_settings: Json) -> GenerationConfig:
@@ -57,9 +60,11 @@ def settings_from_genai(genai: Json) -> tuple[Json, Json]:
              "pipeline of graphs. Open its files with onnx_mps.load"]
         )  # fmt: skip
     tokens = _pick(model, _TOKENS)
-    sizes = _pick(decoder, ("hidden_size", "num_attention_heads", "num_hidden_layers", "num_key_value_heads"))
+    sizes = _pick(decoder, _GENAI_LAYERS)
+    # The builder spells `gpt_oss` without its underscore.
+    spellings = {name.replace("_", ""): name for name in CONFIG_MAPPING if "_" in name}
     settings = tokens | sizes | {
-        "model_type": model["type"],
+        "model_type": model["type"] if model["type"] in CONFIG_MAPPING else spellings.get(model["type"], model["type"]),
         "vocab_size": model["vocab_size"],
         "max_position_embeddings": model["context_length"],
         "head_dim": decoder["head_size"],

@@ -14,9 +14,9 @@ from transformers.utils import ModelOutput
 
 from onnx_mps.errors import InputError
 from onnx_mps.integrations.transformers.feeding import PER_TOKEN
-from onnx_mps.integrations.transformers.multimodal import embed, encode_media, has_media
+from onnx_mps.integrations.transformers.multimodal import Embedder, has_media
 from onnx_mps.integrations.transformers.one_pass import Runner
-from onnx_mps.integrations.transformers.original import calls_loss_function
+from onnx_mps.integrations.transformers.original import calls_loss_function, output_class
 from onnx_mps.integrations.transformers.padding import PackedSamples, spread
 from onnx_mps.integrations.transformers.split_decoders import SWITCH
 from onnx_mps.nn.chunked_loss import logits_for_loss
@@ -24,6 +24,7 @@ from onnx_mps.nn.layers.dispatch import call_layer
 
 # With fewer tokens, all their logits cost less than compiling the graph again without its head.
 _LONG_PROMPT = 256
+_ENCODER_ARGUMENTS = ("attention_mask", "output_attentions", "output_hidden_states")
 _LABELS = ("labels", "shift_labels", "num_items_in_batch")
 # Collators that pack samples say with these what the positions say too.
 _SAMPLE_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
@@ -33,6 +34,10 @@ class DecoderRunner(Runner):
     """Runs a decoder, such as Llama, and a model that puts images or sounds among a decoder's tokens."""
 
     output_class: type[ModelOutput] = modeling_outputs.CausalLMOutputWithPast
+
+    @cached_property
+    def embedder(self) -> Embedder:
+        return Embedder(self.kind, self.config, self.feeders)
 
     @cached_property
     def _has_usual_loss(self) -> bool:
@@ -48,10 +53,12 @@ class DecoderRunner(Runner):
         inputs = dict(given) if has_labels else given
         features = self._embed(model, given)
         if state.path:
-            return self._states(model, given) | _media_fields(features)
+            return self._states(model, given) | _media_fields(model, features)
         if not has_labels:
-            return self._logits(model, given) | _media_fields(features)
-        return self._with_loss(model, given, partial(self._loss_of, model, inputs, labels)) | _media_fields(features)
+            return self._logits(model, given) | _media_fields(model, features)
+        return self._with_loss(model, given, partial(self._loss_of, model, inputs, labels)) | _media_fields(
+            model, features
+        )
 
     def _with_loss(self, model: Any, given: dict[str, Any], loss_of: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:
         """Run the decoder, and add the fields that `loss_of` makes of its results."""
@@ -101,7 +108,7 @@ class DecoderRunner(Runner):
             return {}
         if self.feeders["model"].has_positions_in_space and "position_ids" not in given:
             given |= _positions_in_space(model.base_model, given)
-        return embed(self.feeders, self.config, given)
+        return self.embedder.embed(given)
 
     def before_generating(self, model: Any, inputs: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Put images and sounds into the prompt's embeddings at once, which every kind of search can then repeat."""
@@ -111,13 +118,16 @@ class DecoderRunner(Runner):
         ids = given.setdefault("input_ids", inputs)
         with torch.no_grad():
             self._embed(model, given)
-        return None, given if self.config.is_encoder_decoder else given | {"input_ids": ids}
+            if self.config.is_encoder_decoder:  # Florence-2's `generate` cannot start from embeddings
+                wishes = {name: given[name] for name in _ENCODER_ARGUMENTS if name in given}
+                given["encoder_outputs"] = model.get_encoder()(inputs_embeds=given.pop("inputs_embeds"), **wishes)
+        return None, given | {"input_ids": ids}
 
     def media_features(self, medium: str, given: dict[str, Any]) -> Any:
         """The output of the original's `get_image_features` or `get_audio_features`."""
-        if medium not in (features := encode_media(self.feeders, given)):
+        if medium not in (features := self.embedder.encode(given)):
             raise InputError(f"This folder has no graph that gives {medium} features.")
-        return _media_fields(features)[f"{medium}_outputs"]
+        return modeling_outputs.BaseModelOutputWithPooling(pooler_output=features[medium])
 
     def _states(self, model: Any, given: dict[str, Any]) -> dict[str, Any]:
         """The output of the backbone, without the head."""
@@ -161,7 +171,9 @@ class DecoderRunner(Runner):
                 return samples.joined(run(samples.apart(given, PER_TOKEN)))
         if feeder.cache.states and mask is not None and not mask[:, -length:].all():
             # A state would take in the padding. Without a cache, nothing reads what comes after the real tokens.
-            return run(given) if cache is None else self._decode_rows(run, given, cache)
+            if cache is None and not given.get("use_cache") and (feeder.counts_tokens or _ends_with_padding(mask)):
+                return run(given)
+            return self._decode_rows(run, given, feeder.cache.new_cache() if cache is None else cache)
         if SWITCH in feeder.inputs and cache is not None and cache.get_seq_length():
             # The branch with a cache is traced on one token, and many such exports are right for no other length.
             steps = [run(_part(given, i, i + 1, length), cache=cache) for i in range(length)]
@@ -229,6 +241,7 @@ class EncoderDecoderRunner(DecoderRunner):
         inputs, own = dict(given), self._take_decoders(given)
         encoded = given.pop("encoder_outputs", None)
         if encoded is None:
+            self._embed_for("encoder", model, given)  # which may lengthen the mask
             encoded = model.get_submodule(self.encoder_path.removeprefix(state.path).lstrip("."))(**given)
         own["encoder_hidden_states"] = encoded[0]
         if "encoder_attention_mask" in self.feeders["model"].inputs and "attention_mask" in given:
@@ -274,6 +287,11 @@ def _pop_cache(given: dict[str, Any]) -> Cache | None:
     return caches[0] if caches else None
 
 
+def _ends_with_padding(mask: Tensor) -> bool:
+    """Whether no row has padding before a real token."""
+    return bool((mask[:, 1:].long() <= mask[:, :-1].long()).all())
+
+
 def _wants_states(model: Any, given: Mapping[str, Any]) -> bool:
     return bool(given.get("output_hidden_states", getattr(model.config, "output_hidden_states", False)))
 
@@ -304,10 +322,15 @@ def _joined(first: Mapping[str, Any], last: Mapping[str, Any]) -> dict[str, Any]
     return {name: result if name == "logits" else join(first[name], result) for name, result in last.items()}
 
 
-def _media_fields(features: Mapping[str, Tensor]) -> dict[str, Any]:
-    return {
-        f"{name}_outputs": modeling_outputs.BaseModelOutputWithPooling(pooler_output=x) for name, x in features.items()
-    }
+def _media_fields(model: Any, features: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The features as fields of the model's output, under either of the names that transformers has for them."""
+    fields: dict[str, Any] = {}
+    for medium, x in features.items():
+        if f"{medium}_hidden_states" in getattr(output_class(model.forward), "__dataclass_fields__", ()):
+            fields[f"{medium}_hidden_states"] = x
+        else:
+            fields[f"{medium}_outputs"] = modeling_outputs.BaseModelOutputWithPooling(pooler_output=x)
+    return fields
 
 
 def _positions_in_space(backbone: Any, given: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -49,12 +49,11 @@ class Pending:
     def __iter__(self) -> Iterator[Any]:
         """Unpack into as many pending values as the statement `a, b = pending` has targets.
 
-        Nothing else says how many.
+        Nothing else says how many. A loop gets one, so that whatever it computes is pending too.
         """
         frame = sys._getframe(1)
         instruction, count = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
-        if dis.opname[instruction] != "UNPACK_SEQUENCE":
-            raise _NeedsValueError
+        count = count if dis.opname[instruction] == "UNPACK_SEQUENCE" else 1
         return iter([self[index] for index in range(count)])  # type: ignore[index]
 
     def __bool__(self) -> NoReturn:
@@ -101,7 +100,10 @@ def _call_layer(path: str, /, *arguments: Any, **keywords: Any) -> Any:
     Only its main input counts, since a backbone's keywords depend on whether there are labels.
     """
     first = next(iter(arguments), None)
-    return _step(path, first if isinstance(first, Pending) else None)
+    result = _step(path, first if isinstance(first, Pending) else None)
+    if isinstance(result, Pending):  # Qwen2-Audio's backbone hands these on to the loss
+        vars(result).update({name: keywords[name] for name in ("attention_mask", "labels") if name in keywords})
+    return result
 
 
 class OriginalLoss:
@@ -109,7 +111,15 @@ class OriginalLoss:
 
     def __init__(self, kind: type[PreTrainedModel], config: PreTrainedConfig) -> None:
         self._original = original = build_original(kind, config)
+        self._switches = _auxiliary_switches(config)
+        # A criterion that is a module may have tables, such as the classes' weights, which the original can fill.
+        self._criteria = [
+            child for child in original.children() if type(child).__name__.endswith("Loss") and not _has_weights(child)
+        ]
         for path, module in original.named_modules():
+            if module in self._criteria:
+                original._init_weights(module.to_empty(device="cpu"))
+                continue
             if path and _has_weights(module):
                 module.forward = partial(_call_layer, path)
             vars(module).update({name: Pending(f"{path}.{name}") for name in _stored_names(module)})
@@ -119,6 +129,8 @@ class OriginalLoss:
         self, model: Any, results: Mapping[str, Any], inputs: Mapping[str, Any], labels: Mapping[str, Any]
     ) -> dict[str, Any]:
         """The fields that `labels` add to the output, such as `loss`. `inputs` are the call's other arguments."""
+        if self._switches != _auxiliary_switches(config := self._original.config):  # they decide which heads it has
+            vars(self).update(vars(OriginalLoss(type(self._original), config)))
         original, device = self._original, model.device
         self._follow(model)
         if original.loss_type == "ForCTC":  # torch has no CTC loss for mps
@@ -126,20 +138,38 @@ class OriginalLoss:
         else:
             labels = _moved(labels, device)
         expressions = self._expressions_of(results, inputs)
+        failure = None
         # A result from which weights make another is of no use, and hides that one. CLIP's embeddings are such.
         for first in range(len(expressions)):
-            fields = self._run(
-                {key: _widened(results[name]) for name, key in expressions[first:]}, {**inputs, **labels}
-            )
+            known = {key: _widened(results[name]) for name, key in expressions[first:]}
+            try:
+                fields = self._run(known, {**inputs, **labels})
+            except Exception as error:  # the labels are wrong, or the code checks the type of a pending value
+                fields, failure = {}, error
             if isinstance(loss := fields.get("loss"), Tensor):
                 del expressions[:first]
                 return {name: x for name, x in fields.items() if name.startswith("loss")} | {"loss": loss.to(device)}
         if (usual := self._usual_loss(results, labels, device)) is not None:
             return usual
+        if not (cause := self._what_is_lacking(model)) and failure:
+            raise failure
         raise InputError(
             f"No loss is known for {type(original).__name__} that needs only the weights and results of this file. "
-            f"Leave out {', '.join(labels)}, and compute a loss from the outputs."
+            f"{cause}Leave out {', '.join(labels)}, and compute a loss from the outputs."
         )
+
+    def _what_is_lacking(self, model: Any) -> str:
+        if switches := _auxiliary_switches(self._original.config):
+            return (
+                "The original adds terms for auxiliary heads, whose results the export has dropped. To train on the "
+                f"main terms alone, set {' and '.join(f'model.config.{name} = False' for name in switches)}. "
+            )
+        ours = {path for path, _ in model.named_modules(remove_duplicate=False)}
+        weighted = (path for path, module in self._original.named_modules() if _has_weights(module))
+        heads = [
+            path for path in weighted if path not in ours and path.count(".") < 2 and path.rpartition(".")[0] in ours
+        ]
+        return f"The export has dropped the original's {' and '.join(heads)}. " if heads else ""
 
     def _expressions_of(self, results: Mapping[str, Any], inputs: Mapping[str, Any]) -> list[tuple[str, str]]:
         """The names of the results with their expressions, in the order in which the original computes them."""
@@ -162,7 +192,7 @@ class OriginalLoss:
         task = name if name in LOSS_MAPPING else next((task for task in LOSS_MAPPING if name.endswith(task)), "")
         if config.is_encoder_decoder and self._original.can_generate():
             task = "ForMaskedLM"  # the labels are not shifted
-        has_more_terms = any(getattr(config, flag, False) for flag in ("auxiliary_loss", "two_stage"))
+        has_more_terms = _auxiliary_switches(config) or getattr(config, "two_stage", False)
         if has_more_terms or not task.endswith(("Classification", "MaskedLM", "Answering", "ForObjectDetection")):
             return None
         given = {name: _widened(result) for name, result in results.items()} | {"config": config, "device": device}
@@ -181,6 +211,8 @@ class OriginalLoss:
         # transformers reads the device off the first parameter.
         marker = nn.Parameter(torch.empty(0, device=model.device), requires_grad=False)
         original._parameters = {"_device": marker} | {n: x for n, x in original._parameters.items() if n != "_device"}
+        for criterion in self._criteria:
+            criterion.to(model.device)
         if "_loss_function" in vars(model):
             original.loss_function = model.loss_function
 
@@ -192,6 +224,11 @@ class OriginalLoss:
             return {}
         finally:
             _RESULTS.reset(token)
+
+
+def _auxiliary_switches(config: PreTrainedConfig) -> list[str]:
+    """The settings that are on, of those that add terms for the results of inner layers to the loss."""
+    return [name for name in ("auxiliary_loss", "use_auxiliary_loss", "use_auxiliary_head") if getattr(config, name, 0)]
 
 
 def _stored_names(module: nn.Module) -> list[str]:

@@ -1,21 +1,30 @@
-"""Makes a decoder's `inputs_embeds` out of tokens, images and sounds, in a folder that has a graph for each."""
+"""Makes a decoder's `inputs_embeds` out of tokens, images and sounds, in a folder that has a graph for each.
+
+The original's own `forward` puts the features among the tokens. It runs with the graphs' results in place of those of
+its layers, and is stopped when it hands the embeddings to its language model.
+"""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedConfig
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from onnx_mps.errors import InputError
 from onnx_mps.integrations.transformers.feeding import Feeder
+from onnx_mps.integrations.transformers.original import build_original
 from onnx_mps.ir.dtypes import TORCH_TYPES
 
 
 class _Medium(NamedTuple):
-    """Images or sounds, as an input of a model.
+    """Videos, images or sounds, as an input of a model.
 
     `part` is its graph's field in `Layout`, `contents` are the names that processors give it, and `stems` are how its
     further arguments start.
@@ -27,7 +36,9 @@ class _Medium(NamedTuple):
     stems: tuple[str, ...]
 
 
+# Videos come first, since their names start like those of images.
 _MEDIA = (
+    _Medium("video", "vision", ("pixel_values_videos",), ("pixel_values_videos", "video_", "second_per_grid")),
     _Medium("image", "vision", ("pixel_values",), ("pixel_", "image_", "spatial_shapes")),
     _Medium(
         "audio",
@@ -36,83 +47,164 @@ _MEDIA = (
         ("audio_", "input_features", "input_values", "feature_"),
     ),
 )
+_CONTENTS = tuple(name for medium in _MEDIA for name in medium.contents)
+# For the current run of the original: the embeddings and each medium's features, until it has asked for them.
+_RESULTS: ContextVar[dict[str, Any]] = ContextVar("results")
 
 
 def has_media(given: Mapping[str, Any]) -> bool:
-    return any(given.get(name) is not None for medium in _MEDIA for name in medium.contents)
+    return any(given.get(name) is not None for name in _CONTENTS)
 
 
-def encode_media(feeders: Mapping[str, Feeder], given: dict[str, Any]) -> dict[str, Tensor]:
-    """Take the images and sounds out of `given`, and return their features by medium."""
-    found = {each.name: _encode(feeders[each.part], each, given) for each in _MEDIA if each.part in feeders}
-    return {name: features for name, features in found.items() if features is not None}
+class Embedder:
+    """Runs the graphs before a decoder. `kind` is the original's class."""
 
+    def __init__(self, kind: type[PreTrainedModel], config: PreTrainedConfig, feeders: Mapping[str, Feeder]) -> None:
+        self._config, self._feeders = config, feeders
+        self._merger = _OriginalMerger(build_original(kind, config).base_model)
 
-def embed(feeders: Mapping[str, Feeder], config: PreTrainedConfig, given: dict[str, Any]) -> dict[str, Tensor]:
-    """Replace the ids, images and sounds in `given` by `inputs_embeds`. Returns the features by medium."""
-    media = [medium for medium in _MEDIA if medium.part in feeders]
-    features = encode_media(feeders, given)
-    for name in ("token_type_ids", "mm_token_type_ids") if media else ():
-        if name not in feeders["model"].inputs:
-            given.pop(name, None)  # they mark the media's tokens, which the ids do too
-    ids, embedding = given.pop("input_ids", None), feeders["embedding"]
-    if ids is None:
-        if features:
-            raise InputError("Images and sounds need input_ids, which say where they belong.")
+    def encode(self, given: dict[str, Any]) -> dict[str, Tensor]:
+        """Take the videos, images and sounds out of `given`, and return their features by medium."""
+        found = {each.name: self._encode(each, given) for each in _MEDIA if each.part in self._feeders}
+        return {name: features for name, features in found.items() if features is not None}
+
+    def embed(self, given: dict[str, Any]) -> dict[str, Tensor]:
+        """Replace the ids and the media in `given` by `inputs_embeds`. Returns the features by medium."""
+        arguments, graph = dict(given), self._feeders["embedding"]
+        features = self.encode(given)
+        for name in ("token_type_ids", "mm_token_type_ids") if self._feeders.keys() & {"vision", "audio"} else ():
+            if name not in self._feeders["model"].inputs:
+                given.pop(name, None)  # they mark the media's tokens, which the ids do too
+        if (ids := given.pop("input_ids", None)) is None:
+            if features:
+                raise InputError("Images and sounds need input_ids, which say where they belong.")
+            return features
+
+        # onnxruntime-genai's embedding graph puts the features in by itself.
+        inputs = {"input_ids": ids, **self._features_for(graph, features, ids.device)}
+        places = {name: ids == _token(self._config, name) for name in features if f"{name}_features" not in inputs}
+        for place in places.values():
+            inputs["input_ids"] = inputs["input_ids"].masked_fill(place, 0)  # the table may have no row for it
+        results = graph.run(inputs)
+        given["inputs_embeds"] = embeddings = results.pop(graph.results[0])
+        given.update(results)
+        if places and (merged := self._merger(arguments, embeddings, features)) is not None:
+            given["inputs_embeds"] = merged
+        else:
+            for name, place in places.items():
+                self._place(given, name, place.to(embeddings.device), features[name].to(embeddings.dtype))
         return features
 
-    # onnxruntime-genai's embedding graph puts the features in by itself.
-    inputs = {"input_ids": ids}
-    places = {}
-    for medium in media:
-        found = features.get(medium.name)
-        if port := embedding.inputs.get(f"{medium.name}_features"):
-            sizes = [size if isinstance(size, int) else 0 for size in port.shape or (0, 0)]
-            sizes[-1] = sizes[-1] or config.get_text_config().hidden_size
-            empty = torch.zeros(sizes, dtype=TORCH_TYPES[port.onnx_type or 1], device=ids.device)
-            inputs[f"{medium.name}_features"] = empty if found is None else found.flatten(0, found.ndim - len(sizes))
-        elif found is not None:
-            places[medium.name] = place = ids == _token(config, medium)
-            inputs["input_ids"] = inputs["input_ids"].masked_fill(place, 0)  # the table may have no row for it
-    results = embedding.run(inputs)
-    embeddings = results.pop(embedding.results[0])
-    for name, place in places.items():
-        embeddings = _put(embeddings, place, features[name].flatten(0, -2), name)
-    given.update(results, inputs_embeds=embeddings)
-    return features
+    def _encode(self, medium: _Medium, given: dict[str, Any]) -> Tensor | None:
+        """Take the medium's arguments out of `given`, and run its encoder on them."""
+        feeder = self._feeders[medium.part]
+        own = {name: given.pop(name) for name in list(given) if name.startswith(medium.stems)}
+        contents = next((own.pop(name) for name in medium.contents if name in own), None)
+        if contents is None:
+            return None
+        inputs = {next((name for name in feeder.inputs if name in _CONTENTS), next(iter(feeder.inputs))): contents}
+        for name, value in own.items():
+            # A graph for one medium has no need to say which: `image_grid_thw` is its `grid_thw`.
+            stem = name.partition("_")[2]
+            names = (name, stem, f"image_{stem}", "attention_mask" if name.endswith("mask") else name)
+            if port := next((each for each in names if each in feeder.inputs), None):
+                inputs[port] = value
+            elif not (name.endswith(("_sizes", "_thw")) or self._merger.keeps(name, medium)):
+                inputs[name] = value  # for the feeder to refuse. Sizes show in the number of features
+        results = feeder.run(inputs)
+        return results.get(f"{medium.name}_features", results[feeder.results[0]])
+
+    def _features_for(self, graph: Feeder, features: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+        """The embedding graph's inputs for features. Those of an absent medium are empty."""
+        inputs = {}
+        for medium in _MEDIA:
+            if port := graph.inputs.get(name := f"{medium.name}_features"):
+                sizes = [size if isinstance(size, int) else 0 for size in port.shape or (0, 0)]
+                sizes[-1] = sizes[-1] or self._config.get_text_config().hidden_size
+                empty = torch.zeros(sizes, dtype=TORCH_TYPES[port.onnx_type or 1], device=device)
+                found = features.get(medium.name, empty)
+                inputs[name] = found.flatten(0, found.ndim - len(sizes))
+        return inputs
+
+    def _place(self, given: dict[str, Any], medium: str, place: Tensor, features: Tensor) -> None:
+        """Put one feature wherever `place` is true, for an original that is unknown or could not do it."""
+        embeddings, count, rows = given["inputs_embeds"], int(place.sum()), features.shape[:-1].numel()
+        if count == rows:
+            given["inputs_embeds"] = embeddings.masked_scatter(place[..., None], features)
+        elif not count and "encoder" in self._feeders and features.shape[:-2] == embeddings.shape[:1]:
+            # The processor in Florence-2's own repository writes no tokens for the image, which comes first.
+            given["inputs_embeds"] = torch.cat([features, embeddings], 1)
+            if (mask := given.get("attention_mask")) is not None:
+                given["attention_mask"] = torch.cat([mask.new_ones(features.shape[:2]), mask], 1)
+        else:
+            raise InputError(
+                f"The prompts have {count} {medium} tokens, but the {medium} encoder gave {rows} features. Either "
+                "the batch is not from this model's processor, or the graph ends before the original has rearranged "
+                "its features, as LLaVA-NeXT does with a weight that is then in no file."
+            )
 
 
-def _encode(feeder: Feeder, medium: _Medium, given: dict[str, Any]) -> Tensor | None:
-    """Take the medium's arguments out of `given`, and run its encoder on them."""
-    own = {name: given.pop(name) for name in list(given) if name.startswith(medium.stems)}
-    contents = next((own.pop(name) for name in medium.contents if name in own), None)
-    if contents is None:
-        return None
-    inputs = {next((name for name in feeder.inputs if name in medium.contents), next(iter(feeder.inputs))): contents}
-    for name, value in own.items():
-        # A graph for one medium has no need to say which: `image_grid_thw` is its `grid_thw`.
-        names = (name, name.partition("_")[2], "attention_mask" if name.endswith("mask") else name)
-        if port := next((each for each in names if each in feeder.inputs), None):
-            inputs[port] = value
-        elif not name.endswith(("_sizes", "_thw")):  # these show in the number of features, which is checked
-            inputs[name] = value
-    results = feeder.run(inputs)
-    return results.get(f"{medium.name}_features", results[feeder.results[0]])
-
-
-def _token(config: PreTrainedConfig, medium: _Medium) -> int:
-    for name in (f"{medium.name}_token_id", f"{medium.name}_token_index"):
+def _token(config: PreTrainedConfig, medium: str) -> int:
+    for name in (f"{medium}_token_id", f"{medium}_token_index"):
         if (token := getattr(config, name, None)) is not None:
             return token
-    raise InputError(f"Set config.{medium.name}_token_id, the token whose places the {medium.name}'s features take.")
+    raise InputError(f"Set config.{medium}_token_id, the token whose places the {medium}'s features take.")
 
 
-def _put(embeddings: Tensor, place: Tensor, rows: Tensor, name: str) -> Tensor:
-    """The embeddings, with one of the rows in turn wherever `place` is true."""
-    if (count := int(place.sum())) != len(rows):
-        raise InputError(f"The prompts have {count} {name} tokens, but the {name} encoder gave {len(rows)} features.")
-    place = place.to(embeddings.device)
-    numbers = (place.flatten().cumsum(0) - 1).clamp(min=0)
-    return torch.where(
-        place[..., None], rows.to(embeddings.dtype).index_select(0, numbers).view_as(embeddings), embeddings
-    )
+class _Merged(Exception):
+    """Stops the original's `forward`, and carries the embeddings that it has made."""
+
+
+class _OriginalMerger:
+    """Runs the start of the `forward` of an original's backbone, which has no weights."""
+
+    def __init__(self, backbone: Any) -> None:
+        self._backbone, self._parameters = backbone, inspect.signature(backbone.forward).parameters.keys()
+        self._submodels = [module for module in backbone.modules() if isinstance(module, PreTrainedModel)]
+        for module in list(backbone.modules())[1:]:
+            if next(module.parameters(), None) is not None:
+                module.forward = _embed_tokens if isinstance(module, nn.Embedding) else _skip_layer
+        for medium in _MEDIA:
+            vars(backbone)[f"get_{medium.name}_features"] = partial(_features_of, medium.name)
+        for name in ("image", "audio"):  # a few originals call their tower directly
+            if (tower := backbone.get_encoder(name)) not in (backbone, None):
+                tower.forward = partial(_features_of, name)
+
+    def keeps(self, argument: str, medium: _Medium) -> bool:
+        """Whether the original takes the argument for the merging, and does not hand it to the medium's encoder."""
+        encode = getattr(type(self._backbone), f"get_{medium.name}_features", self._backbone.forward)
+        return argument in self._parameters and argument not in inspect.signature(encode).parameters
+
+    def __call__(self, given: Mapping[str, Any], embeddings: Tensor, features: Mapping[str, Tensor]) -> Tensor | None:
+        """The embeddings with the features in them. None if the original's code needs more than the graphs give."""
+        for submodel in self._submodels:  # transformers reads the device and the dtype off the first parameter
+            submodel._parameters = {"_marker": nn.Parameter(embeddings.new_empty(0), requires_grad=False)}
+        taken = (self._parameters & given.keys()) - {"attention_mask", "cache", "past_key_values"}
+        # Some originals expect one tensor of features, and others a list of them.
+        for forms in (features, {name: [x.flatten(0, -2)] for name, x in features.items()}):
+            token = _RESULTS.set(unread := {"tokens": embeddings, **forms})
+            try:
+                self._backbone.forward(**{name: given[name] for name in taken})
+            except _Merged as stop:
+                return stop.args[0] if len(unread) == 1 and stop.args[0].shape == embeddings.shape else None
+            except Exception:  # whatever the original raises for the other form, or for a layer that is missing
+                continue
+            finally:
+                _RESULTS.reset(token)
+        return None
+
+
+def _embed_tokens(ids: Tensor) -> Tensor:
+    return _RESULTS.get()["tokens"]
+
+
+def _features_of(medium: str, *arguments: Any, **options: Any) -> Any:
+    features = _RESULTS.get().pop(medium)
+    return BaseModelOutputWithPooling(last_hidden_state=features, pooler_output=features)
+
+
+def _skip_layer(*arguments: Any, inputs_embeds: Tensor | None = None, **options: Any) -> Any:
+    """Stands for the language model, or for a projector whose work the encoder's graph has done."""
+    if inputs_embeds is not None:
+        raise _Merged(inputs_embeds)
+    return arguments[0]

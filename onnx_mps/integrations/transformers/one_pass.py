@@ -48,7 +48,8 @@ class Runner:
         self._answers: dict[tuple[Any, ...], Any] = {}  # of dry runs
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "original_loss"} | {"_answers": {}}
+        rebuilt = ("original_loss", "embedder")
+        return {name: value for name, value in vars(self).items() if name not in rebuilt} | {"_answers": {}}
 
     @property
     def output_class(self) -> type[ModelOutput]:

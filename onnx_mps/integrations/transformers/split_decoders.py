@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
+from onnx_mps.errors import ModelFileError
 from onnx_mps.importer.files import ModelFile
 from onnx_mps.importer.protos import names_read
 from onnx_mps.importer.tensors import embed_data
@@ -153,10 +154,14 @@ def _branch(graph: GraphProto, order: list[str], outputs: dict[str, ValueInfoPro
     A later step does not compute the encoder's keys and values again, so it passes on those that it was given.
     """
     own = {info.name: info for info in graph.output}
-    passed_on = [
-        helper.make_node("Identity", [name.replace("present", "past_key_values", 1)], [name])
-        for name in order
-        if name not in own
-    ]
+    sources = {name: name.replace("present", "past_key_values", 1) for name in order if name not in own}
+    if "encoder_last_hidden_state" in sources:
+        sources["encoder_last_hidden_state"] = "encoder_hidden_states"
+    if strays := [name for name, source in sources.items() if name == source]:
+        raise ModelFileError(
+            f"Only one of the decoder's two files gives {', '.join(map(repr, strays))}, so they do not fit together. "
+            "Export them again."
+        )
+    passed_on = [helper.make_node("Identity", [source], [name]) for name, source in sources.items()]
     results = [own.get(name, outputs[name]) for name in order]
     return helper.make_graph([*graph.node, *passed_on], graph.name, [], results, value_info=graph.value_info)

@@ -1,11 +1,14 @@
 """Models of several graphs, decoders with a state, and tasks beyond text, against their originals."""
 
 import copy
+import json
 import shutil
 
+import onnx
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 from transformers import BatchEncoding
 
 import onnx_mps
@@ -17,10 +20,14 @@ from tests.support.whole_folders import (
     PLACEHOLDER,
     SOUND,
     TEXT,
+    VIDEO,
+    florence_folder,
+    granite_speech_folder,
     hybrid_folder,
     noise,
     one_pass_folder,
     prompt,
+    qwen2_audio_folder,
     seq2seq_folder,
     towers_folder,
 )
@@ -72,6 +79,48 @@ def test_images_and_sounds_among_tokens(built, name, gpu):
     assert_same_tokens(ours, theirs, {"input_ids": ids(4)})
     merger = "visual.merger.mlp.0" if name == "qwen2-vl" else "multi_modal_projector.linear_1"
     assert_same_loss(ours, theirs, with_labels(batch), f"model.{merger}.weight")
+
+
+def test_a_video_goes_through_the_image_encoder(built):
+    folder, theirs = built("qwen2-vl")
+    images, ours = media_batch("qwen2-vl"), onnx_mps.from_pretrained(folder)
+    batch = prompt(4) | {"pixel_values_videos": images["pixel_values"], "video_grid_thw": GRIDS}
+    batch["input_ids"][batch["input_ids"] == PLACEHOLDER] = VIDEO
+    batch["mm_token_type_ids"] = 2 * images["mm_token_type_ids"]
+    assert_same_tokens(ours, theirs, batch)
+    assert_same_loss(ours, theirs, with_labels(batch), "model.visual.merger.mlp.0.weight")
+
+
+@pytest.mark.parametrize("build", [qwen2_audio_folder, granite_speech_folder])
+def test_the_original_leaves_out_the_features_of_a_sounds_padding(build, gpu, tmp_path):
+    theirs = build(tmp_path)
+    if build is qwen2_audio_folder:
+        batch = prompt(6) | {"input_features": noise(2, 8, 24), "feature_attention_mask": mask(24)}
+        batch["feature_attention_mask"][1, 16:] = 0
+    else:
+        batch = prompt(4) | {"input_features": noise(2, 20, 8), "input_features_mask": mask(4).bool()}
+        batch["input_features_mask"][1, 2:] = False
+    batch["input_ids"][1, 3:5] = 9  # the second sound is shorter
+    ours = onnx_mps.from_pretrained(tmp_path).to(gpu)
+    assert_same_tokens(ours, theirs, batch)
+    assert_same_loss(ours, theirs, with_labels(batch), "lm_head.weight")
+
+
+def test_an_image_before_an_encoder_decoder(tmp_path):
+    theirs, ours = florence_folder(tmp_path), onnx_mps.from_pretrained(tmp_path)
+    bare = {"input_ids": ids(4), "attention_mask": mask(4), "pixel_values": noise(2, 3, 16, 16)}
+    batch = bare | {"input_ids": F.pad(ids(4), (5, 0), value=PLACEHOLDER), "attention_mask": mask(9)}
+    tokens, loss = theirs.generate(**batch, **GREEDY, num_beams=2), theirs(**batch, labels=ids(3)).loss
+    for given in batch, bare:  # from transformers' processor, and from that of Florence-2's own repository
+        assert ours.generate(**given, **GREEDY, num_beams=2).tolist() == tokens.tolist()
+        torch.testing.assert_close(ours(**given, labels=ids(3)).loss, loss, **CLOSE)
+
+
+def test_images_in_an_architecture_that_transformers_lacks(built, gpu, tmp_path):
+    source, theirs = built("llava")
+    config = shutil.copytree(source, tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "own", "architectures": ["Own"]}))
+    assert_same_tokens(onnx_mps.from_pretrained(config.parent).to(gpu), theirs, media_batch("llava"))
 
 
 def test_a_step_behind_images_keeps_their_positions(built):
@@ -136,6 +185,10 @@ def test_a_decoder_with_a_state(layers, past, present, gpu, tmp_path):
         assert_same_tokens(ours, theirs, batch, num_beams=3)
     batch = {"input_ids": ids(6), "attention_mask": mask(6), "labels": ids(6).masked_fill(mask(6) == 0, -100)}
     assert_same_loss(ours, theirs, batch, f"model.layers.{layers.index('conv')}.conv.conv.weight")
+    padded = {"input_ids": ids(6), "attention_mask": left}
+    last = ours(**moved(padded, ours.device)).logits[:, -1]
+    torch.testing.assert_close(last, theirs(**padded).logits[:, -1], **CLOSE)
+    assert ours(**moved(batch, ours.device), use_cache=True).cache.get_seq_length() == 6
     with pytest.raises(onnx_mps.InputError, match="cannot go back"):
         ours(ids(4).to(ours.device)).cache.crop(-1)
 
@@ -220,6 +273,23 @@ def test_an_encoder_decoder_with_a_graph_for_its_embedding(tmp_path):
     assert_same_loss(ours, theirs, batch | {"labels": ids(4)}, "shared.weight")
 
 
+def test_an_output_that_only_the_first_step_gives(tmp_path):
+    """Older releases of optimum hand the encoder's result through."""
+    theirs = seq2seq_folder(tmp_path, folders.t5(), batch := {"input_ids": ids(6), "attention_mask": mask(6)})
+    first = onnx.load(path := tmp_path / "decoder_model.onnx")
+
+    def add_output(name):
+        first.graph.node.append(onnx.helper.make_node("Identity", ["encoder_hidden_states"], [name]))
+        first.graph.output.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [None] * 3))
+        onnx.save(first, path)
+
+    add_output("encoder_last_hidden_state")
+    assert_same_tokens(onnx_mps.from_pretrained(tmp_path), theirs, batch)
+    add_output("key.7")
+    with pytest.raises(onnx_mps.ModelFileError, match=r"Only one of the decoder's two files gives 'key\.7'"):
+        onnx_mps.from_pretrained(tmp_path)
+
+
 def test_whispers_word_times(gpu, tmp_path):
     theirs, sound = folders.whisper(), noise(2, 8, 20)
     theirs.config.median_filter_width = 3
@@ -254,7 +324,7 @@ def segmenter():
 
 def frames():
     model = original("Wav2Vec2ForAudioFrameClassification", **SOUND, num_labels=3)
-    return model, {"input_values": noise(2, 1000)}, torch.nn.functional.one_hot(ids(6) % 3), ("logits",)
+    return model, {"input_values": noise(2, 1000)}, F.one_hot(ids(6) % 3), ("logits",)
 
 
 def letters():
@@ -272,12 +342,42 @@ def test_labels_give_the_originals_loss(task, gpu, tmp_path):
     assert_same_loss(ours, theirs, inputs | {"labels": labels}, weight)
 
 
+def detr(**settings):
+    stages = {"hidden_sizes": [8] * 4, "depths": [1] * 4, "out_features": ["stage1", "stage2", "stage3", "stage4"]}
+    sizes = {"layers": LAYERS, "attention_heads": HEADS, "ffn_dim": 48}
+    backbone = {"model_type": "resnet", "embedding_size": 8, "layer_type": "basic"} | stages
+    own = {"backbone_config": backbone, "d_model": WIDTH, "num_queries": 4}
+    return {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()} | own | settings
+
+
+def test_a_loss_from_a_module_with_tables(tmp_path):
+    """MaskFormer's criterion holds its classes' weights."""
+    sizes = {"fpn_feature_size": WIDTH, "mask_feature_size": WIDTH, "backbone_config": detr()["backbone_config"]}
+    theirs = original("MaskFormerForInstanceSegmentation", decoder_config=detr(model_type="detr"), **sizes)
+    images = {"pixel_values": noise(2, 3, 64, 64)}
+    one_pass_folder(tmp_path, theirs, images, ("class_queries_logits", "masks_queries_logits"))
+    labels = {"mask_labels": [noise(2, 64, 64).gt(0).float()] * 2, "class_labels": [torch.arange(2)] * 2}
+    losses = (each(**images, **labels).loss for each in (onnx_mps.from_pretrained(tmp_path), theirs))
+    torch.testing.assert_close(*losses, **CLOSE)
+
+
+def test_a_loss_for_auxiliary_heads_is_refused_until_it_is_turned_off(tmp_path):
+    theirs, images = original("DetrForObjectDetection", **detr(auxiliary_loss=True)), noise(2, 3, 64, 64)
+    one_pass_folder(tmp_path, theirs, {"pixel_values": images}, ("logits", "pred_boxes"))
+    ours, labels = onnx_mps.from_pretrained(tmp_path), detector()[2]
+    with pytest.raises(onnx_mps.InputError, match=r"auxiliary heads.*model\.config\.auxiliary_loss = False"):
+        ours(images, labels=labels)
+    ours.config.auxiliary_loss = False
+    found, expected = (each(images, labels=labels).loss_dict for each in (ours, theirs))
+    torch.testing.assert_close(found, {name: expected[name] for name in found}, **CLOSE)
+
+
 def test_a_loss_with_weights_that_the_file_lacks_is_refused(tmp_path):
     """A speaker model's loss has a matrix of its own, which no export holds."""
     delays = {"tdnn_dim": [8], "tdnn_kernel": [1], "tdnn_dilation": [1], "xvector_output_dim": 4}
     sound = {"input_values": noise(2, 1000)}
     one_pass_folder(tmp_path, original("Wav2Vec2ForXVector", **SOUND, **delays), sound, ("logits", "embeddings"))
-    with pytest.raises(onnx_mps.InputError, match="No loss is known for Wav2Vec2ForXVector"):
+    with pytest.raises(onnx_mps.InputError, match=r"No loss is known for Wav2Vec2ForXVector.*dropped.*objective"):
         onnx_mps.from_pretrained(tmp_path)(**sound, labels=torch.tensor([0, 1]))
 
 
