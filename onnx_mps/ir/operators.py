@@ -211,19 +211,20 @@ def _read_signature(function: Callable[..., Any]) -> OperatorSignature:
     return OperatorSignature(tuple(inputs), variadic, attributes, tuple(context), any_attribute)
 
 
+# By domain and name, each meaning by its first version, the latest first.
 _TABLE: dict[tuple[str, str], dict[int, Operator]] = {}
 
 
 def add(operator: Operator) -> None:
-    _TABLE.setdefault((operator.domain, operator.name), {})[operator.since] = operator
+    key = operator.domain, operator.name
+    _TABLE[key] = dict(sorted((_TABLE.get(key, {}) | {operator.since: operator}).items(), reverse=True))
 
 
 def find(domain: str, name: str, version: int) -> Operator | None:
     """The operator as it is defined at `version` of its domain, or None."""
-    meanings = _TABLE.get((domain, name), {})
-    for since in sorted(meanings, reverse=True):
+    for since, operator in _TABLE.get((domain, name), {}).items():
         if since <= version:
-            return meanings[since]
+            return operator
     return None
 
 

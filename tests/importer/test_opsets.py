@@ -80,3 +80,16 @@ def test_the_opset_rises_no_further_than_a_node_needs(op, inputs, opset, lowest,
 def test_a_change_of_meaning_without_a_rule_is_refused():
     with pytest.raises(SaveError, match="Resize of opset 10"):
         converted("Resize", [np.float32([1, 1, 2, 2])], 10, 13, {})
+
+
+def test_an_opset_that_is_ruled_out_leaves_nothing_in_the_graph():
+    """Mish could be spelt in opset 11, but the Pad after it needs 19."""
+    text = """<ir_version: 9, opset_import: ["": 19]> g (float[3] x) => (float[5] y) <int64[2] pads = {1, 1}> {
+        hidden = Mish(x)
+        y = Pad<mode = "wrap">(hidden, pads)
+    }"""
+    model = import_model(open_model(onnx.parser.parse_model(text)))
+    model.opsets[""] = 11
+    assert [node.op_type for node in write(model).proto.graph.node] == ["Mish", "Pad"]
+    assert model.opsets[""] == 19
+    assert model.graph.inputs[0].users == {model.graph.nodes[0]: 1}

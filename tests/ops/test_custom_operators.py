@@ -84,3 +84,12 @@ def test_convert_takes_the_arguments_of_onnx2torch():
     module = onnx_mps.convert(onnx_model_or_path=model, save_input_names=True, attach_onnx_mapping=True)
     assert module(x0=X).tolist() == (X @ X).tolist()
     assert [layer.onnx_mapping for layer in module.children()] == [(("x0",), ("y0",))]
+
+
+def test_an_operator_tells_inference_its_shapes():
+    @onnx_mps.register_op("Widen", domain="acme", shapes=lambda node, x: [(x[0], node.attributes["width"])])
+    def widen(x, *, width):
+        return x[:, :1].expand(-1, width)
+
+    module = onnx_mps.load(node_model("Widen", [X], domain="acme", width=5)[0])
+    assert module.onnx_source.graph().outputs[0].shape[1] == module(X).shape[1] == 5
