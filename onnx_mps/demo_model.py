@@ -5,10 +5,14 @@ from __future__ import annotations
 import logging
 import os
 import warnings
+from pathlib import Path
 
+import onnx
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from onnx_mps.errors import SaveError
 
 
 def _block(channels_in: int, channels_out: int, stride: int = 1) -> nn.Sequential:
@@ -32,7 +36,10 @@ class UNet(nn.Module):
 
 
 def export_unet(path: str | os.PathLike[str]) -> None:
-    """Write the U-Net as an ONNX file, with the same seeded weights every time. Batch, height and width are dynamic."""
+    """Write the U-Net as an ONNX file, with the same seeded weights every time. Batch, height and width are dynamic.
+
+    Raises `SaveError` if another file is at `path`, since the manual's `model.onnx` may well be a model of the user's.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = UNet().eval()
@@ -44,8 +51,19 @@ def export_unet(path: str | os.PathLike[str]) -> None:
     exporter_log.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(
-                model, example, path, output_names=["y"], dynamic_shapes=axes, external_data=False, verbose=False
-            )
+            program = torch.onnx.export(model, example, output_names=["y"], dynamic_shapes=axes, verbose=False)
     finally:
         exporter_log.setLevel(level)
+    assert program
+    proto, target = program.model_proto, Path(path)
+    if not target.exists():
+        onnx.save(proto, target)
+    elif not _has_weights_of(target, proto):
+        raise SaveError(f"{str(path)!r} already exists, and is not this U-Net. Pass another path.")
+
+
+def _has_weights_of(path: Path, model: onnx.ModelProto) -> bool:
+    """Whether a file stores the model's filters. Its other bytes change with the exporter's version."""
+    filters = [tensor.raw_data for tensor in model.graph.initializer if len(tensor.dims) == 4]
+    is_small = path.is_file() and path.stat().st_size < 2 * model.ByteSize()
+    return is_small and all(each in path.read_bytes() for each in filters)

@@ -1,5 +1,6 @@
 import numpy as np
 import onnx
+import pytest
 import torch
 from onnx import helper
 
@@ -87,3 +88,10 @@ def test_a_layer_inside_a_block_is_named_by_its_whole_path(path):
     report = onnx_mps.inspect(path)
     assert not report.unsupported
     assert any(node.reason.endswith("Conv2d mid.0") for node in report.nodes)
+
+
+def test_the_demos_model_never_replaces_another_file(path):
+    path.write_bytes(b"the user's own model")
+    with pytest.raises(onnx_mps.SaveError, match="already exists"):
+        export_unet(path)
+    assert path.read_bytes() == b"the user's own model"

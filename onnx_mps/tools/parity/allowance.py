@@ -22,7 +22,7 @@ from onnx_mps.tools.parity.steps import NodeComparison
 
 # We may be this many times as far from onnxruntime as it is from itself.
 _MARGIN = 4
-_NUDGES = 3
+_NUDGES = 8  # at most; a length that depends on a rounding changes only in some of them
 # An output that rounding moves by this share of its norm is chaotic.
 _CHAOTIC = 0.25
 # A long float32 sum is off by several last bits. Half precision sums in float32, and loses only its own last bit.
@@ -84,8 +84,10 @@ def _nudged(value: Any, amount: float, rng: np.random.Generator) -> Any:
     if not (isinstance(value, np.ndarray) and is_float(value) and value.dtype.kind != "c"):
         return value
     wide = value if value.dtype == np.float64 else value.astype(np.float32)
-    with np.errstate(invalid="ignore", over="ignore"):
+    with np.errstate(all="ignore"):
         may_move = wide % (1 / 256) > 0
+        if value.ndim == 1 and (value[:1] == 1).all():  # as a Resize's scales are, which may shrink by 1 / 300
+            may_move &= ~np.isclose(1 / wide, np.round(1 / wide), 1e-6, 0)
         moved = wide + wide * wide.dtype.type(amount) * rng.integers(-1, 2, value.shape, np.int8)
         return np.where(may_move, moved, wide).astype(value.dtype)
 

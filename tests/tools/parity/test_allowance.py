@@ -3,6 +3,7 @@ import onnxruntime
 import pytest
 
 import onnx_mps
+from onnx_mps.tools.parity import allowance
 from tests.support.parity_models import graph, normal, scaled
 from tests.support.tool_models import X
 
@@ -73,3 +74,8 @@ def test_a_quantised_models_wide_tolerance_hides_no_fault(spoilt, device):
 def test_the_reference_is_onnxruntime_even_when_its_class_is_replaced(monkeypatch):
     monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *arguments, **options: pytest.fail("it was used"))
     assert onnx_mps.check_parity(scaled(2.0)).ok
+
+
+def test_moving_the_last_bits_leaves_the_scales_of_sizes_alone():
+    scales, rng = np.float32([1, 1, 1 / 300]), np.random.default_rng(0)
+    assert all(np.array_equal(allowance._nudged(scales, 1e-6, rng), scales) for _ in range(5))
