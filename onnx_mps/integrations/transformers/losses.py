@@ -146,7 +146,8 @@ class OriginalLoss:
                 fields = self._run(known, {**inputs, **labels})
             except Exception as error:  # the labels are wrong, or the code checks the type of a pending value
                 fields, failure = {}, error
-            if isinstance(loss := fields.get("loss"), Tensor):
+            # A head that takes the labels itself, as XLM's does, returns its loss where its logits were.
+            if isinstance(loss := fields.get("loss"), Tensor) and all(loss is not x for x in known.values()):
                 del expressions[:first]
                 return {name: x for name, x in fields.items() if name.startswith("loss")} | {"loss": loss.to(device)}
         if (usual := self._usual_loss(results, labels, device)) is not None:

@@ -372,6 +372,14 @@ def test_a_loss_for_auxiliary_heads_is_refused_until_it_is_turned_off(tmp_path):
     torch.testing.assert_close(found, {name: expected[name] for name in found}, **CLOSE)
 
 
+def test_the_logits_of_a_head_that_takes_the_labels_are_not_taken_for_its_loss(tmp_path):
+    theirs = original("XLMWithLMHeadModel", vocab_size=VOCABULARY, emb_dim=WIDTH, n_layers=1, n_heads=2)
+    batch = {"input_ids": ids(6), "attention_mask": mask(6)}
+    one_pass_folder(tmp_path, theirs, batch)
+    with pytest.raises(onnx_mps.InputError, match="No loss is known"):
+        onnx_mps.from_pretrained(tmp_path)(**batch, labels=ids(6))
+
+
 def test_a_loss_with_weights_that_the_file_lacks_is_refused(tmp_path):
     """A speaker model's loss has a matrix of its own, which no export holds."""
     delays = {"tdnn_dim": [8], "tdnn_kernel": [1], "tdnn_dilation": [1], "xvector_output_dim": 4}
