@@ -19,7 +19,7 @@ from onnx_mps.compiler.symbols import Symbols, example
 from onnx_mps.compiler.values import Buffer, Stored
 
 # Like a shader, these keep no reference to their arguments, and their results are new.
-_PRODUCTS = (F.linear, torch.mm, torch.bmm, torch.Tensor.addmm_)
+_TRUSTED = (F.linear, torch.mm, torch.bmm, torch.Tensor.addmm_, torch.Tensor.scatter_add_)
 # A tensor of up to so many elements waits for up to so many steps, which is about a layer.
 _LARGEST_WAITING, _LONGEST_WAIT = 1 << 18, 40
 
@@ -31,7 +31,7 @@ def private_buffers(steps: Sequence[Call | Launch], received: Collection[Buffer]
     """
     private, shared = set(received), set[Buffer]()
     for step in steps:
-        if isinstance(step, Launch) or step.fills or step.function in _PRODUCTS:
+        if isinstance(step, Launch) or step.fills or step.function in _TRUSTED:
             private.update(x for x in _made_by(step) if not x.is_given)
         else:
             shared.update(_used_by(step))

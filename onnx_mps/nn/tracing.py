@@ -18,8 +18,9 @@ from torch import Tensor, fx, nn
 
 from onnx_mps.compiler.graph import Node, Weight, mapped
 from onnx_mps.compiler.guard import Guard
+from onnx_mps.compiler.rules.gathering import embed
 from onnx_mps.compiler.rules.normalization import frozen_batch_norm, training_batch_norm
-from onnx_mps.compiler.rules.products import Adapter, Projection, embed, project
+from onnx_mps.compiler.rules.products import Adapter, Projection, project
 from onnx_mps.compiler.translation import operators_by_function
 from onnx_mps.lowering import program
 from onnx_mps.lowering.containers import LOOP

@@ -136,6 +136,24 @@ def sliced(rng, x, y):
     return Call(lambda x, y: x[(*[slice(None)] * axis, cut)])
 
 
+def picked(rng, x, y):
+    axis, count = rng.randrange(x.dim()), rng.choice(_FIXED_SIZES[:4])
+    if not _is_fixed(size := x.shape[axis]):
+        return None
+    places = torch.tensor(rng.choices(range(size), k=count))
+
+    def elements(x, y):
+        sizes = [count if each == axis else x.shape[each] for each in range(x.dim())]
+        return x.gather(axis, places.reshape(-1, *[1] * (x.dim() - 1 - axis)).expand(sizes))
+
+    return Call(rng.choice([elements, lambda x, y: x.index_select(axis, places)]))
+
+
+def repeated(rng, x, y):
+    counts = [rng.choice([1, 1, 2, 3]) for _ in x.shape]
+    return Call(lambda x, y: x.repeat(counts) / (x.shape[-1] * 3) ** 0.5)
+
+
 def joined(rng, x, y):
     axis = rng.randrange(x.dim())
     others = [(a, b) for index, (a, b) in enumerate(zip(x.shape, y.shape)) if index != axis]
@@ -184,6 +202,7 @@ def over_channels(rng, x, y):
 KINDS = [
     *[unary, binary, binary, binary, weighted, reduced, reduced, centered, softmax, permuted, flattened, unflattened],
     *[sliced, joined, padded, expanded, multiplied, over_features, over_channels, chosen, without_rule, attended],
+    *[picked, repeated],
 ]
 
 

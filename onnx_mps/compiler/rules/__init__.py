@@ -5,9 +5,19 @@ from onnx_mps.compiler.rules import (
     attention_nodes,
     convolution,
     elementwise,
+    gathering,
     normalization,
     products,
     shapes,
 )
 
-__all__ = ["attention", "attention_nodes", "convolution", "elementwise", "normalization", "products", "shapes"]
+__all__ = [
+    "attention",
+    "attention_nodes",
+    "convolution",
+    "elementwise",
+    "gathering",
+    "normalization",
+    "products",
+    "shapes",
+]

@@ -1,8 +1,8 @@
-"""Rules for the operators that declare a formula, and for casts and dropout."""
+"""Rules for elementwise operators, casts and dropout. An operator that declares a formula goes into a shader."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnx_mps.compiler.rules.shapes import is_folded
 from onnx_mps.compiler.symbols import Polynomial, Unsupported
 from onnx_mps.compiler.translation import Translation, operators_by_function, rule
 from onnx_mps.compiler.values import Opaque, Value
 from onnx_mps.ir.dtypes import CODED_FLOATS, SUB_BYTE_BITS
 from onnx_mps.ir.operators import Form, Operator
-from onnx_mps.mps.kernels.generated.expressions import PRIMITIVES, names_in, parse, substitute
+from onnx_mps.mps.kernels.generated.expressions import PRIMITIVES, Expression, names_in, parse, substitute
 from onnx_mps.mps.kernels.generated.shader import ELEMENT_TYPES, INTEGERS
 from onnx_mps.ops import runtime
 from onnx_mps.ops.helpers.widening import widen
@@ -25,7 +26,7 @@ from onnx_mps.ops.standard.cast import cast
 _ROUNDINGS = {torch.float16: "to_half", torch.bfloat16: "to_bfloat", torch.int32: "to_int"}
 # What is exact for integers, which a shader holds in 64 bits.
 _ON_INTEGERS = {"+", "-", "*", "negative", "?", "<", ">", "<=", ">=", "==", "!="}
-_FOR_INTEGERS: dict[Any, str] = {minimum: "a < b ? a : b", maximum: "a > b ? a : b"}
+_FOR_INTEGERS: dict[Any, str] = {minimum: "smaller(a, b)", maximum: "larger(a, b)"}
 _CODED = CODED_FLOATS | frozenset(SUB_BYTE_BITS)
 
 
@@ -45,20 +46,51 @@ def _operand(t: Translation, x: Any) -> Any:
     return x if type(x) in (bool, int, float, Polynomial) else t.tensor(x)
 
 
+def _with_comparisons(expression: Expression) -> Expression:
+    """A formula for integers, which `larger` and `smaller` would turn into floats."""
+    if not isinstance(expression, tuple):
+        return expression
+    name, operands = expression[0], [_with_comparisons(each) for each in expression[1:]]
+    comparison = {"larger": ">", "smaller": "<"}.get(name)
+    return ("?", (comparison, *operands), *operands) if comparison else (name, *operands)
+
+
 def _elementwise(operator: Operator, t: Translation, *arguments: Any, **keywords: Any) -> Value:
+    if is_folded(t, (arguments, keywords)):
+        return operator.function(*arguments, **keywords)
     arguments = tuple(None if t.known(x) is None else _operand(t, x) for x in arguments)
+    tensors = [x for x in arguments if isinstance(x, Value)]
+    is_coded = _CODED & {*keywords.get("input_types", ()), keywords.get("to")}
+    if not tensors or is_coded or any(isinstance(x, Opaque) for x in keywords.values()):
+        raise Unsupported
+    try:
+        return _as_formula(operator, t, arguments, keywords)
+    except Unsupported:
+        if len(tensors) > 1 or t.needs_gradient(*tensors) or t.autocast:
+            raise
+    # torch computes it. We still know the result's shape, so the segment need not end where that is read.
+    result = t.forward.new(tensors[0].shape, _dtype_of(operator, t, arguments, keywords))
+    return t.forward.call(_contiguous_result, operator.function, *arguments, gives=result, **keywords)
+
+
+def _contiguous_result(function: Callable[..., Tensor], /, *arguments: Any, **keywords: Any) -> Tensor:
+    return function(*arguments, **keywords).contiguous()
+
+
+def _dtype_of(operator: Operator, t: Translation, arguments: Any, keywords: Mapping[str, Any]) -> torch.dtype:
+    if (dtype := t.result_dtype(operator.function, *arguments, **keywords)) not in ELEMENT_TYPES:
+        raise Unsupported
+    return dtype
+
+
+def _as_formula(operator: Operator, t: Translation, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> Value:
     named = _by_name(operator, arguments, keywords)
     # Bounds and exponents that are tensors follow rules of their own for shapes and types.
     special = (named[each.name] for each in operator.signature.inputs if each.form is Form.TENSOR_OR_NUMBER)
-    if any(isinstance(x, Value) for x in special) or any(isinstance(x, Opaque) for x in keywords.values()):
+    if not operator.expression or any(isinstance(x, Value) for x in special):
         raise Unsupported
-    if not any(isinstance(x, Value) for x in arguments) or _CODED & {*named.get("input_types", ()), named.get("to")}:
-        raise Unsupported
-    assert operator.expression
     expression = parse(operator.expression(named) if callable(operator.expression) else operator.expression)
-    dtype = t.result_dtype(operator.function, *arguments, **keywords)
-    if dtype not in ELEMENT_TYPES:
-        raise Unsupported
+    dtype = _dtype_of(operator, t, arguments, keywords)
     if dtype.is_floating_point:
         named["LARGEST"] = torch.finfo(dtype).max
     variables = {name: named.get(name) for name in sorted(names_in(expression) - PRIMITIVES.keys())}
@@ -67,6 +99,7 @@ def _elementwise(operator: Operator, t: Translation, *arguments: Any, **keywords
     kinds = {x.dtype for x in variables.values() if isinstance(x, Value)}
     if dtype in INTEGERS:
         expression = parse(_FOR_INTEGERS[operator.function]) if operator.function in _FOR_INTEGERS else expression
+        expression = _with_comparisons(expression)
         has_floats = any(kind.is_floating_point for kind in kinds) or float in map(type, variables.values())
         if has_floats or dtype.itemsize < 4 or names_in(expression) & PRIMITIVES.keys() - _ON_INTEGERS:
             raise Unsupported
@@ -81,7 +114,8 @@ def _elementwise(operator: Operator, t: Translation, *arguments: Any, **keywords
 
 
 for _operator in operators_by_function().values():
-    if _operator.expression:
+    is_simple = _operator.outputs == 1 and not (_operator.random or _operator.waits or _operator.quantized)
+    if _operator.expression or (_operator.elementwise and is_simple):
         rule(_operator.function)(partial(_elementwise, _operator))
 
 

@@ -1,4 +1,4 @@
-"""Rules for linear layers, float or quantised and with or without LoRA, and for embeddings.
+"""Rules for linear layers, float or quantised and with or without LoRA, and for products of batches.
 
 The products themselves are torch's. What is compiled is all around them: layers that read one input become one
 product, weights are cast or unpacked by the launch before it, and an adapter's result is added inside a product.
@@ -309,43 +309,3 @@ def _mat_mul(t: Translation, a: Any, b: Any) -> Value:
     if not all(t.symbols.holds(size, "<", LONG_SUM) for size in (*a.shape[-2:], b.shape[-1])):
         raise Unsupported
     return multiply_batches(t, t.cast(a, t.autocast or a.dtype), t.cast(b, t.autocast or a.dtype))
-
-
-def embed(indices: Tensor, weight: Tensor, padding: int | None) -> Tensor:
-    """Look rows up in an embedding, with negative indices counted from the end as in ONNX.
-
-    Indexing does so in one launch, but its backward pass is slow.
-    """
-    if not (weight.requires_grad and torch.is_grad_enabled()):
-        return weight[indices] if indices.dim() else weight[indices[None]][0]
-    return F.embedding(indices.add(indices < 0, alpha=weight.shape[0]), weight, padding)
-
-
-@rule(embed)
-def _embed(t: Translation, indices: Any, weight: Any, padding: int | None) -> Value:
-    indices, weight = t.tensor(indices), t.floats(weight)
-    if not indices.shape or indices.dtype not in (torch.int64, torch.int32) or len(weight.shape) != 2:
-        raise Unsupported
-    rows = weight.shape[0]
-    result = t.forward.call(
-        _rows_of, weight, indices, gives=t.forward.new((*indices.shape, weight.shape[1]), weight.dtype)
-    )
-
-    def pullback(backward: Backward, upstream: Value) -> None:
-        wrapped = backward.store(backward.formula("i < zero ? i + rows : i", torch.int64, i=indices, zero=0, rows=rows))
-        arguments = backward.dense(upstream), wrapped, rows, -1 if padding is None else padding % rows, False
-        backward.catch_up()
-        gradient = backward.new(weight.shape, weight.dtype)
-        backward.send(
-            weight, backward.call(torch.ops.aten.embedding_dense_backward.default, *arguments, gives=gradient)
-        )
-
-    if t.needs_gradient(weight):
-        t.keep(indices, itself=True)
-    t.work += 1
-    t.record([result], [weight], pullback)
-    return result
-
-
-def _rows_of(weight: Tensor, indices: Tensor) -> Tensor:
-    return weight[indices].contiguous()

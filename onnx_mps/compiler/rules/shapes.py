@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_mps.compiler.symbols import Size, Unsupported, exact_quotient, example
-from onnx_mps.compiler.translation import Translation, rule
+from onnx_mps.compiler.graph import Node, found_in, mapped
+from onnx_mps.compiler.symbols import Polynomial, Size, Unsupported, exact_quotient, example
+from onnx_mps.compiler.translation import Translation, operators_by_function, rule
 from onnx_mps.compiler.values import Opaque, Stored, Value, positions
 from onnx_mps.mps.kernels.library import METAL_TYPES
 from onnx_mps.ops import runtime
 from onnx_mps.ops.internal import fused, layers
-from onnx_mps.ops.standard import creation, gather, movement, pad, shape, unary
+from onnx_mps.ops.standard import creation, movement, pad, shape, unary
 
 
-def _viewed(t: Translation, x: Any) -> Value:
+def viewed(t: Translation, x: Any) -> Value:
     """The operand of a view, as a value.
 
     A view of what an opaque call gave stays an opaque call too, which spares ending the segment.
@@ -98,6 +99,28 @@ def _choose(t: Translation, condition: Any, if_true: Any, if_false: Any) -> Any:
     return if_true if condition else if_false
 
 
+def is_folded(t: Translation, arguments: Any) -> bool:
+    """Whether the present node can be computed now: it works on known host tensors, and only a number comes of it.
+
+    Exporters compute a scale such as `sqrt(3 * size)` that way.
+    """
+    return not any(found_in(arguments, Value | Opaque | Polynomial)) and _ends_in_number(t.node)
+
+
+def _ends_in_number(node: Node) -> bool:
+    known = operators_by_function().get(node.function)  # type: ignore[arg-type]
+    is_arithmetic = node.function is runtime.fill or bool(known and known.expression)
+    return node.function is runtime.host_operand or (is_arithmetic and all(map(_ends_in_number, node.users)))
+
+
+@rule(runtime.fill, runtime.host_operand)
+def _on_host(t: Translation, *arguments: Any) -> Any:
+    arguments = mapped(arguments, lambda x: t.symbols.resolve(x) if type(x) is Polynomial else x)
+    if not is_folded(t, arguments) or (t.node.function is runtime.fill and str(arguments[2]) != "cpu"):
+        raise Unsupported
+    return t.node.function(*arguments)  # type: ignore[misc]
+
+
 @rule(creation.range_)
 def _range(
     t: Translation, start: Any, limit: Any, delta: Any, *, device: Any, input_types: Any, torch_types: Any, **_: Any
@@ -148,7 +171,7 @@ def _move(t: Translation, x: Any, device: Any, dtype: Any) -> Any:
 
 @rule(shape.reshape)
 def reshape(t: Translation, data: Any, sizes: Any, *, allowzero: int = 0) -> Value:
-    x, sizes = _viewed(t, data), t.sizes(sizes)
+    x, sizes = viewed(t, data), t.sizes(sizes)
     for axis, size in enumerate(sizes):
         if example(size) <= 0:
             size = t.fixed(size)
@@ -168,13 +191,13 @@ def reshape(t: Translation, data: Any, sizes: Any, *, allowzero: int = 0) -> Val
 
 @rule(shape.flatten)
 def _flatten(t: Translation, x: Any, *, axis: int = 1) -> Value:
-    x = _viewed(t, x)
+    x = viewed(t, x)
     return t.reshape(x, [math.prod(x.shape[:axis]), math.prod(x.shape[axis:])])
 
 
 @rule(shape.squeeze)
 def _squeeze(t: Translation, data: Any, axes: Any = None) -> Value:
-    x = _viewed(t, data)
+    x = viewed(t, data)
     dropped = {axis_of(x, axis) for axis in t.sizes(axes)}
     if not dropped or any(x.shape[axis] != 1 for axis in dropped):
         raise Unsupported
@@ -183,7 +206,7 @@ def _squeeze(t: Translation, data: Any, axes: Any = None) -> Value:
 
 @rule(shape.unsqueeze)
 def _unsqueeze(t: Translation, data: Any, axes: Any) -> Value:
-    x, axes = _viewed(t, data), t.sizes(axes)
+    x, axes = viewed(t, data), t.sizes(axes)
     sizes = list(x.shape)
     for axis in sorted({axis_of(x, axis, len(x.shape) + len(axes)) for axis in axes}):
         sizes.insert(axis, 1)
@@ -193,7 +216,7 @@ def _unsqueeze(t: Translation, data: Any, axes: Any) -> Value:
 
 @rule(shape.transpose)
 def _transpose(t: Translation, data: Any, *, perm: Sequence[int] | None = None) -> Value:
-    x = _viewed(t, data)
+    x = viewed(t, data)
     order = [axis_of(x, axis) for axis in perm or reversed(range(len(x.shape)))]
     if sorted(order) != list(range(len(x.shape))):
         raise Unsupported
@@ -202,7 +225,7 @@ def _transpose(t: Translation, data: Any, *, perm: Sequence[int] | None = None) 
 
 @rule(layers.swap_axes)
 def swap_axes(t: Translation, x: Any, *, first: int, second: int) -> Value:
-    x = _viewed(t, x)
+    x = viewed(t, x)
     order, first, second = list(range(len(x.shape))), axis_of(x, first), axis_of(x, second)
     order[first], order[second] = second, first
     return t.permute(x, order)
@@ -210,7 +233,7 @@ def swap_axes(t: Translation, x: Any, *, first: int, second: int) -> Value:
 
 @rule(shape.expand)
 def _expand(t: Translation, x: Any, sizes: Any) -> Value:
-    x, sizes = _viewed(t, x), t.sizes(sizes)
+    x, sizes = viewed(t, x), t.sizes(sizes)
     if any(example(size) <= 0 for size in sizes):
         raise Unsupported
     sizes = [1] * (len(x.shape) - len(sizes)) + [t.symbols.settle(size) for size in sizes]
@@ -223,17 +246,19 @@ def _expand(t: Translation, x: Any, sizes: Any) -> Value:
 
 @rule(movement.tile)
 def _tile(t: Translation, x: Any, repeats: Any) -> Value:
-    x, repeats = _viewed(t, x), [t.symbols.settle(count) for count in t.sizes(repeats)]
+    x, repeats = viewed(t, x), [t.symbols.settle(count) for count in t.sizes(repeats)]
     if len(repeats) != len(x.shape) or any(example(count) <= 0 for count in repeats):
         raise Unsupported
-    if any(size != 1 and count != 1 for size, count in zip(x.shape, repeats)):
-        raise Unsupported
-    return _copy(t, t.expand(x, list(map(operator.mul, x.shape, repeats))))
+    # Each axis gets one before it, along which it is repeated.
+    pairs = list(zip(repeats, x.shape))
+    single = t.reshape(x, [each for count, size in pairs for each in [1] * (count != 1) + [size]])
+    repeated = t.expand(single, [each for count, size in pairs for each in [count] * (count != 1) + [size]])
+    return t.reshape(_copy(t, repeated), [count * size for count, size in pairs])
 
 
 @rule(pad.pad)
 def _pad(t: Translation, data: Any, pads: Any, fill: Any = None, axes: Any = None, **settings: Any) -> Value:
-    x, pads = t.floats(_viewed(t, data)), [t.symbols.settle(size) for size in t.sizes(pads)]
+    x, pads = t.floats(viewed(t, data)), [t.symbols.settle(size) for size in t.sizes(pads)]
     axes = range(len(x.shape)) if axes is None else [axis_of(x, axis) for axis in t.sizes(axes)]
     is_zero = type(fill) in (int, float, type(None)) and not fill and not settings.get("value")
     if not is_zero or settings.get("mode", "constant") != "constant" or len(pads) != 2 * len(axes):
@@ -261,16 +286,39 @@ def _copy(t: Translation, x: Value) -> Value:
 
 @rule(movement.slice_)
 def _slice(t: Translation, data: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Value:
-    x, starts, ends = _viewed(t, data), t.sizes(starts), t.sizes(ends)
+    x, starts, ends = viewed(t, data), t.sizes(starts), t.sizes(ends)
     steps = [t.fixed(step) for step in t.sizes(steps or [1] * len(starts))]
     for axis, start, end, step in zip(t.sizes(axes or list(range(len(starts)))), starts, ends, steps):
         axis = axis_of(x, axis)
         start, end = (_bounded(t, index, x.shape[axis]) for index in (start, end))
-        if step < 1 or not t.symbols.holds(start, "<", end) or (step > 1 and t.needs_gradient(x)):
+        if step < 1:
             raise Unsupported
-        length = t.symbols.settle(t.symbols.divide_up(end - start, step))
-        x = t.narrow(x, axis, start, length) if step == 1 else t.forward.narrow(x, axis, start, length, step)
+        if not t.symbols.holds(start, "<", end):
+            x = _nothing_of(t, x, axis)
+        elif step == 1:
+            x = t.narrow(x, axis, start, t.symbols.settle(end - start))
+        else:
+            x = _every(t, x, axis, start, t.symbols.settle(t.symbols.divide_up(end - start, step)), step)
     return x
+
+
+def _nothing_of(t: Translation, x: Value, axis: int) -> Value:
+    """An empty slice. No shader can write one, so it is only of use to a Concat, which leaves it out."""
+    if not all(user.function is movement.concat for user in t.node.users) or 0 in x.shape:
+        raise Unsupported
+    return t.forward.store(x).viewed([0 if each == axis else size for each, size in enumerate(x.shape)])
+
+
+def _every(t: Translation, x: Value, axis: int, start: Size, length: Size, step: int) -> Value:
+    """A slice with a step. To have a gradient, it is taken as one column of a matrix that is `step` wide."""
+    if not t.needs_gradient(x):
+        return t.forward.narrow(x, axis, start, length, step)
+    column, (before, after) = t.fixed(start) % step, (x.shape[:axis], x.shape[axis + 1 :])
+    if not t.symbols.holds(start - column + length * step, "<=", x.shape[axis]):
+        raise Unsupported
+    t.symbols.agree(length * step, x.shape[axis])
+    matrix = t.reshape(t.narrow(x, axis, start - column, length * step), [*before, length, step, *after])
+    return t.reshape(t.narrow(matrix, axis + 1, column, 1), [*before, length, *after])
 
 
 def _bounded(t: Translation, index: Size, length: Size) -> Size:
@@ -278,18 +326,6 @@ def _bounded(t: Translation, index: Size, length: Size) -> Size:
     if t.symbols.holds(index, "<", 0):
         return index + length if t.symbols.holds(index + length, ">=", 0) else 0
     return index if t.symbols.holds(index, "<=", length) else length
-
-
-@rule(gather.gather)
-def _select(t: Translation, data: Any, indices: Any, *, axis: int = 0) -> Value:
-    if isinstance(indices, Value | Opaque):
-        raise Unsupported
-    x, index = _viewed(t, data), t.size(indices)
-    axis = axis_of(x, axis)
-    index = index + x.shape[axis] if t.symbols.holds(index, "<", 0) else index
-    if not (t.symbols.holds(index, ">=", 0) and t.symbols.holds(index, "<", x.shape[axis])):
-        raise Unsupported
-    return t.reshape(t.narrow(x, axis, index, 1), [*x.shape[:axis], *x.shape[axis + 1 :]])
 
 
 def cut(t: Translation, x: Value, axis: int, lengths: Sequence[Size]) -> list[Value]:
@@ -304,7 +340,7 @@ def cut(t: Translation, x: Value, axis: int, lengths: Sequence[Size]) -> list[Va
 def _split(
     t: Translation, x: Any, split: Any = None, *, axis: int = 0, num_outputs: int | None = None, wanted: Any
 ) -> Any:
-    x, parts = _viewed(t, x), num_outputs or len(wanted)
+    x, parts = viewed(t, x), num_outputs or len(wanted)
     axis = axis_of(x, axis)
     if split:
         return cut(t, x, axis, t.sizes(split))
@@ -326,7 +362,7 @@ def merge_heads(t: Translation, x: Value) -> Value:
 
 @rule(layers.split_heads)
 def _split_packed_heads(t: Translation, x: Any, *, parts: int, heads: int) -> list[Value]:
-    x = _viewed(t, x)
+    x = viewed(t, x)
     return [split_heads(t, part, heads) for part in cut(t, x, 2, [t.fixed(x.shape[2]) // parts] * parts)]
 
 

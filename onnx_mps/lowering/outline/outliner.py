@@ -70,6 +70,7 @@ class _Attempt:
             extractor = self._extract(call, calls, None)
             if spec := self._layer(call):
                 call.callee, call.inputs = spec, needs(call.steps[0])[:1]
+                self._narrow_outside(call)
             else:
                 call.callee = self._program(extractor.graph, call.path)
             self.callees[call.path].append(call.callee)
@@ -101,6 +102,13 @@ class _Attempt:
         size.meta[STACK] = calls.owner[tensor].stack()
         self.facts.pin(size)
         self.is_stale = True
+
+    def _narrow_outside(self, call: ModuleCall) -> None:
+        """Have the caller narrow a stock layer's float32 result in the next attempt, since the layer will not."""
+        for step in call.steps:
+            if call.parent and isinstance(step, fx.Node) and step.target in (runtime.narrow, runtime.narrow_mask):
+                step.meta[STACK] = call.parent.stack()
+                self.is_stale = True
 
     def _layer(self, call: ModuleCall) -> LayerSpec | None:
         """The spec of the stock layer that a call is, if it runs just one operator."""

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from onnx_mps import torch_internals
-from onnx_mps.compiler.rules.products import embed
+from onnx_mps.compiler.rules.gathering import embed
 from onnx_mps.mps.workarounds.conv import convolve, convolve_transposed
 from onnx_mps.mps.workarounds.matmul import linear
 from onnx_mps.mps.workarounds.normalization import batch_norm

@@ -1,0 +1,56 @@
+"""Operators that would otherwise end a segment: each program compiles as one, and has its original's gradients."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import onnx_mps
+from onnx_mps.compiler import region
+from tests.support.compiling import assert_close
+from tests.support.nn_models import export
+from tests.support.random_programs import Call
+
+
+def relative_scores(table, x):
+    """As DeBERTa scores a token against its distance to each other one."""
+    places = torch.arange(x.shape[1])
+    distances = places[:, None] - places
+    buckets = (distances.sign() * (distances.abs() + 1.0).log().ceil()).long() + 2
+    scores = x @ table.repeat(x.shape[0], 1, 1).transpose(1, 2)
+    picked = scores.gather(2, buckets.clamp(0, 4).expand(x.shape[0], -1, -1))
+    return picked / (torch.as_tensor(x.shape[2], dtype=torch.float) * 3).sqrt()
+
+
+PROGRAMS = {
+    "every second": lambda table, x: torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(2) * table[0, 0],
+    "an empty slice": lambda table, x: torch.cat([x * table[0, 0], x[..., x.shape[2] :]], -1),
+    "rows of a weight": lambda table, x: table[0][torch.arange(x.shape[1]) % 5] * x,
+    "relative scores": relative_scores,
+}
+
+
+class Model(nn.Module):
+    def __init__(self, program):
+        super().__init__()
+        self.linear, self.call = nn.Linear(3, 8), Call(program, nn.Parameter(torch.randn(1, 5, 8)))
+
+    def forward(self, x):
+        return F.gelu(self.call(self.linear(x)))
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_it_is_one_segment(name, mps_device, monkeypatch):
+    torch.manual_seed(0)
+    original, compiled, compile_segment = Model(PROGRAMS[name]), [], region.Compiled
+    monkeypatch.setattr(region, "Compiled", lambda *given: compiled.append(given) or compile_segment(*given))
+    file = export(original, (torch.randn(2, 4, 3),), "torchscript", [(0, 1)], do_constant_folding=False)
+    module = onnx_mps.load(file).to("mps")
+
+    def step(model, x):
+        y = model(x.requires_grad_())
+        return y, torch.autograd.grad(y.sin().sum(), [x, *(weight for _, weight in sorted(model.named_parameters()))])
+
+    for x in torch.randn(3, 7, 3), torch.randn(2, 9, 3):
+        assert_close(step(module, x.to("mps")), step(original, x))
+    assert len(compiled) == 1
