@@ -98,12 +98,12 @@ class Precision:
         ways: list[Node] = []
         for node in nodes:
             steps = max((self._extreme.get(value, 0) for value in node.present_inputs), default=0)
-            passes_on = (
-                node.kind in ELEMENTWISE or node.kind in MOVING or node.kind in REDUCTIONS or node.kind == "MatMul"
-            )
+            is_summing = node.kind in REDUCTIONS or node.kind == "MatMul" or node.axis_rule == "pool"
+            passes_on = is_summing or node.kind in ELEMENTWISE or node.kind in MOVING
             if steps and passes_on and self._can_be_wide(node):
                 ways.append(node)
-                if not self._tames(node):
+                reader = node.output.only_user
+                if not self._tames(node) or (reader and reader.kind == "Log"):  # the odds of a logit are extreme too
                     for value in node.outputs:
                         self._extreme[value] = max(self._extreme.get(value, 0), steps - (node.kind not in MOVING))
         needed: set[Node] = set()

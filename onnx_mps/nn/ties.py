@@ -45,8 +45,10 @@ def tie_embeddings(module: nn.Module, kept: KeptGraph, model: ModelProto) -> Non
 
 def tie_copies(module: nn.Module, kept: KeptGraph, model: ModelProto) -> None:
     """Make one Parameter of the copies that the dynamo exporter stores of a matrix, one for each call of its layer."""
-    record, tensors, firsts = ExportRecord(model), stored_tensors(model), dict[str, Tensor]()
-    for path, binding in kept.bindings if record.is_parameter else ():
+    if not (record := ExportRecord(model)).is_parameter:
+        return
+    tensors, firsts = stored_tensors(model), dict[str, Tensor]()
+    for path, binding in kept.bindings:
         owner, original = (
             path.removesuffix(".weight"),
             record.describe(tensors[binding.site].name, tensors[binding.site])[0],
@@ -62,8 +64,9 @@ def refuse_to_train_apart(module: nn.Module, kept: KeptGraph, model: ModelProto,
 
     Trained apart, `log_std` and `exp(2 * log_std)` would be another model. The sites `named` in `roles` may.
     """
-    record, tensors = ExportRecord(model), stored_tensors(model)
-    parameters = dict(module.named_parameters()) if record.is_parameter else {}
+    if not (record := ExportRecord(model)).is_parameter:
+        return
+    tensors, parameters = stored_tensors(model), dict(module.named_parameters())
     forms: dict[str, dict[str, bool]] = defaultdict(dict)  # by original and path, whether it is a part cut out
     for site, path in {binding.site: path for path, binding in kept.bindings}.items():
         if path in parameters and site not in named:

@@ -148,6 +148,8 @@ class _Step(torch.nn.Module):
         [lambda x: x * x + 2e-8, lambda x: x * 2, lambda x: 1e-4 / x],
         [lambda x: x + 2e-8, lambda x: x[:, :1].sum(-1, keepdim=True).pow(-0.25)],
         [lambda x: (x + 1) * 1e5, lambda x: x.log()],
+        [lambda x: torch.nn.functional.max_pool1d(x[None] + 2e-8, 2)[0], lambda x: x.log()],
+        [lambda x: (x + 1).clamp(1e-7, 1 - 1e-7), lambda x: (x / (1 - x)).log()],
     ],
 )
 @pytest.mark.parametrize("exporter", EXPORTERS)
