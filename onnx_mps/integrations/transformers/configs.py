@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import json
 from typing import Any
 
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
@@ -32,7 +33,13 @@ _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 def model_config(settings: Json) -> PreTrainedConfig:
     """The configuration, of the class that transformers has for the model's type or else of its base class."""
-    settings = {key: value for key, value in copy.deepcopy(settings).items() if key.lstrip("_") not in _ABOUT_CODE}
+    settings = {key: value for key, value in settings.items() if key.lstrip("_") not in _ABOUT_CODE}
+    # JSON has no infinity, so transformers writes {"__float__": "Infinity"}, as in each Mamba-2's `time_step_limit`.
+    settings = json.loads(json.dumps(settings), object_hook=lambda x: float(x["__float__"]) if "__float__" in x else x)
+    if settings.get("use_timm_backbone") and settings.get("backbone_kwargs") and not settings.get("backbone_config"):
+        # transformers would ask the hub whether the backbone's name is a repository, which fails without a network.
+        named = {"model_type": "timm_backbone", "backbone": settings.get("backbone")}
+        settings["backbone_config"] = named | settings["backbone_kwargs"]
     if (model_type := str(settings.get("model_type"))) in CONFIG_MAPPING:
         return CONFIG_MAPPING[model_type](**settings, attn_implementation="eager")
     if isinstance(settings.get("text_config"), dict):  # which transformers takes for a configuration

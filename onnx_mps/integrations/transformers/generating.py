@@ -154,6 +154,8 @@ class DecoderRunner(Runner):
             return results
         if cache is None and self._wants_cache(given):
             cache = feeder.cache.new_cache()
+        if feeder.cache.states and not feeder.cache.own and "attention_mask" not in feeder.inputs:
+            given.pop("attention_mask", None)  # the new tokens are real, and the state has never seen the padding
         return run(given, cache=cache, logits_to_keep=logits_to_keep) | {"cache": cache}
 
     def _wants_cache(self, given: Mapping[str, Any]) -> bool:
@@ -171,9 +173,11 @@ class DecoderRunner(Runner):
                 return samples.joined(run(samples.apart(given, PER_TOKEN)))
         if feeder.cache.states and mask is not None and not mask[:, -length:].all():
             # A state would take in the padding. Without a cache, nothing reads what comes after the real tokens.
-            if cache is None and not given.get("use_cache") and (feeder.counts_tokens or _ends_with_padding(mask)):
+            keeps = cache is not None or given.get("use_cache", self._wants_cache(given) and not feeder.module.training)
+            if not keeps and (feeder.counts_tokens or _ends_with_padding(mask)):
                 return run(given)
-            return self._decode_rows(run, given, feeder.cache.new_cache() if cache is None else cache)
+            between = feeder.cache.new_cache() if cache is None else cache
+            return self._decode_rows(run, given, between) | {"cache": between if keeps else None}
         if SWITCH in feeder.inputs and cache is not None and cache.get_seq_length():
             # The branch with a cache is traced on one token, and many such exports are right for no other length.
             steps = [run(_part(given, i, i + 1, length), cache=cache) for i in range(length)]
@@ -206,9 +210,7 @@ class DecoderRunner(Runner):
         )
         feeder.cache.write_rows(cache, caches, in_cache, mask.shape[1])
         names = [name for name, result in rows[0].items() if isinstance(result, Tensor)]
-        return {name: spread([row[name] for row in rows], columns, 1, mask.shape[1]) for name in names} | {
-            "cache": cache
-        }
+        return {name: spread([row[name] for row in rows], columns, 1, mask.shape[1]) for name in names}
 
 
 class EncoderDecoderRunner(DecoderRunner):

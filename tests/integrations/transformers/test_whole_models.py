@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from transformers import BatchEncoding
 
 import onnx_mps
+from onnx_mps.integrations.transformers.configs import model_config
 from tests.support import folders
 from tests.support.folders import HEADS, LAYERS, TOKENS, VOCABULARY, WIDTH, ids, mask, original
 from tests.support.whole_folders import (
@@ -188,14 +189,16 @@ def test_a_decoder_with_a_state(layers, past, present, gpu, tmp_path):
     padded = {"input_ids": ids(6), "attention_mask": left}
     last = ours(**moved(padded, ours.device)).logits[:, -1]
     torch.testing.assert_close(last, theirs(**padded).logits[:, -1], **CLOSE)
-    assert ours(**moved(batch, ours.device), use_cache=True).cache.get_seq_length() == 6
+    assert ours(**moved(batch, ours.device)).cache.get_seq_length() == 6
+    assert_same_loss(ours.train(), theirs, batch, "model.embed_tokens.weight")  # in one pass, without a cache
     with pytest.raises(onnx_mps.InputError, match="cannot go back"):
         ours(ids(4).to(ours.device)).cache.crop(-1)
 
 
 def test_a_decoder_with_nothing_but_a_state(tmp_path):
-    """The graph is a running sum under Mamba's configuration, and its twin without a cache is the reference."""
-    model = original("MambaForCausalLM", vocab_size=VOCABULARY, hidden_size=WIDTH, num_hidden_layers=1)
+    """The graph is a running sum under Mamba-2's configuration, and its twin without a cache is the reference."""
+    sizes = {"hidden_size": WIDTH, "num_hidden_layers": 1, "num_heads": HEADS, "head_dim": 16, "n_groups": 1}
+    model = original("Mamba2ForCausalLM", vocab_size=VOCABULARY, **sizes)
 
     def call(input_ids, **past):
         sums = sum(past.values()) + model.backbone.embeddings(input_ids).cumsum(1)
@@ -208,8 +211,10 @@ def test_a_decoder_with_nothing_but_a_state(tmp_path):
     folders.save_configs(model, tmp_path)
     ours = onnx_mps.from_pretrained(tmp_path)
     for beams in (1, 3):
-        cached, afresh = (ours.generate(ids(4), num_beams=beams, use_cache=flag, **GREEDY) for flag in (True, False))
-        assert cached.tolist() == afresh.tolist()
+        alone = ours.generate(ids(4)[1:, 1:], num_beams=beams, use_cache=False, **GREEDY)
+        for flag in (True, False):
+            tokens = ours.generate(ids(4), attention_mask=mask(4).flip(1), num_beams=beams, use_cache=flag, **GREEDY)
+            assert tokens[1:, 1:].tolist() == alone.tolist()
     torch.testing.assert_close(ours(ids(4)).logits, call(ids(4))[0], **CLOSE)
 
 
@@ -348,6 +353,15 @@ def detr(**settings):
     backbone = {"model_type": "resnet", "embedding_size": 8, "layer_type": "basic"} | stages
     own = {"backbone_config": backbone, "d_model": WIDTH, "num_queries": 4}
     return {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()} | own | settings
+
+
+def test_a_timm_backbone_opens_without_the_hub(monkeypatch):
+    """transformers 4 saved DETR's configuration so."""
+    monkeypatch.setattr("huggingface_hub.HfApi.repo_exists", lambda *_: pytest.fail("the hub was asked"))
+    backbone = {"use_timm_backbone": True, "backbone": "resnet50", "backbone_kwargs": {"out_indices": [1, 2, 3, 4]}}
+    assert (
+        model_config({"model_type": "detr", "backbone_config": None} | backbone).backbone_config.backbone == "resnet50"
+    )
 
 
 def test_a_loss_from_a_module_with_tables(tmp_path):
