@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from functools import lru_cache
 from itertools import zip_longest
 from operator import mul
@@ -82,10 +81,10 @@ def _shapes(node: Node) -> Shapes:
         rule = None if "axis" in node.attributes or node.op in _SHAPED_LIKE_FIRST else _broadcast_shapes
     elif not rule and operator and node.domain:
         rule = {"broadcast": _broadcast_shapes, "matmul": _product_shapes}.get(operator.axes or "")
-    # A rank may be unknown. Inputs of the wrong number or rank fail when the node runs, under its own name.
-    with suppress(LookupError, TypeError, ValueError):
-        return rule(node, *(value and value.shape for value in node.inputs)) if rule else ()
-    return ()
+    try:
+        return rule(node, *[value and value.shape for value in node.inputs]) if rule else ()
+    except (LookupError, TypeError, ValueError):
+        return ()  # a rank may be unknown, and inputs that do not fit fail when the node runs, under its own name
 
 
 def _broadcast_shapes(node: Node, *shapes: Shape) -> Shapes:
