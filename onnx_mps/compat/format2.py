@@ -1,6 +1,6 @@
-"""Opens `state_dict`s and pickled modules of format 2.
+"""Opens `state_dict`s and pickled modules of formats 2 and 3.
 
-A pickle keeps the tree and the names that it was stored with: its graph is lowered with `Options.format` set to 2.
+A pickle keeps the tree and the names that it was stored with: its graph is lowered with that `Options.format`.
 The keys of a `state_dict` are found by lowering the module's graph in the same way.
 """
 
@@ -31,20 +31,22 @@ def upgrade_kept_graph(kept: KeptGraph, state: dict[str, Any]) -> None:
         state["options"]["format"], kept.__class__ = 1, Format1Graph
 
 
-class Format2Keys(KeyMap):
-    """The key map for format 2.
+class EarlierKeys(KeyMap):
+    """The key map for format 2 or 3.
 
     order: the paths of the weights and layers, in the order in which `parameters()` visited them.
     """
 
-    def __init__(self, module: OnnxModule) -> None:
+    def __init__(self, module: OnnxModule, format: int) -> None:
         kept, file = module.onnx_source, file_of_module(module)
-        then = replace(kept, options=replace(kept.options, format=2))
+        then = replace(kept, options=replace(kept.options, format=format))
         today = Inventory.of(kept)
-        share_copies(file, today, FRESH)
-        remove_restored_nodes(file)
+        if format == 2:
+            share_copies(file, today, FRESH)
+            remove_restored_nodes(file)
         graph = then.graph(file)
-        _fix_folded_results(graph)
+        if format == 2:
+            _fix_folded_results(graph)
         tree = then.lower(file, graph)
         layers = {path: entry.layer.kind.__name__ for path, entry in tree.root.walk() if entry.layer}
         old = Inventory(grouped(tree.bindings), layers, layer_origins(then))
@@ -55,6 +57,8 @@ class Format2Keys(KeyMap):
         # A layer that is new, such as a restored BatchNorm, keeps what it has.
         filled = {path.rpartition(".")[0] for path in self.weights}
         self.added |= today.layers.keys() - self.layers.keys() - filled - old.layers.keys()
+        if format == 3:  # it had all of today's layers, and the second names of weights
+            self.added, self.weights = set(), {path: x for path, x in self.weights.items() if path in today.bindings}
 
 
 def _fix_folded_results(graph: Graph) -> None:

@@ -1,26 +1,37 @@
-"""Opens an optimizer's `state_dict` of format 2, which knows the parameters only by their positions."""
+"""Opens an optimizer's `state_dict` of an earlier format, which knows the parameters only by their positions."""
 
 from __future__ import annotations
 
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
-from onnx_mps.compat.format2 import Format2Keys
+from onnx_mps.compat.format2 import EarlierKeys
 from onnx_mps.compat.genai import joined_path, with_split_projections
 from onnx_mps.compat.inventory import as_stored, rearranged
 from onnx_mps.errors import InputError
 from onnx_mps.nn.module import OnnxModule
 
 
-def load_optimizer_state(module: OnnxModule, optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
-    """Load a state of format 2 into an optimizer of the module's parameters. New parameters start afresh.
+def load_optimizer_state(module: OnnxModule, optimizer: Optimizer, state: dict[str, Any], format: int = 2) -> None:
+    """Load a state of format 2 or 3 into an optimizer of the module's parameters. New parameters start afresh.
 
     The optimizer must group the parameters as the old one did.
     """
-    keys, names = Format2Keys(module), {weight: name for name, weight in module.named_parameters()}
+    with expect_old_state(module, optimizer, format):
+        optimizer.load_state_dict(state)
+
+
+def expect_old_state(module: OnnxModule, optimizer: Optimizer, format: int = 2) -> RemovableHandle:
+    """Have the optimizer's own `load_state_dict` do as `load_optimizer_state`, for callers such as `Trainer`."""
+    return optimizer.register_load_state_dict_pre_hook(partial(_upgraded, module, format))
+
+
+def _upgraded(module: OnnxModule, format: int, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    keys, names = EarlierKeys(module, format), {weight: name for name, weight in module.named_parameters()}
     ranks = {path: rank for rank, path in enumerate(keys.order)}
     upgraded: dict[str, Any] = optimizer.state_dict() | {"state": {}}
     for group, new, old in zip(optimizer.param_groups, upgraded["param_groups"], state["param_groups"], strict=True):
@@ -37,7 +48,7 @@ def load_optimizer_state(module: OnnxModule, optimizer: torch.optim.Optimizer, s
             for name, value in entries.items():
                 upgraded["state"].setdefault(position, {})[name] = _converted(module, keys, names[weight], value)
         new.update({name: value for name, value in old.items() if name not in ("params", "param_names")})
-    optimizer.load_state_dict(upgraded)
+    return upgraded
 
 
 def _rank(ranks: dict[str, int], key: str) -> int:
@@ -45,7 +56,7 @@ def _rank(ranks: dict[str, int], key: str) -> int:
     return ranks[key] if key in ranks else _rank(ranks, key.rpartition(".")[0])
 
 
-def _converted(module: OnnxModule, keys: Format2Keys, name: str, value: Any) -> Any:
+def _converted(module: OnnxModule, keys: EarlierKeys, name: str, value: Any) -> Any:
     """An entry of a parameter's state, such as its momentum, laid out as the parameter `name` is now."""
     if not isinstance(value, Tensor):
         return value

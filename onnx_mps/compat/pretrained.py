@@ -38,7 +38,7 @@ def upgrade_adapter(model: Any, source: str | os.PathLike[str], target: str | os
 
     model: what `load` or `from_pretrained` gives for the files that the adapter was trained on.
     """
-    from onnx_mps.compat.format2 import Format2Keys
+    from onnx_mps.compat.format2 import EarlierKeys
 
     if Path(target).exists():
         raise SaveError(f"{os.fspath(target)!r} exists. Name a new folder.")
@@ -56,7 +56,7 @@ def upgrade_adapter(model: Any, source: str | os.PathLike[str], target: str | os
     new_paths = [
         (prefix + joined_path(module, old), paths.get(module.get_submodule(today), today))
         for prefix, module in modules.items()
-        for today, old in Format2Keys(module).layers.items()
+        for today, old in EarlierKeys(module, 2).layers.items()
     ]
     for field in ("target_modules", "exclude_modules", "modules_to_save"):
         if isinstance(names := config.get(field), list):

@@ -27,7 +27,7 @@ def upgrade_state(module: OnnxModule, state: State, prefix: str, version: int | 
     is_older = version is None or version < module._version
     with torch.no_grad():
         may_be_old = is_older and _may_be_old(module, live, upgraded)
-        if may_be_old and (keys := _best_key_map(module, live, upgraded)):
+        if may_be_old and (keys := _best_key_map(module, live, upgraded, version)):
             listed = {path.removeprefix(prefix) for path in getattr(state, "_metadata", ()) if path.startswith(prefix)}
             upgraded = keys.upgraded(module, live, upgraded, listed - {""})
         # What was trained in format 1 stays spread out in later formats.
@@ -41,16 +41,19 @@ def upgrade_state(module: OnnxModule, state: State, prefix: str, version: int | 
     state.update((prefix + key, value) for key, value in upgraded.items())
 
 
-def _best_key_map(module: OnnxModule, live: State, given: State) -> KeyMap | None:
+def _best_key_map(module: OnnxModule, live: State, given: State, version: int | None) -> KeyMap | None:
     """The key map of the older format that explains most of the given keys, if any explains one."""
     fits = {}
     # A state of format 2 may still have keys of format 1, if its module was opened from an older pickle.
-    for number in range(module._version - 1, 0, -1):
-        fits[number] = _key_map(module, number).fit(live, given)
+    for number in [3] if version == 3 else range(module._version - 1, 0, -1):
+        keys = _key_map(module, number)
+        if number == 3 and all(new == old for new, old in keys.layers.items()):
+            continue  # it differs from today's in the paths of some layers alone
+        fits[number] = keys.fit(live, given)
         if fits[number] == (len(given), True):
             break
-    best = max(fits, key=fits.__getitem__)
-    return _key_map(module, best) if fits[best][0] else None
+    best = max(fits, key=fits.__getitem__, default=0)
+    return _key_map(module, best) if best and fits[best][0] else None
 
 
 def _has_spread_out_weights(live: State, state: State) -> bool:
@@ -80,10 +83,10 @@ def _may_be_old(module: OnnxModule, live: State, given: State) -> bool:
 def _key_map(module: OnnxModule, number: int) -> Any:
     known = _KEY_MAPS.setdefault(module.onnx_source, {})
     if number not in known:
-        if number == 2:
-            from onnx_mps.compat.format2 import Format2Keys
+        if number > 1:
+            from onnx_mps.compat.format2 import EarlierKeys
 
-            known[number] = Format2Keys(module)
+            known[number] = EarlierKeys(module, number)
         else:
             from onnx_mps.compat.format1.states import Format1Keys
 

@@ -47,8 +47,8 @@ def lower(
     if options.format >= 3:
         restore_parameters(graph, exported.record, options.trainable)
 
-    tree = Tree(graph, exported.from_pytorch)
-    tree.size_rules, tree.format = size_rules, options.format
+    tree = Tree(graph, exported.from_pytorch, options.format)
+    tree.size_rules = size_rules
     scopes = Scopes(graph, tree, exported, norm_blocks=options.format > 1)
     placement = Placement(graph, settings)
     flat = translate(graph, tree, placement, scopes, exported.size_names)

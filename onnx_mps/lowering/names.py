@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
 
+from torch import nn
+
 from onnx_mps.analysis.kinds import QUANTIZED
 from onnx_mps.ir import Node, Value
 from onnx_mps.ir.names import FOLDED, dotted_path, is_generated
@@ -22,7 +24,7 @@ _SUFFIX = re.compile(r"(?i)(.+?)_(weights?|w|kernel|scale|gamma|bias|b|beta|offs
 _GENERATED_NODE = re.compile(r"[A-Z][A-Za-z]*([_@]+\d+)?|node.*|p2o\..*|n?_?\d*|.*/.*")
 
 
-def layer_paths(specs: Mapping[Node, LayerSpec], loose: Iterable[str]) -> dict[Node, str]:
+def layer_paths(specs: Mapping[Node, LayerSpec], loose: Iterable[str], format: int) -> dict[Node, str]:
     """The path that each layer wants, empty if the file suggests none. `loose` are the other weights' paths.
 
     A node is left out if its weights belong to a module with more in it, such as `nn.MultiheadAttention`.
@@ -32,6 +34,8 @@ def layer_paths(specs: Mapping[Node, LayerSpec], loose: Iterable[str]) -> dict[N
         for _, value in spec.weights:
             holders[value].add(spec)
     wanted = {node: _layer_path(node, spec, holders) for node, spec in specs.items()}
+    if format >= 4:
+        wanted |= _places_of_tied_tables(specs, wanted)
     layers = {(path, specs[node]) for node, path in wanted.items()}
     containers = {parent for path in wanted.values() for parent in _parents(path)}
     occupants = Counter([*(path for path, _ in layers), *(parent for path in loose for parent in _parents(path))])
@@ -50,6 +54,26 @@ def layer_paths(specs: Mapping[Node, LayerSpec], loose: Iterable[str]) -> dict[N
             continue
         paths[node] = f"{path}.{default_stem(spec.kind.__name__)}" if path in containers else path
     return paths
+
+
+def _places_of_tied_tables(specs: Mapping[Node, LayerSpec], wanted: Mapping[Node, str]) -> dict[Node, str]:
+    """The scope of each embedding that must not be named after its table, of whose names the file keeps any one.
+
+    That name may be the output layer's, as in RoBERTa. Or the embedding may scale its rows in its own scope, as
+    mBART's does, and would be torn apart.
+    """
+    lookups = defaultdict(list)
+    for node in (node for node, spec in specs.items() if spec.kind is nn.Embedding):
+        lookups[specs[node]].append(node)
+    others = {wanted[node] for node, spec in specs.items() if spec not in lookups}
+    places = {}
+    for first, *rest in lookups.values():
+        reader = first.output.only_user
+        is_scaled = isinstance(reader, Node) and reader.op == "Mul" and reader.scope == first.scope
+        is_apart = is_scaled and first.scope.endswith("embed_tokens") and not wanted[first].endswith("embed_tokens")
+        if first.scope and all(node.scope == first.scope for node in rest) and (is_apart or wanted[first] in others):
+            places |= dict.fromkeys((first, *rest), first.scope)
+    return places
 
 
 def _parents(path: str) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-FORMAT = 3  # of pickles and of the keys of a `state_dict`
+FORMAT = 4  # of pickles and of the keys of a `state_dict`
 
 
 @dataclass(frozen=True)

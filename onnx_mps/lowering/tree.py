@@ -76,10 +76,10 @@ class Tree:
     converted: the modules that onnx2torch's converters made.
     """
 
-    def __init__(self, graph: Graph, keeps_hyphens: bool) -> None:
+    def __init__(self, graph: Graph, keeps_hyphens: bool, format: int) -> None:
         self.root = Entry()
         self.size_rules = SizeRules()
-        self.format = 0  # of the stored data that the tree must fit
+        self.format = format  # of the stored data that the tree must fit
         self.calls: dict[Node, tuple[str, int]] = {}
         self.paths: dict[Value, str] = {}
         self.bindings: list[tuple[str, Binding]] = []
@@ -138,7 +138,7 @@ class Tree:
         held = {value for spec in specs.values() for _, value in spec.weights}
         loose = [loose_weight_path(value, node) for value, node in _weights_read(nodes) if value not in held]
         built: dict[LayerSpec, str] = {}
-        for node, wanted in layer_paths(specs, loose).items():
+        for node, wanted in layer_paths(specs, loose, self.format).items():
             spec = specs[node]
             if spec not in built or not spec.weights:
                 built[spec] = self._add_layer(spec, wanted)

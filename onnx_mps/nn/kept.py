@@ -31,6 +31,7 @@ from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.tree import Tree
 from onnx_mps.nn.calling import Port, is_setting
 from onnx_mps.nn.defaults import Default, defaults_of
+from onnx_mps.nn.layers.scaled import take_scale
 from onnx_mps.passes.pipeline import run_passes
 from onnx_mps.sizes.batch.opening import vouch_for
 from onnx_mps.sizes.rules import SizeRules
@@ -45,7 +46,7 @@ _SETTINGS = (
     "max_norm", "p", "approximate", "negative_slope", "alpha", "min_val", "max_val", "beta", "threshold", "dim",
     "start_dim", "end_dim", "output_size", "ceil_mode", "count_include_pad", "divisor_override", "return_indices",
     "size", "scale_factor", "mode", "align_corners", "input_size", "hidden_size", "num_layers", "bias", "batch_first",
-    "bidirectional", "proj_size", "recompute_scale_factor",
+    "bidirectional", "proj_size", "recompute_scale_factor", "embed_scale",
 )  # fmt: skip
 
 
@@ -137,6 +138,8 @@ class KeptGraph:
         graph = self.graph(file)
         require_support(graph)
         self.lower(file, graph)
+        for path in (path for path, layer in self.layers.items() if "embed_scale" in layer.settings):
+            take_scale(self.lowered.programs, path)
         if self.dropouts:
             inserter = DropoutInserter(self.lowered.programs)
             for call in self.dropouts:

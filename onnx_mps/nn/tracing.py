@@ -30,10 +30,11 @@ from onnx_mps.nn.code import may_pass_on
 from onnx_mps.nn.layers.dispatch import STOCK_LAYERS, call_layer, has_own_forward, has_plain_geometry, is_hooked
 from onnx_mps.nn.layers.quantized import QuantizedConv, QuantizedEmbedding, QuantizedLinear
 from onnx_mps.nn.layers.restored import awaits_statistics, is_identity
+from onnx_mps.nn.layers.scaled import SCALED_CLASSES
 from onnx_mps.ops import runtime
 from onnx_mps.ops.helpers.quantized_products import quantized_product
 from onnx_mps.ops.internal.quantized import quantized_rows
-from onnx_mps.ops.standard import activations, arithmetic, normalization, pool, shape, unary
+from onnx_mps.ops.standard import activations, arithmetic, binary, normalization, pool, shape, unary
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 # They read only the device and dtypes of a block's anchors, which the guard watches.
@@ -296,10 +297,8 @@ class _Tracer:
             return self.add(convolve, x, self._weight(layer, "weight"), self._weight(layer, "bias"), *geometry)
         if isinstance(layer, QuantizedConv) and has_plain_geometry(layer):
             return self.add(quantized_product, layer.windowed_product(), x, *self._stored(layer))
-        if kind is nn.Embedding and layer.max_norm is None and not (layer.sparse or layer.scale_grad_by_freq):
-            return self.add(embed, x, self._weight(layer, "weight"), layer.padding_idx)
-        if kind is QuantizedEmbedding and layer.max_norm is None and layer.product.format.scheme == "nbits":
-            return self.add(quantized_rows, layer.product.format, x, *self._stored(layer)[:3], layer.compute_dtype)
+        if isinstance(layer, nn.Embedding) and layer.max_norm is None and (rows := self._rows(layer, x)):
+            return self.add(binary.mul, rows, layer.embed_scale) if kind in SCALED_CLASSES.values() else rows
         if isinstance(layer, _BATCH_NORMS) and (result := self._batch_norm(layer, x)):
             return result
         if kind in (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d) and layer.output_size in (1, (1,), (1, 1)):
@@ -312,6 +311,15 @@ class _Tracer:
             raise Untraceable
         tensors = [self._weight(layer, name) for name in (*layer._parameters, *layer._buffers)]
         return self.add(_call_stock_layer, layer, x, *tensors)
+
+    def _rows(self, layer: Any, x: Any) -> Any:
+        """Add the node for an embedding's lookup. Gives None if the layer has unusual settings."""
+        if not isinstance(layer, QuantizedEmbedding):
+            is_plain = not (layer.sparse or layer.scale_grad_by_freq)
+            return self.add(embed, x, self._weight(layer, "weight"), layer.padding_idx) if is_plain else None
+        if layer.product.format.scheme == "nbits":
+            return self.add(quantized_rows, layer.product.format, x, *self._stored(layer)[:3], layer.compute_dtype)
+        return None
 
     def _batch_norm(self, layer: Any, x: Any) -> Any:
         """Add the node for a BatchNorm. Gives None if the layer has unusual settings."""

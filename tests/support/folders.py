@@ -112,6 +112,15 @@ def t5():
     )  # fmt: skip
 
 
+def mbart():
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in
+             (("layers", LAYERS), ("attention_heads", HEADS), ("ffn_dim", 8))}  # fmt: skip
+    return original(
+        "MBartForConditionalGeneration", vocab_size=VOCABULARY, d_model=WIDTH, **sizes, max_position_embeddings=16,
+        scale_embedding=True,
+    )  # fmt: skip
+
+
 def whisper():
     sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in
              (("layers", LAYERS), ("attention_heads", HEADS), ("ffn_dim", 48))}  # fmt: skip

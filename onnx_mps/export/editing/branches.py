@@ -54,6 +54,7 @@ class _Branch:
         scale = layer.scaling[adapter]
         if adapter in layer.lora_embedding_A:
             table = self._weight("A", "weight", layer.lora_embedding_A[adapter].T)
+            scale *= getattr(layer.get_base_layer(), "embed_scale", 1)
             rows = self._node("A", "Gather", table, x)
             return self._node(
                 "B", "MatMul", rows, self._weight("B", "weight", layer.lora_embedding_B[adapter].T * scale)

@@ -28,6 +28,7 @@ from onnx_mps.lowering.tree import is_under, join
 from onnx_mps.nn.containers import Sequential
 from onnx_mps.nn.kept import LoadedLayer, settings_of
 from onnx_mps.nn.layers.restored import is_restored, stock_class
+from onnx_mps.nn.layers.scaled import ScaledEmbedding
 from onnx_mps.nn.ties import SECOND_NAMES
 
 _IDLE_IN_EVAL_MODE = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
@@ -148,6 +149,7 @@ class Snapshot:
     def _difference(self, module: nn.Module, path: str) -> str:
         """Why the file's nodes at `path` do not compute what the module does, if they do not."""
         kind = stock_class(type_before_parametrizations(module))
+        kind = nn.Embedding if kind is ScaledEmbedding else kind  # its scale is among the settings
         found = f"{label(path)} is a {kind.__module__}.{kind.__name__}"
         if loaded_from(module) not in (None, (self.kept, path)) and (path in self.kept.layers or self.sites_of(path)):
             return f"{label(path)} was loaded elsewhere"

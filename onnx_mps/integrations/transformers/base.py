@@ -16,7 +16,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 from transformers.utils import ModelOutput
 
 from onnx_mps.errors import InputError, OnnxMpsError
-from onnx_mps.integrations.transformers import heads, states
+from onnx_mps.integrations.transformers import forms, heads, states
 from onnx_mps.integrations.transformers.configs import Json
 from onnx_mps.integrations.transformers.feeding import Feeder
 from onnx_mps.integrations.transformers.generating import DecoderRunner
@@ -93,21 +93,31 @@ class Shell(nn.Module):
         return self
 
     def train(self, mode: bool = True) -> Self:
-        for module in self._onnx_shell.hidden:
-            module.train(mode)
-        return super().train(mode)
+        """Set the mode in one walk, since shells and graphs share their layers and `Trainer` calls this each step."""
+        waiting: list[Any] = [self]
+        seen = {None}
+        while waiting:
+            if (module := waiting.pop()) in seen:
+                continue
+            seen.add(module)
+            if isinstance(module, Shell):
+                waiting += module._onnx_shell.hidden
+            elif type(module).train is not nn.Module.train or "train" in vars(module):
+                module.train(mode)
+                continue
+            if module.training != mode:
+                module.training = mode
+            waiting += module._modules.values()
+        return self
 
     def state_dict(self, *arguments: Any, **options: Any) -> Any:
         state = super().state_dict(*arguments, **options)
-        states.transpose(state, options.get("prefix", ""), self._onnx_linked())
+        forms.as_original(state, options.get("prefix", ""), self)
         return state
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        states.transpose(state, prefix, self._onnx_linked())
+        forms.as_loaded(state, prefix, self)
         super()._load_from_state_dict(state, prefix, *rest)
-
-    def _onnx_linked(self) -> dict[str, nn.Module]:
-        return {name: child for name, child in self._modules.items() if not isinstance(child, Shell | None)}
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return empty_shell, self._onnx_class, self.__getstate__()
@@ -134,7 +144,8 @@ class OnnxPreTrainedModel(Shell, PreTrainedModel):
         """The module for each ONNX file of the folder, by the file's name, with example inputs for `save_onnx`."""
         graphs = {}
         for part, feeder in self._onnx_runner.feeders.items():
-            module, example = self._onnx_runner.to_save(self, part), feeder.example()
+            module = self._onnx_runner.to_save(self, part)
+            example = feeder.example(with_past=module is not feeder.module)
             by_name = dict(zip(feeder.inputs, example)) if example and module is not feeder.module else None
             graphs[getattr(self.origin.layout, part)] = module, by_name or example
         return graphs

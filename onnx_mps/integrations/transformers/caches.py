@@ -31,6 +31,9 @@ class _LayerPorts(NamedTuple):
     window: int  # 0 unless the graph expects a buffer of at least that many rows
 
 
+_Layer = _LayerPorts  # as pickles of formats 2 and 3 name it
+
+
 class _State(NamedTuple):
     """The names of a convolution's or a recurrence's state in the graph, and its sizes behind the batch."""
 

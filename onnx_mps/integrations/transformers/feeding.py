@@ -99,12 +99,21 @@ class Feeder:
     def _without_inputs(self) -> Callable[[tuple[int, ...]], OnnxModule]:
         return cache(partial(without_inputs, self.module))
 
-    def example(self) -> tuple[Tensor | None, ...] | None:
+    def example(self, with_past: bool = False) -> tuple[Tensor | None, ...] | None:
         """Made-up inputs for the graph, with which `save_onnx` exports layers that the user has put in.
 
         They are shaped like those of the last call without a past. Before any call, only text can be made up.
+
+        with_past: give a decoder a cache that is not empty, as the exporter needs for a model around it.
         """
         device = self.module.device
+        if with_past and self.cache:
+            batch = 1 if self.counts_tokens else 2  # onnxruntime continues no larger batch by several tokens
+            ids, cache = torch.ones(batch, 5, dtype=torch.long, device=device), self.cache.new_cache()
+            with torch.no_grad():
+                self.run({"input_ids": ids}, cache=cache)
+            self._supply(feeds := {"input_ids": ids[:, :3]}, ids[:, :3], 5)
+            return tuple(map((feeds | self.cache.read(cache, batch, 3, device)).get, self.inputs))
         if self._last_call is None:
             if "input_ids" not in self.inputs or not set(self.user_inputs) <= {*PER_TOKEN, "attention_mask"}:
                 return None
@@ -216,7 +225,7 @@ class Feeder:
                 "inputs_embeds is not available, because the file's token embedding is no layer."
             ) from None
         # Some graphs look for padding among the ids, so the numbers start behind its id.
-        first = (getattr(self.config, "pad_token_id", None) or 0) + 1
+        first = max(getattr(self.config, "pad_token_id", None) or 0, getattr(layer, "padding_idx", None) or 0) + 1
         rows = torch.arange(first, first + embeddings.shape[:-1].numel(), device=embeddings.device)
         feeds["input_ids"] = rows.view(embeddings.shape[:-1])
         looked_up: list[Tensor] = []

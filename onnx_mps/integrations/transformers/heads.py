@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from onnx_mps.errors import InputError
+from onnx_mps.export.editing.call_sites import call_sites_in
 
 
 def resize_heads(model: Any, old: nn.Module, new: nn.Module) -> None:
@@ -25,6 +26,19 @@ def resize_heads(model: Any, old: nn.Module, new: nn.Module) -> None:
         )
     for path in (path for path in changed if path in present):
         model.set_submodule(path, initialise(model, after[path]))
+
+
+def find_states(model: Any) -> str:
+    """The file's name for the last hidden states of a language model, which the first layer of its head reads."""
+    module, backbone = model.onnx_module, set(model.base_model.modules())
+    for site in call_sites_in(module.onnx_program):
+        layer = module.get_submodule(site.path)
+        if isinstance(layer, nn.Linear) and layer not in backbone and site.reads[0] and not site.branch:
+            return site.reads[0]
+    raise InputError(
+        "The head of this language model cannot be told from its backbone, so no classifier can take its place. "
+        "Load it with trainable=True, or export the model without any head."
+    )
 
 
 def initialise(model: Any, head: nn.Module) -> nn.Module:

@@ -20,7 +20,7 @@ from onnx_mps.integrations.transformers.configs import CONFIG, GENERATION_CONFIG
 from onnx_mps.integrations.transformers.feeding import Feeder
 from onnx_mps.integrations.transformers.folders import Folder
 from onnx_mps.integrations.transformers.generating import DecoderRunner, EncoderDecoderRunner
-from onnx_mps.integrations.transformers.heads import resize_heads
+from onnx_mps.integrations.transformers.heads import find_states, resize_heads
 from onnx_mps.integrations.transformers.layouts import GENAI_CONFIG, Layout, nearest
 from onnx_mps.integrations.transformers.mounting import Mounting
 from onnx_mps.integrations.transformers.new_head import NewHeadRunner
@@ -55,23 +55,13 @@ def build_model(
         raise ModelFileError(f"The {CONFIG} of {folder.label!r} is not valid: {printable(str(error))}") from error
     config.name_or_path = folder.label
 
-    feeders = {}
-    for part, name in layout.parts.items():
-        source: Any = folder.fetch_model(name)
-        attention = AttentionNodes(False, {})
-        if part == "model":
-            source = file = open_model(source)
-            attention = AttentionNodes.of(file.proto.graph)
-            if any("qkv_proj" in tensor.name for tensor in file.proto.graph.initializer) and _joins_projections(config):
-                load_options = {"split_projections": False, **load_options}
-            if layout.with_past:
-                later = open_model(folder.fetch_model(layout.with_past))
-                origin.interfaces = [Interface.of(file.proto.graph), Interface.of(later.proto.graph)]
-                source = join(file, later)
-            else:
-                name_batch_norms(file, config, load_options)
-        feeders[part] = Feeder(load(source, **load_options), config, names, attention)
-    _refuse_misfits(layout, feeders)
+    feeders = _load_graphs(folder, layout, origin, config, names, load_options)
+    if labels and list(feeders) == ["model"] and _gives_words(config, feeders):
+        main = feeders["model"]
+        states = find_states(assemble(copy.deepcopy(config), feeders))
+        outputs = [states, *(port.name for name, port in main.outputs.items() if name not in main.results)]
+        names |= {states: "last_hidden_state"}
+        feeders = _load_graphs(folder, layout, origin, config, names, {**load_options, "outputs": outputs})
     if (cache := feeders["model"].cache) and not hasattr(config.get_text_config(decoder=True), "num_hidden_layers"):
         config.num_hidden_layers = len(cache.own) or 1  # `generate` sizes its cache by it
 
@@ -93,6 +83,34 @@ def build_model(
         origin.loaded[CONFIG].pop(name, None)  # they count as the user's changes
     model.origin = origin
     return model.eval()
+
+
+def _load_graphs(
+    folder: Folder,
+    layout: Layout,
+    origin: Origin,
+    config: PreTrainedConfig,
+    names: Mapping[str, str],
+    load_options: Mapping[str, Any],
+) -> dict[str, Feeder]:
+    feeders = {}
+    for part, name in layout.parts.items():
+        source: Any = folder.fetch_model(name)
+        attention = AttentionNodes(False, {})
+        if part == "model":
+            source = file = open_model(source)
+            attention = AttentionNodes.of(file.proto.graph)
+            if any("qkv_proj" in tensor.name for tensor in file.proto.graph.initializer) and _joins_projections(config):
+                load_options = {"split_projections": False, **load_options}
+            if layout.with_past:
+                later = open_model(folder.fetch_model(layout.with_past))
+                origin.interfaces = [Interface.of(file.proto.graph), Interface.of(later.proto.graph)]
+                source = join(file, later)
+            else:
+                name_batch_norms(file, config, load_options)
+        feeders[part] = Feeder(load(source, **load_options), config, names, attention)
+    _refuse_misfits(layout, feeders)
+    return feeders
 
 
 def assemble(config: PreTrainedConfig, feeders: dict[str, Feeder], adds_head: bool = False) -> OnnxPreTrainedModel:
@@ -123,10 +141,13 @@ def assemble(config: PreTrainedConfig, feeders: dict[str, Feeder], adds_head: bo
     if "embedding" in feeders:
         homes["embedding"] = paths[model.get_decoder()]
 
-    takes_ids = any("input_ids" in feeder.inputs for feeder in feeders.values())
-    runner.scales_embeddings = takes_ids and original.scales_embeddings(model)
     modules = {part: feeder.module for part, feeder in feeders.items()}
     restore_for_training(model, modules, homes)
+    runner.scales_embeddings = original.scales_embeddings(model) and any(
+        not any(hasattr(layer, "embed_scale") for layer in feeder.module.modules())
+        for feeder in feeders.values()
+        if "input_ids" in feeder.inputs
+    )
     mounting = Mounting(model, modules, homes)
     model = become_shells(mounting, runner)
     if isinstance(model, original.UnknownModel):
@@ -248,6 +269,14 @@ def _is_decoder(config: PreTrainedConfig, feeders: Mapping[str, Feeder]) -> bool
     return gives_words and not name.endswith("ForMaskedLM") and not original.class_for_task(config, ["MASKED_LM"])
 
 
+def _gives_words(config: PreTrainedConfig, feeders: Mapping[str, Feeder]) -> bool:
+    """Whether the graph ends in a language model's head, causal or masked."""
+    if _is_decoder(config, feeders):
+        return True
+    kind = _one_pass_class(config, feeders["model"], original.declared_class(config))
+    return kind is not None and kind.__name__.endswith("ForMaskedLM")
+
+
 def _one_pass_class(
     config: PreTrainedConfig, feeder: Feeder, declared: type[PreTrainedModel] | None
 ) -> type[PreTrainedModel] | None:
@@ -264,11 +293,19 @@ def _one_pass_class(
     is_pretraining = (
         declared is None or declared.can_generate() or declared.__name__.endswith(("ForMaskedLM", "ForPreTraining"))
     )
-    if not is_pretraining and results[0] in fields:
+    if results[0] in fields and (not is_pretraining or _is_own_head(declared, feeder)):
         return declared
     return original.class_for_task(config, _likely_tasks(config, feeder)) or (
         declared if results[0] in fields else None
     )
+
+
+def _is_own_head(declared: type[PreTrainedModel] | None, feeder: Feeder) -> bool:
+    """Whether the graph ends in a head that only pretraining has: BERT's two, or ELECTRA's score for each token."""
+    if declared is None or not declared.__name__.endswith("ForPreTraining"):
+        return False
+    shape = feeder.outputs["logits"].shape or () if "logits" in feeder.results else None
+    return shape is None or (len(shape) == 2 and not isinstance(shape[1], int))
 
 
 def _likely_tasks(config: PreTrainedConfig, feeder: Feeder) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ replaced through a shell is replaced in its graph too, and the reverse.
 
 from __future__ import annotations
 
+import copy
 import posixpath
 from collections.abc import ItemsView, Iterator, Mapping, MutableMapping, ValuesView
 from dataclasses import dataclass, field
@@ -14,16 +15,15 @@ from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from onnx_mps.errors import OnnxMpsError
+from onnx_mps.integrations.transformers.forms import mark_aliases, mark_form
 from onnx_mps.integrations.transformers.matching import Matcher, is_within
 from onnx_mps.lowering.tree import join
 from onnx_mps.nn.containers import Group
 from onnx_mps.text import unique
 
 TABLES = ("_modules", "_parameters", "_buffers")
-TRANSPOSED = "_onnx_transposed"  # an attribute of a Linear whose original stores the weight the other way round
 
 
 class Links(MutableMapping[str, Any]):
@@ -116,6 +116,7 @@ class Mounting:
 
     def __init__(self, original: PreTrainedModel, modules: Mapping[str, nn.Module], homes: Mapping[str, str]) -> None:
         self._originals = dict(original.named_modules(remove_duplicate=False))
+        tied = dict(original.named_parameters(remove_duplicate=False))
         self._submodels = [path for path, module in self._originals.items() if isinstance(module, PreTrainedModel)]
         matcher = Matcher(original)
         self._matches = {part: matcher.match(module, homes[part]) for part, module in modules.items()}
@@ -126,14 +127,15 @@ class Mounting:
         self._shell("")
         for part, module in modules.items():
             self._open(part, module, "", self._matches[part], homes[part])
-            for ours, theirs in self._matches[part].items():
-                if isinstance(self._originals[theirs], Conv1D):
-                    layer = module.get_submodule(ours)
-                    vars(getattr(layer, "base_layer", layer))[TRANSPOSED] = True
         self._share_tables(modules)
         for path, (shell, state) in self.shells.items():
+            self._originals[path] = copy.copy(shell)  # which keeps its own tables
             state.absent = frozenset(shell._modules.keys() - self._tables[path]["_modules"].keys())
             vars(shell).update(self._tables[path], _non_persistent_buffers_set=set())
+        for path, layer in original.named_modules(remove_duplicate=False):
+            if path in self._originals:
+                mark_form(getattr(layer, "base_layer", layer), self._originals[path])
+        mark_aliases(original, tied)
 
     def _place_for_unnamed(self, original: PreTrainedModel) -> str:
         """Where layers belong that an optimiser has made of several: in the backbone, if the head's are all found."""

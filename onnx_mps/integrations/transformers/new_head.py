@@ -1,4 +1,4 @@
-"""A classifier made of a file without a head, for `from_pretrained(..., num_labels=...)`.
+"""A classifier made of a file without a head, or of a language model, for `from_pretrained(..., num_labels=...)`.
 
 The graph is the backbone. The head, and a pooler that the file lacks, are the original's own layers with fresh weights.
 """
@@ -51,11 +51,8 @@ class _Classifier(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.prefix, self.inputs, self.outputs = (
-            model.base_model_prefix,
-            list(model.feeder.inputs),
-            model.feeder.results,
-        )
+        self.prefix = model.base_model_prefix
+        self.inputs, self.outputs = list(model.feeder.inputs), list(model.feeder.outputs)
         self._modules |= {self.prefix: model.onnx_module, **model._onnx_shell.spare._modules}
         self.pooler = model.base_model._onnx_shell.spare._modules.get("pooler")
         vars(self)["original"] = build_original(model._onnx_runner.kind, model.config)  # not as a child
@@ -70,4 +67,6 @@ class _Classifier(nn.Module):
         original: Any = copy.copy(self.original)
         vars(original).update({"_modules": self._modules, self.prefix: lambda *_, **__: output})
         taken = inspect.signature(original.forward).parameters
-        return {"logits": original.forward(**{name: x for name, x in inputs.items() if name in taken}).logits}
+        logits = original.forward(**{name: x for name, x in inputs.items() if name in taken}).logits
+        # A decoder keeps the inputs for its cache, which are known by their outputs.
+        return {"logits": logits} | {name: y for name, y in results.items() if name.startswith("present")}

@@ -19,7 +19,7 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 from transformers.utils import ModelOutput
 
-from onnx_mps.torch_internals import version_of
+from onnx_mps.torch_internals import pytree, version_of
 
 
 def build_original(kind: type[PreTrainedModel], config: PreTrainedConfig) -> Any:
@@ -223,15 +223,20 @@ class _Readers(TorchFunctionMode):
         return result
 
 
-class _AnswersNo(TorchFunctionMode):
-    """Answers no to questions about meta tensors' values, such as whether there is padding.
+class _WithoutValues(TorchFunctionMode):
+    """Lets meta tensors meet real ones, and answers no to questions about their values, such as whether they pad.
 
-    Those decide on warnings and shortcuts.
+    Those decide on warnings and shortcuts. What the code makes from nothing stays real, because some classes cache it
+    for all their instances, as BEiT does with its index.
     """
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        is_question = function in (Tensor.__contains__, Tensor.__bool__) and arguments[0].is_meta
-        return False if is_question else function(*arguments, **(keywords or {}))
+        if function in (Tensor.__contains__, Tensor.__bool__) and arguments[0].is_meta:
+            return False
+        given = arguments, keywords or {}
+        if len({x.is_meta for x in pytree.tree_leaves(given) if isinstance(x, Tensor)}) == 2:
+            given = pytree.tree_map_only(Tensor, lambda x: x.to("meta"), given)
+        return function(*given[0], **given[1])
 
 
 def _on_meta(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -243,5 +248,5 @@ def _on_meta(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def dry_run(original: nn.Module, given: Mapping[str, Any]) -> Any:
     """Call the original with meta tensors."""
-    with torch.no_grad(), torch.device("meta"), _AnswersNo():
+    with torch.no_grad(), _WithoutValues():
         return original(**given, return_dict=True)

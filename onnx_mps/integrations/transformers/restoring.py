@@ -30,6 +30,7 @@ from onnx_mps.lowering.tree import is_under, join
 from onnx_mps.nn.block import Block
 from onnx_mps.nn.kept import LoadedLayer
 from onnx_mps.nn.layers.restored import follow_original, is_restored
+from onnx_mps.nn.layers.scaled import SCALED_CLASSES, take_scale
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.text import unique
 
@@ -63,9 +64,29 @@ def restore_for_training(original: Any, modules: Mapping[str, OnnxModule], homes
             table, model = module.get_submodule(ours), original.get_submodule(theirs)
             if isinstance(table, nn.Embedding) and isinstance(model, nn.Embedding):
                 table.padding_idx = model.padding_idx
+                if hasattr(model, "embed_scale"):
+                    _scale_in_layer(module, ours)
         _follow_batch_norms(module, original, matches)
         if found:
             _add_dropouts(module, found, _paths_in_graph(matches))
+
+
+def _scale_in_layer(module: OnnxModule, path: str) -> None:
+    """Have an embedding scale its rows itself, as its original does, in place of the code behind it."""
+    kept, layer = module.onnx_source, module.get_submodule(path)
+    if type(layer) in SCALED_CLASSES and (scale := take_scale(kept.lowered.programs, path)):
+        layer.__class__ = SCALED_CLASSES[type(layer)]
+        vars(layer)["embed_scale"] = kept.layers[path].settings["embed_scale"] = scale
+        _install(module, {each for each in kept.lowered.programs if is_under(path, each)})
+
+
+def _install(module: OnnxModule, paths: set[str]) -> None:
+    """Have the blocks at these paths run their edited programs."""
+    programs = module.onnx_source.lowered.programs
+    for path in sorted(paths, reverse=True):
+        programs[path].code = None
+        if isinstance(block := module.get_submodule(path), Block):
+            block._onnx_install(programs[path])
 
 
 def _follow_batch_norms(module: OnnxModule, original: Any, matches: Mapping[str, str]) -> None:
@@ -157,11 +178,14 @@ class _Recorder(TorchFunctionMode):
         self._probabilities: set[int] = set()
         self._found: list[tuple[_Dropout, int, int]] = []  # with the ids of its input and its result
         self._before_projection: list[_Dropout] = []
+        self._called: set[str] = set()
+        self._views: dict[int, int] = {}  # the id of each view of a dropped tensor, and of that tensor itself
 
     def enter(self, path: str, module: nn.Module, arguments: Any, keywords: Any) -> None:
         calls = self._running[-1][2] if self._running else Counter()
         self._running.append((path, calls[path], Counter()))
         calls[path] += 1
+        self._called.add(path)
         if (x := first_tensor([*arguments, *keywords.values()])) is not None:
             self._held.append(x)
             self._takers.setdefault(id(x), []).append(self._running[-1][:2])
@@ -178,6 +202,7 @@ class _Recorder(TorchFunctionMode):
         keywords, x = keywords or {}, first_tensor(arguments)
         if function is F.dropout and x is not None:
             result = torch.empty_like(x)
+            self._views[id(result)] = id(result)
             self._note(keywords["p"], id(x) in self._probabilities, id(x), id(result))
         elif function is F.scaled_dot_product_attention:
             self._note(keywords.get("dropout_p", 0.0), True, 0, 0)
@@ -188,6 +213,8 @@ class _Recorder(TorchFunctionMode):
             self._held += [arguments, result]
             self._reads.update({id(each) for each in arguments if isinstance(each, Tensor)})
             name = getattr(function, "__name__", "")
+            if name in ("__getitem__", "unsqueeze") and id(x) in self._views:
+                self._views[id(result)] = self._views[id(x)]
             if name == "softmax" or (id(x) in self._probabilities and name in ("to", "type", "type_as", "view")):
                 self._probabilities.add(id(result))
         return result
@@ -195,15 +222,17 @@ class _Recorder(TorchFunctionMode):
     def _note(self, p: float, is_attention: bool, source: int, result: int) -> None:
         paths = [path for path, _, _ in self._running]
         layer = paths.pop() if isinstance(self._members[paths[-1]], nn.Dropout) else ""
-        if is_attention and not layer:  # the attention function is handed the rate of a layer that is never called
-            layers = [item for item in self._members[paths[-1]].named_children() if isinstance(item[1], nn.Dropout)]
-            layer = next((join(paths[-1], name) for name, each in layers if each.p == p), "")
-        if layer or p > 0:
+        if layer or is_attention or p > 0:
             name = layer.removeprefix(f"{paths[-1]}.") if is_under(layer, paths[-1]) else ""
             self._found.append((dropout := _Dropout(paths[-1], name, p, is_attention=is_attention), source, result))
             self._before_projection += [dropout] if is_attention else []
 
     def dropouts(self) -> list[_Dropout]:
+        # The attention function may be handed the rate of a layer that is never called.
+        for dropout in (each for each, _, _ in self._found if each.is_attention and not each.name):
+            for name, child in self._members[dropout.owner].named_children():
+                if getattr(child, "p", None) == dropout.p and join(dropout.owner, name) not in self._called:
+                    dropout.name = dropout.name or name
         for dropout, source, result in (each for each in self._found if not each[0].is_attention):
             is_only_reader, owner = self._reads[source] == 1, dropout.owner
             givers, takers = self._givers.get(source, []) if is_only_reader else [], self._takers.get(result, [])
@@ -215,7 +244,11 @@ class _Recorder(TorchFunctionMode):
                 for place, path, number in side
                 if place == "end" or (is_under(path, owner) and not isinstance(self._members[path], nn.Dropout))
             ]
-        return [dropout for dropout, _, _ in self._found]
+            # DeBERTa drops the positions that all its layers read, and then cuts out the rows that it needs.
+            views = (view for view, base in self._views.items() if base == result != view)
+            takers = [call for view in views for call in self._takers.get(view, []) if is_under(call[0], owner)]
+            dropout.places += [DropoutCall("", "before", *call) for call in takers]
+        return [dropout for dropout, _, _ in self._found if dropout.name or dropout.p > 0]
 
 
 # Adding them to a graph
@@ -262,10 +295,8 @@ def _add_dropouts(module: OnnxModule, found: list[_Dropout], paths: Mapping[str,
             holder._modules[name] = members[path]
             vars(holder)["_onnx_absent"] = getattr(holder, "_onnx_absent", frozenset()) - {name}
             kept.layers[path] = LoadedLayer("Dropout", {"p": dropout.p}, False)
-    for path in sorted(changed | {""} if changed else (), reverse=True):
-        kept.lowered.programs[path].code = None
-        if isinstance(block := members[path], Block):
-            block._onnx_install(kept.lowered.programs[path])
+    if changed:
+        _install(module, changed | {""})
 
 
 def _path_for(dropout: _Dropout, owner: str, members: Mapping[str, nn.Module]) -> str:

@@ -13,19 +13,11 @@ from onnx_mps.compat.genai import adapt_split_projections
 from onnx_mps.compat.keys import _with_adapter_names
 from onnx_mps.compat.pretrained import OLD_PREFIXES
 from onnx_mps.errors import InputError
-from onnx_mps.integrations.transformers.mounting import TRANSPOSED
+from onnx_mps.integrations.transformers.forms import as_original
 from onnx_mps.nn.layers.quantized import QuantizedLayer
 from onnx_mps.nn.layers.quantized_training import in_floats
 
 _PEFT_CHILDREN = {"base_layer", "modules_to_save"}
-
-
-def transpose(state: dict[str, Any], prefix: str, children: Mapping[str, nn.Module]) -> None:
-    """Turn the weights of the Linear layers that were GPT-2's `Conv1D`, either way. The results are views."""
-    for name, child in children.items():
-        for path, layer in child.named_modules(prefix=prefix + name, remove_duplicate=False):
-            if TRANSPOSED in vars(layer) and isinstance(weight := state.get(f"{path}.weight"), Tensor):
-                state[f"{path}.weight"] = weight.t()
 
 
 @torch.no_grad()
@@ -41,7 +33,7 @@ def checkpoint_state(model: nn.Module, state: Mapping[str, Tensor] | None = None
             plain.merge()
             plain = plain.base_layer
         weights |= plain.state_dict(prefix=f"{path}.")
-        transpose(weights, "", {path: plain})
+        as_original(weights, f"{path}.", plain)
     return weights | dict(state or model.state_dict())
 
 
@@ -65,17 +57,19 @@ def prepare(model: Any, state: dict[str, Any], prefix: str) -> None:
         own = {names[0]: given[key] for key, names in keys.items()}
         # peft has taken the old prefix off an adapter's keys, but the layers' names may have changed too.
         may_be_old = old or any(".lora_" in key for key in own)
+        version = None if may_be_old else 3 if own.keys() - module.state_dict().keys() else module._version
         adapt_split_projections(model, module, own)
         unchanged = set() if old else set(own)
-        module._load_from_state_dict(own, "", {"version": None if may_be_old else module._version}, False, [], [], [])
+        module._load_from_state_dict(own, "", {"version": version}, False, [], [], [])
         if old:
             own = _with_adapter_names(own, set(module.state_dict()))
-            transpose(own, "", module._modules)
+            as_original(own, "", module)
         for key in (key for key, names in keys.items() if old or names[0] not in own):
             prepared.pop(key, None)
         new_keys = _translated(own, shown)
         prepared |= {name: own[key] for key in own.keys() - unchanged for name in new_keys.get(key, [key])}
     ours = model.state_dict().keys()
+    _complete_shared_tables(model, prepared)
     _refuse_misfit(model, ours, prepared)
     # A checkpoint has such layers twice: as they are, and as plain weights for the original class.
     for path, layer in _special_layers(model):
@@ -87,6 +81,17 @@ def prepare(model: Any, state: dict[str, Any], prefix: str) -> None:
     for key in given.keys() - prepared.keys():
         del state[prefix + key]
     state.update((prefix + key, value) for key, value in prepared.items())
+
+
+def _complete_shared_tables(model: nn.Module, state: dict[str, Any]) -> None:
+    """Give an embedding that has several paths its table under each, if the state has it under one."""
+    paths: dict[int, list[str]] = {}
+    for path, layer in model.named_modules(remove_duplicate=False):
+        if isinstance(layer, nn.Embedding) and "weight" in layer._parameters:
+            paths.setdefault(id(layer.weight), []).append(f"{path}.weight")
+    for keys in paths.values():
+        for table in [state[key] for key in keys if key in state][:1]:
+            state |= {key: table for key in keys if key not in state}
 
 
 def _translated(keys: Iterable[str], paths: Iterable[tuple[str, str]]) -> dict[str, list[str]]:

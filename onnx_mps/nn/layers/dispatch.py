@@ -23,6 +23,7 @@ from onnx_mps.mps.workarounds.normalization import batch_norm
 from onnx_mps.nn.layers import functional
 from onnx_mps.nn.layers.quantized import QUANTIZED_CLASSES
 from onnx_mps.nn.layers.restored import RESTORED_CLASSES, awaits_statistics, run_restored
+from onnx_mps.nn.layers.scaled import ScaledEmbedding, ScaledQuantizedEmbedding
 from onnx_mps.ops.standard import activations, pool
 
 _LIBRARIES = ("torch.nn.modules.", "onnx_mps.", "peft.tuners.lora.layer")
@@ -128,6 +129,10 @@ def _embedding(layer: nn.Embedding, input: Tensor) -> Tensor:
     return embed(input, layer.weight, layer.padding_idx)
 
 
+def _scaled_embedding(layer: ScaledEmbedding, input: Tensor) -> Tensor:
+    return run_as(nn.Embedding, layer, input) * layer.embed_scale
+
+
 def _batch_norm(layer: Any, input: Tensor) -> Tensor:
     if awaits_statistics(layer):
         return run_restored(layer, input)
@@ -185,6 +190,7 @@ def _for_rank(rank: int) -> dict[str, Callable[..., Tensor]]:
 _DIRECT: dict[type[nn.Module], Callable[..., Tensor]] = {
     nn.Linear: _linear,
     nn.Embedding: _embedding,
+    ScaledEmbedding: _scaled_embedding,
     nn.LayerNorm: _layer_norm,
     nn.GroupNorm: _group_norm,
     nn.PReLU: lambda layer, input: functional.channel_prelu(input, layer.weight),
@@ -199,7 +205,7 @@ _DIRECT |= {
     for kind in (
         nn.Identity, nn.Dropout, nn.Flatten, nn.RMSNorm, nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh,
         nn.Hardswish, nn.Hardsigmoid, nn.LeakyReLU, nn.ELU, nn.Hardtanh, nn.Mish, nn.Softplus, nn.Softsign,
-        nn.CELU, nn.SELU, nn.Upsample, *QUANTIZED_CLASSES.values(),
+        nn.CELU, nn.SELU, nn.Upsample, *QUANTIZED_CLASSES.values(), ScaledQuantizedEmbedding,
     )
 }  # fmt: skip
 #: The classes whose calls we know.

@@ -27,6 +27,8 @@ BUILDERS = {
     ),
     "tagger": partial(folders.encoder_folder, name="BertForTokenClassification", outputs=["logits"], num_labels=5),
     "masked": partial(folders.encoder_folder, name="BertForMaskedLM", outputs=["logits"]),
+    "roberta": partial(folders.encoder_folder, name="RobertaForMaskedLM", outputs=["logits"], pad_token_id=1),
+    "mbart": lambda folder: folders.encoder_decoder_folder(folder, folders.mbart()),
     "answers": partial(folders.encoder_folder, name="BertForQuestionAnswering", outputs=["start_logits", "end_logits"]),
     "llama": whole_folders.llama_folder,
     "gemma": whole_folders.gemma_folder,

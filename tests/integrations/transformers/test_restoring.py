@@ -17,6 +17,7 @@ TEXT = {"input_ids": ids(5), "attention_mask": mask(5)}
 BERT = SIZES | {"intermediate_size": 48}
 BART = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in
         (("layers", 2), ("attention_heads", 4), ("ffn_dim", 48))}  # fmt: skip
+RELATIVE = {"relative_attention": True, "position_buckets": 8, "share_att_key": True, "pos_att_type": ["p2c", "c2p"]}
 ENCODERS = {
     "BertForSequenceClassification": BERT,
     "BertForTokenClassification": BERT,
@@ -24,7 +25,8 @@ ENCODERS = {
     "DistilBertForSequenceClassification": SIZES | {"hidden_dim": 48},
     "MPNetModel": BERT,
     "AlbertForSequenceClassification": BERT | {"embedding_size": 8, "hidden_dropout_prob": 0.1},
-    "DebertaV2ForSequenceClassification": BERT | {"pooler_hidden_size": 32},
+    "DebertaV2ForSequenceClassification": BERT | {"pooler_hidden_size": 32} | RELATIVE,
+    "ModernBertModel": BERT | folders.TOKENS | {"cls_token_id": 1, "sep_token_id": 2, "attention_dropout": 0.1},
     "T5EncoderModel": {"vocab_size": 64, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4},
     "ViTForImageClassification": BERT | {"image_size": 16, "patch_size": 8, "hidden_dropout_prob": 0.1},
 }

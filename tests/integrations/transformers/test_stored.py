@@ -6,9 +6,11 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import onnx_mps
+from onnx_mps.compat.optimizers import expect_old_state
 from onnx_mps.compat.pretrained import upgrade_adapter
 from tests.integrations.transformers.stored.make import CASES, result
 
@@ -43,11 +45,37 @@ def assert_computes(model, stored, key="logits"):
 
 
 @each_case
-def test_a_checkpoint(resumed, stored):
+def test_a_checkpoint(resumed, stored, name):
     """An optimizer's state knows the weights only by their order."""
     assert_computes(resumed, stored)
+    if name == "roberta":  # whose order has changed; see `test_trainer_resumes`
+        return
     order = [weight.detach().sum() for weight in resumed.parameters()]
     torch.testing.assert_close(order, torch.load(stored / "expected.pt")["order"])
+
+
+@pytest.mark.parametrize(("number", "name"), [(2, "classifier"), (3, "roberta"), (3, "resnet")])
+def test_trainer_resumes(built, stored, number, name, tmp_path):
+    """A pickle keeps the keys and the order of its format, and so do the checkpoints that are made of it."""
+    batch = torch.load(stored / "expected.pt")["batch"]
+    batch["labels"] = batch["input_ids"] if name == "roberta" else torch.tensor([0, 1])
+    rows = [{key: x[row] for key, x in batch.items()} for row in range(2)]
+    options = {"max_steps": 2, "save_steps": 1, "learning_rate": 0.01, "use_cpu": True, "disable_tqdm": True}
+    old, new = (
+        transformers.Trainer(model, transformers.TrainingArguments(tmp_path / run, **options), train_dataset=rows)
+        for run, model in {
+            "old": torch.load(stored / "model.pt", weights_only=False),
+            "new": onnx_mps.from_pretrained(built(name)[0]),
+        }.items()
+    )
+    for layer in (*old.model.modules(), *new.model.modules()):
+        layer.p = 0.0  # format 2 had no Dropouts
+    old.train()
+    if name == "roberta":
+        expect_old_state(new.model.onnx_module, new.create_optimizer(), number)
+    new.train(resume_from_checkpoint=str(tmp_path / "old/checkpoint-1"))
+    assert new.state.global_step == 2
+    torch.testing.assert_close(result(new.model, batch), result(old.model, batch), rtol=1e-3, atol=1e-3)
 
 
 @each_case

@@ -10,12 +10,13 @@ import peft
 import pytest
 import torch
 import transformers
+from onnxruntime.quantization import quantize_dynamic
 from torch import nn
 
 import onnx_mps
-from onnx_mps.integrations.transformers.original import build_original, scales_embeddings
+from onnx_mps.integrations.transformers.original import build_original, dry_run, scales_embeddings
 from tests.support.folders import SIZES, TOKENS, WIDTH, export, ids, mask, original, save_configs
-from tests.support.whole_folders import TEXT, VISION, noise, one_pass_folder
+from tests.support.whole_folders import SOUND, TEXT, VISION, embedding_file, noise, one_pass_folder
 
 CLOSE = {"rtol": 1e-3, "atol": 2e-4}
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -44,7 +45,9 @@ def shapes(model):
     return {key: tensor.shape for key, tensor in model.state_dict().items()}
 
 
-@pytest.mark.parametrize("name", ["classifier", "masked", "gpt2", "llama", "genai", "t5", "whisper"])
+@pytest.mark.parametrize(
+    "name", ["classifier", "masked", "gpt2", "llama", "genai", "t5", "whisper", "roberta", "mbart"]
+)
 def test_states_cross_both_ways(built, name):
     ours, theirs = pair(built, name)
     assert isinstance(ours, type(theirs)) and shapes(ours) == shapes(theirs)
@@ -52,6 +55,36 @@ def test_states_cross_both_ways(built, name):
     torch.testing.assert_close(logits(theirs), logits(ours), **CLOSE)
     ours.load_state_dict(nudge(theirs).state_dict())
     torch.testing.assert_close(logits(ours), logits(theirs), **CLOSE)
+
+
+SWIN = {"image_size": 8, "patch_size": 2, "embed_dim": 8, "depths": [1], "num_heads": [2], "window_size": 4}
+
+
+@pytest.mark.sweep(every=2)
+@pytest.mark.parametrize(
+    ("name", "settings", "unread"),
+    [
+        ("Dinov2ForImageClassification", VISION, ["dinov2.embeddings.mask_token"]),
+        ("SwinForImageClassification", SWIN, []),
+        ("Wav2Vec2ForCTC", SOUND, ["wav2vec2.masked_spec_embed"]),
+        ("BeitForImageClassification", VISION | {"use_relative_position_bias": True}, []),
+    ],
+)
+def test_weights_that_the_exporter_has_cut_or_joined_cross_too(name, settings, unread, tmp_path):
+    theirs, side = original(name, **settings), settings.get("image_size")
+    batch = {theirs.main_input_name: noise(2, 3, side, side) if side else noise(2, 1000)}
+    ours = onnx_mps.from_pretrained(one_pass_folder(tmp_path, theirs, batch) and tmp_path)
+    assert theirs.load_state_dict(nudge(ours).state_dict(), strict=False) == (unread, [])
+    torch.testing.assert_close(theirs(**batch).logits, ours(**batch).logits, **CLOSE)
+    assert ours.load_state_dict(nudge(theirs).state_dict(), strict=False) == ([], unread)
+    torch.testing.assert_close(ours(**batch).logits, theirs(**batch).logits, **CLOSE)
+
+
+def test_a_dry_run_leaves_no_meta_tensor_in_the_classs_cache():
+    kind = transformers.BeitModel
+    config = kind.config_class(**VISION | {"image_size": 40}, use_relative_position_bias=True)
+    dry_run(build_original(kind, config), {"pixel_values": torch.empty(1, 3, 40, 40, device="meta")})
+    assert not kind(config).layers[0].relative_position_bias.generate_relative_position_index((5, 5)).is_meta
 
 
 @pytest.mark.sweep(every=3)
@@ -78,28 +111,49 @@ def test_an_adapter_beside_the_graphs_is_never_left_out_unasked_and_can_be_appli
 
 
 @pytest.mark.parametrize("has_embedding_graph", [False, True])
-def test_inputs_embeds_are_refused_where_the_embedding_is_scaled(tmp_path, has_embedding_graph):
+def test_a_scaled_embedding_gives_and_takes_the_originals_rows(tmp_path, has_embedding_graph, gpu):
     sizes = {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 16, "use_cache": False}
     theirs = original("Gemma2ForCausalLM", **SIZES | {"num_hidden_layers": 1}, **TOKENS, **sizes)
     table, tokens = theirs.get_input_embeddings(), {"input_ids": ids(5)}
     embedded, name = {"inputs_embeds": table(ids(5)).detach()}, "model.onnx"
     if has_embedding_graph:
-        export(
-            theirs.model, lambda input_ids: table(input_ids), tokens, ["inputs_embeds"], tmp_path / "embed_tokens.onnx"
-        )
+        embedding_file(theirs, tmp_path / "embed_tokens.onnx")
         name = "decoder_model_merged.onnx"
     inputs = (embedded if has_embedding_graph else tokens) | {"attention_mask": mask(5)}
     export(theirs, lambda **given: theirs(**given).logits, inputs, ["logits"], tmp_path / name)
     save_configs(theirs, tmp_path)
-    ours = onnx_mps.from_pretrained(tmp_path)
-    torch.testing.assert_close(logits(ours), logits(theirs), **CLOSE)
+    ours = pickle.loads(pickle.dumps(onnx_mps.from_pretrained(tmp_path)))
+    torch.testing.assert_close(ours.get_input_embeddings()(ids(5)), embedded["inputs_embeds"])
+    torch.testing.assert_close(ours(**embedded).logits, theirs(**embedded).logits, **CLOSE)
     assert ours.generate(ids(3), max_new_tokens=2).equal(theirs.generate(ids(3), max_new_tokens=2))
-    for call in (ours, ours.base_model, ours.generate):
-        with pytest.raises(onnx_mps.InputError, match="scales its token embeddings"):
-            call(**embedded)
-    prompted = peft.get_peft_model(ours, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    torch.testing.assert_close(ours.to(gpu)(ids(5).to(gpu)).logits.cpu(), theirs(**tokens).logits, **CLOSE)
+
+    prompted = peft.get_peft_model(theirs, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    prompted.save_pretrained(tmp_path / "prompt")
+    crossed = peft.PeftModel.from_pretrained(ours.cpu(), tmp_path / "prompt", torch_device="cpu")
+    torch.testing.assert_close(logits(crossed), logits(prompted), **CLOSE)
+
+
+@pytest.mark.parametrize("change", ["adapted", "resized", "replaced", "quantised and adapted"])
+def test_a_scaled_embedding_is_saved(built, change, tmp_path):
+    folder = shutil.copytree(built("gemma")[0], tmp_path / "source")
+    if change.startswith("quantised"):
+        quantize_dynamic(folder / "model.onnx", folder / "model.onnx", op_types_to_quantize=["Gather"])
+    ours = onnx_mps.from_pretrained(folder)
+    if change.endswith("adapted"):
+        nudge(peft.get_peft_model(ours, peft.LoraConfig(target_modules=["embed_tokens"])), "lora_")
+    elif change == "resized":
+        ours.resize_token_embeddings(70, mean_resizing=False)
+    else:
+        ours.set_input_embeddings(nn.Embedding(64, WIDTH))  # which scales nothing, as it would in the original
+    assert change == "replaced" or ours.get_input_embeddings()(ids(5)).std() > 0.8
+    ours.save_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(logits(onnx_mps.from_pretrained(tmp_path / "saved")), logits(ours), **CLOSE)
+
+
+def test_inputs_embeds_are_refused_where_the_scale_stays_behind_the_layer(built):
     with pytest.raises(onnx_mps.InputError, match="scales its token embeddings"):
-        prompted(**tokens)
+        pair(built, "gemma", trainable=False)[0](inputs_embeds=noise(2, 5, WIDTH))
 
 
 @pytest.mark.parametrize("name", ["BartModel", "MarianModel"])
@@ -240,6 +294,19 @@ def test_num_labels_makes_a_classifier_of_a_backbone(outputs, tmp_path):
     reopened = onnx_mps.from_pretrained(tmp_path / "saved")
     assert shapes(reopened) == shapes(theirs) and reopened.config.num_labels == 3
     torch.testing.assert_close(logits(reopened), logits(theirs), **CLOSE)
+
+
+@pytest.mark.sweep(every=4)
+@pytest.mark.parametrize("name", ["masked", "roberta", "llama", "genai"])
+def test_num_labels_makes_a_classifier_of_a_language_model(built, name, tmp_path):
+    (ours, source), batch = pair(built, name, num_labels=3), {"input_ids": ids(5), "labels": torch.tensor([2, 0])}
+    source.config.num_labels = 3
+    theirs = transformers.AutoModelForSequenceClassification.from_config(source.config).eval()
+    theirs.load_state_dict(ours.state_dict())
+    theirs.base_model.load_state_dict(source.base_model.state_dict(), strict=False)
+    torch.testing.assert_close(ours(**batch).loss, theirs(**batch).loss, **CLOSE)
+    ours.save_pretrained(tmp_path)
+    torch.testing.assert_close(logits(onnx_mps.from_pretrained(tmp_path)), logits(theirs), **CLOSE)
 
 
 @pytest.mark.parametrize("name", ["llama", "genai", "gpt2 without positions"])

@@ -29,6 +29,8 @@ CASES = {
 CASES[3] = CASES[2] | {
     "gemma": ATTENTION | {"task_type": "CAUSAL_LM", "modules_to_save": ["embed_tokens"]},
     "resnet": {"target_modules": ["convolution"], "modules_to_save": ["shortcut"]},
+    "roberta": {"target_modules": ["query", "dense"]},
+    "mbart": ATTENTION,
     "llava": ATTENTION,
     "clip in two files": ATTENTION,
 }
@@ -47,6 +49,7 @@ def batch_for(name):
     ids, images = torch.randint(3, 64, (2, 5)), torch.randn(2, 3, 16, 16)
     return {
         "t5": {"input_ids": ids, "decoder_input_ids": ids},
+        "mbart": {"input_ids": ids, "decoder_input_ids": ids},
         "resnet": {"pixel_values": images},
         "llava": {"input_ids": torch.cat([torch.full((2, 4), 64), ids], 1), "pixel_values": images},
         "clip in two files": {"input_ids": ids, "pixel_values": images},

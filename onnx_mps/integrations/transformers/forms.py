@@ -1,0 +1,118 @@
+"""Weights that the original's `state_dict` has in another form than a graph's layers hold them.
+
+A layer gets an attribute that says so. Pickles hold those attributes, so their names must stay.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from transformers.pytorch_utils import Conv1D
+
+_TRANSPOSED = "_onnx_transposed"  # the weight is the other way round, as in GPT-2
+_NORMED = "_onnx_normed"  # the weight is a length and a direction, as in wav2vec 2.0. It holds `weight_norm`'s dim
+# One table of positions, which the TorchScript exporter has cut into the patches' rows and the class token's, to
+# resize the former. It holds the table's name and shape.
+_JOINED = "_onnx_joined"
+_UNLISTED = "_onnx_unlisted"  # the buffers that are left out, such as Swin's index
+_RENAMED = "_onnx_renamed"  # by the original's key, ours for the same tensor, if it has no other
+_ALIASES = "_onnx_aliases"  # likewise, where the original has the tensor under our key too
+
+_LENGTH, _DIRECTION = "parametrizations.weight.original0", "parametrizations.weight.original1"
+
+
+def mark_form(layer: nn.Module, original: Any) -> None:
+    """Note on a module how its original stores their tensors."""
+    marks, weights = vars(layer), dict(layer.named_parameters(recurse=False))
+    if isinstance(original, Conv1D):
+        marks[_TRANSPOSED] = True
+    steps = original.parametrizations["weight"] if parametrize.is_parametrized(original, "weight") else ()
+    if [type(step).__name__ for step in steps] == ["_WeightNorm"] and "weight" in weights:
+        marks[_NORMED] = steps[0].dim
+    if weights.keys() >= {"weight", "weight_1"} and weights["weight"].numel() > weights["weight_1"].numel():
+        size = weights["weight"].numel() + weights["weight_1"].numel()
+        for name, table in original.named_parameters(recurse=False):
+            if "position" in name and table.numel() == size:
+                marks[_JOINED] = name, table.shape
+    # A table of which the file has looked up every row.
+    if (
+        isinstance(original, nn.Embedding)
+        and getattr(weights.get("weight_folded"), "shape", ()) == original.weight.shape
+    ):
+        marks[_RENAMED] = {"weight": "weight_folded"}
+    if names := original._non_persistent_buffers_set & (layer._buffers.keys() - layer._non_persistent_buffers_set):
+        marks[_UNLISTED] = names
+
+
+def mark_aliases(model: nn.Module, tied: Mapping[str, Tensor]) -> None:
+    """Note the second names of biases, such as RoBERTa's `lm_head.bias`. `tied` has the original's parameters."""
+    ours = {key for key, _ in model.named_parameters(remove_duplicate=False)}
+    firsts = {id(tensor): key for key, tensor in tied.items() if key in ours and key.endswith("bias")}
+    vars(model)[_ALIASES] = {key: firsts[id(x)] for key, x in tied.items() if key not in ours and id(x) in firsts}
+
+
+def as_original(state: dict[str, Any], prefix: str, module: nn.Module) -> None:
+    """Give the module's entries the original's form. A transposed weight is a view."""
+    for at, layer in _layers(module, prefix):
+        marks = vars(layer)
+        for name in marks.get(_UNLISTED, ()):
+            state.pop(at + name, None)
+        for theirs, ours in (marks.get(_RENAMED, {}) | marks.get(_ALIASES, {})).items():
+            if at + ours in state:
+                state[at + theirs] = state.pop(at + ours) if _RENAMED in marks else state[at + ours]
+        if not isinstance(weight := state.get(f"{at}weight"), Tensor):
+            continue
+        if _TRANSPOSED in marks:
+            state[f"{at}weight"] = weight.t()
+        elif _NORMED in marks:
+            state[at + _LENGTH] = torch.norm_except_dim(weight, 2, marks[_NORMED])
+            state[at + _DIRECTION] = state.pop(f"{at}weight")
+        elif _JOINED in marks:
+            name, shape = marks[_JOINED]
+            parts = [_rows(state.pop(at + each)) for each in ("weight", "weight_1")]
+            state[at + name] = torch.cat(parts[::-1] if _token_is_first(shape) else parts).view(shape)
+
+
+def as_loaded(state: dict[str, Any], prefix: str, module: nn.Module) -> None:
+    """The reverse of `as_original`."""
+    for at, layer in _layers(module, prefix):
+        marks = vars(layer)
+        for name in marks.get(_UNLISTED, ()):
+            state.setdefault(at + name, layer._buffers[name])
+        for theirs, ours in (marks.get(_RENAMED, {}) | marks.get(_ALIASES, {})).items():
+            if at + theirs in state:
+                state.setdefault(at + ours, state.pop(at + theirs))
+        if _TRANSPOSED in marks and isinstance(weight := state.get(f"{at}weight"), Tensor):
+            state[f"{at}weight"] = weight.t()
+        elif _NORMED in marks and state.keys() >= {at + _LENGTH, at + _DIRECTION}:
+            length, direction = state.pop(at + _LENGTH), state.pop(at + _DIRECTION)
+            state[f"{at}weight"] = direction * (length / torch.norm_except_dim(direction, 2, marks[_NORMED]))
+        elif _JOINED in marks and getattr(state.get(at + marks[_JOINED][0]), "shape", None) == marks[_JOINED][1]:
+            table = state.pop(at + marks[_JOINED][0])
+            patches, token = layer.get_parameter("weight"), layer.get_parameter("weight_1")
+            count = len(_rows(token))
+            rows = _rows(table).roll(-count, 0) if _token_is_first(table.shape) else _rows(table)
+            state[f"{at}weight"] = (rows[:-count].T if patches.ndim == 4 else rows[:-count]).reshape(patches.shape)
+            state[f"{at}weight_1"] = rows[-count:].reshape(token.shape)
+
+
+def _rows(part: Tensor) -> Tensor:
+    """A part of a table as a row for each position. The patches' part may be laid out as an image."""
+    return part.flatten(2)[0].T if part.ndim == 4 else part.flatten(0, -2)
+
+
+def _token_is_first(shape: torch.Size) -> bool:
+    """So it is among ViT's positions, which have an axis for the batch. In BEiT's table of biases it is last."""
+    return len(shape) == 3
+
+
+def _layers(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    """The module and those in it, with the prefix of their keys. A shell among them converts its own entries."""
+    yield prefix, module
+    for name, child in module._modules.items():
+        if child is not None and not hasattr(child, "_onnx_shell"):
+            yield from _layers(child, f"{prefix}{name}.")
