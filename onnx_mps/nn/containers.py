@@ -17,7 +17,7 @@ from onnx_mps.nn.code import call_in_turn
 from onnx_mps.nn.conversion import apply_to_tree
 from onnx_mps.nn.exporting import is_exported_from_mps, run_on_host
 from onnx_mps.nn.layers.quantized_training import make_copies_trainable
-from onnx_mps.nn.layers.restored import hand_over
+from onnx_mps.nn.layers.restored import hand_over, let_adapters_lack_them
 from onnx_mps.nn.on_mps import moving
 
 _FROZEN = "the model was loaded with trainable=False, which fuses it into one function"
@@ -75,6 +75,7 @@ class Part(nn.Module):
             self._onnx_check_addition(name)
         if isinstance(new, nn.Module):
             make_copies_trainable(new)
+            let_adapters_lack_them(new)
             hand_over(old, new)
 
     def _onnx_check_addition(self, name: str) -> None:

@@ -136,6 +136,27 @@ def test_from_then_on_they_train_as_stock_layers_with_an_earlier_optimizer(dynam
     assert_close(train(module, optimizer).state_dict(), train(twin).state_dict(), atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize("probe", [torch.zeros_like(X), torch.zeros_like(X[:1]), X[:1]], ids=["zeros", "zero", "one"])
+def test_a_probe_leaves_no_trace(probe):
+    module = loaded().train()
+    (module(probe).sum() + module(probe).sum()).backward()
+    assert_close(module(X), network()[0](X), atol=1e-3, rtol=1e-3)
+    (unprobed := loaded()).train()(X)
+    assert_close(module.state_dict(), unprobed.state_dict(), atol=1e-3, rtol=1e-3)
+
+
+def test_single_samples_count_once_they_have_been_trained_on():
+    assert type(train(loaded().stem, x=X[:1])[1]) is nn.BatchNorm2d
+
+
+@pytest.mark.parametrize(("samples", "expected"), [(8, 0.1), (16, 0.25), (64, 0.5)])
+def test_statistics_follow_faster_with_large_batches_unless_the_user_says_how_fast(samples, expected):
+    module = loaded()
+    module.units[0].bn1.momentum = 0.03
+    module.train()(torch.randn(samples, 3, 8, 8))
+    assert (module.stem[1].momentum, module.units[0].bn1.momentum) == (expected, 0.03)
+
+
 @pytest.mark.slow
 def test_they_train_on_the_device_as_on_the_cpu(accelerator):
     ours = train(loaded().to(accelerator), x=X.to(accelerator)).cpu()
@@ -279,6 +300,15 @@ def test_torch_compile_takes_the_first_batch_whole():
     compiled.train()(X).sum().backward()
     assert_close(module.eval()(X), network()[0](X), atol=1e-4, rtol=1e-4)
     assert module.stem[1].num_batches_tracked == 1
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_an_adapter_that_saves_a_block_opens_with_or_without_them(is_old, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["fc"], modules_to_save=["stem"])
+    tuned = train(peft.get_peft_model(loaded(batch_norms=False if is_old else None), config))
+    tuned.save_pretrained(tmp_path)
+    assert_close(peft.PeftModel.from_pretrained(loaded(), tmp_path, torch_device="cpu")(X), tuned(X))
 
 
 def test_a_state_says_whether_they_have_their_statistics():

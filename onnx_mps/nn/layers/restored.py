@@ -21,6 +21,8 @@ from onnx_mps.mps.workarounds.normalization import batch_norm
 from onnx_mps.torch_internals import running_ddp_module
 
 _AWAITS_STATISTICS = "_onnx_awaits_statistics"  # an attribute that only a restored layer has
+_LOADED_MOMENTUM = "_onnx_momentum"  # another, with the original's
+_ROUNDING = 1e-6
 _STATE = ("weight", "bias", "running_mean", "running_var")
 
 
@@ -63,6 +65,7 @@ def mark_restored(model: nn.Module, biases: dict[str, str]) -> None:
     """
     for layer in map(model.get_submodule, biases):
         _set_waiting(layer, True)
+        vars(layer)[_LOADED_MOMENTUM] = layer.momentum
         _watch_tensors(layer)
         layer.register_load_state_dict_pre_hook(_allow_absence)
         layer.register_load_state_dict_post_hook(_follow_state)
@@ -77,6 +80,7 @@ def follow_original(layer: Any, convolution: Any, originals: tuple[Any, Any]) ->
     if norm.eps != layer.eps:
         layer.running_var.add_(layer.eps - norm.eps)
     layer.eps, layer.momentum = norm.eps, norm.momentum
+    vars(layer)[_LOADED_MOMENTUM] = norm.momentum
     if original_convolution.bias is None and convolution.bias is not None:
         layer.running_mean.sub_(convolution.bias)
         convolution.bias = None
@@ -88,11 +92,37 @@ def hand_over(old: object, new: object) -> None:
         new.register_forward_pre_hook(_start_synchronised)
 
 
+def let_adapters_lack_them(wrapper: Any) -> None:
+    """If `wrapper` is peft's for `modules_to_save`, let it load an adapter from before the BatchNorms came back.
+
+    peft demands every key that the wrapper lists. So the BatchNorms' are not listed, and follow the others by a hook.
+    A convolution without a bias would lose the one that such an adapter has for it.
+    """
+    if "modules_to_save" not in wrapper._modules or is_restored(wrapper.original_module):
+        return
+    layers = dict(wrapper.original_module.named_modules())
+    paths = tuple(f"{path}." for path, layer in layers.items() if is_restored(layer))
+    if paths and all(layer.bias is not None for layer in layers.values() if hasattr(layer, "in_channels")):
+        vars(wrapper)["adapter_state_dict_load_map"] = partial(_listed_keys, wrapper, paths)
+        wrapper.register_load_state_dict_pre_hook(partial(_place_unlisted_keys, paths))
+
+
+def _listed_keys(wrapper: Any, paths: tuple[str, ...], adapter: str) -> dict[str, str]:
+    keys = type(wrapper).adapter_state_dict_load_map(wrapper, adapter)
+    return {key: place for key, place in keys.items() if not key.startswith(paths)}
+
+
+def _place_unlisted_keys(paths: tuple[str, ...], wrapper: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    copies = (f"{prefix}modules_to_save.{adapter}." for adapter in wrapper.modules_to_save)
+    if home := next((each for each in copies if any(key.startswith(each) for key in state)), None):
+        for key in [key for key in state if key.startswith(prefix) and key.removeprefix(prefix).startswith(paths)]:
+            state[home + key.removeprefix(prefix)] = state.pop(key)
+
+
 def _start_synchronised(layer: Any, inputs: tuple[Tensor, ...]) -> None:
     if layer.training:
         if not layer.num_batches_tracked:
             _take_statistics(layer, inputs[0])
-        vars(layer).pop(_AWAITS_STATISTICS, None)
         hooks = layer._forward_pre_hooks
         del hooks[next(key for key, hook in hooks.items() if hook is _start_synchronised)]
 
@@ -126,9 +156,43 @@ def run_restored(layer: Any, x: Tensor) -> Tensor:
     if mean is None or weight is None or not awaits_statistics(layer):
         return nn.BatchNorm2d.forward(layer, x)  # the same function at every rank of tensor
     starts = layer.training and weight.requires_grad and x.numel() > 0
-    if starts and x.numel() > x.shape[1]:  # torch refuses a single value below
+    if not starts:
+        return batch_norm(x, mean, variance, weight, bias, False, 0.0, layer.eps)
+    if x.numel() > x.shape[1]:  # torch refuses a single value below
+        is_final = _is_real_data(layer, x)
         _take_statistics(layer, x)
-    return batch_norm(x, mean, variance, weight, bias, starts, 0.0, layer.eps)
+        if is_final:
+            _start(layer, len(x))
+    # Copies, since the next batch may change them before this one's backward pass.
+    return batch_norm(x, mean.clone(), variance.clone(), weight.clone(), bias.clone(), True, 0.0, layer.eps)
+
+
+@torch.no_grad()
+def _is_real_data(layer: Any, x: Tensor) -> bool:
+    """Whether the statistics of a batch may stay. Those of a probe, such as zeros or one sample, give way to the next.
+
+    Single samples count once a step has changed the layer, which shows that they are what it trains on.
+    """
+    if torch.compiler.is_compiling():
+        return True  # a trace cannot read values
+    values = x.float().reshape(len(x), x.shape[1], -1)
+    is_real = (values - values[:1]).square().sum() > _ROUNDING * values.square().sum()
+    if len(x) == 1:
+        slope = layer.weight.float() * (layer.running_var.float() + layer.eps).rsqrt()
+        is_real = (slope - 1).abs().max() > 10 * _ROUNDING
+    return bool(_mean_over_ranks(is_real.float().reshape(1, 1, 1)) > 0)
+
+
+def _start(layer: Any, samples: int) -> None:
+    """Make a stock layer of one that has its statistics.
+
+    A folded kernel may be many times smaller than the original's, and then a step changes it so much more that
+    running statistics fall behind. They follow faster where batches are large enough for a few to give a good estimate.
+    """
+    if layer.momentum and layer.momentum == vars(layer).get(_LOADED_MOMENTUM):  # one that the user has set stays
+        layer.momentum = max(layer.momentum, 0.5 if samples >= 32 else 0.25 if samples >= 16 else 0)
+    layer.num_batches_tracked.add_(1)
+    _set_waiting(layer, False)
 
 
 @torch.no_grad()
@@ -143,8 +207,6 @@ def _take_statistics(layer: Any, x: Tensor) -> None:
     old_weight.copy_(slope * (variance + layer.eps).sqrt())
     old_mean.copy_(mean)
     old_variance.copy_(variance)
-    layer.num_batches_tracked.add_(1)
-    _set_waiting(layer, False)
 
 
 def _mean_over_ranks(values: Tensor) -> Tensor:
