@@ -22,16 +22,13 @@ _PAST = re.compile(r"^past(_key_values)?")
 _SPARE_ROWS = 128
 
 
-class _LayerPorts(NamedTuple):
+class _Layer(NamedTuple):  # pickles name it
     """The names of one layer's keys and values in the graph, and what an empty cache is for each."""
 
     past: tuple[str, str]
     present: tuple[str, str]
     empty: tuple[tuple[int, int, torch.dtype], ...]  # heads, their size, and the type
     window: int  # 0 unless the graph expects a buffer of at least that many rows
-
-
-_Layer = _LayerPorts  # as pickles of formats 2 and 3 name it
 
 
 class _State(NamedTuple):
@@ -103,14 +100,14 @@ class CachePorts:
         config: PreTrainedConfig,
         windows: Mapping[str, int],
     ) -> None:
-        self.own: list[_LayerPorts] = []  # self-attention
-        self.cross: list[_LayerPorts] = []  # attention to the encoder
+        self.own: list[_Layer] = []  # self-attention
+        self.cross: list[_Layer] = []  # attention to the encoder
         for match in sorted(filter(None, map(_PAST_KEY.fullmatch, inputs)), key=lambda match: int(match[1])):
             past = (match[0], match[0].removesuffix("key") + "value")
             present = (past[0].replace("past_key_values", "present"), past[1].replace("past_key_values", "present"))
             if past[1] not in inputs or not set(present) <= set(outputs):
                 raise UnsupportedError([f"the cache's input {past[0]!r} lacks its values or its outputs {present}"])
-            layer = _LayerPorts(
+            layer = _Layer(
                 past, present, tuple(_empty_size(inputs[name], config) for name in past), windows.get(past[0], 0)
             )
             (self.cross if match[2] == "encoder." else self.own).append(layer)
@@ -196,7 +193,7 @@ class CachePorts:
                 results[present] = spread([row[past] for row in stored], columns, 2, length)
         self.write(cache, results, length)
 
-    def _parts(self, cache: Cache) -> list[tuple[list[_LayerPorts], Any]]:
+    def _parts(self, cache: Cache) -> list[tuple[list[_Layer], Any]]:
         parts = [(self.own, cache)]
         if isinstance(cache, EncoderDecoderCache):
             parts = [(self.own, cache.self_attention_cache), (self.cross, cache.cross_attention_cache)]
