@@ -156,7 +156,7 @@ def _attend_with_dropout(t: Translation, q: Value, k: Value, v: Value, mask: Any
     for each in (q, k, v):
         t.forward.store(each)
     grouped = batch, key_heads, example(heads) // example(key_heads) * rows
-    scores = multiply_batches(t, t.reshape(q, (*grouped, size)), t.permute(k, [0, 1, 3, 2]), is_repeated=True)
+    scores = multiply_batches(t, t.reshape(q, (*grouped, size)), t.permute(k, [0, 1, 3, 2]))
     scores = t.narrow(t.narrow(t.reshape(scores, (batch, heads, rows, columns)), 2, 0, queries), 3, 0, keys)
     variables = {"x": scores, "scale": scale} | ({"mask": mask} if mask else {})
     weights = softmax(

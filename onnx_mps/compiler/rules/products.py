@@ -25,6 +25,7 @@ from onnx_mps.compiler.symbols import Shape, Unsupported, example
 from onnx_mps.compiler.tape import Backward
 from onnx_mps.compiler.translation import Translation, operators_by_function, rule
 from onnx_mps.compiler.values import Called, Stored, Value, zeros
+from onnx_mps.mps.kernels.attention_gradients import padded_length
 from onnx_mps.mps.workarounds.matmul import LONG_SUM, linear, matmul
 from onnx_mps.ops.helpers.quantized_products import Product, quantized_product
 from onnx_mps.ops.standard.matmul import mat_mul
@@ -257,8 +258,8 @@ def _thin(t: Translation, x: Value, adapters: Sequence[Adapter]) -> Value:
     return t.join([multiply(t, [pair]) for pair in pairs], len(x.shape) - 1)
 
 
-def multiply_batches(t: Translation, a: Value, b: Value, *, is_repeated: bool = False) -> Value:
-    """`a @ b` for operands with the same leading axes. With `is_repeated`, a backward pass multiplies them again."""
+def multiply_batches(t: Translation, a: Value, b: Value) -> Value:
+    """`a @ b` for operands with the same leading axes."""
     if t.needs_gradient(a):
         t.keep(b)
     if t.needs_gradient(b):
@@ -277,7 +278,9 @@ def multiply_batches(t: Translation, a: Value, b: Value, *, is_repeated: bool = 
 
     t.work += 1
     result = emit(t.forward)
-    if is_repeated and result.buffer:
+    # Scores of tokens by tokens come from much smaller operands, so a backward pass multiplies those again.
+    inner, *sides = map(t.symbols.resolve, (a.shape[-1], *result.shape[-2:]))
+    if result.buffer and type(inner) is int and all(type(side) is not int or side > 2 * inner for side in sides):
         result.buffer.recipe = Called(result.shape, result.dtype, emit, [a, b])
     t.record([result], [a, b], pullback)
     return result
@@ -306,6 +309,18 @@ def _mat_mul(t: Translation, a: Any, b: Any) -> Value:
         raise Unsupported
     for ours, theirs in (*zip(a.shape[:-2], b.shape), (a.shape[-1], b.shape[-2])):
         t.symbols.require(ours, theirs)
-    if not all(t.symbols.holds(size, "<", LONG_SUM) for size in (*a.shape[-2:], b.shape[-1])):
+    rows, columns, axis = a.shape[-2], b.shape[-1], len(a.shape) - 2
+    if not all(t.symbols.holds(size, "<", LONG_SUM - 512) for size in (rows, columns, a.shape[-1])):
         raise Unsupported
-    return multiply_batches(t, t.cast(a, t.autocast or a.dtype), t.cast(b, t.autocast or a.dtype))
+    a, b = (t.cast(x, t.autocast or a.dtype) for x in (a, b))
+    if not t.needs_gradient(a, b):
+        return multiply_batches(t, a, b)
+    # Lengths change all through a training, and MPSGraph would keep a product for each.
+    a, b = (_rounded_up(t, _rounded_up(t, x, axis), axis + 1) for x in (a, b))
+    return t.narrow(t.narrow(multiply_batches(t, a, b), axis, 0, rows), axis + 1, 0, columns)
+
+
+def _rounded_up(t: Translation, x: Value, axis: int) -> Value:
+    """The value with zeros added along an axis whose size can change, so that it has one of few sizes."""
+    size = t.symbols.resolve(x.shape[axis])
+    return x if type(size) is int else t.pad(x, axis, 0, t.symbols.compute(padded_length, size) - size)
