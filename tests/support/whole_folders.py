@@ -2,6 +2,8 @@
 
 import copy
 import json
+import runpy
+from unittest.mock import patch
 
 import onnx
 import torch
@@ -23,6 +25,7 @@ from tests.support.folders import (
     mask,
     original,
     save_configs,
+    save_tokenizer,
 )
 
 TEXT = SIZES | {"intermediate_size": 48}
@@ -167,6 +170,35 @@ def qwen2_vl_folder(folder):
     embedding_file(model, folder / "onnx/embed_tokens.onnx")
     decoder_file(model, folder / "onnx/decoder_model_merged.onnx", positions=mask(5).cumsum(1).repeat(3, 1, 1))
     save_configs(model, folder)
+    return model
+
+
+def built_by_genai(folder, name):
+    """A Qwen whose decoder comes from onnxruntime-genai's own builder, in `built`, with graphs for the images."""
+    rotary = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2], "partial_rotary_factor": 1.0}
+    # The builder takes any layer with as many results as there are words for the head.
+    text = TEXT | TOKENS | {"vocab_size": 70, "hidden_size": 64, "num_key_value_heads": 2, "rope_parameters": rotary}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
+    vision |= {"out_hidden_size": 64, "window_size": 8}
+    if name == "Qwen3_5":
+        text |= {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+        text |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_value_heads": 4}
+    text["max_position_embeddings"], built = 64, folder / "built"
+    model = original(
+        f"{name}ForConditionalGeneration", text_config=text, vision_config=vision, image_token_id=PLACEHOLDER
+    )
+    model.save_pretrained(folder)
+    save_tokenizer(folder)
+    places = ["-i", str(folder), "-o", str(built), "-c", str(folder / "cache")]
+    with patch("sys.argv", ["", *places, "-p", "fp32", "-e", "cpu", "--extra_options", "exclude_embeds=true"]):
+        runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
+    see = lambda pixel_values: model.model.visual(pixel_values, grid_thw=GRIDS).pooler_output  # noqa: E731
+    export(model.model, see, {"pixel_values": noise(32, 24)}, ["image_features"], built / "vision.onnx")
+    embedding_file(model, built / "embedding.onnx")
+    described = json.loads((path := built / "genai_config.json").read_text())
+    described["model"] |= {part: {"filename": f"{part}.onnx"} for part in ("vision", "embedding")}
+    described["model"] |= {"image_token_id": PLACEHOLDER, "eos_token_id": TOKENS["eos_token_id"]}
+    path.write_text(json.dumps(described))
     return model
 
 

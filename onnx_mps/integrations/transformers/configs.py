@@ -9,7 +9,6 @@ from typing import Any
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 
 from onnx_mps.errors import UnsupportedError
-from onnx_mps.text import printable
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 
@@ -28,6 +27,7 @@ _GENAI_SEARCH = {
 _GENAI_SAMPLING = ("do_sample", "temperature", "top_k", "top_p")
 _GENAI_BEAMS = ("early_stopping", "length_penalty")
 _GENAI_LAYERS = ("hidden_size", "layer_types", "num_attention_heads", "num_hidden_layers", "num_key_value_heads")
+_MEDIA_TOKENS = ("image_token_id", "video_token_id", "audio_token_id")
 _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -61,21 +61,25 @@ def settings_from_genai(genai: Json) -> tuple[Json, Json]:
     """What `config.json` and `generation_config.json` would say of an onnxruntime-genai model."""
     model, search = genai["model"], genai.get("search", {})
     decoder = model["decoder"]
-    if model.get("encoder", {}).get("filename") or decoder.get("pipeline"):
+    if model.get("encoder", {}).get("filename"):
         raise UnsupportedError(
-            [f"genai_config.json describes a {printable(str(model.get('type')))} model with an encoder or a "
-             "pipeline of graphs. Open its files with onnx_mps.load"]
+            ["genai_config.json describes an encoder-decoder, whose encoder holds a part of the decoder's layers. "
+             "Export the model with optimum, or open each file with onnx_mps.load"]
         )  # fmt: skip
+    if decoder.get("pipeline"):
+        raise UnsupportedError(["genai_config.json describes a pipeline of graphs. Open its files with onnx_mps.load"])
     tokens = _pick(model, _TOKENS)
     sizes = _pick(decoder, _GENAI_LAYERS)
-    # The builder spells `gpt_oss` without its underscore.
-    spellings = {name.replace("_", ""): name for name in CONFIG_MAPPING if "_" in name}
-    settings = tokens | sizes | {
-        "model_type": model["type"] if model["type"] in CONFIG_MAPPING else spellings.get(model["type"], model["type"]),
+    text = tokens | sizes | {
         "vocab_size": model["vocab_size"],
         "max_position_embeddings": model["context_length"],
         "head_dim": decoder["head_size"],
     }  # fmt: skip
+    spellings = {name.replace("_", ""): name for name in CONFIG_MAPPING}  # the builder has `gptoss` for `gpt_oss`
+    model_type = model["type"] if model["type"] in CONFIG_MAPPING else spellings.get(model["type"], model["type"])
+    settings = text | _pick(model, _MEDIA_TOKENS) | {"model_type": model_type}
+    if model_type in CONFIG_MAPPING and "text_config" in CONFIG_MAPPING[model_type].sub_configs:
+        settings["text_config"] = text
     generation = tokens | {key: search[key] for key, idle in _GENAI_SEARCH.items() if search.get(key, idle) != idle}
     if search.get("do_sample"):
         generation |= _pick(search, _GENAI_SAMPLING)

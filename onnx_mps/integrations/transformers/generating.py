@@ -199,12 +199,8 @@ class DecoderRunner(Runner):
         columns = [row.nonzero()[:, 0] for row in mask]
         caches, rows = [feeder.cache.new_cache() for _ in columns], []
         for row, (real, own_cache) in enumerate(zip(columns, caches)):
-            tokens = {
-                name: given[name].expand(len(mask), *given[name].shape[1:]) for name in PER_TOKEN if name in given
-            }
-            rows.append(
-                run(given | {name: x[row, None].index_select(1, real) for name, x in tokens.items()}, cache=own_cache)
-            )
+            tokens = {name: _tokens_of_row(name, given[name], row, real) for name in PER_TOKEN if name in given}
+            rows.append(run(given | tokens, cache=own_cache))
         in_cache = (
             [torch.arange(len(real), device=real.device) for real in columns] if feeder.counts_tokens else columns
         )
@@ -315,6 +311,12 @@ def _part(given: Mapping[str, Any], start: int, stop: int, length: int) -> dict[
     return part
 
 
+def _tokens_of_row(name: str, x: Tensor, row: int, columns: Tensor) -> Tensor:
+    """Some tokens of one row of an argument, whose only row may stand for all."""
+    axis = x.ndim - 2 if name == "position_ids" else 0  # positions in space have their three kinds first
+    return x.narrow(axis, row % x.shape[axis], 1).index_select(axis + 1, columns)
+
+
 def _joined(first: Mapping[str, Any], last: Mapping[str, Any]) -> dict[str, Any]:
     """The results of two steps as those of one, in which only the last token has logits."""
 
@@ -342,7 +344,7 @@ def _positions_in_space(backbone: Any, given: Mapping[str, Any]) -> dict[str, Te
         if has_media(given):
             raise InputError("This file takes positions in three dimensions. Pass position_ids.")
         return {}
-    taken = {name: given[name] for name in inspect.signature(compute).parameters if name in given}
+    taken = {name: given.get(name) for name in inspect.signature(compute).parameters if name != "kwargs"}
     positions = compute(**taken | {"inputs_embeds": ids[..., None]})  # of which it reads the shape and the device
     return {} if positions is None else {"position_ids": positions[..., -ids.shape[1] :]}
 

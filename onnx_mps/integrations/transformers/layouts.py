@@ -136,6 +136,7 @@ def _genai_layout(folder: Folder, names: Sequence[str], config_name: str) -> Lay
         model, home = folder.read_json(config_name).get("model"), posixpath.dirname(config_name)
         with suppress(AttributeError, KeyError, TypeError):  # reported when the configuration is read
             files = {field: model.get(key, {}).get("filename") for field, (_, key) in _BEFORE_DECODER.items()}  # type: ignore[union-attr]
+            files["encoder"] = model.get("encoder", {}).get("filename")  # type: ignore[union-attr]
             files["model"] = model["decoder"]["filename"]  # type: ignore[index]
             return Layout(**{field: _find(folder, names, name, home) for field, name in files.items() if name})
     return None

@@ -48,12 +48,13 @@ _MEDIA = (
     ),
 )
 _CONTENTS = tuple(name for medium in _MEDIA for name in medium.contents)
+_ENCODED = "mm_encoder_outputs"  # by medium, what `get_image_features` and its kin have returned
 # For the current run of the original: the embeddings and each medium's features, until it has asked for them.
 _RESULTS: ContextVar[dict[str, Any]] = ContextVar("results")
 
 
 def has_media(given: Mapping[str, Any]) -> bool:
-    return any(given.get(name) is not None for name in _CONTENTS)
+    return any(given.get(name) is not None for name in (*_CONTENTS, _ENCODED))
 
 
 class Embedder:
@@ -66,6 +67,9 @@ class Embedder:
     def encode(self, given: dict[str, Any]) -> dict[str, Tensor]:
         """Take the videos, images and sounds out of `given`, and return their features by medium."""
         found = {each.name: self._encode(each, given) for each in _MEDIA if each.part in self._feeders}
+        for name, output in given.pop(_ENCODED, {}).items():
+            if output is not None:
+                found[name] = x if isinstance(x := output.pooler_output, Tensor) else torch.cat(list(x))
         return {name: features for name, features in found.items() if features is not None}
 
     def embed(self, given: dict[str, Any]) -> dict[str, Tensor]:

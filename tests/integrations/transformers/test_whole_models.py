@@ -22,6 +22,7 @@ from tests.support.whole_folders import (
     SOUND,
     TEXT,
     VIDEO,
+    built_by_genai,
     florence_folder,
     granite_speech_folder,
     hybrid_folder,
@@ -124,6 +125,17 @@ def test_images_in_an_architecture_that_transformers_lacks(built, gpu, tmp_path)
     assert_same_tokens(onnx_mps.from_pretrained(config.parent).to(gpu), theirs, media_batch("llava"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Qwen2_5_VL", "Qwen3_5"])
+def test_a_decoder_from_genais_builder_behind_images(name, tmp_path):
+    """The folder has no config.json. Qwen3.5 also has states, so its padded rows run one by one."""
+    pytest.importorskip("onnxruntime_genai")
+    theirs = built_by_genai(tmp_path, name)
+    ours, batch = onnx_mps.from_pretrained(tmp_path / "built"), media_batch("qwen2-vl")
+    assert_same_tokens(ours, theirs, batch, num_beams=2, suppress_tokens=[PLACEHOLDER])
+    assert_same_loss(ours, theirs, with_labels(batch), "model.visual.patch_embed.proj.weight")
+
+
 def test_a_step_behind_images_keeps_their_positions(built):
     folder, theirs = built("qwen2-vl")
     batch, found = media_batch("qwen2-vl"), []
@@ -139,6 +151,8 @@ def test_the_images_features_come_back(built):
     expected = torch.stack(theirs(**batch).image_outputs.pooler_output)
     torch.testing.assert_close(ours(**batch).image_outputs.pooler_output, expected, **CLOSE)
     torch.testing.assert_close(ours.get_image_features(batch["pixel_values"]).pooler_output, expected, **CLOSE)
+    encoded = {"mm_encoder_outputs": {"image": theirs.get_image_features(batch["pixel_values"])}}
+    torch.testing.assert_close(ours(**prompt(4), **encoded).logits, ours(**batch).logits, **CLOSE)
     with pytest.raises(onnx_mps.InputError, match="6 image tokens, but the image encoder gave 8"):
         ours(**batch | prompt(3))
 
