@@ -43,6 +43,7 @@ def tokenizer(tmp_path):
         ("SFT", "llama", {}),
         ("SFT", "genai in 4 bits", {"padding_free": True, "max_length": None}),
         ("DPO", "genai in 4 bits", {}),
+        ("DPO", "gemma", {}),
     ],
 )
 def test_trl(built, datasets, tokenizer, kind, name, options, tmp_path):
@@ -53,13 +54,14 @@ def test_trl(built, datasets, tokenizer, kind, name, options, tmp_path):
 
     def loss(model, **options):
         torch.manual_seed(1)
+        adapter = {"peft_config": peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"])}
         return (
             getattr(trl, f"{kind}Trainer")(
                 model,
                 args=getattr(trl, f"{kind}Config")(str(tmp_path), learning_rate=1e-2, bf16=False, **STEPS, **options),
                 train_dataset=datasets.Dataset.from_dict(rows),
                 processing_class=tokenizer,
-                peft_config=peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"]),
+                **{"ref_model": copy.deepcopy(model)} if name == "gemma" else adapter,
             )
             .train()
             .training_loss
