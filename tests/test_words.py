@@ -6,8 +6,8 @@ from pathlib import Path
 
 import onnx_mps
 
-# Pickles name transformers' `Origin` and nn's `Part`. The compiler has graphs and values of its own.
-SHARED = {"Call", "Node", "Origin", "Part", "Value"}
+# Pickles name both classes that are called `Origin`. The compiler has graphs and values of its own.
+SHARED = {"Node", "Origin", "Value"}
 
 
 def test_no_two_classes_share_a_name():

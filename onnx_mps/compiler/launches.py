@@ -15,8 +15,8 @@ from onnx_mps.mps.kernels.generated.shader import (
     SIMD_WIDTH,
     Access,
     Geometry,
-    Part,
     Shader,
+    ShaderPart,
     Store,
     Term,
     layout_of,
@@ -140,7 +140,7 @@ class _PartBuilder:
         self.walks: list[tuple[Size, ...]] = []
         self.numbered: dict[Any, int] = {}
 
-    def finish(self) -> tuple[Part, Geometry]:
+    def finish(self) -> tuple[ShaderPart, Geometry]:
         terms = [self._term(output.value) for output in self.piece.outputs]
         stores = tuple(map(self._store, terms, self.piece.outputs))
         self.walks = self.walks or [(0,) * len(self.piece.shape)]
@@ -160,7 +160,7 @@ class _PartBuilder:
             # These take a loop: for each element, or once for a row, which a thread had better have more of.
             indices = [self.terms[term.operands[0][1]].access for term in lookups]
             batch = 1 if any(index is None or column_strides[index.walk] != 0 for index in indices) else 2 * _BATCH
-        part = Part(len(rows), len(columns), column_strides, tuple(self.terms), stores, lanes, batch, loops)
+        part = ShaderPart(len(rows), len(columns), column_strides, tuple(self.terms), stores, lanes, batch, loops)
         return part, Geometry(shape, strides, self.integers, self.piece.blocks)
 
     def _store(self, term: int, output: Output) -> Store:

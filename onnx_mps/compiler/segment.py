@@ -127,7 +127,7 @@ class Compiled:
             self.forward(values, weights, sizes)
 
     def _run_with_gradients(self, values: Values, weights: list[Tensor], sizes: list[int]) -> None:
-        results = _Function.apply(_Call(self, values, weights, sizes), *self.leaves(values, weights))
+        results = _Function.apply(_Invocation(self, values, weights, sizes), *self.leaves(values, weights))
         for slot, index in self.slots:
             values[slot] = results[index]
 
@@ -168,7 +168,7 @@ class Compiled:
         return writer.finish("backward", "saved, upstream, sizes, is_retained", head)
 
 
-class _Call:
+class _Invocation:
     """One call of a compiled segment, with what it takes to make the call again on the plain path."""
 
     def __init__(self, compiled: Compiled, values: Values, weights: list[Tensor], sizes: list[int]) -> None:
@@ -221,7 +221,7 @@ def _versions(values: Values) -> list[object]:
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, *leaves: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: _Invocation, *leaves: Tensor) -> tuple[Tensor, ...]:
         results, saved = call.compiled.forward(call.values, call.weights, call.sizes)
         ctx.call, call.values = call, {}
         ctx.save_for_backward(*saved)

@@ -13,11 +13,11 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from onnx_mps.compiler.graph import Node, Weight, mapped
 from onnx_mps.compiler.guard import Guard
+from onnx_mps.compiler.rules.elementwise import drop
 from onnx_mps.compiler.rules.gathering import embed
 from onnx_mps.compiler.rules.normalization import frozen_batch_norm, training_batch_norm
 from onnx_mps.compiler.rules.products import Adapter, Projection, project
@@ -234,7 +234,7 @@ class _Tracer:
         Each block has its own copy of some work, such as preparing a mask, and here that is done only once.
         """
         count, call = len(self.nodes), add()
-        if not node.meta.get(program.REUSED) or self.nodes[count:] != [call] or call.function is F.dropout:
+        if not node.meta.get(program.REUSED) or self.nodes[count:] != [call] or call.function is drop:
             return call
         described = mapped(
             (call.arguments, call.keywords), lambda x: id(x) if isinstance(x, Node | Tensor | nn.Module) else x
@@ -275,7 +275,7 @@ class _Tracer:
             return x
         if kind is nn.Dropout and 0 < layer.p < 1:
             self._products.clear()
-            return self.add(F.dropout, x, layer.p)
+            return self.add(drop, x, layer.p)
         if kind in _ACTIVATIONS:
             function, attributes = _ACTIVATIONS[kind](layer)
             return self.add(function, x, **attributes)
@@ -417,5 +417,5 @@ def _is_new_tensor(node: Node) -> bool:
     if node.function is operator.getitem:
         return node.inputs[0].function in (project, normalization.layer_normalization)
     known = operators_by_function().get(node.function)  # type: ignore[arg-type]
-    makers = normalization.group_normalization, convolve, frozen_batch_norm, training_batch_norm, F.dropout
+    makers = normalization.group_normalization, convolve, frozen_batch_norm, training_batch_norm, drop
     return node.function in makers or bool(known and known.expression and not may_pass_on(node.function))

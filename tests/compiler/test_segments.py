@@ -54,3 +54,12 @@ def test_it_is_one_segment(name, mps_device, monkeypatch):
     for x in torch.randn(3, 7, 3), torch.randn(2, 9, 3):
         assert_close(step(module, x.to("mps")), step(original, x))
     assert len(compiled) == 1
+
+
+def test_a_second_derivative_repeats_the_dropout_of_a_transposed_tensor(mps_device):
+    model = Call(lambda linear, dropout, x: dropout(linear(x).transpose(1, 2)).sin() * 2, nn.Linear(3, 8), nn.Dropout())
+    file = export(model, (torch.randn(2, 4, 3),), "torchscript", training=torch.onnx.TrainingMode.TRAINING)
+    module, x = onnx_mps.load(file).to("mps"), torch.randn(2, 4, 3, device="mps", requires_grad=True)
+    module.held1 = nn.Dropout()
+    loss = module.train()(x).sum()
+    assert_close(torch.autograd.grad(loss, x, create_graph=True), torch.autograd.grad(loss, x))

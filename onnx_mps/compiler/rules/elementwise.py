@@ -146,7 +146,12 @@ def draw_mask(shape: tuple[int, ...], share: float, device: torch.device) -> Ten
     return torch.empty(shape, dtype=torch.bool, device=device).bernoulli_(share)
 
 
-@rule(F.dropout)
+def drop(x: Tensor, p: float) -> Tensor:
+    """Dropout that draws the mask of its rule, so that a call can be repeated. torch's follows the layout of `x`."""
+    return F.dropout(x.contiguous(), p)
+
+
+@rule(drop)
 def dropout(t: Translation, x: Any, p: float) -> Value:
     x = t.floats(x)
     t.work, t.is_random = t.work + 1, True

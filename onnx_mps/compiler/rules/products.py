@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnx_mps.compiler.rules.elementwise import dropout
+from onnx_mps.compiler.rules.elementwise import drop, dropout
 from onnx_mps.compiler.rules.quantized import product_of_packed, quantized_weight, reads_packed, rounding_product
 from onnx_mps.compiler.rules.shapes import cut
 from onnx_mps.compiler.schedule import Schedule
@@ -61,7 +61,7 @@ def project(x: Tensor, *layers: Projection) -> list[Tensor]:
     for weights, product, adapter in layers:
         y = quantized_product(product, x, *weights) if product else linear(x, *weights)
         if adapter:
-            thin = linear(F.dropout(x.to(adapter.down.dtype), adapter.dropout), adapter.down)
+            thin = linear(drop(x.to(adapter.down.dtype), adapter.dropout), adapter.down)
             y = (y + linear(thin, adapter.up) * adapter.scale).to(y.dtype)
         results.append(y)
     return results

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from onnx_mps.mps.kernels.generated.expressions import in_torch
 from onnx_mps.mps.kernels.generated.lookups import LOOKUPS
-from onnx_mps.mps.kernels.generated.shader import GROUP, INTEGERS, Access, Geometry, Part, Shader, Term, layout_of
+from onnx_mps.mps.kernels.generated.shader import GROUP, INTEGERS, Access, Geometry, Shader, ShaderPart, Term, layout_of
 from onnx_mps.mps.kernels.generated.source import name_of, source_of
 from onnx_mps.mps.kernels.kernel import TOLERANCES, checked_or_warn
 
@@ -75,7 +75,7 @@ class _Probe:
                 if access and not access.has_offset:
                     self._place(part, access, geometry, [], is_summed)
 
-    def _geometry(self, part: Part) -> Geometry:
+    def _geometry(self, part: ShaderPart) -> Geometry:
         length = 2 * part.lanes * part.batch + 7 if part.loops else part.lanes * part.batch - 5 if part.lanes else 37
         outer = [2] * (part.column_axes - 1)
         shape = [*[3, 2, 3, 1, 2, 1, 1, 1][: part.axes], *outer, _divide_up(length, math.prod(outer))]
@@ -103,7 +103,7 @@ class _Probe:
             for store, place, (expected, *nudged) in zip(part.stores, places, zip(*attempts)):
                 _compare(found[store.access.buffer or 0][place], expected, nudged)
 
-    def _plant(self, part: Part, sources: dict[int, Tensor], values: Sequence[float]) -> None:
+    def _plant(self, part: ShaderPart, sources: dict[int, Tensor], values: Sequence[float]) -> None:
         """Put each value at a random place of each float operand that is read along the rows."""
         for index, term in enumerate(part.terms):
             if term.access and term.access.buffer is not None and part.column_strides[term.access.walk] != 0:
@@ -112,7 +112,7 @@ class _Probe:
                     chosen = places[torch.randperm(len(places), generator=self.generator)[: len(values)]]
                     buffer[chosen] = buffer.new_tensor(values)
 
-    def _prepare(self, part: Part, geometry: Geometry) -> tuple[dict[int, Tensor], list[Tensor]]:
+    def _prepare(self, part: ShaderPart, geometry: Geometry) -> tuple[dict[int, Tensor], list[Tensor]]:
         """The values of the terms that come from outside, and where each result will lie. Fills in the integers."""
         sources: dict[int, Tensor] = {}
         integers = geometry.integers
@@ -129,7 +129,7 @@ class _Probe:
         return sources, places
 
     def _place(
-        self, part: Part, access: Access, geometry: Geometry, integers: list[int], is_summed: bool = False
+        self, part: ShaderPart, access: Access, geometry: Geometry, integers: list[int], is_summed: bool = False
     ) -> Tensor:
         """The position of each element in the access's buffer, which grows to hold them."""
         taken = 0 if access.buffer is None else len(self.buffers[access.buffer])
@@ -161,7 +161,7 @@ class _Probe:
         return example.elements[index]
 
     def _twin(
-        self, part: Part, geometry: Geometry, sources: dict[int, Tensor], nudge: float | None
+        self, part: ShaderPart, geometry: Geometry, sources: dict[int, Tensor], nudge: float | None
     ) -> Iterator[Tensor]:
         """The part's results in torch, with each term off by the share `nudge`. None means up or down at random."""
         values: list[Tensor] = []

@@ -69,7 +69,7 @@ class Store(NamedTuple):
     is_summed: bool = False
 
 
-class Part(NamedTuple):
+class ShaderPart(NamedTuple):
     """One table of rows and the work on it.
 
     axes, column_axes: how many axes the rows are numbered by, and how many the columns.
@@ -97,7 +97,7 @@ class Shader(NamedTuple):
     """The description of a generated shader: its buffers' dtypes, and its parts."""
 
     buffers: tuple[torch.dtype, ...]
-    parts: tuple[Part, ...]
+    parts: tuple[ShaderPart, ...]
 
 
 class Geometry(NamedTuple):

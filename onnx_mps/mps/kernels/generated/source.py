@@ -15,7 +15,7 @@ import torch
 
 from onnx_mps.mps.kernels.generated.expressions import in_metal
 from onnx_mps.mps.kernels.generated.lookups import LOOKUPS
-from onnx_mps.mps.kernels.generated.shader import ELEMENT_TYPES, Access, Part, Shader, Term
+from onnx_mps.mps.kernels.generated.shader import ELEMENT_TYPES, Access, Shader, ShaderPart, Term
 from onnx_mps.mps.kernels.library import read_source, specialise
 
 
@@ -57,7 +57,7 @@ def _block(head: str, lines: Iterable[str]) -> list[str]:
 class _PartWriter:
     """Writes one part. `integers` and `numbers` count the entries of the launch's two lists that are taken."""
 
-    def __init__(self, shader: Shader, part: Part, integers: Iterator[int], numbers: Iterator[int]) -> None:
+    def __init__(self, shader: Shader, part: ShaderPart, integers: Iterator[int], numbers: Iterator[int]) -> None:
         self.shader, self.part, self.integers, self.numbers = shader, part, integers, numbers
         self.end, self.rows, self.length = self._size(), self._size(), self._size()
         self.height = self._size() if part.has_blocks else "1"
@@ -65,7 +65,7 @@ class _PartWriter:
         self.starts, self.steps = [], []
         for stride in part.column_strides:
             self.starts.append(" + ".join(f"{quotient} * {self._size()}" for quotient in of_row) or "0")
-            scaled = {0: [], 1: of_column[:-1], None: of_column}[stride]
+            scaled = [] if stride == 0 else of_column[:-1] if stride == 1 else of_column
             steps = [f" + {quotient} * {self._size()}" for quotient in scaled]
             self.steps.append("".join(steps) + " + column" * (stride == 1))
         self.values = [self._value(term) for term in part.terms]
@@ -74,9 +74,9 @@ class _PartWriter:
         # How many passes over the row come before a term is known.
         self.passes: list[int] = []
         for term in part.terms:
-            steps = term.access is not None and part.column_strides[term.access.walk] != 0
+            moves = term.access is not None and part.column_strides[term.access.walk] != 0
             self.of_row.append(
-                term.kind == "reduction" or (not steps and all(self.of_row[i] for _, i in term.operands))
+                term.kind == "reduction" or (not moves and all(self.of_row[i] for _, i in term.operands))
             )
             self.passes.append(max((self.passes[i] for _, i in term.operands), default=0) + (term.kind == "reduction"))
         self.places = [self._place(store.access) for store in part.stores]
