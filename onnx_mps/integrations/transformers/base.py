@@ -6,7 +6,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any, Self
 
 import torch
@@ -310,35 +310,11 @@ class _Generating(OnnxPreTrainedModel):
     def _prepare_position_ids_for_generation(self, *arguments: Any) -> Tensor | None:
         return super()._prepare_position_ids_for_generation(*arguments) if self.feeder.needs_positions else None  # type: ignore[misc]
 
-    def get_image_features(self, pixel_values: Tensor, **given: Any) -> Any:
-        return self._onnx_runner.media_features("image", {"pixel_values": pixel_values, **_present(given)})
-
-    def get_audio_features(self, input_features: Tensor, **given: Any) -> Any:
-        return self._onnx_runner.media_features("audio", {"input_features": input_features, **_present(given)})
-
     def _supports_mm_encoder_outputs(self) -> bool:
         return False  # images and sounds are in the prompt's embeddings by then
 
     def _supports_logits_to_keep(self) -> bool:
         return True
-
-
-class _Towers(OnnxPreTrainedModel):
-    """A model that compares texts with images or sounds, such as CLIP."""
-
-    def get_text_features(self, *arguments: Any, **options: Any) -> Any:
-        return self._onnx_features("get_text_features", arguments, options)
-
-    def get_image_features(self, *arguments: Any, **options: Any) -> Any:
-        return self._onnx_features("get_image_features", arguments, options)
-
-    def _onnx_features(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        method = getattr(super(), name)
-        given = dict(zip(inspect.signature(method).parameters, arguments)) | options
-        return_dict = given.pop("return_dict", None)
-        if (results := self._onnx_runner.run_tower(self, _present(given))) is None:
-            return method(*arguments, **options)
-        return _as_output(BaseModelOutputWithPooling, results, return_dict)
 
 
 def become_shells(mounting: Mounting, runner: Runner) -> Any:
@@ -361,8 +337,10 @@ def shell_class(original: Any, inputs: tuple[str, ...]) -> type[Shell]:
     members: dict[str, Any] = {"__module__": original.__module__, "_onnx_class": (original, inputs)}
     if not issubclass(original, PreTrainedModel):
         return type(original.__name__, (Shell, original), members)
-    is_towers = hasattr(original, "get_text_features") and hasattr(original, "get_image_features")
-    base: type = _Generating if original.can_generate() else _Towers if is_towers else OnnxPreTrainedModel
+    base: type = _Generating if original.can_generate() else OnnxPreTrainedModel
+    for medium in ("text", "image", "video", "audio"):
+        if method := getattr(original, name := f"get_{medium}_features", None):
+            members[name] = _make_features(medium, method)
     members |= {"config_class": original.config_class, "forward": _make_forward(original.forward, inputs)}
     return type(original.__name__, (base, original), members | {"supports_gradient_checkpointing": True})
 
@@ -370,6 +348,21 @@ def shell_class(original: Any, inputs: tuple[str, ...]) -> type[Shell]:
 def empty_shell(original: Any, inputs: tuple[str, ...]) -> Shell:
     """A shell for pickle to fill. Pickles name this function, so it must keep its path."""
     return object.__new__(shell_class(original, inputs))
+
+
+def _make_features(medium: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    """A `get_image_features` or its like, which runs the medium's own graph if there is one."""
+    names = list(inspect.signature(original).parameters)[1:]
+
+    @wraps(original)
+    def features(self: OnnxPreTrainedModel, *arguments: Any, **options: Any) -> Any:
+        given = dict(zip(names, arguments)) | options
+        return_dict = given.pop("return_dict", None)
+        if (results := self._onnx_runner.features(self, medium, _present(given))) is None:
+            return original(self, *arguments, **options)
+        return _as_output(BaseModelOutputWithPooling, results, return_dict)
+
+    return features
 
 
 def _make_forward(original: Callable[..., Any], inputs: tuple[str, ...]) -> Callable[..., Any]:

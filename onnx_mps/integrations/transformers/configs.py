@@ -68,6 +68,8 @@ def settings_from_genai(genai: Json) -> tuple[Json, Json]:
         )  # fmt: skip
     if decoder.get("pipeline"):
         raise UnsupportedError(["genai_config.json describes a pipeline of graphs. Open its files with onnx_mps.load"])
+    spellings = {name.replace("_", ""): name for name in CONFIG_MAPPING}  # the builder has `gptoss` for `gpt_oss`
+    model_type = model["type"] if model["type"] in CONFIG_MAPPING else spellings.get(model["type"], model["type"])
     tokens = _pick(model, _TOKENS)
     sizes = _pick(decoder, _GENAI_LAYERS)
     text = tokens | sizes | {
@@ -75,8 +77,6 @@ def settings_from_genai(genai: Json) -> tuple[Json, Json]:
         "max_position_embeddings": model["context_length"],
         "head_dim": decoder["head_size"],
     }  # fmt: skip
-    spellings = {name.replace("_", ""): name for name in CONFIG_MAPPING}  # the builder has `gptoss` for `gpt_oss`
-    model_type = model["type"] if model["type"] in CONFIG_MAPPING else spellings.get(model["type"], model["type"])
     settings = text | _pick(model, _MEDIA_TOKENS) | {"model_type": model_type}
     if model_type in CONFIG_MAPPING and "text_config" in CONFIG_MAPPING[model_type].sub_configs:
         settings["text_config"] = text

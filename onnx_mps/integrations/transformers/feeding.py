@@ -22,7 +22,7 @@ from onnx_mps.integrations.transformers.split_decoders import SWITCH
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.nn.module import OnnxModule
 
-PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
+PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids", "per_layer_inputs")
 # Their old exports number the positions themselves, padding included, and learn a vector for each.
 _LEARNED_POSITIONS = ("gpt2", "gpt_neo", "gpt_bigcode")
 _EMBEDDINGS = ("word_embeddings", "embed_tokens", "wte", "shared", "embed_in", "tok_embeddings", "embed")
@@ -293,8 +293,10 @@ class Feeder:
         """Refuse an argument that the graph has no input for, unless the graph assumes that very value."""
         if name == "token_type_ids" and not value.any():
             return
-        if name.endswith("_mask") and value.all():
-            return
+        if name.endswith("_mask"):
+            if value.all():
+                return
+            raise InputError(f"This file has no input for {name!r}, so it cannot run a batch that is padded.")
         if name == "position_ids":
             length = value.shape[-1]
             if (value == torch.arange(past, past + length, device=value.device)).all():

@@ -123,11 +123,9 @@ class DecoderRunner(Runner):
                 given["encoder_outputs"] = model.get_encoder()(inputs_embeds=given.pop("inputs_embeds"), **wishes)
         return None, given | {"input_ids": ids}
 
-    def media_features(self, medium: str, given: dict[str, Any]) -> Any:
-        """The output of the original's `get_image_features` or `get_audio_features`."""
-        if medium not in (features := self.embedder.encode(given)):
-            raise InputError(f"This folder has no graph that gives {medium} features.")
-        return modeling_outputs.BaseModelOutputWithPooling(pooler_output=features[medium])
+    def features(self, model: Any, medium: str, given: dict[str, Any]) -> dict[str, Any] | None:
+        found = self.embedder.encode(given) if "embedding" in self.feeders else {}
+        return {"pooler_output": found[medium]} if medium in found else None
 
     def _states(self, model: Any, given: dict[str, Any]) -> dict[str, Any]:
         """The output of the backbone, without the head."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import posixpath
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -162,10 +163,10 @@ def assemble(config: PreTrainedConfig, feeders: dict[str, Feeder], adds_head: bo
 def _joins_projections(config: PreTrainedConfig) -> bool:
     """Whether the original has one layer for query, key and value, as Phi-3 has. Its file looks like any other."""
     text = config.get_text_config(decoder=True)
-    kind = original.class_for_task(text, [""])
-    return bool(
-        kind and any(path.endswith("qkv_proj") for path, _ in original.build_original(kind, text).named_modules())
-    )
+    kind: Any = original.class_for_task(text, [""])
+    with suppress(Exception):  # there is no such class, or it needs settings that genai_config.json does not have
+        return any(path.endswith("qkv_proj") for path, _ in original.build_original(kind, text).named_modules())
+    return False
 
 
 def _refuse_misfits(layout: Layout, feeders: Mapping[str, Feeder]) -> None:

@@ -160,11 +160,11 @@ class Runner:
     def _original(self, model: Any) -> nn.Module:
         return build_original(self.kind, self.config).get_submodule(model._onnx_shell.path)
 
-    def run_tower(self, model: Any, given: dict[str, Any]) -> dict[str, Any] | None:
-        """The features of texts or of images, if the folder has a graph for these alone."""
-        main = "pixel_values" if "pixel_values" in given else "input_ids"
-        for feeder in self.feeders.values():
-            if feeder.inputs.keys() & {"pixel_values", "input_ids"} == {main}:
+    def features(self, model: Any, medium: str, given: dict[str, Any]) -> dict[str, Any] | None:
+        """The output of `get_image_features` or its like, if the folder has a graph for that medium alone."""
+        main = "input_ids" if medium == "text" else "pixel_values"
+        for feeder in self.feeders.values() if hasattr(self.kind, "get_text_features") else ():
+            if feeder.inputs.keys() & {"pixel_values", "input_ids"} == {main} and main in given:
                 towers = (each for each in model.children() if getattr(each, "feeder", None) is feeder)
                 results = self.run(next(towers, model), feeder, given, is_backbone=False)
                 embeddings = [y for name, y in results.items() if name.endswith("_embeds")]

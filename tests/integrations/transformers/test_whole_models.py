@@ -150,7 +150,8 @@ def test_the_images_features_come_back(built):
     ours, batch = onnx_mps.from_pretrained(folder), media_batch("llava")
     expected = torch.stack(theirs(**batch).image_outputs.pooler_output)
     torch.testing.assert_close(ours(**batch).image_outputs.pooler_output, expected, **CLOSE)
-    torch.testing.assert_close(ours.get_image_features(batch["pixel_values"]).pooler_output, expected, **CLOSE)
+    for each in ours, ours.model:
+        torch.testing.assert_close(each.get_image_features(batch["pixel_values"]).pooler_output, expected, **CLOSE)
     encoded = {"mm_encoder_outputs": {"image": theirs.get_image_features(batch["pixel_values"])}}
     torch.testing.assert_close(ours(**prompt(4), **encoded).logits, ours(**batch).logits, **CLOSE)
     with pytest.raises(onnx_mps.InputError, match="6 image tokens, but the image encoder gave 8"):
