@@ -51,7 +51,7 @@ def restore_parameters(graph: Graph, record: ExportRecord, trainable: bool) -> N
 
     def visit(node: Node, editor: Editor) -> None:
         if not restored.keys().isdisjoint(node.inputs):
-            set_inputs(node, [_as_stored(restored[x], x, editor) if x in restored else x for x in node.inputs])
+            set_inputs(node, [_as_stored(restored[x], x, node, editor) if x in restored else x for x in node.inputs])
 
     if restored:
         rewrite(graph, visit)
@@ -120,8 +120,14 @@ def _leaf_of(parameter: _OriginalParameter, stored: Value) -> Value:
     return Value("", data=replace(data, name=parameter.name, read=read, bindings=(binding,)))
 
 
-def _as_stored(parameter: Value, stored: Value, editor: Editor) -> Value:
+def _as_stored(parameter: Value, stored: Value, reader: Node, editor: Editor) -> Value:
     assert parameter.data and stored.data
     if offset := parameter.data.bindings[0].offset:
         return editor.add("Add", parameter, constant(offset, tensor_dtype_to_np_dtype(stored.data.onnx_type)))
+    # Where a sum broadcasts it anyway, a view must not be taken: with one sample, torch would keep a view of the sum's
+    # gradient as `.grad`, in memory that a class token's `.grad` shares.
+    ranks = [value.rank or 0 for value in reader.present_inputs if not value.data]
+    is_leading = stored.data.shape[-len(parameter.shape or ()) :] == parameter.shape
+    if reader.kind == "Add" and is_leading and max(ranks, default=0) >= len(stored.data.shape):
+        return parameter
     return editor.add("Reshape", parameter, constant(stored.data.shape, "int64"))

@@ -7,14 +7,14 @@ import onnx_mps
 from tests.support import zoo
 from tests.support.graphs import run_onnxruntime
 
-pytestmark = pytest.mark.download
+pytestmark = [pytest.mark.download, pytest.mark.filterwarnings("error::onnx_mps.ShaderFallbackWarning")]
 
-# The relative error allowed, and the launches for the second feeds: one a node, but none for a node without regions.
-# A rounding that follows a convolution is done by that one's shader.
+# The relative error allowed, and the least launches for the second feeds. Generated shaders compute MiniLM's 13 norms,
+# and unpack its weights on the way. A decoder's layer has four products, since those that read one input are joined.
 MODELS = {
-    "minilm_q4": (1e-3, {"dequantize_rows": 36}),
-    "smollm2_q4_cache": (1e-3, {"matmul_nbits": 151, "dequantize_rows": 1}),
-    "resnet18_qdq": (5e-2, {"dequantize_layer": 21, "strided_convolution": 16, "fake_quantize": 5}),
+    "minilm_q4": (1e-3, {"strided_rows": 13}),
+    "smollm2_q4_cache": (1e-3, {"matmul_nbits": 30 * 4 + 1, "decode_attention": 30, "dequantize_rows": 1}),
+    "resnet18_qdq": (5e-2, {"dequantize_layer": 21}),
     "fasterrcnn_ts": (1e-3, {"nms": 2, "roi_align": 1}),
 }
 

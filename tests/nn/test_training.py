@@ -7,6 +7,7 @@ from onnx import helper
 from torch import nn
 
 import onnx_mps
+from tests.nn.stored.models import written
 from tests.support.graphs import make_model, node_model, run_onnxruntime
 from tests.support.nn_models import EXPORTERS, assert_close, export, inputs, loaded, original
 
@@ -115,3 +116,15 @@ def test_a_weight_read_by_several_operators_is_one_parameter(device):
     module(x).sum().backward()
     (x @ w @ w.T * w).sum().backward()
     assert_close(parameter.grad, w.grad)
+
+
+@pytest.mark.parametrize(
+    "norm", ["BatchNormalization(x, scale, bias, bias, scale)", "InstanceNormalization(x, scale, bias)"]
+)
+def test_a_norm_passes_on_the_gradient_of_one_sample_that_comes_through_a_transpose(norm, device):
+    text = f"g(float[N,8,2,2] x) => (y) {{ a = {norm}  b = Reshape(a, shape)  y = Transpose<perm=[0,2,1]>(b) }}"
+    file = written(text, scale=np.linspace(1, 2, 8, dtype="f") ** 2, bias=np.zeros(8, "f"), shape=np.array([0, 8, 4]))
+    module, x, weights = onnx_mps.load(file).to(device), torch.randn(2, 8, 2, 2), torch.randn(2, 4, 8, device=device)
+    x.requires_grad_()
+    alone, both = (torch.autograd.grad((module(x[:n]) * weights[:n]).sum(), x)[0] for n in (1, 2))
+    torch.testing.assert_close(alone[0], both[0], rtol=1e-4, atol=1e-4)

@@ -28,7 +28,11 @@ def batch_norm(
     # After `.half()`, a variance too large for float16 is still float32.
     mixed = var is not None and mean is not None and var.dtype != mean.dtype
     if not (mixed or (faults.BATCH_NORM.present and x.is_mps)):
-        return F.batch_norm(x, mean, var, weight, bias, training, momentum, eps)
+        y = F.batch_norm(x, mean, var, weight, bias, training, momentum, eps)
+        # torch 2.16's CPU kernel misreads the gradient of one sample that comes back through a transpose. On its way
+        # back through a flat tensor, that gradient becomes contiguous.
+        is_at_risk = y.requires_grad and not torch.compiler.is_compiling() and len(y) == 1
+        return y.flatten().view(y.shape) if is_at_risk else y
     if x.numel() == 0:
         return x
     if x.dim() <= 4 and all(t is None or t.dtype == torch.float32 for t in (x, mean, var, weight, bias)):

@@ -46,7 +46,7 @@ def test_launches(name, most, variant, counts):
         ("minilm_int8", ["query", "value"], 12),
         ("minilm_int8", "all-linear", 36),
         ("resnet18_qdq", ["conv2", "fc"], 9),
-        ("smollm2_q4_cache", "all-linear", 151),
+        ("smollm2_q4_cache", "all-linear", 30 * 7 + 1),
     ],
 )
 def test_every_adapter_gets_a_gradient(name, targets, adapted, accelerator):
