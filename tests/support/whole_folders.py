@@ -119,11 +119,18 @@ def llava_folder(folder):
 
     images = noise(2, 3, 16, 16)
     torch.testing.assert_close(traced(images), see(images))
-    export(model.model, traced, {"pixel_values": images}, ["image_features"], folder / "onnx/vision_encoder.onnx")
-    embedding_file(model, folder / "onnx/embed_tokens.onnx")
-    decoder_file(model, folder / "onnx/decoder_model_merged.onnx")
-    save_configs(model, folder)
-    return model
+    return _media_folder(folder, model, traced, {"pixel_values": images})
+
+
+def paligemma_folder(folder):
+    """Its decoder's graph is causal, where the original's tokens see each other both ways if their types say so."""
+    text, vision = _language_model() | {"model_type": "gemma"}, VISION | {"projection_dim": WIDTH}
+    model = original(
+        "PaliGemmaForConditionalGeneration", text_config=text, vision_config=vision, image_token_index=PLACEHOLDER,
+        projection_dim=WIDTH,
+    )  # fmt: skip
+    see = lambda pixel_values: model.model.get_image_features(pixel_values).pooler_output  # noqa: E731
+    return _media_folder(folder, model, see, {"pixel_values": noise(2, 3, 16, 16)})
 
 
 def genai_llava_folder(folder):
@@ -212,7 +219,7 @@ def voxtral_folder(folder):
     def hear(input_features):
         return model.model.get_audio_features(input_features).pooler_output
 
-    return _speech_folder(folder, model, hear, {"input_features": noise(2, 8, 24)})
+    return _media_folder(folder, model, hear, {"input_features": noise(2, 8, 24)})
 
 
 def granite_speech_folder(folder):
@@ -225,7 +232,7 @@ def granite_speech_folder(folder):
         projector_config=projector, audio_token_index=PLACEHOLDER, has_lora_adapter=False,
     )  # fmt: skip
     hear = lambda input_features: model.model.get_audio_features(input_features).pooler_output  # noqa: E731
-    return _speech_folder(folder, model, hear, {"input_features": noise(2, 20, 8)})
+    return _media_folder(folder, model, hear, {"input_features": noise(2, 20, 8)})
 
 
 def qwen2_audio_folder(folder):
@@ -240,11 +247,12 @@ def qwen2_audio_folder(folder):
         hidden = -1e30 * (1.0 - feature_attention_mask[:, None, None, ::2])
         return model.model.multi_modal_projector(model.model.audio_tower(input_features, attention_mask=hidden)[0])
 
-    return _speech_folder(folder, model, hear, {"input_features": noise(2, 8, 24), "feature_attention_mask": mask(24)})
+    return _media_folder(folder, model, hear, {"input_features": noise(2, 8, 24), "feature_attention_mask": mask(24)})
 
 
-def _speech_folder(folder, model, hear, sounds):
-    export(model.model, hear, sounds, ["audio_features"], folder / "onnx/audio_encoder.onnx")
+def _media_folder(folder, model, encode, inputs):
+    medium, part = ("image", "vision") if "pixel_values" in inputs else ("audio", "audio")
+    export(model.model, encode, inputs, [f"{medium}_features"], folder / f"onnx/{part}_encoder.onnx")
     embedding_file(model, folder / "onnx/embed_tokens.onnx")
     decoder_file(model, folder / "onnx/decoder_model_merged.onnx")
     save_configs(model, folder)

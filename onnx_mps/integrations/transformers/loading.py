@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from onnx_mps.api import load
@@ -19,13 +20,13 @@ from onnx_mps.integrations.transformers.attention_nodes import AttentionNodes
 from onnx_mps.integrations.transformers.base import OnnxPreTrainedModel, become_shells
 from onnx_mps.integrations.transformers.configs import CONFIG, GENERATION_CONFIG, Json
 from onnx_mps.integrations.transformers.feeding import Feeder
-from onnx_mps.integrations.transformers.folders import Folder
+from onnx_mps.integrations.transformers.folders import Folder, HubFolder
 from onnx_mps.integrations.transformers.generating import DecoderRunner, EncoderDecoderRunner
 from onnx_mps.integrations.transformers.heads import find_states, resize_heads
 from onnx_mps.integrations.transformers.layouts import GENAI_CONFIG, Layout, nearest
 from onnx_mps.integrations.transformers.mounting import Mounting
 from onnx_mps.integrations.transformers.new_head import NewHeadRunner
-from onnx_mps.integrations.transformers.one_pass import Runner, TwoGraphsRunner
+from onnx_mps.integrations.transformers.one_pass import SCALARS, Runner, TwoGraphsRunner
 from onnx_mps.integrations.transformers.restoring import name_batch_norms, restore_for_training
 from onnx_mps.integrations.transformers.saving import Origin, current_settings
 from onnx_mps.integrations.transformers.split_decoders import Interface, join
@@ -70,6 +71,8 @@ def build_model(
         "last_hidden_state",
         "token_embeddings",
     )
+    if layout.vision and not layout.embedding and not settings.get(SCALARS):
+        setattr(config, SCALARS, _scalars_beside(folder, layout))
     as_stored = copy.deepcopy(config)
     if labels:
         _set_labels(config, labels)
@@ -80,7 +83,7 @@ def build_model(
     if model.can_generate():
         model.generation_config = configs.generation_config(generation, settings)
     origin.loaded = current_settings(model)
-    for name in ("architectures", *_LABEL_SETTINGS) if labels else ():
+    for name in (SCALARS, *(("architectures", *_LABEL_SETTINGS) if labels else ())):
         origin.loaded[CONFIG].pop(name, None)  # they count as the user's changes
     model.origin = origin
     return model.eval()
@@ -158,6 +161,15 @@ def assemble(config: PreTrainedConfig, feeders: dict[str, Feeder], adds_head: bo
     model._checkpoint_conversion_mapping = adapter_key_mapping(mounting.shown)  # which peft looks for
     runner.after_loading(model)
     return model
+
+
+def _scalars_beside(folder: Folder, layout: Layout) -> dict[str, float] | None:
+    """The scale of two towers' scores, if the original's weights are on disk too. It is not worth their download."""
+    if not isinstance(folder, HubFolder) and (name := nearest(folder, layout, "model.safetensors")):
+        # A clone without Git LFS has only a pointer.
+        with suppress(SafetensorError), safe_open(folder.fetch(name), "pt") as weights:
+            return {key: weights.get_tensor(key).item() for key in {"logit_scale", "logit_bias"} & {*weights.keys()}}
+    return None
 
 
 def _joins_projections(config: PreTrainedConfig) -> bool:

@@ -35,6 +35,8 @@ class _NeedsValueError(Exception):
 class Pending:
     """A value of the original that is not computed. Whatever is done with it gives another."""
 
+    dtype = torch.float32  # that of the results which reach a loss
+
     def __init__(self, expression: str) -> None:
         self._expression, self._serial = expression, next(_SERIALS)
 

@@ -7,6 +7,7 @@ its layers, and is stopped when it hands the embeddings to its language model.
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Mapping
 from contextvars import ContextVar
 from functools import partial
@@ -79,6 +80,12 @@ class Embedder:
         for name in ("token_type_ids", "mm_token_type_ids") if self._feeders.keys() & {"vision", "audio"} else ():
             if name not in self._feeders["model"].inputs:
                 given.pop(name, None)  # they mark the media's tokens, which the ids do too
+        if features and "token_type_ids" in self._merger.arguments & (arguments.keys() - given.keys()):
+            warnings.warn(
+                "The decoder's file has no input for token_type_ids, so each token sees only those before it. The "
+                "original may let an image's tokens see each other both ways, and then gives other results.",
+                stacklevel=2,
+            )
         if (ids := given.pop("input_ids", None)) is None:
             if features:
                 raise InputError("Images and sounds need input_ids, which say where they belong.")
@@ -163,7 +170,7 @@ class _OriginalMerger:
     """Runs the start of the `forward` of an original's backbone, which has no weights."""
 
     def __init__(self, backbone: Any) -> None:
-        self._backbone, self._parameters = backbone, inspect.signature(backbone.forward).parameters.keys()
+        self._backbone, self.arguments = backbone, inspect.signature(backbone.forward).parameters.keys()
         self._submodels = [module for module in backbone.modules() if isinstance(module, PreTrainedModel)]
         for module in list(backbone.modules())[1:]:
             if next(module.parameters(), None) is not None:
@@ -177,13 +184,13 @@ class _OriginalMerger:
     def keeps(self, argument: str, medium: _Medium) -> bool:
         """Whether the original takes the argument for the merging, and does not hand it to the medium's encoder."""
         encode = getattr(type(self._backbone), f"get_{medium.name}_features", self._backbone.forward)
-        return argument in self._parameters and argument not in inspect.signature(encode).parameters
+        return argument in self.arguments and argument not in inspect.signature(encode).parameters
 
     def __call__(self, given: Mapping[str, Any], embeddings: Tensor, features: Mapping[str, Tensor]) -> Tensor | None:
         """The embeddings with the features in them. None if the original's code needs more than the graphs give."""
         for submodel in self._submodels:  # transformers reads the device and the dtype off the first parameter
             submodel._parameters = {"_marker": nn.Parameter(embeddings.new_empty(0), requires_grad=False)}
-        taken = (self._parameters & given.keys()) - {"attention_mask", "cache", "past_key_values"}
+        taken = (self.arguments & given.keys()) - {"attention_mask", "cache", "past_key_values"}
         # Some originals expect one tensor of features, and others a list of them.
         for forms in (features, {name: [x.flatten(0, -2)] for name, x in features.items()}):
             token = _RESULTS.set(unread := {"tokens": embeddings, **forms})

@@ -29,9 +29,8 @@ from onnx_mps.integrations.transformers.partial_runs import Taps
 # Arguments of transformers' own that say nothing about a graph's results.
 BOOKKEEPING = ("num_items_in_batch", "use_cache", "cache_position", "is_causal")
 _FOR_LOSS = ("start_positions", "end_positions", "return_loss", "num_items_in_batch")
-_SCALARS = (
-    "onnx_mps_scalars"  # in config.json: the weights of a model of two towers that cannot be read from either graph
-)
+# In config.json: the weights of a model of two towers that cannot be read from either graph.
+SCALARS = "onnx_mps_scalars"
 
 
 class Runner:
@@ -192,7 +191,7 @@ class TwoGraphsRunner(Runner):
         weights = build_original(self.kind, self.config).named_parameters(recurse=False)
         shapes = {name: weight.shape for name, weight in weights if weight.numel() == 1}
         self._fresh = {name: float(getattr(self.config, f"{name}_init_value", 0.0)) for name in shapes}
-        saved = getattr(self.config, _SCALARS, None) or {}
+        saved = getattr(self.config, SCALARS, None) or {}
         for name, shape in shapes.items():
             setattr(model, name, nn.Parameter(torch.full(shape, float(saved.get(name, self._fresh[name])))))
 
@@ -202,7 +201,7 @@ class TwoGraphsRunner(Runner):
         This also puts the scale into the configuration, since no graph holds it.
         """
         if not self._is_fresh(model):
-            setattr(self.config, _SCALARS, {name: getattr(model, name).item() for name in self._fresh})
+            setattr(self.config, SCALARS, {name: getattr(model, name).item() for name in self._fresh})
         return super().to_save(model, part)
 
     def _is_fresh(self, model: Any) -> bool:

@@ -28,6 +28,7 @@ from tests.support.whole_folders import (
     hybrid_folder,
     noise,
     one_pass_folder,
+    paligemma_folder,
     prompt,
     qwen2_audio_folder,
     seq2seq_folder,
@@ -81,6 +82,13 @@ def test_images_and_sounds_among_tokens(built, name, gpu):
     assert_same_tokens(ours, theirs, {"input_ids": ids(4)})
     merger = "visual.merger.mlp.0" if name == "qwen2-vl" else "multi_modal_projector.linear_1"
     assert_same_loss(ours, theirs, with_labels(batch), f"model.{merger}.weight")
+
+
+def test_token_types_that_the_decoder_cannot_follow_give_a_warning(tmp_path):
+    theirs, ours, batch = paligemma_folder(tmp_path), onnx_mps.from_pretrained(tmp_path), media_batch("paligemma")
+    with pytest.warns(UserWarning, match="no input for token_type_ids"):
+        found = ours(**batch, token_type_ids=torch.zeros_like(batch["input_ids"])).logits
+    torch.testing.assert_close(found[:, 1:], theirs(**batch).logits[:, 1:], **CLOSE)
 
 
 def test_a_video_goes_through_the_image_encoder(built):
@@ -263,6 +271,16 @@ def test_two_towers(name, apart, gpu, tmp_path):
         each(**text, **images).logits_per_image for each in (onnx_mps.from_pretrained(tmp_path / "saved"), theirs)
     )
     torch.testing.assert_close(*scores, **CLOSE)
+
+
+def test_two_files_take_their_scale_from_the_originals_weights_beside_them(built, tmp_path):
+    source, theirs = built("clip in two files")
+    theirs.save_pretrained(folder := shutil.copytree(source, tmp_path / "both"))
+    onnx_mps.from_pretrained(folder).save_pretrained(tmp_path / "saved")
+    batch = {"input_ids": ids(6), "pixel_values": noise(2, 3, 16, 16)}
+    for each in folder, tmp_path / "saved":
+        found = onnx_mps.from_pretrained(each)(**batch).logits_per_image
+        torch.testing.assert_close(found, theirs(**batch).logits_per_image, **CLOSE)
 
 
 def test_an_encoder_gets_its_own_inputs(gpu, tmp_path):
