@@ -2,12 +2,14 @@
 
 import inspect
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
 import onnx_mps.ops
 import onnx_mps.testing
+from onnx_mps import demo_model
 from onnx_mps.ir import operators
 from onnx_mps.mps.kernels import all_kernels
 
@@ -28,12 +30,21 @@ def marks(page):
     return [pytest.mark.download, pytest.mark.quick] if re.search(r'"(Xenova|HuggingFaceTB)/', code) else []
 
 
+@pytest.fixture(scope="module")
+def unet(tmp_path_factory):
+    """The file with which most pages start. The tutorial exports it itself, and the others get a copy."""
+    demo_model.export_unet(path := tmp_path_factory.mktemp("unet") / "model.onnx")
+    return path
+
+
 @pytest.mark.parametrize("page", [pytest.param(p, id=p.name, marks=marks(p)) for p in PAGES if examples(p)])
-def test_examples_run(page, accelerator, tmp_path, monkeypatch, request):
+def test_examples_run(page, unet, accelerator, tmp_path, monkeypatch, request):
     if accelerator != "mps":
         pytest.skip("the examples are written for mps")
     if "install_virtual_mps" in "".join(examples(page)):
         request.getfixturevalue("virtual_device")  # skips on a real Mac
+    if page.name != "tutorial.md":
+        monkeypatch.setattr(demo_model, "export_unet", lambda path: shutil.copy(unet, path))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(operators, "_TABLE", {key: dict(meanings) for key, meanings in operators._TABLE.items()})
     namespace = {"__name__": "example"}

@@ -23,6 +23,7 @@ CLAIMS = {
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.download] * (name != "1-tour")) for name in CLAIMS]
 )
+@pytest.mark.long
 def test_runs_and_keeps_its_claims(name, accelerator, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     notebook = nbformat.read(FOLDER / f"{name}.ipynb", 4)

@@ -50,5 +50,5 @@ jobs:
           name: selftest-${{ matrix.requirements }}
           path: selftest.json
       # A failed Metal assertion aborts the process. Under xdist that costs one test, and the worker is restarted.
-      - run: python -m pytest -n 2 --max-worker-restart 50
+      - run: python -m pytest -n 2 --max-worker-restart 50 -m 'not slow and not download'
         if: ${{ !cancelled() }}

@@ -50,6 +50,7 @@ def wrong_claims(graph, arrays, results, draw):
             yield f"{value.name}: inferred {value.shape} as {claims}, but it is {result.shape}"
 
 
+@pytest.mark.long
 def test_node_cases_with_their_sizes_opened():
     draw, wrong, checked = random.Random(0).random, set(), 0
     for name, case in CASES.items():

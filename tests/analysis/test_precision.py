@@ -96,6 +96,7 @@ def llama(exporter):
 @pytest.mark.parametrize("exporter", EXPORTERS)
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.long
 def test_a_decoder_errs_at_most_twice_as_much_as_its_original(exporter, dtype, autocast):
     model, file = llama(exporter)
     ids = torch.randint(60, (1, 4096), generator=torch.Generator().manual_seed(0))

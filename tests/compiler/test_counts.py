@@ -45,6 +45,7 @@ def test_other_families_cost_less_than_their_originals(job):
 
 
 @pytest.mark.parametrize("job", ["minilm_lora", "smollm2_lora"])
+@pytest.mark.long
 def test_a_new_length_compiles_nothing(job, monkeypatch, mps_device):
     _, module, _ = steps.prepared(job, layers=1)
     steps.count_step(module, JOBS[job], [(2, 2), (2, 12)])

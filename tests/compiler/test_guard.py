@@ -83,6 +83,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.long
 def test_a_global_hook_and_pruning_take_effect(resnet):
     (module, x), seen = resnet, []
     with torch.no_grad():
@@ -153,6 +154,7 @@ def test_a_method_that_is_patched_on_a_class_takes_effect(resnet, method):
         assert torch.equal(module(x), before)
 
 
+@pytest.mark.long
 def test_a_backward_hook_takes_effect(resnet):
     (module, x), seen = resnet, []
     module(x).sum().backward()
@@ -161,6 +163,7 @@ def test_a_backward_hook_takes_effect(resnet):
     assert seen == [1]
 
 
+@pytest.mark.long
 def test_freezing_takes_effect(resnet):
     module, x = resnet
     assert not module.requires_grad_(False)(x).requires_grad

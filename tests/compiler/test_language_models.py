@@ -77,6 +77,7 @@ def test_lora_as_peft_makes_it(kind, settings, dtype, autocast, accelerator):
 
 
 @pytest.mark.parametrize(("kind", "prepare"), [("float", torch.nn.Module.train), ("4 bits", adapted)])
+@pytest.mark.long
 def test_the_loss_in_chunks_and_the_logits_that_are_read_later(kind, prepare, accelerator):
     original, ours = map(prepare, job(kind).pair())
 
@@ -110,6 +111,7 @@ def test_logits_are_those_of_the_call_after_the_optimizers_step(accelerator):
     assert_close(outputs.logits[0], original(**batch("cpu", 2, 50)).logits[0])
 
 
+@pytest.mark.long
 def test_a_step_never_holds_all_the_logits(counts):
     model, given = adapted(job("4 bits").pair()[1]).to("mps"), batch("mps", 8, 256)
     model(**given, use_cache=False).loss.backward()
@@ -175,6 +177,7 @@ def test_the_first_tokens_after_a_long_prompt(kind, rows, accelerator):
 
 
 @pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.long
 def test_a_cache_holds_no_memory_but_its_own(kind, accelerator):
     model = job(kind).pair(trainable=False)[1].to(accelerator)
     with torch.no_grad():
@@ -182,6 +185,7 @@ def test_a_cache_holds_no_memory_but_its_own(kind, accelerator):
     assert all(x.untyped_storage().nbytes() == x.nbytes for layer in cache for x in layer[:2])
 
 
+@pytest.mark.long
 def test_a_frozen_float_smollm2_takes_at_most_330_launches_for_a_token(counts):
     def launches(layers):
         model = job("float").pair(layers, trainable=False)[1].to("mps")

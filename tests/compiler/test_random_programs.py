@@ -103,6 +103,7 @@ class Program(nn.Module):
 
 
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 2)) for seed in range(16)])
+@pytest.mark.long
 def test_a_random_program(seed, accelerator):
     rng = random.Random(seed)
     torch.manual_seed(seed)

@@ -8,6 +8,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::Deprecat
 
 
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 5)) for seed in range(40)])
+@pytest.mark.long
 def test_random_actions_change_both_alike(seed):
     kind = [*MODELS, CacheRun][seed % 5]
     run = CacheRun(seed) if kind is CacheRun else Run(seed, kind)

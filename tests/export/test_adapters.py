@@ -21,6 +21,7 @@ def adapted(name, config, device="cpu"):
 
 @pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("exporter", EXPORTERS)
+@pytest.mark.long
 def test_lora_trains_and_merges(exporter, device, path):
     module = peft.get_peft_model(loaded("text", exporter).to(device), lora("query", "value"))
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]

@@ -38,6 +38,7 @@ def test_onnxruntime_agrees_at_other_sizes(name, exporter, batch, path):
 
 
 @pytest.mark.parametrize("opset", [11, 18])
+@pytest.mark.long
 def test_random_graphs(opset, path):
     for seed in range(40):
         model, shapes = RandomGraph(seed, opset).model(batch=1, steps=2 + seed % 6)

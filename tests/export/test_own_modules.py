@@ -33,6 +33,7 @@ class Classifier(nn.Module):
 
 @pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("exporter", "options"), [("torchscript", {"opset_version": 12}), ("dynamo", {})])
+@pytest.mark.long
 def test_pooling_and_a_classifier_around_an_encoder(exporter, options, device, path):
     model = Classifier(loaded("encoder", exporter, **options)).to(device)
     before, after = (
@@ -50,6 +51,7 @@ def test_pooling_and_a_classifier_around_an_encoder(exporter, options, device, p
     assert again.encoder.layers[1].mlp(torch.ones(1, 2, WIDTH)).shape == (1, 2, WIDTH)
 
 
+@pytest.mark.long
 def test_example_inputs_by_name_and_adapters_over_the_whole(path):
     config = peft.LoraConfig(r=2, target_modules=["query", "classifier"])
     model = perturbed(peft.get_peft_model(Classifier(loaded("encoder")), config))
@@ -67,6 +69,7 @@ class Ensemble(nn.Module):
         return sum(member(view) for member in self.members for view in (x, x.flip(3))).softmax(1)
 
 
+@pytest.mark.long
 def test_models_of_two_opsets_each_called_twice(path):
     old, new = loaded("network", opset_version=9), perturbed(loaded("network", "dynamo"))
     new.fc = nn.Sequential(nn.Linear(WIDTH, 5), nn.Tanh())
@@ -87,10 +90,12 @@ class Features(nn.Module):
 
 @pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("exporter", EXPORTERS)
+@pytest.mark.long
 def test_code_that_reaches_into_a_loaded_model(exporter, device, path):
     save_and_compare(Features(loaded("network", exporter), device).to(device), "network", path)
 
 
+@pytest.mark.long
 def test_a_chain_of_a_models_children(path):
     trunk = nn.Sequential(*list(loaded("network").children())[:-2])
     with pytest.raises(SaveError, match="example_inputs"):
@@ -122,6 +127,7 @@ class Found(nn.Module):
         return self.gain * self.finish(self.finder(x)[0])
 
 
+@pytest.mark.long
 def test_a_size_that_follows_from_the_data_stays_open_or_is_refused(path):
     x = torch.tensor([1.0, -1, 2, 3])
     model = Found(lambda found: found.cumsum(0))

@@ -77,6 +77,7 @@ def test_a_disabled_adapter_leaves_the_file_as_it_was(path):
     assert saved.graph.node == onnx.load_from_string(quantized("text", "4-bit")).graph.node
 
 
+@pytest.mark.long
 def test_an_adapter_of_another_kind_is_exported_around_the_layer(path):
     model = with_lora("text", "4-bit", ["layers.0.query"], use_dora=True)
     with pytest.raises(onnx_mps.SaveError, match="example_inputs"):
@@ -86,6 +87,7 @@ def test_an_adapter_of_another_kind_is_exported_around_the_layer(path):
 
 
 @pytest.mark.parametrize("way", ["dynamic", "qdq", "qlinear"])
+@pytest.mark.long
 def test_new_layers_around_a_quantised_one(way, path):
     module = onnx_mps.load(quantized("vision", way))
     module.fc = nn.Sequential(module.fc, nn.Tanh())

@@ -33,6 +33,7 @@ def assert_saved_alike(module, path, feeds):
 
 @pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("name", "exporter"), EXPORTS)
+@pytest.mark.long
 def test_tuned_weights_are_saved_after_the_source_is_gone(name, exporter, device, path, tmp_path):
     before = onnx.load_from_string(exported(name, exporter))
     helper.set_model_props(before, {"labels": "cat, dog"})

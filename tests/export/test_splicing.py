@@ -89,6 +89,7 @@ def test_without_example_inputs_the_error_asks_for_them(path):
 
 
 @pytest.mark.parametrize("exporter", EXPORTERS)
+@pytest.mark.long
 def test_the_weights_of_a_skipped_block_leave_the_file(exporter, path):
     module = loaded("network", exporter)
     module.stage[1] = nn.Identity()
@@ -157,6 +158,7 @@ ENCODER_EDITS = {
 
 @pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("edit", "exporter"), list(zip(ENCODER_EDITS, cycle(EXPORTERS[::-1]))))
+@pytest.mark.long
 def test_edits_of_a_transformer(edit, exporter, path):
     ENCODER_EDITS[edit](module := loaded("encoder", exporter))
     save_and_compare(module, "encoder", path)
@@ -221,6 +223,7 @@ def test_a_stem_for_other_channels_changes_the_declared_input(path):
     assert_file_agrees(module, path, (grey,))
 
 
+@pytest.mark.long
 def test_a_module_in_half_precision_is_saved_in_the_files_type(device, path):
     module = loaded("network")
     module.fc = head()

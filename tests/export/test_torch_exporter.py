@@ -24,10 +24,12 @@ def assert_open(module, exporter, axes, example, other, device):
 @pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("exporter", EXPORTERS)
 @pytest.mark.parametrize("name", ["text", "vision"])
+@pytest.mark.long
 def test_a_model_keeps_its_axes_open(name, exporter, accelerator):
     assert_open(loaded(name), exporter, dynamic_axes(name), inputs(name, 0), inputs(name, 1), accelerator)
 
 
+@pytest.mark.long
 def test_a_chain_of_its_blocks_keeps_them_open(accelerator):
     trunk = torch.nn.Sequential(*list(networks.loaded("network").children())[:2]).eval()
     example, other = networks.inputs("network", 0, batch=2), networks.inputs("network", 1)

@@ -218,6 +218,7 @@ for path in sys.argv[1:]:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on memory")
+@pytest.mark.long
 def test_a_tiny_file_cannot_ask_for_much_memory_or_time(tmp_path):
     outcomes, models = zip(*greedy_models())
     paths = [tmp_path / f"{index}.onnx" for index in range(len(models))]

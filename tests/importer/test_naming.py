@@ -34,6 +34,7 @@ def assert_trains_alike(model, x, dynamo=False, renamed=(), device="cpu"):
 
 @pytest.mark.sweep(every=3)
 @each_exporter
+@pytest.mark.long
 def test_ties_tables_and_tokens_are_restored_and_a_changed_weight_is_renamed(dynamo, device):
     renamed = {} if dynamo else {"block.norm.weight": "block.norm.weight_folded"}  # only dynamo records the step
     module = assert_trains_alike(models.Text(), torch.randint(11, (2, 3)), dynamo, renamed, device)

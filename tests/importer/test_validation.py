@@ -32,6 +32,7 @@ def model_of(text):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.long
 def test_damage_never_raises_a_foreign_error(seed):
     rng, refused = random.Random(seed), 0
     single_nodes = [case.build()[0] for case in SWEEP[seed::4]]

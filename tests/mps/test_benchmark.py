@@ -16,6 +16,7 @@ def test_the_shader_compiles_for_cuda(kernel):
     assert f"{ENTRY_PREFIX}{kernel.name}".encode() in compile_cubin(kernel.source_for(kernel.dtypes[-1]), "sm_90")
 
 
+@pytest.mark.long
 def test_every_kernel_has_a_workload():
     from benchmarks.kernels.workloads import workloads
 

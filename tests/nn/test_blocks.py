@@ -54,6 +54,7 @@ def record(model, paths, given):
 
 @pytest.mark.sweep(every=5)
 @pytest.mark.parametrize(("name", "exporter"), FAMILIES)
+@pytest.mark.long
 def test_every_module_gives_the_originals_tensors_in_the_model_and_alone(name, exporter, accelerator):
     module, model = pair(name, exporter, accelerator)
     paths = list(callable_modules(module, model))
@@ -70,6 +71,7 @@ def test_every_module_gives_the_originals_tensors_in_the_model_and_alone(name, e
 
 
 @pytest.mark.parametrize(("name", "exporter"), FAMILIES)
+@pytest.mark.long
 def test_every_block_of_the_original_is_there(name, exporter):
     module, model = pair(name, exporter)
     composite = [path for path, part in model.named_modules() if path and part._modules and "pooler" not in path]
@@ -199,6 +201,7 @@ def test_a_layers_mask_is_its_own(accelerator):
 
 
 @pytest.mark.parametrize("name", ["bert", "llama"])
+@pytest.mark.long
 def test_blocks_cost_no_launches_for_the_mask_that_they_share(name, counts):
     def launches(layers):
         module = pair(name, device="mps")[0]
@@ -216,6 +219,7 @@ def test_blocks_cost_no_launches_for_the_mask_that_they_share(name, counts):
     assert three - two == two - one <= one - none
 
 
+@pytest.mark.long
 def test_checkpointing_keeps_the_gradients_and_a_third_of_the_activations(accelerator):
     module = pair("deep bert", device=accelerator)[0].train()
     weights = {parameter.untyped_storage().data_ptr() for parameter in module.parameters()}
@@ -342,6 +346,7 @@ def test_layers_that_are_compiled_one_by_one_share_their_graph():
 
 
 @pytest.mark.parametrize("exporter", EXPORTERS)
+@pytest.mark.long
 def test_a_chain_with_named_children_is_sequential(exporter):
     module, model = pair("vit", exporter)
     for each in (module, model):

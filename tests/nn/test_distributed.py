@@ -3,6 +3,7 @@
 import os
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -24,6 +25,7 @@ def train(rank, model, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.long
 def test_two_processes_train_like_one_on_both_batches(tmp_path):
     torch.multiprocessing.spawn(train, (exported("text"), tmp_path), nprocs=2)
     model = original("text")

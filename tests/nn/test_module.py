@@ -24,6 +24,7 @@ def through_torch_save(module):
 @pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("name", "exporter"), EXPORTS)
 @pytest.mark.parametrize(("dtype", "tolerance"), HALVES)
+@pytest.mark.long
 def test_half_precision(name, exporter, dtype, tolerance, device):
     module = loaded(name, exporter).to(device, dtype)
     result = module(*inputs(name))
@@ -89,6 +90,7 @@ def test_state_survives_safetensors(name, device, tmp_path):
 
 @pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("name", "exporter"), [("text", "torchscript"), ("vision", "dynamo")])
+@pytest.mark.long
 def test_compiles_as_one_graph(name, exporter, device):
     torch.compiler.reset()
     module = loaded(name, exporter).to(device)

@@ -95,6 +95,7 @@ def test_new_weights_are_saved(exported, path):
 
 
 @pytest.mark.sweep(every=5)
+@pytest.mark.long
 def test_it_can_be_replaced_and_saved(exported, path):
     original, module, inputs = copy.deepcopy(exported[0]), onnx_mps.load(exported[1]), exported[2]
     old = original.rnn

@@ -90,6 +90,7 @@ def test_an_unpickled_module_takes_any_batch():
     torch.testing.assert_close(pickle.loads(pickle.dumps(module))(x), original(x))
 
 
+@pytest.mark.long
 def test_compile_and_export_keep_the_batch_open():
     original, module = pair()
     program = torch.export.export(module, (torch.ones(2, 3, 4, 4),), dynamic_shapes=[{0: torch.export.Dim("n", min=2)}])
@@ -101,6 +102,7 @@ def test_compile_and_export_keep_the_batch_open():
         torch.compile(module, backend="eager")(torch.ones(1, 3, 2, 8))
 
 
+@pytest.mark.long
 def test_sample_by_sample_gives_results_and_gradients_but_no_batch_statistics(device):
     original, module = pair(tail=Positive)
     x = torch.randn(3, 3, 4, 4)

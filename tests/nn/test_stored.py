@@ -189,6 +189,7 @@ def test_a_custom_operator_must_be_registered_first():
 
 
 @pytest.mark.parametrize("name", ["vision", "text", "frozen_text", "dynamic_int8"])
+@pytest.mark.long
 def test_a_state_dict_that_lacks_a_key_is_reported(name):
     for state in (read(name, "state"), fresh(name).state_dict()):
         for key in [key for key in state if not key.endswith(("num_batches_tracked", "relative_position_index"))]:

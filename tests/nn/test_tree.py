@@ -63,6 +63,7 @@ class Unusual(nn.Module):
 
 
 @pytest.mark.parametrize("exporter", EXPORTERS)
+@pytest.mark.long
 def test_bare_parameters_keep_their_names_and_layouts(exporter):
     torch.manual_seed(0)
     model, arguments = Unusual().eval(), (torch.randn(2, 4, 8),)

@@ -1,5 +1,6 @@
 """ONNX's node test cases, through the backend and judged by ONNX's own comparison."""
 
+import functools
 import re
 import tomllib
 from pathlib import Path
@@ -11,7 +12,9 @@ import pytest
 import torch
 from onnx.backend.test.runner import Runner
 
+import onnx_mps
 from onnx_mps import backend
+from tests.support.devices import ACCELERATOR
 from tests.support.node_cases import CASES, as_arrays
 
 KNOWN = tomllib.loads(Path(__file__).with_name("conformance_failures.toml").read_text())
@@ -29,8 +32,18 @@ def marks(name):
     return [pytest.mark.xfail(reason=FAILURES[name]["reason"], raises=(AssertionError, TypeError), strict=strict)]
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in CASES])
-def test_node_case(name, device):
+@functools.lru_cache(maxsize=1)
+def loaded(name):
+    """A case's module. It is loaded once, for the CPU, and then moves on to the accelerator."""
+    return onnx_mps.load(CASES[name].model)
+
+
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [pytest.param(device, name, marks=marks(name)) for name in CASES for device in ("cpu", ACCELERATOR)],
+)
+def test_node_case(name, device, monkeypatch):
+    monkeypatch.setattr("onnx_mps.integrations.backend.load", lambda model: loaded(name))
     torch.manual_seed(0)
     case = CASES[name]
     prepared = backend.prepare(case.model, device.upper())

@@ -59,6 +59,7 @@ def resize_model(x, roi=None, scales=None, sizes=None, opset=19, **attributes):
     return node_model("Resize", [x, *inputs], stored=(1, 2, 3), opset=opset, **attributes)
 
 
+@pytest.mark.long
 def test_images_match_onnxruntime(device):
     rng = np.random.default_rng(1)
     for _ in range(100):
@@ -76,6 +77,7 @@ def test_images_match_onnxruntime(device):
         assert_matches_onnxruntime(*resize_model(x, opset=opset, **settings), device, atol=3e-5)
 
 
+@pytest.mark.long
 def test_any_rank_matches_the_reference(device):
     """onnxruntime has no kernel for most of these, and its antialiasing ignores some transforms."""
     rng = np.random.default_rng(2)
@@ -203,6 +205,7 @@ def test_pytorch_exports_are_one_torch_launch(attributes, target, counts):
     "attributes",
     [PYTORCH_EXPORTS[0], PYTORCH_EXPORTS[2], {"mode": "linear", "coordinate_transformation_mode": "asymmetric"}],
 )
+@pytest.mark.long
 def test_export_keeps_sizes_symbolic(attributes):
     class Upsampler(torch.nn.Module):
         def forward(self, x, like):

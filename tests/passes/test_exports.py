@@ -61,6 +61,7 @@ def assert_same_gradients(module, model):
 
 @pytest.mark.sweep(every=5)
 @pytest.mark.parametrize(("name", "attention", "dynamo"), EXPORTS)
+@pytest.mark.long
 def test_results_and_gradients_are_the_originals(name, attention, dynamo, device):
     file, arguments = exported(name, attention, dynamo), other_inputs(name)
     left = operators(file)
@@ -82,6 +83,7 @@ def test_no_more_launches_than_the_original(name, attention, dynamo, counts):
 
 @pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("name", "attention"), [("bert", "eager"), ("gpt2", "sdpa"), ("llama", "eager")])
+@pytest.mark.long
 def test_half_precision_is_finite_with_an_empty_sample(name, attention, device):
     module, (ids, mask) = onnx_mps.load(exported(name, attention, False)).to(device), other_inputs(name)
     mask[0], mask[1, :2] = 0, 0
@@ -92,6 +94,7 @@ def test_half_precision_is_finite_with_an_empty_sample(name, attention, device):
 
 
 @pytest.mark.parametrize(("name", "attention"), [("llama", "eager"), ("multihead", "eager")])
+@pytest.mark.long
 def test_compile_and_export_with_dynamic_shapes(name, attention):
     module = onnx_mps.load(exported(name, attention, False))
     axes = dict.fromkeys((0,) if name == "multihead" else (0, 1), torch.export.Dim.DYNAMIC)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import pytest
 
 import onnx_mps
 from tests.support.node_cases import CASES, as_arrays, with_settings_stored
@@ -22,6 +23,7 @@ def for_one_sample(case):
     return model, arrays
 
 
+@pytest.mark.long
 def test_three_samples_give_what_each_gives_alone():
     rng, checked = np.random.default_rng(0), 0
     for name, case in CASES.items():

@@ -124,6 +124,7 @@ def outcomes(seed, dynamo):
         pytest.param(range(70), True, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.long
 def test_another_size_is_right_or_refused(seeds, dynamo):
     found = {seed: list(outcomes(seed, dynamo)) for seed in seeds}
     assert [seed for seed, each in found.items() if "wrong" in each] == []

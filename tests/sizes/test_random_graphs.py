@@ -11,6 +11,7 @@ def close(found, expected, seed):
 
 
 @pytest.mark.parametrize("opset", [11, 13, 18])
+@pytest.mark.long
 def test_a_batch_is_the_files_result_on_each_sample(opset):
     opened = 0
     for seed in range(100 * opset, 100 * opset + 100):

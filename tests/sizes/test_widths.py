@@ -120,6 +120,7 @@ def test_boxes_keep_their_four_numbers_when_anchors_are_added():
         ),
     ],
 )
+@pytest.mark.long
 def test_yolo_with_new_classes_computes_and_learns_like_the_original(config, dynamic, tmp_path):
     original, x = yolo(config), torch.rand(2, 3, 64, 64)
     theirs, axes = original.model[-1], {"x": [0, 2, 3]} if dynamic else None

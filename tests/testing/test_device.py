@@ -162,6 +162,7 @@ def test_generate():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.long
 def test_lightning():
     lightning = pytest.importorskip("lightning")
 

@@ -43,6 +43,7 @@ def no_worker_processes():
 
 
 @pytest.mark.parametrize("function", [pointwise, reductions])
+@pytest.mark.long
 def test_generated_shaders_agree_with_the_cpu(function, counts):
     inputs = [tensor.to("mps") for tensor in operands()]
     compiled = torch.compile(function, fullgraph=True)

@@ -37,6 +37,7 @@ def test_coreml_runs_as_an_ml_program_and_is_checked(path, monkeypatch, factor, 
 @pytest.mark.parametrize(
     ("way", "options"), [("qdq", ["--lora", "2"]), ("4-bit", ["--lora", "2"]), (None, ["--train"])]
 )
+@pytest.mark.long
 def test_a_training_step_is_timed_on_every_device(path, accelerator, way, options):
     path.write_bytes(quantized.quantized("text", way) if way else quantized.exported("text").SerializeToString())
     result = CliRunner().invoke(app, ["bench", str(path), "--runs", "2", "--warm-up", "0", "--json", *options])

@@ -26,6 +26,7 @@ def test_version():
     assert result.stdout.startswith("onnx-mps ") and f"torch {torch.__version__[:4]}" in result.stdout
 
 
+@pytest.mark.long
 def test_the_command_line_installs_the_virtual_device(virtual_device, path):
     onnx.save(node_model("Relu", [np.ones(3, np.float32)])[0], path)
     command = [sys.executable, "-m", "onnx_mps", "run", path, "--device", "virtual-mps", "--json"]

@@ -25,6 +25,7 @@ def rendered(report):
     return captured.get()
 
 
+@pytest.mark.long
 def test_every_check_passes_on_a_sound_device(accelerator):
     steps = []
     report = run_selftest(accelerator, progress=lambda *step: steps.append(step))
@@ -86,6 +87,7 @@ torch.Tensor.cpu = cpu
 """
 
 
+@pytest.mark.long
 def test_a_crash_is_reported_and_the_run_goes_on(accelerator, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(ABORT_IN_FLOAT32)
     monkeypatch.syspath_prepend(tmp_path)
@@ -103,6 +105,7 @@ def test_a_hang_is_reported(monkeypatch):
     assert "hung" in run_selftest("cpu", only="Relu").failures[0].problem
 
 
+@pytest.mark.long
 def test_torch_that_does_not_fit_the_system_is_explained(virtual_device):
     with presenting(torch="2.15", macos="14.6"):
         (check,) = run_selftest().checks

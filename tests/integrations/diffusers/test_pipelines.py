@@ -58,6 +58,7 @@ def assert_same_image(pipeline, original, *name, **settings):
 
 @pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", ["ddpm", *map(slow, ["stable_diffusion", "stable_diffusion_xl", "flux"])])
+@pytest.mark.long
 def test_the_same_seed_gives_the_originals_image(built, name, device):
     folder, original = built(name)
     pipeline = onnx_mps.from_pretrained(folder).to(device)
@@ -93,6 +94,7 @@ def test_another_task_and_scheduler_share_the_components(built, tmp_path):
     [(torch.tensor(5), {}), (torch.tensor([5]), {"timestep": {}}), (torch.tensor([5.0, 6.0]), {}), (None, {})],
     ids=["integer scalar", "one integer", "a float each", "all sizes fixed"],
 )
+@pytest.mark.long
 def test_every_form_of_timestep(built, tmp_path, timestep, axes):
     source, original = built("ddpm")
     folder, noise = shutil.copytree(source, tmp_path / "folder"), torch.randn(2, 3, SIDE, SIDE)
@@ -110,6 +112,7 @@ def test_every_form_of_timestep(built, tmp_path, timestep, axes):
 
 
 @pytest.mark.parametrize(("name", "is_saved"), [("stable_diffusion", False), ("ddpm", True)])
+@pytest.mark.long
 def test_a_file_for_one_timestep_takes_several_in_one_pass(built, name, is_saved, tmp_path):
     folder, original = built(name)
     if is_saved:
@@ -164,6 +167,7 @@ def test_lora_trains_like_the_originals_and_is_saved(built, name, accelerator, t
     assert not torch.allclose(image(theirs, name), image(original, name), atol=1e-2)
 
 
+@pytest.mark.long
 def test_the_originals_adapter_file_loads_with_a_scale(built, tmp_path):
     folder, original = built("stable_diffusion")
     theirs, ours = with_lora(copy.deepcopy(original)), onnx_mps.from_pretrained(folder)
@@ -208,6 +212,7 @@ def test_bfloat16_keeps_the_timestep_exact(built):
     torch.testing.assert_close(embeddings[0], original.unet.time_proj(torch.tensor([997])), atol=1e-2, rtol=0)
 
 
+@pytest.mark.long
 def test_a_saved_variant_is_what_opens_next(built, tmp_path):
     folder = shutil.copytree(built("ddpm")[0], tmp_path / "folder")
     shutil.copy(folder / "unet/model.onnx", folder / "unet/model_O1.onnx")
@@ -249,6 +254,7 @@ def name_class(folder, component, entry):
 
 
 @pytest.mark.parametrize("name", ["inspect", slow("check")])
+@pytest.mark.long
 def test_a_command_goes_through_every_graph(built, name):
     result = CliRunner().invoke(app, [name, str(built("stable_diffusion")[0]), "--json"], catch_exceptions=False)
     parts = "text_encoder", "unet", "vae_decoder", "vae_encoder"

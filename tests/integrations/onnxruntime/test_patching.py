@@ -264,6 +264,7 @@ def test_parity_and_bench_still_reach_onnxruntime(patched, own_registry, path, m
     assert "failed" not in result.stdout
 
 
+@pytest.mark.long
 def test_exec_runs_a_program_as_python_would(tmp_path):
     (tmp_path / "double.onnx").write_bytes(doubler())
     (tmp_path / "beside.py").write_text("from onnxruntime import InferenceSession")

@@ -46,6 +46,7 @@ def tokenizer(tmp_path):
         ("DPO", "gemma", {}),
     ],
 )
+@pytest.mark.long
 def test_trl(built, datasets, tokenizer, kind, name, options, tmp_path):
     trl, (folder, theirs) = pytest.importorskip("trl"), built(name)
     rows = (
@@ -94,6 +95,7 @@ def assert_embeddings_were_tuned_and_reopen(recipe, texts):
     torch.testing.assert_close(pooled, tuned[:1], rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.long
 def test_the_recipe_for_sentence_embeddings(datasets, tmp_path, monkeypatch):
     pytest.importorskip("sentence_transformers")
     monkeypatch.chdir(tmp_path)
@@ -120,6 +122,7 @@ def test_the_recipe_for_sentence_embeddings_on_minilm(datasets, tmp_path, monkey
     assert_embeddings_were_tuned_and_reopen(recipe, recipe["pairs"]["question"])
 
 
+@pytest.mark.long
 def test_the_recipe_for_sft(built, datasets, tokenizer, tmp_path, monkeypatch):
     pytest.importorskip("trl")
     monkeypatch.chdir(tmp_path)

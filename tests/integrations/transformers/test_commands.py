@@ -22,6 +22,7 @@ def command(*arguments):
 
 @pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", ["genai in 4 bits", "t5"])
+@pytest.mark.long
 def test_generate_streams_the_originals_text(built, name, tmp_path, device):
     source, original = built(name)
     save_tokenizer(shutil.copytree(source, tmp_path, dirs_exist_ok=True))
@@ -47,6 +48,7 @@ def test_a_folder_stands_for_its_file(built, name, arguments):
     assert result.exit_code == 0, result.output
 
 
+@pytest.mark.long
 def test_each_file_of_an_encoder_decoder_is_checked(built):
     folder, _ = built("t5")
     report = json.loads(command("check", folder, "--json").stdout)
@@ -64,6 +66,7 @@ def vision_language(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("option", "text"), [("--chat", "w4 <image> w5 w9 w6"), ("--no-chat", "<image>w5 w9")])
+@pytest.mark.long
 def test_generate_answers_about_an_image(vision_language, option, text):
     folder, original = vision_language
     processor = transformers.AutoProcessor.from_pretrained(folder)
@@ -83,6 +86,7 @@ def test_an_image_that_cannot_be_used_is_named(built, vision_language, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["check", "inspect"])
+@pytest.mark.long
 def test_every_graph_is_reported_even_if_one_is_broken(vision_language, tmp_path, name):
     shutil.copytree(vision_language[0], tmp_path, dirs_exist_ok=True)
     assert command(name, tmp_path).exit_code == 0
@@ -93,6 +97,7 @@ def test_every_graph_is_reported_even_if_one_is_broken(vision_language, tmp_path
     assert result.exit_code == 2 and ["error" in report for report in reports.values()] == [False, False, False, True]
 
 
+@pytest.mark.long
 def test_every_graph_of_a_tuned_vision_language_model_is_saved(vision_language, tmp_path):
     folder, original = vision_language
     processor, model = transformers.AutoProcessor.from_pretrained(folder), onnx_mps.from_pretrained(folder)

@@ -48,6 +48,7 @@ def test_left_padded_batches(built, name, search, device):
 @pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("file_name", ["decoder_model_merged.onnx", "decoder_model.onnx"], ids=["merged", "split"])
 @pytest.mark.parametrize("name", ["t5", "whisper"])
+@pytest.mark.long
 def test_encoder_decoders(built, name, file_name, device):
     folder, original = built(name)
     torch.manual_seed(0)
@@ -111,6 +112,7 @@ def test_several_tokens_behind_an_encoder_decoders_cache(built):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "genai in 4 bits", "genai with a window", "t5"])
+@pytest.mark.long
 def test_a_step_neither_waits_nor_uploads(built, name, counts):
     model = onnx_mps.from_pretrained(built(name)[0], trainable=False).to("mps")
     prompt, token = ids(4).to("mps"), ids(1).to("mps")

@@ -107,6 +107,7 @@ def test_dropout_by_function_comes_back_as_layers(tmp_path, monkeypatch):
     assert_drops_alike(ours, original, {"input_ids": ids(5), "decoder_input_ids": ids(4)})
 
 
+@pytest.mark.long
 def test_the_layers_set_the_rates_also_in_a_copy(encoder, device):
     folder, original, inputs = encoder()
     ours = onnx_mps.from_pretrained(folder)
@@ -165,6 +166,7 @@ def test_the_padding_row_does_not_train(encoder):
         ),
     ],
 )
+@pytest.mark.long
 def test_a_network_with_folded_batch_norms_has_its_originals_keys(name, settings, tmp_path):
     original, inputs = folders.original(name, **settings), {"pixel_values": torch.randn(4, 3, 32, 32)}
     folders.export(original, lambda **given: original(**given)[0], inputs, ["logits"], tmp_path / "model.onnx")

@@ -85,6 +85,7 @@ def test_the_folder_is_whole_after_its_source_is_gone(built, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5", "masked"])
+@pytest.mark.long
 def test_added_tokens_are_used_and_saved(built, name, tmp_path):
     model = onnx_mps.from_pretrained(built(name)[0])
     model.resize_token_embeddings(70, mean_resizing=False)
@@ -95,6 +96,7 @@ def test_added_tokens_are_used_and_saved(built, name, tmp_path):
     torch.testing.assert_close(reopened(**batch).logits, model(**batch).logits)
 
 
+@pytest.mark.long
 def test_a_head_of_the_users_own_is_exported(built, tmp_path):
     model = onnx_mps.from_pretrained(built("classifier")[0])
     model.classifier = torch.nn.Sequential(torch.nn.Linear(32, 8), torch.nn.Tanh(), torch.nn.Linear(8, 4))
@@ -144,6 +146,7 @@ def test_a_model_that_cannot_be_saved_changes_nothing(built, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.long
 def test_large_weights_go_where_the_hubs_runtimes_look(built, tmp_path, monkeypatch):
     monkeypatch.setattr("onnx_mps.export.writing.files.LARGEST_SINGLE_FILE", 0)
     model = tuned(built("t5")[0], "decoder_model.onnx")

@@ -103,6 +103,7 @@ def test_transformers_js_still_finds_the_data_of_other_variants(copied, declared
 
 
 @pytest.mark.parametrize("name", ["model_O1.onnx", "onnx/model.onnx"])
+@pytest.mark.long
 def test_what_was_saved_last_is_what_opens(copied, name):
     folder = copied("classifier")
     (folder / name).parent.mkdir(exist_ok=True)
@@ -117,6 +118,7 @@ def test_what_was_saved_last_is_what_opens(copied, name):
 
 
 @pytest.mark.parametrize(("read", "other"), [DECODERS, DECODERS[::-1]])
+@pytest.mark.long
 def test_both_forms_of_a_decoder_are_renewed(copied, read, other):
     folder = copied("t5")
     model = tuned(folder, read)

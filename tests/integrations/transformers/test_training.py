@@ -86,6 +86,7 @@ def test_a_new_head_is_used(built):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.long
 def test_copies(built, duplicate):
     model = onnx_mps.from_pretrained(built("t5")[0], "decoder_model.onnx")
     twin = duplicate(model)
@@ -171,6 +172,7 @@ def test_label_smoothing_shifts_a_decoders_labels(built, tmp_path):
         ("t5", "decoder_model.onnx", "SEQ_2_SEQ_LM", "all-linear"),
     ],
 )
+@pytest.mark.long
 def test_lora_trains_reloads_and_saves(built, name, file_name, task, targets, tmp_path):
     folder, batch = built(name)[0], labelled(name)
     model = onnx_mps.from_pretrained(folder, file_name)
@@ -193,6 +195,7 @@ def test_lora_trains_reloads_and_saves(built, name, file_name, task, targets, tm
         torch.testing.assert_close(cached, afresh, **CLOSE)
 
 
+@pytest.mark.long
 def test_modules_to_save_trains_a_float_copy_of_a_quantised_head(built, tmp_path):
     folder, batch = built("tagger in 4 bits")[0], labelled("tagger")
     model = onnx_mps.from_pretrained(folder, "model_q4.onnx")
@@ -209,6 +212,7 @@ def test_modules_to_save_trains_a_float_copy_of_a_quantised_head(built, tmp_path
 
 
 @pytest.mark.parametrize("file_name", ["model.onnx", "model_q4.onnx"])
+@pytest.mark.long
 def test_lora_for_feature_extraction(built, file_name, device):
     model = onnx_mps.from_pretrained(built("bert in 4 bits")[0], file_name).to(device)
     tuned = peft.get_peft_model(model, peft.LoraConfig(task_type="FEATURE_EXTRACTION"))

@@ -283,6 +283,7 @@ def test_num_labels_gives_a_new_head(built, tmp_path):
 
 
 @pytest.mark.parametrize("outputs", [["last_hidden_state"], ["last_hidden_state", "pooler_output"]])
+@pytest.mark.long
 def test_num_labels_makes_a_classifier_of_a_backbone(outputs, tmp_path):
     batch = {"input_ids": ids(5), "attention_mask": mask(5)}
     one_pass_folder(tmp_path / "source", original("BertModel", **TEXT), batch, outputs)
