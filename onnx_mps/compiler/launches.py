@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from onnx_mps.compiler.symbols import Shape, Size, Symbols, Unsupported, example
+from onnx_mps.compiler.symbols import Scale, Shape, Size, Symbols, Unsupported, example
 from onnx_mps.compiler.values import Buffer, Formula, Stored, Value
 from onnx_mps.mps.kernels.generated.lookups import LOOKUPS
 from onnx_mps.mps.kernels.generated.shader import (
@@ -116,7 +116,7 @@ class Arguments:
         self.symbols = symbols
         self._successors = {reused[x]: x for x in launch.written if x in reused}
         self.bound: list[Buffer | Stored] = []
-        self.numbers: list[float] = []
+        self.numbers: list[Any] = []  # floats, and the symbols of scales
         described = [_PartBuilder(self, piece).finish() for piece in launch.pieces]
         self.shader = Shader(tuple(each.dtype for each in self.bound), tuple(part for part, _ in described))
         self.layout, self.threads = layout_of(self.shader, [geometry for _, geometry in described], symbols.divide_up)
@@ -198,6 +198,10 @@ class _PartBuilder:
         return Access(self._bind(x), self.walks.index(walk), x.offset != 0)
 
     def _term(self, value: Any, beside_integers: bool = False) -> int:
+        if isinstance(value, Scale):
+            self.arguments.numbers.append(value.symbol)
+            self.terms.append(Term("scalar"))
+            return len(self.terms) - 1
         if not isinstance(value, Value):
             is_integer = type(value) is not float and (beside_integers or type(value) not in (int, bool))
             (self.integers if is_integer else self.arguments.numbers).append(value + 0 if is_integer else float(value))

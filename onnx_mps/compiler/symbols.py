@@ -11,6 +11,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
@@ -62,6 +63,13 @@ class Polynomial:
     def __repr__(self) -> str:
         products = ([str(n)] * (n != 1 or not symbols) + [f"n{i}" for i in symbols] for symbols, n in self.terms)
         return " + ".join(map("*".join, products))
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A float that is not known until the program runs. A symbol holds it, which takes part in no arithmetic."""
+
+    symbol: Polynomial
 
 
 Size = Any  # int | Polynomial
@@ -137,7 +145,7 @@ class Symbols:
             self.statements.append(f"{self._defined[text]} = {text}")
         return self._defined[text]
 
-    def compute(self, function: Callable[..., int], *sizes: Size, form: str | None = None) -> Size:
+    def compute(self, function: Callable[..., Any], *sizes: Size, form: str | None = None) -> Size:
         """The size `function(*sizes)`. `form` is the same as an expression, with a pair of braces for each argument."""
         sizes = tuple(map(self.resolve, sizes))
         value = function(*map(example, sizes))

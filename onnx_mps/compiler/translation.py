@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from onnx_mps.compiler.graph import Node, Weight, found_in, mapped
-from onnx_mps.compiler.symbols import Polynomial, Size, Symbols, Unsupported, example
+from onnx_mps.compiler.symbols import Polynomial, Scale, Size, Symbols, Unsupported, example
 from onnx_mps.compiler.tape import Tape
 from onnx_mps.compiler.values import Buffer, Opaque, Stored, Value
 from onnx_mps.ir.operators import Operator, operators
 from onnx_mps.mps.kernels.generated.shader import ELEMENT_TYPES
 from onnx_mps.ops.runtime import without_autocast
+
+_STAND_INS: dict[type, float] = {Polynomial: 2, Scale: 2.0}
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -208,7 +210,7 @@ class Translation(Tape):
         """The dtype of a call's result. The call decides it, on one element, so promotion and autocast are torch's."""
 
         def describe(x: Any) -> Any:
-            return (x.dtype, min(len(x.shape), 1)) if isinstance(x, Value) else 2 if type(x) is Polynomial else x
+            return (x.dtype, min(len(x.shape), 1)) if isinstance(x, Value) else _STAND_INS.get(type(x), x)
 
         def sample(x: Any) -> Any:
             if isinstance(x, Value):

@@ -36,6 +36,15 @@ class Opaque:
 
 
 @dataclass(eq=False)
+class HostCall:
+    """A small tensor on the host that follows from sizes alone, as the call that would make it."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    keywords: Mapping[str, Any]
+
+
+@dataclass(eq=False)
 class Buffer:
     """A tensor that a variable of the generated code holds.
 

@@ -11,8 +11,8 @@ from onnx_mps.compiler.launches import Arguments, Launch
 from onnx_mps.compiler.memory import plan_reuse
 from onnx_mps.compiler.schedule import Call, Schedule
 from onnx_mps.compiler.source import Source
-from onnx_mps.compiler.symbols import Polynomial, Symbols, Unsupported
-from onnx_mps.compiler.values import Buffer, Opaque, Stored, dense_strides
+from onnx_mps.compiler.symbols import Polynomial, Scale, Symbols, Unsupported, example
+from onnx_mps.compiler.values import Buffer, HostCall, Opaque, Stored, dense_strides
 from onnx_mps.mps.kernels.generated.checking import checked_function
 from onnx_mps.mps.kernels.generated.shader import GROUP
 
@@ -54,6 +54,9 @@ class PassWriter(Source):
             return self._view(value)
         if isinstance(value, Opaque):
             return self.name(value)
+        if isinstance(value, HostCall):
+            return self.call(value.function, value.arguments, value.keywords)
+        value = value.symbol if isinstance(value, Scale) else value
         return self._numbers([value], "{}") if type(value) is Polynomial else super().leaf(value)
 
     def _numbers(self, sizes: Iterable[Any], form: str = "({},)") -> str:
@@ -118,14 +121,16 @@ class PassWriter(Source):
 
     def _launch(self, launch: Launch) -> None:
         arguments = Arguments(launch, self.symbols, self.reused)
-        function = checked_function(arguments.shader, arguments.numbers, self.device)
+        function = checked_function(arguments.shader, list(map(example, arguments.numbers)), self.device)
         if function is None:
             raise Unsupported
         for buffer in arguments.bound:
             if buffer in launch.written and not buffer.is_given:
                 self._allocate(buffer)
         tensors = [self.name(x) if isinstance(x, Buffer) else self._table(x) for x in arguments.bound]
-        lists = [self._numbers(arguments.layout), self.constant(tuple(arguments.numbers), "numbers")]
+        numbers = tuple(arguments.numbers)
+        varies = Polynomial in map(type, numbers)
+        lists = [self._numbers(arguments.layout), self.text(numbers) if varies else self.constant(numbers, "numbers")]
         threads = f"threads={self._numbers([arguments.threads], '{}')}, group_size={GROUP}"
         self.lines.append(f"{self.constant(function, 'shader')}({', '.join([*lists, *tensors, threads])})")
 

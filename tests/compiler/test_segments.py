@@ -26,6 +26,7 @@ PROGRAMS = {
     "every second": lambda table, x: torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(2) * table[0, 0],
     "an empty slice": lambda table, x: torch.cat([x * table[0, 0], x[..., x.shape[2] :]], -1),
     "rows of a weight": lambda table, x: table[0][torch.arange(x.shape[1]) % 5] * x,
+    "a ratio of lengths": lambda table, x: (x * table[0, 0]).sin() * (x.shape[1] / torch.as_tensor(x.shape[0])) ** 0.5,
     "relative scores": relative_scores,
 }
 

@@ -150,8 +150,8 @@ def picked(rng, x, y):
 
 
 def repeated(rng, x, y):
-    counts = [rng.choice([1, 1, 2, 3]) for _ in x.shape]
-    return Call(lambda x, y: x.repeat(counts) / (x.shape[-1] * 3) ** 0.5)
+    counts, axis = [rng.choice([1, 1, 2, 3]) for _ in x.shape], rng.randrange(x.dim())
+    return Call(lambda x, y: x.repeat(counts) / (x.shape[axis] * 3) ** 0.5)
 
 
 def joined(rng, x, y):

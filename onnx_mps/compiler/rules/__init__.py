@@ -8,6 +8,7 @@ from onnx_mps.compiler.rules import (
     gathering,
     normalization,
     products,
+    scales,
     shapes,
 )
 
@@ -19,5 +20,6 @@ __all__ = [
     "gathering",
     "normalization",
     "products",
+    "scales",
     "shapes",
 ]

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnx_mps.compiler.rules.shapes import is_folded
-from onnx_mps.compiler.symbols import Polynomial, Unsupported
+from onnx_mps.compiler.rules.scales import deferred
+from onnx_mps.compiler.symbols import Polynomial, Scale, Unsupported
 from onnx_mps.compiler.translation import Translation, operators_by_function, rule
-from onnx_mps.compiler.values import Opaque, Value
+from onnx_mps.compiler.values import HostCall, Opaque, Value
 from onnx_mps.ir.dtypes import CODED_FLOATS, SUB_BYTE_BITS
 from onnx_mps.ir.operators import Form, Operator
 from onnx_mps.mps.kernels.generated.expressions import PRIMITIVES, Expression, names_in, parse, substitute
@@ -43,7 +43,7 @@ def _by_name(operator: Operator, arguments: tuple[Any, ...], keywords: Mapping[s
 
 def _operand(t: Translation, x: Any) -> Any:
     x = t.known(x)
-    return x if type(x) in (bool, int, float, Polynomial) else t.tensor(x)
+    return x if type(x) in (bool, int, float, Polynomial, Scale) else t.tensor(x)
 
 
 def _with_comparisons(expression: Expression) -> Expression:
@@ -55,9 +55,9 @@ def _with_comparisons(expression: Expression) -> Expression:
     return ("?", (comparison, *operands), *operands) if comparison else (name, *operands)
 
 
-def _elementwise(operator: Operator, t: Translation, *arguments: Any, **keywords: Any) -> Value:
-    if is_folded(t, (arguments, keywords)):
-        return operator.function(*arguments, **keywords)
+def _elementwise(operator: Operator, t: Translation, *arguments: Any, **keywords: Any) -> Value | HostCall:
+    if call := deferred(t, arguments, keywords):
+        return call
     arguments = tuple(None if t.known(x) is None else _operand(t, x) for x in arguments)
     tensors = [x for x in arguments if isinstance(x, Value)]
     is_coded = _CODED & {*keywords.get("input_types", ()), keywords.get("to")}
@@ -100,7 +100,8 @@ def _as_formula(operator: Operator, t: Translation, arguments: tuple[Any, ...], 
     if dtype in INTEGERS:
         expression = parse(_FOR_INTEGERS[operator.function]) if operator.function in _FOR_INTEGERS else expression
         expression = _with_comparisons(expression)
-        has_floats = any(kind.is_floating_point for kind in kinds) or float in map(type, variables.values())
+        has_floats = any(kind.is_floating_point for kind in kinds)
+        has_floats |= any(type(x) in (float, Scale) for x in variables.values())
         if has_floats or dtype.itemsize < 4 or names_in(expression) & PRIMITIVES.keys() - _ON_INTEGERS:
             raise Unsupported
     elif dtype == torch.bool and len(kinds) == 1 and (half := _ROUNDINGS.get(kinds.pop())) in ("to_half", "to_bfloat"):

@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_mps.compiler.graph import Node, found_in, mapped
-from onnx_mps.compiler.symbols import Polynomial, Size, Unsupported, exact_quotient, example
-from onnx_mps.compiler.translation import Translation, operators_by_function, rule
+from onnx_mps.compiler.symbols import Size, Unsupported, exact_quotient, example
+from onnx_mps.compiler.translation import Translation, rule
 from onnx_mps.compiler.values import Opaque, Stored, Value, positions
 from onnx_mps.mps.kernels.library import METAL_TYPES
 from onnx_mps.ops import runtime
@@ -97,28 +96,6 @@ def _choose(t: Translation, condition: Any, if_true: Any, if_false: Any) -> Any:
     if type(condition) is not bool:
         raise Unsupported
     return if_true if condition else if_false
-
-
-def is_folded(t: Translation, arguments: Any) -> bool:
-    """Whether the present node can be computed now: it works on known host tensors, and only a number comes of it.
-
-    Exporters compute a scale such as `sqrt(3 * size)` that way.
-    """
-    return not any(found_in(arguments, Value | Opaque | Polynomial)) and _ends_in_number(t.node)
-
-
-def _ends_in_number(node: Node) -> bool:
-    known = operators_by_function().get(node.function)  # type: ignore[arg-type]
-    is_arithmetic = node.function is runtime.fill or bool(known and known.expression)
-    return node.function is runtime.host_operand or (is_arithmetic and all(map(_ends_in_number, node.users)))
-
-
-@rule(runtime.fill, runtime.host_operand)
-def _on_host(t: Translation, *arguments: Any) -> Any:
-    arguments = mapped(arguments, lambda x: t.symbols.resolve(x) if type(x) is Polynomial else x)
-    if not is_folded(t, arguments) or (t.node.function is runtime.fill and str(arguments[2]) != "cpu"):
-        raise Unsupported
-    return t.node.function(*arguments)  # type: ignore[misc]
 
 
 @rule(creation.range_)
