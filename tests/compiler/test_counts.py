@@ -10,6 +10,9 @@ from tests.support.tuning import JOBS
 
 # A share of a gradient's norm: float32 sums in another order, through a few dozen layers.
 GRADIENT_LIMIT = 1e-3
+# Rounding flips about one ReLU in a million, and a share s of flips moves a layer's gradient by the root of s. The
+# original's own float32 gradients are 2e-3 from its float64 ones.
+RELU_GRADIENT_LIMIT = 1e-2
 # The limits on launches and on memory.
 LIMITS = {
     "minilm": (0.65, 0.85),
@@ -40,7 +43,7 @@ def test_a_step_stays_within_its_limits(job):
 @pytest.mark.parametrize("job", [job for job in JOBS if job not in LIMITS])
 def test_other_families_cost_less_than_their_originals(job):
     comparison = steps.compare(job)
-    assert_trains_alike(comparison)
+    assert_trains_alike(comparison, RELU_GRADIENT_LIMIT if job == "resnet" else GRADIENT_LIMIT)
     assert not COUNTS or (comparison.ratio("launches") < 1 and comparison.ratio("memory") < 1)
 
 
