@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 
 from onnx_mps.compiler.graph import Node, Weight, mapped
 from onnx_mps.compiler.guard import Guard
+from onnx_mps.compiler.rules.convolution import max_pool_images
 from onnx_mps.compiler.rules.elementwise import drop
 from onnx_mps.compiler.rules.gathering import embed
 from onnx_mps.compiler.rules.normalization import frozen_batch_norm, training_batch_norm
@@ -303,6 +304,9 @@ class _Tracer:
             return result
         if kind in (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d) and layer.output_size in (1, (1,), (1, 1)):
             return self.add(pool.global_average_pool, x)
+        if kind is nn.MaxPool2d and layer.dilation in (1, (1, 1)) and not (layer.ceil_mode or layer.return_indices):
+            window = layer.kernel_size, layer.stride or layer.kernel_size, layer.padding
+            return self.add(max_pool_images, x, *((each, each) if type(each) is int else each for each in window))
         if kind is nn.Softmax and layer.dim is not None:
             return self.add(activations.softmax, x, axis=layer.dim)
         if kind is nn.Flatten and (layer.start_dim, layer.end_dim) == (1, -1):

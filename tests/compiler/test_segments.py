@@ -40,19 +40,35 @@ class Model(nn.Module):
         return F.gelu(self.call(self.linear(x)))
 
 
+@pytest.fixture
+def compiled(monkeypatch):
+    """An entry for each segment that is compiled."""
+    entries, compile_segment = [], region.Compiled
+    monkeypatch.setattr(region, "Compiled", lambda *given: entries.append(given) or compile_segment(*given))
+    return entries
+
+
+def step(model, x):
+    y = model(x.requires_grad_())
+    return y, torch.autograd.grad(y.sin().sum(), [x, *(weight for _, weight in sorted(model.named_parameters()))])
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_it_is_one_segment(name, mps_device, monkeypatch):
+def test_it_is_one_segment(name, mps_device, compiled):
     torch.manual_seed(0)
-    original, compiled, compile_segment = Model(PROGRAMS[name]), [], region.Compiled
-    monkeypatch.setattr(region, "Compiled", lambda *given: compiled.append(given) or compile_segment(*given))
+    original = Model(PROGRAMS[name])
     file = export(original, (torch.randn(2, 4, 3),), "torchscript", [(0, 1)], do_constant_folding=False)
     module = onnx_mps.load(file).to("mps")
-
-    def step(model, x):
-        y = model(x.requires_grad_())
-        return y, torch.autograd.grad(y.sin().sum(), [x, *(weight for _, weight in sorted(model.named_parameters()))])
-
     for x in torch.randn(3, 7, 3), torch.randn(2, 9, 3):
+        assert_close(step(module, x.to("mps")), step(original, x))
+    assert len(compiled) == 1
+
+
+def test_max_pooling_ends_no_segment(mps_device, compiled):
+    torch.manual_seed(0)
+    original = nn.Sequential(nn.Conv2d(2, 3, 3), nn.SiLU(), nn.MaxPool2d(3, 2, 1), nn.SiLU(), nn.Conv2d(3, 2, 1))
+    module = onnx_mps.load(export(original, (torch.randn(2, 2, 9, 9),), "torchscript", [(0, 2, 3)])).to("mps")
+    for x in torch.randn(3, 2, 8, 11), torch.randn(2, 2, 13, 6):
         assert_close(step(module, x.to("mps")), step(original, x))
     assert len(compiled) == 1
 

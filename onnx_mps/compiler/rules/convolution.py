@@ -1,6 +1,6 @@
-"""The rule for convolutions over one or two axes.
+"""Rules for convolutions over one or two axes, and for max pooling, whose windows are alike.
 
-torch runs them through MPSGraph, whose call costs the host several times a shader's. So where there is little to sum,
+torch convolves through MPSGraph, whose call costs the host several times a shader's. So where there is little to sum,
 a shader sums it. Otherwise torch convolves, and the shader that follows adds the bias.
 """
 
@@ -21,6 +21,7 @@ from onnx_mps.compiler.tape import Backward
 from onnx_mps.compiler.translation import Translation, operators_by_function, rule
 from onnx_mps.compiler.values import Formula, Value, positions
 from onnx_mps.mps.workarounds.conv import convolve, needs_no_workaround
+from onnx_mps.mps.workarounds.pool import max_pool
 from onnx_mps.ops.helpers.quantized_products import Product, float_weight_and_bias, quantized_product
 
 # The shader shares no loads between threads. It takes a convolution of so many products in all, at most so many to a
@@ -136,6 +137,39 @@ def _convolution_gradients(
     geometry = stride, padding, dilation, False, [0] * len(stride), groups
     gradients = torch.ops.aten.convolution_backward.default(upstream, x, weight, weight.shape[:1], *geometry, wanted)
     return [gradient.contiguous() for gradient, is_wanted in zip(gradients, wanted) if is_wanted]
+
+
+def max_pool_images(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes) -> Tensor:
+    """What `nn.MaxPool2d` computes without dilation and ceil mode."""
+    return max_pool(x, kernel, stride, padding, (1, 1))
+
+
+@rule(max_pool_images)
+def _max_pool(t: Translation, x: Any, kernel: Sizes, stride: Sizes, padding: Sizes) -> Value:
+    """A pool's input is usually cheap to compute again, where autograd would save it."""
+    x, forward, window = t.floats(x), t.forward, (kernel, stride, padding, (1, 1))
+    if len(x.shape) != 4:
+        raise Unsupported
+    channels = t.fixed(x.shape[1])
+    shape = _result_shape(t, x, (channels, 1, *kernel), *window[1:], channels)
+    y = forward.new(shape, x.dtype)
+    t.work += 1
+    if not t.needs_gradient(x):
+        return forward.call(max_pool, forward.dense(x), *window, gives=y)
+    places = forward.new(shape, torch.int64)
+    forward.call(max_pool, forward.dense(x), *window, return_indices=True, gives=[y, places])
+
+    def pullback(backward: Backward, upstream: Value) -> None:
+        arguments = backward.dense(upstream), backward.dense(x), *window, False, places
+        gradient = backward.new(x.shape, x.dtype)
+        backward.send(
+            x, backward.call(torch.ops.aten.max_pool2d_with_indices_backward.default, *arguments, gives=gradient)
+        )
+
+    t.keep(x)
+    t.keep(places)
+    t.record([y], [x], pullback)
+    return y
 
 
 @rule(quantized_product)
