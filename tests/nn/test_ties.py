@@ -62,6 +62,7 @@ def exported_with(formula):
     return original, x, torch.onnx.export(original, (x,), verbose=False).model_proto
 
 
+@pytest.mark.long
 def test_the_forms_of_one_parameter_train_as_one(device, path):
     original, x, file = exported_with(lambda x, p: (x / (-p).exp() + p) * (1 - p) + x ** (1 / p) + x / p.exp()[None])
     module = onnx_mps.load(file).to(device)
@@ -73,6 +74,7 @@ def test_the_forms_of_one_parameter_train_as_one(device, path):
     assert "p_folded" in onnx_mps.load(file, roles={"p*": "parameter"}).state_dict()
 
 
+@pytest.mark.long
 def test_forms_that_cannot_be_joined_do_not_train_apart_unasked():
     _, x, file = exported_with(lambda x, p: x / (2 * p).exp() + p)
     with pytest.raises(onnx_mps.OnnxMpsError, match=r"'p' as .*'p_folded'"):

@@ -10,7 +10,7 @@ from tests.support.zoo import ZOO_DIR
 
 ROOT = Path(__file__).parents[2]
 # Other libraries import these whenever they find them, which fails beside an older transformers.
-_NOT_SHARED = ("diffusers", "kernels", "peft", "timm")
+_NOT_SHARED = ("datasets", "diffusers", "kernels", "peft", "timm")
 
 
 def python_with(*requirements):

@@ -90,6 +90,7 @@ def test_a_layer_inside_a_block_is_named_by_its_whole_path(path):
     assert any(node.reason.endswith("Conv2d mid.0") for node in report.nodes)
 
 
+@pytest.mark.long
 def test_the_demos_model_never_replaces_another_file(path):
     path.write_bytes(b"the user's own model")
     with pytest.raises(onnx_mps.SaveError, match="already exists"):
