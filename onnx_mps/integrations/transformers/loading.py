@@ -133,7 +133,7 @@ def assemble(config: PreTrainedConfig, feeders: dict[str, Feeder], adds_head: bo
         runner.encoder_path = homes["encoder"] = paths[model.get_encoder()]
     elif is_decoder:
         runner = DecoderRunner(type(model), config, feeders)
-        if model.loss_type is None:  # the name of GPT-2's class does not say
+        if isinstance(model, original.UnknownModel):  # `Trainer` counts the tokens of a batch by it
             model.loss_type = "ForCausalLM"
     elif adds_head:
         runner, homes["model"] = NewHeadRunner(type(model), config, feeders), model.base_model_prefix

@@ -41,6 +41,7 @@ def tokenizer(tmp_path):
     ("kind", "name", "options"),
     [
         ("SFT", "llama", {}),
+        ("SFT", "gpt2", {}),
         ("SFT", "genai in 4 bits", {"padding_free": True, "max_length": None}),
         ("DPO", "genai in 4 bits", {}),
         ("DPO", "gemma", {}),
@@ -55,7 +56,7 @@ def test_trl(built, datasets, tokenizer, kind, name, options, tmp_path):
 
     def loss(model, **options):
         torch.manual_seed(1)
-        adapter = {"peft_config": peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"])}
+        adapter = {"peft_config": peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "c_attn"])}
         return (
             getattr(trl, f"{kind}Trainer")(
                 model,

@@ -55,6 +55,7 @@ def test_a_checkpoint(resumed, stored, name):
 
 
 @pytest.mark.parametrize(("number", "name"), [(2, "classifier"), (3, "roberta"), (3, "resnet")])
+@pytest.mark.long
 def test_trainer_resumes(built, stored, number, name, tmp_path):
     """A pickle keeps the keys and the order of its format, and so do the checkpoints that are made of it."""
     batch = torch.load(stored / "expected.pt")["batch"]

@@ -112,7 +112,7 @@ def test_trainer_trains_and_resumes(built, name, tmp_path):
     after = trainer.evaluate()["eval_loss"]
     assert after < before
     reopened = onnx_mps.from_pretrained(tmp_path / "checkpoint-4")
-    assert reopened(**labelled(name)).loss.item() == pytest.approx(after, rel=1e-4)
+    assert trainer_for(reopened, name, tmp_path).evaluate()["eval_loss"] == pytest.approx(after, rel=1e-4)
     resumed = trainer_for(onnx_mps.from_pretrained(folder), name, tmp_path)
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert resumed.evaluate()["eval_loss"] == pytest.approx(after, rel=1e-4)

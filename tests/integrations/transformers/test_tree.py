@@ -70,6 +70,7 @@ SWIN = {"image_size": 8, "patch_size": 2, "embed_dim": 8, "depths": [1], "num_he
         ("BeitForImageClassification", VISION | {"use_relative_position_bias": True}, []),
     ],
 )
+@pytest.mark.long
 def test_weights_that_the_exporter_has_cut_or_joined_cross_too(name, settings, unread, tmp_path):
     theirs, side = original(name, **settings), settings.get("image_size")
     batch = {theirs.main_input_name: noise(2, 3, side, side) if side else noise(2, 1000)}
@@ -111,6 +112,7 @@ def test_an_adapter_beside_the_graphs_is_never_left_out_unasked_and_can_be_appli
 
 
 @pytest.mark.parametrize("has_embedding_graph", [False, True])
+@pytest.mark.long
 def test_a_scaled_embedding_gives_and_takes_the_originals_rows(tmp_path, has_embedding_graph, gpu):
     sizes = {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 16, "use_cache": False}
     theirs = original("Gemma2ForCausalLM", **SIZES | {"num_hidden_layers": 1}, **TOKENS, **sizes)
@@ -135,6 +137,7 @@ def test_a_scaled_embedding_gives_and_takes_the_originals_rows(tmp_path, has_emb
 
 
 @pytest.mark.parametrize("change", ["adapted", "resized", "replaced", "quantised and adapted"])
+@pytest.mark.long
 def test_a_scaled_embedding_is_saved(built, change, tmp_path):
     folder = shutil.copytree(built("gemma")[0], tmp_path / "source")
     if change.startswith("quantised"):
@@ -299,6 +302,7 @@ def test_num_labels_makes_a_classifier_of_a_backbone(outputs, tmp_path):
 
 @pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("name", ["masked", "roberta", "llama", "genai"])
+@pytest.mark.long
 def test_num_labels_makes_a_classifier_of_a_language_model(built, name, tmp_path):
     (ours, source), batch = pair(built, name, num_labels=3), {"input_ids": ids(5), "labels": torch.tensor([2, 0])}
     source.config.num_labels = 3
