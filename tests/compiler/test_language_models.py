@@ -90,6 +90,7 @@ def test_the_loss_in_chunks_and_the_logits_that_are_read_later(kind, prepare, ac
     assert_close(step(ours, accelerator), step(original, "cpu"))
 
 
+@pytest.mark.long
 def test_the_backward_pass_of_a_long_text_skips_the_keys_that_are_hidden(accelerator):
     original, ours = map(adapted, job("4 bits").pair(1))
 
@@ -120,6 +121,7 @@ def test_a_step_never_holds_all_the_logits(counts):
     assert counts.peak_memory < 8 * 256 * 8000 * 4
 
 
+@pytest.mark.long
 def test_nor_does_a_step_of_an_encoder_decoder(accelerator):
     def build(layers):
         sizes = {"vocab_size": 8000, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_heads": 2, "num_layers": layers}

@@ -184,6 +184,7 @@ def test_a_dropped_child_keeps_its_number_and_can_be_filled():
 
 
 @pytest.mark.parametrize("exporter", EXPORTERS)
+@pytest.mark.long
 def test_layers_can_be_dropped_from_a_transformer(exporter):
     module, model = pair("bert", exporter)
     for each in (module, model):

@@ -36,6 +36,7 @@ def test_half_precision(name, exporter, dtype, tolerance, device):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.long
 def test_a_wholly_masked_row_stays_finite(dtype, autocast, device):
     ids, mask = inputs("text")
     module = loaded("text").to(device, None if autocast else dtype)
@@ -102,6 +103,7 @@ def test_compiles_as_one_graph(name, exporter, device):
 
 @pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(("name", "exporter"), EXPORTS)
+@pytest.mark.long
 def test_exports_with_dynamic_shapes(name, exporter, device):
     shapes = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in dynamic_axes(name)]
     program = torch.export.export(loaded(name, exporter).to(device), inputs(name, 0, device), dynamic_shapes=shapes)

@@ -34,6 +34,7 @@ def example(name, device="cpu"):
         ("vision", "dynamic", ["stem", "block.2"]),
     ],
 )
+@pytest.mark.long
 def test_lora_learns_and_leaves_the_weights_alone(name, way, targets, device):
     torch.manual_seed(0)
     module, x = onnx_mps.load(quantized(name, way)).to(device), example(name, device)
@@ -104,6 +105,7 @@ def test_weight_and_bias_read_as_floats(device):
 @pytest.mark.sweep(every=3)
 @each_file
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.long
 def test_narrowing_leaves_the_scales_exact(name, way, dtype, device):
     module, x = onnx_mps.load(quantized(name, way)).to(device), example(name, device)
     expected, stored = module(x).detach().cpu().numpy(), copy.deepcopy(dict(module.named_buffers()))

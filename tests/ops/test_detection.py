@@ -18,6 +18,7 @@ def random_boxes(rng, *shape, spread=20):
     return np.concatenate([corner, corner + rng.uniform(-2, 14, (*shape, 2))], -1).astype(np.float32)
 
 
+@pytest.mark.long
 def test_suppression_matches_onnxruntime(device):
     rng = np.random.default_rng(0)
     for _ in range(50):
@@ -38,6 +39,7 @@ def test_suppression_matches_onnxruntime(device):
         assert_matches_onnxruntime(*node_model("NonMaxSuppression", inputs, **attributes), device)
 
 
+@pytest.mark.long
 def test_a_chain_of_overlaps_keeps_every_other_box(device):
     """Each box's fate hangs on the one before it, across the blocks in which the candidates are taken."""
     left = torch.arange(1100.0)

@@ -75,6 +75,7 @@ def test_results_and_gradients_are_the_originals(name, attention, dynamo, device
 
 
 @pytest.mark.parametrize(("name", "attention", "dynamo"), [c for c in CASES if c not in SLOW and c[0] != "multihead"])
+@pytest.mark.long
 def test_no_more_launches_than_the_original(name, attention, dynamo, counts):
     most = launches(original(name, attention), other_inputs(name), counts)
     assert launches(onnx_mps.load(exported(name, attention, dynamo)), other_inputs(name), counts) <= most

@@ -67,6 +67,7 @@ def test_a_block_gives_what_the_originals_gives(llama, name):
 
 
 @BOTH_TYPES
+@pytest.mark.long
 def test_an_adapter_crosses_both_ways_and_is_saved(llama, dequantize, device, tmp_path):
     theirs = with_lora(copy.deepcopy(llama[0]))
     theirs.save_pretrained(tmp_path / "theirs")

@@ -56,6 +56,7 @@ def test_generated_shaders_agree_with_the_cpu(function, counts):
         assert_close(result.cpu(), expected, **tolerance)
 
 
+@pytest.mark.long
 def test_shader_reports_through_the_error_buffer():
     *floats, index = (tensor.to("mps") for tensor in operands())
     with pytest.raises(torch.AcceleratorError, match="Index 99 out of range"):

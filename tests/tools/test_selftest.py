@@ -51,6 +51,7 @@ def test_a_shader_that_would_fall_back_is_a_failure(monkeypatch):
     ("name", "part"),
     [("Relu", "output"), ("Relu", "gradient"), ("transformer, forward", "output"), ("transformer, train", "gradient")],
 )
+@pytest.mark.long
 def test_a_wrong_result_on_the_device_is_a_failure(name, part, accelerator, monkeypatch):
     def spoil(module, arguments, y):
         if y.is_cpu:

@@ -125,6 +125,7 @@ def test_a_file_for_one_timestep_takes_several_in_one_pass(built, name, is_saved
     assert batches == [len(inputs["sample"])]
 
 
+@pytest.mark.long
 def test_a_file_that_reads_its_one_timestep_otherwise_runs_each_sample(built, tmp_path):
     source, original = built("ddpm")
     folder, noise, steps = shutil.copytree(source, tmp_path / "folder"), torch.randn(2, 3, SIDE, SIDE), [3.0, 800.0]
@@ -223,6 +224,7 @@ def test_a_saved_variant_is_what_opens_next(built, tmp_path):
     assert_same_image(onnx_mps.from_pretrained(folder, "model.onnx"), built("ddpm")[1], "ddpm")
 
 
+@pytest.mark.long
 def test_what_a_graph_cannot_do_is_refused(built):
     folder, original = built("stable_diffusion")
     pipeline, inputs = onnx_mps.from_pretrained(folder), denoiser_inputs(original, PROMPT)

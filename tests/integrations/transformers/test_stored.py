@@ -45,6 +45,7 @@ def assert_computes(model, stored, key="logits"):
 
 
 @each_case
+@pytest.mark.sweep(every=3)
 def test_a_checkpoint(resumed, stored, name):
     """An optimizer's state knows the weights only by their order."""
     assert_computes(resumed, stored)
@@ -90,11 +91,13 @@ def test_a_pickle(built, stored, name, tmp_path):
 
 
 @each_case
+@pytest.mark.sweep(every=3)
 def test_an_adapter(resumed, stored):
     assert_computes(peft.PeftModel.from_pretrained(resumed, stored / "adapter"), stored, "adapter")
 
 
 @pytest.mark.parametrize(("number", "name"), [(number, name) for number in CASES for name in CASES[2]])
+@pytest.mark.sweep(every=3)
 def test_an_adapter_that_names_whole_paths(resumed, stored, number, tmp_path):
     adapter = stored / "all-linear"
     if number == 2:

@@ -178,6 +178,7 @@ def test_weights_that_fit_nothing_are_an_error(built, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "adapted"), [("gpt2", False), ("gpt2", True), ("genai in 4 bits", True)])
+@pytest.mark.long
 def test_a_checkpoint_opens_in_the_original_class_and_resumes(built, name, adapted, tmp_path):
     def fresh():
         model = pair(built, name)[0]

@@ -167,6 +167,7 @@ def test_the_images_features_come_back(built):
 
 
 @pytest.mark.parametrize("name", ["llava", "llava for genai"])
+@pytest.mark.long
 def test_lora_on_every_graph_is_saved_and_crosses(built, name, tmp_path):
     folder, theirs = built(name)
     ours, batch = onnx_mps.from_pretrained(folder), media_batch(name)
@@ -252,6 +253,7 @@ def test_a_mixture_of_experts(gpu, tmp_path):
 @pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("apart", [False, True], ids=["one file", "two files"])
 @pytest.mark.parametrize("name", ["CLIPModel", "SiglipModel"])
+@pytest.mark.long
 def test_two_towers(name, apart, gpu, tmp_path):
     theirs = towers_folder(tmp_path / "source", name, apart)
     ours = onnx_mps.from_pretrained(tmp_path / "source").to(gpu)
