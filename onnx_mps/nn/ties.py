@@ -44,8 +44,15 @@ def tie_embeddings(module: nn.Module, kept: KeptGraph, model: ModelProto) -> Non
 
 
 def tie_copies(module: nn.Module, kept: KeptGraph, model: ModelProto) -> None:
-    """Make one Parameter of the copies that the dynamo exporter stores of a matrix, one for each call of its layer."""
+    """Make one Parameter of the copies that exporters store of a matrix, one for each call of its layer.
+
+    The dynamo exporter records whose they are. With TorchScript the calls still share their bias.
+    """
     if not (record := ExportRecord(model)).is_parameter:
+        by_bias: dict[Tensor, Tensor] = {}
+        for each in (layer for layer in module.modules() if type(layer) is nn.Linear and layer.bias is not None):
+            if _is_same_matrix(matrix := by_bias.setdefault(each.bias, each.weight), each.weight):
+                each.weight = matrix  # type: ignore[assignment]
         return
     tensors, firsts = stored_tensors(model), dict[str, Tensor]()
     for path, binding in kept.bindings:

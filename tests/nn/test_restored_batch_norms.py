@@ -145,8 +145,13 @@ def test_a_probe_leaves_no_trace(probe):
     assert_close(module.state_dict(), unprobed.state_dict(), atol=1e-3, rtol=1e-3)
 
 
-def test_single_samples_count_once_they_have_been_trained_on():
-    assert type(train(loaded().stem, x=X[:1])[1]) is nn.BatchNorm2d
+@pytest.mark.parametrize("samples", [1, 2])
+def test_all_have_started_after_two_steps_although_nothing_moves_and_the_signal_fades(samples):
+    module = loaded().train()
+    module.units[0].conv_dw.weight.data.zero_()
+    for batch in X[: 2 * samples].chunk(2):
+        module(batch).sum().backward()
+    assert all(layer.num_batches_tracked >= 1 for layer in norms(module).values())
 
 
 @pytest.mark.parametrize(("samples", "expected"), [(8, 0.1), (16, 0.25), (64, 0.5)])

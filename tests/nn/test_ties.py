@@ -46,6 +46,23 @@ def test_both_copies_are_saved(factor, path):
     assert len(list(onnx_mps.load(path).parameters())) == len(list(module.parameters())) == (1 if factor == 1 else 2)
 
 
+def test_a_layer_that_a_list_holds_twice_trains_as_one(path):
+    class Heads(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heads = torch.nn.ModuleList([torch.nn.Linear(4, 4)] * 2)
+
+        def forward(self, x):
+            return self.heads[1](self.heads[0](x).tanh())
+
+    original, x = Heads(), torch.rand(2, 3, 4)
+    torch.onnx.export(original, (x,), path, dynamo=False)
+    module = onnx_mps.load(path)
+    for each in (original, module):
+        each(x).sum().backward()
+    torch.testing.assert_close(*({key: p.grad for key, p in each.named_parameters()} for each in (module, original)))
+
+
 class Forms(torch.nn.Module):
     """It reads `p` in several forms, and `halves` in two parts."""
 

@@ -22,7 +22,9 @@ from onnx_mps.torch_internals import running_ddp_module
 
 _AWAITS_STATISTICS = "_onnx_awaits_statistics"  # an attribute that only a restored layer has
 _LOADED_MOMENTUM = "_onnx_momentum"  # another, with the original's
-_ROUNDING = 1e-6
+_VERDICT = "_onnx_verdict"  # a dictionary that a model's restored layers share. It is empty until one has seen data
+_HAD_GRADIENT = "_onnx_had_gradient"
+_ROUNDING = 1e-5  # by how much a layer's results for equal samples may differ
 _STATE = ("weight", "bias", "running_mean", "running_var")
 
 
@@ -63,9 +65,10 @@ def mark_restored(model: nn.Module, biases: dict[str, str]) -> None:
 
     biases: by the path of each, the path of the bias that it had been folded into.
     """
+    verdict: dict[str, bool] = {}
     for layer in map(model.get_submodule, biases):
         _set_waiting(layer, True)
-        vars(layer)[_LOADED_MOMENTUM] = layer.momentum
+        vars(layer).update({_LOADED_MOMENTUM: layer.momentum, _VERDICT: verdict})
         _watch_tensors(layer)
         layer.register_load_state_dict_pre_hook(_allow_absence)
         layer.register_load_state_dict_post_hook(_follow_state)
@@ -164,23 +167,28 @@ def run_restored(layer: Any, x: Tensor) -> Tensor:
         if is_final:
             _start(layer, len(x))
     # Copies, since the next batch may change them before this one's backward pass.
-    return batch_norm(x, mean.clone(), variance.clone(), weight.clone(), bias.clone(), True, 0.0, layer.eps)
+    mean, variance, weight, bias = (tensor.clone() for tensor in (mean, variance, weight, bias))
+    if awaits_statistics(layer) and weight.requires_grad:
+        weight.register_hook(lambda _: setattr(layer, _HAD_GRADIENT, True))
+    return batch_norm(x, mean, variance, weight, bias, True, 0.0, layer.eps)
 
 
 @torch.no_grad()
 def _is_real_data(layer: Any, x: Tensor) -> bool:
     """Whether the statistics of a batch may stay. Those of a probe, such as zeros or one sample, give way to the next.
 
-    Single samples count once a step has changed the layer, which shows that they are what it trains on.
+    Single samples count after a backward pass, which shows that they are what the model trains on. One layer's yes
+    holds for all, since samples may hardly differ deep in a network, and each look at them waits for the device.
     """
     if torch.compiler.is_compiling():
         return True  # a trace cannot read values
-    values = x.float().reshape(len(x), x.shape[1], -1)
-    is_real = (values - values[:1]).square().sum() > _ROUNDING * values.square().sum()
-    if len(x) == 1:
-        slope = layer.weight.float() * (layer.running_var.float() + layer.eps).rsqrt()
-        is_real = (slope - 1).abs().max() > 10 * _ROUNDING
-    return bool(_mean_over_ranks(is_real.float().reshape(1, 1, 1)) > 0)
+    if not (verdict := vars(layer).setdefault(_VERDICT, {})):
+        values = x.float()
+        differ = (values - values[:1]).square().sum() > _ROUNDING**2 * values.square().sum()
+        is_real = differ | (len(x) == 1 and _HAD_GRADIENT in vars(layer))
+        if _mean_over_ranks(is_real.float().reshape(1, 1, 1)) > 0:
+            verdict["is_real"] = True
+    return bool(verdict)
 
 
 def _start(layer: Any, samples: int) -> None:
@@ -264,6 +272,7 @@ def _follow_state(layer: Any, _: Any) -> None:
     """After a `state_dict` is loaded, let the layer await statistics exactly if it has counted no batch."""
     count = layer.num_batches_tracked
     _set_waiting(layer, count is not None and not count.is_meta and not count.item())
+    vars(layer).get(_VERDICT, {}).clear()
 
 
 class _WatchedTensors(dict[str, Any]):
