@@ -40,11 +40,11 @@ def model_config(settings: Json) -> PreTrainedConfig:
         # transformers would ask the hub whether the backbone's name is a repository, which fails without a network.
         named = {"model_type": "timm_backbone", "backbone": settings.get("backbone")}
         settings["backbone_config"] = named | settings["backbone_kwargs"]
-    if (model_type := str(settings.get("model_type"))) in CONFIG_MAPPING:
-        return CONFIG_MAPPING[model_type](**settings, attn_implementation="eager")
-    if isinstance(settings.get("text_config"), dict):  # which transformers takes for a configuration
-        settings["text_config"] = model_config(settings["text_config"])
-    return PreTrainedConfig(**settings, attn_implementation="eager")
+    model_type = str(settings.get("model_type"))
+    kind: Any = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
+    if kind is PreTrainedConfig and isinstance(settings.get("text_config"), dict):
+        settings["text_config"] = model_config(settings["text_config"])  # transformers takes it for a configuration
+    return kind(**settings, attn_implementation="eager")
 
 
 def generation_config(settings: Json | None, model_settings: Json) -> GenerationConfig:

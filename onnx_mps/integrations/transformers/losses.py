@@ -159,7 +159,7 @@ class OriginalLoss:
         raise InputError(
             f"No loss is known for {type(original).__name__} that needs only the weights and results of this file. "
             f"{cause}Leave out {', '.join(labels)}, and compute a loss from the outputs."
-        )
+        ) from failure
 
     def _what_is_lacking(self, model: Any) -> str:
         if switches := _auxiliary_switches(self._original.config):
