@@ -51,11 +51,12 @@ class Pending:
     def __iter__(self) -> Iterator[Any]:
         """Unpack into as many pending values as the statement `a, b = pending` has targets.
 
-        Nothing else says how many. A loop gets one, so that whatever it computes is pending too.
+        Nothing else says how many. A loop gets a first, a middle and a last one, so that a sum over all but the
+        layer that gave the results is pending too.
         """
         frame = sys._getframe(1)
         instruction, count = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
-        count = count if dis.opname[instruction] == "UNPACK_SEQUENCE" else 1
+        count = count if dis.opname[instruction] == "UNPACK_SEQUENCE" else 3
         return iter([self[index] for index in range(count)])  # type: ignore[index]
 
     def __bool__(self) -> NoReturn:

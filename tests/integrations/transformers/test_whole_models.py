@@ -13,6 +13,7 @@ from transformers import BatchEncoding
 
 import onnx_mps
 from onnx_mps.integrations.transformers.configs import model_config
+from onnx_mps.integrations.transformers.losses import OriginalLoss
 from tests.support import folders
 from tests.support.folders import HEADS, LAYERS, TOKENS, VOCABULARY, WIDTH, ids, mask, original
 from tests.support.whole_folders import (
@@ -427,6 +428,17 @@ def test_the_logits_of_a_head_that_takes_the_labels_are_not_taken_for_its_loss(t
     one_pass_folder(tmp_path, theirs, batch)
     with pytest.raises(onnx_mps.InputError, match="No loss is known"):
         onnx_mps.from_pretrained(tmp_path)(**batch, labels=ids(6))
+
+
+def test_terms_from_a_loop_over_layers_are_not_left_out():
+    sizes = dict.fromkeys(("feature_size", "mask_feature_size", "hidden_dim", "dim_feedforward"), WIDTH)
+    sizes |= {"encoder_layers": 1, "decoder_layers": 3, "num_queries": 4, "train_num_points": 16}
+    theirs = original("Mask2FormerForUniversalSegmentation", backbone_config=detr()["backbone_config"], **sizes)
+    images = {"pixel_values": noise(2, 3, 64, 64)}
+    results = {name: y for name, y in theirs(**images).items() if name.endswith("queries_logits")}
+    labels = {"mask_labels": [noise(2, 64, 64).gt(0).float()] * 2, "class_labels": [torch.arange(2)] * 2}
+    with pytest.raises(onnx_mps.InputError, match="use_auxiliary_loss = False"):
+        OriginalLoss(type(theirs), theirs.config)(theirs, results, images, labels)
 
 
 def test_a_loss_with_weights_that_the_file_lacks_is_refused(tmp_path):
