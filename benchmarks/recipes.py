@@ -1,6 +1,6 @@
 """The same fine-tuning for an original and for its export: a text encoder, and a detector with new classes.
 
-Run it as `python -m benchmarks.recipes text` or `... detector`. Each takes about a minute on one core. The first
+Run it as `python -m benchmarks.recipes text` or `... detector`. Each takes a minute or two on one core. The first
 downloads MiniLM and needs `vaderSentiment`, and the second needs `ultralytics`.
 """
 
@@ -42,6 +42,8 @@ def text() -> None:
         torch.manual_seed(seed)
         original = AutoModelForSequenceClassification.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
         loaded = onnx_mps.from_pretrained("Xenova/all-MiniLM-L6-v2", num_labels=2)
+        for head in ("bert.pooler", "classifier"):  # the file has neither, and a run this short depends on their draw
+            loaded.get_submodule(head).load_state_dict(original.get_submodule(head).state_dict())
         for label, model in {"original": original, "loaded": loaded}.items():
             torch.manual_seed(seed)
             optimizer = torch.optim.AdamW(model.train().parameters(), lr=5e-5, fused=True)
