@@ -59,10 +59,10 @@ class Pending:
         count = count if dis.opname[instruction] == "UNPACK_SEQUENCE" else 3
         return iter([self[index] for index in range(count)])  # type: ignore[index]
 
-    def __bool__(self) -> NoReturn:
+    def __bool__(self, *_: Any, **__: Any) -> NoReturn:
         raise _NeedsValueError
 
-    __len__ = __index__ = __bool__
+    __len__ = __index__ = __array__ = __bool__
 
     def keys(self) -> tuple[()]:
         """No keys, so that `Output(**pending)` works. Its further fields are of no interest."""
