@@ -267,7 +267,7 @@ def _gather(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Ite
     size, numbers = shape[axis], baked.numbers(indices)
     if numbers is not None and numbers.size and isinstance(size, int):
         picks_few = all(_is_near_an_end(int(n), size) for n in (numbers.min(), numbers.max())) and (
-            numbers.size == 1 or numbers.size < size
+            numbers.ndim == 0 or numbers.size < size - 1  # every other one of two is a list of one
         )
         yield NO_AXES if picks_few else axes[axis]
     elif indices.data:

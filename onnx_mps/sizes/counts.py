@@ -83,9 +83,11 @@ class ExampleCounts:
         return found
 
     def axes_of_a_one(self, node: Node) -> Axes:
-        """The axes that a divisor of 1 may have been computed from, as `n` or as `n - 1`."""
-        divisor = self._example.value(node.present_inputs[1]).constant if node.kind == "Div" else None
-        is_one = divisor is not None and divisor.size == 1 and divisor.item() == 1
+        """The axes that a 1 may have been computed from, as `n` or as `n - 1`: a divisor, or a position to match."""
+        source = node.present_inputs[0].producer if node.kind == "Equal" else None
+        is_suspect = node.kind == "Div" or (source is not None and source.kind in ("ArgMax", "ArgMin"))
+        number = self._example.value(node.present_inputs[1]).constant if is_suspect else None
+        is_one = number is not None and number.size == 1 and number.item() == 1
         return frozenset(
             axis for axis in self._declared if is_one and axis.number <= 2 and not self._dependence.is_first(axis)
         )

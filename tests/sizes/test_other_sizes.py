@@ -146,6 +146,15 @@ def test_customary_numbers_are_no_sizes(length):
     torch.testing.assert_close(module(x), original(x))
 
 
+@pytest.mark.parametrize(
+    "step", [lambda m, x, n, _: x.argmax(-1) == n - 1, lambda m, x, n, _: x.index_select(2, torch.arange(0, n, 2))]
+)
+def test_what_follows_from_a_length_of_two_is_refused(step):
+    module = onnx_mps.load(exported(Program([step]).eval(), torch.randn(1, 4, 2), dynamo=False))
+    with pytest.raises(onnx_mps.InputError):
+        module(torch.randn(1, 4, 5))
+
+
 class Pooling(nn.Module):
     def __init__(self, pool, size):
         super().__init__()
