@@ -66,7 +66,7 @@ def _places_of_tied_tables(specs: Mapping[Node, LayerSpec], wanted: Mapping[Node
     for node in (node for node, spec in specs.items() if spec.kind is nn.Embedding):
         lookups[specs[node]].append(node)
     others = {wanted[node] for node, spec in specs.items() if spec not in lookups}
-    places = {}
+    places: dict[Node, str] = {}
     for first, *rest in lookups.values():
         reader = first.output.only_user
         is_scaled = isinstance(reader, Node) and reader.op == "Mul" and reader.scope == first.scope

@@ -52,7 +52,7 @@ def tie_copies(module: nn.Module, kept: KeptGraph, model: ModelProto) -> None:
         by_bias: dict[Tensor, Tensor] = {}
         for each in (layer for layer in module.modules() if type(layer) is nn.Linear and layer.bias is not None):
             if _is_same_matrix(matrix := by_bias.setdefault(each.bias, each.weight), each.weight):
-                each.weight = matrix  # type: ignore[assignment]
+                each.weight = matrix
         return
     tensors, firsts = stored_tensors(model), dict[str, Tensor]()
     for path, binding in kept.bindings:

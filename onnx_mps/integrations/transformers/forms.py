@@ -30,7 +30,7 @@ def mark_form(layer: nn.Module, original: Any) -> None:
     marks, weights = vars(layer), dict(layer.named_parameters(recurse=False))
     if isinstance(original, Conv1D):
         marks[_TRANSPOSED] = True
-    steps = original.parametrizations["weight"] if parametrize.is_parametrized(original, "weight") else ()
+    steps: Any = original.parametrizations["weight"] if parametrize.is_parametrized(original, "weight") else ()
     if [type(step).__name__ for step in steps] == ["_WeightNorm"] and "weight" in weights:
         marks[_NORMED] = steps[0].dim
     if weights.keys() >= {"weight", "weight_1"} and weights["weight"].numel() > weights["weight_1"].numel():
