@@ -38,8 +38,8 @@ class ExampleCounts:
         measured = [axis for axis in self._declared if axis.number != 3 or axis not in pictures]
         self._formulas = [(frozenset([axis]), _formulas(axis.number)) for axis in measured]
         self._factors = [(frozenset([axis]), _factors(axis.number)) for axis in measured]
-        for sides in ((value.shape or ())[2:] for value in graph.inputs if value.rank == 4):
-            if all(isinstance(side, Declared) and side.number > 3 for side in sides):
+        for shape in (value.shape or () for value in graph.inputs if value.rank == 4):
+            if len(sides := [side for side in shape[2:] if isinstance(side, Declared) and side.number > 3]) == 2:
                 self._formulas.append((frozenset(sides), _formulas_of_two(*(side.number for side in sides))))
         self._counts: dict[int, Axes] = {}
         self._seen: set[Shape] = set()
