@@ -25,7 +25,7 @@ from tests.support.graphs import assert_same, run_onnxruntime
 from tests.support.nn_models import loaded
 
 STORED = Path(__file__).parent / "stored"
-FORMATS = (1, 2, 3)
+FORMATS = (1, 2, 3, 4)
 # A step of the last place for each of a few layers, as the order of sums may change.
 LIMITS = {"half": 1e-2, "bfloat16": 5e-2}
 
@@ -33,8 +33,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 
 
 def each_case(fits=lambda name: True):
-    """Format 3 hardly differs from today's, which other tests store and open, so it is left to the slow run."""
-    marks = {3: pytest.mark.slow}
+    """Formats 3 and 4 hardly differ from what other tests store and open, so they are left to the slow run."""
+    marks = dict.fromkeys((3, 4), pytest.mark.slow)
     pairs = [pytest.param(name, n, marks=marks.get(n, ())) for n in FORMATS for name in cases_of(n) if fits(name)]
     return pytest.mark.parametrize(("name", "number"), pairs)
 

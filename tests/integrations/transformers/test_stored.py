@@ -15,7 +15,16 @@ from onnx_mps.compat.pretrained import upgrade_adapter
 from tests.integrations.transformers.stored.make import CASES, result
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:.*tie_word_embeddings")
-each_case = pytest.mark.parametrize(("number", "name"), [(number, name) for number in CASES for name in CASES[number]])
+
+
+def each_of(names):
+    """Format 4 is what other tests store and open, so it is left to the slow run."""
+    marks = {4: pytest.mark.slow}
+    pairs = [pytest.param(n, name, marks=marks.get(n, ())) for n in CASES for name in CASES[n] if name in names]
+    return pytest.mark.parametrize(("number", "name"), pairs)
+
+
+each_case = each_of(CASES[4])
 
 
 @pytest.fixture(scope="module")
@@ -46,10 +55,10 @@ def assert_computes(model, stored, key="logits"):
 
 @each_case
 @pytest.mark.sweep(every=3)
-def test_a_checkpoint(resumed, stored, name):
+def test_a_checkpoint(resumed, stored, number, name):
     """An optimizer's state knows the weights only by their order."""
     assert_computes(resumed, stored)
-    if name == "roberta":  # whose order has changed; see `test_trainer_resumes`
+    if (number, name) == (3, "roberta"):  # whose order has changed; see `test_trainer_resumes`
         return
     order = [weight.detach().sum() for weight in resumed.parameters()]
     torch.testing.assert_close(order, torch.load(stored / "expected.pt")["order"])
@@ -96,7 +105,7 @@ def test_an_adapter(resumed, stored):
     assert_computes(peft.PeftModel.from_pretrained(resumed, stored / "adapter"), stored, "adapter")
 
 
-@pytest.mark.parametrize(("number", "name"), [(number, name) for number in CASES for name in CASES[2]])
+@each_of(CASES[2])
 @pytest.mark.sweep(every=3)
 def test_an_adapter_that_names_whole_paths(resumed, stored, number, tmp_path):
     adapter = stored / "all-linear"

@@ -1,7 +1,9 @@
 """Writes the fixtures of one format: `python -m tests.nn.stored.make 2`.
 
 Later releases must open what earlier ones stored, so add an archive for a new format, and make an old one only with
-the release that wrote it first on the path. `format-1.tar.xz` is from commit c28c581, and format 2 from eb9558d.
+the release that wrote it first on the path. Format 1 is from commit c28c581, 2 from eb9558d, 3 from fd6fe99 and 4
+from bf316f6.
+
 A second argument, as in `make 2 changed`, names a further archive for the cases that the format's archives lack.
 """
 

@@ -1,7 +1,7 @@
 """Writes what `from_pretrained` models store: `python make.py FORMAT FOLDER`.
 
 FOLDER has the folders of `CASES`, as `BUILDERS` in conftest.py writes them. Run it with the release that writes the
-format first on the path: commit eb9558d for format 2, and fd6fe99 for format 3. Never rewrite an archive.
+format first on the path: commit eb9558d for format 2, fd6fe99 for 3, and bf316f6 for 4. Never rewrite an archive.
 """
 
 import copy
@@ -34,6 +34,7 @@ CASES[3] = CASES[2] | {
     "llava": ATTENTION,
     "clip in two files": ATTENTION,
 }
+CASES[4] = CASES[3]
 
 
 def tune(model, only=""):
