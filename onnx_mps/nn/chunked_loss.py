@@ -6,10 +6,10 @@ Here they exist only for one chunk. The whole of them is computed only if somebo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -36,21 +36,51 @@ _CHUNK_BYTES, _ROW_STEP, _FEWEST_ROWS, _MOST_ROWS = 32 << 20, 64, 128, 512
 
 # Gives the head's matrix in a dtype.
 Matrix = Callable[[torch.dtype], Tensor]
+# Makes the logits of the head's result.
+Tail = Callable[[Tensor], Tensor]
+
+
+class Ending(NamedTuple):
+    """What makes logits of a token's last state: a head, and perhaps an elementwise tail, such as Gemma 2's cap.
+
+    tail: takes `tensors`, and then the head's result.
+    """
+
+    head: Any
+    tail: Callable[..., Tensor] | None
+    tensors: Sequence[Tensor]
+
+    def __call__(self, states: Tensor) -> Tensor:
+        result = dispatch.call_layer(self.head, states)
+        return result if self.tail is None else self.tail(*self.tensors, result)
 
 
 @contextmanager
-def logits_for_loss(head: Any, states: Tensor) -> Iterator[Tensor]:
-    """Give `head(states)`. Inside the context, a plain cross-entropy of those logits runs in chunks if that pays.
+def logits_for_loss(ending: Ending, states: Tensor) -> Iterator[Tensor]:
+    """Give `ending(states)`. Inside the context, a plain cross-entropy of those logits runs in chunks if that pays.
 
     So a model's own code for its loss runs as it is, and whatever else it does with the logits computes them whole.
     """
-    if not _takes_chunks(head, states):
-        yield dispatch.call_layer(head, states)
+    if not _takes_chunks(ending.head, states) or any(x.requires_grad or x.dim() > states.dim() for x in ending.tensors):
+        yield ending(states)
         return
-    operands = _operands(head, states)
-    logits = _Logits.apply(*operands, head.weight.shape[0])
+    operands = *_operands(ending.head, states), _tail_as_now(ending, states.device.type)
+    logits = _Logits.apply(*operands, ending.head.weight.shape[0])
     with _Chunking(logits, operands):
         yield logits
+
+
+def _tail_as_now(ending: Ending, kind: str) -> Tail | None:
+    """The tail as a function for later, with the present setting of autocast."""
+    if (function := ending.tail) is None:
+        return None
+    setting = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+    def tail(*tensors: Tensor) -> Tensor:
+        with torch.autocast(kind, *setting):
+            return function(*tensors).view(tensors[-1].shape)
+
+    return _unchanged(tail, *ending.tensors)
 
 
 def _takes_chunks(head: Any, states: Tensor) -> bool:
@@ -120,19 +150,19 @@ def _unpacked(format: Any, codes: Tensor, scale: Tensor, zero_point: Any, groups
     return float_weight(format, scale.new_empty(0, dtype=dtype), codes, scale, zero_point, groups)
 
 
-def _unchanged(function: Callable[..., Tensor], *tensors: Tensor | None) -> Matrix:
+def _unchanged(function: Callable[..., Tensor], *tensors: Tensor | None) -> Callable[[Any], Tensor]:
     """Bind the first arguments of `function`, for as long as nobody edits those."""
 
     def versions() -> list[object]:
         return [torch_internals.version_of(x) for x in tensors if x is not None and not x.is_inference()]
 
-    def matrix(dtype: torch.dtype) -> Tensor:
+    def bound(last: Any) -> Tensor:
         if versions() != before:
             raise OnnxMpsError("The head's weights were changed after the call. Read `logits` before changing them.")
-        return function(*tensors, dtype)
+        return function(*tensors, last)
 
     before = versions()
-    return matrix
+    return bound
 
 
 class _Loss(torch.autograd.Function):
@@ -142,8 +172,8 @@ class _Loss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Any, bias: Any, matrix: Matrix, labels: Tensor) -> Tensor:
-        ctx.matrix, full = matrix, matrix(states.dtype)
+    def forward(ctx: Any, states: Tensor, weight: Any, bias: Any, matrix: Matrix, tail: Any, labels: Tensor) -> Tensor:
+        ctx.matrix, ctx.tail, full = matrix, tail, matrix(states.dtype)
         rows, flat = states.flatten(0, -2), labels.flatten().long()
         # It reports a label that is out of range, as torch's loss does and a shader cannot.
         full[:, 0].gather(0, flat.masked_fill(flat == IGNORED, 0))
@@ -156,7 +186,7 @@ class _Loss(torch.autograd.Function):
         of_weight = torch.zeros_like(full, dtype=wide) if wanted[1] else None
         of_bias = torch.zeros_like(bias, dtype=wide) if wanted[2] else None
         for chunk, chosen in zip(rows.split(height), flat.split(height)):
-            loss, gradient = cross_entropy.run((linear(chunk, full, bias), chosen, True))
+            loss, gradient = _loss_and_gradient(linear(chunk, full, bias), tail, chosen)
             losses.append(loss)
             of_rows += [matmul(gradient, full)] if wanted[0] else []
             if of_weight is not None and wide == full.dtype:
@@ -174,30 +204,52 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         *gradients, states, weight, bias, labels = ctx.saved_tensors
         if not torch.is_grad_enabled():
-            return *(x if x is None else x * upstream for x in gradients), None, None
+            return *(x if x is None else x * upstream for x in gradients), None, None, None
         # A second derivative needs torch's own operators.
-        logits = linear(states, ctx.matrix(states.dtype) if weight is None else weight, bias)
+        logits = _whole(states, ctx.matrix(states.dtype) if weight is None else weight, bias, ctx.tail)
         loss = F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten(), ignore_index=IGNORED, reduction="sum")
         inputs = [x for x, is_wanted in zip((states, weight, bias), ctx.needs_input_grad) if is_wanted]
         found = iter(torch.autograd.grad(loss, inputs, upstream, create_graph=True))
         return tuple(next(found) if is_wanted else None for is_wanted in ctx.needs_input_grad)
 
 
+def _loss_and_gradient(result: Tensor, tail: Tail | None, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and its gradient with respect to the head's result."""
+    if tail is None:
+        return cross_entropy.run((result, labels, True))
+    with torch.enable_grad():
+        logits = tail(result.requires_grad_())
+    loss, gradient = cross_entropy.run((logits.detach(), labels))
+    return loss, torch.autograd.grad(logits, result, gradient)[0]
+
+
+def _whole(states: Tensor, matrix: Tensor, bias: Tensor | None, tail: Tail | None) -> Tensor:
+    result = linear(states, matrix, bias)
+    return result if tail is None else tail(result)
+
+
 class _Logits(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Any, bias: Any, matrix: Matrix, classes: int) -> Tensor:
-        ctx.matrix = matrix
-        ctx.save_for_backward(states, weight)
+    def forward(ctx: Any, states: Tensor, weight: Any, bias: Any, matrix: Matrix, tail: Any, classes: int) -> Tensor:
+        ctx.matrix, ctx.tail = matrix, tail
+        ctx.save_for_backward(states, weight, bias)
         rows, offsets = states.detach(), bias if bias is None else bias.detach()
         shape = (*states.shape[:-1], classes)
-        return LazyTensor(lambda: linear(rows, matrix(rows.dtype), offsets), shape, states.dtype, states.device)
+        dtype = states.dtype if tail is None else tail(states.new_empty(0, classes)).dtype
+        return LazyTensor(lambda: _whole(rows, matrix(rows.dtype), offsets, tail), shape, dtype, states.device)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (states, weight), wanted, rows = ctx.saved_tensors, ctx.needs_input_grad, upstream.flatten(0, -2)
-        of_states = matmul(upstream, ctx.matrix(states.dtype) if weight is None else weight) if wanted[0] else None
+        (states, weight, bias), wanted, again = ctx.saved_tensors, ctx.needs_input_grad, torch.is_grad_enabled()
+        matrix = ctx.matrix(states.dtype) if weight is None else weight
+        if ctx.tail is not None:
+            with torch.enable_grad():
+                result = linear(states, matrix, bias)
+                (upstream,) = torch.autograd.grad(ctx.tail(result), result, upstream, create_graph=again)
+        rows = upstream.flatten(0, -2)
+        of_states = matmul(upstream, matrix) if wanted[0] else None
         of_weight = matmul(rows.T, states.flatten(0, -2)) if wanted[1] else None
-        return of_states, of_weight, rows.sum(0) if wanted[2] else None, None, None
+        return of_states, of_weight, rows.sum(0) if wanted[2] else None, None, None, None
 
 
 class LazyTensor(Tensor):

@@ -85,11 +85,11 @@ class Feeder:
         raise NotImplementedError("No layer of this file is known to be its token embedding.")
 
     def head(self) -> Head | None:
-        """The head of a decoder, if the rest can run without it and nothing would miss the call of the whole module."""
+        """A language model's head, if the rest can run without it and nothing would miss the whole module's call."""
         module = self.module
         if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module) or module.onnx_graph_edited:
             return None
-        return self._head
+        return self._head if self._head and self._head.is_current() else None
 
     @cached_property
     def _head(self) -> Head | None:

@@ -15,12 +15,10 @@ from transformers.utils import ModelOutput
 from onnx_mps.errors import InputError
 from onnx_mps.integrations.transformers.feeding import PER_TOKEN
 from onnx_mps.integrations.transformers.multimodal import Embedder, has_media
-from onnx_mps.integrations.transformers.one_pass import Runner
+from onnx_mps.integrations.transformers.one_pass import Runner, with_loss
 from onnx_mps.integrations.transformers.original import calls_loss_function, output_class
 from onnx_mps.integrations.transformers.padding import PackedSamples, spread
 from onnx_mps.integrations.transformers.split_decoders import SWITCH
-from onnx_mps.nn.chunked_loss import logits_for_loss
-from onnx_mps.nn.layers.dispatch import call_layer
 
 # With fewer tokens, all their logits cost less than compiling the graph again without its head.
 _LONG_PROMPT = 256
@@ -63,14 +61,7 @@ class DecoderRunner(Runner):
     def _with_loss(self, model: Any, given: dict[str, Any], loss_of: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:
         """Run the decoder, and add the fields that `loss_of` makes of its results."""
         self._require_all_logits()
-        feeder = self.feeders["model"]
-        if not ((head := feeder.head()) and head.gives_logits):
-            results = self._decode(model, given)
-            return results | loss_of(results)
-        results = self._decode(model, given, body=head.body)
-        with logits_for_loss(feeder.module.get_submodule(head.path), results["logits"]) as logits:
-            results["logits"] = logits
-            return results | loss_of(results)
+        return with_loss(self.feeders["model"].head(), partial(self._decode, model, given), loss_of)
 
     def _loss_of(self, model: Any, inputs: Any, labels: Mapping[str, Any], results: dict[str, Any]) -> dict[str, Any]:
         if not self._has_usual_loss:
@@ -88,9 +79,9 @@ class DecoderRunner(Runner):
         is_long = isinstance(tokens, Tensor) and tokens.shape[:2].numel() >= _LONG_PROMPT
         chooses_itself = feeder.gives_only_last_logits or "num_logits_to_keep" in feeder.inputs
         if is_long and (torch.is_tensor(kept) or kept) and not chooses_itself:  # noqa: SIM102
-            if (head := feeder.head()) and head.gives_logits:
+            if (head := feeder.head()) and (ending := head.ending()):
                 results = self._decode(model, given, body=head.body)
-                return results | {"logits": call_layer(feeder.module.get_submodule(head.path), results["logits"])}
+                return results | {"logits": ending(results["logits"])}
         return self._decode(model, given)
 
     def _require_all_logits(self) -> None:

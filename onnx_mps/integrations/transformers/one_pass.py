@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -24,7 +24,8 @@ from onnx_mps.integrations.transformers.original import (
     is_ignored,
     output_class,
 )
-from onnx_mps.integrations.transformers.partial_runs import Taps
+from onnx_mps.integrations.transformers.partial_runs import Head, Taps
+from onnx_mps.nn.chunked_loss import logits_for_loss
 
 # Arguments of transformers' own that say nothing about a graph's results.
 BOOKKEEPING = ("num_items_in_batch", "use_cache", "cache_position", "is_causal")
@@ -74,11 +75,15 @@ class Runner:
         labels = {name: given.pop(name) for name in list(given) if _is_label(name) and name not in feeder.inputs}
         if "input_ids" in given and model.main_input_name != "input_ids" and "input_ids" not in feeder.inputs:
             given.setdefault(model.main_input_name, given.pop("input_ids"))  # the first argument, whatever it is
-        results = self.run(model, feeder, dict(given))
+        run = partial(self.run, model, feeder, dict(given))
+        if any(value is not False for name, value in labels.items() if name != "num_items_in_batch"):
+            is_wide = self.kind.__name__.endswith("MaskedLM") and "logits" in feeder.outputs
+            loss_of = partial(self._loss, model, given=given, labels=labels)
+            results = with_loss(feeder.head() if is_wide else None, run, loss_of)
+        else:
+            results = run()
         if "token_embeddings" in results:  # as sentence-transformers' exports call it
             results.setdefault("last_hidden_state", results["token_embeddings"])
-        if any(value is not False for name, value in labels.items() if name != "num_items_in_batch"):
-            results |= self._loss(model, results, given, labels)
         return results
 
     def _loss(self, model: Any, results: dict[str, Any], given: dict[str, Any], labels: dict[str, Any]) -> Any:
@@ -221,6 +226,16 @@ class TwoGraphsRunner(Runner):
         if not is_training:
             raise InputError(f"{problem}, and the scores need them. {remedy}, or use each tower's features.")
         warnings.warn(f"{problem}, so they start as in a new model. {remedy} to go on from its own.", stacklevel=2)
+
+
+def with_loss(head: Head | None, run: Callable[..., dict[str, Any]], loss_of: Callable[..., Any]) -> dict[str, Any]:
+    """The results of `run`, and the fields that `loss_of` makes of them. With a head, the loss may run in chunks."""
+    if head is None or (ending := head.ending()) is None:
+        results = run()
+        return results | loss_of(results)
+    results = run(body=head.body)
+    with logits_for_loss(ending, results["logits"]) as results["logits"]:
+        return results | loss_of(results)
 
 
 def _is_label(name: str) -> bool:
