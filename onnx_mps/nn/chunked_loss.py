@@ -89,10 +89,7 @@ def _takes_chunks(head: Any, states: Tensor) -> bool:
         return False
     if torch_internals.make_wrapper_subclass is None:
         return False
-    if type(head) is QuantizedLinear:
-        is_plain = not (head.product.dynamic or head.product.input_scale) and head.bias_quantized is None
-    else:
-        is_plain = type(head.weight) is nn.Parameter
+    is_plain = head.is_linear_with_float_bias if type(head) is QuantizedLinear else type(head.weight) is nn.Parameter
     tokens, width = states.shape[:-1].numel(), states.shape[-1]
     # Without gradients the logits are usually wanted. A head that learns is copied, which must be the smaller.
     is_smaller = tokens > (width if head.weight.requires_grad else 0)

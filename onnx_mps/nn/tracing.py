@@ -18,6 +18,7 @@ from torch import Tensor, fx, nn
 from onnx_mps.compiler.graph import Node, Weight, mapped
 from onnx_mps.compiler.guard import Guard
 from onnx_mps.compiler.rules.convolution import max_pool_images
+from onnx_mps.compiler.rules.dora import rescale
 from onnx_mps.compiler.rules.elementwise import drop
 from onnx_mps.compiler.rules.gathering import embed
 from onnx_mps.compiler.rules.normalization import frozen_batch_norm, training_batch_norm
@@ -374,7 +375,7 @@ class _Tracer:
         return result
 
     def _lora(self, layer: Any, x: Any) -> Node:
-        """Add the product of a LoRA layer of peft, which may have at most one plain adapter at work."""
+        """Add the product of a LoRA layer of peft, which may have at most one adapter at work."""
         base, names = self._unhooked(layer.base_layer, nn.Linear, QuantizedLinear), []
         if layer.disable_adapters and layer.merged:
             raise Untraceable
@@ -383,7 +384,7 @@ class _Tracer:
         if not names:
             return self._project(x, self._projection(base))
         name, *others = names
-        if others or name in layer.lora_variant or not getattr(layer, "cast_input_dtype_enabled", True):
+        if others or not getattr(layer, "cast_input_dtype_enabled", True):
             raise Untraceable
         down, up = (self._unhooked(self._member(layer, table, name), nn.Linear) for table in ("lora_A", "lora_B"))
         dropout = self._unhooked(self._member(layer, "lora_dropout", name), nn.Dropout, nn.Identity)
@@ -392,9 +393,28 @@ class _Tracer:
         if has_bias or p >= 1 or getattr(dropout, "inplace", False) or not isinstance(scale, int | float):
             raise Untraceable
         adapter = Adapter(self._weight(down, "weight"), self._weight(up, "weight"), scale, p)
+        if name in layer.lora_variant:
+            return self._dora(layer, name, x, adapter)
         if p and self._products.keys() - {x}:
             self._products = {x: self._products[x]} if x in self._products else {}
         return self._project(x, self._projection(base)._replace(adapter=adapter))
+
+    def _dora(self, layer: Any, name: str, x: Any, adapter: Adapter) -> Node:
+        base, vector = layer.base_layer, self._member(layer, "lora_magnitude_vector", name)
+        is_dora = _is_pefts(type(layer.lora_variant[name]), "variants.DoraLinearVariant")
+        if not (is_dora and _is_pefts(type(vector), "dora.DoraLinearLayer")) or layer.fan_in_fan_out:
+            raise Untraceable
+        if type(base) is QuantizedLinear and not base.is_linear_with_float_bias:
+            raise Untraceable
+        lengths, whole = self._weight(self._unhooked(vector, type(vector)), "weight"), self._projection(base)
+        adapted = whole.without_bias()._replace(adapter=adapter._replace(dropout=0.0))
+        rest = whole.bias
+        if adapter.dropout and layer.training:
+            # The adapter rescales only what dropout lets through. The remainder meets the layer as it was.
+            self._products.clear()
+            kept = self.add(drop, x, adapter.dropout)
+            x, rest = kept, self._project(self.add(binary.sub, x, kept), whole)
+        return self.add(rescale, self._project(x, adapted), lengths, adapted, rest)
 
     def _member(self, layer: nn.Module, table: str, adapter: str) -> Any:
         if (member := self.guard.child(self._child(layer, table), adapter)) is None:
@@ -409,7 +429,12 @@ class _Tracer:
 
 
 def _is_lora(kind: type) -> bool:
-    return (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear")
+    return _is_pefts(kind, "layer.Linear")
+
+
+def _is_pefts(kind: type, name: str) -> bool:
+    """Whether this is a class of peft's LoRA. peft may not be installed, so its name has to do."""
+    return f"{kind.__module__}.{kind.__name__}" == f"peft.tuners.lora.{name}"
 
 
 def _is_ours(function: Any) -> bool:
@@ -421,5 +446,5 @@ def _is_new_tensor(node: Node) -> bool:
     if node.function is operator.getitem:
         return node.inputs[0].function in (project, normalization.layer_normalization)
     known = operators_by_function().get(node.function)  # type: ignore[arg-type]
-    makers = normalization.group_normalization, convolve, frozen_batch_norm, training_batch_norm, drop
+    makers = normalization.group_normalization, convolve, frozen_batch_norm, training_batch_norm, drop, rescale
     return node.function in makers or bool(known and known.expression and not may_pass_on(node.function))

@@ -47,6 +47,15 @@ def test_other_families_cost_less_than_their_originals(job):
     assert not COUNTS or (comparison.ratio("launches") < 1 and comparison.ratio("memory") < 1)
 
 
+@pytest.mark.slow
+def test_dora_stays_within_the_limits_of_lora():
+    comparison = steps.compare("minilm_lora", 2, [(16, 20), (16, 96)], use_dora=True)
+    assert_trains_alike(comparison)
+    if COUNTS:
+        launches, memory = LIMITS["minilm_lora"]
+        assert comparison.ratio("launches") <= launches and comparison.ratio("memory") <= memory
+
+
 @pytest.mark.parametrize("job", ["minilm_lora", "smollm2_lora"])
 @pytest.mark.long
 def test_a_new_length_compiles_nothing(job, monkeypatch, mps_device):

@@ -60,6 +60,8 @@ def gradients(model, loss):
         pytest.param({"lora_dropout": 0.3}, torch.bfloat16, None, marks=pytest.mark.slow),
         pytest.param({}, torch.float16, None, marks=pytest.mark.slow),
         pytest.param({"use_dora": True}, torch.float32, None, marks=pytest.mark.slow),
+        pytest.param({"use_dora": True, "lora_dropout": 0.3}, torch.float32, None, marks=pytest.mark.slow),
+        pytest.param({"use_dora": True}, torch.float32, torch.bfloat16, marks=pytest.mark.slow),
     ],
 )
 def test_lora_as_peft_makes_it(kind, settings, dtype, autocast, accelerator):

@@ -54,6 +54,10 @@ class Projection(NamedTuple):
     def bias(self) -> Any:
         return self.weights[3 if self.product else 1]
 
+    def without_bias(self) -> Projection:
+        place = 3 if self.product else 1
+        return self._replace(weights=(*self.weights[:place], None, *self.weights[place + 1 :]))
+
 
 def project(x: Tensor, *layers: Projection) -> list[Tensor]:
     """The results of linear layers that read the same input."""

@@ -26,7 +26,7 @@ from onnx_mps.nn.layers.restored import RESTORED_CLASSES, awaits_statistics, run
 from onnx_mps.nn.layers.scaled import ScaledEmbedding, ScaledQuantizedEmbedding
 from onnx_mps.ops.standard import activations, pool
 
-_LIBRARIES = ("torch.nn.modules.", "onnx_mps.", "peft.tuners.lora.layer")
+_LIBRARIES = ("torch.nn.modules.", "onnx_mps.", "peft.tuners.lora.")
 
 
 def call_layer(layer: Any, *inputs: Any) -> Any:

@@ -90,6 +90,11 @@ class QuantizedLayer(nn.Module):
             scale = self.weight_scale.float() * self.product.input_scale
         return real_values(self.bias_quantized, scale, self.bias_quantized_zero_point).to(self.compute_dtype)
 
+    @property
+    def is_linear_with_float_bias(self) -> bool:
+        """Whether it computes as a float layer with its unpacked weight would. Some layers round their input."""
+        return not (self.product.dynamic or self.product.input_scale) and self._buffers["bias_quantized"] is None
+
     def stored_names(self) -> tuple[str, ...]:
         """The attributes that hold what `quantized_product` takes after the input."""
         bias = "bias" if self._buffers["bias_quantized"] is None else "bias_quantized"

@@ -1,0 +1,51 @@
+"""The rule for DoRA, the variant of LoRA in which each row of the adapted matrix has a learned length."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnx_mps.compiler.rules.products import Projection
+from onnx_mps.compiler.rules.quantized import quantized_weight
+from onnx_mps.compiler.symbols import Unsupported
+from onnx_mps.compiler.translation import Translation, rule
+from onnx_mps.compiler.values import Value
+from onnx_mps.ops.helpers.quantized_products import float_weight
+
+_WIDE = torch.float32
+
+
+def rescale(y: Tensor, lengths: Tensor, layer: Projection, rest: Tensor | None) -> Tensor:
+    """From the result `y` of an adapted layer without a bias, what it gives with rows of these lengths, plus `rest`.
+
+    As in peft, the rows' present lengths count as constants.
+    """
+    assert layer.adapter
+    weights, product, (down, up, scale, _) = layer
+    with torch.no_grad():
+        weight = float_weight(product.format, down, *weights[:3], weights[6]) if product else weights[0]
+        norms = torch.linalg.vector_norm((weight + scale * (up @ down)).float(), dim=1)
+    scaled = y * (lengths / norms)
+    return (scaled if rest is None else scaled + rest).to(y.dtype)
+
+
+@rule(rescale)
+def _rescale(t: Translation, y: Any, lengths: Any, layer: Projection, rest: Any) -> Value:
+    assert layer.adapter
+    (weights, product, (down, up, scale, _)), forward = layer, t.forward
+    y, lengths, rest, down, up = t.floats(y), t.floats(lengths), t.optional(rest), t.floats(down), t.floats(up)
+    weight = quantized_weight(t, product, weights, _WIDE) if product else t.floats(weights[0])
+    if lengths.shape != weight.shape[:1]:
+        raise Unsupported
+    dtype = t.autocast or down.dtype
+    factors = (forward.dense(forward.cast(each, dtype)) for each in (up, down))
+    change = forward.call(torch.mm, *factors, gives=forward.new(weight.shape, dtype))
+    adapted = forward.formula("weight + scale * change", _WIDE, weight=weight, scale=float(scale), change=change)
+    squares = forward.reduce("row_sum", forward.formula("x * x", _WIDE, x=adapted))
+    norms = forward.store(forward.formula("sqrt(x)", _WIDE, x=squares)).viewed(lengths.shape)
+    t.keep(norms, itself=True)
+    t.work += 3
+    variables = {"y": y, "length": lengths, "norm": norms} | ({"rest": rest} if rest else {})
+    return t.formula("y * (length / norm)" + " + rest" * bool(rest), y.dtype, **variables)
