@@ -32,10 +32,7 @@ def upgrade_kept_graph(kept: KeptGraph, state: dict[str, Any]) -> None:
 
 
 class EarlierKeys(KeyMap):
-    """The key map for format 2 or 3.
-
-    order: the paths of the weights and layers, in the order in which `parameters()` visited them.
-    """
+    """The key map for format 2 or 3."""
 
     def __init__(self, module: OnnxModule, format: int) -> None:
         kept, file = module.onnx_source, file_of_module(module)
@@ -50,10 +47,9 @@ class EarlierKeys(KeyMap):
         tree = then.lower(file, graph)
         layers = {path: entry.layer.kind.__name__ for path, entry in tree.root.walk() if entry.layer}
         old = Inventory(grouped(tree.bindings), layers, layer_origins(then))
-        self.order = [
-            key for path, entry in tree.root.walk() for key in (path, *(join(path, name) for name in entry.weights))
-        ]
         super().__init__(module, old, today)
+        order = (key for path, entry in tree.root.walk() for key in (path, *(join(path, x) for x in entry.weights)))
+        self.ranks = {key: rank for rank, key in enumerate(order)}
         # A layer that is new, such as a restored BatchNorm, keeps what it has.
         filled = {path.rpartition(".")[0] for path in self.weights}
         self.added |= today.layers.keys() - self.layers.keys() - filled - old.layers.keys()

@@ -28,10 +28,14 @@ class KeyMap:
     weights: for each other weight, the stored tensors that it holds, and the weight that held each.
     added: the weights and layers that the other format did not have at all.
     first: the values under which the restored BatchNorms do nothing, as they did in that format.
+    folded: by today's path, the shape of a weight that was held as the exporter had folded it.
+    ranks: by path, where `parameters()` visited each weight and layer of that format.
     """
 
     def __init__(self, module: nn.Module, old: Inventory, today: Inventory) -> None:
         self.layers, holders = same_layers(old, today), old.holders()
+        self.folded: dict[str, tuple[int, ...]] = {}
+        self.ranks = {path: rank for rank, path in enumerate(old.bindings)}
         self.weights: dict[str, list[tuple[Binding, str, Binding]]] = {}
         others = {path: each for path, each in today.bindings.items() if path.rpartition(".")[0] not in self.layers}
         for path, bindings in others.items():

@@ -1,68 +1,168 @@
-"""Opens an optimizer's `state_dict` of an earlier format, which knows the parameters only by their positions."""
+"""Opens an optimizer's `state_dict` of an earlier format, which knows the parameters only by their positions.
+
+Nothing in such a state shows its format. But a run that resumes loads its module's state first, and that does.
+"""
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any
+import math
+from collections.abc import Callable, Iterator
+from functools import cache, wraps
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
-from onnx_mps.compat.format2 import EarlierKeys
 from onnx_mps.compat.genai import joined_path, with_split_projections
-from onnx_mps.compat.inventory import as_stored, rearranged
-from onnx_mps.errors import InputError
+from onnx_mps.compat.inventory import as_stored, fits, rearranged, weight_at
+from onnx_mps.compat.keys import KeyMap, State
 from onnx_mps.nn.module import OnnxModule
 
-
-def load_optimizer_state(module: OnnxModule, optimizer: Optimizer, state: dict[str, Any], format: int = 2) -> None:
-    """Load a state of format 2 or 3 into an optimizer of the module's parameters. New parameters start afresh.
-
-    The optimizer must group the parameters as the old one did.
-    """
-    with expect_old_state(module, optimizer, format):
-        optimizer.load_state_dict(state)
+# The modules whose last state was an old one, each with the key map of that format.
+_RESUMING: WeakKeyDictionary[OnnxModule, KeyMap] = WeakKeyDictionary()
 
 
-def expect_old_state(module: OnnxModule, optimizer: Optimizer, format: int = 2) -> RemovableHandle:
-    """Have the optimizer's own `load_state_dict` do as `load_optimizer_state`, for callers such as `Trainer`."""
-    return optimizer.register_load_state_dict_pre_hook(partial(_upgraded, module, format))
+def note_format(module: OnnxModule, keys: KeyMap | None) -> None:
+    """Have the module's optimizers expect states of the format of `keys`, or with None of today's."""
+    _RESUMING.pop(module, None)
+    if keys is not None:
+        _RESUMING[module] = keys
+        _watch_optimizers()
 
 
-def _upgraded(module: OnnxModule, format: int, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-    keys, names = EarlierKeys(module, format), {weight: name for name, weight in module.named_parameters()}
-    ranks = {path: rank for rank, path in enumerate(keys.order)}
-    upgraded: dict[str, Any] = optimizer.state_dict() | {"state": {}}
-    for group, new, old in zip(optimizer.param_groups, upgraded["param_groups"], state["param_groups"], strict=True):
-        if not names.keys() >= set(group["params"]):
-            raise InputError("The optimizer has parameters that are not the module's.")
-        sources = {weight: key for weight in group["params"] for key in keys.old_keys(names[weight])[:1]}
-        ordered = sorted(sources.values(), key=partial(_rank, ranks))
-        positions = dict.fromkeys(joined_path(module, key) for key in ordered)
-        if len(positions) != len(old["params"]):
-            raise InputError(f"A stored group has {len(old['params'])} parameters, and should have {len(positions)}.")
-        stored = {key: state["state"].get(position, {}) for key, position in zip(positions, old["params"])}
-        for position, weight in zip(new["params"], group["params"]):
-            entries = stored[joined_path(module, sources[weight])] if weight in sources else {}
-            for name, value in entries.items():
-                upgraded["state"].setdefault(position, {})[name] = _converted(module, keys, names[weight], value)
-        new.update({name: value for name, value in old.items() if name not in ("params", "param_names")})
+def expect_old_state(module: OnnxModule, optimizer: Optimizer | None = None, format: int = 2) -> None:
+    """Have the module's optimizers expect states of format 2 or 3, although the module has loaded none."""
+    from onnx_mps.compat.format2 import EarlierKeys
+
+    note_format(module, EarlierKeys(module, format))
+
+
+def load_optimizer_state(module: OnnxModule, optimizer: Optimizer, state: State, format: int = 2) -> None:
+    """Load a state of format 2 or 3 into an optimizer, although the module has loaded none."""
+    expect_old_state(module, optimizer, format)
+    optimizer.load_state_dict(state)
+
+
+@cache
+def _watch_optimizers() -> None:
+    """Wrap torch's method. It only has hooks for an optimizer that exists, and `Trainer` makes its own later."""
+    load: Callable[..., None] = Optimizer.load_state_dict
+
+    @wraps(load)
+    def load_state_dict(self: Optimizer, state_dict: State) -> None:
+        load(self, _upgraded(self, state_dict))
+
+    Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
+
+
+class _Source(NamedTuple):
+    """Where a parameter of the old module was, and the name of the one that takes its state."""
+
+    module: OnnxModule
+    key: str
+    name: str
+
+
+class _Slot(NamedTuple):
+    """A position in a stored group, with its count of values and the parameters that it has become, if any."""
+
+    place: tuple[int, int]
+    size: int
+    heirs: list[tuple[Tensor, _Source | None]]
+
+
+def _upgraded(optimizer: Optimizer, state: State) -> State:
+    """The state for today's parameters, of which new ones start afresh. One that cannot be old stays as it is."""
+    sources = {
+        weight: [_Source(module, key, name) for key in keys.old_keys(name)[:1]]
+        for module, keys in list(_RESUMING.items())
+        for name, weight in module.named_parameters()
+    }
+    groups, stored_groups = optimizer.param_groups, state["param_groups"]
+    if len(groups) != len(stored_groups) or all(sources.keys().isdisjoint(group["params"]) for group in groups):
+        return state
+    upgraded: State = state | {"state": {}, "param_groups": []}
+    positions = {weight: index for index, weight in enumerate(x for group in groups for x in group["params"])}
+    for group, old in zip(groups, stored_groups):
+        stored = [state["state"].get(position, {}) for position in old["params"]]
+        # The group has the order that the user gave it, or else that of the old module.
+        present, gone = _slots(group["params"], sources)
+        orders = [each for each in (present, _aligned(present, gone, stored)) if len(each) == len(stored)]
+        if not orders:
+            return state
+        for slot, entries in zip(max(orders, key=lambda slots: sum(map(_has_size, slots, stored))), stored):
+            for weight, source in slot.heirs if entries else ():
+                if not (source and source.name in _RESUMING[source.module].folded):  # it was spread out
+                    upgraded["state"][positions[weight]] = {key: _converted(source, x) for key, x in entries.items()}
+        own = {"params": [positions[weight] for weight in group["params"]]}
+        upgraded["param_groups"].append({name: x for name, x in old.items() if name != "param_names"} | own)
     return upgraded
 
 
-def _rank(ranks: dict[str, int], key: str) -> int:
+def _slots(weights: list[Tensor], sources: dict[Tensor, list[_Source]]) -> tuple[list[_Slot], list[_Slot]]:
+    """The positions that a group's parameters had, and those that it may have had for tensors that train no more."""
+    starts: dict[OnnxModule, int] = {}
+    slots: dict[object, _Slot] = {}
+    for index, weight in enumerate(weights):
+        if weight not in sources:
+            slots[weight] = _Slot((index, 0), weight.numel(), [(weight, None)])
+        for source in sources.get(weight, ()):
+            place = starts.setdefault(source.module, index), _rank(source.module, source.key)
+            key = source.module, joined_path(source.module, source.key)
+            slot = slots.get(key, _Slot(place, 0, []))
+            slots[key] = _Slot(slot.place, slot.size + weight.numel(), [*slot.heirs, (weight, source)])
+    gone = [
+        _Slot((start, _rank(module, key)), size, []) for module, start in starts.items() for key, size in _gone(module)
+    ]
+    return list(slots.values()), gone
+
+
+def _gone(module: OnnxModule) -> Iterator[tuple[str, int]]:
+    """The old key and the size of each stored tensor that may have been a parameter, and has none of its own now.
+
+    It may be a buffer, a copy of a matrix that is now shared, or a bias that has moved into a restored BatchNorm.
+    """
+    seen: set[object] = set()
+    for path, binding in module.onnx_source.bindings:
+        weight = weight_at(module, path)
+        has_own = isinstance(weight, nn.Parameter) and weight not in seen
+        if not (has_own or binding.site in seen or path.endswith(("running_mean", "running_var"))):
+            yield from ((key, math.prod(binding.shape)) for key in _RESUMING[module].old_keys(path)[:1])
+        seen.update((weight, binding.site))
+
+
+def _aligned(present: list[_Slot], gone: list[_Slot], stored: list[State]) -> list[_Slot]:
+    """The slots in the old module's order, with as many of those that are gone as the stored group has room for."""
+    slots, room = list[_Slot](), len(stored) - len(present)
+    for slot in sorted(present + gone, key=lambda slot: slot.place):
+        if slot.heirs:
+            slots.append(slot)
+        elif room > 0 and (not stored[len(slots)] or _has_size(slot, stored[len(slots)])):
+            slots.append(slot)
+            room -= 1
+    return slots
+
+
+def _rank(module: OnnxModule, key: str) -> int:
     """Where the key came among the parameters. What lies inside a layer, such as an adapter, has the layer's place."""
-    return ranks[key] if key in ranks else _rank(ranks, key.rpartition(".")[0])
+    ranks = _RESUMING[module].ranks
+    while key and key not in ranks:
+        key = key.rpartition(".")[0]
+    return ranks.get(key, 0)
 
 
-def _converted(module: OnnxModule, keys: EarlierKeys, name: str, value: Any) -> Any:
-    """An entry of a parameter's state, such as its momentum, laid out as the parameter `name` is now."""
-    if not isinstance(value, Tensor):
+def _has_size(slot: _Slot, entries: State) -> bool:
+    return any(isinstance(entry, Tensor) and entry.numel() == slot.size for entry in entries.values())
+
+
+def _converted(source: _Source | None, value: Any) -> Any:
+    """An entry of a parameter's state, laid out as the parameter is now."""
+    if source is None or not isinstance(value, Tensor):
         return value
-    old_key = keys.old_keys(name)[0]
-    value = with_split_projections(module, {joined_path(module, old_key): value})[old_key]
-    if value.ndim and name in keys.weights:
-        new, _, old = keys.weights[name][0]
-        return rearranged(module.get_parameter(name), [(new._replace(offset=0), as_stored(value, old))])
+    module, key, name = source
+    value = with_split_projections(module, {joined_path(module, key): value}).get(key, value)
+    for new, _, old in _RESUMING[module].weights.get(name, [])[:1]:
+        if value.ndim and fits(value, old):
+            return rearranged(module.get_parameter(name), [(new._replace(offset=0), as_stored(value, old))])
     return value.clone()  # the parts of one parameter must not count their steps in one tensor

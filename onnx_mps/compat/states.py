@@ -7,10 +7,13 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from onnx_mps.compat.forms import part_forms
 from onnx_mps.compat.genai import adapt_split_projections, with_split_projections
 from onnx_mps.compat.keys import KeyMap, State, holds_sums, offset_keys, shape_of
+from onnx_mps.compat.optimizers import note_format
 from onnx_mps.importer.unfolding import INDEX, TABLE
 from onnx_mps.nn.kept import KeptGraph
+from onnx_mps.nn.layers.restored import is_restored
 from onnx_mps.nn.module import OnnxModule
 
 _KEY_MAPS: WeakKeyDictionary[KeptGraph, dict[int, KeyMap]] = WeakKeyDictionary()
@@ -23,11 +26,16 @@ def upgrade_state(module: OnnxModule, state: State, prefix: str, version: int | 
     """
     given = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
     adapt_split_projections(module, module, given)
-    live, upgraded = module.state_dict(keep_vars=True), with_split_projections(module, given)
     is_older = version is None or version < module._version
+    part_forms(module, given)
+    live, upgraded = module.state_dict(keep_vars=True), with_split_projections(module, given)
     with torch.no_grad():
         may_be_old = is_older and _may_be_old(module, live, upgraded)
-        if may_be_old and (keys := _best_key_map(module, live, upgraded, version)):
+        keys = _best_key_map(module, live, upgraded, version) if may_be_old else None
+        # Weights that are now one Parameter keep their keys, so only the metadata shows that they were several.
+        had_copies = version in (2, 3) and is_older and _shares_matrices(module)
+        note_format(module, keys or (_key_map(module, version or 0) if had_copies else None))
+        if keys:
             listed = {path.removeprefix(prefix) for path in getattr(state, "_metadata", ()) if path.startswith(prefix)}
             upgraded = keys.upgraded(module, live, upgraded, listed - {""})
         # What was trained in format 1 stays spread out in later formats.
@@ -45,7 +53,9 @@ def _best_key_map(module: OnnxModule, live: State, given: State, version: int | 
     """The key map of the older format that explains most of the given keys, if any explains one."""
     fits = {}
     # A state of format 2 may still have keys of format 1, if its module was opened from an older pickle.
-    for number in [3] if version == 3 else range(module._version - 1, 0, -1):
+    # `from_pretrained` passes 3 for any state with unknown keys, such as those of a pickle without its BatchNorms.
+    oldest = 1 if version != 3 else 2 if any(map(is_restored, module.modules())) else 3
+    for number in range(module._version - 1, oldest - 1, -1):
         keys = _key_map(module, number)
         if number == 3 and all(new == old for new, old in keys.layers.items()):
             continue  # it differs from today's in the paths of some layers alone
@@ -54,6 +64,11 @@ def _best_key_map(module: OnnxModule, live: State, given: State, version: int | 
             break
     best = max(fits, key=fits.__getitem__, default=0)
     return _key_map(module, best) if best and fits[best][0] else None
+
+
+def _shares_matrices(module: OnnxModule) -> bool:
+    matrices = [layer._parameters.get("weight") for layer in module.modules() if type(layer) is torch.nn.Linear]
+    return len(set(matrices)) < len(matrices)
 
 
 def _has_spread_out_weights(live: State, state: State) -> bool:

@@ -9,7 +9,6 @@ import gc
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import partial
-from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -147,25 +146,36 @@ def untie_where_different(module: nn.Module, kept: KeptGraph, state: Mapping[str
 def _untie(module: nn.Module, layers: list[Any]) -> None:
     """Give the layers a copy of their weight, which every optimizer that trains the weight now trains too."""
     tied = layers[0].weight
+    own = nn.Parameter(tied.detach().clone(), tied.requires_grad)
+    for layer in layers:
+        layer.weight = own
+    train_too(module, own, tied)
+
+
+def train_too(module: nn.Module, own: Tensor, tied: Tensor) -> None:
+    """Add `own`, a parameter of the module that has just parted from `tied`, to every optimizer that trains that."""
     # Nothing leads from a Parameter to those who hold it, so they are looked for among all objects.
     trainers = [each for each in gc.get_objects() if issubclass(type(each), Optimizer | DistributedDataParallel)]
     if any(isinstance(each, nn.Module) and _holds(each.parameters(), tied) for each in trainers):
         raise OnnxMpsError(
-            "This state_dict has different values for an embedding and an output matrix that are now one Parameter, "
-            "and DistributedDataParallel cannot take on a new one. Load the state before you wrap the model."
+            "This state_dict has different values for two weights that are now one Parameter, and "
+            "DistributedDataParallel cannot take on a new one. Load the state before you wrap the model."
         )
-    own = nn.Parameter(tied.detach().clone(), tied.requires_grad)
-    for layer in layers:
-        layer.weight = own
-    earlier = {id(weight) for weight in takewhile(lambda weight: weight is not own, module.parameters())}
+    paths = {weight: path for path, weight in module.named_parameters()}
+    ranks = {weight: rank for rank, weight in enumerate(paths)}
     for group in (group for each in trainers if isinstance(each, Optimizer) for group in each.param_groups):
-        if _holds(group["params"], tied) and not _holds(group["params"], own):
-            # In the module's order, because an optimizer's own state_dict goes by position.
-            index = 1 + max(index for index, weight in enumerate(group["params"]) if id(weight) in earlier)
-            group["params"].insert(index, own)
+        weights = group["params"]
+        if _holds(weights, tied) and not _holds(weights, own):
+            names = dict(zip(weights, group.get("param_names", ()))) | {own: paths[own]}
+            # In the module's order, because an optimizer's own state_dict goes by position. Its siblings may have moved.
+            places = {index: ranks[weight] for index, weight in enumerate(weights) if weight in ranks}
+            weights.insert(max((at + 1 for at, rank in places.items() if rank < ranks[own]), default=min(places)), own)
+            owner = paths[own].rpartition(".")[0]
+            siblings = [at for at, x in enumerate(weights) if x in paths and paths[x].rpartition(".")[0] == owner]
+            for at, weight in zip(siblings, sorted((weights[at] for at in siblings), key=ranks.__getitem__)):
+                weights[at] = weight
             if "param_names" in group:
-                path = next(path for path, weight in module.named_parameters() if weight is own)
-                group["param_names"].insert(index, path)
+                group["param_names"] = [names[weight] for weight in weights]
 
 
 def _holds(weights: Iterable[Tensor], wanted: Tensor) -> bool:

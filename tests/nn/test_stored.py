@@ -154,28 +154,87 @@ def test_an_optimizer_that_was_stored_with_its_module_still_trains_it(name):
     assert set(optimizer.param_groups[0]["params"]) <= set(module.parameters())
 
 
-@pytest.mark.parametrize(
-    "name", ["speech", "dynamo_speech", "float_genai", "lora_on_genai", "folded_vision", "dynamo_text"]
-)
-def test_an_optimizers_state_of_format_2_continues(name):
+def momentum_sgd(module, lr):
+    """With two groups, as for weight decay, and a parameter that is not the module's."""
+    weights = {"own.bias": nn.Parameter(torch.zeros(3))} | dict(module.named_parameters())
+    groups = [
+        [p for key, p in weights.items() if p.requires_grad and key.endswith(".bias") == is_bias]
+        for is_bias in (False, True)
+    ]
+    return torch.optim.SGD([{"params": group} for group in groups], lr=lr, momentum=0.9)
+
+
+def step(optimizer, gradient_like):
+    for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+        weight.grad = gradient_like(weight)
+    optimizer.step()
+
+
+RESUMED = ("speech", "dynamo_speech", "float_genai", "lora_on_genai", "folded_vision", "dynamo_text", "forms")
+
+
+@pytest.mark.parametrize("is_made_first", [True, False])
+@pytest.mark.parametrize(("name", "number"), [*((name, 2) for name in RESUMED), ("forms", 3), ("held_twice", 3)])
+def test_an_optimizers_state_continues_after_the_modules(name, number, is_made_first):
     torch.manual_seed(0)
-    old, module = unpickled(name, 2), fresh(name, 2)
-    theirs = torch.optim.SGD([p for p in old.parameters() if p.requires_grad], lr=0.1, momentum=0.9)
-    for weight in theirs.param_groups[0]["params"]:
-        weight.grad = torch.randn_like(weight)
-    theirs.step()
-    module.load_state_dict(old.state_dict())
-    ours = torch.optim.SGD([p for p in module.parameters() if p.requires_grad], lr=1.0)
-    loaded_module = next(each for each in module.modules() if isinstance(each, onnx_mps.OnnxModule))
-    load_optimizer_state(loaded_module, ours, theirs.state_dict())
+    old, module = unpickled(name, number), fresh(name, number)
+    step(theirs := momentum_sgd(old, 0.1), torch.randn_like)
+    ours = momentum_sgd(module, 1.0) if is_made_first else None
+    module.load_state_dict(dict(old.state_dict()))
+    ours = ours or momentum_sgd(module, 1.0)
+    ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    ours.load_state_dict(ours.state_dict())  # as accelerate does
     # With gradients of zero, a step moves each weight by its momentum alone.
     for optimizer in (theirs, ours):
-        for weight in optimizer.param_groups[0]["params"]:
-            weight.grad = torch.zeros_like(weight)
-        optimizer.step()
-    expected = fresh(name, 2)
+        step(optimizer, torch.zeros_like)
+    expected = fresh(name, number)
     expected.load_state_dict(old.state_dict())
     torch.testing.assert_close(module.state_dict(), expected.state_dict())
+    torch.testing.assert_close(*(each.state[each.param_groups[1]["params"][0]] for each in (ours, theirs)))
+
+
+@pytest.mark.parametrize("name", ["vision", "text", "head", "folded_vision", "speech"])
+def test_an_optimizers_state_of_format_1_continues(name):
+    """The optimizer that was pickled with the module has the parameters in their old order."""
+    torch.manual_seed(0)
+    (old, theirs), module = read(name, "training"), fresh(name)
+    theirs.param_groups[0]["momentum"] = 0.9
+    module.load_state_dict(read(name, "state"))
+    changed = {weight for key, weight in old.named_parameters() if key in ("center", "block.weight")}  # in their kind
+    step(theirs, lambda weight: torch.randn_like(weight) * (weight not in changed))
+    (ours := torch.optim.SGD(module.parameters())).load_state_dict(copy.deepcopy(theirs.state_dict()))
+    step(ours, torch.zeros_like)
+    # Ours has taken nine tenths of the step that theirs has, and this takes back the rest.
+    theirs.param_groups[0]["lr"] = -0.1 / 9
+    step(theirs, torch.zeros_like)
+    x = read(name, "run")["inputs"]
+    torch.testing.assert_close(module(*x), old(*x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("loads_weights", [True, False])
+def test_an_optimizers_state_continues_where_equal_copies_are_now_one(loads_weights):
+    old, module = unpickled("held_twice", 3), fresh("held_twice", 3)
+    step(theirs := momentum_sgd(old, 0.1), torch.randn_like)
+    first, second, _ = (layer.weight for layer in old.modules() if isinstance(layer, nn.Linear))
+    second.data.copy_(first)
+    ours = momentum_sgd(module, 0.1)
+    if loads_weights:
+        module.load_state_dict(old.state_dict())
+        ours.load_state_dict(theirs.state_dict())
+    else:
+        load_optimizer_state(module, ours, theirs.state_dict(), 3)
+    assert len(list(module.parameters())) == len(list(old.parameters())) - 1
+    for key, weight in module.named_parameters():
+        torch.testing.assert_close(ours.state[weight], theirs.state[old.get_parameter(key)])
+
+
+def test_forms_that_trained_apart_part_again_in_a_module_that_has_run(device):
+    module = fresh("forms", 3).to(device)
+    twin, before = copy.deepcopy(module), module(*read("forms", "run", 3)["inputs"])
+    module.load_state_dict(read("forms", "state", 3))
+    assert_gives_the_stored_results(module, "forms", 3)
+    assert_gives_the_stored_results(pickle.loads(pickle.dumps(module.cpu())), "forms", 3)
+    torch.testing.assert_close(twin(*read("forms", "run", 3)["inputs"]), before)
 
 
 def test_an_edited_graph_stays_edited(path):

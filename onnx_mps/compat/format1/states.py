@@ -22,7 +22,6 @@ from onnx_mps.nn.module import OnnxModule
 class Format1Keys(KeyMap):
     """The key map for format 1.
 
-    folded: by today's path, the shape of a weight that format 1 held as the exporter had folded it.
     offset: the weights that format 1 held with one added.
     """
 
@@ -37,6 +36,8 @@ class Format1Keys(KeyMap):
         self.folded = {path: folded[new.site] for path, ((new, _, _), *_) in self.weights.items() if new.site in folded}
 
     def upgraded(self, module: nn.Module, live: State, given: State, modules: set[str]) -> State:
+        if modules:  # a state with metadata has also kept the order of its keys
+            self.ranks = {key: rank for rank, key in enumerate(given)}
         refused = _from_the_original(self, live, given, _lists_weightless_modules(self, given, modules))
         # Where the key is still the same, the value is left as it is unless it is the sum.
         kept_keys = [key for key in self.offset if self.old_keys(key) == [key]]

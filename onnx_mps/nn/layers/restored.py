@@ -8,6 +8,7 @@ Pickles name the classes and the hooks here.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -25,6 +26,7 @@ _LOADED_MOMENTUM = "_onnx_momentum"  # another, with the original's
 _VERDICT = "_onnx_verdict"  # a dictionary that a model's restored layers share. It is empty until one has seen data
 _HAD_GRADIENT = "_onnx_had_gradient"
 _ROUNDING = 1e-5  # by how much a layer's results for equal samples may differ
+_PEFT_STEPS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)")  # what peft puts into a path
 _STATE = ("weight", "bias", "running_mean", "running_var")
 
 
@@ -99,13 +101,14 @@ def let_adapters_lack_them(wrapper: Any) -> None:
     """If `wrapper` is peft's for `modules_to_save`, let it load an adapter from before the BatchNorms came back.
 
     peft demands every key that the wrapper lists. So the BatchNorms' are not listed, and follow the others by a hook.
-    A convolution without a bias would lose the one that such an adapter has for it.
+    So does a bias that the adapter has for a convolution without one; see `_return_bias`.
     """
     if "modules_to_save" not in wrapper._modules or is_restored(wrapper.original_module):
         return
     layers = dict(wrapper.original_module.named_modules())
     paths = tuple(f"{path}." for path, layer in layers.items() if is_restored(layer))
-    if paths and all(layer.bias is not None for layer in layers.values() if hasattr(layer, "in_channels")):
+    lacking = (path for path, layer in layers.items() if hasattr(layer, "in_channels") and layer.bias is None)
+    if paths := (*paths, *(f"{path}.bias".lstrip(".") for path in lacking)):
         vars(wrapper)["adapter_state_dict_load_map"] = partial(_listed_keys, wrapper, paths)
         wrapper.register_load_state_dict_pre_hook(partial(_place_unlisted_keys, paths))
 
@@ -256,9 +259,12 @@ def _allow_absence(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> N
 def _fit_biases(biases: dict[str, str], model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Edit a state that has no bias in front of a BatchNorm where the model has one, or the reverse."""
     members, lacking = dict(model.named_modules(remove_duplicate=False)), {}
+    unwrapped = {_PEFT_STEPS.sub("", key) for key in state}
     for path, bias in biases.items():
         owner, key = bias.rpartition(".")[0], f"{prefix}{path}.running_mean"
         if not isinstance(mean := state.get(key), Tensor) or f"{prefix}{owner}.weight" not in state:
+            if prefix + bias in unwrapped:
+                _return_bias(members, owner, path)
             continue
         if getattr(members.get(owner), "bias", True) is None and prefix + bias in state:
             state[key] = mean - state.pop(prefix + bias).to(mean)
@@ -266,6 +272,20 @@ def _fit_biases(biases: dict[str, str], model: nn.Module, state: dict[str, Any],
             lacking[prefix + bias] = torch.zeros_like(mean)
     # The original's own state lacks most. One that is lost from a state of ours is still reported.
     state.update(lacking if 2 * len(lacking) > len(biases) else {})
+
+
+@torch.no_grad()
+def _return_bias(members: dict[str, Any], convolution: str, norm: str) -> None:
+    """Undo `follow_original`'s move of a bias, for an adapter that has trained it. peft's copies of the layers follow."""
+    found = [(_PEFT_STEPS.sub("", path), layer) for path, layer in members.items()]
+    layers = {layer for path, layer in found if path == convolution and layer._parameters.get("bias", True) is None}
+    norms = list(dict.fromkeys(layer for path, layer in found if path == norm and is_restored(layer)))
+    if layers and norms:
+        bias = norms[0].bias - norms[0].running_mean
+        for layer in layers:
+            layer.bias = nn.Parameter(bias.clone(), layer.weight.requires_grad or norms[0].bias.requires_grad)
+        for layer in norms:
+            layer.running_mean.add_(bias)
 
 
 def _follow_state(layer: Any, _: Any) -> None:

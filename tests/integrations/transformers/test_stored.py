@@ -10,7 +10,6 @@ import transformers
 from safetensors.torch import load_file
 
 import onnx_mps
-from onnx_mps.compat.optimizers import expect_old_state
 from onnx_mps.compat.pretrained import upgrade_adapter
 from tests.integrations.transformers.stored.make import CASES, result
 
@@ -31,8 +30,9 @@ each_case = each_of(CASES[4])
 def archives(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
     for number in CASES:
-        with tarfile.open(Path(__file__).parent / f"stored/format-{number}.tar.xz") as tar:
-            tar.extractall(folder / str(number), filter="data")
+        for path in Path(__file__).parent.glob(f"stored/format-{number}*.tar.xz"):
+            with tarfile.open(path) as tar:
+                tar.extractall(folder / str(number), filter="data")
     return folder
 
 
@@ -58,13 +58,43 @@ def assert_computes(model, stored, key="logits"):
 def test_a_checkpoint(resumed, stored, number, name):
     """An optimizer's state knows the weights only by their order."""
     assert_computes(resumed, stored)
-    if (number, name) == (3, "roberta"):  # whose order has changed; see `test_trainer_resumes`
+    if (number, name) == (3, "roberta") or (number, name) == (2, "resnet"):  # see `test_trainer_resumes`
         return
     order = [weight.detach().sum() for weight in resumed.parameters()]
     torch.testing.assert_close(order, torch.load(stored / "expected.pt")["order"])
 
 
-@pytest.mark.parametrize(("number", "name"), [(2, "classifier"), (3, "roberta"), (3, "resnet")])
+def test_an_adapter_that_has_trained_folded_biases_is_saved_whole(built, archives, tmp_path):
+    stored = archives / "2/resnet"
+
+    def base():
+        model = onnx_mps.from_pretrained(built("resnet")[0])
+        model.load_state_dict(load_file(stored / "model.safetensors"))
+        return model
+
+    tuned = peft.PeftModel.from_pretrained(base(), stored / "adapter")
+    with tuned.disable_adapter():
+        assert_computes(tuned, stored)
+    tuned.save_pretrained(tmp_path / "adapter")
+    assert_computes(peft.PeftModel.from_pretrained(base(), tmp_path / "adapter"), stored, "adapter")
+    tuned.get_base_model().save_pretrained(tmp_path / "model")
+    assert_computes(onnx_mps.from_pretrained(tmp_path / "model"), stored, "adapter")
+
+
+@pytest.mark.parametrize("settings", [{"modules_to_save": ["shortcut.convolution"]}, {"bias": "all"}])
+def test_an_adapter_with_the_biases_of_single_convolutions(built, archives, settings, tmp_path):
+    old = torch.load(archives / "2/resnet/model.pt", weights_only=False)
+    model, images = onnx_mps.from_pretrained(built("resnet")[0]), {"pixel_values": torch.randn(2, 3, 16, 16)}
+    model.load_state_dict(old.state_dict())
+    tuned = peft.get_peft_model(old, peft.LoraConfig(target_modules=["embedder.convolution"], **settings))
+    for weight in tuned.parameters():
+        weight.data += weight.requires_grad * torch.randn_like(weight)
+    tuned.save_pretrained(tmp_path)
+    found = result(peft.PeftModel.from_pretrained(model, tmp_path), images)
+    torch.testing.assert_close(found, result(tuned, images), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(("number", "name"), [(2, "classifier"), (2, "resnet"), (3, "roberta"), (3, "resnet")])
 @pytest.mark.long
 def test_trainer_resumes(built, stored, number, name, tmp_path):
     """A pickle keeps the keys and the order of its format, and so do the checkpoints that are made of it."""
@@ -82,11 +112,13 @@ def test_trainer_resumes(built, stored, number, name, tmp_path):
     for layer in (*old.model.modules(), *new.model.modules()):
         layer.p = 0.0  # format 2 had no Dropouts
     old.train()
-    if name == "roberta":
-        expect_old_state(new.model.onnx_module, new.create_optimizer(), number)
     new.train(resume_from_checkpoint=str(tmp_path / "old/checkpoint-1"))
     assert new.state.global_step == 2
-    torch.testing.assert_close(result(new.model, batch), result(old.model, batch), rtol=1e-3, atol=1e-3)
+    if (number, name) == (2, "resnet"):  # whose BatchNorms are new, and change its next step
+        steps = {key: new.optimizer.state[weight]["step"] for key, weight in new.model.named_parameters()}
+        assert steps == {key: 1 if "normalization" in key else 2 for key in steps}
+    else:
+        torch.testing.assert_close(result(new.model, batch), result(old.model, batch), rtol=1e-3, atol=1e-3)
 
 
 @each_case
@@ -105,7 +137,7 @@ def test_an_adapter(resumed, stored):
     assert_computes(peft.PeftModel.from_pretrained(resumed, stored / "adapter"), stored, "adapter")
 
 
-@each_of(CASES[2])
+@each_of([name for name, settings in CASES[2].items() if "task_type" in settings])
 @pytest.mark.sweep(every=3)
 def test_an_adapter_that_names_whole_paths(resumed, stored, number, tmp_path):
     adapter = stored / "all-linear"

@@ -213,6 +213,9 @@ CHANGED_IN_FORMAT_3 = {
     "lora_on_genai": Case(models.genai, change=lora_on_genai),
 }
 SINCE_FORMAT_2 |= {name: CHANGED_IN_FORMAT_3[name] for name in ("float_genai", "lora_on_genai")}
+# Likewise, those whose weights format 4 joined.
+CHANGED_IN_FORMAT_4 = {"forms": Case(models.forms), "held_twice": Case(models.held_twice)}
+SINCE_FORMAT_2 |= CHANGED_IN_FORMAT_4
 CASES |= SINCE_FORMAT_2 | CHANGED_IN_FORMAT_3
 
 

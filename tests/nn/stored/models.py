@@ -245,6 +245,35 @@ def dynamo_speech():
     return exported(Speech(), torch.randn(2, 4, 3), dynamo=True)
 
 
+class Policy(nn.Module):
+    """It reads a vector and a number in several forms each."""
+
+    def __init__(self):
+        super().__init__()
+        self.log_std, self.share = nn.Parameter(torch.rand(4)), nn.Parameter(torch.tensor(0.3))
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, x):
+        y = self.fc(x) / self.log_std.exp() + self.log_std + x * (-self.log_std).exp()
+        return self.share * y + (1 - self.share) * x
+
+
+def forms():
+    return exported(nn.Sequential(Policy(), nn.Linear(4, 2)), torch.randn(2, 4), dynamo=True)
+
+
+def held_twice():
+    """A Linear that a list holds twice: the file has its bias once, and its matrix for each call."""
+    text = """g(float[N,3,4] x) => (float[N,3,4] y) {
+        ["/heads.0/MatMul"] a = MatMul(x, val_0)  ["/heads.0/Add"] b = Add("heads.0.bias", a)  c = Tanh(b)
+        ["/heads.1/MatMul"] d = MatMul(c, val_1)  ["/heads.1/Add"] e = Add("heads.0.bias", d)
+        ["/out/MatMul"] y = MatMul(e, val_2) }"""
+    matrix = values(4, 4)
+    return written(text, val_0=matrix, val_1=matrix, val_2=values(4, 4), heads__0__bias=values(4)), {
+        "x": values(2, 3, 4)
+    }
+
+
 def genai():
     """A Llama of one layer, as onnxruntime-genai's model builder writes it."""
     from transformers import LlamaConfig, LlamaForCausalLM

@@ -2,6 +2,7 @@
 
 FOLDER has the folders of `CASES`, as `BUILDERS` in conftest.py writes them. Run it with the release that writes the
 format first on the path: commit eb9558d for format 2, fd6fe99 for 3, and bf316f6 for 4. Never rewrite an archive.
+Further arguments name cases that go into an archive of their own.
 """
 
 import copy
@@ -24,11 +25,11 @@ CASES = {
         "gpt2": {"task_type": "CAUSAL_LM"},
         "t5": {"task_type": "SEQ_2_SEQ_LM"},
         "genai in 4 bits": {"task_type": "CAUSAL_LM"},
+        "resnet": {"target_modules": ["convolution"], "modules_to_save": ["shortcut"]},
     }
 }
 CASES[3] = CASES[2] | {
     "gemma": ATTENTION | {"task_type": "CAUSAL_LM", "modules_to_save": ["embed_tokens"]},
-    "resnet": {"target_modules": ["convolution"], "modules_to_save": ["shortcut"]},
     "roberta": {"target_modules": ["query", "dense"]},
     "mbart": ATTENTION,
     "llava": ATTENTION,
@@ -90,11 +91,11 @@ def write(source, settings, target):
 
 
 if __name__ == "__main__":
-    number = int(sys.argv[1])
+    number, only = int(sys.argv[1]), sys.argv[3:]
     with (
         tempfile.TemporaryDirectory() as folder,
-        tarfile.open(Path(__file__).with_name(f"format-{number}.tar.xz"), "x:xz") as tar,
+        tarfile.open(Path(__file__).with_name("-".join(["format", str(number), *only]) + ".tar.xz"), "x:xz") as tar,
     ):
-        for case, settings in CASES[number].items():
-            write(Path(sys.argv[2], case), settings, Path(folder, case))
+        for case in only or CASES[number]:
+            write(Path(sys.argv[2], case), CASES[number][case], Path(folder, case))
             tar.add(Path(folder, case), case)
