@@ -18,6 +18,7 @@ from onnx_mps.nn.block import Block, Traits, class_for
 from onnx_mps.nn.calling import Port, bind_inputs
 from onnx_mps.nn.checkpointing import repeated_blocks, set_checkpointing
 from onnx_mps.nn.defaults import with_defaults
+from onnx_mps.nn.layers.restored import is_in_first_batches, run_first_batches
 from onnx_mps.nn.on_mps import reading_results, running
 from onnx_mps.nn.sizes import run_at_any_size
 from onnx_mps.nn.ties import untie_where_different
@@ -77,6 +78,8 @@ class OnnxModule(Block):
             return twin._onnx_run(given, extra, {name: named[name] for name in named if name not in fed})
         inputs = bind_inputs(self.onnx_inputs, given, extra, named, self._onnx_code.unread_inputs)
         with running(self._onnx_kept, self.device):
+            if self.training and not torch.compiler.is_compiling() and is_in_first_batches(self):
+                return run_first_batches(self, inputs, lambda: run_at_any_size(self, Block.forward, inputs))
             return run_at_any_size(self, Block.forward, inputs)
 
     def run_numpy(self, feeds: Mapping[str, Any]) -> list[Any]:

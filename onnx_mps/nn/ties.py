@@ -167,7 +167,7 @@ def train_too(module: nn.Module, own: Tensor, tied: Tensor) -> None:
         weights = group["params"]
         if _holds(weights, tied) and not _holds(weights, own):
             names = dict(zip(weights, group.get("param_names", ()))) | {own: paths[own]}
-            # In the module's order, because an optimizer's own state_dict goes by position. Its siblings may have moved.
+            # In the module's order, because an optimizer's state goes by position. Its siblings may have moved.
             places = {index: ranks[weight] for index, weight in enumerate(weights) if weight in ranks}
             weights.insert(max((at + 1 for at, rank in places.items() if rank < ranks[own]), default=min(places)), own)
             owner = paths[own].rpartition(".")[0]

@@ -145,6 +145,49 @@ def test_a_probe_leaves_no_trace(probe):
     assert_close(module.state_dict(), unprobed.state_dict(), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("goes_backward", [False, True])
+def test_the_statistics_of_random_noise_give_way_to_those_of_pictures(goes_backward, device):
+    module, pictures = loaded().to(device).train(), F.interpolate(X[..., :3, :3], 8, mode="bilinear").to(device)
+    noise = 2 * torch.rand(32, 3, 8, 8, generator=torch.Generator().manual_seed(0)).to(device)
+    for _ in range(1 if goes_backward else 3):
+        result = module(noise)
+    if goes_backward:
+        result.sum().backward()
+    assert type(module.stem[1]) is nn.BatchNorm2d
+    unprobed = loaded().to(device).train()
+    for batch in (pictures, 2 * pictures, noise, pictures):
+        assert_close(module(batch), unprobed(batch), atol=1e-3, rtol=1e-3)
+    assert_close(module.state_dict(), unprobed.state_dict(), atol=1e-3, rtol=1e-3)
+
+
+def test_training_on_noise_stops_waiting_for_the_device(counts):
+    module, x = loaded().to("mps").train(), X.to("mps")
+    for _ in range(3):
+        counts.clear()
+        module(x).sum().backward()
+    assert not counts.waits
+
+
+@exporters
+@pytest.mark.parametrize("source", [lambda module: module, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_moving_average_that_began_before_the_first_batch_stays_the_model(source, dynamo):
+    module = source(loaded(dynamo))
+    average = copy.deepcopy(module).eval()
+    for _ in range(3):
+        module.train()(X)
+        for ours, theirs in zip(average.state_dict().values(), module.state_dict().values()):
+            if ours.is_floating_point():
+                ours.lerp_(theirs, 0.2)
+    assert_close(average(X), module.eval()(X), atol=2e-3, rtol=2e-3)
+
+
+def test_a_copy_that_has_followed_its_source_trains_as_a_fresh_one():
+    twin = copy.deepcopy(module := loaded())
+    train(module, x=2 * X)
+    assert_close(twin(X), network()[0](X))
+    assert_close(train(twin).state_dict(), train(loaded()).state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("samples", [1, 2])
 def test_all_have_started_after_two_steps_although_nothing_moves_and_the_signal_fades(samples):
     module = loaded().train()

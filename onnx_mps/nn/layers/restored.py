@@ -8,22 +8,26 @@ Pickles name the classes and the hooks here.
 
 from __future__ import annotations
 
+import copy
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from onnx_mps.mps.workarounds.normalization import batch_norm
-from onnx_mps.torch_internals import running_ddp_module
+from onnx_mps.torch_internals import pytree, running_ddp_module
 
 _AWAITS_STATISTICS = "_onnx_awaits_statistics"  # an attribute that only a restored layer has
 _LOADED_MOMENTUM = "_onnx_momentum"  # another, with the original's
-_VERDICT = "_onnx_verdict"  # a dictionary that a model's restored layers share. It is empty until one has seen data
+_RAISED_MOMENTUM = "_onnx_raised_momentum"
+_VERDICT = "_onnx_verdict"  # a dictionary that a model shares with its restored layers. Empty until one has seen data
+_COPIES = "_onnx_copies"
 _HAD_GRADIENT = "_onnx_had_gradient"
 _ROUNDING = 1e-5  # by how much a layer's results for equal samples may differ
 _PEFT_STEPS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)")  # what peft puts into a path
@@ -70,11 +74,12 @@ def mark_restored(model: nn.Module, biases: dict[str, str]) -> None:
     verdict: dict[str, bool] = {}
     for layer in map(model.get_submodule, biases):
         _set_waiting(layer, True)
-        vars(layer).update({_LOADED_MOMENTUM: layer.momentum, _VERDICT: verdict})
+        vars(layer).update({_LOADED_MOMENTUM: layer.momentum, _VERDICT: verdict, _COPIES: _Copies(layer)})
         _watch_tensors(layer)
         layer.register_load_state_dict_pre_hook(_allow_absence)
         layer.register_load_state_dict_post_hook(_follow_state)
     if biases:
+        vars(model)[_VERDICT] = verdict
         model.register_load_state_dict_pre_hook(partial(_fit_biases, biases))
 
 
@@ -202,20 +207,102 @@ def _start(layer: Any, samples: int) -> None:
     """
     if layer.momentum and layer.momentum == vars(layer).get(_LOADED_MOMENTUM):  # one that the user has set stays
         layer.momentum = max(layer.momentum, 0.5 if samples >= 32 else 0.25 if samples >= 16 else 0)
+        setattr(layer, _RAISED_MOMENTUM, layer.momentum)
     layer.num_batches_tracked.add_(1)
     _set_waiting(layer, False)
 
 
+def run_first_batches(model: Any, inputs: Any, run: Callable[[], Any]) -> Any:
+    """Run a model that is training, and let statistics that came from random noise give way to those of data.
+
+    Looking at a batch waits for the device. So it ends with the batch after the first backward pass.
+    """
+    verdict = vars(model)[_VERDICT]
+    if verdict.get("is_noise") and not _is_noise(inputs):
+        verdict.clear()
+        for layer in model.modules():
+            if is_restored(layer) and layer.num_batches_tracked is not None:
+                if layer.momentum == vars(layer).get(_RAISED_MOMENTUM, -1):
+                    layer.momentum = vars(layer)[_LOADED_MOMENTUM]
+                layer.num_batches_tracked.zero_()
+                _set_waiting(layer, True)
+    elif verdict.get("has_trained"):
+        verdict["is_noise"] = False
+    results = run()
+    if verdict and "is_noise" not in verdict:
+        verdict["is_noise"] = _is_noise(inputs)
+    for result in pytree.tree_leaves(results) if verdict.get("is_noise") else ():
+        if isinstance(result, Tensor) and result.grad_fn:
+            result.register_hook(lambda _: verdict.update(has_trained=True))
+    return results
+
+
+def is_in_first_batches(model: nn.Module) -> bool:
+    verdict = vars(model).get(_VERDICT)
+    return verdict is not None and verdict.get("is_noise", True)
+
+
+@torch.no_grad()
+def _is_noise(inputs: Any) -> bool:
+    """Whether neighbours in the largest input have nothing in common, as they have in any picture or sound."""
+    signals = [x for x in inputs if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1 and x.shape[-1] > 1]
+    if not signals:
+        return False
+    x = max(signals, key=Tensor.numel).float()
+    x = x - x.mean()
+    limit = 0.05 + 4 / max(x.numel(), 1) ** 0.5  # chance alone stays below it
+    is_noise = (x[..., 1:] * x[..., :-1]).mean().abs() < limit * x.square().mean()
+    return bool(_mean_over_ranks(is_noise.float().reshape(1, 1, 1)) == 1)
+
+
+class _Copies:
+    """A restored layer, and the same of each deep copy that has been made of it and still exists.
+
+    A moving average mixes the model's tensors into a copy's. Two identities with other statistics mix to no identity,
+    so a copy that will take no statistics itself takes those of its source.
+    """
+
+    def __init__(self, layer: Any = None) -> None:
+        self.layer, self.copies = layer, WeakSet[_Copies]()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Copies:
+        self.copies.add(duplicate := _Copies(copy.deepcopy(self.layer, memo)))
+        return duplicate
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Copies, (), {"layer": self.layer}
+
+    def followers(self) -> Iterator[Any]:
+        for each in list(self.copies):
+            layer = each.layer
+            if awaits_statistics(layer) and (tensors := [getattr(layer, name) for name in _STATE]):
+                is_alike = all(x is not None and x.dtype == self.layer.weight.dtype for x in tensors)
+                if is_alike and not (layer.training and layer.weight.requires_grad):
+                    yield layer
+            yield from each.followers()
+
+
 @torch.no_grad()
 def _take_statistics(layer: Any, x: Tensor) -> None:
-    old_weight, old_bias, old_mean, old_variance = (getattr(layer, name) for name in _STATE)
-    values = x.detach().reshape(len(x), x.shape[1], -1).to(torch.promote_types(old_weight.dtype, torch.float32))
+    values = x.detach().reshape(len(x), x.shape[1], -1).to(torch.promote_types(layer.weight.dtype, torch.float32))
     mean = _mean_over_ranks(values)
     variance = _mean_over_ranks((values - mean[:, None]).square())
-    # The layer may have been trained in eval mode, so it need not be the identity any more.
-    slope = old_weight * (old_variance.to(values.dtype) + layer.eps).rsqrt()
-    old_bias.add_(slope * (mean - old_mean))
-    old_weight.copy_(slope * (variance + layer.eps).sqrt())
+    _set_statistics([getattr(layer, name) for name in _STATE], layer.eps, mean, variance)
+    if not torch.compiler.is_compiling() and _COPIES in vars(layer):
+        for each in vars(layer)[_COPIES].followers():
+            # Through `.data`, since a backward pass through the copy may be pending.
+            tensors = [getattr(each, name).data for name in _STATE]
+            _set_statistics(tensors, each.eps, mean.to(tensors[0].device), variance.to(tensors[0].device))
+
+
+def _set_statistics(tensors: list[Tensor], eps: float, mean: Tensor, variance: Tensor) -> None:
+    """Change a layer's statistics, and its weights so that it computes in eval mode what it did."""
+    old_weight, old_bias, old_mean, old_variance = tensors
+    # The layer may have been trained in eval mode, so it need not be the identity. If it is, no rounding is handed on.
+    slope = old_weight * (old_variance.to(mean.dtype) + eps).rsqrt()
+    slope = torch.where((slope - 1).abs() < 1e-6, 1, slope)
+    old_bias.copy_(old_bias - slope * old_mean + slope * mean)
+    old_weight.copy_(slope * (variance + eps).sqrt())
     old_mean.copy_(mean)
     old_variance.copy_(variance)
 
@@ -276,7 +363,7 @@ def _fit_biases(biases: dict[str, str], model: nn.Module, state: dict[str, Any],
 
 @torch.no_grad()
 def _return_bias(members: dict[str, Any], convolution: str, norm: str) -> None:
-    """Undo `follow_original`'s move of a bias, for an adapter that has trained it. peft's copies of the layers follow."""
+    """Undo `follow_original`'s move of a bias, also in peft's copies, for an adapter that has trained it."""
     found = [(_PEFT_STEPS.sub("", path), layer) for path, layer in members.items()]
     layers = {layer for path, layer in found if path == convolution and layer._parameters.get("bias", True) is None}
     norms = list(dict.fromkeys(layer for path, layer in found if path == norm and is_restored(layer)))
