@@ -22,6 +22,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 
 from onnx_mps.errors import InputError
 from onnx_mps.integrations.transformers.original import UnknownModel, build_original, calls_loss_function
+from onnx_mps.integrations.transformers.training_pass import LackingError, TrainingPass, may_detach
 
 # For the current run: the graph's results, by the expression that the original computes each with.
 _RESULTS: ContextVar[Mapping[str, Tensor]] = ContextVar("results")
@@ -115,6 +116,8 @@ class OriginalLoss:
     def __init__(self, kind: type[PreTrainedModel], config: PreTrainedConfig) -> None:
         self._original = original = build_original(kind, config)
         self._switches = _auxiliary_switches(config)
+        may_need_more = (self._switches or may_detach(original)) and not original.can_generate()
+        self._training_pass = TrainingPass(kind, config) if may_need_more else None
         # A criterion that is a module may have tables, such as the classes' weights, which the original can fill.
         self._criteria = [
             child for child in original.children() if type(child).__name__.endswith("Loss") and not _has_weights(child)
@@ -132,8 +135,8 @@ class OriginalLoss:
         self, model: Any, results: Mapping[str, Any], inputs: Mapping[str, Any], labels: Mapping[str, Any]
     ) -> dict[str, Any]:
         """The fields that `labels` add to the output, such as `loss`. `inputs` are the call's other arguments."""
-        if self._switches != _auxiliary_switches(config := self._original.config):  # they decide which heads it has
-            vars(self).update(vars(OriginalLoss(type(self._original), config)))
+        if fields := self.with_results(model, inputs, labels):
+            return fields
         original, device = self._original, model.device
         self._follow(model)
         if original.loss_type == "ForCTC":  # torch has no CTC loss for mps
@@ -162,12 +165,42 @@ class OriginalLoss:
             f"{cause}Leave out {', '.join(labels)}, and compute a loss from the outputs."
         ) from failure
 
+    def with_results(self, model: Any, inputs: Mapping[str, Any], labels: Mapping[str, Any]) -> dict[str, Any]:
+        """The whole output, if the loss needs more of the graph than its results. Else nothing."""
+        if self._switches != _auxiliary_switches(config := self._original.config):  # they decide which heads it has
+            vars(self).update(vars(OriginalLoss(type(self._original), config)))
+        whole, inputs = self._training_pass, _moved(inputs, model.device)
+        needs_gradients = torch.is_grad_enabled() and not model.onnx_module._onnx_is_flat
+        if whole is None or not (self._switches or (needs_gradients and whole.detaches(model, inputs))):
+            return {}
+        try:
+            return whole(model, inputs, _moved(labels, model.device))
+        except LackingError as error:
+            raise InputError(
+                f"No loss is known for {type(self._original).__name__} that needs only the weights of this file. "
+                f"{self._why_not(model, error.paths)} Or leave out {', '.join(labels)}, and compute a loss from the "
+                "outputs."
+            ) from error.__cause__
+
+    def _why_not(self, model: Any, lacking: list[str]) -> str:
+        if lacking:
+            more = f" and {len(lacking) - 1} more layers" if len(lacking) > 1 else ""
+            cause = f"The export has dropped the original's {lacking[0]}{more}."
+        elif model.onnx_module._onnx_is_flat:
+            cause = "Its auxiliary terms need inner results, which a model loaded with trainable=False does not have."
+        else:
+            cause = "The original's code for training gives other results with these layers than the file does."
+        # A setting such as `num_denoising` is named after the layer that it adds.
+        settings = {
+            name: type(value)()
+            for name, value in vars(self._original.config).items()
+            if name.startswith(("num_", "use_")) and value and any(f".{name[4:]}" in f".{path}" for path in lacking)
+            if not name.endswith(("layers", "labels"))
+        } or dict.fromkeys(self._switches, False)
+        changes = " and ".join(f"model.config.{name} = {value}" for name, value in settings.items())
+        return f"{cause} To train without the terms that need this, set {changes}." if settings else cause
+
     def _what_is_lacking(self, model: Any) -> str:
-        if switches := _auxiliary_switches(self._original.config):
-            return (
-                "The original adds terms for auxiliary heads, whose results the export has dropped. To train on the "
-                f"main terms alone, set {' and '.join(f'model.config.{name} = False' for name in switches)}. "
-            )
         ours = {path for path, _ in model.named_modules(remove_duplicate=False)}
         weighted = (path for path, module in self._original.named_modules() if _has_weights(module))
         heads = [
@@ -196,7 +229,7 @@ class OriginalLoss:
         task = name if name in LOSS_MAPPING else next((task for task in LOSS_MAPPING if name.endswith(task)), "")
         if config.is_encoder_decoder and self._original.can_generate():
             task = "ForMaskedLM"  # the labels are not shifted
-        has_more_terms = _auxiliary_switches(config) or getattr(config, "two_stage", False)
+        has_more_terms = getattr(config, "two_stage", False)
         if has_more_terms or not task.endswith(("Classification", "MaskedLM", "Answering", "ForObjectDetection")):
             return None
         given = {name: _widened(result) for name, result in results.items()} | {"config": config, "device": device}

@@ -13,7 +13,6 @@ from transformers import BatchEncoding
 
 import onnx_mps
 from onnx_mps.integrations.transformers.configs import model_config
-from onnx_mps.integrations.transformers.losses import OriginalLoss
 from tests.support import folders
 from tests.support.folders import HEADS, LAYERS, TOKENS, VOCABULARY, WIDTH, ids, mask, original
 from tests.support.whole_folders import (
@@ -411,15 +410,65 @@ def test_a_loss_from_a_module_with_tables(tmp_path):
     torch.testing.assert_close(*losses, **CLOSE)
 
 
-def test_a_loss_for_auxiliary_heads_is_refused_until_it_is_turned_off(tmp_path):
+def rt_detr_folder(folder):
+    backbone = detr()["backbone_config"] | {"model_type": "rt_detr_resnet", "out_features": ["stage3", "stage4"]}
+    sizes = {"encoder_in_channels": [8, 8], "decoder_in_channels": [WIDTH] * 2, "feat_strides": [16, 32]}
+    sizes |= {"encoder_hidden_dim": WIDTH, "encoder_layers": 1, "encode_proj_layers": [1], "num_feature_levels": 2}
+    model = original("RTDetrForObjectDetection", **detr(backbone_config=backbone, **sizes))
+    return one_pass_folder(folder, model, {"pixel_values": noise(2, 3, 64, 64)}, ("logits", "pred_boxes"))
+
+
+def test_a_loss_has_its_auxiliary_terms(gpu, tmp_path):
     theirs, images = original("DetrForObjectDetection", **detr(auxiliary_loss=True)), noise(2, 3, 64, 64)
     one_pass_folder(tmp_path, theirs, {"pixel_values": images}, ("logits", "pred_boxes"))
-    ours, labels = onnx_mps.from_pretrained(tmp_path), detector()[2]
-    with pytest.raises(onnx_mps.InputError, match=r"auxiliary heads.*model\.config\.auxiliary_loss = False"):
-        ours(images, labels=labels)
+    ours, batch = onnx_mps.from_pretrained(tmp_path).to(gpu), {"pixel_values": images, "labels": detector()[2]}
+    assert_same_loss(ours, theirs, batch, "model.input_projection.weight")
     ours.config.auxiliary_loss = False
-    found, expected = (each(images, labels=labels).loss_dict for each in (ours, theirs))
+    found, expected = (each(**moved(batch, each.device)).loss_dict for each in (ours, theirs))
+    assert len(found) < len(expected)
     torch.testing.assert_close(found, {name: expected[name] for name in found}, **CLOSE)
+
+
+@pytest.mark.long
+def test_gradients_end_where_the_original_detaches(gpu, tmp_path):
+    theirs, ours = rt_detr_folder(tmp_path), onnx_mps.from_pretrained(tmp_path).to(gpu)
+    batch = {"pixel_values": noise(2, 3, 64, 64), "labels": detector()[2]}
+    for weight in ("decoder.bbox_embed.0.layers.0", "enc_output.0", "encoder_input_proj.0.1"):
+        assert_same_loss(ours, theirs, batch, f"model.{weight}.{'bias' if 'proj' in weight else 'weight'}")
+    ours.config.auxiliary_loss = theirs.config.auxiliary_loss = False
+    assert_same_loss(ours, theirs, batch, "model.decoder_input_proj.0.1.bias")
+
+    with pytest.raises(onnx_mps.InputError, match=r"dropped.*denoising_class_embed.*config\.num_denoising = 0"):
+        ours.train()(**moved(batch, ours.device))
+    ours.config.num_denoising = 0
+    ours.model.decoder.layers[0].register_forward_hook(lambda *_: None)
+    with pytest.raises(onnx_mps.InputError, match=r"in place of 'model\.decoder\.layers\.0'"):
+        ours(**moved(batch, ours.device))
+
+
+@pytest.mark.long
+def test_adapters_and_a_copied_head_train_behind_a_detach(tmp_path):
+    theirs, batch = rt_detr_folder(tmp_path), {"pixel_values": noise(2, 3, 64, 64), "labels": detector()[2]}
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["enc_bbox_head"], init_lora_weights=False)
+    ours = peft.get_peft_model(onnx_mps.from_pretrained(tmp_path), config)
+    ours.save_pretrained(tmp_path / "adapter")
+    theirs = peft.PeftModel.from_pretrained(theirs, tmp_path / "adapter", is_trainable=True)
+    gradients = []
+    for model in ours, theirs:
+        model.eval()(**batch).loss.backward()
+        gradients.append({key: x.grad for key, x in model.named_parameters() if x.requires_grad})
+    torch.testing.assert_close(*gradients, **CLOSE)
+
+
+def test_an_auxiliary_head_that_the_export_has_dropped_is_named(tmp_path):
+    sizes = {"hidden_size": 8, "auxiliary_in_channels": 8, "auxiliary_channels": 8, "pool_scales": [1, 2]}
+    theirs = original("UperNetForSemanticSegmentation", backbone_config=detr()["backbone_config"], **sizes)
+    one_pass_folder(tmp_path, theirs, images := {"pixel_values": noise(2, 3, 64, 64)})
+    ours, batch = onnx_mps.from_pretrained(tmp_path), images | {"labels": noise(2, 64, 64).gt(0).long()}
+    with pytest.raises(onnx_mps.InputError, match=r"dropped.*auxiliary_head.*use_auxiliary_head = False"):
+        ours(**batch)
+    ours.config.use_auxiliary_head, theirs.auxiliary_head = False, None
+    assert_same_loss(ours, theirs, batch, "decode_head.classifier.weight")
 
 
 def test_the_logits_of_a_head_that_takes_the_labels_are_not_taken_for_its_loss(tmp_path):
@@ -430,15 +479,21 @@ def test_the_logits_of_a_head_that_takes_the_labels_are_not_taken_for_its_loss(t
         onnx_mps.from_pretrained(tmp_path)(**batch, labels=ids(6))
 
 
-def test_terms_from_a_loop_over_layers_are_not_left_out():
+@pytest.mark.long
+def test_terms_from_a_loop_over_layers_are_not_left_out(tmp_path):
+    """The file has Mask2Former's queries and attention under no name that the original knows."""
     sizes = dict.fromkeys(("feature_size", "mask_feature_size", "hidden_dim", "dim_feedforward"), WIDTH)
     sizes |= {"encoder_layers": 1, "decoder_layers": 3, "num_queries": 4, "train_num_points": 16}
     theirs = original("Mask2FormerForUniversalSegmentation", backbone_config=detr()["backbone_config"], **sizes)
     images = {"pixel_values": noise(2, 3, 64, 64)}
-    results = {name: y for name, y in theirs(**images).items() if name.endswith("queries_logits")}
+    one_pass_folder(tmp_path, theirs, images, ("class_queries_logits", "masks_queries_logits"))
     labels = {"mask_labels": [noise(2, 64, 64).gt(0).float()] * 2, "class_labels": [torch.arange(2)] * 2}
-    with pytest.raises(onnx_mps.InputError, match="use_auxiliary_loss = False"):
-        OriginalLoss(type(theirs), theirs.config)(theirs, results, images, labels)
+    found = []
+    for model in onnx_mps.from_pretrained(tmp_path), theirs:
+        torch.manual_seed(0)  # the loss samples its points
+        loss = model(**images, **labels).loss
+        found.append((loss, torch.autograd.grad(loss, model.model.transformer_module.decoder.layernorm.weight)))
+    torch.testing.assert_close(*found, **CLOSE)
 
 
 def test_a_loss_with_weights_that_the_file_lacks_is_refused(tmp_path):
