@@ -3,6 +3,7 @@
 A loss is some lines at the end of the original's `forward`. To run only those, each of its layers returns a `Pending`,
 which has no value and only remembers how it was made. A run without labels shows which of these the output's fields
 are. In a run with labels, each of them is swapped for the graph's result as it is made, and the code goes on with that.
+A loss that needs more than the graph's results is left to `training_pass`.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import itertools
 import sys
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from functools import partial, partialmethod
+from functools import cached_property, partial, partialmethod
 from typing import Any, NoReturn
 
 import torch
@@ -116,8 +117,7 @@ class OriginalLoss:
     def __init__(self, kind: type[PreTrainedModel], config: PreTrainedConfig) -> None:
         self._original = original = build_original(kind, config)
         self._switches = _auxiliary_switches(config)
-        may_need_more = (self._switches or may_detach(original)) and not original.can_generate()
-        self._training_pass = TrainingPass(kind, config) if may_need_more else None
+        self._needs_more, self._may_detach = bool(self._switches), may_detach(original)
         # A criterion that is a module may have tables, such as the classes' weights, which the original can fill.
         self._criteria = [
             child for child in original.children() if type(child).__name__.endswith("Loss") and not _has_weights(child)
@@ -158,36 +158,49 @@ class OriginalLoss:
                 return {name: x for name, x in fields.items() if name.startswith("loss")} | {"loss": loss.to(device)}
         if (usual := self._usual_loss(results, labels, device)) is not None:
             return usual
-        if not (cause := self._what_is_lacking(model)) and failure:
-            raise failure
-        raise InputError(
-            f"No loss is known for {type(original).__name__} that needs only the weights and results of this file. "
-            f"{cause}Leave out {', '.join(labels)}, and compute a loss from the outputs."
-        ) from failure
+        if isinstance(original, UnknownModel) or original.can_generate():
+            raise failure or self._refusal(labels, "")
+        return self._from_training_pass(model, inputs, labels, failure)
 
     def with_results(self, model: Any, inputs: Mapping[str, Any], labels: Mapping[str, Any]) -> dict[str, Any]:
-        """The whole output, if the loss needs more of the graph than its results. Else nothing."""
+        """The results and the loss, if that is known to need more of the graph than its results. Else nothing."""
         if self._switches != _auxiliary_switches(config := self._original.config):  # they decide which heads it has
-            vars(self).update(vars(OriginalLoss(type(self._original), config)))
-        whole, inputs = self._training_pass, _moved(inputs, model.device)
-        needs_gradients = torch.is_grad_enabled() and not model.onnx_module._onnx_is_flat
-        if whole is None or not (self._switches or (needs_gradients and whole.detaches(model, inputs))):
+            self.__dict__ = vars(OriginalLoss(type(self._original), config))
+        if not (self._needs_more or self._may_detach) or self._original.can_generate():
             return {}
+        needs_gradients = torch.is_grad_enabled() and not model.onnx_module._onnx_is_flat
+        if self._needs_more or (needs_gradients and self._training_pass.detaches(model, _moved(inputs, model.device))):
+            return self._from_training_pass(model, inputs, labels)
+        return {}
+
+    @cached_property
+    def _training_pass(self) -> TrainingPass:
+        return TrainingPass(type(self._original), self._original.config)
+
+    def _from_training_pass(
+        self, model: Any, inputs: Mapping[str, Any], labels: Mapping[str, Any], failure: Exception | None = None
+    ) -> dict[str, Any]:
         try:
-            return whole(model, inputs, _moved(labels, model.device))
+            fields = self._training_pass(model, _moved(inputs, model.device), _moved(labels, model.device))
         except LackingError as error:
-            raise InputError(
-                f"No loss is known for {type(self._original).__name__} that needs only the weights of this file. "
-                f"{self._why_not(model, error.paths)} Or leave out {', '.join(labels)}, and compute a loss from the "
-                "outputs."
-            ) from error.__cause__
+            if failure and not error.paths:
+                raise failure from None
+            raise self._refusal(labels, f"{self._why_not(model, error.paths)} ") from error.__cause__
+        self._needs_more = True
+        return fields
+
+    def _refusal(self, labels: Mapping[str, Any], cause: str) -> InputError:
+        return InputError(
+            f"No loss is known for {type(self._original).__name__} that needs only the weights and results of this "
+            f"file. {cause}You can leave out {' and '.join(labels)}, and compute a loss from the outputs."
+        )
 
     def _why_not(self, model: Any, lacking: list[str]) -> str:
         if lacking:
             more = f" and {len(lacking) - 1} more layers" if len(lacking) > 1 else ""
             cause = f"The export has dropped the original's {lacking[0]}{more}."
         elif model.onnx_module._onnx_is_flat:
-            cause = "Its auxiliary terms need inner results, which a model loaded with trainable=False does not have."
+            cause = "It needs inner results, which a model loaded with trainable=False does not have."
         else:
             cause = "The original's code for training gives other results with these layers than the file does."
         # A setting such as `num_denoising` is named after the layer that it adds.
@@ -199,14 +212,6 @@ class OriginalLoss:
         } or dict.fromkeys(self._switches, False)
         changes = " and ".join(f"model.config.{name} = {value}" for name, value in settings.items())
         return f"{cause} To train without the terms that need this, set {changes}." if settings else cause
-
-    def _what_is_lacking(self, model: Any) -> str:
-        ours = {path for path, _ in model.named_modules(remove_duplicate=False)}
-        weighted = (path for path, module in self._original.named_modules() if _has_weights(module))
-        heads = [
-            path for path in weighted if path not in ours and path.count(".") < 2 and path.rpartition(".")[0] in ours
-        ]
-        return f"The export has dropped the original's {' and '.join(heads)}. " if heads else ""
 
     def _expressions_of(self, results: Mapping[str, Any], inputs: Mapping[str, Any]) -> list[tuple[str, str]]:
         """The names of the results with their expressions, in the order in which the original computes them."""

@@ -208,9 +208,9 @@ class _Run:
 
     def _compute(self, path: str, is_layer: bool, forward: Callable[[], Any], given: list[Any]) -> Any:
         """Call our module where it takes what the original's does, and else run the original's code."""
-        if path not in self._ours and is_layer and (layer := forward.func.__self__).state_dict():  # type: ignore[attr-defined]
-            self.lacking[path], layer.training = None, False
-            return forward().detach()  # or even a gradient of zero would come back as NaN
+        if path not in self._ours and (own := forward.func.__self__)._parameters:  # type: ignore[attr-defined]
+            self.lacking[path], own.training = None, False
+            return pytree.tree_map_only(Tensor, Tensor.detach, forward())  # or even a gradient of 0 would return as NaN
         module = _called_module(self._ours.get(path))
         if module is not None and not isinstance(module, Part) and len(given) == 1:
             return call_layer(module, *given)
@@ -239,7 +239,7 @@ class _Comparison(_Run):
     def call(self, path: str, is_layer: bool, forward: Callable[[], Any], given: list[Any]) -> Any:
         number = self.calls[path]
         self.calls[path] += 1
-        self.is_in_layer = is_layer
+        self.is_in_layer = is_layer or path not in self._ours
         result = self._compute(path, is_layer, forward, given)
         self.is_in_layer = False
         if self.is_cut or number >= len(self.recorded[path]):
