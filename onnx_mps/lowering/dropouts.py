@@ -83,7 +83,8 @@ class DropoutInserter:
                     parts = [user for user in node.users if user.target is operator.getitem]
                     yield from ((each, None) for each in parts or [node] if each is node or each.args[1] == 0)
                 elif node.args and isinstance(first := node.args[0], fx.Node):
-                    yield first, node if call.place == "input" else None
+                    is_size = first.meta.get(program.PLACE) == "host"  # which is all that some blocks need of an input
+                    yield from () if is_size else [(first, node if call.place == "input" else None)]
 
 
 def _call_on(value: fx.Node, reader: fx.Node | None, target: str, path: str) -> None:
