@@ -18,13 +18,12 @@ from onnx_mps.integrations.transformers.attention_nodes import AttentionNodes
 from onnx_mps.integrations.transformers.caches import CachePorts
 from onnx_mps.integrations.transformers.padding import Packing
 from onnx_mps.integrations.transformers.partial_runs import Head, Taps, find_head, without_inputs
+from onnx_mps.integrations.transformers.positions import Numbering, find_numbering
 from onnx_mps.integrations.transformers.split_decoders import SWITCH
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.nn.module import OnnxModule
 
 PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids", "per_layer_inputs")
-# Their old exports number the positions themselves, padding included, and learn a vector for each.
-_LEARNED_POSITIONS = ("gpt2", "gpt_neo", "gpt_bigcode")
 _EMBEDDINGS = ("word_embeddings", "embed_tokens", "wte", "shared", "embed_in", "tok_embeddings", "embed")
 _SUPPLIED = (SWITCH, "cache_position", "num_logits_to_keep", "encoder_hidden_states", "encoder_attention_mask")
 _NUMBERED = re.compile(r"(\w+)\.\d+")
@@ -52,7 +51,8 @@ class Feeder:
         self._last_call: list[tuple[torch.Size, torch.dtype] | None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_head", "_without_inputs")}
+        rebuilt = ("_head", "_without_inputs", "_numbering")
+        return {name: value for name, value in vars(self).items() if name not in rebuilt}
 
     @property
     def user_inputs(self) -> list[str]:
@@ -62,7 +62,11 @@ class Feeder:
     @property
     def needs_positions(self) -> bool:
         """Whether positions matter: a graph either takes them, or would be wrong if they were not the usual ones."""
-        return "position_ids" in self.inputs or self.config.model_type in _LEARNED_POSITIONS
+        return "position_ids" in self.inputs or self._numbering.counts_padding
+
+    @cached_property
+    def _numbering(self) -> Numbering:
+        return find_numbering(self.config.get_text_config(decoder=True))
 
     @property
     def has_positions_in_space(self) -> bool:
@@ -271,8 +275,9 @@ class Feeder:
         if "position_ids" in self.inputs:
             if "position_ids" in feeds:
                 positions = feeds["position_ids"]
-            elif mask is not None and self.config.model_type == "opt":  # which alone skips padding by default
-                positions = (mask.long().cumsum(-1) * mask.long() - 1)[:, -length:]
+            elif (first := self._numbering.first) is not None:
+                real = tokens.new_ones(*shape[:-1], past + length, dtype=torch.long) if mask is None else mask.long()
+                positions = (real.cumsum(-1) * real + first - 1)[..., -length:]
             else:
                 positions = torch.arange(past, past + length, device=device)
             if self.has_positions_in_space:  # transformers puts the text's own positions before the three
@@ -301,7 +306,7 @@ class Feeder:
             length = value.shape[-1]
             if (value == torch.arange(past, past + length, device=value.device)).all():
                 return
-            if mask is not None and self.config.model_type in _LEARNED_POSITIONS:
+            if mask is not None and self._numbering.counts_padding:
                 raise InputError(
                     "This file has no input position_ids and counts padding as positions, so it cannot run a batch "
                     "that is padded on the left. Pass the prompts one by one, or export it with a newer optimum."

@@ -4,9 +4,11 @@ import copy
 
 import pytest
 import torch
+import transformers
 from transformers import BatchEncoding, StaticCache
 
 import onnx_mps
+from onnx_mps.integrations.transformers.positions import Numbering, find_numbering
 from tests.support.devices import presenting_if_virtual
 from tests.support.folders import ids
 
@@ -168,3 +170,16 @@ def test_what_a_file_cannot_do_is_refused(built):
 def test_a_plain_load_of_a_decoder_points_here(built):
     with pytest.raises(onnx_mps.InputError, match=r"(?s)Missing input 'past_key_values.0.key'.*from_pretrained"):
         onnx_mps.load(built("gpt2")[0] / "model.onnx")(ids(3))
+
+
+@pytest.mark.parametrize(
+    ("name", "numbering"),
+    [
+        *((name, Numbering(counts_padding=True)) for name in ("gpt2", "gpt_neo", "gpt_bigcode", "xglm")),
+        *((name, Numbering()) for name in ("llama", "gptj", "falcon", "t5")),
+        ("opt", Numbering(first=0)),
+        ("roberta", Numbering(first=2)),
+    ],
+)
+def test_the_original_shows_how_it_numbers_positions(name, numbering):
+    assert find_numbering(transformers.AutoConfig.for_model(name)) == numbering
