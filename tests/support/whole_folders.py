@@ -52,12 +52,14 @@ def one_pass_folder(folder, model, inputs, outputs=("logits",), name="model.onnx
     return model
 
 
-def decoder_file(model, path, embedded=True, positions=None):
+def decoder_file(model, path, embedded=True, positions=None, is_causal=True):
     """One graph for every step, as transformers.js writes a decoder."""
     past = {name: torch.zeros(2, HEADS, 3, WIDTH // HEADS) for name in cache_names("past_key_values")}
 
     def call(**given):
         cache = cache_of([given.pop(name) for name in past])
+        if not is_causal:
+            given["attention_mask"] = -1e30 * (1.0 - given["attention_mask"][:, None, None])
         states = model.get_decoder()(**given, cache=cache, use_cache=True).last_hidden_state
         return model.get_output_embeddings()(states), *(tensor for layer in cache for tensor in layer[:2])
 
@@ -122,15 +124,18 @@ def llava_folder(folder):
     return _media_folder(folder, model, traced, {"pixel_values": images})
 
 
-def paligemma_folder(folder):
-    """Its decoder's graph is causal, where the original's tokens see each other both ways if their types say so."""
+def paligemma_folder(folder, is_causal):
+    """The original's tokens see each other both ways if their types say so. In the graph either none do, or all."""
     text, vision = _language_model() | {"model_type": "gemma"}, VISION | {"projection_dim": WIDTH}
     model = original(
         "PaliGemmaForConditionalGeneration", text_config=text, vision_config=vision, image_token_index=PLACEHOLDER,
         projection_dim=WIDTH,
     )  # fmt: skip
     see = lambda pixel_values: model.model.get_image_features(pixel_values).pooler_output  # noqa: E731
-    return _media_folder(folder, model, see, {"pixel_values": noise(2, 3, 16, 16)})
+    _media_folder(folder, model, see, {"pixel_values": noise(2, 3, 16, 16)})
+    if not is_causal:
+        decoder_file(model, folder / "onnx/decoder_model_merged.onnx", is_causal=False)
+    return model
 
 
 def genai_llava_folder(folder):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,11 +15,12 @@ from transformers.utils import ModelOutput
 
 from onnx_mps.errors import InputError
 from onnx_mps.integrations.transformers.feeding import PER_TOKEN
-from onnx_mps.integrations.transformers.multimodal import Embedder, has_media
+from onnx_mps.integrations.transformers.multimodal import TOKEN_TYPES, Embedder, TokenTypesError, has_media
 from onnx_mps.integrations.transformers.one_pass import Runner, with_loss
 from onnx_mps.integrations.transformers.original import calls_loss_function, output_class
 from onnx_mps.integrations.transformers.padding import PackedSamples, spread
 from onnx_mps.integrations.transformers.split_decoders import SWITCH
+from onnx_mps.integrations.transformers.training_pass import without_effects
 
 # With fewer tokens, all their logits cost less than compiling the graph again without its head.
 _LONG_PROMPT = 256
@@ -26,6 +28,8 @@ _ENCODER_ARGUMENTS = ("attention_mask", "output_attentions", "output_hidden_stat
 _LABELS = ("labels", "shift_labels", "num_items_in_batch")
 # Collators that pack samples say with these what the positions say too.
 _SAMPLE_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+# Among the arguments, for a graph in which all new tokens see each other: for each, the last one that it may see.
+_SIGHT = "last_seen_columns"
 
 
 class DecoderRunner(Runner):
@@ -49,7 +53,7 @@ class DecoderRunner(Runner):
         labels = {name: given.pop(name) for name in _LABELS if name in given}
         has_labels = "labels" in labels or "shift_labels" in labels
         inputs = dict(given) if has_labels else given
-        features = self._embed(model, given)
+        features = self._embed(model, given, has_labels)
         if state.path:
             return self._states(model, given) | _media_fields(model, features)
         if not has_labels:
@@ -93,13 +97,45 @@ class DecoderRunner(Runner):
                 "Set config.output_router_logits = False to train without it."
             )
 
-    def _embed(self, model: Any, given: dict[str, Any]) -> dict[str, Tensor]:
+    def _embed(self, model: Any, given: dict[str, Any], has_labels: bool = False) -> dict[str, Tensor]:
         """If the embedding is a graph of its own, put `inputs_embeds` into `given`. Returns the media's features."""
         if "embedding" not in self.feeders:
             return {}
         if self.feeders["model"].has_positions_in_space and "position_ids" not in given:
             given |= _positions_in_space(model.base_model, given)
-        return self.embedder.embed(given)
+        ids = given.get("input_ids")
+        features = self.embedder.embed(given)
+        if "inputs_embeds" not in given:
+            return features
+        if (sight := self.embedder.take_sight(given, ids)) is not None and not self._sees_ahead(given):
+            raise TokenTypesError(
+                "With these token types, the original lets some tokens see later ones, such as those of an image. The "
+                "decoder's file has no input for them, and each of its tokens sees only those before it. Export it "
+                "with that input, or take token_type_ids and mm_token_type_ids out of the batch to run the model as "
+                "the file's own runtimes do."
+            )
+        if sight is None and has_labels and self.embedder.may_look_ahead and self._sees_ahead(given):
+            batch, length, _ = given["inputs_embeds"].shape
+            sight = torch.arange(length, device="cpu").expand(batch, -1)  # or each token would see its label
+        if sight is not None and (sight != sight.shape[1] - 1).any():
+            given[_SIGHT] = sight
+        return features
+
+    def _sees_ahead(self, given: Mapping[str, Any]) -> bool:
+        """Whether all new tokens see each other, as exports of PaliGemma have it for their prompts."""
+        feeder = self.feeders["model"]
+        if (key := ("sees ahead",)) not in self._answers:
+            if feeder.gives_only_last_logits or not feeder.inputs.keys().isdisjoint(TOKEN_TYPES):
+                return False
+            first = {name: given[name][:1, :1] for name in ("inputs_embeds", "per_layer_inputs") if name in given}
+            with without_effects(feeder.module):
+                alike, opposed = (
+                    feeder.run({name: torch.cat([x, sign * x], 1) for name, x in first.items()})["logits"][0, 0].float()
+                    for sign in (1, -1)
+                )
+            # Dynamic quantisation lets later tokens change a little in any graph.
+            self._answers[key] = bool((alike - opposed).norm() > 0.05 * (alike - alike.mean()).norm())
+        return self._answers[key]
 
     def before_generating(self, model: Any, inputs: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Put images and sounds into the prompt's embeddings at once, which every kind of search can then repeat."""
@@ -109,6 +145,8 @@ class DecoderRunner(Runner):
         ids = given.setdefault("input_ids", inputs)
         with torch.no_grad():
             self._embed(model, given)
+            if _SIGHT in given:
+                raise InputError("All tokens of a prompt see each other in this file, unlike with these token types.")
             if self.config.is_encoder_decoder:  # Florence-2's `generate` cannot start from embeddings
                 wishes = {name: given[name] for name in _ENCODER_ARGUMENTS if name in given}
                 given["encoder_outputs"] = model.get_encoder()(inputs_embeds=given.pop("inputs_embeds"), **wishes)
@@ -155,6 +193,8 @@ class DecoderRunner(Runner):
     ) -> dict[str, Any] | None:
         """The results for several new tokens, if the graph would be wrong for them as they are. None if not."""
         feeder, length, mask = self.feeders["model"], tokens.shape[1], given.get("attention_mask")
+        if (sight := given.pop(_SIGHT, None)) is not None:
+            return self._decode_by_sight(run, given, sight, cache)
         if cache is None and mask is None and "position_ids" in given:
             for name in _SAMPLE_BOUNDS:
                 given.pop(name, None)
@@ -176,9 +216,30 @@ class DecoderRunner(Runner):
             # Padding would come last, so the last token gets a step of its own.
             between = feeder.cache.new_cache() if cache is None else cache
             first = run(_part(given, 0, length - 1, length), cache=between)
-            results = _joined(first, run(_part(given, length - 1, length, length), cache=between))
+            last = run(_part(given, length - 1, length, length), cache=between)
+            results = _concatenated([first, last], 1) | {name: last[name] for name in last.keys() & {"logits"}}
             return results | {"cache": between if cache is not None or self._wants_cache(given) else None}
         return None
+
+    def _decode_by_sight(
+        self, run: Callable[..., Any], given: dict[str, Any], sight: Tensor, cache: Cache | None
+    ) -> dict[str, Any]:
+        """Run together only the tokens that may see each other, and pass the earlier ones through the cache."""
+        feeder, (batch, length) = self.feeders["model"], sight.shape
+        columns = torch.arange(length, device="cpu")
+        if (sight != sight[:1]).any():
+            if cache is not None:
+                raise InputError("With token types that differ between its rows, a batch cannot fill a cache.")
+            rows = []
+            for row in range(batch):
+                names = given.keys() & {*PER_TOKEN, "attention_mask"}
+                own = given | {name: given[name][row % len(given[name])][None] for name in names}
+                rows.append(self._decode_by_sight(run, own, sight[row : row + 1], None))
+            return _concatenated(rows, 0)
+        stops = (columns[sight[0] == columns] + 1).tolist()
+        between = feeder.cache.new_cache() if cache is None else cache
+        steps = [run(_part(given, start, stop, length), cache=between) for start, stop in pairwise([0, *stops])]
+        return _concatenated(steps, 1) | {"cache": between if cache is not None or self._wants_cache(given) else None}
 
     def _decode_rows(self, run: Callable[..., Any], given: dict[str, Any], cache: Cache) -> dict[str, Any]:
         """Run each row's real tokens alone, and put the results and the caches together as a padded batch has them."""
@@ -306,13 +367,13 @@ def _tokens_of_row(name: str, x: Tensor, row: int, columns: Tensor) -> Tensor:
     return x.narrow(axis, row % x.shape[axis], 1).index_select(axis + 1, columns)
 
 
-def _joined(first: Mapping[str, Any], last: Mapping[str, Any]) -> dict[str, Any]:
-    """The results of two steps as those of one, in which only the last token has logits."""
+def _concatenated(parts: list[dict[str, Any]], axis: int) -> dict[str, Any]:
+    """The results of several runs as those of one, without their caches."""
 
-    def join(before: Any, after: Any) -> Any:
-        return tuple(map(join, before, after)) if isinstance(after, tuple) else torch.cat([before, after], 1)
+    def join(*results: Any) -> Any:
+        return tuple(map(join, *results)) if isinstance(results[0], tuple) else torch.cat(results, axis)
 
-    return {name: result if name == "logits" else join(first[name], result) for name, result in last.items()}
+    return {name: join(*(part[name] for part in parts)) for name in parts[0].keys() - {"cache"}}
 
 
 def _media_fields(model: Any, features: Mapping[str, Tensor]) -> dict[str, Any]:

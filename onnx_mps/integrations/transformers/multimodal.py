@@ -7,7 +7,6 @@ its layers, and is stopped when it hands the embeddings to its language model.
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Mapping
 from contextvars import ContextVar
 from functools import partial
@@ -49,6 +48,7 @@ _MEDIA = (
     ),
 )
 _CONTENTS = tuple(name for medium in _MEDIA for name in medium.contents)
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _ENCODED = "mm_encoder_outputs"  # by medium, what `get_image_features` and its kin have returned
 # For the current run of the original: the embeddings and each medium's features, until it has asked for them.
 _RESULTS: ContextVar[dict[str, Any]] = ContextVar("results")
@@ -56,6 +56,10 @@ _RESULTS: ContextVar[dict[str, Any]] = ContextVar("results")
 
 def has_media(given: Mapping[str, Any]) -> bool:
     return any(given.get(name) is not None for name in (*_CONTENTS, _ENCODED))
+
+
+class TokenTypesError(InputError):
+    """The original's attention follows the types of the tokens, and the decoder's graph cannot."""
 
 
 class Embedder:
@@ -77,15 +81,6 @@ class Embedder:
         """Replace the ids and the media in `given` by `inputs_embeds`. Returns the features by medium."""
         arguments, graph = dict(given), self._feeders["embedding"]
         features = self.encode(given)
-        for name in ("token_type_ids", "mm_token_type_ids") if self._feeders.keys() & {"vision", "audio"} else ():
-            if name not in self._feeders["model"].inputs:
-                given.pop(name, None)  # they mark the media's tokens, which the ids do too
-        if features and "token_type_ids" in self._merger.arguments & (arguments.keys() - given.keys()):
-            warnings.warn(
-                "The decoder's file has no input for token_type_ids, so each token sees only those before it. The "
-                "original may let an image's tokens see each other both ways, and then gives other results.",
-                stacklevel=2,
-            )
         if (ids := given.pop("input_ids", None)) is None:
             if features:
                 raise InputError("Images and sounds need input_ids, which say where they belong.")
@@ -105,6 +100,34 @@ class Embedder:
             for name, place in places.items():
                 self._place(given, name, place.to(embeddings.device), features[name].to(embeddings.dtype))
         return features
+
+    @property
+    def may_look_ahead(self) -> bool:
+        """Whether the original takes types of tokens, which may let one token see later ones."""
+        return not self._merger.arguments.isdisjoint(TOKEN_TYPES)
+
+    def take_sight(self, given: dict[str, Any], ids: Tensor | None) -> Tensor | None:
+        """Take the types of tokens out of `given`, unless the decoder has an input for them.
+
+        Mostly they only mark the media's tokens, which the ids do too. If they let some tokens see later ones, this
+        returns for each token the column of the last one that it sees.
+        """
+        is_typed = self._feeders.keys() & {"vision", "audio"}
+        names = [name for name in TOKEN_TYPES if is_typed and name not in self._feeders["model"].inputs]
+        types = {name: given.pop(name) for name in names if name in given}
+        types = {name: each for name, each in types.items() if name in self._merger.arguments}
+        if not types or (length := given["inputs_embeds"].shape[1]) == 1:
+            return None
+        tokens = {"inputs_embeds": given["inputs_embeds"].detach()} if ids is None else {"input_ids": ids}
+        types = {name: each[:, -length:] for name, each in types.items()}
+        if (sees := self._merger.visibility(tokens | types, given["inputs_embeds"].detach())) is None:
+            return None
+        columns, mask = torch.arange(length, device="cpu"), given.get("attention_mask")
+        real = (columns >= 0)[None] if mask is None else mask[:, -length:].cpu() != 0
+        last = ((sees.cpu() & real[:, None]) * columns).amax(-1)
+        if not (real & (last > columns)).any():
+            return None
+        return last.masked_fill(~real, length - 1).flip(1).cummin(1)[0].flip(1)  # padding goes with what follows
 
     def _encode(self, medium: _Medium, given: dict[str, Any]) -> Tensor | None:
         """Take the medium's arguments out of `given`, and run its encoder on them."""
@@ -163,7 +186,7 @@ def _token(config: PreTrainedConfig, medium: str) -> int:
 
 
 class _Merged(Exception):
-    """Stops the original's `forward`, and carries the embeddings that it has made."""
+    """Stops the original's `forward`, and carries the embeddings and the mask that it has made."""
 
 
 class _OriginalMerger:
@@ -188,21 +211,35 @@ class _OriginalMerger:
 
     def __call__(self, given: Mapping[str, Any], embeddings: Tensor, features: Mapping[str, Tensor]) -> Tensor | None:
         """The embeddings with the features in them. None if the original's code needs more than the graphs give."""
-        for submodel in self._submodels:  # transformers reads the device and the dtype off the first parameter
-            submodel._parameters = {"_marker": nn.Parameter(embeddings.new_empty(0), requires_grad=False)}
-        taken = (self.arguments & given.keys()) - {"attention_mask", "cache", "past_key_values"}
         # Some originals expect one tensor of features, and others a list of them.
         for forms in (features, {name: [x.flatten(0, -2)] for name, x in features.items()}):
-            token = _RESULTS.set(unread := {"tokens": embeddings, **forms})
-            try:
-                self._backbone.forward(**{name: given[name] for name in taken})
-            except _Merged as stop:
-                return stop.args[0] if len(unread) == 1 and stop.args[0].shape == embeddings.shape else None
-            except Exception:  # whatever the original raises for the other form, or for a layer that is missing
-                continue
-            finally:
-                _RESULTS.reset(token)
+            merged, _ = self._run(given, unread := {"tokens": embeddings, **forms})
+            if merged is not None:
+                return merged if len(unread) == 1 and merged.shape == embeddings.shape else None
         return None
+
+    def visibility(self, given: Mapping[str, Tensor], embeddings: Tensor) -> Tensor | None:
+        """For each token, which others it sees in any layer. None if the original makes no mask of its own."""
+        _, found = self._run(given, {"tokens": embeddings})
+        masks = [x for x in (found.values() if isinstance(found, dict) else [found]) if isinstance(x, Tensor)]
+        # A mask is of bools or additive. Either way, the first token sees itself.
+        return torch.stack([mask[:, 0] == mask[:, 0, :1, :1] for mask in masks]).any(0) if masks else None
+
+    def _run(self, given: Mapping[str, Any], results: dict[str, Any]) -> tuple[Any, ...]:
+        """The embeddings and the mask that the original hands to its language model, or two Nones."""
+        for submodel in self._submodels:  # transformers reads the device and the dtype off the first parameter
+            submodel._parameters = {"_marker": nn.Parameter(results["tokens"].new_empty(0), requires_grad=False)}
+        taken = (self.arguments & given.keys()) - {"attention_mask", "cache", "past_key_values"}
+        token = _RESULTS.set(results)
+        try:
+            self._backbone.forward(**{name: given[name] for name in taken})
+        except _Merged as stop:
+            return stop.args
+        except Exception:  # whatever the original raises for the other form of features, or for a missing layer
+            pass
+        finally:
+            _RESULTS.reset(token)
+        return None, None
 
 
 def _embed_tokens(ids: Tensor) -> Tensor:
@@ -217,5 +254,5 @@ def _features_of(medium: str, *arguments: Any, **options: Any) -> Any:
 def _skip_layer(*arguments: Any, inputs_embeds: Tensor | None = None, **options: Any) -> Any:
     """Stands for the language model, or for a projector whose work the encoder's graph has done."""
     if inputs_embeds is not None:
-        raise _Merged(inputs_embeds)
+        raise _Merged(inputs_embeds, options.get("attention_mask"))
     return arguments[0]

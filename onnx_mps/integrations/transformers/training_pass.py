@@ -26,6 +26,7 @@ from onnx_mps.integrations.transformers.partial_runs import _called_module
 from onnx_mps.lowering.tree import is_under
 from onnx_mps.nn.containers import Part
 from onnx_mps.nn.layers.dispatch import call_layer, is_hooked
+from onnx_mps.nn.module import OnnxModule
 from onnx_mps.torch_internals import pytree
 
 # By path, a module's result in each of its calls. In place of each tensor it has the number of a result of the graph's.
@@ -95,8 +96,9 @@ class TrainingPass:
     def _compare(self, model: Any, inputs: Mapping[str, Any]) -> _Forms:
         """Find once, by their values, which of the original's results the graph has."""
         if self._forms is None:
-            with _without_effects(model):
+            with without_effects(model.onnx_module):
                 run = _Comparison(self._follow(model))
+                self._original.eval()
                 with run.recording(self._modules.keys() - {""}):
                     results = model(**inputs)
                 with suppress(Exception), _Detaches(run):  # the code may fail on NaN, in whatever way
@@ -267,7 +269,7 @@ class _Comparison(_Run):
 
 
 def _number_of(value: Any, recorded: list[Any], is_layer: bool) -> int:
-    """Which of a graph's results the original's value is, or -1. A layer's result is it even if the value is unknown."""
+    """Which of a graph's results the original's value is, or -1. A layer's is even if the value is unknown."""
     if not (isinstance(value, Tensor) and value.is_floating_point()):
         return -1
     alike = {id(x): number for number, x in enumerate(recorded) if isinstance(x, Tensor) and x.shape == value.shape}
@@ -288,13 +290,13 @@ class _Detaches(TorchFunctionMode):
 
 
 @contextmanager
-def _without_effects(model: Any) -> Iterator[None]:
-    """A context in which the model runs in eval mode and at its own precision, and draws no numbers from the CPU."""
-    training = [module for module in (*model.modules(), *model.onnx_module.modules()) if module.training]
+def without_effects(graph: OnnxModule) -> Iterator[None]:
+    """A context in which a graph runs in eval mode and at its own precision, and draws no numbers from the CPU."""
+    training = [module for module in graph.modules() if module.training]
     for module in training:
         module.training = False
     try:
-        with torch.no_grad(), torch.autocast(model.device.type, enabled=False), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), torch.autocast(graph.device.type, enabled=False), torch.random.fork_rng(devices=[]):
             yield
     finally:
         for module in training:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from transformers import TextStreamer
 
 from onnx_mps.errors import InputError, ModelFileError
+from onnx_mps.integrations.transformers.multimodal import TOKEN_TYPES, TokenTypesError
 from onnx_mps.integrations.transformers.pretrained import from_pretrained
 from onnx_mps.mps.devices import choose_device
 from onnx_mps.text import printable
@@ -130,7 +132,12 @@ def generate_text(
     streamer, batch = _Streamer(tokenizer, quiet=not stream), batch.to(model.device)
     torch.manual_seed(seed)
     start = time.perf_counter()
-    model.generate(**batch, max_new_tokens=max_new_tokens, num_beams=1, streamer=streamer, **sampling)
+    options = {"max_new_tokens": max_new_tokens, "num_beams": 1, "streamer": streamer, **sampling}
+    try:
+        model.generate(**batch, **options)
+    except TokenTypesError:  # the command is to run the file, and its user has not passed the types
+        warnings.warn("Unlike its original, this file lets no token see later ones of an image.", stacklevel=2)
+        model.generate(**{name: x for name, x in batch.items() if name not in TOKEN_TYPES}, **options)
     first, last, count = streamer.times[0], streamer.times[-1], len(streamer.times)
     speed = (count - 1) / (last - first) if last > first else None
     return GenerationReport(model.device.type, length, count, first - start, speed, streamer.text)

@@ -84,11 +84,25 @@ def test_images_and_sounds_among_tokens(built, name, gpu):
     assert_same_loss(ours, theirs, with_labels(batch), f"model.{merger}.weight")
 
 
-def test_token_types_that_the_decoder_cannot_follow_give_a_warning(tmp_path):
-    theirs, ours, batch = paligemma_folder(tmp_path), onnx_mps.from_pretrained(tmp_path), media_batch("paligemma")
-    with pytest.warns(UserWarning, match="no input for token_type_ids"):
-        found = ours(**batch, token_type_ids=torch.zeros_like(batch["input_ids"])).logits
-    torch.testing.assert_close(found[:, 1:], theirs(**batch).logits[:, 1:], **CLOSE)
+def test_token_types_that_a_causal_decoder_cannot_follow_are_refused(tmp_path):
+    theirs, batch = paligemma_folder(tmp_path, is_causal=True), media_batch("paligemma")
+    ours, prefix = onnx_mps.from_pretrained(tmp_path), torch.zeros_like(batch["input_ids"])
+    for call in ours, ours.generate:
+        with pytest.raises(onnx_mps.InputError, match="lets some tokens see later ones"):
+            call(**batch, token_type_ids=prefix)
+    for given in batch, batch | {"token_type_ids": prefix + 1}:
+        torch.testing.assert_close(ours(**given).logits[:, 1:], theirs(**given).logits[:, 1:], **CLOSE)
+
+
+def test_a_decoder_whose_tokens_all_see_each_other_follows_their_types(gpu, tmp_path):
+    theirs, batch = paligemma_folder(tmp_path, is_causal=False), media_batch("paligemma")
+    ours, columns = onnx_mps.from_pretrained(tmp_path).to(gpu), torch.arange(9)
+    assert_same_tokens(ours, theirs, batch | {"token_type_ids": 0 * columns.repeat(2, 1)})
+    batch["labels"] = batch["input_ids"].masked_fill(columns < 7, -100)
+    for suffixes in [[7], [7]], [[7], [8]]:
+        typed = batch | {"token_type_ids": (columns >= torch.tensor(suffixes)).long()}
+        assert_same_loss(ours, theirs, typed, "model.multi_modal_projector.linear.weight")
+    assert_same_loss(ours, theirs, batch, "model.multi_modal_projector.linear.weight")
 
 
 def test_a_video_goes_through_the_image_encoder(built):
@@ -367,13 +381,19 @@ def frames():
     return model, {"input_values": noise(2, 1000)}, F.one_hot(ids(6) % 3), ("logits",)
 
 
+def conformer_frames():
+    """Behind its encoder's dropout comes a module that needs only the length of its input."""
+    model = original("Wav2Vec2ConformerForAudioFrameClassification", **SOUND, num_labels=3)
+    return model, *frames()[1:]
+
+
 def letters():
     model = original("Wav2Vec2ForCTC", **SOUND, vocab_size=VOCABULARY, **TOKENS)
     return model, {"input_values": noise(2, 1000)}, ids(3).masked_fill(mask(3) == 0, -100), ("logits",)
 
 
 @pytest.mark.sweep(every=3)
-@pytest.mark.parametrize("task", [detector, segmenter, frames, letters])
+@pytest.mark.parametrize("task", [detector, segmenter, frames, letters, conformer_frames])
 def test_labels_give_the_originals_loss(task, gpu, tmp_path):
     theirs, inputs, labels, outputs = task()
     one_pass_folder(tmp_path, theirs, inputs, outputs)
