@@ -67,6 +67,25 @@ def unfold_parameters(file: ModelFile) -> None:
                 graph.node.insert(index, node)
 
 
+def join_standardised_kernels(file: ModelFile) -> None:
+    """Compute a kernel that a BatchNorm standardises, as in BiT and NFNet, from the copy that gives its statistics.
+
+    The TorchScript exporter stores it twice. Only that copy is taken for a weight, and no gradient would reach it.
+    """
+    graph = file.proto.graph
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    means = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "ReduceMean"}
+    for node in [node for node in graph.node if node.op_type == "BatchNormalization" and len(node.input) == 5]:
+        kernel, copy = stored.get(node.input[0]), stored.get(means.get(node.input[3], ""))
+        if kernel and copy and len(copy.dims) == 3 and all(value.name != kernel.name for value in graph.input):
+            values, transposed = (tensor_data(each, file).array for each in (kernel, copy))
+            if np.array_equal(values, transposed.transpose(0, 2, 1)):
+                step = helper.make_node("Transpose", [copy.name], [kernel.name], perm=[0, 2, 1])
+                _run_beside(step, node)
+                graph.initializer.remove(stored.pop(kernel.name))
+                graph.node.insert(0, step)
+
+
 def derive_forms(file: ModelFile, kept_apart: Collection[str] = ()) -> None:
     """Compute `exp(log_std)` from `log_std`, where the dynamo exporter has stored both, so that they train as one.
 

@@ -124,6 +124,17 @@ def test_prior_boxes_stay_fixed(sides):
     assert_trains_alike(exported(model, x), model, x)
 
 
+def test_a_kernel_that_is_standardised_at_each_call_trains(path):
+    def standardised(m, x):
+        rows = F.batch_norm(m.kernel.reshape(1, 4, -1), None, None, training=True, momentum=0.0)
+        return F.conv2d(x, rows.reshape_as(m.kernel))
+
+    model, x = Net(standardised, kernel=nn.Parameter(torch.randn(4, 3, 3, 3))), torch.randn(2, 3, 5, 5)
+    assert_trains_alike(file := exported(model, x), model, x)
+    expected = after_training(module := onnx_mps.load(file), x)
+    assert_same(run_onnxruntime(onnx_mps.save_onnx(module, path), {"x": x.numpy()}), [expected.numpy()], 1e-4, 1e-4)
+
+
 def positioned():
     """A model, its input, and its file with the lookup of all positions folded, as onnx-simplifier does."""
     layers = {"positions": nn.Embedding(5, 8), "fc": nn.Linear(8, 4)}

@@ -18,11 +18,13 @@ from transformers.utils import ModelOutput
 from onnx_mps.errors import InputError, OnnxMpsError
 from onnx_mps.integrations.transformers import forms, heads, states
 from onnx_mps.integrations.transformers.configs import Json
+from onnx_mps.integrations.transformers.embeddings import adapt_embeddings, refuse_embeddings
 from onnx_mps.integrations.transformers.feeding import Feeder
 from onnx_mps.integrations.transformers.generating import DecoderRunner
 from onnx_mps.integrations.transformers.mounting import Mounting, ShellState
 from onnx_mps.integrations.transformers.one_pass import Runner
 from onnx_mps.integrations.transformers.original import output_class
+from onnx_mps.integrations.transformers.references import offer_references
 from onnx_mps.integrations.transformers.saving import Origin, save_folder
 from onnx_mps.nn.checkpointing import repeated_blocks, set_checkpointing
 from onnx_mps.nn.containers import Group
@@ -158,6 +160,8 @@ class OnnxPreTrainedModel(Shell, PreTrainedModel):
     def __getattr__(self, name: str) -> Any:
         if name == "encoder" and name not in self._modules and self.config.is_encoder_decoder:
             return self.base_model._modules.get(name) or super().__getattr__(name)
+        if name == "hf_device_map":  # which every `Trainer` asks for as it is made
+            offer_references()
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -291,7 +295,9 @@ class _Generating(OnnxPreTrainedModel):
         return True
 
     def generate(self, inputs: Any = None, *arguments: Any, **options: Any) -> Any:
-        _refuse_scaled_embeddings(self, options)
+        runner = self._onnx_runner
+        if runner.scales_embeddings and "embedding" in runner.feeders and options.get("inputs_embeds") is not None:
+            refuse_embeddings(self)
         token = _IS_GENERATING.set(True)
         try:
             with owning_caches():
@@ -376,8 +382,7 @@ def _make_forward(original: Callable[..., Any], inputs: tuple[str, ...]) -> Call
             raise TypeError(f"forward() takes {', '.join(names)}, and each of them once.")
         given.update(zip(names, arguments))
         return_dict = given.pop("return_dict", None)
-        if self._onnx_runner.scales_embeddings and not _IS_GENERATING.get():
-            _refuse_scaled_embeddings(self, given)
+        adapt_embeddings(self, given, _IS_GENERATING.get())
         results = self._onnx_runner(self, _present(given))
         if isinstance(results, ModelOutput):
             return results.to_tuple() if return_dict is False else results
@@ -391,15 +396,6 @@ def _make_forward(original: Callable[..., Any], inputs: tuple[str, ...]) -> Call
     forward.__signature__ = signature.replace(parameters=[*positional, *keywords, *rest])  # type: ignore[attr-defined]
     forward.__doc__ = original.__doc__
     return forward
-
-
-def _refuse_scaled_embeddings(model: OnnxPreTrainedModel, given: Mapping[str, Any]) -> None:
-    """Refuse embeddings of which nobody can tell whether they are the original's, or our layer's before the scale."""
-    if model._onnx_runner.scales_embeddings and any(name.endswith("inputs_embeds") for name in _present(given)):
-        raise InputError(
-            f"inputs_embeds is not available, because {type(model).__name__} scales its token embeddings, and the file "
-            "does that at another place than the original. Pass input_ids, and use LoRA in place of prompt tuning."
-        )
 
 
 def _present(given: Mapping[str, Any]) -> dict[str, Any]:

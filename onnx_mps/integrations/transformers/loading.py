@@ -6,6 +6,7 @@ import copy
 import posixpath
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -24,6 +25,7 @@ from onnx_mps.integrations.transformers.folders import Folder, HubFolder
 from onnx_mps.integrations.transformers.generating import DecoderRunner, EncoderDecoderRunner
 from onnx_mps.integrations.transformers.heads import find_states, resize_heads
 from onnx_mps.integrations.transformers.layouts import GENAI_CONFIG, Layout, nearest
+from onnx_mps.integrations.transformers.loose_weights import mark_loose_weights
 from onnx_mps.integrations.transformers.mounting import Mounting
 from onnx_mps.integrations.transformers.new_head import NewHeadRunner
 from onnx_mps.integrations.transformers.one_pass import SCALARS, Runner, TwoGraphsRunner
@@ -50,6 +52,7 @@ def build_model(
 ) -> OnnxPreTrainedModel:
     """Load the layout's files, and put them in the original's place. `labels` are settings for another task."""
     origin = _read_origin(folder, layout)
+    origin.reopen = partial(build_model, folder, layout, dict(load_options), dict(labels))
     settings, generation, names = _read_settings(origin.files, folder.label)
     try:
         config = configs.model_config(settings)
@@ -152,8 +155,10 @@ def assemble(config: PreTrainedConfig, feeders: dict[str, Feeder], adds_head: bo
         for feeder in feeders.values()
         if "input_ids" in feeder.inputs
     )
+    shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
     mounting = Mounting(model, modules, homes)
     model = become_shells(mounting, runner)
+    mark_loose_weights(model, shapes)
     if isinstance(model, original.UnknownModel):
         first = feeders.get("encoder", main)
         if "input_ids" not in first.inputs and "embedding" not in feeders:

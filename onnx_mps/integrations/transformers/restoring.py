@@ -22,9 +22,11 @@ from torch.overrides import TorchFunctionMode
 from onnx_mps.importer.batch_norms import restore_batch_norms
 from onnx_mps.importer.files import ModelFile
 from onnx_mps.importer.ties import restore_ties
+from onnx_mps.integrations.transformers.forms import is_frozen_norm
 from onnx_mps.integrations.transformers.matching import Matcher
 from onnx_mps.integrations.transformers.original import build_original, declared_class, dry_run, first_tensor
 from onnx_mps.lowering.dropouts import DropoutCall, DropoutInserter
+from onnx_mps.lowering.overrides import make_buffers
 from onnx_mps.lowering.program import PATH
 from onnx_mps.lowering.tree import is_under, join
 from onnx_mps.nn.block import Block
@@ -66,6 +68,8 @@ def restore_for_training(original: Any, modules: Mapping[str, OnnxModule], homes
                 table.padding_idx = model.padding_idx
                 if hasattr(model, "embed_scale"):
                     _scale_in_layer(module, ours)
+            elif is_frozen_norm(table, model):
+                make_buffers(table, list(table._parameters))
         _follow_batch_norms(module, original, matches)
         if found:
             _add_dropouts(module, found, _paths_in_graph(matches))
@@ -132,7 +136,7 @@ def _find_dropouts(original: Any, modules: list[OnnxModule]) -> list[_Dropout]:
         stack.callback(original.eval)
         # Code that needs the values of a tensor ends the run, and what has been found until then still holds.
         with suppress(Exception), recorder:
-            dry_run(original, _example(original, modules))
+            dry_run(original, smallest_inputs(original, modules))
     return recorder.dropouts()
 
 
@@ -140,7 +144,7 @@ def _is_rate(value: Any) -> bool:
     return isinstance(value, float) and 0 < value < 1
 
 
-def _example(original: Any, modules: list[OnnxModule]) -> dict[str, Tensor]:
+def smallest_inputs(original: Any, modules: list[OnnxModule]) -> dict[str, Tensor]:
     """The least that the original can be called with, in the ranks and fixed sizes of the graphs' inputs."""
     config, accepted = original.config, inspect.signature(original.forward).parameters
     config = getattr(config, "vision_config", config)

@@ -9,7 +9,7 @@ import os
 import posixpath
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -51,7 +51,10 @@ class Origin:
     files: the JSON files as they were, by name.
     loaded: what transformers made of them, to tell what the user has changed since.
     interfaces: of the two files of a split decoder.
+    reopen: loads the same files again, with the same options. Pickles name its function.
     """
+
+    reopen: Callable[[], Any] | None = None
 
     def __init__(self, folder: Folder, home: str, layout: Layout, files: dict[str, Json]) -> None:
         self.files = files

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from onnx_mps.compat.genai import adapt_split_projections
 from onnx_mps.compat.keys import _with_adapter_names
+from onnx_mps.compat.optimizers import expect_old_state
 from onnx_mps.compat.pretrained import OLD_PREFIXES
 from onnx_mps.errors import InputError
-from onnx_mps.integrations.transformers.forms import as_original
+from onnx_mps.integrations.transformers.forms import as_original, had_frozen_norms_train
 from onnx_mps.nn.layers.quantized import QuantizedLayer
 from onnx_mps.nn.layers.quantized_training import in_floats
 
@@ -61,6 +62,8 @@ def prepare(model: Any, state: dict[str, Any], prefix: str) -> None:
         adapt_split_projections(model, module, own)
         unchanged = set() if old else set(own)
         module._load_from_state_dict(own, "", {"version": version}, False, [], [], [])
+        if had_frozen_norms_train(module, own):
+            expect_old_state(module, format=2 if old else 3)
         if old:
             own = _with_adapter_names(own, set(module.state_dict()))
             as_original(own, "", module)

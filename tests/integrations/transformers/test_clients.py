@@ -54,7 +54,7 @@ def test_trl(built, datasets, tokenizer, kind, name, options, tmp_path):
         {"text": TEXTS} if kind == "SFT" else {"prompt": ["w5 w6 ", "w7 "], "chosen": TEXTS[:2], "rejected": TEXTS[2:]}
     )
 
-    def loss(model, **options):
+    def loss(model, reference=None, **options):
         torch.manual_seed(1)
         adapter = {"peft_config": peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "c_attn"])}
         return (
@@ -63,13 +63,14 @@ def test_trl(built, datasets, tokenizer, kind, name, options, tmp_path):
                 args=getattr(trl, f"{kind}Config")(str(tmp_path), learning_rate=1e-2, bf16=False, **STEPS, **options),
                 train_dataset=datasets.Dataset.from_dict(rows),
                 processing_class=tokenizer,
-                **{"ref_model": copy.deepcopy(model)} if name == "gemma" else adapter,
+                **{"ref_model": reference} if name == "gemma" else adapter,
             )
             .train()
             .training_loss
         )
 
-    assert loss(onnx_mps.from_pretrained(folder), **options) == pytest.approx(loss(copy.deepcopy(theirs)), abs=1e-3)
+    expected = loss(copy.deepcopy(theirs), copy.deepcopy(theirs))
+    assert loss(onnx_mps.from_pretrained(folder), **options) == pytest.approx(expected, abs=1e-3)
 
 
 def run_recipe(page, **replaced):

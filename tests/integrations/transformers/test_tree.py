@@ -15,7 +15,18 @@ from torch import nn
 
 import onnx_mps
 from onnx_mps.integrations.transformers.original import build_original, dry_run, scales_embeddings
-from tests.support.folders import SIZES, TOKENS, WIDTH, export, ids, mask, original, save_configs
+from tests.support.folders import (
+    SIZES,
+    TOKENS,
+    WIDTH,
+    encoder_decoder_folder,
+    export,
+    ids,
+    mask,
+    mbart,
+    original,
+    save_configs,
+)
 from tests.support.whole_folders import SOUND, TEXT, VISION, embedding_file, noise, one_pass_folder
 
 CLOSE = {"rtol": 1e-3, "atol": 2e-4}
@@ -79,6 +90,50 @@ def test_weights_that_the_exporter_has_cut_or_joined_cross_too(name, settings, u
     torch.testing.assert_close(theirs(**batch).logits, ours(**batch).logits, **CLOSE)
     assert ours.load_state_dict(nudge(theirs).state_dict(), strict=False) == ([], unread)
     torch.testing.assert_close(ours(**batch).logits, theirs(**batch).logits, **CLOSE)
+
+
+ONE_LAYER = TEXT | {"num_hidden_layers": 1}
+STAGE = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1], "layer_type": "basic", "out_features": ["stage1"]}
+DETR = {f"{side}_{name}": 1 for side in ("encoder", "decoder") for name in ("layers", "attention_heads")}
+DETR |= {"backbone_config": {"model_type": "resnet", **STAGE}, "d_model": 16, "num_queries": 3}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("NemotronForCausalLM", ONE_LAYER | TOKENS | {"num_key_value_heads": 4, "use_cache": False}),  # 1 + weight
+        ("ConvBertForSequenceClassification", ONE_LAYER | {"embedding_size": WIDTH}),  # a column, held twice
+        ("PoolFormerForImageClassification", {"depths": [1] * 4, "hidden_sizes": [8] * 4}),  # two scales in a block
+        ("DetrForObjectDetection", DETR),  # frozen BatchNorms, and a table that is only repeated
+    ],
+)
+@pytest.mark.long
+def test_weights_that_have_lost_their_name_or_shape_cross_and_train_as_the_originals(name, settings, tmp_path):
+    theirs = original(name, **settings).requires_grad_(True)
+    for buffer in (buffer for key, buffer in theirs.named_buffers() if "normalization" in key):
+        buffer.uniform_(0.5, 1)
+    is_text = theirs.main_input_name == "input_ids"
+    batch = {"input_ids": ids(5), "attention_mask": mask(5)} if is_text else {"pixel_values": noise(2, 3, 32, 32)}
+    one_pass_folder(tmp_path, theirs, batch, ["logits", "pred_boxes"] if name.startswith("Detr") else ["logits"])
+    ours = onnx_mps.from_pretrained(tmp_path)
+    assert shapes(ours) == shapes(theirs)
+    theirs.load_state_dict(nudge(ours).state_dict())
+    for each in (ours, theirs):
+        each(**batch).logits.square().mean().backward()
+        torch.optim.SGD(each.parameters(), lr=0.01).step()
+    torch.testing.assert_close(ours(**batch).logits, theirs(**batch).logits, **CLOSE)
+    ours.load_state_dict(nudge(theirs).state_dict())
+    torch.testing.assert_close(ours(**batch).logits, theirs(**batch).logits, **CLOSE)
+
+    # Earlier releases stored these tensors as `load` has them.
+    old = nudge(onnx_mps.load(tmp_path / "model.onnx"))
+    for weight in old.parameters():
+        weight.grad = weight.detach().clone()
+    (stored := torch.optim.SGD(old.parameters(), lr=0.0, momentum=0.9)).step()
+    ours.load_state_dict(old.state_dict())
+    (resumed := torch.optim.SGD(ours.parameters())).load_state_dict(stored.state_dict())
+    assert all(resumed.state[weight]["momentum_buffer"].equal(weight) for weight in ours.parameters())
+    torch.testing.assert_close(ours(**batch).logits, torch.utils._pytree.tree_leaves(old(**batch))[0], **CLOSE)
 
 
 def test_a_dry_run_leaves_no_meta_tensor_in_the_classs_cache():
@@ -157,6 +212,25 @@ def test_a_scaled_embedding_is_saved(built, change, tmp_path):
 def test_inputs_embeds_are_refused_where_the_scale_stays_behind_the_layer(built):
     with pytest.raises(onnx_mps.InputError, match="scales its token embeddings"):
         pair(built, "gemma", trainable=False)[0](inputs_embeds=noise(2, 5, WIDTH))
+
+
+@pytest.mark.long
+def test_inputs_embeds_are_scaled_where_the_original_scales_them(tmp_path):
+    """Marian's encoder takes them as they are, and its decoder scales them."""
+    sizes = {key: size for key, size in mbart().config.to_dict().items() if key.startswith(("encoder_", "decoder_"))}
+    sizes |= {"vocab_size": 64, "d_model": WIDTH, "decoder_start_token_id": 0, "max_position_embeddings": 16}
+    theirs = encoder_decoder_folder(tmp_path, original("MarianMTModel", **sizes, **TOKENS, scale_embedding=True))
+    ours, given = onnx_mps.from_pretrained(tmp_path), {"inputs_embeds": noise(2, 6, WIDTH)}
+    for answer in ({"decoder_input_ids": ids(3)}, {"decoder_inputs_embeds": noise(2, 3, WIDTH)}):
+        torch.testing.assert_close(ours(**given, **answer).logits, theirs(**given, **answer).logits, **CLOSE)
+    assert ours.generate(**given, max_new_tokens=3).equal(theirs.generate(**given, max_new_tokens=3))
+
+
+def test_inputs_embeds_are_refused_where_the_scale_depends_on_the_ids(tmp_path):
+    theirs = original("EsmForMaskedLM", **ONE_LAYER, token_dropout=True, pad_token_id=1, mask_token_id=2)
+    one_pass_folder(tmp_path, theirs, {"input_ids": ids(5), "attention_mask": mask(5)})
+    with pytest.raises(onnx_mps.InputError, match="scales its token embeddings"):
+        onnx_mps.from_pretrained(tmp_path)(inputs_embeds=noise(2, 5, WIDTH))
 
 
 @pytest.mark.parametrize("name", ["BartModel", "MarianModel"])
