@@ -74,7 +74,7 @@ class _Slot(NamedTuple):
 
 def _upgraded(optimizer: Optimizer, state: State) -> State:
     """The state for today's parameters, of which new ones start afresh. One that cannot be old stays as it is."""
-    sources = {
+    sources: dict[Tensor, list[_Source]] = {
         weight: [_Source(module, key, name) for key in keys.old_keys(name)[:1]]
         for module, keys in list(_RESUMING.items())
         for name, weight in module.named_parameters()

@@ -161,7 +161,7 @@ def train_too(module: nn.Module, own: Tensor, tied: Tensor) -> None:
             "This state_dict has different values for two weights that are now one Parameter, and "
             "DistributedDataParallel cannot take on a new one. Load the state before you wrap the model."
         )
-    paths = {weight: path for path, weight in module.named_parameters()}
+    paths: dict[Tensor, str] = {weight: path for path, weight in module.named_parameters()}
     ranks = {weight: rank for rank, weight in enumerate(paths)}
     for group in (group for each in trainers if isinstance(each, Optimizer) for group in each.param_groups):
         weights = group["params"]
