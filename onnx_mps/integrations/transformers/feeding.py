@@ -296,7 +296,7 @@ class Feeder:
 
     def _refuse_unless_redundant(self, name: str, value: Any, mask: Tensor | None, past: int) -> None:
         """Refuse an argument that the graph has no input for, unless the graph assumes that very value."""
-        if name == "token_type_ids" and not value.any():
+        if (name == "token_type_ids" and not value.any()) or (name == "interpolate_pos_encoding" and not value):
             return
         if name.endswith("_mask"):
             if value.all():

@@ -8,6 +8,7 @@ runs the original's code, on the model's layers. A weight that the file lacks is
 from __future__ import annotations
 
 import inspect
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -42,10 +43,15 @@ class LackingError(Exception):
 
 
 def may_detach(original: nn.Module) -> bool:
-    """Whether the `forward` of any of its modules, or a function that one calls, has a `detach()`."""
-    methods = {inspect.unwrap(type(module).forward) for module in original.modules()}
-    called = (method.__globals__.get(name) for method in methods for name in method.__code__.co_names)
-    return any("detach" in each.__code__.co_names for each in (*methods, *filter(inspect.isfunction, called)))
+    """Whether the code of any of its modules, or a function beside that, has a `detach()`."""
+
+    def names(holder: Any) -> list[tuple[str, ...]]:
+        return [inspect.unwrap(x).__code__.co_names for x in vars(holder).values() if inspect.isfunction(x)]
+
+    kinds = {type(module) for module in original.modules() if not _is_stock(module)}
+    files = {sys.modules[kind.__module__] for kind in kinds}
+    beside = [each for file in files for each in names(file) if "tolist" not in each]  # those only read values
+    return any("detach" in each for each in (*beside, *(each for kind in kinds for each in names(kind))))
 
 
 class TrainingPass:
@@ -99,9 +105,9 @@ class TrainingPass:
             with without_effects(model.onnx_module):
                 run = _Comparison(self._follow(model))
                 self._original.eval()
-                with run.recording(self._modules.keys() - {""}):
+                with run.recording(run.single_paths()):
                     results = model(**inputs)
-                with suppress(Exception), _Detaches(run):  # the code may fail on NaN, in whatever way
+                with suppress(Exception), torch.enable_grad(), _Detaches(run):  # the code may fail on NaN
                     self._is_right = run.agrees(run.through(self._original, inputs), results)
             if not _are_finite(results):
                 raise InputError("The model's results for this batch are not finite, so it has no loss.")
@@ -138,9 +144,12 @@ def _identity(module: nn.Module) -> tuple[int, ...]:
     return (id(type(module)), *weights) if weights else (id(module),)
 
 
+def _is_stock(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.")
+
+
 def _is_layer(module: nn.Module) -> bool:
-    is_stock = type(module).__module__.startswith("torch.")
-    return not module._modules.keys() - {"parametrizations"} and (is_stock or hasattr(module, "weight"))
+    return not module._modules.keys() - {"parametrizations"} and (_is_stock(module) or hasattr(module, "weight"))
 
 
 def _fill_tables(original: Any) -> dict[tuple[str, str, str], Tensor]:
@@ -231,7 +240,7 @@ def _is_as_loaded(module: nn.Module) -> bool:
 class _Comparison(_Run):
     """A run in which the original computes everything, to see which of its modules' results the graph has.
 
-    is_cut: the original has come to a `detach()`, so that the graph's gradients are wrong from here on.
+    is_cut: the original has cut a gradient off, so that the graph's gradients are wrong from here on.
     """
 
     def __init__(self, ours: Mapping[str, nn.Module]) -> None:
@@ -242,8 +251,13 @@ class _Comparison(_Run):
         number = self.calls[path]
         self.calls[path] += 1
         self.is_in_layer = is_layer or path not in self._ours
-        result = self._compute(path, is_layer, forward, given)
+        result = self._match(path, is_layer, number, self._compute(path, is_layer, forward, given))
         self.is_in_layer = False
+        # Each result has a gradient, whatever is frozen today. A `detach()` of anything else changes nothing.
+        return pytree.tree_map_only(Tensor, _with_gradient, result)
+
+    def _match(self, path: str, is_layer: bool, number: int, result: Any) -> Any:
+        """The graph's result in place of the original's, if they are the same."""
         if self.is_cut or number >= len(self.recorded[path]):
             return result
         recorded = self.recorded[path][number]
@@ -254,6 +268,11 @@ class _Comparison(_Run):
             return result
         self._forms.setdefault(path, []).append(form)
         return pytree.tree_map_only(int, recorded.__getitem__, form)
+
+    def single_paths(self) -> list[str]:
+        """The paths of our modules, but for those that stand for several tied ones."""
+        counts = Counter(self._ours.values())
+        return [path for path, module in self._ours.items() if path and counts[module] == 1]
 
     def agrees(self, fields: Mapping[str, Any], results: Mapping[str, Any]) -> bool:
         """Whether the original has given the graph's results, and each layer that both call alike its own."""
@@ -266,6 +285,10 @@ class _Comparison(_Run):
         """The forms of the largest modules that the graph stands for in all their calls."""
         whole = {p: forms for p, forms in self._forms.items() if len(forms) == self.calls[p] == len(self.recorded[p])}
         return {path: forms for path, forms in whole.items() if not any(is_under(path, other) for other in whole)}
+
+
+def _with_gradient(x: Tensor) -> Tensor:
+    return x + x.new_zeros((), requires_grad=True) if x.is_floating_point() and not x.requires_grad else x
 
 
 def _number_of(value: Any, recorded: list[Any], is_layer: bool) -> int:
@@ -284,7 +307,7 @@ class _Detaches(TorchFunctionMode):
         self._run = run
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        if function is Tensor.detach and arguments[0].is_floating_point() and not self._run.is_in_layer:
+        if function is Tensor.detach and arguments[0].requires_grad and not self._run.is_in_layer:
             self._run.is_cut = True
         return function(*arguments, **(keywords or {}))
 

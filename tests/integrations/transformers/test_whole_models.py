@@ -480,6 +480,15 @@ def test_adapters_and_a_copied_head_train_behind_a_detach(tmp_path):
     torch.testing.assert_close(*gradients, **CLOSE)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("refines", [False, True])
+def test_tied_heads_give_the_auxiliary_terms_of_every_layer(refines, tmp_path):
+    theirs = original("DeformableDetrForObjectDetection", **detr(auxiliary_loss=True, with_box_refine=refines))
+    one_pass_folder(tmp_path, theirs, images := {"pixel_values": noise(2, 3, 64, 64)}, ("logits", "pred_boxes"))
+    batch, heads = images | {"labels": detector()[2]}, "model.decoder.bbox_embed" if refines else "bbox_embed"
+    assert_same_loss(onnx_mps.from_pretrained(tmp_path), theirs, batch, f"{heads}.0.layers.0.weight")
+
+
 def test_an_auxiliary_head_that_the_export_has_dropped_is_named(tmp_path):
     sizes = {"hidden_size": 8, "auxiliary_in_channels": 8, "auxiliary_channels": 8, "pool_scales": [1, 2]}
     theirs = original("UperNetForSemanticSegmentation", backbone_config=detr()["backbone_config"], **sizes)
