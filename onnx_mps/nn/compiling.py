@@ -15,7 +15,8 @@ from onnx_mps.compiler.segment import ORDINARY_ERRORS, describe_failure
 from onnx_mps.mps.kernels.kernel import ShaderFallbackWarning
 from onnx_mps.mps.kernels.watching import is_watched
 from onnx_mps.nn.layers.dispatch import are_all_modules_watched
-from onnx_mps.nn.tracing import Untraceable, trace
+from onnx_mps.nn.reading import Untraceable
+from onnx_mps.nn.tracing import trace
 
 # A block keeps a trace for each of a few states, such as with its adapters on and off.
 _MOST_TRACES = 4

@@ -22,7 +22,7 @@ from onnx_mps.compiler.rules.dora import rescale
 from onnx_mps.compiler.rules.elementwise import drop
 from onnx_mps.compiler.rules.gathering import embed
 from onnx_mps.compiler.rules.normalization import frozen_batch_norm, training_batch_norm
-from onnx_mps.compiler.rules.products import Adapter, Projection, project
+from onnx_mps.compiler.rules.products import Projection, project
 from onnx_mps.compiler.translation import operators_by_function
 from onnx_mps.lowering import program
 from onnx_mps.lowering.containers import LOOP
@@ -33,6 +33,7 @@ from onnx_mps.nn.layers.dispatch import STOCK_LAYERS, call_layer, has_own_forwar
 from onnx_mps.nn.layers.quantized import QuantizedConv, QuantizedEmbedding, QuantizedLinear
 from onnx_mps.nn.layers.restored import awaits_statistics, is_identity
 from onnx_mps.nn.layers.scaled import SCALED_CLASSES
+from onnx_mps.nn.reading import Reader, Untraceable, is_lora
 from onnx_mps.ops import runtime
 from onnx_mps.ops.helpers.quantized_products import quantized_product
 from onnx_mps.ops.internal.quantized import quantized_rows
@@ -62,10 +63,6 @@ _ACTIVATIONS: dict[type[nn.Module], Callable[[Any], tuple[Callable[..., Tensor],
 }
 
 
-class Untraceable(Exception):
-    """The block runs code that the compiler does not know."""
-
-
 def trace(block: Any, graph: fx.Graph | None, inputs: int, guard: Guard) -> tuple[list[Node], list[nn.Module]]:
     """The nodes of a block's graph or a chain's children, and the blocks inside. The guard notes what was read."""
     tracer = _Tracer(guard, inputs)
@@ -88,7 +85,7 @@ def _call_stock_layer(layer: nn.Module, x: Tensor, *weights: Tensor) -> Any:
 
 class _Tracer:
     def __init__(self, guard: Guard, inputs: int) -> None:
-        self.guard, self.inputs = guard, inputs
+        self.guard, self.read, self.inputs = guard, Reader(guard), inputs
         self.nodes = [Node() for _ in range(inputs)]
         self.blocks: list[nn.Module] = []
         self._anchors: dict[Weight, Tensor] = {}
@@ -149,13 +146,14 @@ class _Tracer:
                 # The first call of a list's members stands for them all, whichever it has now.
                 is_first = node.meta[LOOP] not in looped
                 results[node] = (
-                    self.children(self._child(block, node.meta[LOOP]), arguments) if is_first else arguments[0]
+                    self.children(self.read.child(block, node.meta[LOOP]), arguments) if is_first else arguments[0]
                 )
                 looped.add(node.meta[LOOP])
             elif node.target == program.OWN_LAYER:
                 results[node] = self._norm(block, arguments[0])
             elif node.op == "call_module":
-                results[node] = self._share(node, lambda: self.module(self._child(block, str(node.target)), arguments))  # noqa: B023
+                child = self.read.child(block, str(node.target))
+                results[node] = self._share(node, partial(self.module, child, arguments))
         raise Untraceable
 
     def children(self, container: Any, inputs: Sequence[Any]) -> Any:
@@ -167,20 +165,14 @@ class _Tracer:
             x = self.module(child, (x, *others))
         return x
 
-    def _child(self, module: nn.Module, path: str) -> Any:
-        for step in path.split(".") if path else ():
-            if (module := self.guard.child(module, step)) is None:  # type: ignore[assignment]
-                raise Untraceable
-        return module
-
     def _attribute(self, block: Any, path: str) -> Any:
         if path.startswith(f"{program.HOST_CONSTANTS}."):
             return getattr(block._onnx_host, path.partition(".")[2])
         parents, _, name = path.rpartition(".")
-        owner = self._child(block, parents)
+        owner = self.read.child(block, parents)
         if type(setting := self.guard.attribute(owner, name)) in (bool, int, float):
             return setting
-        if (weight := self._weight(owner, name)) is None:
+        if (weight := self.read.weight(owner, name)) is None:
             raise Untraceable
         if name in program.ANCHORS.values():
             self._anchors[weight] = owner._buffers[name]
@@ -188,13 +180,6 @@ class _Tracer:
             weight = self._constants.setdefault(id(owner._buffers[name]), weight)
             self._aliases.add(weight)
         return weight
-
-    def _weight(self, module: nn.Module, name: str) -> Any:
-        """A parameter or buffer, or None if its place is empty. Pruning and parametrisations compute theirs."""
-        table = self.guard.attribute(module, "_parameters" if name in module._parameters else "_buffers")
-        if name not in table:
-            raise Untraceable
-        return self.guard.weight(table, name)
 
     def _function(self, node: fx.Node, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         function: Any = node.target
@@ -249,9 +234,10 @@ class _Tracer:
     # Layers.
 
     def module(self, module: Any, inputs: Sequence[Any]) -> Any:
+        module = self.read.unwrapped(module)
         kind = type(module)
         is_block = getattr(module, "_onnx_is_traceable", False)
-        if not (is_block or kind in STOCK_LAYERS or kind is nn.Sequential or _is_lora(kind)):
+        if not (is_block or kind in STOCK_LAYERS or kind is nn.Sequential or is_lora(kind)):
             raise Untraceable
         self.guard.watch(module)
         if (
@@ -269,7 +255,7 @@ class _Tracer:
             raise Untraceable
         if getattr(module, "inplace", False) and (module.training or kind is not nn.Dropout):
             self._overwritten.append(inputs[0])
-        return self._lora(module, inputs[0]) if _is_lora(kind) else self._layer(module, inputs[0])
+        return self._lora(module, inputs[0]) if is_lora(kind) else self._layer(module, inputs[0])
 
     def _layer(self, layer: Any, x: Any) -> Any:
         kind = type(layer)
@@ -286,19 +272,19 @@ class _Tracer:
         if kind in (nn.Hardtanh, nn.ReLU6):
             return self.add(arithmetic.clip, x, float(layer.min_val), float(layer.max_val))
         if kind in (nn.Linear, QuantizedLinear):
-            return self._project(x, self._projection(layer))
+            return self._project(x, self.read.projection(layer))
         if kind in (nn.LayerNorm, nn.RMSNorm) and len(layer.normalized_shape) == 1 and layer.eps is not None:
             return self._norm(layer, x)
         if kind is nn.GroupNorm and layer.affine:
-            weights = self._weight(layer, "weight"), self._weight(layer, "bias")
+            weights = self.read.weight(layer, "weight"), self.read.weight(layer, "bias")
             return self.add(
                 normalization.group_normalization, x, *weights, num_groups=layer.num_groups, epsilon=layer.eps
             )
         if kind in (nn.Conv1d, nn.Conv2d) and has_plain_geometry(layer):
             geometry = layer.stride, layer.padding, layer.dilation, layer.groups
-            return self.add(convolve, x, self._weight(layer, "weight"), self._weight(layer, "bias"), *geometry)
+            return self.add(convolve, x, self.read.weight(layer, "weight"), self.read.weight(layer, "bias"), *geometry)
         if isinstance(layer, QuantizedConv) and has_plain_geometry(layer):
-            return self.add(quantized_product, layer.windowed_product(), x, *self._stored(layer))
+            return self.add(quantized_product, layer.windowed_product(), x, *self.read.stored(layer))
         if isinstance(layer, nn.Embedding) and layer.max_norm is None and (rows := self._rows(layer, x)):
             return self.add(binary.mul, rows, layer.embed_scale) if kind in SCALED_CLASSES.values() else rows
         if isinstance(layer, _BATCH_NORMS) and (result := self._batch_norm(layer, x)):
@@ -314,16 +300,16 @@ class _Tracer:
             return self.add(shape.flatten, x)
         if getattr(layer, "max_norm", None) is not None or (kind is nn.Dropout and layer.inplace):
             raise Untraceable
-        tensors = [self._weight(layer, name) for name in (*layer._parameters, *layer._buffers)]
+        tensors = [self.read.weight(layer, name) for name in (*layer._parameters, *layer._buffers)]
         return self.add(_call_stock_layer, layer, x, *tensors)
 
     def _rows(self, layer: Any, x: Any) -> Any:
         """Add the node for an embedding's lookup. Gives None if the layer has unusual settings."""
         if not isinstance(layer, QuantizedEmbedding):
             is_plain = not (layer.sparse or layer.scale_grad_by_freq)
-            return self.add(embed, x, self._weight(layer, "weight"), layer.padding_idx) if is_plain else None
+            return self.add(embed, x, self.read.weight(layer, "weight"), layer.padding_idx) if is_plain else None
         if layer.product.format.scheme == "nbits":
-            return self.add(quantized_rows, layer.product.format, x, *self._stored(layer)[:3], layer.compute_dtype)
+            return self.add(quantized_rows, layer.product.format, x, *self.read.stored(layer)[:3], layer.compute_dtype)
         return None
 
     def _batch_norm(self, layer: Any, x: Any) -> Any:
@@ -331,7 +317,7 @@ class _Tracer:
         if not (layer.training or torch.is_grad_enabled()) and is_identity(layer):
             self.guard.require(partial(is_identity, layer))
             return x
-        tensors = [self._weight(layer, name) for name in ("weight", "bias", "running_mean", "running_var")]
+        tensors = [self.read.weight(layer, name) for name in ("weight", "bias", "running_mean", "running_var")]
         if None in tensors or not layer.track_running_stats:
             return None
         # A restored layer that takes its statistics changes itself. With frozen weights it goes on as in eval mode.
@@ -339,7 +325,7 @@ class _Tracer:
             raise Untraceable
         if not layer.training or awaits_statistics(layer):
             return self.add(frozen_batch_norm, x, *tensors, layer.eps)
-        count = self._weight(layer, "num_batches_tracked")
+        count = self.read.weight(layer, "num_batches_tracked")
         return layer.momentum and self.add(training_batch_norm, x, *tensors, count, layer.momentum, layer.eps)
 
     def _norm(self, layer: Any, x: Any) -> Any:
@@ -347,19 +333,14 @@ class _Tracer:
             return result
         if not isinstance(layer, nn.LayerNorm | nn.RMSNorm) or layer.eps is None:
             raise Untraceable
-        weight, settings = self._weight(layer, "weight"), {"axis": -len(layer.normalized_shape), "epsilon": layer.eps}
+        weight, settings = (
+            self.read.weight(layer, "weight"),
+            {"axis": -len(layer.normalized_shape), "epsilon": layer.eps},
+        )
         if isinstance(layer, nn.RMSNorm):
             return self.add(normalization.rms_normalization, x, weight, **settings)
-        results = self.add(normalization.layer_normalization, x, weight, self._weight(layer, "bias"), **settings)
+        results = self.add(normalization.layer_normalization, x, weight, self.read.weight(layer, "bias"), **settings)
         return self.add(operator.getitem, results, 0)
-
-    def _stored(self, layer: Any) -> tuple[Any, ...]:
-        return tuple(self._weight(layer, name) for name in layer.stored_names())
-
-    def _projection(self, layer: Any) -> Projection:
-        if type(layer) is QuantizedLinear:
-            return Projection(self._stored(layer), layer.product)
-        return Projection((self._weight(layer, "weight"), self._weight(layer, "bias")))
 
     def _project(self, x: Any, layer: Projection, *, may_join: bool = True) -> Node:
         """Add a linear layer's product. Layers that read one input become one node, in the place of the first."""
@@ -375,66 +356,23 @@ class _Tracer:
         return result
 
     def _lora(self, layer: Any, x: Any) -> Node:
-        """Add the product of a LoRA layer of peft, which may have at most one adapter at work."""
-        base, names = self._unhooked(layer.base_layer, nn.Linear, QuantizedLinear), []
-        if layer.disable_adapters and layer.merged:
-            raise Untraceable
-        if not (layer.disable_adapters or layer.merged):
-            names = [name for name in layer.active_adapters if self.guard.child(self._child(layer, "lora_A"), name)]
-        if not names:
-            return self._project(x, self._projection(base))
-        name, *others = names
-        if others or not getattr(layer, "cast_input_dtype_enabled", True):
-            raise Untraceable
-        down, up = (self._unhooked(self._member(layer, table, name), nn.Linear) for table in ("lora_A", "lora_B"))
-        dropout = self._unhooked(self._member(layer, "lora_dropout", name), nn.Dropout, nn.Identity)
-        p, scale = getattr(dropout, "p", 0.0) * dropout.training, layer.scaling[name]
-        has_bias = self._weight(down, "bias") or self._weight(up, "bias")
-        if has_bias or p >= 1 or getattr(dropout, "inplace", False) or not isinstance(scale, int | float):
-            raise Untraceable
-        adapter = Adapter(self._weight(down, "weight"), self._weight(up, "weight"), scale, p)
-        if name in layer.lora_variant:
-            return self._dora(layer, name, x, adapter)
-        if p and self._products.keys() - {x}:
+        """Add the product of a LoRA layer of peft."""
+        projection, lengths = self.read.lora(layer)
+        if lengths is not None:
+            return self._dora(projection, lengths, x, layer.training)
+        if projection.adapter and projection.adapter.dropout and self._products.keys() - {x}:
             self._products = {x: self._products[x]} if x in self._products else {}
-        return self._project(x, self._projection(base)._replace(adapter=adapter))
+        return self._project(x, projection)
 
-    def _dora(self, layer: Any, name: str, x: Any, adapter: Adapter) -> Node:
-        base, vector = layer.base_layer, self._member(layer, "lora_magnitude_vector", name)
-        is_dora = _is_pefts(type(layer.lora_variant[name]), "variants.DoraLinearVariant")
-        if not (is_dora and _is_pefts(type(vector), "dora.DoraLinearLayer")) or layer.fan_in_fan_out:
-            raise Untraceable
-        if type(base) is QuantizedLinear and not base.is_linear_with_float_bias:
-            raise Untraceable
-        lengths, whole = self._weight(self._unhooked(vector, type(vector)), "weight"), self._projection(base)
-        adapted = whole.without_bias()._replace(adapter=adapter._replace(dropout=0.0))
-        rest = whole.bias
-        if adapter.dropout and layer.training:
+    def _dora(self, layer: Projection, lengths: Weight, x: Any, is_training: bool) -> Node:
+        assert layer.adapter
+        adapted, rest = layer.without_bias()._replace(adapter=layer.adapter._replace(dropout=0.0)), layer.bias
+        if layer.adapter.dropout and is_training:
             # The adapter rescales only what dropout lets through. The remainder meets the layer as it was.
             self._products.clear()
-            kept = self.add(drop, x, adapter.dropout)
-            x, rest = kept, self._project(self.add(binary.sub, x, kept), whole)
+            kept = self.add(drop, x, layer.adapter.dropout)
+            x, rest = kept, self._project(self.add(binary.sub, x, kept), layer._replace(adapter=None))
         return self.add(rescale, self._project(x, adapted), lengths, adapted, rest)
-
-    def _member(self, layer: nn.Module, table: str, adapter: str) -> Any:
-        if (member := self.guard.child(self._child(layer, table), adapter)) is None:
-            raise Untraceable
-        return member
-
-    def _unhooked(self, layer: nn.Module, *kinds: type[nn.Module]) -> Any:
-        self.guard.watch(layer)
-        if type(layer) not in kinds or is_hooked(layer) or not has_own_forward(type(layer)):
-            raise Untraceable
-        return layer
-
-
-def _is_lora(kind: type) -> bool:
-    return _is_pefts(kind, "layer.Linear")
-
-
-def _is_pefts(kind: type, name: str) -> bool:
-    """Whether this is a class of peft's LoRA. peft may not be installed, so its name has to do."""
-    return f"{kind.__module__}.{kind.__name__}" == f"peft.tuners.lora.{name}"
 
 
 def _is_ours(function: Any) -> bool:

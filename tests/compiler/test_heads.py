@@ -2,6 +2,7 @@
 
 from functools import cache, partial
 
+import peft
 import pytest
 import torch
 import transformers
@@ -93,6 +94,25 @@ def test_capped_logits_have_the_type_that_they_have_without_labels(dtype):
     with torch.autocast("cpu", dtype, enabled=bool(dtype)):
         outputs, plain = model(**given), model(given["input_ids"], given["attention_mask"])
     assert_close(outputs.logits, plain.logits, 2**-7)
+
+
+@pytest.mark.slow
+def test_a_head_in_modules_to_save_is_the_copy_or_the_original_as_peft_says(accelerator):
+    def losses(model):
+        config = peft.LoraConfig(target_modules=["v_proj"], modules_to_save=["lm_head", "mlp"])
+        model = peft.get_peft_model(model, config)
+        for name, weight in model.named_parameters():
+            weight.data.mul_(2 if "modules_to_save" in name else 1)
+        found = [call(model)]
+        with model.disable_adapter():
+            found.append(call(model))
+        with model.base_model.lm_head.register_forward_hook(lambda module, inputs, result: result / 2):
+            return [*found, call(model)]
+
+    original, ours = job("granite").pair()
+    found = losses(ours.to(accelerator))
+    assert isinstance(found[0].logits, LazyTensor)
+    assert_close([each.loss for each in found], [each.loss for each in losses(original)])
 
 
 def test_a_block_around_the_head_is_called_once_it_has_a_hook():

@@ -132,7 +132,7 @@ class Head(NamedTuple):
             return None
         has_work = any(node.op == "call_function" for node in self.tail.graph.nodes)
         tail = partial(self.body._onnx_run_code, self.tail) if has_work else None
-        return Ending(self.body.get_submodule(self.path), tail, tensors)
+        return Ending(dispatch.unwrapped(self.body.get_submodule(self.path)), tail, tensors)
 
 
 def find_head(module: OnnxModule, position: int) -> Head | None:

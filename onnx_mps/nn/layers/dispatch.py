@@ -26,7 +26,7 @@ from onnx_mps.nn.layers.restored import RESTORED_CLASSES, awaits_statistics, run
 from onnx_mps.nn.layers.scaled import ScaledEmbedding, ScaledQuantizedEmbedding
 from onnx_mps.ops.standard import activations, pool
 
-_LIBRARIES = ("torch.nn.modules.", "onnx_mps.", "peft.tuners.lora.")
+_LIBRARIES = ("torch.nn.modules.", "onnx_mps.", "peft.tuners.lora.", "peft.utils.other")
 
 
 def call_layer(layer: Any, *inputs: Any) -> Any:
@@ -47,6 +47,15 @@ def run_as(kind: type[nn.Module], layer: nn.Module, input: Tensor) -> Tensor:
     """Compute a layer of a subclass as its stock class `kind` would."""
     result = _DIRECT[kind](layer, input)
     return kind.forward(layer, input) if result is NotImplemented else result
+
+
+def unwrapped(module: Any) -> Any:
+    """The module that peft's wrapper for `modules_to_save` would just pass a call on to. Any other is given back."""
+    kind = type(module)
+    if (kind.__module__, kind.__name__) != ("peft.utils.other", "ModulesToSaveWrapper") or needs_real_call(module):
+        return module
+    copies, names = module.modules_to_save, [] if module.disable_adapters else module.active_adapters
+    return copies[names[0]] if names and all(name in copies for name in names) else module.original_module
 
 
 def needs_real_call(module: nn.Module) -> bool:
