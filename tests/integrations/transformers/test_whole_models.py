@@ -9,10 +9,11 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import BatchEncoding
+from transformers import AutoTokenizer, BatchEncoding
 
 import onnx_mps
 from onnx_mps.integrations.transformers.configs import model_config
+from onnx_mps.tools.cli.generating import generate_text
 from tests.support import folders
 from tests.support.folders import HEADS, LAYERS, TOKENS, VOCABULARY, WIDTH, ids, mask, original
 from tests.support.whole_folders import (
@@ -90,6 +91,10 @@ def test_token_types_that_a_causal_decoder_cannot_follow_are_refused(tmp_path):
     for call in ours, ours.generate:
         with pytest.raises(onnx_mps.InputError, match="lets some tokens see later ones"):
             call(**batch, token_type_ids=prefix)
+    folders.save_tokenizer(tmp_path)
+    typed = BatchEncoding({name: x[1:] for name, x in (batch | {"token_type_ids": prefix}).items()})
+    with pytest.warns(UserWarning, match="Unlike its original"):  # the command line runs the file as it is
+        assert generate_text(ours, AutoTokenizer.from_pretrained(tmp_path), typed, 1, 0, 0, False).new_tokens == 1
     for given in batch, batch | {"token_type_ids": prefix + 1}:
         torch.testing.assert_close(ours(**given).logits[:, 1:], theirs(**given).logits[:, 1:], **CLOSE)
 
@@ -438,6 +443,7 @@ def rt_detr_folder(folder):
     return one_pass_folder(folder, model, {"pixel_values": noise(2, 3, 64, 64)}, ("logits", "pred_boxes"))
 
 
+@pytest.mark.long
 def test_a_loss_has_its_auxiliary_terms(gpu, tmp_path):
     theirs, images = original("DetrForObjectDetection", **detr(auxiliary_loss=True)), noise(2, 3, 64, 64)
     one_pass_folder(tmp_path, theirs, {"pixel_values": images}, ("logits", "pred_boxes"))
