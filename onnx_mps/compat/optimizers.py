@@ -56,7 +56,7 @@ def _watch_optimizers() -> None:
     Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
 
 
-class _Source(NamedTuple):
+class _OldParameter(NamedTuple):
     """Where a parameter of the old module was, and the name of the one that takes its state."""
 
     module: OnnxModule
@@ -64,18 +64,18 @@ class _Source(NamedTuple):
     name: str
 
 
-class _Slot(NamedTuple):
+class _Position(NamedTuple):
     """A position in a stored group, with its count of values and the parameters that it has become, if any."""
 
     place: tuple[int, int]
     size: int
-    heirs: list[tuple[Tensor, _Source | None]]
+    heirs: list[tuple[Tensor, _OldParameter | None]]
 
 
 def _upgraded(optimizer: Optimizer, state: State) -> State:
     """The state for today's parameters, of which new ones start afresh. One that cannot be old stays as it is."""
-    sources: dict[Tensor, list[_Source]] = {
-        weight: [_Source(module, key, name) for key in keys.old_keys(name)[:1]]
+    sources: dict[Tensor, list[_OldParameter]] = {
+        weight: [_OldParameter(module, key, name) for key in keys.old_keys(name)[:1]]
         for module, keys in list(_RESUMING.items())
         for name, weight in module.named_parameters()
     }
@@ -100,20 +100,24 @@ def _upgraded(optimizer: Optimizer, state: State) -> State:
     return upgraded
 
 
-def _slots(weights: list[Tensor], sources: dict[Tensor, list[_Source]]) -> tuple[list[_Slot], list[_Slot]]:
+def _slots(
+    weights: list[Tensor], sources: dict[Tensor, list[_OldParameter]]
+) -> tuple[list[_Position], list[_Position]]:
     """The positions that a group's parameters had, and those that it may have had for tensors that train no more."""
     starts: dict[OnnxModule, int] = {}
-    slots: dict[object, _Slot] = {}
+    slots: dict[object, _Position] = {}
     for index, weight in enumerate(weights):
         if weight not in sources:
-            slots[weight] = _Slot((index, 0), weight.numel(), [(weight, None)])
+            slots[weight] = _Position((index, 0), weight.numel(), [(weight, None)])
         for source in sources.get(weight, ()):
             place = starts.setdefault(source.module, index), _rank(source.module, source.key)
             key = source.module, joined_path(source.module, source.key)
-            slot = slots.get(key, _Slot(place, 0, []))
-            slots[key] = _Slot(slot.place, slot.size + weight.numel(), [*slot.heirs, (weight, source)])
+            slot = slots.get(key, _Position(place, 0, []))
+            slots[key] = _Position(slot.place, slot.size + weight.numel(), [*slot.heirs, (weight, source)])
     gone = [
-        _Slot((start, _rank(module, key)), size, []) for module, start in starts.items() for key, size in _gone(module)
+        _Position((start, _rank(module, key)), size, [])
+        for module, start in starts.items()
+        for key, size in _gone(module)
     ]
     return list(slots.values()), gone
 
@@ -132,9 +136,9 @@ def _gone(module: OnnxModule) -> Iterator[tuple[str, int]]:
         seen.update((weight, binding.site))
 
 
-def _aligned(present: list[_Slot], gone: list[_Slot], stored: list[State]) -> list[_Slot]:
+def _aligned(present: list[_Position], gone: list[_Position], stored: list[State]) -> list[_Position]:
     """The slots in the old module's order, with as many of those that are gone as the stored group has room for."""
-    slots, room = list[_Slot](), len(stored) - len(present)
+    slots, room = list[_Position](), len(stored) - len(present)
     for slot in sorted(present + gone, key=lambda slot: slot.place):
         if slot.heirs:
             slots.append(slot)
@@ -152,11 +156,11 @@ def _rank(module: OnnxModule, key: str) -> int:
     return ranks.get(key, 0)
 
 
-def _has_size(slot: _Slot, entries: State) -> bool:
+def _has_size(slot: _Position, entries: State) -> bool:
     return any(isinstance(entry, Tensor) and entry.numel() == slot.size for entry in entries.values())
 
 
-def _converted(source: _Source | None, value: Any) -> Any:
+def _converted(source: _OldParameter | None, value: Any) -> Any:
     """An entry of a parameter's state, laid out as the parameter is now."""
     if source is None or not isinstance(value, Tensor):
         return value
