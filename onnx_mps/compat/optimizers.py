@@ -64,7 +64,7 @@ class _OldParameter(NamedTuple):
     name: str
 
 
-class _Position(NamedTuple):
+class _OldSlot(NamedTuple):
     """A position in a stored group, with its count of values and the parameters that it has become, if any."""
 
     place: tuple[int, int]
@@ -100,22 +100,20 @@ def _upgraded(optimizer: Optimizer, state: State) -> State:
     return upgraded
 
 
-def _slots(
-    weights: list[Tensor], sources: dict[Tensor, list[_OldParameter]]
-) -> tuple[list[_Position], list[_Position]]:
+def _slots(weights: list[Tensor], sources: dict[Tensor, list[_OldParameter]]) -> tuple[list[_OldSlot], list[_OldSlot]]:
     """The positions that a group's parameters had, and those that it may have had for tensors that train no more."""
     starts: dict[OnnxModule, int] = {}
-    slots: dict[object, _Position] = {}
+    slots: dict[object, _OldSlot] = {}
     for index, weight in enumerate(weights):
         if weight not in sources:
-            slots[weight] = _Position((index, 0), weight.numel(), [(weight, None)])
+            slots[weight] = _OldSlot((index, 0), weight.numel(), [(weight, None)])
         for source in sources.get(weight, ()):
             place = starts.setdefault(source.module, index), _rank(source.module, source.key)
             key = source.module, joined_path(source.module, source.key)
-            slot = slots.get(key, _Position(place, 0, []))
-            slots[key] = _Position(slot.place, slot.size + weight.numel(), [*slot.heirs, (weight, source)])
+            slot = slots.get(key, _OldSlot(place, 0, []))
+            slots[key] = _OldSlot(slot.place, slot.size + weight.numel(), [*slot.heirs, (weight, source)])
     gone = [
-        _Position((start, _rank(module, key)), size, [])
+        _OldSlot((start, _rank(module, key)), size, [])
         for module, start in starts.items()
         for key, size in _gone(module)
     ]
@@ -136,9 +134,9 @@ def _gone(module: OnnxModule) -> Iterator[tuple[str, int]]:
         seen.update((weight, binding.site))
 
 
-def _aligned(present: list[_Position], gone: list[_Position], stored: list[State]) -> list[_Position]:
+def _aligned(present: list[_OldSlot], gone: list[_OldSlot], stored: list[State]) -> list[_OldSlot]:
     """The slots in the old module's order, with as many of those that are gone as the stored group has room for."""
-    slots, room = list[_Position](), len(stored) - len(present)
+    slots, room = list[_OldSlot](), len(stored) - len(present)
     for slot in sorted(present + gone, key=lambda slot: slot.place):
         if slot.heirs:
             slots.append(slot)
@@ -156,7 +154,7 @@ def _rank(module: OnnxModule, key: str) -> int:
     return ranks.get(key, 0)
 
 
-def _has_size(slot: _Position, entries: State) -> bool:
+def _has_size(slot: _OldSlot, entries: State) -> bool:
     return any(isinstance(entry, Tensor) and entry.numel() == slot.size for entry in entries.values())
 
 
