@@ -5,11 +5,11 @@ Nothing in such a state shows its format. But a run that resumes loads its modul
 
 from __future__ import annotations
 
+import gc
 import math
-from collections.abc import Callable, Iterator
-from functools import cache, wraps
+from collections.abc import Iterator
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -21,18 +21,26 @@ from onnx_mps.nn.module import OnnxModule
 
 # The modules whose last state was an old one, each with the key map of that format.
 _RESUMING: WeakKeyDictionary[OnnxModule, KeyMap] = WeakKeyDictionary()
+_HOOKED: WeakSet[Optimizer] = WeakSet()
 
 
 def note_format(module: OnnxModule, keys: KeyMap | None) -> None:
-    """Have the module's optimizers expect states of the format of `keys`, or with None of today's."""
+    """Have the module's existing optimizers expect states of the format of `keys`, or with None of today's."""
     _RESUMING.pop(module, None)
-    if keys is not None:
-        _RESUMING[module] = keys
-        _watch_optimizers()
+    if keys is None:
+        return
+    _RESUMING[module] = keys
+    weights = set(module.parameters())
+    # Nothing leads from a Parameter to its optimizers, so they are looked for among all objects.
+    for optimizer in [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]:
+        groups = vars(optimizer).get("param_groups", ())  # a wrapper, such as accelerate's, has none of its own
+        if optimizer not in _HOOKED and any(not weights.isdisjoint(group["params"]) for group in groups):
+            optimizer.register_load_state_dict_pre_hook(_upgraded)
+            _HOOKED.add(optimizer)
 
 
-def expect_old_state(module: OnnxModule, optimizer: Optimizer | None = None, format: int = 2) -> None:
-    """Have the module's optimizers expect states of format 2 or 3, although the module has loaded none."""
+def expect_old_state(module: OnnxModule, format: int) -> None:
+    """Have the module's existing optimizers expect states of format 2 or 3, although the module has loaded none."""
     from onnx_mps.compat.format2 import EarlierKeys
 
     note_format(module, EarlierKeys(module, format))
@@ -40,20 +48,8 @@ def expect_old_state(module: OnnxModule, optimizer: Optimizer | None = None, for
 
 def load_optimizer_state(module: OnnxModule, optimizer: Optimizer, state: State, format: int = 2) -> None:
     """Load a state of format 2 or 3 into an optimizer, although the module has loaded none."""
-    expect_old_state(module, optimizer, format)
+    expect_old_state(module, format)
     optimizer.load_state_dict(state)
-
-
-@cache
-def _watch_optimizers() -> None:
-    """Wrap torch's method. It only has hooks for an optimizer that exists, and `Trainer` makes its own later."""
-    load: Callable[..., None] = Optimizer.load_state_dict
-
-    @wraps(load)
-    def load_state_dict(self: Optimizer, state_dict: State) -> None:
-        load(self, _upgraded(self, state_dict))
-
-    Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
 
 
 class _OldParameter(NamedTuple):

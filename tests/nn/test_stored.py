@@ -173,15 +173,14 @@ def step(optimizer, gradient_like):
 RESUMED = ("speech", "dynamo_speech", "float_genai", "lora_on_genai", "folded_vision", "dynamo_text", "forms")
 
 
-@pytest.mark.parametrize("is_made_first", [True, False])
 @pytest.mark.parametrize(("name", "number"), [*((name, 2) for name in RESUMED), ("forms", 3), ("held_twice", 3)])
-def test_an_optimizers_state_continues_after_the_modules(name, number, is_made_first):
+def test_an_optimizers_state_continues_after_the_modules(name, number):
     torch.manual_seed(0)
     old, module = unpickled(name, number), fresh(name, number)
     step(theirs := momentum_sgd(old, 0.1), torch.randn_like)
-    ours = momentum_sgd(module, 1.0) if is_made_first else None
+    ours, torchs_own = momentum_sgd(module, 1.0), torch.optim.Optimizer.load_state_dict
     module.load_state_dict(dict(old.state_dict()))
-    ours = ours or momentum_sgd(module, 1.0)
+    assert torch.optim.Optimizer.load_state_dict is torchs_own
     ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
     ours.load_state_dict(ours.state_dict())  # as accelerate does
     # With gradients of zero, a step moves each weight by its momentum alone.
@@ -199,10 +198,11 @@ def test_an_optimizers_state_of_format_1_continues(name):
     torch.manual_seed(0)
     (old, theirs), module = read(name, "training"), fresh(name)
     theirs.param_groups[0]["momentum"] = 0.9
+    ours = torch.optim.SGD(module.parameters())
     module.load_state_dict(read(name, "state"))
     changed = {weight for key, weight in old.named_parameters() if key in ("center", "block.weight")}  # in their kind
     step(theirs, lambda weight: torch.randn_like(weight) * (weight not in changed))
-    (ours := torch.optim.SGD(module.parameters())).load_state_dict(copy.deepcopy(theirs.state_dict()))
+    ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
     step(ours, torch.zeros_like)
     # Ours has taken nine tenths of the step that theirs has, and this takes back the rest.
     theirs.param_groups[0]["lr"] = -0.1 / 9

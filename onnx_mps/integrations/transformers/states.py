@@ -63,7 +63,7 @@ def prepare(model: Any, state: dict[str, Any], prefix: str) -> None:
         unchanged = set() if old else set(own)
         module._load_from_state_dict(own, "", {"version": version}, False, [], [], [])
         if had_frozen_norms_train(module, own):
-            expect_old_state(module, format=2 if old else 3)
+            expect_old_state(module, 2 if old else 3)
         if old:
             own = _with_adapter_names(own, set(module.state_dict()))
             as_original(own, "", module)

@@ -75,7 +75,7 @@ def test_an_adapter_that_has_trained_folded_biases_is_saved_whole(built, archive
     tuned = peft.PeftModel.from_pretrained(base(), stored / "adapter")
     with tuned.disable_adapter():
         assert_computes(tuned, stored)
-    tuned.save_pretrained(tmp_path / "adapter")
+    tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
     assert_computes(peft.PeftModel.from_pretrained(base(), tmp_path / "adapter"), stored, "adapter")
     tuned.get_base_model().save_pretrained(tmp_path / "model")
     assert_computes(onnx_mps.from_pretrained(tmp_path / "model"), stored, "adapter")
@@ -89,7 +89,7 @@ def test_an_adapter_with_the_biases_of_single_convolutions(built, archives, sett
     tuned = peft.get_peft_model(old, peft.LoraConfig(target_modules=["embedder.convolution"], **settings))
     for weight in tuned.parameters():
         weight.data += weight.requires_grad * torch.randn_like(weight)
-    tuned.save_pretrained(tmp_path)
+    tuned.save_pretrained(tmp_path, save_embedding_layers=False)
     found = result(peft.PeftModel.from_pretrained(model, tmp_path), images)
     torch.testing.assert_close(found, result(tuned, images), rtol=1e-3, atol=1e-3)
 
@@ -112,6 +112,7 @@ def test_trainer_resumes(built, stored, number, name, tmp_path):
     for layer in (*old.model.modules(), *new.model.modules()):
         layer.p = 0.0  # format 2 had no Dropouts
     old.train()
+    new.create_optimizer()
     new.train(resume_from_checkpoint=str(tmp_path / "old/checkpoint-1"))
     assert new.state.global_step == 2
     if (number, name) == (2, "resnet"):  # whose BatchNorms are new, and change its next step
