@@ -57,6 +57,7 @@ def may_detach(original: nn.Module) -> bool:
 class TrainingPass:
     """The original, which has no weights of its own and is given a model's at each call."""
 
+    @torch.inference_mode(False)  # whose tensors could not be used in training later
     def __init__(self, kind: type[PreTrainedModel], config: PreTrainedConfig) -> None:
         self._original = original = build_original(kind, config)
         self._modules = dict(original.named_modules())
@@ -97,12 +98,14 @@ class TrainingPass:
         if "loss" not in fields or (fields["loss"].isnan() and _are_finite(results)):
             raise LackingError(run.lacking)
         # Other fields may be unknown, and looking would wait for the device.
-        return {name: x for name, x in fields.items() if name in results or name.startswith(("loss", "auxiliary"))}
+        known = {name for name, x in results.items() if isinstance(x, Tensor)}
+        return {**results, **{n: x for n, x in fields.items() if n in known or n.startswith(("loss", "auxiliary"))}}
 
     def _compare(self, model: Any, inputs: Mapping[str, Any]) -> _Forms:
         """Find once, by their values, which of the original's results the graph has."""
         if self._forms is None:
             with without_effects(model.onnx_module):
+                inputs = pytree.tree_map_only(Tensor, Tensor.clone, dict(inputs))  # they may be of inference mode
                 run = _Comparison(self._follow(model))
                 self._original.eval()
                 with run.recording(run.single_paths()):
@@ -206,7 +209,8 @@ class _Run:
     def through(self, original: nn.Module, given: Mapping[str, Any]) -> dict[str, Any]:
         token = _RUN.set(self)
         try:
-            return dict(original.forward(**given, return_dict=True))
+            taken = {name: x for name, x in given.items() if name not in ("output_attentions", "output_hidden_states")}
+            return dict(original.forward(**taken, return_dict=True))
         finally:
             _RUN.reset(token)
 
@@ -319,7 +323,8 @@ def without_effects(graph: OnnxModule) -> Iterator[None]:
     for module in training:
         module.training = False
     try:
-        with torch.no_grad(), torch.autocast(graph.device.type, enabled=False), torch.random.fork_rng(devices=[]):
+        precision = torch.autocast(graph.device.type, enabled=False)
+        with torch.inference_mode(False), torch.no_grad(), precision, torch.random.fork_rng(devices=[]):
             yield
     finally:
         for module in training:

@@ -459,8 +459,10 @@ def test_a_loss_has_its_auxiliary_terms(gpu, tmp_path):
 def test_gradients_end_where_the_original_detaches(gpu, tmp_path):
     theirs, ours = rt_detr_folder(tmp_path), onnx_mps.from_pretrained(tmp_path).to(gpu)
     batch = {"pixel_values": noise(2, 3, 64, 64), "labels": detector()[2]}
-    for weight in ("decoder.bbox_embed.0.layers.0", "enc_output.0", "encoder_input_proj.0.1"):
-        assert_same_loss(ours, theirs, batch, f"model.{weight}.{'bias' if 'proj' in weight else 'weight'}")
+    with torch.inference_mode():  # as a check before training does
+        ours(**moved(copy.deepcopy(batch), ours.device))
+    for layer in ("decoder.bbox_embed.0.layers.0", "enc_output.0", "encoder_input_proj.0.1"):
+        assert_same_loss(ours, theirs, batch, f"model.{layer}.bias")
     ours.config.auxiliary_loss = theirs.config.auxiliary_loss = False
     assert_same_loss(ours, theirs, batch, "model.decoder_input_proj.0.1.bias")
 
