@@ -23,9 +23,12 @@ def rescale(y: Tensor, lengths: Tensor, layer: Projection, rest: Tensor | None) 
     As in peft, the rows' present lengths count as constants.
     """
     assert layer.adapter
-    weights, product, (down, up, scale, _) = layer
+    down, up, scale = layer.adapter[:3]
     with torch.no_grad():
-        weight = float_weight(product.format, down, *weights[:3], weights[6]) if product else weights[0]
+        weight = layer.weights[0]
+        if layer.product:
+            codes, step, zero_point, *_, groups = layer.weights
+            weight = float_weight(layer.product.format, down, codes, step, zero_point, groups)
         norms = torch.linalg.vector_norm((weight + scale * (up @ down)).float(), dim=1)
     scaled = y * (lengths / norms)
     return (scaled if rest is None else scaled + rest).to(y.dtype)
@@ -34,7 +37,8 @@ def rescale(y: Tensor, lengths: Tensor, layer: Projection, rest: Tensor | None) 
 @rule(rescale)
 def _rescale(t: Translation, y: Any, lengths: Any, layer: Projection, rest: Any) -> Value:
     assert layer.adapter
-    (weights, product, (down, up, scale, _)), forward = layer, t.forward
+    weights, product, forward = layer.weights, layer.product, t.forward
+    down, up, scale = layer.adapter[:3]
     y, lengths, rest, down, up = t.floats(y), t.floats(lengths), t.optional(rest), t.floats(down), t.floats(up)
     weight = quantized_weight(t, product, weights, _WIDE) if product else t.floats(weights[0])
     if lengths.shape != weight.shape[:1]:

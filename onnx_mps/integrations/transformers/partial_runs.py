@@ -141,7 +141,7 @@ def find_head(module: OnnxModule, position: int) -> Head | None:
     while (call := _last_call(graph)) and _can_inline(block := module.get_submodule(str(call.target))):
         blocks[str(call.target)] = block._onnx_code
         _inline(call, block._onnx_code.graph)
-    layer = call and module.onnx_source.layers.get(str(call.target))
+    layer = module.onnx_source.layers.get(str(call.target)) if call else None
     if call is None or layer is None or layer.kind != "Linear":
         return None
     (states,), outputs = call.all_input_nodes, _outputs(graph)
