@@ -32,7 +32,7 @@ from onnx_mps.torch_internals import pytree
 
 # By path, a module's result in each of its calls. In place of each tensor it has the number of a result of the graph's.
 _Forms = dict[str, list[Any]]
-_RUN: ContextVar[_Run] = ContextVar("run")
+_RUN: ContextVar[_JointRun] = ContextVar("run")
 
 
 class LackingError(Exception):
@@ -82,7 +82,7 @@ class TrainingPass:
         forms = self._compare(model, inputs)
         if not self._is_right:
             raise LackingError
-        run = _Run(self._follow(model), forms)
+        run = _JointRun(self._follow(model), forms)
         with run.recording(forms):
             results = model(**inputs)
         try:
@@ -187,7 +187,7 @@ def _call(path: str, is_layer: bool, forward: Callable[..., Any], /, *arguments:
     return _RUN.get().call(path, is_layer, partial(forward, *arguments, **keywords), [*arguments, *keywords.values()])
 
 
-class _Run:
+class _JointRun:
     """One run of the graph, and one of the original behind it."""
 
     def __init__(self, ours: Mapping[str, nn.Module], forms: _Forms) -> None:
@@ -241,7 +241,7 @@ def _is_as_loaded(module: nn.Module) -> bool:
     return isinstance(module, Part) and not (is_hooked(module) or getattr(module, "onnx_graph_edited", False))
 
 
-class _Comparison(_Run):
+class _Comparison(_JointRun):
     """A run in which the original computes everything, to see which of its modules' results the graph has.
 
     is_cut: the original has cut a gradient off, so that the graph's gradients are wrong from here on.
