@@ -130,8 +130,9 @@ def test_weights_that_have_lost_their_name_or_shape_cross_and_train_as_the_origi
     for weight in old.parameters():
         weight.grad = weight.detach().clone()
     (stored := torch.optim.SGD(old.parameters(), lr=0.0, momentum=0.9)).step()
+    resumed = torch.optim.SGD(ours.parameters())
     ours.load_state_dict(old.state_dict())
-    (resumed := torch.optim.SGD(ours.parameters())).load_state_dict(stored.state_dict())
+    resumed.load_state_dict(stored.state_dict())
     assert all(resumed.state[weight]["momentum_buffer"].equal(weight) for weight in ours.parameters())
     torch.testing.assert_close(ours(**batch).logits, torch.utils._pytree.tree_leaves(old(**batch))[0], **CLOSE)
 
