@@ -5,8 +5,8 @@ Nothing in such a state shows its format. But a run that resumes loads its modul
 
 from __future__ import annotations
 
-import gc
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
@@ -18,6 +18,7 @@ from onnx_mps.compat.genai import joined_path, with_split_projections
 from onnx_mps.compat.inventory import as_stored, fits, rearranged, weight_at
 from onnx_mps.compat.keys import KeyMap, State
 from onnx_mps.nn.module import OnnxModule
+from onnx_mps.nn.ties import all_instances
 
 # The modules whose last state was an old one, each with the key map of that format.
 _RESUMING: WeakKeyDictionary[OnnxModule, KeyMap] = WeakKeyDictionary()
@@ -31,8 +32,12 @@ def note_format(module: OnnxModule, keys: KeyMap | None) -> None:
         return
     _RESUMING[module] = keys
     weights = set(module.parameters())
-    # Nothing leads from a Parameter to its optimizers, so they are looked for among all objects.
-    for optimizer in [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]:
+    # A `Trainer` that resumes would make its optimizer only after the model has been loaded.
+    library = sys.modules.get("transformers.trainer")
+    for trainer in all_instances(library.Trainer) if library else ():
+        if vars(trainer).get("is_in_train") and not weights.isdisjoint(trainer.model.parameters()):
+            trainer.create_optimizer()
+    for optimizer in all_instances(Optimizer):
         groups = vars(optimizer).get("param_groups", ())  # a wrapper, such as accelerate's, has none of its own
         if optimizer not in _HOOKED and any(not weights.isdisjoint(group["params"]) for group in groups):
             optimizer.register_load_state_dict_pre_hook(_upgraded)

@@ -152,10 +152,14 @@ def _untie(module: nn.Module, layers: list[Any]) -> None:
     train_too(module, own, tied)
 
 
+def all_instances(*kinds: type) -> list[Any]:
+    """The process's objects of these classes. Nothing else leads from a Parameter to those who train it."""
+    return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+
+
 def train_too(module: nn.Module, own: Tensor, tied: Tensor) -> None:
     """Add `own`, a parameter of the module that has just parted from `tied`, to every optimizer that trains that."""
-    # Nothing leads from a Parameter to those who hold it, so they are looked for among all objects.
-    trainers = [each for each in gc.get_objects() if issubclass(type(each), Optimizer | DistributedDataParallel)]
+    trainers = all_instances(Optimizer, DistributedDataParallel)
     if any(isinstance(each, nn.Module) and _holds(each.parameters(), tied) for each in trainers):
         raise OnnxMpsError(
             "This state_dict has different values for two weights that are now one Parameter, and "

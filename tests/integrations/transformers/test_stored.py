@@ -112,7 +112,6 @@ def test_trainer_resumes(built, stored, number, name, tmp_path):
     for layer in (*old.model.modules(), *new.model.modules()):
         layer.p = 0.0  # format 2 had no Dropouts
     old.train()
-    new.create_optimizer()
     new.train(resume_from_checkpoint=str(tmp_path / "old/checkpoint-1"))
     assert new.state.global_step == 2
     if (number, name) == (2, "resnet"):  # whose BatchNorms are new, and change its next step
