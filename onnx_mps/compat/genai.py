@@ -5,13 +5,11 @@ Phi-3's original joins gate and up in the same way, so its states and adapters a
 
 from __future__ import annotations
 
-import copy
 import re
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from onnx_mps.compat.keys import State
-from onnx_mps.errors import InputError
 from onnx_mps.nn.module import OnnxModule
 
 _JOINED = re.compile(r"(model\.layers\.\d+\.)(attn\.qkv_proj|mlp\.gate_up_proj)(\..+)")
@@ -57,37 +55,8 @@ def with_split_projections(module: OnnxModule, given: State) -> State:
     return state
 
 
-def adapt_split_projections(host: nn.Module, module: OnnxModule, given: State) -> None:
-    """Give the parts of a joined projection the LoRA adapter that the state holds for the whole.
-
-    peft has looked for `qkv_proj` in vain, and would drop its weights without a word.
-
-    host: what was handed to peft, which is `module` or the model around it.
-    """
+def adapted_parts(module: OnnxModule, given: State) -> list[str]:
+    """The paths of the parts of each joined projection for which the state holds a LoRA adapter."""
     joined = [match for key in given if (match := _JOINED.fullmatch(key)) and ".lora_A." in key]
     paths = [match[1] + path for match in joined for _, path in _PARTS[match[2]]]
-    paths = [path for path in paths if path in module.onnx_source.layers]
-    name, config = next(reversed(getattr(host, "peft_config", {}).items()), ("", None))
-    layers = {path: module.get_submodule(path) for path in paths}
-    adapters = {path: getattr(layer, "lora_A", ()) for path, layer in layers.items()}
-    bare = [path for path, names in adapters.items() if (name not in names if config else not names)]
-    if not bare:
-        return
-    if config is None or not isinstance(config.target_modules, set):
-        raise InputError(
-            f"This adapter was trained on joined projections, and {bare[0]!r} is a layer of its own now. Add it and "
-            "its siblings to the adapter's target_modules."
-        )
-    import peft
-
-    parts = copy.copy(config)
-    parts.target_modules, parts.modules_to_save = set(bare), None
-    trained = {weight: weight.requires_grad for weight in module.parameters()}
-    holder = nn.Module()  # peft leaves its marks on this, and not on the model
-    holder._modules.update(module._modules)
-    peft.inject_adapter_in_model(parts, holder, name)
-    for weight in module.parameters():
-        weight.requires_grad_(trained.get(weight, not config.inference_mode))
-    for path in bare:
-        module.get_submodule(path).train(layers[path].training)
-    config.target_modules |= {path.rpartition(".")[2] for path in bare}
+    return [path for path in paths if path in module.onnx_source.layers]

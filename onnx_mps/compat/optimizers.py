@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from onnx_mps.compat.genai import joined_path, with_split_projections
 from onnx_mps.compat.inventory import as_stored, fits, rearranged, weight_at
 from onnx_mps.compat.keys import KeyMap, State
+from onnx_mps.errors import InputError
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.ties import all_instances
 
@@ -49,6 +50,10 @@ def expect_old_state(module: OnnxModule, format: int) -> None:
     from onnx_mps.compat.format2 import EarlierKeys
 
     note_format(module, EarlierKeys(module, format))
+
+
+def expects_old_state(module: OnnxModule) -> bool:
+    return module in _RESUMING
 
 
 def load_optimizer_state(module: OnnxModule, optimizer: Optimizer, state: State, format: int = 2) -> None:
@@ -96,9 +101,21 @@ def _upgraded(optimizer: Optimizer, state: State) -> State:
             for weight, source in slot.heirs if entries else ():
                 if not (source and source.name in _RESUMING[source.module].folded):  # it was spread out
                     upgraded["state"][positions[weight]] = {key: _converted(source, x) for key, x in entries.items()}
+                    _check_fit(weight, source, upgraded["state"][positions[weight]])
         own = {"params": [positions[weight] for weight in group["params"]]}
         upgraded["param_groups"].append({name: x for name, x in old.items() if name != "param_names"} | own)
     return upgraded
+
+
+def _check_fit(weight: Tensor, source: _OldParameter | None, entries: State) -> None:
+    """Refuse moments of another size than their parameter's. torch's fused optimizers would write past their end."""
+    for moment in (entries.get("exp_avg"), entries.get("momentum_buffer")):
+        if isinstance(moment, Tensor) and moment.numel() != weight.numel():
+            raise InputError(
+                f"The stored optimizer has a state of shape {tuple(moment.shape)} in the place of "
+                f"{repr(source.name) if source else 'a parameter'}, whose shape is {tuple(weight.shape)}. Group and "
+                "order the parameters as the old optimizer did, or start a new one."
+            )
 
 
 def _slots(weights: list[Tensor], sources: dict[Tensor, list[_OldParameter]]) -> tuple[list[_OldSlot], list[_OldSlot]]:

@@ -7,8 +7,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from onnx_mps.compat.adapters import add_adapters
 from onnx_mps.compat.forms import part_forms
-from onnx_mps.compat.genai import adapt_split_projections, with_split_projections
+from onnx_mps.compat.genai import adapted_parts, with_split_projections
 from onnx_mps.compat.keys import KeyMap, State, holds_sums, offset_keys, shape_of
 from onnx_mps.compat.optimizers import note_format
 from onnx_mps.importer.unfolding import INDEX, TABLE
@@ -25,7 +26,7 @@ def upgrade_state(module: OnnxModule, state: State, prefix: str, version: int | 
     version: the format that the state's metadata gives. Safetensors files and adapters have none.
     """
     given = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-    adapt_split_projections(module, module, given)
+    adapt_moved_layers(module, module, given)
     is_older = version is None or version < module._version
     part_forms(module, given)
     live, upgraded = module.state_dict(keep_vars=True), with_split_projections(module, given)
@@ -47,6 +48,15 @@ def upgrade_state(module: OnnxModule, state: State, prefix: str, version: int | 
     for key in given.keys() - upgraded.keys():
         del state[prefix + key]
     state.update((prefix + key, value) for key, value in upgraded.items())
+
+
+def adapt_moved_layers(host: torch.nn.Module, module: OnnxModule, given: State) -> None:
+    """Add LoRA to the layers for which the state holds it under a path that they no longer have; see `add_adapters`."""
+    paths = adapted_parts(module, given)
+    adapted = {key.partition(".lora_A.")[0] for key in given if ".lora_A." in key}
+    if adapted and (lost := adapted - dict(module.named_modules(remove_duplicate=False)).keys()):
+        paths += [new for new, old in _key_map(module, 2).layers.items() if old in lost]
+    add_adapters(host, module, paths)
 
 
 def _best_key_map(module: OnnxModule, live: State, given: State, version: int | None) -> KeyMap | None:

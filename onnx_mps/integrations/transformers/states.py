@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onnx_mps.compat.genai import adapt_split_projections
 from onnx_mps.compat.keys import _with_adapter_names
-from onnx_mps.compat.optimizers import expect_old_state
+from onnx_mps.compat.optimizers import expect_old_state, expects_old_state
 from onnx_mps.compat.pretrained import OLD_PREFIXES
+from onnx_mps.compat.states import adapt_moved_layers
 from onnx_mps.errors import InputError
 from onnx_mps.integrations.transformers.forms import as_original, had_frozen_norms_train
 from onnx_mps.nn.layers.quantized import QuantizedLayer
@@ -59,11 +59,13 @@ def prepare(model: Any, state: dict[str, Any], prefix: str) -> None:
         # peft has taken the old prefix off an adapter's keys, but the layers' names may have changed too.
         may_be_old = old or any(".lora_" in key for key in own)
         version = None if may_be_old else 3 if own.keys() - module.state_dict().keys() else module._version
-        adapt_split_projections(model, module, own)
+        adapt_moved_layers(model, module, own)
         unchanged = set() if old else set(own)
         module._load_from_state_dict(own, "", {"version": version}, False, [], [], [])
         if had_frozen_norms_train(module, own):
             expect_old_state(module, 2 if old else 3)
+        elif old and not expects_old_state(module):
+            expect_old_state(module, 3)  # the graph's keys are today's, but the model lists them in another order
         if old:
             own = _with_adapter_names(own, set(module.state_dict()))
             as_original(own, "", module)

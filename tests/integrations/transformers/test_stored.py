@@ -1,5 +1,6 @@
 """What `from_pretrained` models stored with earlier releases still opens. `stored/make.py` wrote the archives."""
 
+import copy
 import tarfile
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from safetensors.torch import load_file
 
 import onnx_mps
 from onnx_mps.compat.pretrained import upgrade_adapter
-from tests.integrations.transformers.stored.make import CASES, result
+from tests.integrations.transformers.stored.make import CASES, result, tune
+from tests.support.folders import original
+from tests.support.whole_folders import noise, one_pass_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:.*tie_word_embeddings")
 
@@ -119,6 +122,42 @@ def test_trainer_resumes(built, stored, number, name, tmp_path):
         assert steps == {key: 1 if "normalization" in key else 2 for key in steps}
     else:
         torch.testing.assert_close(result(new.model, batch), result(old.model, batch), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.long
+def test_an_optimizer_of_format_2_resumes_where_only_the_order_is_new(tmp_path):
+    """Format 2 listed Swin's bias table before its layers, as `load` does. The original lists it last."""
+    settings = {"image_size": 16, "embed_dim": 8, "depths": [1], "num_heads": [1], "window_size": 4}
+    one_pass_folder(tmp_path, original("SwinForImageClassification", **settings), {"pixel_values": noise(2, 3, 16, 16)})
+    old, model = onnx_mps.load(tmp_path / "model.onnx"), onnx_mps.from_pretrained(tmp_path)
+    assert [x.shape for x in old.parameters()] != [x.shape for x in model.parameters()]
+    for weight in old.parameters():
+        weight.grad = weight.detach().clone()
+    (stored := torch.optim.SGD(old.parameters(), lr=0.0, momentum=0.9)).step()
+    resumed = torch.optim.SGD(model.parameters())
+    model.load_state_dict(dict(old.state_dict(prefix="onnx_module.")))
+    resumed.load_state_dict(stored.state_dict())
+    assert all(resumed.state[weight]["momentum_buffer"].equal(weight) for weight in model.parameters())
+
+    misplaced = stored.state_dict()
+    misplaced["param_groups"][0]["params"].reverse()
+    with pytest.raises(onnx_mps.InputError, match="order the parameters as the old optimizer did"):
+        resumed.load_state_dict(misplaced)
+
+
+@pytest.mark.parametrize(("number", "name"), [(3, "roberta")])
+def test_an_adapter_keeps_a_layer_that_has_a_new_name(resumed, stored, tmp_path):
+    """peft finds the other targets, and so does not complain."""
+    old, batch = torch.load(stored / "model.pt", weights_only=False), torch.load(stored / "expected.pt")["batch"]
+    base = copy.deepcopy(resumed)
+    old = tune(peft.get_peft_model(old, peft.LoraConfig(target_modules=["query", "decoder_1"])), "lora")
+    old.save_pretrained(tmp_path / "old", save_embedding_layers=False)
+    new = peft.PeftModel.from_pretrained(resumed, tmp_path / "old")
+    torch.testing.assert_close(result(new, batch), result(old, batch), rtol=1e-3, atol=1e-3)
+    new.save_pretrained(tmp_path / "new", save_embedding_layers=False)
+    torch.testing.assert_close(
+        result(peft.PeftModel.from_pretrained(base, tmp_path / "new"), batch), result(new, batch)
+    )
 
 
 @each_case
