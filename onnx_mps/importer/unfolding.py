@@ -83,7 +83,7 @@ def join_standardised_kernels(file: ModelFile) -> None:
                 step = helper.make_node("Transpose", [copy.name], [kernel.name], perm=[0, 2, 1])
                 _run_beside(step, node)
                 graph.initializer.remove(stored.pop(kernel.name))
-                graph.node.insert(0, step)
+                graph.node.insert(list(graph.node).index(node), step)  # here, or the layers' order would change
 
 
 def derive_forms(file: ModelFile, kept_apart: Collection[str] = ()) -> None:

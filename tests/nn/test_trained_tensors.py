@@ -239,3 +239,17 @@ def test_a_quantised_head_that_peft_saves_trains_as_a_float_copy(path):
     torch.optim.SGD(adapted.parameters(), lr=0.01).step()
     onnx_mps.save_onnx(adapted.eval(), path, example_inputs=torch.from_numpy(feeds["x"]))
     assert_same(adapted.run_numpy(feeds), run_onnxruntime(path, feeds), 1e-3, 1e-3)
+
+
+def test_standardised_kernels_train_as_the_originals_and_keep_their_order():
+    layers = pytest.importorskip("timm.layers")
+    members = {"shortcut": layers.StdConv2d(3, 4, 1), "main": layers.StdConv2d(3, 4, 3)}
+    original, x = Net(lambda net, x: net.shortcut(x) * net.main(x), **members), torch.randn(2, 3, 6, 6)
+    module = onnx_mps.load(exported(original, x))
+    assert [name for name, _ in module.named_parameters()] == ["shortcut.weight", "main.weight"]
+    before = original(x)
+    for each in (module, original):
+        each(x).square().mean().backward()
+        torch.optim.SGD(each.parameters(), lr=0.01).step()
+    assert not torch.allclose(original(x), before, atol=1e-2)
+    torch.testing.assert_close(module(x), original(x), rtol=1e-4, atol=1e-4)
