@@ -45,20 +45,15 @@ def note_format(module: OnnxModule, keys: KeyMap | None) -> None:
             _HOOKED.add(optimizer)
 
 
-def expect_old_state(module: OnnxModule, format: int) -> None:
-    """Have the module's existing optimizers expect states of format 2 or 3, although the module has loaded none."""
-    from onnx_mps.compat.format2 import EarlierKeys
-
-    note_format(module, EarlierKeys(module, format))
-
-
 def expects_old_state(module: OnnxModule) -> bool:
     return module in _RESUMING
 
 
 def load_optimizer_state(module: OnnxModule, optimizer: Optimizer, state: State, format: int = 2) -> None:
     """Load a state of format 2 or 3 into an optimizer, although the module has loaded none."""
-    expect_old_state(module, format)
+    from onnx_mps.compat.format2 import EarlierKeys
+
+    note_format(module, EarlierKeys(module, format))
     optimizer.load_state_dict(state)
 
 

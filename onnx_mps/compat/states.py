@@ -35,13 +35,13 @@ def upgrade_state(module: OnnxModule, state: State, prefix: str, version: int | 
         keys = _best_key_map(module, live, upgraded, version) if may_be_old else None
         # Weights that are now one Parameter keep their keys, so only the metadata shows that they were several.
         had_copies = version in (2, 3) and is_older and _shares_matrices(module)
-        note_format(module, keys or (_key_map(module, version or 0) if had_copies else None))
+        note_format(module, keys or (key_map(module, version or 0) if had_copies else None))
         if keys:
             listed = {path.removeprefix(prefix) for path in getattr(state, "_metadata", ()) if path.startswith(prefix)}
             upgraded = keys.upgraded(module, live, upgraded, listed - {""})
         # What was trained in format 1 stays spread out in later formats.
         if _has_spread_out_weights(live, upgraded):
-            _key_map(module, 1).fit_unfolded(live, upgraded)
+            key_map(module, 1).fit_unfolded(live, upgraded)
     for key in live.keys() - upgraded.keys():
         if key.endswith(INDEX) and key.removesuffix(INDEX) + TABLE in upgraded:
             upgraded[key] = live[key]  # timm keeps the index of a position bias out of its state
@@ -55,7 +55,7 @@ def adapt_moved_layers(host: torch.nn.Module, module: OnnxModule, given: State) 
     paths = adapted_parts(module, given)
     adapted = {key.partition(".lora_A.")[0] for key in given if ".lora_A." in key}
     if adapted and (lost := adapted - dict(module.named_modules(remove_duplicate=False)).keys()):
-        paths += [new for new, old in _key_map(module, 2).layers.items() if old in lost]
+        paths += [new for new, old in key_map(module, 2).layers.items() if old in lost]
     add_adapters(host, module, paths)
 
 
@@ -66,14 +66,14 @@ def _best_key_map(module: OnnxModule, live: State, given: State, version: int | 
     # `from_pretrained` passes 3 for any state with unknown keys, such as those of a pickle without its BatchNorms.
     oldest = 1 if version != 3 else 2 if any(map(is_restored, module.modules())) else 3
     for number in range(module._version - 1, oldest - 1, -1):
-        keys = _key_map(module, number)
+        keys = key_map(module, number)
         if number == 3 and all(new == old for new, old in keys.layers.items()):
             continue  # it differs from today's in the paths of some layers alone
         fits[number] = keys.fit(live, given)
         if fits[number] == (len(given), True):
             break
     best = max(fits, key=fits.__getitem__, default=0)
-    return _key_map(module, best) if best and fits[best][0] else None
+    return key_map(module, best) if best and fits[best][0] else None
 
 
 def _shares_matrices(module: OnnxModule) -> bool:
@@ -105,7 +105,8 @@ def _may_be_old(module: OnnxModule, live: State, given: State) -> bool:
     return bool(live.keys() - given.keys()) and bool(has_weights or given.keys() - live.keys())
 
 
-def _key_map(module: OnnxModule, number: int) -> Any:
+def key_map(module: OnnxModule, number: int) -> Any:
+    """The module's key map for an older format. It is kept, since making it lowers the graph again."""
     known = _KEY_MAPS.setdefault(module.onnx_source, {})
     if number not in known:
         if number > 1:

@@ -259,7 +259,7 @@ def test_a_state_dict_that_lacks_a_key_is_reported(name):
 
 
 def test_an_unknown_key_starts_no_migration(monkeypatch):
-    monkeypatch.setattr(states, "_key_map", None)
+    monkeypatch.setattr(states, "key_map", None)
     module = fresh("text")
     assert module.load_state_dict(dict(module.state_dict(), extra=torch.ones(1)), strict=False) == ([], ["extra"])
     state = module.state_dict()

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from onnx_mps.compat.keys import _with_adapter_names
-from onnx_mps.compat.optimizers import expect_old_state, expects_old_state
+from onnx_mps.compat.optimizers import expects_old_state, note_format
 from onnx_mps.compat.pretrained import OLD_PREFIXES
-from onnx_mps.compat.states import adapt_moved_layers
+from onnx_mps.compat.states import adapt_moved_layers, key_map
 from onnx_mps.errors import InputError
 from onnx_mps.integrations.transformers.forms import as_original, had_frozen_norms_train
 from onnx_mps.nn.layers.quantized import QuantizedLayer
@@ -63,9 +63,10 @@ def prepare(model: Any, state: dict[str, Any], prefix: str) -> None:
         unchanged = set() if old else set(own)
         module._load_from_state_dict(own, "", {"version": version}, False, [], [], [])
         if had_frozen_norms_train(module, own):
-            expect_old_state(module, 2 if old else 3)
+            note_format(module, key_map(module, 2 if old else 3))
         elif old and not expects_old_state(module):
-            expect_old_state(module, 3)  # the graph's keys are today's, but the model lists them in another order
+            # The graph's keys are today's, but the model lists them in another order.
+            note_format(module, key_map(module, 3))
         if old:
             own = _with_adapter_names(own, set(module.state_dict()))
             as_original(own, "", module)
