@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import logging
 import os
-import warnings
 from pathlib import Path
 
 import onnx
@@ -13,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from onnx_mps.errors import SaveError
+from onnx_mps.nn.exporting import quiet_exporter
 
 
 def _block(channels_in: int, channels_out: int, stride: int = 1) -> nn.Sequential:
@@ -45,15 +44,8 @@ def export_unet(path: str | os.PathLike[str]) -> None:
         model = UNet().eval()
     example = torch.zeros(2, 3, 32, 24), torch.zeros(2)
     axes = {"x": {0: "batch", 2: "height", 3: "width"}, "t": {0: "batch"}}
-    # The exporter remarks on packages and internals that this model does not involve.
-    exporter_log = logging.getLogger("torch.onnx")
-    level = exporter_log.level
-    exporter_log.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(model, example, output_names=["y"], dynamic_shapes=axes, verbose=False)
-    finally:
-        exporter_log.setLevel(level)
+    with quiet_exporter():
+        program = torch.onnx.export(model, example, output_names=["y"], dynamic_shapes=axes, verbose=False)
     assert program
     proto, target = program.model_proto, Path(path)
     if not target.exists():

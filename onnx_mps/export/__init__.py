@@ -28,12 +28,11 @@ from onnx_mps.export.refusal import ask_for_example, label
 from onnx_mps.export.tracing.build import build_own
 from onnx_mps.export.trial import input_ports, try_file
 from onnx_mps.export.unwrapping import chain_loaded_from, loaded_from, unwrapped
-from onnx_mps.export.writing.draft import Draft
-from onnx_mps.export.writing.files import check_target, write_model
+from onnx_mps.export.writing import Draft, check_target, write_model
 from onnx_mps.mps.devices import present_devices
 from onnx_mps.passes.genai import join_projections
 
-__all__ = ["Draft", "current_model", "save_onnx", "write_model"]
+__all__ = ["current_model", "save_onnx"]
 
 
 def save_onnx(

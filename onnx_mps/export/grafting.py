@@ -1,4 +1,4 @@
-"""Cuts a piece out of a graph, and puts one graph into another."""
+"""Cuts a piece out of a graph, and joins new nodes to the values of one."""
 
 from __future__ import annotations
 
@@ -68,17 +68,6 @@ def tidy(graph: Graph) -> bool:
             replace_uses(node.output, source)
     prune(graph)
     return sort_nodes(graph)
-
-
-def insert(graph: Graph, piece: Graph, arguments: Sequence[Value | None], name: str) -> list[Value]:
-    """Move the nodes of `piece` into `graph`, and give its results. Casts, which are named `name`, fit the types."""
-    for formal, actual in zip(piece.inputs, arguments):
-        if actual is not None and formal.users:
-            replace_uses(formal, converted(graph, actual, formal.dtype, name))
-    graph.nodes += piece.nodes
-    for value in piece.outputs:
-        value.users.pop(piece, None)
-    return piece.outputs
 
 
 def converted(graph: Graph, value: Value, dtype: int | None, name: str) -> Value:

@@ -6,9 +6,10 @@ metadata. Weights carry their dotted paths as names.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 
-from onnx import NodeProto, ValueInfoProto
+from onnx import NodeProto
 from torch import nn
 
 from onnx_mps.export.shapes import dimensions
@@ -57,7 +58,7 @@ def adopt(graph: Graph, path: str) -> None:
 
 def lift(graph: Graph, path: str) -> None:
     """Rename the graph's nodes and weights, so that the module at `path` is the root."""
-    _restack(graph, lambda stack: _below(stack, path) or (), lambda classes, count: classes[len(classes) - count :])
+    _restack(graph, lambda stack: _below(stack, path) or ())
     for leaf in graph.leaves():
         leaf.name = leaf.name.removeprefix(f"{path}.")
 
@@ -68,11 +69,7 @@ def lower_under(graph: Graph, stack: Stack) -> None:
     if not any(_stack(node) is not None for node in graph.walk()):
         for node in graph.walk():
             _rename(node, f"/{_name(node) or node.op}")
-    _restack(
-        graph,
-        lambda own: (*stack, *(join(path, each) for each in own)),
-        lambda classes, count: [""] * (count - len(classes)) + classes,
-    )
+    _restack(graph, lambda own: (*stack, *(join(path, each) for each in own)))
     for leaf in graph.leaves():
         leaf.name = leaf.name if is_generated(leaf.name) else join(path, leaf.name)
     for value in (value for node in graph.walk() for value in node.outputs):
@@ -84,44 +81,39 @@ def _own_sizes(value: Value, path: str) -> None:
 
     The sizes that a part declares hold only among its own values, and only for its declared inputs.
     """
-    if value.declared:
-        declared, value.declared = value.declared, ValueInfoProto()
-        value.declared.CopyFrom(declared)
-        for size in dimensions(value.declared):
-            size.ClearField("dim_value")
-            if size.dim_param:
-                size.dim_param = join(path, size.dim_param)
+    value.declared = copy.deepcopy(value.declared)
+    for size in dimensions(value.declared):
+        size.ClearField("dim_value")
+        if size.dim_param:
+            size.dim_param = join(path, size.dim_param)
 
 
 def _below(stack: Stack | None, path: str) -> Stack | None:
     return None if stack is None else tuple(each[len(path) + 1 :] for each in stack if is_under(each, path))
 
 
-def _restack(graph: Graph, move: Callable[[Stack], Stack], fit: Callable[[list[str], int], list[str]]) -> None:
-    """Move every node to another call stack.
-
-    `fit` makes a list of class names, from the root's on, as long as the new stack with its root.
-    """
+def _restack(graph: Graph, move: Callable[[Stack], Stack]) -> None:
+    """Move every node to another call stack."""
     for node in graph.walk():
-        moved = _moved(_placed(node), move, fit)
+        moved = _moved(_placed(node), move)
         _rename(node, moved.name)
         node.source = node.source and node.source._replace(proto=moved)
     for leaf in graph.leaves():
         if leaf.source and leaf.source.constant:
-            leaf.source = leaf.source._replace(constant=_moved(leaf.source.constant, move, fit))
+            leaf.source = leaf.source._replace(constant=_moved(leaf.source.constant, move))
 
 
-def _moved(node: NodeProto, move: Callable[[Stack], Stack], fit: Callable[[list[str], int], list[str]]) -> NodeProto:
+def _moved(node: NodeProto, move: Callable[[Stack], Stack]) -> NodeProto:
     if (stack := stack_of(node)) is None:  # the importer places it by its neighbours
         return node
-    stack, recorded, proto = move(stack), {entry.key: entry.value for entry in node.metadata_props}, NodeProto()
-    proto.CopyFrom(node)
+    stack, recorded, proto = move(stack), {entry.key: entry.value for entry in node.metadata_props}, copy.deepcopy(node)
     if _SCOPES not in recorded:
         proto.name = node_name(stack, node.name.rpartition("/")[2])
         return proto
     *classes, operator = _listed(recorded.get(_CLASSES, ""))
     recorded[_SCOPES] = repr(["", *stack, _listed(recorded[_SCOPES])[-1]])
-    recorded[_CLASSES] = repr([*fit(classes, len(stack) + 1), operator])
+    padded = [*[""] * (len(stack) + 1), *classes]  # the inner modules keep their classes, and new outer ones have none
+    recorded[_CLASSES] = repr([*padded[len(classes) :], operator])
     # The exporter's other notes name the weights by their old paths.
     del proto.metadata_props[:]
     for key in (key for key in recorded if key in (_SCOPES, _CLASSES) or not key.startswith("pkg.torch.")):
@@ -135,9 +127,7 @@ def _listed(text: str) -> list[str]:
 
 def _placed(node: Node) -> NodeProto:
     """The node's proto, under the name that it has now."""
-    proto = NodeProto()
-    if node.source:
-        proto.CopyFrom(node.source.proto)
+    proto = copy.deepcopy(node.source.proto) if node.source else NodeProto()
     proto.name = _name(node)
     return proto
 

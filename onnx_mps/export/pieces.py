@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import torch
 from torch import nn
 
 from onnx_mps.export.calls import Axis, CallArguments
 from onnx_mps.export.editing.call_sites import CallSite
+from onnx_mps.export.grafting import converted
 from onnx_mps.export.naming import lower_under
 from onnx_mps.export.refusal import refusal
 from onnx_mps.export.unwrapping import LoadedFrom
 from onnx_mps.importer.scopes import Stack
 from onnx_mps.ir import Graph, Value
-from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.ir.editing import replace_uses
 from onnx_mps.ir.graph import Model
 from onnx_mps.nn.kept import KeptGraph
@@ -72,25 +71,44 @@ class GraphPiece:
     mutated: list[int] = field(default_factory=list)
     is_edited: bool = True
 
+    @property
+    def arguments(self) -> list[Value]:
+        return [formal for formal in self.model.graph.inputs if formal not in self.captured]
+
 
 Build = Callable[[Request], GraphPiece]
 
 
-def absorb(model: Model, piece: Model) -> None:
-    """Take on what the nodes of `piece` need. The writer converts those of another standard opset."""
-    model.stored += piece.stored
-    for domain in {node.domain for node in piece.graph.walk()} & piece.opsets.keys() - {""}:
-        if model.opsets.setdefault(domain, piece.opsets[domain]) != piece.opsets[domain]:
-            raise refusal(f"its loaded parts use different versions of the domain {domain!r}")
+class Grafter:
+    """Puts the pieces of modules into one model. Those for several calls of a module read one set of weights."""
 
-
-class SharedWeights:
-    """Lets the pieces for several calls of one module read one set of weights."""
-
-    def __init__(self) -> None:
+    def __init__(self, model: Model) -> None:
+        self._model = model
         self._leaves: dict[tuple[nn.Module, str, int], Value] = {}
 
-    def move(self, module: nn.Module, graph: Graph, stack: Stack) -> None:
+    def graft(
+        self, graph: Graph, piece: GraphPiece, module: nn.Module, stack: Stack, given: Sequence[Value | None], cast: str
+    ) -> list[Value]:
+        """Move the nodes of one call of `module` into `graph`, under `stack`, and give their results.
+
+        given: a value for each of the piece's inputs. cast: the name of the nodes that fit their types.
+        """
+        inner, opsets = piece.model.graph, piece.model.opsets
+        self._move(module, inner, stack)
+        self._model.stored += piece.model.stored
+        # The writer converts the nodes of another standard opset.
+        for domain in {node.domain for node in inner.walk()} & opsets.keys() - {""}:
+            if self._model.opsets.setdefault(domain, opsets[domain]) != opsets[domain]:
+                raise refusal(f"its loaded parts use different versions of the domain {domain!r}")
+        for formal, actual in zip(inner.inputs, given):
+            if actual is not None and formal.users:
+                replace_uses(formal, converted(graph, actual, formal.dtype, cast))
+        graph.nodes += inner.nodes
+        for value in inner.outputs:
+            value.users.pop(inner, None)
+        return inner.outputs
+
+    def _move(self, module: nn.Module, graph: Graph, stack: Stack) -> None:
         """Put the graph of one of the module's calls under `stack`, with the weights of its first call."""
         names = {leaf: leaf.name for leaf in graph.leaves() if leaf.is_learned}
         lower_under(graph, stack)
@@ -99,12 +117,3 @@ class SharedWeights:
             seen[names[leaf]] += 1
             if (first := self._leaves.setdefault((module, names[leaf], seen[names[leaf]]), leaf)) is not leaf:
                 replace_uses(leaf, first)
-
-
-def halves_to_widen(types: Iterable[int | None]) -> list[torch.dtype]:
-    """The half-precision types that the file does not use, and that are saved as float32.
-
-    After `.half()` a module is still saved in its file's types, and so are its new layers.
-    """
-    in_file = {TORCH_TYPES.get(code or 0) for code in types}
-    return [dtype for dtype in (torch.float16, torch.bfloat16) if dtype not in in_file]

@@ -36,3 +36,9 @@ def ask_for_example(*reasons: str) -> SaveError:
     if any(".Identity," in reason for reason in reasons):
         request += " To cut off a head instead, use load(path, outputs=[...])."
     return SaveError(f"{refusal(*reasons)}\n{request}")
+
+
+def out_of_place(path: str) -> SaveError:
+    return refusal(
+        f"{path!r} reads values of its file besides its arguments; save it in its place, in a block around it"
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from onnx import ModelProto, TensorShapeProto, ValueInfoProto, helper, shape_inference
@@ -75,6 +76,12 @@ def numbers(shape: Shape | None) -> tuple[int | None, ...] | None:
     return None if shape is None else tuple(size if isinstance(size, int) else None for size in shape)
 
 
+def open_axes_of(value: Value | None, example: Sequence[int]) -> list[int]:
+    """The axes on which the value is not known to have the example's size."""
+    known = value.shape if value and value.rank == len(example) else None
+    return [axis for axis, size in enumerate(example) if known is None or known[axis] != size]
+
+
 def declare(name: str, dtype: int | None, sizes: Sequence[Size] | None) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, dtype or 0, sizes)
 
@@ -121,8 +128,7 @@ def _redeclared(port: ValueInfoProto, value: Value, sizes: list[Size] | None) ->
             before.dim_param if before.dim_param and not isinstance(size, str) else size
             for before, size in zip(old, sizes)
         ]
-    info = ValueInfoProto()
-    info.CopyFrom(port)
+    info = copy.deepcopy(port)
     if port.type.HasField("tensor_type"):
         info.type.CopyFrom(declare("", value.dtype or port.type.tensor_type.elem_type, sizes).type)
     return info
@@ -130,10 +136,8 @@ def _redeclared(port: ValueInfoProto, value: Value, sizes: list[Size] | None) ->
 
 def fix_size(value: Value, axis: int, size: int) -> None:
     """Declare another size for an input's fixed axis."""
-    info = ValueInfoProto()
-    info.CopyFrom(value.declared or ValueInfoProto())
-    info.type.tensor_type.shape.dim[axis].dim_value = size
-    value.declared = info
+    value.declared = copy.deepcopy(value.declared)
+    dimensions(value.declared)[axis].dim_value = size
 
 
 def needed_sizes(node: Node) -> Iterator[tuple[Value, int, int]]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -52,15 +51,13 @@ def run_checkpointed(block: nn.Module, function: Callable[..., Any], *inputs: An
 
     if torch.compiler.is_compiling():
         return checkpoint(function, block, *inputs, use_reentrant=False)
-    return checkpoint(function, block, *inputs, use_reentrant=False, context_fn=partial(_contexts, block))
-
-
-def _contexts(block: nn.Module) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-    return nullcontext(), _statistics_kept(block)
+    return checkpoint(
+        function, block, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), statistics_kept(block))
+    )
 
 
 @contextmanager
-def _statistics_kept(block: nn.Module) -> Iterator[None]:
+def statistics_kept(block: nn.Module) -> Iterator[None]:
     """Give the block's BatchNorms copies of their statistics for a while, so that no batch is counted twice."""
     norms = [layer for layer in block.modules() if layer.training and getattr(layer, "track_running_stats", False)]
     kept = [dict(norm._buffers) for norm in norms]

@@ -1,4 +1,4 @@
-"""Runs a module on the CPU while `torch.onnx.export` traces it.
+"""Helps `torch.onnx.export`, above all by running a module on the CPU while it is traced.
 
 On mps our code avoids the backend's limits by comparing sizes, and launches shaders. An ONNX file needs neither: each
 comparison would bake a size into it, and a shader has no ONNX operator. Moving a tensor leaves no node in the file.
@@ -6,7 +6,10 @@ comparison would bake a size into it, and a shader has no ONNX operator. Moving 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -35,3 +38,16 @@ def run_on_host(module: nn.Module, forward: Callable[..., Any], inputs: Sequence
         for table, original in zip(tables, originals):
             table.update(original)
     return pytree.tree_map_only(Tensor, lambda y: y if y.dtype == torch.float64 else y.to("mps"), results)
+
+
+@contextmanager
+def quiet_exporter() -> Iterator[None]:
+    """Silence PyTorch's exporter for an export of ours, about whose code the user can do nothing."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

@@ -114,11 +114,14 @@ class KeptGraph:
         file = file or self.file()
         graph = import_graph(file, self.options.float64 == "narrow")
         restore_converted(graph, self.converted)
-        for data in (leaf.data for leaf in graph.leaves() if leaf.data and leaf.data.bindings):
-            data.role = Role[self.roles.get(data.bindings[0].site, Role.CONSTANT.name)]
+        self.restore_roles(graph)
         if self.options.format > 1:
             restore_names(graph, file.proto)
         return graph
+
+    def restore_roles(self, graph: Graph) -> None:
+        for data in (leaf.data for leaf in graph.leaves() if leaf.data and leaf.data.bindings):
+            data.role = Role[self.roles.get(data.bindings[0].site, Role.CONSTANT.name)]
 
     def lower(self, file: ModelFile, graph: Graph) -> Tree:
         inputs = _ports(file.proto.graph, graph)[0]

@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch import fx, nn
 
-from onnx_mps.lowering.program import BODIES, CALLEE, PATH, Program, origins_of
+from onnx_mps.lowering.program import BODIES, CALLEE, PATH, Program
 from onnx_mps.nn.block import Block
 from onnx_mps.nn.containers import Sequential
 from onnx_mps.nn.layers.dispatch import call_layer, needs_real_call
@@ -95,12 +95,3 @@ def _stepped(module: nn.Module, **stand_ins: Any) -> Iterator[None]:
         for name in stand_ins:
             del attributes[name]
         attributes.update(before)
-
-
-def describe(node: fx.Node) -> str:
-    """The file's nodes behind an fx node, in words."""
-    if CALLEE in node.meta:
-        return f"block {node.meta[PATH]}, with what was added to it or put in its place"
-    first, *fused = [str(origin) for origin in origins_of(node)] or [node.name]
-    layer = f" in layer {node.meta.get(PATH, node.target)}" if node.op == "call_module" else ""
-    return first + layer + (f", fused with {', '.join(fused)}" if fused else "")

@@ -14,7 +14,7 @@ from torch import nn
 
 import onnx_mps
 from onnx_mps import SaveError, save_onnx
-from onnx_mps.export.writing import files
+from onnx_mps.export import writing
 from tests.support.graphs import node_model, run_onnxruntime
 from tests.support.nn_models import assert_file_matches, loaded, perturbed
 
@@ -22,7 +22,7 @@ from tests.support.nn_models import assert_file_matches, loaded, perturbed
 @pytest.fixture(params=["one file", "external data"])
 def layout(request, monkeypatch):
     if request.param == "external data":
-        monkeypatch.setattr(files, "LARGEST_SINGLE_FILE", 0)
+        monkeypatch.setattr(writing, "LARGEST_SINGLE_FILE", 0)
     return request.param
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 from onnx import TensorShapeProto, ValueInfoProto
 
 from onnx_mps.export.editing.snapshot import Snapshot
@@ -9,7 +11,7 @@ from onnx_mps.export.pieces import Request
 from onnx_mps.export.ports import fixed_axes
 from onnx_mps.export.refusal import refusal
 from onnx_mps.export.shapes import dimensions, fixed_sizes
-from onnx_mps.ir import Graph, Role
+from onnx_mps.ir import Graph
 from onnx_mps.ir.facts import Symbol
 from onnx_mps.ir.graph import Model
 from onnx_mps.nn.kept import KeptGraph
@@ -24,9 +26,7 @@ from onnx_mps.text import unique
 def open_batch(model: Model, kept: KeptGraph) -> None:
     """Open the graph's batch axis, unless it is open already."""
     graph = model.graph
-    # Weights may change, so nothing may be concluded from their values.
-    for data in (leaf.data for leaf in graph.leaves() if leaf.data and leaf.data.bindings):
-        data.role = Role[kept.roles.get(data.bindings[0].site, Role.CONSTANT.name)]
+    kept.restore_roles(graph)  # weights may change, so nothing may be concluded from their values
     for plan in Search(graph).plans():
         plan_results(plan, graph)
         if plan.obstacle:
@@ -54,8 +54,7 @@ def _declare(graph: Graph, plan: BatchPlan) -> None:
 
 
 def _opened(info: ValueInfoProto, layout: BatchLayout, plan: BatchPlan, name: str) -> ValueInfoProto:
-    opened = ValueInfoProto()
-    opened.CopyFrom(info)
+    opened = copy.deepcopy(info)
     sizes = dimensions(opened) if opened.type.tensor_type.HasField("shape") else None
     if sizes is not None and layout == STACKED:
         opened.type.tensor_type.shape.dim.insert(0, TensorShapeProto.Dimension(dim_param=name))

@@ -11,10 +11,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from onnx_mps.export.editing.call_sites import Boundaries, CallSite
-from onnx_mps.export.editing.weights import weight_data
+from onnx_mps.export.editing.weights import new_weight
 from onnx_mps.export.grafting import add_node, attach, detach
 from onnx_mps.export.refusal import refusal
-from onnx_mps.ir import Binding, Graph, Value
+from onnx_mps.ir import Graph, Value
 
 
 def add_branches(adapters: Mapping[str, Any], sites: Sequence[CallSite], boundaries: Boundaries) -> None:
@@ -55,10 +55,8 @@ class _Branch:
         if adapter in layer.lora_embedding_A:
             table = self._weight("A", "weight", layer.lora_embedding_A[adapter].T)
             scale *= getattr(layer.get_base_layer(), "embed_scale", 1)
-            rows = self._node("A", "Gather", table, x)
-            return self._node(
-                "B", "MatMul", rows, self._weight("B", "weight", layer.lora_embedding_B[adapter].T * scale)
-            )
+            matrix = self._weight("B", "weight", layer.lora_embedding_B[adapter].T * scale)
+            return self._node("B", "MatMul", self._node("A", "Gather", table, x), matrix)
         return self._apply("B", layer.lora_B[adapter], self._apply("A", layer.lora_A[adapter], x, 1), scale)
 
     def _apply(self, part: str, layer: Any, x: Value, scale: float) -> Value:
@@ -75,5 +73,4 @@ class _Branch:
         return add_node(self.graph, self.node_name(f"{self.name}_lora_{part}/{op}"), op, *inputs, **attributes)
 
     def _weight(self, part: str, attribute: str, tensor: Tensor) -> Value:
-        name = f"{self.path}_lora_{part}.{attribute}"
-        return Value(name, data=weight_data(name, tensor, Binding(0, tuple(tensor.shape)), self.onnx_type))
+        return new_weight(f"{self.path}_lora_{part}.{attribute}", tensor, self.onnx_type)

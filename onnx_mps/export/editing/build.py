@@ -21,7 +21,7 @@ from onnx_mps.export.grafting import extract, tidy
 from onnx_mps.export.naming import lift
 from onnx_mps.export.pieces import Build, GraphPiece, Request
 from onnx_mps.export.ports import declare_block_inputs, name_block_ports
-from onnx_mps.export.refusal import label, refusal, refuse_any
+from onnx_mps.export.refusal import label, out_of_place, refusal, refuse_any
 from onnx_mps.export.shapes import conflict_in, declare_again, downstream, infer_as_declared, infer_node, shapes_in
 from onnx_mps.export.unwrapping import LoadedFrom
 from onnx_mps.importer.importer import import_model
@@ -42,6 +42,8 @@ def build_loaded(request: Request, loaded_at: LoadedFrom, build: Build) -> Graph
     if request.replaces:
         refuse_any([*snapshot.problems, *_bypassed_modules(snapshot)])
     piece = _unedited(request, loaded_at, site)
+    if piece.is_tied and not (request.slot and request.slot.suits(loaded_at)):
+        raise out_of_place(request.path or loaded_at.path)
     if not request.dynamic_batch and wants_open_batch(request, snapshot, piece.model.graph):
         request = replace(request, dynamic_batch=True)
         piece = _unedited(request, loaded_at, site)
@@ -56,10 +58,6 @@ def build_loaded(request: Request, loaded_at: LoadedFrom, build: Build) -> Graph
     if site:
         lift(piece.model.graph, loaded_at.path)
     if site and not request.path:
-        if piece.is_tied:
-            raise refusal(
-                f"{loaded_at.path!r} reads values of its file that are not its arguments; save a block around it"
-            )
         name_block_ports(piece.model.graph)
     return piece
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnx_mps.export.editing.call_sites import Boundaries
 from onnx_mps.export.editing.snapshot import Snapshot, takes_bias
-from onnx_mps.export.editing.weights import Weights, weight_data
+from onnx_mps.export.editing.weights import Weights, new_weight
 from onnx_mps.export.grafting import add_node, attach, detach
 from onnx_mps.ir import Binding, Graph, Node, Value, constant
 from onnx_mps.ir.editing import set_inputs
@@ -66,7 +66,7 @@ class Heads:
             for (graph, node), result in ((found, result) for found, result in self._calls(path) if found):
                 as_input = self._place_of_bias(node, result) == "input"
                 shape = (len(bias),) if as_input else _along_channels(layer, len(bias))
-                leaf = leaves.setdefault(shape, Value(name, data=weight_data(name, bias, Binding(0, shape), onnx_type)))
+                leaf = leaves.setdefault(shape, new_weight(name, bias.reshape(shape), onnx_type))
                 if as_input:
                     set_inputs(node, [*node.inputs[:2], leaf, *node.inputs[3:]])
                     node.attributes.pop("beta", None)

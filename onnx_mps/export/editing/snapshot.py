@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
@@ -34,16 +34,6 @@ from onnx_mps.nn.ties import SECOND_NAMES
 _IDLE_IN_EVAL_MODE = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
-class Replacement(NamedTuple):
-    """A module for which the file's nodes cannot stand.
-
-    `module` is the object in the tree, wrappers and all. `reason` says how it differs from the file.
-    """
-
-    module: nn.Module
-    reason: str
-
-
 class Snapshot:
     """A loaded model or block as it is now, compared with what was loaded.
 
@@ -52,7 +42,8 @@ class Snapshot:
     code: the program of the call that is being saved, and `sites` the calls within it.
     modules, weights: what the file's nodes can stand for. Wrappers are gone and adapters merged.
     adapters: peft's layers whose adapters cannot be merged, and so become branches.
-    replaced: the outermost modules that the file's nodes cannot stand for.
+    in_tree: the modules as the tree holds them, wrappers and all.
+    replaced: for the outermost modules that the file's nodes cannot stand for, how they differ from the file.
     lengths: of the lists that have lost or gained members.
     problems: the changes that nothing can express.
     """
@@ -66,7 +57,7 @@ class Snapshot:
         self.modules: dict[str, nn.Module] = {}
         self.weights: dict[str, Tensor] = {}
         self.adapters: dict[str, nn.Module] = {}
-        self.replaced: dict[str, Replacement] = {}
+        self.replaced: dict[str, str] = {}
         self.lengths: dict[str, int] = {}
         self.problems: list[str] = []
         self.in_tree: dict[str, nn.Module] = {}
@@ -101,7 +92,7 @@ class Snapshot:
         for table in (self.modules, self.weights, self.adapters, self.replaced, self.lengths):
             for inside in [each for each in table if each == path or is_under(each, path)]:
                 del table[inside]
-        self.replaced[path] = Replacement(self.in_tree[path], reason)
+        self.replaced[path] = reason
 
     def is_replaced(self, path: str) -> bool:
         return any(path == each or is_under(path, each) for each in self.replaced)
@@ -135,7 +126,7 @@ class Snapshot:
             if name in loaded:
                 self._add(child, inner)
             elif path in self.lengths:
-                self.replaced[inner] = Replacement(child, f"{inner!r} was added")
+                self.in_tree[inner], self.replaced[inner] = child, f"{inner!r} was added"
             elif not _is_placeholder(child):
                 self.problems.append(f"{inner!r} was added, and the graph never uses it")
 

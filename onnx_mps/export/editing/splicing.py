@@ -14,12 +14,12 @@ from onnx_mps.analysis.kinds import VIEWS
 from onnx_mps.export.calls import Axis, CallArguments, evaluating, record_calls, tensors_in
 from onnx_mps.export.editing.call_sites import Boundaries, Boundary, CallSite
 from onnx_mps.export.editing.snapshot import Snapshot
-from onnx_mps.export.grafting import attach, cone, converted, detach, insert, measure_instead
+from onnx_mps.export.grafting import attach, cone, converted, detach, measure_instead
 from onnx_mps.export.naming import node_name, stack_to
-from onnx_mps.export.pieces import Build, GraphPiece, Request, SharedWeights, Slot, absorb
+from onnx_mps.export.pieces import Build, Grafter, GraphPiece, Request, Slot
 from onnx_mps.export.ports import fixed_axes
 from onnx_mps.export.refusal import ask_for_example, brief, label, refusal
-from onnx_mps.export.shapes import fix_size, infer_as_declared, numbers
+from onnx_mps.export.shapes import fix_size, infer_as_declared, numbers, open_axes_of
 from onnx_mps.export.unwrapping import loaded_from, unwrapped
 from onnx_mps.importer.scopes import Stack, exported_modules
 from onnx_mps.ir import Graph, Node, Value
@@ -52,7 +52,7 @@ class Splicer:
         self, request: Request, model: Model, snapshot: Snapshot, boundaries: Boundaries, build: Build
     ) -> None:
         self.request, self.model, self.snapshot, self.boundaries = request, model, snapshot, boundaries
-        self.build, self.weights = build, SharedWeights()
+        self.build, self.grafter = build, Grafter(model)
         self.ranks: list[int | None] = []
 
     def run(self) -> list[Value]:
@@ -86,39 +86,36 @@ class Splicer:
             parent, _, name = site.path.rpartition(".")
             length = snapshot.lengths.get(parent) if site.in_list else None
             if site.path in snapshot.replaced:
-                yield _Substitution(site, site.path, snapshot.replaced[site.path].module)
+                yield _Substitution(site, site.path, snapshot.in_tree[site.path])
             elif length is not None and int(name) >= length:
                 yield _Substitution(site, site.path, None)
             if length is not None and int(name) == snapshot.members(parent) - 1:
                 added = (join(parent, str(number)) for number in range(int(name) + 1, length))
-                waiting = [_Substitution(site, path, snapshot.replaced[path].module, follows=True) for path in added]
+                waiting = [_Substitution(site, path, snapshot.in_tree[path], follows=True) for path in added]
         yield from waiting
 
     def _reason(self, step: _Substitution) -> str:
-        return self.snapshot.replaced[step.path].reason if step.module is not None else f"{step.path!r} was removed"
+        return self.snapshot.replaced[step.path] if step.module is not None else f"{step.path!r} was removed"
 
     def _example_calls(self, steps: list[_Substitution]) -> list[CallArguments | None]:
-        new = [step for step in steps if step.module is not None]
+        new = [(step, step.module) for step in steps if step.module is not None]
         example, path = self.request.example, self.request.path
         if example is None or not new:
-            own = [
-                step for step in new if step.module is not None and not loaded_from(unwrapped(step.module, step.path))
-            ]
-            if own:
-                raise ask_for_example(*dict.fromkeys(map(self._reason, own)))
+            if own := [self._reason(step) for step, module in new if not loaded_from(unwrapped(module, step.path))]:
+                raise ask_for_example(*dict.fromkeys(own))
             return [None] * len(steps)
         part = self.snapshot.modules[self.snapshot.loaded_at.path]
         example = example.moved_to(part)
-        expected = Counter(step.module for step in new if step.module is not None)
+        expected = Counter(module for _, module in new)
         try:
             if not self.request.slot:
-                example = at_declared_sizes(part, example, self.model.graph, path)
+                example = _at_declared_sizes(part, example, self.model.graph, path)
             calls, result = record_calls(part, example, list(expected))
         except Exception as error:
             raise refusal(f"{label(path)} fails on the example inputs: {brief(error)}") from error
         self.ranks = [tensor.dim() for tensor in tensors_in(result)]
-        for step in new:
-            made, wanted = len(calls[step.module]), expected[step.module]  # type: ignore[index]
+        for step, module in new:
+            made, wanted = len(calls[module]), expected[module]
             if not made or (wanted > 1 and made != wanted):  # a loop may run one call many times
                 raise refusal(f"the example inputs make {made} calls of {step.path!r}, of the {wanted} in the graph")
         return [None if step.module is None else calls[step.module].pop(0) for step in steps]
@@ -156,30 +153,21 @@ class Splicer:
         results: list[Value],
     ) -> GraphPiece:
         open_axes = set()
-        for position, (tensor, value) in enumerate(
-            zip(call.tensors if call else (), _tensor_arguments(arguments, call))
-        ):
+        given = zip(call.tensors if call else (), _tensor_arguments(arguments, call))
+        for position, (tensor, value) in enumerate(given):
             sizes = numbers(value.shape) if value else None
             if sizes is not None and not self.request.slot and not _can_be(sizes, tensor):
                 raise refusal(
                     f"{step.path!r} is given shape {list(tensor.shape)}, since the module has a batch axis where the "
                     "file has none. Save it with dynamic_batch=True"
                 )
-            is_known = sizes is not None and len(sizes) == tensor.dim()
-            fixed = {axis for axis, size in enumerate(sizes or ()) if is_known and size == tensor.shape[axis]}
-            open_axes |= {(position, axis) for axis in range(tensor.dim()) if axis not in fixed}
+            open_axes |= {(position, axis) for axis in open_axes_of(value, tensor.shape)}
         if call is None and arguments[0] and not isinstance((arguments[0].shape or (None,))[0], int):
             open_axes.add((0, 0))
         types = frozenset(value.dtype for value in (*arguments, *results) if value)
         slot = Slot(self.snapshot.kept, step.site, frozenset(open_axes), types, self.model.opsets[""])
         path = join(self.request.path, self._relative(step.path))
-        piece = self.build(replace(self.request, module=module, example=call, path=path, slot=slot))
-        loaded_at = loaded_from(unwrapped(module, path))
-        if loaded_at and piece.is_tied and not slot.suits(loaded_at):
-            raise refusal(
-                f"{path!r} reads values of its file besides its arguments, so it can only be saved in its place"
-            )
-        return piece
+        return self.build(replace(self.request, module=module, example=call, path=path, slot=slot))
 
     def _insert(
         self,
@@ -193,14 +181,11 @@ class Splicer:
         assert step.module is not None
         inner, stack = piece.model.graph, self._stack(step.path, number)
         given = arguments if loaded_from(unwrapped(step.module, step.path)) else _tensor_arguments(arguments, call)
-        formals = [formal for formal in inner.inputs if formal not in piece.captured]
-        given = [*given, *[None] * len(formals)][: len(formals)]
+        given = [*given, *[None] * len(piece.arguments)][: len(piece.arguments)]
         given += [boundary.visible.get(name) for name in piece.captured.values()]
         if any(value is None and formal.users for value, formal in zip(given, inner.inputs)):
             raise refusal(f"{self._reason(step)}, and it reads an argument that is no value of the file's graph")
-        self.weights.move(step.module, inner, stack)
-        absorb(self.model, piece.model)
-        return list(insert(boundary.graph, inner, given, node_name(stack, "Cast")))
+        return list(self.grafter.graft(boundary.graph, piece, step.module, stack, given, node_name(stack, "Cast")))
 
     def _relative(self, path: str) -> str:
         return path.removeprefix(f"{self.snapshot.loaded_at.path}.") if self.snapshot.loaded_at.path else path
@@ -209,7 +194,7 @@ class Splicer:
         """The call stack of the module at `path`, counted from the whole model as those of the nodes around it are."""
         loaded_at = self.snapshot.loaded_at.path
         stack = [join(loaded_at, each) for each in stack_to(self.snapshot.modules[loaded_at], self._relative(path))]
-        has_weights = any(True for _ in self.snapshot.replaced[path].module.parameters()) if number else False
+        has_weights = any(True for _ in self.snapshot.in_tree[path].parameters()) if number else False
         if number and not has_weights and exported_modules(self.model.header).numbers_calls:
             stack[-1] += f"_{number}"
         return (loaded_at, *stack) if loaded_at else tuple(stack)
@@ -234,7 +219,7 @@ def _measure_elsewhere(old_nodes: dict[Node, None], boundary: Boundary) -> None:
             measure_instead(boundary.graph, user, ends)
 
 
-def at_declared_sizes(part: nn.Module, example: CallArguments, graph: Graph, path: str) -> CallArguments:
+def _at_declared_sizes(part: nn.Module, example: CallArguments, graph: Graph, path: str) -> CallArguments:
     """The example at the sizes that the graph fixes. If the module no longer takes one, the graph's is changed."""
     others: dict[tuple[int, int, int], list[tuple[Axis, Value]]] = defaultdict(list)
     for (position, axis), formal, declared in fixed_axes(part, example, graph, path):

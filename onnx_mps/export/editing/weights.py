@@ -153,6 +153,11 @@ def _is_equal(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a.cpu().to(dtype), b.cpu().to(dtype))
 
 
+def new_weight(name: str, weight: Tensor, onnx_type: int) -> Value:
+    """A leaf for a weight that the file did not have."""
+    return Value(name, data=weight_data(name, weight, Binding(0, tuple(weight.shape)), onnx_type))
+
+
 def weight_data(path: str, weight: Tensor, binding: Binding, onnx_type: int) -> Data:
     """The weight as the file stores it."""
     is_packed = SUB_BYTE_BITS.get(onnx_type) in (2, 4)

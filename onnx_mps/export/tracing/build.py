@@ -5,24 +5,25 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
+import torch
 from onnx import ModelProto, helper
 from torch import nn
 
 from onnx_mps.export.calls import Axis, CallArguments, evaluating, tensors_in
-from onnx_mps.export.grafting import converted, insert, tidy
+from onnx_mps.export.grafting import converted, tidy
 from onnx_mps.export.naming import adopt, stack_to
-from onnx_mps.export.pieces import Build, GraphPiece, Request, SharedWeights, absorb, halves_to_widen
+from onnx_mps.export.pieces import Build, Grafter, GraphPiece, Request
 from onnx_mps.export.ports import declare_ports, fixed_axes, part_arguments
-from onnx_mps.export.refusal import brief, label, refusal
-from onnx_mps.export.shapes import dimensions, infer_as_declared
+from onnx_mps.export.refusal import brief, label, out_of_place, refusal
+from onnx_mps.export.shapes import dimensions, infer_as_declared, open_axes_of
 from onnx_mps.export.tracing.exporter import DEFAULT_OPSET, HARNESSED, export_run
-from onnx_mps.export.tracing.probes import PartTakesOneSize, SizeProbe, groups_of, probe, probe_sizes
+from onnx_mps.export.tracing.probes import SizeProbe, groups_of, probe, probe_sizes
 from onnx_mps.export.tracing.stand_ins import HostCopy, PartCall, Run
 from onnx_mps.export.unwrapping import loaded_from, unwrapped
 from onnx_mps.ir import Graph, Value, constant
+from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.ir.editing import replace_uses
 from onnx_mps.ir.graph import Model
 from onnx_mps.lowering.tree import join
@@ -32,7 +33,7 @@ from onnx_mps.torch_internals import pytree
 def build_own(request: Request, build: Build) -> GraphPiece:
     assert request.example
     module, slot, path = request.module, request.slot, request.path
-    host = HostCopy(module, halves_to_widen(slot.types if slot else _types_of_loaded_parts(module)))
+    host = HostCopy(module, _halves_to_widen(request))
     with evaluating(module):
         try:
             run = host.run(request.example)
@@ -54,9 +55,15 @@ def build_own(request: Request, build: Build) -> GraphPiece:
     return piece
 
 
-def _types_of_loaded_parts(module: nn.Module) -> set[int | None]:
-    lowered = [loaded_at.kept.lowered for loaded_at in filter(None, map(loaded_from, module.modules()))]
-    return {port.onnx_type for each in lowered for port in (*each.inputs, *each.outputs)}
+def _halves_to_widen(request: Request) -> list[torch.dtype]:
+    """The half-precision types that the file does not use, and that are saved as float32.
+
+    After `.half()` a module is still saved in its file's types, and so are its new layers.
+    """
+    parts = [place.kept.lowered for place in filter(None, map(loaded_from, request.module.modules()))]
+    of_ports = {port.onnx_type for each in parts for port in (*each.inputs, *each.outputs)}
+    in_file = {TORCH_TYPES.get(code or 0) for code in (request.slot.types if request.slot else of_ports)}
+    return [dtype for dtype in (torch.float16, torch.bfloat16) if dtype not in in_file]
 
 
 def _explore(
@@ -64,15 +71,9 @@ def _explore(
 ) -> tuple[Run, set[Axis], list[SizeProbe]]:
     """The run to export, the open axes of its inputs, and runs at other sizes to check the export with."""
     limits = [] if request.slot else [_fixed_by_file(*pair) for pair in zip(run.parts, pieces)]
-
-    def check(number: int, call: CallArguments) -> None:
-        tensors = call.tensors
-        if any(tensors[position].shape[axis] != size for (position, axis), size in limits[number].items()):
-            raise PartTakesOneSize
-
     every = {(position, axis) for position, x in enumerate(run.call.tensors) for axis in range(x.dim())}
     open_axes = set(request.slot.open_axes) if request.slot else every
-    probes, fixed = probe_sizes(host, run.call, open_axes, check if limits else lambda *_: None)
+    probes, fixed = probe_sizes(host, run.call, open_axes, limits)
     open_axes -= fixed
 
     # An exporter cannot tell an open size of 1 from one that broadcasts.
@@ -80,14 +81,13 @@ def _explore(
     for group in groups_of(run.call, [(i, axis) for i, axis in open_axes if run.call.tensors[i].shape[axis] == 1]):
         if any(each.axes == group for each in probes) and (wider := probe(host, traced.call, group, 2)):
             traced = wider.run if len(wider.run.parts) == len(run.parts) else traced
-    probes += [SizeProbe(frozenset(), 1, run)] if traced is not run else []
+    probes += [SizeProbe(frozenset(), run)] if traced is not run else []
 
     position = len(run.call.tensors)
     for each, piece in zip(traced.parts, pieces):
         infer_as_declared(piece.model.graph)
         for tensor, value in zip(tensors_in(each.result), piece.model.graph.outputs):
-            known = value.shape if value.rank == tensor.dim() else (None,) * tensor.dim()
-            open_axes |= {(position, axis) for axis, size in enumerate(tensor.shape) if size != (known or ())[axis]}
+            open_axes |= {(position, axis) for axis in open_axes_of(value, tensor.shape)}
             position += 1
     return traced, open_axes, probes
 
@@ -103,28 +103,24 @@ def _join(model: Model, run: Run, pieces: list[GraphPiece], request: Request) ->
     graph, count = model.graph, len(run.call.tensors)
     inputs, supplied = graph.inputs[:count], iter(graph.inputs[count:])
     returned = at = len(tensors_in(run.result))
-    piece, weights = GraphPiece(model, mutated=run.mutated), SharedWeights()
+    piece, grafter = GraphPiece(model, mutated=run.mutated), Grafter(model)
     size_names: dict[object, str] = {}
     for each, part in zip(run.parts, pieces):
         path, inner = join(request.path, each.path), part.model.graph
         call = each.call.with_tensors(graph.outputs[at : at + len(each.call.tensors)])
         at += len(each.call.tensors)
-        if part.is_tied and not _is_in_its_slot(each, call, run.call.with_tensors(inputs), request):
-            raise refusal(
-                f"{path!r} reads values of its file besides its arguments, so it can only be saved in its place"
-            )
+        if part.is_tied and call != run.call.with_tensors(inputs):
+            raise out_of_place(path)
         if len(inner.outputs) != len(tensors_in(each.result)):
             raise refusal(f"{path!r} returns something other than tensors")
-        given = part_arguments(each.part, call, path)
-        formals = [formal for formal in inner.inputs if formal not in part.captured]
+        given, formals = part_arguments(each.part, call, path), part.arguments
         arguments = [_as_value(*pair, path) for pair in zip([*given, *[None] * len(formals)], formals)]
         for value, formal in zip(arguments, formals):
             named = zip((value and value.shape) or (), dimensions(formal.declared))
             size_names |= {size: declared.dim_param for size, declared in named if declared.dim_param}
-        weights.move(each.part, inner, stack_to(request.module, each.path))
-        absorb(model, part.model)
+        results = grafter.graft(graph, part, each.part, stack_to(request.module, each.path), arguments, "/Cast")
         piece.captured |= part.captured
-        for result, stand_in in zip(insert(graph, inner, arguments, "/Cast"), islice(supplied, len(inner.outputs))):
+        for result, stand_in in zip(results, supplied):
             replace_uses(stand_in, converted(graph, result, stand_in.dtype, "/Cast"))
 
     model.graph = Graph([*inputs, *piece.captured], graph.nodes, graph.outputs[:returned])
@@ -137,21 +133,13 @@ def _join(model: Model, run: Run, pieces: list[GraphPiece], request: Request) ->
     return piece
 
 
-def _is_in_its_slot(each: PartCall, call: CallArguments, own: CallArguments, request: Request) -> bool:
-    loaded_at = loaded_from(each.part)
-    return bool(request.slot and loaded_at and request.slot.suits(loaded_at)) and call == own
-
-
 def _as_value(argument: Any, formal: Value, path: str) -> Value | None:
     if isinstance(argument, Value) or not formal.users:
         return argument if isinstance(argument, Value) else None
-    if argument is None or not formal.dtype or formal.facts.containers or _holds_value(argument):
+    holds_value = any(isinstance(leaf, Value) for leaf in pytree.tree_leaves(argument))
+    if argument is None or not formal.dtype or formal.facts.containers or holds_value:
         raise refusal(f"{path!r} must be given a tensor for its input {formal.name!r}")
     return constant(argument, helper.tensor_dtype_to_np_dtype(formal.dtype))
-
-
-def _holds_value(argument: Any) -> bool:
-    return any(isinstance(leaf, Value) for leaf in pytree.tree_leaves(argument))
 
 
 def _named_arguments(module: nn.Module, call: CallArguments) -> dict[str, Any]:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 import math
-import warnings
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -22,6 +20,7 @@ from onnx_mps.importer.importer import import_model
 from onnx_mps.ir import Role
 from onnx_mps.ir.editing import prune
 from onnx_mps.ir.graph import Model
+from onnx_mps.nn.exporting import quiet_exporter
 from onnx_mps.passes.fold import fold_constants
 from onnx_mps.torch_internals import conditions_of_trace, pytree
 
@@ -57,7 +56,7 @@ def export_run(
     ]
     hidden = pytree.tree_map(lambda leaf: leaf if isinstance(leaf, Tensor) else _Hidden(), run.call)
     try:
-        with _quiet():
+        with quiet_exporter():
             # Without the optimiser, which would fold, merge and rename the weights.
             program = torch.onnx.export(
                 Harness(host, run._replace(call=hidden) if hides else run).eval(),
@@ -178,21 +177,8 @@ def _takes_size(host: HostCopy, run: Run, open_axes: Collection[Axis], group: fr
         sizes = [size if each == axis else -1 for each in range(inputs[at].dim())]
         inputs[at] = inputs[at].narrow(axis, 0, 1).expand(sizes)
     try:
-        with _quiet():
+        with quiet_exporter():
             torch.export.export(Harness(host, run), (inputs,))
     except Exception:  # a user's code may refuse a size with any error
         return False
     return True
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Silence the exporter, whose remarks are about a harness of which the user knows nothing."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)

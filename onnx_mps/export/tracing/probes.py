@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from onnx_mps.export.calls import Axis, CallArguments
-from onnx_mps.export.tracing.stand_ins import HostCopy, Run
+from onnx_mps.export.tracing.stand_ins import HostCopy, Limits, PartTakesOneSize, Run
 from onnx_mps.onnxruntime_internals import RealSession, quiet_options
 
 # Of an output's norm: well above rounding, and far below a fault.
@@ -34,12 +34,7 @@ class SizeProbe(NamedTuple):
     """A run with the example's `axes` at another size."""
 
     axes: frozenset[Axis]
-    size: int
     run: Run
-
-
-class PartTakesOneSize(Exception):
-    """A probe reached a loaded part with another size on an axis that its file fixes."""
 
 
 def groups_of(call: CallArguments, axes: Iterable[Axis]) -> list[frozenset[Axis]]:
@@ -52,7 +47,7 @@ def groups_of(call: CallArguments, axes: Iterable[Axis]) -> list[frozenset[Axis]
 
 
 def probe_sizes(
-    host: HostCopy, call: CallArguments, axes: Collection[Axis], check: Callable[[int, CallArguments], None]
+    host: HostCopy, call: CallArguments, axes: Collection[Axis], limits: Limits
 ) -> tuple[list[SizeProbe], set[Axis]]:
     """Run the module at a smaller and a larger size of each open axis. Also gives the axes that a part fixes."""
     probes: list[SizeProbe] = []
@@ -62,7 +57,7 @@ def probe_sizes(
         size, is_narrow = call.tensors[position].shape[axis], len({axis for _, axis in group}) == 1
         try:
             for choices in ([1 if axis == 0 else size // 2], [size + 1, 2 * size]) if fixed.isdisjoint(group) else ():
-                found = (probe(host, call, group, other, check) for other in choices if 0 < other != size and size)
+                found = (probe(host, call, group, other, limits) for other in choices if 0 < other != size and size)
                 probes += [first] if (first := next(filter(None, found), None)) else []
         except PartTakesOneSize:
             fixed |= group if is_narrow else set()
@@ -70,15 +65,11 @@ def probe_sizes(
 
 
 def probe(
-    host: HostCopy,
-    call: CallArguments,
-    axes: frozenset[Axis],
-    size: int,
-    check: Callable[[int, CallArguments], None] = lambda *_: None,
+    host: HostCopy, call: CallArguments, axes: frozenset[Axis], size: int, limits: Limits = ()
 ) -> SizeProbe | None:
     """Run the module with these axes at another size. None if it does not take that size."""
     try:
-        return SizeProbe(axes, size, host.run(call.resized(axes, size), check))
+        return SizeProbe(axes, host.run(call.resized(axes, size), limits))
     except PartTakesOneSize:
         raise
     except Exception:  # a user's code may refuse a size with any error

@@ -8,19 +8,26 @@ further output, so that the part's own nodes can be put in between.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from onnx_mps.export.calls import CallArguments, tensors_in, with_tensors
+from onnx_mps.export.calls import Axis, CallArguments, tensors_in, with_tensors
 from onnx_mps.export.unwrapping import loaded_from, unwrapped
 from onnx_mps.lowering.tree import join
 from onnx_mps.nn.containers import Sequential
 from onnx_mps.nn.layers.read_only import ReadOnlyTensor
 from onnx_mps.torch_internals import pytree, version_of
+
+# For each call of a part, in order, the axes that its file fixes, and their sizes.
+Limits = Sequence[Mapping[Axis, int]]
+
+
+class PartTakesOneSize(Exception):
+    """A probe reached a loaded part with another size on an axis that its file fixes."""
 
 
 class PartCall(NamedTuple):
@@ -91,13 +98,15 @@ class HostCopy:
         moved = self.tensor(tensor)
         return nn.Parameter(moved, requires_grad=False) if isinstance(tensor, nn.Parameter) else moved
 
-    def run(self, call: CallArguments, check: Callable[[int, CallArguments], None] = lambda *_: None) -> Run:
-        """Run the copy, and note the calls of its parts. `check` sees each, with its number, before the part runs."""
+    def run(self, call: CallArguments, limits: Limits = ()) -> Run:
+        """Run the copy, and note the calls of its parts. None of them is run beyond its `limits`."""
         call = call.with_tensors(map(self.tensor, call.tensors))
         parts: list[PartCall] = []
 
         def answer(stand_in: _StandIn, given: CallArguments) -> Any:
-            check(len(parts), given)
+            fixed = limits[len(parts)].items() if limits else ()
+            if any(given.tensors[position].shape[axis] != size for (position, axis), size in fixed):
+                raise PartTakesOneSize
             given = given.with_tensors(tensor.clone() for tensor in given.tensors)
             parts.append(PartCall(stand_in.part, stand_in.path, given, self._call_part(stand_in, given)))
             return pytree.tree_map_only(Tensor, Tensor.clone, parts[-1].result)

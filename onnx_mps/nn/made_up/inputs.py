@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -19,8 +19,10 @@ from onnx_mps.ir.facts import UNKNOWN
 from onnx_mps.nn.calling import Port, bind_inputs
 from onnx_mps.nn.made_up.shapes import Shape, cache_length, candidate_shapes, check_dims, has_cache
 from onnx_mps.nn.module import OnnxModule
+from onnx_mps.text import first_few
 
-_NAMES_SHOWN = 6
+T = TypeVar("T")
+
 # Operator: the position of each index input, and of the table that it indexes.
 _LOOKUPS = {"Gather": {1: 0}, "GatherBlockQuantized": {1: 0}, "EmbedLayerNormalization": {0: 2, 1: 4, 8: 3}}
 _KEEP_VALUES = VIEWS | {"Cast", "Identity"}
@@ -93,10 +95,25 @@ class InputMaker:
             }
             yield {port.name: None for port in self._ports} | self._given | made
 
+    def first_that_runs(
+        self, run: Callable[[dict[str, Any]], T], errors: tuple[type[Exception], ...], style: Style
+    ) -> T:
+        """What `run` gives on the first candidate for which it raises none of `errors`.
+
+        If all fail, the first of those classes is raised, with a request for real inputs.
+        """
+        failures = []
+        for feeds in self.candidates(style):
+            try:
+                return run(feeds)
+            except errors as failure:
+                failures.append(failure.with_traceback(None))
+        raise errors[0](f"{self._ask_for_inputs()} {failures[0]}") if self.made_up else failures[0]
+
     def _is_set(self, port: Port) -> bool:
         return _is_switch(port) and bool(np.any(self._fills.get(port.name, self._given.get(port.name))))
 
-    def ask_for_inputs(self) -> str:
+    def _ask_for_inputs(self) -> str:
         """A message that asks for real values of the inputs whose made-up ones are most likely at fault."""
         unsure = [
             port.name
@@ -104,8 +121,7 @@ class InputMaker:
             if port.onnx_type != TensorProto.FLOAT or not all(isinstance(size, int) for size in port.shape or ())
         ]
         names = [name for name in unsure if name in self.made_up] or self.made_up
-        needed = ", ".join(map(repr, names[:_NAMES_SHOWN])) + ", ..." * (len(names) > _NAMES_SHOWN)
-        return f"Made-up inputs do not fit this model; pass real values for {needed}."
+        return f"Made-up inputs do not fit this model; pass real values for {first_few(list(map(repr, names)))}."
 
 
 def _with_fixed_sizes(port: Port, graph: GraphProto) -> Port:

@@ -14,7 +14,6 @@ from onnx_mps.errors import ExecutionError, InputError
 from onnx_mps.importer.files import open_model
 from onnx_mps.mps.devices import choose_device
 from onnx_mps.nn.made_up.inputs import InputMaker, Style
-from onnx_mps.nn.module import OnnxModule
 from onnx_mps.text import first_few
 from onnx_mps.tools.reports import Grid, Line, Markup, Report
 
@@ -56,21 +55,9 @@ def run_once(
     module = load(path, trainable=False).to(target)
     progress(f"running on {target}")
     maker = InputMaker.of(module, open_model(path).proto.graph, inputs, dims, seed)
-    feeds, results = _first_that_runs(module, maker)
+    feeds, results = maker.first_that_runs(lambda x: (x, module.run_numpy(x)), (InputError, ExecutionError), Style())
     made_up = {name: list(getattr(feeds[name], "shape", ())) for name in maker.made_up}
     return RunReport(str(target), dict(_flattened(dict(zip(module.output_names, results)))), made_up)
-
-
-def _first_that_runs(module: OnnxModule, maker: InputMaker) -> tuple[dict[str, Any], list[Any]]:
-    failures = []
-    for feeds in maker.candidates(Style()):
-        try:
-            return feeds, module.run_numpy(feeds)
-        except (ExecutionError, InputError) as failure:
-            if not maker.made_up:
-                raise
-            failures.append(failure)
-    raise InputError(f"{maker.ask_for_inputs()} {failures[0]}")
 
 
 def _flattened(outputs: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:

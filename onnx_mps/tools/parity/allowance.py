@@ -15,10 +15,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnx_mps.tools.parity import tolerances
-from onnx_mps.tools.parity.comparison import Difference, Measure, compare, is_float
+from onnx_mps.tools.parity.comparison import NOISE, Difference, Measure, compare, is_float
 from onnx_mps.tools.parity.reference import Reference, ReferenceFailure
-from onnx_mps.tools.parity.steps import NodeComparison
+from onnx_mps.tools.parity.tolerances import NodeComparison
 
 # We may be this many times as far from onnxruntime as it is from itself.
 _MARGIN = 4
@@ -31,7 +30,7 @@ _SUM_BITS = 8
 
 def fixed_allowance(difference: Difference, steps: Sequence[NodeComparison]) -> str | None:
     """The reason why a difference is rounding on any model whose nodes all agree, or None."""
-    if difference.flaw is None and difference.largest <= tolerances.NOISE:
+    if difference.flaw is None and difference.largest <= NOISE:
         return f"is off by no more than {difference.largest:.1e}, which is rounding around zero"
     first = next((step for step in steps if not step.inherited.within(step.standard.tolerance)), None)
     # Everything before that node is within the tolerance, so only a value on a boundary can have crossed it.
@@ -105,14 +104,11 @@ def _explained(ours: Any, variant: Any, theirs: Any, measure: Measure) -> str | 
     if mine.flaw and mine.flipped and mine.flipped <= _MARGIN * spread.flipped:
         return f"differs in {mine.flipped:.2%} of its elements, and onnxruntime from itself in {spread.flipped:.2%}"
     if mine.flaw is None and mine.error <= _MARGIN * spread.error and math.isfinite(mine.error):
-        return f"differs by {mine.error:.1e}, and onnxruntime from itself {_how(spread)}"
+        how = f"({spread.flaw})" if spread.flaw else f"by {spread.error:.1e}"
+        return f"differs by {mine.error:.1e}, and onnxruntime from itself {how}"
     if mine.flaw is None and spread.flaw is None and isinstance(theirs, np.ndarray) and theirs.dtype.kind == "f":
         # Where rounding changes the whole output, which element is worst, and by how much, is chance.
         size, gap, own_gap = (float(np.linalg.norm(x.astype(float))) for x in (theirs, ours - theirs, variant - theirs))
         if 0 < _CHAOTIC * size <= own_gap < math.inf and gap <= _MARGIN * own_gap:
             return f"differs by {gap / size:.0%} of its norm, and onnxruntime from itself by {own_gap / size:.0%}"
     return None
-
-
-def _how(spread: Difference) -> str:
-    return f"({spread.flaw})" if spread.flaw else f"by {spread.error:.1e}"

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx_mps.tools.parity.tolerances import NOISE
-
+# Around zero, approximations and the cancellation in sums leave no relative accuracy.
+NOISE = 1e-6
 # Past this a number is a mask's "minus infinity", which half precision holds as its own largest number.
 _MASK, _HALF_MASK = 1e30, 6e4
 # The worst element may be off by this many tolerances of the largest; a norm alone would hide it among millions.

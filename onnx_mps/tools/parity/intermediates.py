@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ def subgraph_name(op: str, index: int) -> str:
     return ("then_branch", "else_branch")[index] if op == "If" else "body"
 
 
-class Intermediates(Mapping[str, Any]):
+class Intermediates:
     """The values of one graph, computed a window at a time: together they can be many times the memory.
 
     sizes: the bytes of each value that will be read, in that order. It may name values of other graphs too.
@@ -45,11 +47,9 @@ class Intermediates(Mapping[str, Any]):
     def __contains__(self, name: object) -> bool:
         return name in self._windows
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._windows)
-
-    def __len__(self) -> int:
-        return len(self._windows)
+    def case_writer(self, name: str) -> Callable[[Path], None]:
+        """A function that writes the step which gives this value into a folder, as a test case."""
+        return partial(self.reference.write_case, self.feeds, name, self._windows)
 
     def inside(self, output: str, index: int, arguments: Sequence[Any]) -> Intermediates | None:
         """The values of one run of a subgraph, or None where onnxruntime cannot run it alone.
@@ -71,8 +71,8 @@ class Intermediates(Mapping[str, Any]):
                 self._subgraphs[output, index] = self.reference.subgraph(attribute, outer | given), outer
             reference, outer = self._subgraphs[output, index]
             values = Intermediates(reference, outer | given, self._sizes)
-            if values:
-                values[next(iter(values))]  # so that a failure shows here
+            if values._windows:
+                values[next(iter(values._windows))]  # so that a failure shows here
         except ReferenceFailure:
             return None
         return values

@@ -8,8 +8,9 @@ from __future__ import annotations
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,14 +20,12 @@ from torch import Tensor, fx
 from onnx_mps.errors import ExecutionError
 from onnx_mps.ir import Origin
 from onnx_mps.ir.arrays import from_numpy, to_numpy
-from onnx_mps.lowering.program import GIVES, PATH, VALUE, origins_of
+from onnx_mps.lowering.program import BODIES, CALLEE, GIVES, PATH, VALUE, origins_of
 from onnx_mps.nn.module import OnnxModule
-from onnx_mps.nn.stepping import describe, run_stepwise
-from onnx_mps.tools.parity.branches import describe_subgraph
+from onnx_mps.nn.stepping import run_stepwise
 from onnx_mps.tools.parity.comparison import Difference, compare
-from onnx_mps.tools.parity.extract import DivergenceCase, extract_case
-from onnx_mps.tools.parity.intermediates import Intermediates
-from onnx_mps.tools.parity.steps import NodeComparison, Standard
+from onnx_mps.tools.parity.intermediates import Intermediates, subgraph_name
+from onnx_mps.tools.parity.tolerances import NodeComparison, Standard
 
 # Each run of a loop's body is a run of onnxruntime. A fault that shows only later is laid to the loop itself.
 _MOST_ITERATIONS = 32
@@ -34,17 +33,16 @@ _NOT_REACHED = Difference(math.inf, flaw="not reached")
 
 
 class NodeFindings(NamedTuple):
-    """What comparing node by node found. `steps` are in execution order, with a subgraph's before its node's.
+    """What comparing node by node found.
 
+    steps: in execution order, a subgraph's before its node's. Each has a function that writes it as a test case.
     outputs: what the module returns once every node has given the reference's value; None if it did not get there.
     free_outputs: likewise, when its nodes run one at a time on their own results.
-    make_case: for the first step that is at fault.
     """
 
-    steps: list[NodeComparison]
+    steps: dict[NodeComparison, Callable[[Path], None]]
     outputs: list[Any] | None
     free_outputs: list[Any] | None
-    make_case: Callable[[], DivergenceCase] | None
 
 
 def _value_of(node: fx.Node) -> str:
@@ -67,10 +65,10 @@ def value_sizes(module: OnnxModule, feeds: Mapping[str, Any], draws: Mapping[str
     return sizes
 
 
-def substitute(ours: Any, theirs: Any) -> Any:
+def _substitute(ours: Any, theirs: Any) -> Any:
     """The reference's value, in the dtype and on the device of ours."""
     if isinstance(ours, list) and isinstance(theirs, list) and ours:
-        return [substitute(ours[0], item) for item in theirs]
+        return [_substitute(ours[0], item) for item in theirs]
     if not (isinstance(ours, Tensor) and isinstance(theirs, np.ndarray)):
         return ours
     tensor = from_numpy(theirs)
@@ -89,7 +87,7 @@ def run_with_draws(module: OnnxModule, feeds: Mapping[str, Any], draws: Mapping[
 
 def _with_draws(draws: Mapping[str, Any], node: fx.Node, run: Callable[[], Any]) -> Any:
     name = _value_of(node)
-    return substitute(run(), draws[name]) if name in draws else run()
+    return _substitute(run(), draws[name]) if name in draws else run()
 
 
 def _as_arrays(module: OnnxModule, results: Sequence[Any]) -> list[Any]:
@@ -99,12 +97,12 @@ def _as_arrays(module: OnnxModule, results: Sequence[Any]) -> list[Any]:
 def trace(module: OnnxModule, theirs: Intermediates, tolerance: float | None) -> NodeFindings:
     free, forced = _Comparer(theirs, tolerance, forced=False), _Comparer(theirs, tolerance, forced=True)
     free_outputs, outputs = free.run(module), forced.run(module)
-    steps = [
-        step._replace(inherited=free.steps[key].own if key in free.steps else _NOT_REACHED)
+    inherited = {key: step.own for key, step in free.steps.items()}
+    steps = {
+        step._replace(inherited=inherited.get(key, _NOT_REACHED)): forced.case_writers[key]
         for key, step in forced.steps.items()
-    ]
-    make_case = next((forced.cases[key] for key in forced.steps if key in forced.cases), None)
-    return NodeFindings(steps, outputs, free_outputs, make_case)
+    }
+    return NodeFindings(steps, outputs, free_outputs)
 
 
 class _Comparer:
@@ -120,7 +118,7 @@ class _Comparer:
         self.feeds = theirs.feeds
         # By subgraph and value. Of a loop's iterations, the first at fault is kept, or else the worst.
         self.steps: dict[tuple[str, str], NodeComparison] = {}
-        self.cases: dict[tuple[str, str], Callable[[], DivergenceCase]] = {}
+        self.case_writers: dict[tuple[str, str], Callable[[Path], None]] = {}
         self.dtypes: dict[fx.Node, torch.dtype] = {}
         self.entries: Counter[str] = Counter()
 
@@ -135,7 +133,7 @@ class _Comparer:
 
     def enter(self, node: fx.Node, index: int, arguments: Sequence[Any], run: Callable[[], Any]) -> Any:
         outer, around = self.scopes[-1]
-        place = f", in {describe_subgraph(node, index)}{around}"
+        place = f", in {_describe_subgraph(node, index)}{around}"
         self.entries[place] += 1
         inner = None
         if outer is not None and self.entries[place] <= _MOST_ITERATIONS:
@@ -161,16 +159,11 @@ class _Comparer:
         standard = Standard.of([origin.op for origin in origins], dtypes, self.tolerance)
         difference = compare(to_numpy(ours), theirs[name], standard.measure._replace(values=not is_random))
         nodes, text = _named(node, theirs.reference.values[name])
-        self._record(NodeComparison(name, nodes, text + place, difference, difference, standard), theirs, place)
-        return substitute(ours, theirs[name]) if self.forced or is_random else ours
-
-    def _record(self, step: NodeComparison, theirs: Intermediates, place: str) -> None:
-        key = place, step.value
+        step, key = NodeComparison(name, nodes, text + place, difference, difference, standard), (place, name)
         earlier = self.steps.get(key)
         if earlier is None or (not earlier.at_fault and (step.at_fault or step.own.error > earlier.own.error)):
-            self.steps[key] = step
-            if step.at_fault and self.forced:
-                self.cases[key] = partial(extract_case, theirs.reference, theirs.feeds, step.value, list(theirs))
+            self.steps[key], self.case_writers[key] = step, theirs.case_writer(name)
+        return _substitute(ours, theirs[name]) if self.forced or is_random else ours
 
 
 def _named(node: fx.Node, producer: Origin) -> tuple[tuple[str, ...], str]:
@@ -179,8 +172,41 @@ def _named(node: fx.Node, producer: Origin) -> tuple[tuple[str, ...], str]:
         node = node.args[0]
     origins = origins_of(node)
     if not origins:
-        return (node.meta.get(PATH, producer.name or producer.output),), describe(node)
+        return (node.meta.get(PATH, producer.name or producer.output),), _describe(node)
     if len(origins) == 1 and origins[0].op == producer.op and origins[0].output != producer.output:
         # One part of layers that were packed into a single product.
         return (producer.name or producer.output,), str(producer)
-    return tuple(origin.name or origin.output for origin in origins), describe(node)
+    return tuple(origin.name or origin.output for origin in origins), _describe(node)
+
+
+def _describe(node: fx.Node) -> str:
+    """The file's nodes behind an fx node, in words."""
+    if CALLEE in node.meta:
+        return f"block {node.meta[PATH]}, with what was added to it or put in its place"
+    first, *fused = [str(origin) for origin in origins_of(node)] or [node.name]
+    layer = f" in layer {node.meta.get(PATH, node.target)}" if node.op == "call_module" else ""
+    return first + layer + (f", fused with {', '.join(fused)}" if fused else "")
+
+
+def _describe_subgraph(node: fx.Node, index: int) -> str:
+    origin = origins_of(node)[0]
+    return f"the {subgraph_name(origin.op, index)} of {origin}"
+
+
+def never_ran(module: OnnxModule, trials: Iterable[Mapping[str, Any]]) -> list[str]:
+    """The subgraphs that none of these sets of inputs runs, without those that are inside another such."""
+    has_run: dict[tuple[fx.Node, int], bool] = {}
+
+    def watch(node: fx.Node, run: Callable[[], Any]) -> Any:
+        for index in range(len(node.meta.get(BODIES, ()))):
+            has_run.setdefault((node, index), False)
+        return run()
+
+    def enter(node: fx.Node, index: int, arguments: Sequence[Any], run: Callable[[], Any]) -> Any:
+        has_run[node, index] = True
+        return run()
+
+    if any(BODIES in node.meta for node in module.onnx_program.nodes()):
+        for feeds in trials:
+            run_stepwise(module, feeds, watch, enter)
+    return [_describe_subgraph(*subgraph) for subgraph, ran in has_run.items() if not ran]

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.text import first_few
-from onnx_mps.tools.parity.extract import DivergenceCase
-from onnx_mps.tools.parity.steps import NodeComparison
+from onnx_mps.tools.parity.tolerances import NodeComparison
 from onnx_mps.tools.reports import Grid, Line, Markup, Report, escaped
 
 _COLOURS = {"agrees": "green", "rounding": "green", "disagrees": "red", "unchecked": "yellow"}
@@ -41,15 +40,9 @@ class OutputCheck(NamedTuple):
 
     @property
     def status(self) -> str:
-        return (
-            "disagrees"
-            if not self.ok
-            else "unchecked"
-            if self.unchecked
-            else "rounding"
-            if self.allowance
-            else "agrees"
-        )
+        if not self.ok:
+            return "disagrees"
+        return "unchecked" if self.unchecked else "rounding" if self.allowance else "agrees"
 
 
 @dataclass(frozen=True)
@@ -105,7 +98,7 @@ class ParityReport(Report):
     first_divergence: Divergence | None = None
     steps: list[NodeComparison] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    make_case: Callable[[], DivergenceCase] | None = None
+    case_writer: Callable[[Path], None] | None = None
 
     @property
     def ok(self) -> bool:
@@ -133,9 +126,9 @@ class ParityReport(Report):
 
     def write_test_case(self, folder: str | os.PathLike[str]) -> Path:
         """Write the first divergent node, its inputs and onnxruntime's result as an ONNX test case in a new folder."""
-        if self.make_case is None:
+        if self.case_writer is None:
             raise OnnxMpsError("No node diverges, so there is no test case to write.")
-        self.make_case().write(Path(folder))
+        self.case_writer(Path(folder))
         return Path(folder)
 
     def to_dict(self) -> dict[str, Any]:

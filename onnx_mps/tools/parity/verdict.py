@@ -5,8 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,13 +18,12 @@ from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.sizes import join_samples
 from onnx_mps.tools.parity import tolerances
 from onnx_mps.tools.parity.allowance import fixed_allowance, measured_allowances
-from onnx_mps.tools.parity.comparison import Difference, Measure, compare, is_float
-from onnx_mps.tools.parity.extract import DivergenceCase, extract_case
+from onnx_mps.tools.parity.comparison import NOISE, Difference, Measure, compare, is_float
 from onnx_mps.tools.parity.intermediates import Intermediates
-from onnx_mps.tools.parity.locating import NodeFindings, run_with_draws, trace, value_sizes
+from onnx_mps.tools.parity.locating import run_with_draws, trace, value_sizes
 from onnx_mps.tools.parity.reference import Reference, ReferenceFailure
-from onnx_mps.tools.parity.report import Divergence, OutputCheck
-from onnx_mps.tools.parity.steps import NodeComparison
+from onnx_mps.tools.parity.report import Divergence, OutputCheck, ParityReport
+from onnx_mps.tools.parity.tolerances import NodeComparison
 
 _OUTSIDE = "Every node agrees, so the difference comes from outside the graph, such as a hook."
 _FUSED = (
@@ -33,23 +31,11 @@ _FUSED = (
     "or a hook that does not act alike on every call."
 )
 
-# Inputs by name, and the reference's results on them.
-Sample = tuple[Mapping[str, Any], Mapping[str, Any]]
-
-
-@dataclass
-class Verdict:
-    outputs: list[OutputCheck] = field(default_factory=list)
-    steps: list[NodeComparison] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    divergence: Divergence | None = None
-    make_case: Callable[[], DivergenceCase] | None = None
-
 
 class Judge:
     """Compares a module's outputs with the reference's, and goes node by node where they leave a doubt.
 
-    wanted: the names of the reference's values that `judge` needs.
+    wanted: the names of the reference's values that a verdict needs.
     """
 
     def __init__(
@@ -68,46 +54,60 @@ class Judge:
         looks_closer = is_quantized and tolerance is None and self._float_tolerance <= tolerances.FLOAT32
         self._beyond_doubt = tolerances.FLOAT32 if looks_closer else self.tolerance
 
-    def judge(self, feeds: Mapping[str, Any], theirs: Mapping[str, Any], made_up: bool) -> Verdict:
+    def judge(self, feeds: dict[str, Any], made_up: list[str]) -> ParityReport:
+        """The report on one set of inputs. Raises `ReferenceFailure` if onnxruntime does not take them."""
+        self.progress("running onnxruntime")
+        if samples := _split_batch(self.module, feeds):
+            report = self._judge_batch(feeds, samples)
+        else:
+            report = self._judge_run(feeds, self.reference.run(self.wanted, feeds), bool(made_up))
+        shapes = {name: getattr(value, "shape", None) for name, value in feeds.items()}
+        return replace(report, inputs=feeds, made_up=made_up, trials=[shapes])
+
+    def blank_report(self) -> ParityReport:
+        return ParityReport(str(self.module.device), self.tolerance)
+
+    def _judge_run(self, feeds: Mapping[str, Any], theirs: Mapping[str, Any], made_up: bool) -> ParityReport:
         self.progress(f"running on {self.module.device}")
         draws = {name: theirs[name] for name in self.reference.drawn}
         ours = dict(zip(self.module.output_names, run_with_draws(self.module, feeds, draws)))
         differences = self._differences(ours, theirs)
         doubtful = {name: found for name, found in differences.items() if not found.within(self._beyond_doubt)}
-        verdict = Verdict()
-        passed = self._look_closer(verdict, feeds, ours, theirs, doubtful) if doubtful else {}
+        report = self.blank_report()
+        passed = self._look_closer(report, feeds, ours, theirs, doubtful) if doubtful else {}
         for name in self.module.output_names:
             found, is_ok = differences[name], name not in doubtful or name in passed
             compared = name not in self.reference.inherit_chance
             check = OutputCheck(name, found.error, found.largest, found.flaw, is_ok, compared, found.worst)
             blank = _blank(theirs[name], made_up, name in doubtful, len(ours) == 1) if is_ok and compared else None
-            verdict.outputs.append(check._replace(allowance=None if blank else passed.get(name), unchecked=blank))
+            report.outputs.append(check._replace(allowance=None if blank else passed.get(name), unchecked=blank))
         if draws:
-            verdict.notes.append("Random operators were given onnxruntime's numbers.")
-        return verdict
+            report.notes.append("Random operators were given onnxruntime's numbers.")
+        return report
 
-    def judge_batch(self, feeds: Mapping[str, Any], samples: Sequence[Sample]) -> Verdict:
+    def _judge_batch(self, feeds: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]) -> ParityReport:
         """Judge a batch for a file that takes one sample.
 
         Each sample is judged alone, where a fault can be located, and then all at once.
         """
-        alone = [self.judge(*sample, made_up=False) for sample in samples]
-        if failed := next((each for each in alone if not all(output.ok for output in each.outputs)), None):
-            return failed
+        results = [self.reference.run(self.wanted, sample) for sample in samples]
+        alone = [self._judge_run(sample, theirs, made_up=False) for sample, theirs in zip(samples, results)]
+        if failed := [each for each in alone if not each.ok]:
+            return failed[0]
         ours = dict(zip(self.module.output_names, self.module.run_numpy(feeds)))
-        differences = self._differences(ours, join_results(self.module, [results for _, results in samples]))
-        verdict = Verdict(notes=["The file takes one sample, so onnxruntime's results on each were joined."])
+        differences, report = self._differences(ours, _join_results(self.module, results)), self.blank_report()
+        report.notes.append("The file takes one sample, so onnxruntime's results on each were joined.")
         for checks in zip(*(each.outputs for each in alone)):
             first, found = checks[0], differences[checks[0].name]
             check = OutputCheck(first.name, found.error, found.largest, found.flaw, True, first.compared, found.worst)
             if found.within(self.tolerance):
-                verdict.outputs.append(check._replace(unchecked=first.unchecked))
+                report.outputs.append(check._replace(unchecked=first.unchecked))
             elif self.reference.drawn or any(each.allowance for each in checks):
-                verdict.outputs.append(check._replace(unchecked="can be judged only one sample at a time"))
+                report.outputs.append(check._replace(unchecked="can be judged only one sample at a time"))
             else:
-                verdict.outputs.append(check._replace(ok=False))
-                verdict.notes[1:] = ["Each sample agrees on its own, so the fault lies in running them as a batch."]
-        return verdict
+                report.outputs.append(check._replace(ok=False))
+                report.notes[1:] = ["Each sample agrees on its own, so the fault lies in running them as a batch."]
+        return report
 
     def _differences(self, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Difference]:
         return {
@@ -133,13 +133,13 @@ class Judge:
 
     def _look_closer(
         self,
-        verdict: Verdict,
+        report: ParityReport,
         feeds: Mapping[str, Any],
         ours: Mapping[str, Any],
         theirs: Mapping[str, Any],
         doubtful: Mapping[str, Difference],
     ) -> dict[str, str | None]:
-        """Compare node by node, and add the findings to the verdict.
+        """Compare node by node, and add the findings to the report.
 
         Gives the doubtful outputs that pass, each with the allowance that it needs.
         """
@@ -150,32 +150,28 @@ class Judge:
         try:
             traced = trace(self.module, values, self._given_tolerance)
         except ReferenceFailure as failure:
-            verdict.notes.append(f"The nodes could not be compared: {failure}")
+            report.notes.append(f"The nodes could not be compared: {failure}")
             return passed
-        verdict.steps, device = traced.steps, str(self.module.device)
+        report.steps, device = list(traced.steps), report.device
         if step := next((step for step in traced.steps if step.at_fault), None):
-            verdict.divergence, verdict.make_case = (
-                Divergence.of(step, self._on_cpu(step, values), device),
-                traced.make_case,
-            )
-            return {}
-        # Once every node has given the reference's value, the outputs are the reference's unless something meddles.
-        if traced.outputs is not None and not self._are_within(traced.outputs, theirs, self._float_tolerance):
-            verdict.notes.append(_OUTSIDE)
+            report.first_divergence = Divergence.of(step, self._on_cpu(step, values), device)
+            report.case_writer = traced.steps[step]
             return {}
         if traced.outputs is not None:
+            # Once every node has given the reference's value, the outputs are the reference's unless something meddles.
+            if not self._are_within(traced.outputs, theirs, self._float_tolerance):
+                report.notes.append(_OUTSIDE)
+                return {}
             failed = {name: found for name, found in doubtful.items() if name not in passed}
-            passed |= self._allowances(failed, traced, feeds, ours, theirs)
+            passed |= self._allowances(failed, report.steps, feeds, ours, theirs)
         if passed.keys() == doubtful.keys():
             return passed
         if traced.free_outputs is not None and self._are_within(traced.free_outputs, theirs, self.tolerance):
-            verdict.notes.append(_FUSED)
+            report.notes.append(_FUSED)
         elif step := next((step for step in traced.steps if not step.inherited.within(self.tolerance)), None):
-            verdict.divergence = Divergence.of(step, None, device)
-            if step.value in values:
-                verdict.make_case = partial(extract_case, self.reference, feeds, step.value, list(values))
+            report.first_divergence, report.case_writer = Divergence.of(step, None, device), traced.steps[step]
         else:
-            verdict.notes.append("Every node agrees, but their errors add up to more than onnxruntime's rounding does.")
+            report.notes.append("Every node agrees, but their errors add up to more than onnxruntime's rounding does.")
         return passed
 
     def _on_cpu(self, fault: NodeComparison, values: Intermediates) -> bool:
@@ -192,7 +188,7 @@ class Judge:
     def _allowances(
         self,
         failed: Mapping[str, Difference],
-        traced: NodeFindings,
+        steps: Sequence[NodeComparison],
         feeds: Mapping[str, Any],
         ours: Mapping[str, Any],
         theirs: Mapping[str, Any],
@@ -205,7 +201,7 @@ class Judge:
         allowed = {
             name: reason
             for name, found in failed.items()
-            if (found.is_one_step or not is_fixed) and (reason := fixed_allowance(found, traced.steps))
+            if (found.is_one_step or not is_fixed) and (reason := fixed_allowance(found, steps))
         }
         rest = {name: ours[name] for name in failed if name not in allowed}
         if rest and not is_fixed:
@@ -226,11 +222,11 @@ def _blank(theirs: Any, made_up: bool, is_doubtful: bool, is_only_output: bool) 
     if arrays[0].dtype.kind in "OSU" or (arrays[0].size == 1 and not is_float(arrays[0]) and not is_only_output):
         return None  # class 0 beside its probabilities is a result like any other
     # Tiny values count as tested where they agree in proportion.
-    zero = tolerances.NOISE if is_doubtful else 0
+    zero = NOISE if is_doubtful else 0
     return "is left at zero" if all(abs(x.astype(complex)).max() <= zero for x in arrays) else None
 
 
-def split_batch(module: OnnxModule, feeds: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _split_batch(module: OnnxModule, feeds: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The inputs of each sample, if these are a batch for a file that was exported for one sample."""
     batch = module.onnx_sizes.batch
     if batch is None or batch.size != 1 or batch.is_paired:
@@ -246,7 +242,7 @@ def split_batch(module: OnnxModule, feeds: Mapping[str, Any]) -> list[dict[str, 
     ]
 
 
-def join_results(module: OnnxModule, results: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def _join_results(module: OnnxModule, results: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     assert module.onnx_sizes.batch is not None
     joins = zip(module.onnx_outputs, module.output_names, module.onnx_sizes.batch.joins)
     reason = "The file takes one sample"

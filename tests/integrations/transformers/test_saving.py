@@ -148,7 +148,7 @@ def test_a_model_that_cannot_be_saved_changes_nothing(built, tmp_path):
 
 @pytest.mark.long
 def test_large_weights_go_where_the_hubs_runtimes_look(built, tmp_path, monkeypatch):
-    monkeypatch.setattr("onnx_mps.export.writing.files.LARGEST_SINGLE_FILE", 0)
+    monkeypatch.setattr("onnx_mps.export.writing.LARGEST_SINGLE_FILE", 0)
     model = tuned(built("t5")[0], "decoder_model.onnx")
     model.save_pretrained(tmp_path)
     assert {path.name for path in tmp_path.glob("*data")} == {"encoder_model.onnx_data", "decoder_model.onnx_data"}

@@ -22,7 +22,7 @@ def copied(built, tmp_path):
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    monkeypatch.setattr("onnx_mps.export.writing.files.LARGEST_SINGLE_FILE", 0)
+    monkeypatch.setattr("onnx_mps.export.writing.LARGEST_SINGLE_FILE", 0)
 
 
 def tuned(folder, *arguments):

@@ -1,1 +1,0 @@
-"""Writes a finished graph to disk."""
