@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -24,7 +23,7 @@ from onnx_mps.importer.tensors import store_densely
 from onnx_mps.importer.ties import restore_ties
 from onnx_mps.importer.unfolding import derive_forms, join_standardised_kernels, unfold_parameters
 from onnx_mps.ir import Graph
-from onnx_mps.lowering.cutting import cut, module_results
+from onnx_mps.lowering.cutting import cut
 from onnx_mps.lowering.lower import plan_tree
 from onnx_mps.lowering.options import Options
 from onnx_mps.lowering.overrides import RoleName, make_buffers, override_roles
@@ -33,7 +32,7 @@ from onnx_mps.nn.kept import KeptGraph, roles_of, weights_consulted
 from onnx_mps.nn.layers.quantized_training import warn_when_training_starts
 from onnx_mps.nn.layers.restored import mark_restored
 from onnx_mps.nn.module import OnnxModule
-from onnx_mps.nn.ties import add_second_names, refuse_to_train_apart, tie_copies, tie_embeddings
+from onnx_mps.nn.ties import add_second_names, refuse_to_train_apart, tie_copies
 from onnx_mps.passes import genai
 from onnx_mps.passes.quantized.dequantize import dequantize_file
 
@@ -116,8 +115,7 @@ def read_graph(
     if options.trainable and options.batch_norms is not False:
         restore_batch_norms(file, everywhere=bool(options.batch_norms))
     if outputs is not None:
-        names = [outputs] if isinstance(outputs, str) else list(outputs)
-        cut(file, names, module_results(file, names, replace(options, trainable=True)))
+        cut(file, [outputs] if isinstance(outputs, str) else list(outputs), options)
     return file, import_graph(file, options.float64 == "narrow")
 
 
@@ -136,7 +134,6 @@ def build_module(
         tree = kept.lower(file, graph)
     module = build_tree(tree, kept)
     kept.keep(file, tree, module, consulted | defaults)  # importing reads what it takes for a constant
-    tie_embeddings(module, kept, file.proto)
     tie_copies(module, kept, file.proto)
     add_second_names(module, tree)
     make_buffers(module, [path for path, binding in kept.bindings if overridden.get(binding.site)])
@@ -154,10 +151,8 @@ def _prepare_for_training(module: OnnxModule, file: ModelFile) -> None:
         module._apply(lambda tensor: tensor.float() if tensor.dtype == torch.float16 else tensor)
     for table in (layer for layer in module.modules() if type(layer) is nn.Embedding):
         # Training leaves no row at zero, except the one that gets no gradient.
-        if (
-            len(rows := (torch.linalg.vector_norm(table.weight.detach(), dim=1) == 0).nonzero()) == 1
-            and len(table.weight) > 2
-        ):
+        rows = (torch.linalg.vector_norm(table.weight.detach(), dim=1) == 0).nonzero()
+        if len(rows) == 1 and len(table.weight) > 2:
             table.padding_idx = int(rows)
     warn_when_training_starts(module)
     paths: dict[int | None, str] = {binding.site: path for path, binding in kept.bindings}

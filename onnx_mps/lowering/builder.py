@@ -50,10 +50,8 @@ class Shared:
     bodies: dict[int, fx.Graph] = field(default_factory=dict)
     contents: dict[Value, np.ndarray] = field(default_factory=dict)
     whole_shapes: dict[Value, fx.Node] = field(default_factory=dict)  # lists of ints, of unknown length
-    # By attribute path. They are read only if the finished code still refers to them.
-    constants: dict[str, Any] = field(default_factory=dict)
-    constant_paths: dict[tuple[Any, str], str] = field(default_factory=dict)
-    wide_constants: set[str] = field(default_factory=set)
+    # By contents and side, the attribute's path. They are read only if the finished code still refers to them.
+    constants: dict[tuple[Any, str], str] = field(default_factory=dict)
     origins: tuple[Origin, ...] = ()
 
 
@@ -141,10 +139,8 @@ class GraphBuilder:
     def constant(self, contents: Any, side: str) -> fx.Node:
         """Read a constant on the given side. `contents` is `Data`, or for the host any hashable object."""
         prefix = program.CONSTANT_PREFIX if side != HOST else f"{program.HOST_CONSTANTS}.constant_"
-        path = self.shared.constant_paths.setdefault((contents, side), f"{prefix}{len(self.shared.constant_paths)}")
-        self.shared.constants[path] = contents
-        self.shared.wide_constants.update([path] if side == WIDE else [])
-        return self.attribute(path)
+        paths = self.shared.constants
+        return self.attribute(paths.setdefault((contents, side), f"{prefix}{len(paths)}"))
 
     # Values.
 

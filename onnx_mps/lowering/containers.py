@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 from torch import fx, nn
@@ -40,8 +40,8 @@ def arrange(tree: Tree, scopes: set[str], classes: Mapping[str, str]) -> None:
         if entry.is_numbered:
             _fill_gaps(entry, path)
     for _, entry in tree.root.walk():
-        for graph in (entry.program.graph, *entry.program.bodies.values()) if entry.program else ():
-            _find_loops(entry, graph)
+        if entry.program:
+            _find_loops(entry, entry.program)
 
 
 def _sort_children(tree: Tree) -> None:
@@ -116,25 +116,22 @@ def _call_every_child(chain: Program, names: list[str], path: str) -> None:
         last, value = present[name], present[name].meta[program.GIVES]
 
 
-def _find_loops(caller: Entry, graph: fx.Graph) -> None:
+def _find_loops(caller: Entry, code: Program) -> None:
     """Mark as loops the lists whose members each take the last one's result, and the same further arguments."""
     for path, entry in _lists(caller):
-        calls = [node for node in graph.nodes if isinstance(node.target, str) and node.target.startswith(f"{path}.")]
+        calls = [
+            node for node in code.own_nodes() if node.op != "placeholder" and str(node.target).startswith(f"{path}.")
+        ]
         if [(node.op, node.target) for node in calls] != [("call_module", f"{path}.{n}") for n in entry.children]:
             continue
         is_loop = all(
             node.args == (before, *before.args[1:]) and before.next is node and len(before.users) == 1
             for before, node in pairwise(calls)
         )
-        readers = sum(node.op != "placeholder" and str(node.target).startswith(f"{path}.") for node in _all(caller))
-        if is_loop and calls[0].args and not entry.weights and readers == len(calls):
+        if is_loop and calls[0].args and not entry.weights:
             entry.is_looped = True
             for node in calls:
                 node.meta[LOOP] = path
-
-
-def _all(caller: Entry) -> Iterable[fx.Node]:
-    return caller.program.own_nodes() if caller.program else ()
 
 
 def _lists(entry: Entry, path: str = "") -> Iterator[tuple[str, Entry]]:

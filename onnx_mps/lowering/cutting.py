@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 
 from onnx import ValueInfoProto
@@ -21,38 +22,11 @@ from onnx_mps.lowering.lower import plan_tree
 from onnx_mps.lowering.options import Options
 
 
-def module_results(file: ModelFile, names: Sequence[str], options: Options) -> dict[str, str]:
-    """For each module among `names`, the name of its first result in the file. A value's own name goes first."""
-    proto = file.proto.graph
-    values = {value.name for value in (*proto.input, *proto.initializer)}
-    values.update(name for node in proto.node for name in node.output)
-    if values.issuperset(names):
-        return {}
-    tree = plan_tree(file, options, {})
-    assert tree.root.program
-    nodes = tree.root.program.nodes()
-    calls = [node.meta for node in nodes if node.op == "call_module" and node.target != program.OWN_LAYER]
-    found = {}
-    for name in dict.fromkeys(names):
-        if name in values or not isinstance(name, str) or not name or tree.find(name) is None:
-            continue
-        results = [meta[program.GIVES][0] for meta in calls if meta[program.PATH] == name]
-        if len(results) > 1:
-            raise InputError(f"The module {name!r} is called {len(results)} times. Name one of its results: {results}.")
-        if not values.intersection(results):
-            raise InputError(f"The file has no value that is the result of {name!r}. Name a module inside it.")
-        found[name] = results[0]
-    return found
-
-
-def cut(file: ModelFile, outputs: Sequence[str], second_names: Mapping[str, str]) -> None:
-    """Keep what the named values need, and every input, so that the model is called as before.
-
-    second_names: for an output that is not named after a value, the name of its value.
-    """
+def cut(file: ModelFile, outputs: Sequence[str], options: Options) -> None:
+    """Keep what the named values and modules need, and every input, so that the model is called as before."""
     if not outputs:
         raise InputError("`outputs` is empty; name at least one value of the graph.")
-    model = import_model(file)
+    second_names, model = _module_results(file, outputs, options), import_model(file)
     graph, source = model.graph, model.graph.source
     assert source
     named = (*graph.inputs, *source.stored, *(value for node in graph.nodes for value in node.outputs))
@@ -67,6 +41,30 @@ def cut(file: ModelFile, outputs: Sequence[str], second_names: Mapping[str, str]
     for value in (value for value in values if value.producer):
         value.declared = None
     rewrite_file(file, model)
+
+
+def _module_results(file: ModelFile, names: Sequence[str], options: Options) -> dict[str, str]:
+    """For each module among `names`, the name of its first result in the file. A value's own name goes first."""
+    proto = file.proto.graph
+    values = {value.name for value in (*proto.input, *proto.initializer)}
+    values.update(name for node in proto.node for name in node.output)
+    if values.issuperset(names):
+        return {}
+    tree = plan_tree(file, replace(options, trainable=True), {})
+    assert tree.root.program
+    nodes = tree.root.program.nodes()
+    calls = [node.meta for node in nodes if node.op == "call_module" and node.target != program.OWN_LAYER]
+    found = {}
+    for name in dict.fromkeys(names):
+        if name in values or not isinstance(name, str) or not name or tree.find(name) is None:
+            continue
+        results = [meta[program.GIVES][0] for meta in calls if meta[program.PATH] == name]
+        if len(results) > 1:
+            raise InputError(f"The module {name!r} is called {len(results)} times. Name one of its results: {results}.")
+        if not values.intersection(results):
+            raise InputError(f"The file has no value that is the result of {name!r}. Name a module inside it.")
+        found[name] = results[0]
+    return found
 
 
 def _find(name: str, known: Mapping[str, Value], graph: Graph) -> Value:

@@ -16,7 +16,7 @@ from onnx_mps.ir.arrays import from_numpy
 from onnx_mps.ir.dtypes import FLOAT8_VIEWS, HOST_ONLY
 from onnx_mps.ir.facts import Symbol
 from onnx_mps.lowering import program
-from onnx_mps.lowering.builder import AS_GIVEN, DEVICE, HOST, STACK, GraphBuilder, Shared
+from onnx_mps.lowering.builder import AS_GIVEN, DEVICE, HOST, STACK, WIDE, GraphBuilder, Shared
 from onnx_mps.lowering.nodes import translate_node
 from onnx_mps.lowering.scopes import Scopes, stack_holding
 from onnx_mps.lowering.tree import Tree
@@ -38,18 +38,18 @@ def translate(
         builder.hold(value, AS_GIVEN, builder.graph.placeholder(f"input_{index}"))
     _translate_nodes(builder, graph)
     shared.origins = ()
-    results = results_of(builder, graph.outputs)
+    results = _results_of(builder, graph.outputs)
     builder.finish(results[0] if len(results) == 1 else tuple(results))
 
     code = program.Program(builder.graph, shared.bodies)
     read = {node.target for node in code.nodes() if node.op == "get_attr"}
-    for path, contents in shared.constants.items():
+    for (contents, side), path in shared.constants.items():
         if path not in read:
             continue
         if isinstance(contents, Data):
             contents = contents.read() if contents.known_array is None else from_numpy(contents.array)
-        if path.startswith(program.CONSTANT_PREFIX):
-            code.constants[path] = program.Constant(contents, path in shared.wide_constants)
+        if side != HOST:
+            code.constants[path] = program.Constant(contents, side == WIDE)
         else:
             setattr(code.host, path.partition(".")[2], contents)
     return code
@@ -147,7 +147,7 @@ def _empty_step(builder: GraphBuilder, value: Value, declared: list[int], side: 
     return shape, builder.context("device", side), builder.dtype(value.dtype, side)
 
 
-def results_of(builder: GraphBuilder, outputs: list[Value]) -> list[fx.Node]:
+def _results_of(builder: GraphBuilder, outputs: list[Value]) -> list[fx.Node]:
     """The model's results, copied where changing one would change the model or another result."""
     results: list[fx.Node] = []
     holders: dict[Value | None, list[fx.Node]] = {}

@@ -17,7 +17,7 @@ from onnx_mps.lowering.builder import SCRATCH_KEYS
 from onnx_mps.lowering.containers import arrange
 from onnx_mps.lowering.graphs import translate
 from onnx_mps.lowering.options import Options
-from onnx_mps.lowering.outline.outliner import outline
+from onnx_mps.lowering.outline import outline
 from onnx_mps.lowering.parameters import restore_parameters
 from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.scopes import Scopes
@@ -49,7 +49,7 @@ def lower(
 
     tree = Tree(graph, exported.from_pytorch, options.format)
     tree.size_rules = size_rules
-    scopes = Scopes(graph, tree, exported, norm_blocks=options.format > 1)
+    scopes = Scopes(graph, tree, exported)
     placement = Placement(graph, settings)
     flat = translate(graph, tree, placement, scopes, exported.size_names)
     has_scopes = any(node.stack for node in graph.walk())

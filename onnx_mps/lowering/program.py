@@ -32,7 +32,7 @@ GIVES = "onnx_gives"  # likewise of each result
 USED = "onnx_used"  # where the file has only some of the results, their positions among all
 CALLEE = "onnx_callee"  # for a block's call, the block's `Program`, with the names and origins of this very call
 BODIES = "onnx_bodies"  # for control flow, the numbers of its subgraphs
-REUSED = "onnx_reused"  # another block computes the same, so a trace of both does it once
+REUSED = "onnx_reused"  # another block may compute the same, which a trace of both then does once
 NO_AUTOCAST = "onnx_no_autocast"  # it keeps float32 under autocast
 
 

@@ -19,8 +19,8 @@ class Scopes:
     classes: by path, the name of the original's class, where the file has it.
     """
 
-    def __init__(self, graph: Graph, tree: Tree, exported: ExportedModules, norm_blocks: bool = True) -> None:
-        self._tree, self._norm_blocks = tree, norm_blocks
+    def __init__(self, graph: Graph, tree: Tree, exported: ExportedModules) -> None:
+        self._tree = tree
         self._layers = {path: entry.layer for path, entry in tree.root.walk() if entry.layer}
         self._full_paths: dict[str, list[str]] = {}
         self._placed: dict[str, str] = {}
@@ -62,7 +62,7 @@ class Scopes:
         paths: list[str] = []
         for path in map(self.path, stack):
             layers = filter(None, map(self._layers.get, (*ancestors(path), path)))
-            may_be_block = all(self._norm_blocks and "Norm" in layer.kind.__name__ for layer in layers)
+            may_be_block = all(self._tree.format > 1 and "Norm" in layer.kind.__name__ for layer in layers)
             if path in self._emptied or not may_be_block:
                 break
             if path and (not paths or is_under(path, paths[-1])):

@@ -113,11 +113,9 @@ class Sequential(Part, nn.Sequential):
         if is_exported_from_mps(self, (input,)):
             return run_on_host(self, Sequential.forward, (input,))
         with using_device(getattr(input, "is_mps", False)):
-            return (
-                run_checkpointed(self, Sequential._onnx_run, input)
-                if self._onnx_checkpointed
-                else self._onnx_run(input)
-            )
+            if self._onnx_checkpointed:
+                return run_checkpointed(self, Sequential._onnx_run, input)
+            return self._onnx_run(input)
 
     def _onnx_run(self, input: Any) -> Any:
         return compiling.run(self, None, call_in_turn, input, input)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from onnx_mps.errors import InputError
 from onnx_mps.importer.defaults import listed_initializers
-from onnx_mps.ir import Graph, Role
+from onnx_mps.ir import Binding, Graph, Role
 from onnx_mps.nn.calling import Port, bind_inputs
 
 if TYPE_CHECKING:
@@ -93,8 +94,15 @@ def _places(module: OnnxModule, name: str, value: Any) -> Iterator[tuple[str, st
         owner_path, _, key = path.rpartition(".")
         attributes = vars(modules[owner_path]) if owner_path in modules else {}
         table = next((name for name in _TABLES if attributes.get(name, {}).get(key) is not None), None)
-        if table is None or attributes[table][key].numel() != given.numel():
+        part = _part_held(given, binding, kept.shapes[path])
+        if table is None or (held := attributes[table][key]).numel() != part.numel():
             raise refusal(f"{path!r} no longer holds its default as the file has it")
-        held = attributes[table][key]
-        laid_out = given.reshape(held.shape[::-1]).T if binding.transposed else given.reshape(held.shape)
+        laid_out = part.reshape(held.shape[::-1]).T if binding.transposed else part.reshape(held.shape)
         yield path, table, laid_out.to(held.device, held.dtype)
+
+
+def _part_held(stored: Tensor, binding: Binding, shape: tuple[int, ...]) -> Tensor:
+    """The elements that a weight of this shape has of a stored tensor."""
+    if binding.blocks:
+        stored = stored.reshape(-1, math.prod(shape) // len(binding.blocks))[list(binding.blocks)]
+    return stored - binding.offset if binding.offset else stored

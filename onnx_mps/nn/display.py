@@ -105,25 +105,16 @@ def _children(module: nn.Module, with_weights: bool = True) -> tuple[_Member, ..
     entries = [_entry(name, child) for name, child in module._modules.items() if child is not None]
     if all(entry.name.isdigit() for entry in entries):
         entries = list(_collapsed(sorted(entries, key=lambda entry: int(entry.name))))
-    if with_weights:
-        weights = module._parameters | module._buffers
-        entries += [
-            _Member(
-                printable(name),
-                f"{type(weight).__name__}{list(weight.shape)}",
-                weight.numel() * (name in module._parameters),
-            )
-            for name, weight in weights.items()
-            if weight is not None and name not in module._non_persistent_buffers_set
-        ]
+    for name, weight in (module._parameters | module._buffers).items() if with_weights else ():
+        if weight is not None and name not in module._non_persistent_buffers_set:
+            count = weight.numel() if name in module._parameters else 0
+            entries.append(_Member(printable(name), f"{type(weight).__name__}{list(weight.shape)}", count))
     return tuple(entries)
 
 
 def _entry(name: str, module: nn.Module) -> _Member:
-    children, settings = (
-        _children(module, isinstance(module, Part) and not hasattr(module, "eps")),
-        " ".join(module.extra_repr().split()),
-    )
+    children = _children(module, isinstance(module, Part) and not hasattr(module, "eps"))
+    settings = " ".join(module.extra_repr().split())
     kind = module._get_name() + (f"({settings})" if settings or not children else "")
     return _Member(printable(name), kind, _count(module), children)
 

@@ -29,40 +29,31 @@ SECOND_NAMES = "_onnx_second_names"  # an attribute of a module: the weights tha
 _CUTTING = {"chunk", "getitem", "narrow", "select", "slice", "split", "split_with_sizes", "unbind"}
 
 
-def tie_embeddings(module: nn.Module, kept: KeptGraph, model: ModelProto) -> None:
-    """Make one Parameter of an embedding and an output matrix that are equal bit for bit.
-
-    Where the exporter has recorded which parameters were one, that record stands.
-    """
-    layers = [] if ExportRecord(model).is_parameter else [module.get_submodule(path) for path in kept.layers]
-    tables = [layer.weight for layer in layers if type(layer) is nn.Embedding]
-    for layer in layers if tables else ():
-        if type(layer) is nn.Linear:
-            for table in [table for table in tables if _is_same_matrix(table, layer.weight)][:1]:
-                layer.weight = table
-
-
 def tie_copies(module: nn.Module, kept: KeptGraph, model: ModelProto) -> None:
-    """Make one Parameter of the copies that exporters store of a matrix, one for each call of its layer.
+    """Make one Parameter of the matrices that are equal bit for bit, and were one in the original.
 
-    The dynamo exporter records whose they are. With TorchScript the calls still share their bias.
+    The dynamo exporter records which those are. Otherwise they are an embedding and an output matrix, or the copies
+    for each call of a layer, which still share their bias.
     """
-    if not (record := ExportRecord(model)).is_parameter:
-        by_bias: dict[Tensor, Tensor] = {}
-        for each in (layer for layer in module.modules() if type(layer) is nn.Linear and layer.bias is not None):
-            if _is_same_matrix(matrix := by_bias.setdefault(each.bias, each.weight), each.weight):
-                each.weight = matrix
+    firsts: dict[object, Tensor] = {}
+
+    def tie(layer: Any, group: object) -> None:
+        if _is_same_matrix(first := firsts.setdefault(group, layer.weight), layer.weight):
+            layer.weight = first
+
+    if (record := ExportRecord(model)).is_parameter:
+        tensors = stored_tensors(model)
+        for path, binding in kept.bindings:
+            original = record.describe(tensors[binding.site].name, tensors[binding.site])[0]
+            if record.is_parameter.get(original) and (owner := path.removesuffix(".weight")) in kept.layers:
+                tie(module.get_submodule(owner), original)
         return
-    tensors, firsts = stored_tensors(model), dict[str, Tensor]()
-    for path, binding in kept.bindings:
-        owner, original = (
-            path.removesuffix(".weight"),
-            record.describe(tensors[binding.site].name, tensors[binding.site])[0],
-        )
-        if record.is_parameter.get(original) and owner in kept.layers:
-            layer: Any = module.get_submodule(owner)
-            if _is_same_matrix(first := firsts.setdefault(original, layer.weight), layer.weight):
-                layer.weight = first
+    layers = [module.get_submodule(path) for path in kept.layers]
+    tables = [layer.weight for layer in layers if type(layer) is nn.Embedding]
+    for layer in (layer for layer in layers if type(layer) is nn.Linear):
+        layer.weight = next((table for table in tables if _is_same_matrix(table, layer.weight)), layer.weight)
+        if layer.bias is not None:
+            tie(layer, layer.bias)
 
 
 def refuse_to_train_apart(module: nn.Module, kept: KeptGraph, model: ModelProto, named: set[int]) -> None:
@@ -110,11 +101,9 @@ def add_second_names(module: nn.Module, tree: Tree) -> None:
     """
     for value, path in tree.paths.items():
         owner, _, name = value.data.name.rpartition(".") if value.data else ("", "", "")
-        if owner and is_under(path.rpartition(".")[0], owner) and name == path.rpartition(".")[2]:
-            holder, weight = (
-                module.get_submodule(owner),
-                getattr(module.get_submodule(path.rpartition(".")[0]), name, None),
-            )
+        layer, _, key = path.rpartition(".")
+        if owner and is_under(layer, owner) and name == key:
+            holder, weight = module.get_submodule(owner), getattr(module.get_submodule(layer), name, None)
             if isinstance(weight, nn.Parameter) and not hasattr(holder, name):
                 holder._parameters[name] = weight
                 vars(holder).setdefault(SECOND_NAMES, set()).add(name)

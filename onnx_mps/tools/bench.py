@@ -129,17 +129,13 @@ def bench(
     for device in targets:
         progress(f"checking parity on {device}", 0, None)
         report.parity.append(parity := check_parity(module.to(device), inputs, reference=path, dims=dims))
-        if parity.unchecked and inputs is None and not parity.outputs:
+        if parity.made_up and not parity.outputs:
             return report  # nothing shows that the made-up inputs are valid
         inputs = parity.inputs
-        placed = {
-            port.name: runtime.move(
-                from_numpy(inputs[port.name]),
-                "cpu" if port.onnx_type in HOST_ONLY or port.shape == () else device,
-                None,
-            )
-            for port in module.onnx_inputs
-        }
+        placed = {name: from_numpy(value) for name, value in inputs.items()}
+        for port in module.onnx_inputs:
+            stays_on_host = port.onnx_type in HOST_ONLY or port.shape == ()
+            placed[port.name] = runtime.move(placed[port.name], "cpu" if stays_on_host else device, None)
         runner = f"onnx-mps {device.type}"
         if report.training:
             progress(f"first step on {device}", 0, None)
@@ -242,13 +238,9 @@ def _slowest_nodes(module: OnnxModule, inputs: Mapping[str, Any]) -> list[NodeTi
 
     for _ in range(_PROFILED_PASSES):
         run_stepwise(module, inputs, watch)
-    nodes = [
-        NodeTime(
-            origins[0].name or origins[0].output,
-            "+".join(dict.fromkeys(o.op for o in reversed(origins))),
-            statistics.median(each),
-        )
-        for node, each in times.items()
-        if (origins := origins_of(node))
-    ]
+    nodes = []
+    for node, each in times.items():
+        origins = origins_of(node)
+        ops = "+".join(dict.fromkeys(origin.op for origin in reversed(origins)))
+        nodes.append(NodeTime(origins[0].name or origins[0].output, ops, statistics.median(each)))
     return sorted(nodes, key=lambda node: -node.ms)[:_SLOWEST_SHOWN]

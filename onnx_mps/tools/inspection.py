@@ -29,16 +29,6 @@ from onnx_mps.nn.module import OnnxModule, unwrap
 from onnx_mps.sizes.rules import BakedSize, SizeRules
 from onnx_mps.tools.reports import Grid, Line, Markup, Report
 
-TORCH, SHADER, FUSED, FOLDED, HOST, UNSUPPORTED, UNKNOWN_PLACE = (
-    "torch",
-    "shader",
-    "fused",
-    "folded",
-    "host",
-    "unsupported",
-    "unknown",
-)
-
 
 class TensorRole(NamedTuple):
     """One stored tensor and its role.
@@ -52,7 +42,7 @@ class TensorRole(NamedTuple):
     role: str
 
 
-def tensor_roles(module: OnnxModule) -> list[TensorRole]:
+def _tensor_roles(module: OnnxModule) -> list[TensorRole]:
     kept, buffers = module.onnx_source, dict(module.named_buffers(remove_duplicate=False))
     keys = defaultdict(list)
     for key, binding in kept.bindings:
@@ -69,7 +59,7 @@ def tensor_roles(module: OnnxModule) -> list[TensorRole]:
     return rows
 
 
-def describe_roles(tensors: Sequence[TensorRole], every_one: bool) -> Iterator[Line | Grid]:
+def _describe_roles(tensors: Sequence[TensorRole], every_one: bool) -> Iterator[Line | Grid]:
     """The part of a report that lists the tensors' roles.
 
     Unless `every_one`, tensors that differ only by a number share a row, and nameless constants have none.
@@ -98,6 +88,8 @@ def _shared_type(tensors: Sequence[TensorRole]) -> str:
 
 
 class NodePlacement(NamedTuple):
+    """Where a node runs: as "torch", "shader", "fused", "folded", "host", "unsupported" or "unknown"."""
+
     name: str
     op: str
     placement: str
@@ -138,34 +130,29 @@ class Inspection(Report):
             "counts": self.counts,
             "nodes": [node._asdict() for node in self.nodes],
             "tensors": [tensor._asdict() for tensor in self.tensors],
-            "sizes": sizes_as_dict(self.sizes, self.inputs),
+            "sizes": _sizes_as_dict(self.sizes, self.inputs),
             "waits": [wait._asdict() for wait in self.waits],
             "unsupported": self.unsupported,
         }
 
     def blocks(self) -> Iterator[Line | Grid | Markup]:
-        ports = [
-            (side, port.name, port.description)
-            for side, ports in (("input", self.inputs), ("output", self.outputs))
-            for port in ports
-        ]
-        yield Grid(("", "name", "type"), ports)
-        yield Line(
-            f"{len(self.nodes):,} nodes: " + ", ".join(f"{count:,} {kind}" for kind, count in self.counts.items())
-        )
+        sides = {"input": self.inputs, "output": self.outputs}
+        yield Grid(("", "name", "type"), [(side, x.name, x.description) for side in sides for x in sides[side]])
+        counts = ", ".join(f"{count:,} {kind}" for kind, count in self.counts.items())
+        yield Line(f"{len(self.nodes):,} nodes: {counts}")
         if self.every_node:
             yield Grid(("node", "operator", "runs as", "reason"), self.nodes)
         else:
             groups: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
             for node in self.nodes:
-                groups[node.placement, "" if node.placement in (TORCH, FUSED) else node.reason][node.op] += 1
+                groups[node.placement, "" if node.placement in ("torch", "fused") else node.reason][node.op] += 1
             rows = [
                 (*group, ", ".join(f"{op} ×{n}" for op, n in ops.most_common()))
                 for group, ops in sorted(groups.items())
             ]
             yield Grid(("runs as", "reason", "operators"), rows)
-        yield from describe_roles(self.tensors, self.every_node)
-        yield from describe_sizes(self.sizes, self.inputs)
+        yield from _describe_roles(self.tensors, self.every_node)
+        yield from _describe_sizes(self.sizes, self.inputs)
         if self.waits:
             yield Line(f"Waits for the GPU: {len(self.waits)}", "yellow")
             yield Grid(("at", "because"), self.waits)
@@ -198,7 +185,7 @@ def inspect(model: ModelSource | nn.Module) -> Inspection:
 def _of_unreadable(graph: GraphProto, problems: list[str]) -> Inspection:
     stored = {tensor.name for tensor in graph.initializer}
     inputs = [Port.read(info, UNKNOWN) for info in graph.input if info.name not in stored]
-    nodes = [_placed(origin_of(node), UNKNOWN_PLACE, "the model cannot be read") for node in walk(graph.node)]
+    nodes = [_placed(origin_of(node), "unknown", "the model cannot be read") for node in walk(graph.node)]
     return Inspection(inputs, [Port.read(info, UNKNOWN) for info in graph.output], nodes, unsupported=problems)
 
 
@@ -211,38 +198,28 @@ def _of_module(module: OnnxModule, causes: dict[Origin, str]) -> Inspection:
     waits = [Wait(str(next(iter(origins_of(step)), "an output")), reason) for step in steps if (reason := _wait(step))]
     found: dict[tuple[str, str], tuple[str, str]] = {}
     modules = dict(module.named_modules(remove_duplicate=False))
-    # Later entries win: a node that also works on the device is not just shape arithmetic.
-    for step in sorted(
-        (step for step in steps if step.meta[PLACE] in ("host", "device")), key=lambda s: s.meta[PLACE] != "host"
-    ):
-        found |= {(origin.name, origin.output): _placement(modules, step) for origin in origins_of(step)}
-    found |= {(origin.name, origin.output): (UNSUPPORTED, cause) for origin, cause in causes.items()}
+    for place in ("host", "device"):  # a node that also works on the device is not just shape arithmetic
+        for step in (step for step in steps if step.meta[PLACE] == place):
+            found |= {(origin.name, origin.output): _placement(modules, step) for origin in origins_of(step)}
+    found |= {(origin.name, origin.output): ("unsupported", cause) for origin, cause in causes.items()}
 
     nodes, from_data = [], set(module.input_names)
     from_shapes: set[str] = set()
     for proto in walk(ModelProto.FromString(module.onnx_source.skeleton).graph.node):
         origin = origin_of(proto)
-        if origin.op in ("Shape", "Size") or (
-            from_data.isdisjoint(proto.input) and from_shapes.intersection(proto.input)
-        ):
+        reads_only_shapes = from_data.isdisjoint(proto.input) and not from_shapes.isdisjoint(proto.input)
+        if origin.op in ("Shape", "Size") or reads_only_shapes:
             from_shapes.update(proto.output)
-            unplaced = HOST, "shape arithmetic"
+            unplaced = "host", "shape arithmetic"
         elif from_data.intersection(proto.input):
             from_data.update(proto.output)
-            unplaced = FOLDED, "it changes nothing, repeats another node, or is not needed"
+            unplaced = "folded", "it changes nothing, repeats another node, or is not needed"
         else:
-            unplaced = FOLDED, "it is known at load"
+            unplaced = "folded", "it is known at load"
         nodes.append(_placed(origin, *found.get((origin.name, origin.output), unplaced)))
     problems = [f"{origin}: {cause}" for origin, cause in causes.items()]
-    return Inspection(
-        module.onnx_inputs,
-        module.onnx_outputs,
-        nodes,
-        waits,
-        problems,
-        tensors=tensor_roles(module),
-        sizes=module.onnx_sizes,
-    )
+    tensors, sizes = _tensor_roles(module), module.onnx_sizes
+    return Inspection(module.onnx_inputs, module.onnx_outputs, nodes, waits, problems, tensors=tensors, sizes=sizes)
 
 
 def _operator(step: fx.Node) -> Operator | None:
@@ -258,14 +235,11 @@ def _wait(step: fx.Node) -> str | None:
 
 def _placement(modules: Mapping[str, nn.Module], step: fx.Node) -> tuple[str, str]:
     if step.meta[PLACE] == "host":
-        return HOST, step.meta[REASON]
+        return "host", step.meta[REASON]
     operator = _operator(step)
-    if (
-        operator
-        and operator.shader
-        and not (operator.torch_suffices and operator.torch_suffices(step.args, step.kwargs))
-    ):
-        return SHADER, f"Metal kernel {operator.shader}"
+    torch_suffices = operator and operator.torch_suffices and operator.torch_suffices(step.args, step.kwargs)
+    if operator and operator.shader and not torch_suffices:
+        return "shader", f"Metal kernel {operator.shader}"
     is_layer = step.op == "call_module"
     if is_layer:
         path = step.meta.get(PATH, step.target)
@@ -273,11 +247,11 @@ def _placement(modules: Mapping[str, nn.Module], step: fx.Node) -> tuple[str, st
     else:
         what = operator.name if operator else step.name
     if len(origins_of(step)) > 1:
-        return FUSED, f"part of {what}"
-    return TORCH, f"layer {what}" if is_layer else "torch operator"
+        return "fused", f"part of {what}"
+    return "torch", f"layer {what}" if is_layer else "torch operator"
 
 
-def sizes_as_dict(rules: SizeRules, inputs: Sequence[Port]) -> dict[str, Any]:
+def _sizes_as_dict(rules: SizeRules, inputs: Sequence[Port]) -> dict[str, Any]:
     batch = rules.batch
     return {
         "batch_axes": {inputs[position].name: axis for position, axis in batch.axes.items()} if batch else {},
@@ -290,7 +264,7 @@ def _sizes(baked: BakedSize) -> str:
     return f"{baked.size} ± multiples of {baked.period}" if baked.period else str(baked.size)
 
 
-def describe_sizes(rules: SizeRules, inputs: Sequence[Port]) -> Iterator[Line | Grid]:
+def _describe_sizes(rules: SizeRules, inputs: Sequence[Port]) -> Iterator[Line | Grid]:
     if batch := rules.batch:
         opening = f"Exported for a batch of {batch.size}, and takes any"
         if not batch.obstacle:

@@ -78,9 +78,8 @@ def escaped(text: str) -> str:
 def _for_terminal(block: Line | Grid) -> Text | Table:
     if isinstance(block, Line):
         # Left to the terminal to wrap, so that a long name can be copied whole.
-        return Text(
-            printable(block.text), f"bold {block.colour}" if block.colour else "", no_wrap=True, overflow="ignore"
-        )
+        style = f"bold {block.colour}" if block.colour else ""
+        return Text(printable(block.text), style, no_wrap=True, overflow="ignore")
     table = Table(box=box.SIMPLE_HEAD)
     for header in block.headers:
         table.add_column(header, overflow="fold")
@@ -97,11 +96,8 @@ def _for_notebook(block: Line | Grid | Markup) -> str:
         return f'<p style="margin:6px 0;{style}">{escaped(block.text)}</p>'
 
     def row(cells: Sequence[str], tag: str) -> str:
-        return (
-            "<tr>"
-            + "".join(f'<{tag} style="text-align:left;padding:2px 12px 2px 0">{escaped(c)}</{tag}>' for c in cells)
-            + "</tr>"
-        )
+        inside = "".join(f'<{tag} style="text-align:left;padding:2px 12px 2px 0">{escaped(c)}</{tag}>' for c in cells)
+        return f"<tr>{inside}</tr>"
 
     rows = row(block.headers, "th") + "".join(row(cells, "td") for cells in block.rows)
     return f'<div style="max-height:24em;overflow:auto;margin:8px 0"><table>{rows}</table></div>'

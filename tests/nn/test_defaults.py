@@ -73,3 +73,22 @@ def test_a_file_that_lists_every_weight_keeps_its_layers_and_ignores_no_feed():
         module(x, **{"0.weight": torch.zeros(3, 2, 2)})
     with pytest.raises(onnx_mps.InputError, match=r"'0.weight' cannot be fed.*merged"):
         onnx_mps.load(file.getvalue(), trainable=False)(x, **zeros)
+
+
+def assert_fed_like_onnxruntime(model, inputs, names):
+    module = onnx_mps.load(model)
+    for tensor in (tensor for tensor in model.graph.initializer if tensor.name in names):
+        feeds = inputs | {tensor.name: normal(*tensor.dims)}
+        assert_same(module.run_numpy(feeds), run_onnxruntime(model, feeds), atol=1e-5)
+    return module
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_a_recurrent_layers_weights_are_fed_in_the_files_order_of_gates(kind, bidirectional):
+    original, x = kind(3, 4, bidirectional=bidirectional), torch.randn(5, 1, 3)
+    torch.onnx.export(original, (x,), file := io.BytesIO(), keep_initializers_as_inputs=True, dynamo=False)
+    model = onnx.load_from_string(file.getvalue())
+    inputs, names = {model.graph.input[0].name: x.numpy()}, [port.name for port in model.graph.input[1:]]
+    assert kind in map(type, assert_fed_like_onnxruntime(model, inputs, names).modules())

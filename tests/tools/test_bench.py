@@ -53,3 +53,12 @@ def test_a_model_with_nothing_to_train_is_refused(path, options, message):
     onnx.save(model, path)
     with pytest.raises(onnx_mps.InputError, match=message):
         bench.bench(path, feeds, ["cpu"], {}, 2, 0, lambda *_: None, **options)
+
+
+def test_a_model_that_onnxruntime_cannot_run_is_timed_on_given_inputs_only(path):
+    onnx_mps.register_op("Twice", domain="bench")(lambda x: 2 * x)
+    model, feeds = node_model("Twice", [np.ones(3, np.float32)], domain="bench")
+    onnx.save(model, path)
+    ours, theirs = bench.bench(path, feeds, ["cpu"], {}, 2, 0, lambda *_: None).timings[:2]
+    assert (ours.note, theirs.median_ms) == ("unchecked", None) and ours.median_ms > 0
+    assert not bench.bench(path, None, ["cpu"], {}, 2, 0, lambda *_: None).timings

@@ -9,9 +9,9 @@ from rich.console import Console
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.mps.kernels import all_kernels
 from onnx_mps.testing import presenting
-from onnx_mps.tools.selftest import checks, run_selftest, runner
+from onnx_mps.tools import selftest
+from onnx_mps.tools.selftest import checks, run_selftest, without_paths
 from onnx_mps.tools.selftest.models import MODELS
-from onnx_mps.tools.selftest.runner import without_paths
 from onnx_mps.tools.selftest.sweep import SWEEP
 from tests.support.graphs import assert_matches_onnxruntime
 
@@ -102,7 +102,7 @@ def test_a_crash_is_reported_and_the_run_goes_on(accelerator, tmp_path, monkeypa
 
 
 def test_a_hang_is_reported(monkeypatch):
-    monkeypatch.setattr(runner, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(selftest, "PATIENCE_SECONDS", 0.01)
     assert "hung" in run_selftest("cpu", only="Relu").failures[0].problem
 
 

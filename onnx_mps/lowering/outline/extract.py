@@ -38,13 +38,12 @@ class Extractor:
     """Builds `graph` for a call whose inner calls are built.
 
     hidden_sizes: reads of the size of a tensor that stays inside an inner call, which must then return the size.
-    copies: the copies that were made of each floating node.
     """
 
-    def __init__(self, call: ModuleCall, calls: Calls, facts: NodeFacts, copies: dict[fx.Node, list[fx.Node]]) -> None:
+    def __init__(self, call: ModuleCall, calls: Calls, facts: NodeFacts) -> None:
         self.call, self.graph = call, fx.Graph()
         self.hidden_sizes: set[fx.Node] = set()
-        self._calls, self._facts, self._copies = calls, facts, copies
+        self._calls, self._facts = calls, facts
         self._local: dict[fx.Node, fx.node.Argument] = {}
         self._parameters: dict[fx.Node, fx.Node] = {}
         self._sizes: dict[Hashable, tuple[fx.Node, int]] = {}
@@ -147,7 +146,7 @@ class Extractor:
 
     def _resolve(self, node: fx.Node) -> list[fx.Node]:
         """Give the node a meaning in this graph, or return the nodes that need one first."""
-        if program.is_weight(node) and is_under(node.meta[program.PATH], self.call.path):
+        if self._holds(node):
             self._define(node, self._copy(node))
         elif node not in self._facts.floating:
             self._define(node, self._parameter(node))
@@ -156,8 +155,7 @@ class Extractor:
         elif missing := [source for source in node.all_input_nodes if source not in self._local]:
             return missing
         else:
-            self._local[node] = copy = self._copy(node)
-            self._copies[node].append(copy)
+            self._local[node] = self._copy(node)
         return []
 
     def _size(self, node: fx.Node) -> fx.node.Argument:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 from torch import fx
 
 from onnx_mps.lowering import program
 from onnx_mps.lowering.builder import HOST, INT_KEYS, IS_FLOAT, SIZE_KEYS, SOURCE
+from onnx_mps.ops.runtime import fill, place_small
 
 
 def measured_tensor(node: fx.Node) -> fx.Node | None:
@@ -97,20 +97,10 @@ def is_pure(node: fx.Node) -> bool:
     return source is None or (source.operator is not None and not source.operator.random)
 
 
-def repeated_work(graph: fx.Graph, facts: NodeFacts) -> set[fx.Node]:
-    """The nodes without weights that seem to repeat another, such as each layer's copy of the mask arithmetic.
+def may_repeat(node: fx.Node, facts: NodeFacts) -> bool:
+    """Whether another block may compute the same tensor without weights, as each layer does of a mask.
 
-    Sizes are left out of the comparison: the arguments are compared again when the model runs.
+    A trace of both compares their arguments.
     """
-    numbers: dict[fx.Node, Hashable] = {}
-    alike: dict[Hashable, list[fx.Node]] = defaultdict(list)
-    for node in graph.nodes:
-        if node in facts.floating:
-            numbers[node] = node.target if node.op == "get_attr" else None
-        elif node.op != "call_function" or node in facts.learned or not is_pure(node):
-            numbers[node] = node
-        else:
-            group = alike[node.target, repr(fx.node.map_arg((node.args, node.kwargs), lambda a: id(numbers[a])))]
-            group.append(node)
-            numbers[node] = group[0]
-    return {node for group in alike.values() if len(group) > 1 for node in group}
+    makes_tensor = node not in facts.floating or SOURCE in node.meta or node.target in (fill, place_small)
+    return node.op == "call_function" and makes_tensor and node not in facts.learned and is_pure(node)

@@ -68,17 +68,16 @@ def write_outputs(path: Path, arrays: Mapping[str, np.ndarray], overwrite: bool)
     try:
         with zipfile.ZipFile(path, "w" if overwrite else "x") as archive:
             for name, array in arrays.items():
-                # The format has no type for Python strings or for bfloat16 and its kin.
-                plain = (
-                    array.astype(str)
-                    if array.dtype == object
-                    else array
-                    if array.dtype.isbuiltin == 1
-                    else array.astype("f")
-                )
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, plain, allow_pickle=False)
+                    np.save(member, _storable(array), allow_pickle=False)
     except FileExistsError as error:
         raise SaveError(f"{str(path)!r} already exists. Pass --overwrite to replace it.") from error
     except OSError as error:
         raise SaveError(f"Cannot write {str(path)!r}: {error.strerror}.") from error
+
+
+def _storable(array: np.ndarray) -> np.ndarray:
+    """The array in a type that the format has, which lacks Python strings, and bfloat16 and its kin."""
+    if array.dtype == object:
+        return array.astype(str)
+    return array if array.dtype.isbuiltin == 1 else array.astype("f")

@@ -1,16 +1,17 @@
 """The commands of `onnx-mps`. Each command imports what it needs itself, so that `--help` does not wait for torch."""
 
+import platform
 import runpy
 import sys
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from onnx_mps.errors import InputError
-from onnx_mps.tools.cli.environment import resolve_device, resolve_devices, show_version
-from onnx_mps.tools.cli.sources import known_dims, model_files, report_on_each, require_package, show_each
-from onnx_mps.tools.cli.terminal import AGREE, CANNOT_RUN, DISAGREE, show, working
+from onnx_mps.errors import InputError, OnnxMpsError
+from onnx_mps.tools.cli.sources import known_dims, model_files, require_package
+from onnx_mps.tools.cli.terminal import AGREE, CANNOT_RUN, DISAGREE, report_on_each, show, show_each, working
 
 app = typer.Typer(
     help="Run, check and time ONNX models as PyTorch modules. Exit codes: 0 agrees, 1 disagrees, 2 cannot run.",
@@ -19,6 +20,46 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+_VIRTUAL = "virtual-mps"
+
+
+def _show_version(wanted: bool) -> None:
+    """Print the packages' versions and exit.
+
+    It imports none of the packages, so it works where one of them is broken.
+    """
+    if not wanted:
+        return
+    ours, *others = (f"{name} {_version_of(name)}" for name in ("onnx-mps", "torch", "onnx", "onnxruntime"))
+    system = f"macOS {platform.mac_ver()[0]}" if platform.system() == "Darwin" else platform.system()
+    print(f"{ours} ({', '.join(others)}, Python {platform.python_version()}, {system} {platform.machine()})")
+    raise typer.Exit
+
+
+def _version_of(package: str) -> str:
+    return next((found.version for found in metadata.distributions(name=package)), "not installed")
+
+
+def _resolve_device(name: str | None) -> str | None:
+    """torch's name for a device. Once the virtual device is installed, it is called mps."""
+    if name != _VIRTUAL:
+        return name
+    with working() as progress:
+        progress("preparing the virtual device")
+        from onnx_mps.testing import install_virtual_mps
+
+        try:
+            install_virtual_mps()
+        except RuntimeError as error:
+            raise OnnxMpsError(f"The device {_VIRTUAL!r} cannot be used: {error}.") from error
+    typer.echo("Here mps is the virtual device: it computes on the CPU, so its times say nothing of a Mac.", err=True)
+    return "mps"
+
+
+def _resolve_devices(names: list[str] | None) -> list[str | None]:
+    return [_resolve_device(name) for name in names or ()]
+
 
 Model = Annotated[str, typer.Argument(help="An .onnx file, or a Hugging Face folder or id.", show_default=False)]
 FileName = Annotated[str | None, typer.Option(help="Which .onnx file of a folder or id, such as model_q4.onnx.")]
@@ -38,7 +79,7 @@ Dims = Annotated[
 ]
 Device = Annotated[
     str | None,
-    typer.Option(callback=resolve_device, help="mps, cuda, cpu or virtual-mps. By default the best one present."),
+    typer.Option(callback=_resolve_device, help="mps, cuda, cpu or virtual-mps. By default the best one present."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Seed = Annotated[int, typer.Option(min=0, help="For made-up inputs.")]
@@ -48,7 +89,7 @@ _EXIT_CODES = {"agrees": AGREE, "rounding": AGREE, "disagrees": DISAGREE, "unche
 @app.callback()
 def options(
     version: Annotated[
-        bool, typer.Option("--version", callback=show_version, is_eager=True, help="Print the versions and exit.")
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the versions and exit.")
     ] = False,
 ) -> None:
     pass
@@ -148,7 +189,7 @@ def bench(
     inputs: Inputs = None,
     dim: Dims = None,
     device: Annotated[
-        list[str] | None, typer.Option(callback=resolve_devices, help="Repeatable. By default every device present.")
+        list[str] | None, typer.Option(callback=_resolve_devices, help="Repeatable. By default every device present.")
     ] = None,
     runs: Annotated[int, typer.Option(min=2, help="Timed passes for each runner.")] = 20,
     warm_up: Annotated[int, typer.Option(min=0, help="Untimed passes before them.")] = 10,
@@ -224,7 +265,7 @@ def selftest(
     device: Annotated[
         str,
         typer.Option(
-            callback=resolve_device, help="mps or virtual-mps. On cpu or cuda, the kernels' twins are checked."
+            callback=_resolve_device, help="mps or virtual-mps. On cpu or cuda, the kernels' twins are checked."
         ),
     ] = "mps",
     only: Annotated[str, typer.Option(metavar="TEXT", help="Run only the checks whose names contain this.")] = "",

@@ -6,19 +6,12 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import typer
-
-from onnx_mps.errors import InputError, OnnxMpsError
-from onnx_mps.text import printable
-from onnx_mps.tools.cli.terminal import CANNOT_RUN, show
-from onnx_mps.tools.reports import Line, Report, to_json
+from onnx_mps.errors import InputError
 
 _CONFIGS = ("config.json", "genai_config.json")
 
@@ -83,45 +76,6 @@ def _settings(model: Path, name: str) -> Any:
         with suppress(OSError, ValueError):
             return json.loads((folder / name).read_bytes())
     return {}
-
-
-@dataclass
-class Failure(Report):
-    """Stands for the report on one of several graphs, so that an error there does not hide the others' reports."""
-
-    error: str
-
-    def blocks(self) -> Iterator[Line]:
-        yield from (Line(line, "red") for line in f"error: {self.error}".splitlines())
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"ok": False, "status": "error", "error": self.error}
-
-
-def report_on_each(files: dict[str, Path], work: Callable[[Path], Any]) -> dict[str, Any]:
-    """What `work` gives for each file. Among several files, an error becomes that file's `Failure`."""
-    reports = {}
-    for name, path in files.items():
-        try:
-            reports[name] = work(path)
-        except OnnxMpsError as error:
-            if len(files) == 1:
-                raise
-            reports[name] = Failure(str(error))
-    return reports
-
-
-def show_each(reports: dict[str, Any], as_json: bool, exit_code: Callable[[Any], int]) -> NoReturn:
-    """Show one report as it is, or several under the names of their files, and exit with the worst of their codes."""
-    if len(reports) == 1:
-        show(next(iter(reports.values())), as_json)
-    elif as_json:
-        print(to_json({"files": {name: report.to_dict() for name, report in reports.items()}}))
-    else:
-        for name, report in reports.items():
-            print(f"\n{printable(name)}")
-            show(report)
-    raise typer.Exit(max(CANNOT_RUN if isinstance(each, Failure) else exit_code(each) for each in reports.values()))
 
 
 def require_package(module: str, package: str = "") -> None:

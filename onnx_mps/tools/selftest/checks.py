@@ -16,10 +16,9 @@ import onnx_mps
 from onnx_mps.mps.kernels import MetalKernel, ShaderFallbackWarning, all_kernels
 from onnx_mps.mps.kernels.gradients import as_tuple
 from onnx_mps.mps.kernels.kernel import moved
-from onnx_mps.tools.selftest.case import Case
 from onnx_mps.tools.selftest.models import MODELS, Generated
 from onnx_mps.tools.selftest.report import Check, Kind
-from onnx_mps.tools.selftest.sweep import SWEEP
+from onnx_mps.tools.selftest.sweep import SWEEP, Case
 
 # For one operator: the largest error allowed, as a share of the largest expected value.
 _LIMITS = {torch.float32: 2e-4, torch.float16: 2e-2}

@@ -17,10 +17,11 @@ _WIDTH, _HEADS, _VOCABULARY = 256, 4, 512
 _MICROSOFT = "com.microsoft"
 
 
-class _GraphMaker:
+class GraphMaker:
     """Collects the nodes and seeded weights of a model, whose values are known by their names."""
 
-    def __init__(self) -> None:
+    def __init__(self, opset: int = 21) -> None:
+        self.opset = opset
         self.random = np.random.default_rng(0)
         self.graph = onnx.GraphProto(name="selftest")
         self.feeds: list[Tensor] = []
@@ -31,7 +32,7 @@ class _GraphMaker:
         self.feeds.append(torch.from_numpy(array))
         return name
 
-    def stored(self, value: Any, dtype: type = np.float32) -> str:
+    def stored(self, value: Any, dtype: Any = np.float32) -> str:
         name = f"tensor_{len(self.graph.initializer)}"
         self.graph.initializer.append(numpy_helper.from_array(np.asarray(value, dtype), name))
         return name
@@ -56,13 +57,13 @@ class _GraphMaker:
 
     def finish(self, *outputs: str) -> Generated:
         self.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
-        versions = [helper.make_opsetid("", 21), helper.make_opsetid(_MICROSOFT, 1)]
-        return helper.make_model(self.graph, opset_imports=versions, ir_version=10), self.feeds
+        versions = [helper.make_opsetid("", self.opset), helper.make_opsetid(_MICROSOFT, 1)]
+        return helper.make_model(self.graph, opset_imports=versions, ir_version=11), self.feeds
 
 
 def convolutional() -> Generated:
     """A residual image classifier with batch norm, depthwise convolutions and pools."""
-    b = _GraphMaker()
+    b = GraphMaker()
 
     def conv(x: str, before: int, after: int, side: int, stride: int = 1, groups: int = 1) -> str:
         weight = b.weight(after, before // groups, side, side, terms=before // groups * side**2)
@@ -82,7 +83,7 @@ def convolutional() -> Generated:
 
 def transformer() -> Generated:
     """A text encoder with a padding mask, its attention spelt out in matrix products."""
-    b, batch, length = _GraphMaker(), 4, 32
+    b, batch, length = GraphMaker(), 4, 32
 
     def dense(x: str, before: int = _WIDTH, after: int = _WIDTH) -> str:
         return b.node("MatMul", x, b.weight(before, after, terms=before))
@@ -110,7 +111,7 @@ def transformer() -> Generated:
 
 def quantized_decoder(tokens: int, past: int) -> Generated:
     """A language model with 4-bit weights, grouped attention and a cache, as onnxruntime-genai builds them."""
-    b, size, kv_heads, block = _GraphMaker(), _WIDTH // _HEADS, 2, 32
+    b, size, kv_heads, block = GraphMaker(), _WIDTH // _HEADS, 2, 32
 
     def dense(x: str, before: int = _WIDTH, after: int = _WIDTH) -> str:
         codes = b.stored(b.random.integers(0, 256, (after, before // block, block // 2)), np.uint8)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from rich import box
-from rich.console import Group, RenderableType
-from rich.table import Table
-from rich.text import Text
+from onnx_mps.tools.reports import Grid, Line, Report
 
 Kind = Literal["shader", "twin", "operator", "model", "device"]
 
@@ -44,8 +42,8 @@ class Check:
         return self.problem is None
 
 
-@dataclass(frozen=True)
-class SelftestReport:
+@dataclass(frozen=True, repr=False)
+class SelftestReport(Report):
     device: str
     versions: dict[str, str]
     checks: tuple[Check, ...]
@@ -62,29 +60,23 @@ class SelftestReport:
     def to_dict(self) -> dict[str, Any]:
         return {"ok": self.ok, **asdict(self), "checks": [{**asdict(check), "ok": check.ok} for check in self.checks]}
 
-    def __rich__(self) -> RenderableType:
-        parts: list[RenderableType] = [Text(", ".join(f"{name} {value}" for name, value in self.versions.items()))]
-        parts += [self._table(kind) for kind in dict.fromkeys(check.kind for check in self.checks)]
+    def blocks(self) -> Iterator[Line | Grid]:
+        yield Line(", ".join(f"{name} {value}" for name, value in self.versions.items()))
+        for kind in dict.fromkeys(check.kind for check in self.checks):
+            cells = {(check.name, check.dtype): _cell(check) for check in self.checks if check.kind == kind}
+            names, dtypes = (dict.fromkeys(keys) for keys in zip(*cells))
+            rows = [(name, *(cells.get((name, dtype), "") for dtype in dtypes)) for name in names]
+            yield Grid((_HEADINGS[kind], *dtypes), rows)
         for check in self.failures:
-            parts.append(Text.assemble((f"{check.name} ({check.dtype}): ", "bold red"), check.problem or ""))
+            yield Line(f"{check.name} ({check.dtype}):", "red")
+            yield from map(Line, str(check.problem).splitlines())
         total = len(self.checks)
         outcome = f"All {total} checks passed" if self.ok else f"{len(self.failures)} of {total} checks failed"
-        summary = f"{outcome} on {self.device} in {self.seconds:.0f} s."
-        return Group(*parts, Text(summary, style="bold green" if self.ok else "bold red"))
-
-    def _table(self, kind: Kind) -> Table:
-        cells = {(check.name, check.dtype): _cell(check) for check in self.checks if check.kind == kind}
-        names, dtypes = (dict.fromkeys(keys) for keys in zip(*cells))
-        table = Table(_HEADINGS[kind], box=box.SIMPLE_HEAD)
-        for dtype in dtypes:
-            table.add_column(dtype, justify="right")
-        for name in names:
-            table.add_row(Text(name), *(cells.get((name, dtype), "") for dtype in dtypes))
-        return table
+        yield Line(f"{outcome} on {self.device} in {self.seconds:.0f} s.", "green" if self.ok else "red")
 
 
-def _cell(check: Check) -> Text:
+def _cell(check: Check) -> str:
     if not check.ok:
-        return Text("CRASHED" if check.crashed else "FAILED", "bold red")
+        return "CRASHED" if check.crashed else "FAILED"
     on_cpu = "" if check.cpu_milliseconds is None else f"({check.cpu_milliseconds:.2f}) "
-    return Text.assemble(f"{check.milliseconds:.2f} ms {on_cpu}", ("ok", "green"))
+    return f"{check.milliseconds:.2f} ms {on_cpu}ok"

@@ -1,12 +1,73 @@
-"""The graphs of the self-test: each family of operators, each kernel inside its operator, and known faults of mps."""
+"""The self-test's one-node models: each family of operators, each kernel in its operator, and known faults of mps."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
+import torch
 
-from onnx_mps.tools.selftest.case import Case, channels_last, integers, normal, uniform
+from onnx_mps.tools.selftest.models import Generated, GraphMaker
+
+Draw = Callable[[np.random.Generator], np.ndarray]
+
+
+def normal(*shape: int, size: float = 1.0) -> Draw:
+    return lambda random: np.asarray(size * random.standard_normal(shape), np.float32)
+
+
+def uniform(*shape: int, low: float = 0.5, high: float = 1.5) -> Draw:
+    return lambda random: np.asarray(random.uniform(low, high, shape), np.float32)
+
+
+def integers(*shape: int, low: int = 0, high: int = 256, dtype: type = np.int64) -> Draw:
+    return lambda random: np.asarray(random.integers(low, high, shape), dtype)
+
+
+def channels_last(*shape: int) -> Draw:
+    return lambda random: np.moveaxis(normal(shape[0], *shape[2:], shape[1])(random), -1, 1)
+
+
+class Case:
+    """A model of one node, for the sweep of operators.
+
+    The first `fed` operands are the model's inputs and the rest its weights.
+
+    An operand is a `Draw`, None, a NumPy value, or a list of ints or of floats. `note` tells the case from others of
+    its operator. It runs in float16 too if `half`, and with the first input's gradient if `gradient`.
+    """
+
+    def __init__(
+        self,
+        op_type: str,
+        *operands: Any,
+        note: str = "",
+        fed: int = 1,
+        outputs: int = 1,
+        half: bool = True,
+        gradient: bool = True,
+        **attributes: Any,
+    ) -> None:
+        self.name = f"{op_type}, {note}" if note else op_type
+        self.dtypes = (torch.float32, torch.float16) if half else (torch.float32,)
+        self.gradient = gradient
+        self._op_type, self._attributes = op_type, attributes
+        self._operands, self._fed, self._outputs = operands, fed, outputs
+
+    def build(self) -> Generated:
+        maker, inputs = GraphMaker(opset=23), []
+        for operand in self._operands:
+            if operand is None:
+                inputs.append("")
+                continue
+            array = operand(maker.random) if callable(operand) else np.asarray(operand)
+            array = array.astype(np.float32) if array.dtype == np.float64 else array
+            is_fed = len(maker.feeds) < self._fed
+            inputs.append(maker.input(f"x{len(inputs)}", array) if is_fed else maker.stored(array, array.dtype))
+        return maker.finish(*maker.nodes(self._op_type, *inputs, outputs=self._outputs, **self._attributes))
+
 
 # For results that are integers, or that jump when an input is rounded.
 _discrete = partial(Case, half=False, gradient=False)
