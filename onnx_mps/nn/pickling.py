@@ -20,6 +20,7 @@ from onnx_mps.lowering import program
 from onnx_mps.lowering.containers import LOOP
 from onnx_mps.lowering.options import FORMAT
 from onnx_mps.lowering.program import CONSTANT_PREFIX, Constant, Program
+from onnx_mps.nn.ties import hook_untrainable
 
 if TYPE_CHECKING:
     from onnx_mps.nn.block import Block
@@ -53,6 +54,7 @@ def restore(block: Block, state: dict[str, Any]) -> None:
         block._onnx_install(_program(state["edited"]), edited=True)
     else:
         block._onnx_install(block._onnx_kept.lowered.programs[block._onnx_path])
+    hook_untrainable(block)
 
 
 def _plain(code: Program) -> dict[str, Any]:

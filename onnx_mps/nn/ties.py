@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from onnx_mps.nn.kept import KeptGraph
 
 SECOND_NAMES = "_onnx_second_names"  # an attribute of a module: the weights that it holds only for their name
+_UNTRAINABLE = "_onnx_untrainable"  # another: by path, why a weight must not get a gradient
 _CUTTING = {"chunk", "getitem", "narrow", "select", "slice", "split", "split_with_sizes", "unbind"}
 
 
@@ -77,9 +78,18 @@ def refuse_to_train_apart(module: nn.Module, kept: KeptGraph, model: ModelProto,
                 "train apart. Export the model with optimize=False, or freeze these tensors with requires_grad_(False)."
                 ' To train them apart all the same, load it with roles={NAME: "parameter"} for each.'
             )
-            for path in paths:
-                if parameters[path].requires_grad:
-                    parameters[path].register_post_accumulate_grad_hook(partial(_refuse, message))
+            vars(module).setdefault(_UNTRAINABLE, {}).update(dict.fromkeys(paths, message))
+    hook_untrainable(module)
+
+
+def hook_untrainable(module: nn.Module) -> None:
+    """Put the refusals of `refuse_to_train_apart` on the module's weights. Copies and pickles lose such hooks."""
+    messages = vars(module).get(_UNTRAINABLE, {})
+    for path, weight in module.named_parameters() if messages else ():
+        if path in messages:
+            trains = weight.requires_grad  # a frozen weight takes no hook, but may yet be trained
+            weight.requires_grad_().register_post_accumulate_grad_hook(partial(_refuse, messages[path]))
+            weight.requires_grad_(trains)
 
 
 def _refuse(message: str, weight: Tensor) -> None:

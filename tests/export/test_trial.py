@@ -70,6 +70,14 @@ def test_a_head_of_another_width_ahead_of_a_baked_reshape_is_right_or_refused(is
         assert_file_agrees(module, path, (x,))
 
 
+def test_a_head_for_larger_images_is_tried_where_their_size_is_open(path):
+    original = nn.Sequential(nn.Conv2d(1, 2, 1), nn.Flatten(), nn.Linear(8, 3)).eval()
+    module = onnx_mps.load(export(original, (torch.randn(2, 1, 2, 2),), "torchscript", [(0, 2, 3)]))
+    module[2], x = nn.Linear(18, 3), torch.randn(2, 1, 3, 3)
+    assert_refused(module, path, "'/2/Gemm'.*18", example_inputs=x[:, :, :2])
+    assert_file_agrees(module, save_onnx(module, path, example_inputs=x), (x,))
+
+
 def test_an_upsample_that_recomputes_its_factor_is_new_code(path):
     x = torch.randn(1, 2, 5, 5)
     module = load_from(path, nn.Sequential(nn.Conv2d(2, 2, 1), nn.Upsample(scale_factor=2)), x)

@@ -83,6 +83,16 @@ def assert_fed_like_onnxruntime(model, inputs, names):
     return module
 
 
+def test_a_scale_that_the_module_holds_less_one_is_fed_as_the_file_has_it():
+    text = """g(int64[2] x, float[4] "input_layernorm.weight_folded") => (y) {
+        ["/embed_tokens/Gather"] e = Gather("embed_tokens.weight", x)  ["/Mul"] h = Mul(e, root)
+        ["/input_layernorm/Mul"] y = Mul(h, "input_layernorm.weight_folded") }"""
+    weights = {"embed_tokens.weight": normal(5, 4), "input_layernorm.weight_folded": normal(4)}
+    model = parsed(text, root=np.float32(2), **weights)
+    module = assert_fed_like_onnxruntime(model, {"x": np.array([1, 3])}, ["input_layernorm.weight_folded"])
+    assert "input_layernorm.weight" in module.state_dict()
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 @pytest.mark.parametrize("bidirectional", [False, True])

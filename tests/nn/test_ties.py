@@ -92,10 +92,14 @@ def test_the_forms_of_one_parameter_train_as_one(device, path):
 
 
 @pytest.mark.long
-def test_forms_that_cannot_be_joined_do_not_train_apart_unasked():
+def test_forms_that_cannot_be_joined_do_not_train_apart_unasked(accelerator):
     _, x, file = exported_with(lambda x, p: x / (2 * p).exp() + p)
-    with pytest.raises(onnx_mps.OnnxMpsError, match=r"'p' as .*'p_folded'"):
-        onnx_mps.load(file)(x).sum().backward()
+    for copied in (lambda module: module, copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))):
+        with pytest.raises(onnx_mps.OnnxMpsError, match=r"'p' as .*'p_folded'"):
+            copied(onnx_mps.load(file)).to(accelerator)(x).sum().backward()
+    thawed = copy.deepcopy(onnx_mps.load(file).requires_grad_(False)).requires_grad_()
+    with pytest.raises(onnx_mps.OnnxMpsError, match="train apart"):
+        thawed(x).sum().backward()
 
     for role, count in (("buffer", 2), ("parameter", 4)):
         module = onnx_mps.load(file, roles={"p*": role})

@@ -66,6 +66,7 @@ def test_check_disagrees_and_writes_the_case():
         ("check model.onnx --device tpu", "not present"),
         ("run model.onnx -i absent.npy", "Cannot read"),
         ("run model.onnx -i model.onnx", "not a whole .npy"),
+        ("run model.onnx -i other=unnamed.npz", "names its arrays itself"),
         ("run model.onnx -i flat.npy", "rank 1"),
         ("run model.onnx -i x.npy -i x.npy", "Got 2 inputs"),
         ("bench model.onnx -i misnamed.npz", "Unknown input 'x'"),

@@ -7,6 +7,7 @@ from onnx import helper
 import onnx_mps
 from onnx_mps.demo_model import export_unet
 from tests.support.graphs import make_model, node_model
+from tests.support.nn_models import exported
 from tests.support.tool_models import X, stack
 
 
@@ -83,11 +84,10 @@ def test_a_model_that_cannot_be_read_still_shows_its_ports():
     assert (report.inputs[0].name, placements(report)) == ("x", {"y": "unknown"})
 
 
-def test_a_layer_inside_a_block_is_named_by_its_whole_path(path):
-    export_unet(path)
-    report = onnx_mps.inspect(path)
+def test_a_layer_inside_a_block_is_named_by_its_whole_path():
+    report = onnx_mps.inspect(exported("vision"))
     assert not report.unsupported
-    assert any(node.reason.endswith("Conv2d mid.0") for node in report.nodes)
+    assert any(node.reason.endswith("Conv2d stem.0") for node in report.nodes)
 
 
 @pytest.mark.long

@@ -137,14 +137,12 @@ def _edit(model: Model, snapshot: Snapshot, request: Request, build: Build) -> W
         weights.name_by_paths()
     add_branches(snapshot.adapters, snapshot.sites, boundaries)
     refuse_any(heads.stop_training())
-    problems: list[str] = []
     if resized:
         sort_nodes(graph)
-        unsupplied = list(follow_channels(graph, changed, downstream(graph, changed), open_shapes))
-        problems += [] if snapshot.replaced else unsupplied  # a new module may give the channels
+        follow_channels(graph, changed, open_shapes)
     splicer = Splicer(request, model, snapshot, boundaries, build)
     changed += splicer.run()
-    affected = downstream(graph, changed)
+    affected, problems = downstream(graph, changed), list[str]()
     if changed:
         infer_as_declared(graph)
         rewrite_widths(graph, width_ties, infer_node)

@@ -21,35 +21,23 @@ from onnx_mps.lowering import program
 from onnx_mps.passes.weights import weight_view
 
 
-def follow_channels(
-    graph: Graph, resized: Collection[Value], affected: Collection[Value], open_: ShapeTable
-) -> Iterator[str]:
-    """Make the inputs declare the channels that resized layers read of them. Gives what cannot follow.
+def follow_channels(graph: Graph, resized: Collection[Value], open_shapes: ShapeTable) -> None:
+    """Make the inputs declare the channels that resized layers read of them.
 
-    open_: the shapes before the edit, inferred as if no input had a fixed size.
+    open_shapes: those before the edit, inferred as if no input had a fixed size.
     """
-    axes = {size: (value, axis) for value in graph.inputs for axis, size in enumerate(open_[value] or ())}
+    axes = {size: (value, axis) for value in graph.inputs for axis, size in enumerate(open_shapes[value] or ())}
     infer_as_declared(graph)
-    for node in graph.walk():
-        if not _reads_weight(node, resized):
-            continue
+    for node in (node for node in graph.walk() if _reads_weight(node, resized)):
         for operand, axis, size in needed_sizes(node):
-            source = axes.get(size_at(open_.get(operand), axis))  # type: ignore[arg-type]
-            was = (open_.get(node.present_inputs[1]), node.present_inputs[1].shape)
+            source = axes.get(size_at(open_shapes.get(operand), axis))  # type: ignore[arg-type]
             if source and source[1] in fixed_sizes(source[0]):
                 fix_size(*source, size)
-            elif not source and operand not in affected and _takes_other_channels(node, *was):
-                yield f"what reaches {node.origins[0]} does not have {size} channels"
 
 
 def _reads_weight(node: Node, leaves: Collection[Value]) -> bool:
     view = weight_view(node.input(1))
     return node.input(1) in leaves or (view is not None and view.leaf in leaves)
-
-
-def _takes_other_channels(node: Node, old: tuple[object, ...] | None, new: tuple[object, ...] | None) -> bool:
-    axis = int(node.op.endswith("Conv") or bool(node.attributes.get("transB")))
-    return bool(old and new) and size_at(old, axis) != size_at(new, axis)  # type: ignore[arg-type]
 
 
 def mismatched_channels(graph: Graph, affected: Collection[Value]) -> list[str]:

@@ -30,7 +30,9 @@ def read_inputs(arguments: Sequence[str]) -> dict[str, Any] | list[np.ndarray] |
         try:
             contents = np.load(Path(os.path.expanduser(path)), allow_pickle=False)
             if isinstance(contents, np.ndarray):
-                contents = {name: contents} if name else {"arr_0": contents}
+                contents = {name or "arr_0": contents}
+            elif name:
+                raise InputError(f"{path!r} names its arrays itself. Pass it without {name}=, or pass a .npy file.")
             for key, array in contents.items():
                 # np.savez calls arrays that have no name arr_0, arr_1, ...
                 if re.fullmatch(r"arr_\d+", key):
