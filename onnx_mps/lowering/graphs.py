@@ -148,7 +148,7 @@ def _empty_step(builder: GraphBuilder, value: Value, declared: list[int], side: 
 
 
 def _results_of(builder: GraphBuilder, outputs: list[Value]) -> list[fx.Node]:
-    """The model's results, copied where changing one would change the model or another result."""
+    """The model's results, copied where changing one would change the model, another result or another row."""
     results: list[fx.Node] = []
     holders: dict[Value | None, list[fx.Node]] = {}
     for value in outputs:
@@ -156,7 +156,7 @@ def _results_of(builder: GraphBuilder, outputs: list[Value]) -> list[fx.Node]:
         # Blocks share their work on anything but weights as the model runs. None stands for all of that.
         keys = [source if source in builder.shared.precision.learned else None for source in sources]
         others = list(dict.fromkeys(other for source in keys for other in holders.get(source, ())))
-        if any(source.data is not None for source in sources) or _may_hold_a_table(sources[1:]):
+        if any(source.data or (source.producer and source.producer.kind == "Expand") for source in sources):
             result = builder.call(runtime.copy_of, result)
         elif others or value.facts.containers:
             result = builder.call(runtime.apart_from, result, others)
@@ -164,31 +164,6 @@ def _results_of(builder: GraphBuilder, outputs: list[Value]) -> list[fx.Node]:
             holders.setdefault(source, []).append(result)
         results.append(builder.call(runtime.as_float8, result, value.dtype) if value.dtype in FLOAT8_VIEWS else result)
     return results
-
-
-def _may_hold_a_table(sources: list[Value]) -> bool:
-    from_data: set[Value] = set()
-    for source in reversed(sources):  # the earliest first, so that each search ends at the one before
-        if _may_be_table(source, from_data):
-            return True
-        from_data.add(source)
-    return False
-
-
-def _may_be_table(value: Value, from_data: set[Value]) -> bool:
-    """Whether the value follows from sizes and constants alone, so that compiled code may keep it for the next call."""
-    seen, pending = {value}, [value]
-    while pending:
-        source = pending.pop()
-        if source.is_constant or source.facts.contents is not None:
-            continue
-        if source.producer is None or source in from_data:
-            return False
-        if source.producer.kind not in ("Shape", "Size"):
-            new = set(source.producer.present_inputs) - seen
-            seen |= new
-            pending += new
-    return True
 
 
 def _possible_sources(builder: GraphBuilder, result: Value) -> list[Value]:

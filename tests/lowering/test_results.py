@@ -32,6 +32,8 @@ def model_of(body):
         "y = Tanh(x)  z = ReduceSum<noop_with_empty_axes=1>(y)",
         "y = Dropout(table)  z = Sum(table)",
         "s = Shape(x)  o = Sub(s, s)  y = Slice(table, o, s)  z = Clip(y)",
+        "s = Shape(x)  t = Concat<axis=0>(s, s)  h = ConstantOfShape(s)  y = Expand(h, t)  z = Neg(x)",
+        "s = Shape(x)  t = Concat<axis=0>(s, s)  h = Tanh(x)  e = Expand(h, t)  y = Transpose(e)  z = Neg(x)",
         "h = Tanh(x)  y = SequenceConstruct(h, h, table)  z = Identity(h)",
     ],
 )
