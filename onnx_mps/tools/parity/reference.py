@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
-from onnx.external_data_helper import load_external_data_for_model, uses_external_data
+from onnx.external_data_helper import uses_external_data
 from torch import nn
 
 from onnx_mps.analysis.kinds import FLOATS
@@ -153,7 +153,9 @@ class Reference:
         weights = [tensor for tensor in self.graph.initializer if tensor.name in read and tensor.name not in inputs]
         *ports, result = (_declare(name, known[name], getattr(known[name], "shape", ())) for name in (*inputs, value))
         model = self._model_of(helper.make_graph(nodes, "divergence", ports, [result], weights))
-        load_external_data_for_model(model, str(self._store.folder))
+        for tensor in filter(uses_external_data, stored_tensors(model)):
+            tensor.raw_data, tensor.data_location = self._store.read(tensor).tobytes(), TensorProto.DEFAULT
+            tensor.ClearField("external_data")
         files = {f"input_{index}.pb": name for index, name in enumerate(inputs)} | {"output_0.pb": value}
         try:
             if folder.exists() and any(folder.iterdir()):

@@ -64,6 +64,14 @@ def test_a_scaled_weight_is_blamed_and_not_those_who_inherit_its_error(device, t
         report.write_test_case(folder)
 
 
+def test_a_test_case_holds_its_weights_itself(tmp_path):
+    module = onnx_mps.load(stack())
+    module.fc1.register_forward_hook(lambda layer, inputs, output: -output)
+    case = onnx.load(onnx_mps.check_parity(module, X).write_test_case(tmp_path / "case") / "model.onnx")
+    weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in case.graph.initializer}
+    np.testing.assert_array_equal(weights["fc1.weight"], module.fc1.weight.detach().T)
+
+
 @pytest.mark.usefixtures("own_registry")
 def test_a_wrong_operator_is_ours(device):
     onnx_mps.register_op("Tanh")(lambda x: x.clamp(-1, 1))
