@@ -27,16 +27,20 @@ def apply_to_tree(root: nn.Module, function: Callable[[Tensor], Tensor], recurse
         nn.Module._apply(root, function, recurse)
         return
     modules = list(root.modules()) if recurse else [root]
+    with keeping_identities(modules):
+        _convert(root, modules, function, recurse)
+
+
+def _convert(root: nn.Module, modules: list[nn.Module], function: Callable[[Tensor], Tensor], recurse: bool) -> None:
     holders: dict[int, list[tuple[dict[str, Any], str]]] = defaultdict(list)
     for module in modules:
         for table in (module._parameters, module._buffers):
             for name in (name for name, tensor in table.items() if tensor is not None):
                 holders[id(table[name])].append((table, name))
-    with keeping_identities(modules):
-        nn.Module._apply(root, _Conversion(function, modules), recurse)
-        for (table, name), *others in holders.values():
-            for other_table, other_name in others:
-                other_table[other_name] = table[name]
+    nn.Module._apply(root, _Conversion(function, modules), recurse)
+    for (table, name), *others in holders.values():
+        for other_table, other_name in others:
+            other_table[other_name] = table[name]
 
 
 class _Conversion:
