@@ -6,6 +6,8 @@ changes a result. To add a name, call `_private` here and test both forms in tes
 
 from __future__ import annotations
 
+import contextlib
+import operator
 import pkgutil
 import threading
 from collections.abc import Callable
@@ -78,6 +80,10 @@ def release_saved_tensors(ctx: Any) -> bool:
     return True
 
 
+#: A context in which operators skip autograd's bookkeeping, which is a good part of what a small call costs the host.
+#: A view that is made in it does not share its base's version.
+below_autograd: Any = _private("torch._C:_AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)
+
 # ---- layers ----
 #: What `isinstance` takes to recognise every BatchNorm, such as timm's. The fallback knows torch's own.
 BATCH_NORMS: Any = _private(
@@ -103,7 +109,20 @@ def likeness_check(tensors: list[Tensor]) -> Callable[..., bool]:
     """
     if _tensor_guards is None:
         return lambda *others: False
-    return _tensor_guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    # torch's check says no to a tensor that is given twice, as tied weights are. So it is shown each one once.
+    places = {id(tensor): place for place, tensor in enumerate(tensors)}
+    check = _tensor_guards(
+        *map(tensors.__getitem__, places.values()), dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    if len(places) == len(tensors):
+        return check
+    distinct, twins = list(places.values()), [places[id(tensor)] for tensor in tensors]
+
+    def check_distinct(*others: Tensor) -> bool:
+        are_tied_alike = all(map(operator.is_, others, map(others.__getitem__, twins)))
+        return are_tied_alike and check(*map(others.__getitem__, distinct))
+
+    return check_distinct
 
 
 #: The wrapper subclass of Tensor with these sizes and no memory, or None.

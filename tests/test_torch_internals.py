@@ -112,6 +112,20 @@ def test_tensors_of_another_kind_are_told_apart(internals):
     assert not any(map(check, [*map(nn.Parameter, others), nn.Parameter(x.data, False), x * 1, None]))
 
 
+def test_tied_tensors_are_checked_in_each_of_their_places(internals):
+    a, b = torch.ones(2), torch.ones(3)
+    check = internals.likeness_check([a, b, a])
+    assert check(a, b, a) is (internals is torch_internals)
+    assert not check(a, b, b) and not check(b, b, a) and not check(b, a, b)
+
+
+def test_operators_give_the_same_below_autograd(internals):
+    x = torch.arange(6.0)
+    with internals.below_autograd():
+        y = x.view(2, 3).T @ x[:2]
+    assert y.tolist() == [3, 4, 5] and y.requires_grad_().sum().grad_fn
+
+
 def test_the_profiler_is_seen(internals):
     assert not torch_internals.is_profiling()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
