@@ -17,7 +17,7 @@ from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
 from onnx_mps.mps.workarounds.attention import DROWNING
 
-_LANES, _ROWS_PER_GROUP = 32, 8
+_SIMD_WIDTH, _GROUP, _LONG_ROW = 32, 256, 768
 # A block has at most so many queries, and fewer if it would have more scores than this.
 _MOST_QUERIES, _MOST_SCORES, _STEP = 512, 1 << 23, 64
 
@@ -115,21 +115,13 @@ def _launch(
 ) -> Tensor:  # fmt: skip
     (_, batch, heads, rows, columns), out = products.shape, products if in_place else products.clone()
     strides = (0, 0, 0) if mask is None else [mask.stride(axis) * (mask.shape[axis] > 1) for axis in range(3)]
-    sizes = (
-        heads,
-        rows,
-        columns,
-        products.stride(0),
-        first,
-        queries,
-        keys,
-        int(is_causal),
-        int(mask is not None),
-        *strides,
-    )
-    threads = _LANES, -(-rows // _ROWS_PER_GROUP) * _ROWS_PER_GROUP, batch * heads
+    lanes = _GROUP if columns >= _LONG_ROW else _SIMD_WIDTH
+    height = _GROUP // lanes
+    shape = heads, rows, columns, products.stride(0)
+    sizes = *shape, first, queries, keys, int(is_causal), int(mask is not None), *strides, lanes
     given = out, out.new_empty(1) if mask is None else mask, sizes, scale
-    library.softmax_gradient(*given, threads=threads, group_size=(_LANES, _ROWS_PER_GROUP, 1))
+    threads = lanes, -(-rows // height) * height, batch * heads
+    library.softmax_gradient(*given, threads=threads, group_size=(lanes, height, 1))
     return out
 
 
@@ -138,6 +130,7 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
     mask[0, 0, 4], mask[1, 0, 5, :20], mask[1, 0, 6] = -math.inf, -math.inf, -1e30
     yield products, mask, 3, 7, 41, 0.5, False
     yield products, None, 36, 40, 40, 0.25, True
+    yield 3 * torch.randn(2, 1, 1, 3, 1100, generator=generator), None, 1090, 1092, 1095, 1.0, True
 
 
 softmax_gradient = MetalKernel(
