@@ -150,18 +150,22 @@ class _PartBuilder:
             raise Unsupported
         shape, strides = [size for size, _ in rows + columns], list(zip(*(walks for _, walks in rows + columns)))
         column_strides = tuple(1 if walk[-1] == 1 else None if any(walk[len(rows) :]) else 0 for walk in strides)
-        length, lanes, batch, loops = shape[-1], 0, _BATCH, False
-        if reduced and len(columns) == 1 and type(length) is int and length <= LONGEST_HELD_ROW:
-            lanes = SIMD_WIDTH if length <= SIMD_WIDTH * 24 else GROUP
-            batch = -(-length // (lanes * _BATCH)) * _BATCH
-        elif reduced:  # one shader serves rows of any length
-            lanes, loops = GROUP if len(columns) > 1 or example(length) >= 8 * GROUP else SIMD_WIDTH, True
-        elif lookups := [term for term in self.terms if term.expression in ("convolved_at", "total_at")]:
-            # These take a loop: for each element, or once for a row, which a thread had better have more of.
-            indices = [self.terms[term.operands[0][1]].access for term in lookups]
-            batch = 1 if any(index is None or column_strides[index.walk] != 0 for index in indices) else 2 * _BATCH
+        lanes, batch, loops = self._share_of_a_thread(shape[-1], bool(reduced), len(columns))
         part = ShaderPart(len(rows), len(columns), column_strides, tuple(self.terms), stores, lanes, batch, loops)
         return part, Geometry(shape, strides, self.integers, self.piece.blocks)
+
+    def _share_of_a_thread(self, length: Size, reduces: bool, column_axes: int) -> tuple[int, int, bool]:
+        """The `lanes`, `batch` and `loops` of a part with rows of this length."""
+        if any(term.expression == "convolved_at" for term in self.terms):
+            # An element takes a loop of its own, so the work is spread over as many threads as there can be.
+            return (GROUP if example(length) > 2 * SIMD_WIDTH else SIMD_WIDTH) * reduces, 1, reduces
+        if not reduces:
+            return 0, _BATCH, False
+        if column_axes == 1 and type(length) is int and length <= LONGEST_HELD_ROW:
+            lanes = SIMD_WIDTH if length <= SIMD_WIDTH * 24 else GROUP
+            return lanes, -(-length // (lanes * _BATCH)) * _BATCH, False
+        # One shader serves rows of any length.
+        return GROUP if column_axes > 1 or example(length) >= 8 * GROUP else SIMD_WIDTH, _BATCH, True
 
     def _store(self, term: int, output: Output) -> Store:
         if output.blocks is None:

@@ -36,6 +36,7 @@ class Call:
     """A call of a function, whose arguments hold stored values and sizes.
 
     results: what it returns: one variable, or a list of them for a tuple. fills: the new buffers that it writes to.
+    is_made_dense: its result is made contiguous, since how torch lays one out depends on the device and the operands.
     """
 
     function: Callable[..., Any]
@@ -43,6 +44,7 @@ class Call:
     keywords: Mapping[str, Any]
     results: Buffer | Opaque | list[Buffer | Opaque] | None
     fills: Sequence[Buffer] = ()
+    is_made_dense: bool = False
 
 
 def padded_rows(rows: int) -> int:
@@ -86,6 +88,13 @@ class Schedule:
         arguments, keywords = mapped((arguments, keywords), self.in_memory)
         self.steps.append(Call(function, arguments, keywords, results))
         return gives
+
+    def call_dense(self, function: Callable[..., Any], /, *arguments: Any, like: Value, **keywords: Any) -> Stored:
+        """Add a call that gives one tensor of a known shape and dtype, in whatever layout, and give its result."""
+        result = self.new(like.shape, like.dtype)
+        arguments, keywords = mapped((arguments, keywords), self.in_memory)
+        self.steps.append(Call(function, arguments, keywords, result.buffer, is_made_dense=True))
+        return result
 
     def in_memory(self, argument: Any) -> Any:
         """An argument as a call of torch takes it: a lazy value is stored first."""

@@ -103,7 +103,7 @@ class Compiled:
         private = private_buffers(schedule.steps) - {x.buffer for x in stored.values()}
         self._only_saved = private.intersection(self.saved)
         writer = PassWriter(schedule, self.device, private - self._only_saved)
-        writer.write_steps()
+        writer.write_steps(is_all_known=not translation.has_plain_calls)
         for node, result in live.items():
             if not (isinstance(result, Value) and result in self.results):
                 text = writer.result(mapped(result, lambda x: stored[x] if isinstance(x, Value) else x))

@@ -44,6 +44,12 @@ def operators_by_function() -> dict[Callable[..., Any], Operator]:
     return {each.function: each for each in operators()}
 
 
+def is_formula(node: Node) -> bool:
+    """Whether a node's operator declares a formula, so that a shader will compute it."""
+    operator = operators_by_function().get(node.function) if node.function else None
+    return bool(operator and operator.expression)
+
+
 def any_needs_gradient(value: Any) -> bool:
     return any(x.requires_grad for x in found_in(value, Tensor))
 
@@ -62,7 +68,7 @@ class Translation(Tape):
         self.learns = torch.is_grad_enabled()
         self.autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         self.results: dict[Node | Weight, Any] = {}
-        self.work, self.is_random = 0, False
+        self.work, self.is_random, self.has_plain_calls = 0, False, False
         self.node = Node()
         self._memo: dict[Hashable, Any] = {}
         self.symbols.functions |= {"Tensor": Tensor, "torch": torch, "any_needs_gradient": any_needs_gradient}
@@ -85,6 +91,7 @@ class Translation(Tape):
                     return count
                 wrapped = (without_autocast, node.function) if node.keeps_precision else (node.function,)
                 self.results[node] = self.forward.call(*wrapped, *arguments, gives=Opaque(), **keywords)
+                self.has_plain_calls = True
         return len(nodes)
 
     def _result_of(self, argument: Any) -> Any:

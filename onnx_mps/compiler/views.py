@@ -14,19 +14,15 @@ import torch
 from onnx_mps.compiler.launches import LONGEST_HELD_ROW, Output
 from onnx_mps.compiler.schedule import Schedule
 from onnx_mps.compiler.symbols import Shape, Size, Unsupported, example
-from onnx_mps.compiler.values import Formula, Joined, Reshaped, Stored, Value, is_zero, positions, zeros
+from onnx_mps.compiler.values import Formula, Joined, Reshaped, Stored, Value, is_zero, zeros
 from onnx_mps.mps.kernels.generated.expressions import PRIMITIVES, Expression, names_in, parse
 
 # A launch binds at most 31 buffers, and its source grows with each formula.
 _MOST_LOADS, _MOST_FORMULAS, _MOST_PARTS = 12, 48, 4
-# The first stage of a sum of columns leaves at most so many rows.
-_MOST_BLOCKS = 512
 # A threadgroup takes a whole sum if there are so many of them, or if each has at most so many terms.
-_ENOUGH_SUMS, _LONGEST_SUM = 128, 1 << 15
+_ENOUGH_SUMS, _LONGEST_SUM = 256, 1 << 15
 # Repeating a formula that calls one of these for each element that it is broadcast to would cost more than a launch.
-_COSTLY = frozenset(name for name in PRIMITIVES if name[0].isalpha() and not name.startswith(("to_", "negative"))) | {
-    "total_at"
-}
+_COSTLY = frozenset(name for name in PRIMITIVES if name[0].isalpha() and not name.startswith(("to_", "negative")))
 
 
 class _NoView(Exception):
@@ -41,7 +37,7 @@ class Views(Schedule):
         expression = parse(expression) if isinstance(expression, str) else expression
         variables = {name: self._latest(meaning) for name, meaning in variables.items()}
         operands = [meaning for meaning in variables.values() if isinstance(meaning, Value)]
-        shape = self._broadcast_shape(operands)
+        shape = self.broadcast_shape(operands)
         used = names_in(expression)
         variables = {name: meaning for name, meaning in variables.items() if name in used}
         if (
@@ -116,10 +112,10 @@ class Views(Schedule):
 
     def _sum_of_columns(self, value: Value, dtype: torch.dtype) -> Value:
         rows, width = math.prod(value.shape[:-1]), value.shape[-1]
-        blocks = self.symbols.divide_up(rows, self.symbols.divide_up(rows, _MOST_BLOCKS) + 1)
+        blocks = self.symbols.compute(_count_blocks, rows)
         sums = self.new((blocks, width), torch.float32)
         self.emit(Output(value if isinstance(value, Formula) else self.store(value), sums, blocks))
-        return Formula((width,), dtype, ("total_at", "index"), {"index": positions([width])}, [sums], [blocks, width])
+        return self.cast(self.reduce("row_sum", sums, [0]), dtype)
 
     def join(self, parts: Sequence[Value], axis: int) -> Value:
         parts = [part for part in parts if not self.symbols.same(part.shape[axis], 0)]
@@ -201,7 +197,7 @@ class Views(Schedule):
         """The value, or its stored copy if it is a lazy one that is no formula and is in memory by now."""
         return self.stored.get(value, value) if isinstance(value, Joined | Reshaped) else value
 
-    def _broadcast_shape(self, operands: Sequence[Value]) -> Shape:
+    def broadcast_shape(self, operands: Sequence[Value]) -> Shape:
         common = [1] * max(len(operand.shape) for operand in operands)
         for operand in operands:
             for axis in range(-len(operand.shape), 0):
@@ -287,6 +283,15 @@ class Views(Schedule):
             return copies[x] if isinstance(x, Value) else x
 
         return copied(value)
+
+
+def _count_blocks(rows: int) -> int:
+    """How many rows the first stage of a sum of columns leaves.
+
+    A thread goes through a block's rows in turn, so low blocks keep the device busy. High ones leave less to store.
+    """
+    height = min(2 + rows // 512, 8 + rows // 8192)
+    return -(-rows // height)
 
 
 def _with(sizes: Shape, axis: int, size: Size) -> Shape:

@@ -15,6 +15,7 @@ from onnx_mps.compiler.symbols import Polynomial, Scale, Symbols, Unsupported, e
 from onnx_mps.compiler.values import Buffer, HostCall, Opaque, Stored, dense_strides
 from onnx_mps.mps.kernels.generated.checking import checked_function
 from onnx_mps.mps.kernels.generated.shader import GROUP
+from onnx_mps.torch_internals import below_autograd
 
 Variable = Buffer | Opaque
 
@@ -102,12 +103,20 @@ class PassWriter(Source):
         """
         return self.text(x) + ".detach()" * (isinstance(x, Stored) and not self.is_plain(x))
 
-    def write_steps(self) -> None:
+    def write_steps(self, *, is_all_known: bool = True) -> None:
+        """Write the schedule's steps.
+
+        They skip autograd's bookkeeping, unless one is a call without a rule, which might give a view of an input.
+        """
+        first = len(self.lines)
         for step in self.schedule.steps:
             if isinstance(step, Launch):
                 self._launch(step)
             else:
                 self._call(step)
+        if is_all_known and self.schedule.steps:
+            self.lines[first:] = [f"    {line}" for line in self.lines[first:]]
+            self.lines[first] = f"with {self.constant(below_autograd, 'below_autograd')}():\n    {self.lines[first]}"
 
     def _allocate(self, buffer: Buffer) -> None:
         if buffer not in self._variables and buffer in self.reused:
@@ -142,7 +151,7 @@ class PassWriter(Source):
     def _call(self, call: Call) -> None:
         for buffer in call.fills:
             self._allocate(buffer)
-        line = self.call(call.function, call.arguments, call.keywords)
+        line = self.call(call.function, call.arguments, call.keywords) + ".contiguous()" * call.is_made_dense
         results = call.results if isinstance(call.results, list) else [call.results] if call.results else []
         targets = ", ".join(map(self.name, results)) + "," * isinstance(call.results, list)
         self.lines.append(f"{targets} = {line}" if targets else line)

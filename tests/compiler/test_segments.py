@@ -7,6 +7,7 @@ from torch import nn
 
 import onnx_mps
 from onnx_mps.compiler import region
+from onnx_mps.compiler.rules import attention
 from tests.support.compiling import assert_close
 from tests.support.nn_models import export
 from tests.support.random_programs import Call
@@ -22,7 +23,23 @@ def relative_scores(table, x):
     return picked / (torch.as_tensor(x.shape[2], dtype=torch.float) * 3).sqrt()
 
 
+def picked_by_place(table, x):
+    """As transformers reads a padding mask: by each token's place in the flattened batch."""
+    places = torch.arange(x.shape[0])[:, None] * x.shape[1] + torch.arange(x.shape[1])
+    return x.flatten(0, 1)[places] * table[0, 0] * (x[..., 0] > 0).flatten()[places][..., None]
+
+
+def computed_kernel(table, x):
+    return F.conv1d(F.pad(x.transpose(1, 2), (1, 2)), table.tanh().permute(2, 0, 1), groups=8).transpose(1, 2)
+
+
 PROGRAMS = {
+    "picked by place": picked_by_place,
+    "shifted places": lambda table, x: table.flatten()[torch.arange(x.shape[1]) + 2][:, None] * x,
+    "places with gaps": lambda table, x: table.flatten()[torch.arange(x.shape[1]) * 3 + 1][:, None] * x,
+    "places from the end": lambda table, x: table.flatten()[torch.arange(x.shape[1]) + -3][:, None] * x,
+    "counted places": lambda table, x: table.flatten()[(x[..., 0] > 0).long().cumsum(1)][..., None] * x,
+    "a computed kernel": computed_kernel,
     "every second": lambda table, x: torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(2) * table[0, 0],
     "an empty slice": lambda table, x: torch.cat([x * table[0, 0], x[..., x.shape[2] :]], -1),
     "rows of a weight": lambda table, x: table[0][torch.arange(x.shape[1]) % 5] * x,
@@ -62,6 +79,57 @@ def test_it_is_one_segment(name, mps_device, compiled):
     for x in torch.randn(3, 7, 3), torch.randn(2, 9, 3):
         assert_close(step(module, x.to("mps")), step(original, x))
     assert len(compiled) == 1
+
+
+def test_places_beyond_a_table_are_still_an_error(mps_device):
+    module = onnx_mps.load(export(Model(PROGRAMS["shifted places"]), (torch.randn(2, 4, 3),), "torchscript", [(0, 1)]))
+    assert module.to("mps")(torch.randn(2, 38, 3)).isfinite().all()
+    with pytest.raises((onnx_mps.ExecutionError, torch.AcceleratorError), match="out of bounds"):
+        module(torch.randn(2, 39, 3)).cpu()
+
+
+# Whether each mask of keys and queries is causal.
+MASKS = {
+    "causal": (lambda key, query: key <= query, True),
+    "causal with a window": (lambda key, query: (key <= query) & (key > query - 3), True),
+    "one ahead": (lambda key, query: key <= query + 1, False),
+    "reversed": (lambda key, query: query <= key, False),
+    "with a prefix": (lambda key, query: (key <= query) | (key < 3), False),
+    "twice as fast": (lambda key, query: key <= query * 2, False),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_only_a_causal_mask_lets_the_backward_pass_skip_keys(name, mps_device, monkeypatch):
+    allows, is_causal = MASKS[name]
+
+    def attend(table, x):
+        places, heads = torch.arange(x.shape[1]), (x * table[0, 0])[:, None]
+        mask = allows(places[None], places[:, None])
+        return F.scaled_dot_product_attention(heads, heads.sin(), heads, mask)[:, 0]
+
+    calls, gradients = [], attention.attention_gradients
+    monkeypatch.setattr(attention, "attention_gradients", lambda *a, **k: calls.append(a[6]) or gradients(*a, **k))
+    torch.manual_seed(0)
+    original, x = Model(attend), torch.randn(2, 7, 3)
+    module = onnx_mps.load(export(original, (x,), "torchscript", [(0, 1)], do_constant_folding=False)).to("mps")
+    assert_close(step(module, x.to("mps")), step(original, x))
+    assert calls == [is_causal]
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_convolutions_of_single_pixels(rank, mps_device, compiled):
+    def excited(squeeze, expand, x):
+        return x * expand(F.silu(squeeze(x.mean(tuple(range(2, x.dim())), keepdim=True)))).sigmoid()
+
+    torch.manual_seed(0)
+    layer, x = getattr(nn, f"Conv{rank}d"), torch.randn(3, 40, *[40, 1][:rank])
+    original = Call(excited, layer(40, 5, 1), layer(5, 40, 1))
+    module = onnx_mps.load(export(original, (x,), "torchscript", [(0,)])).to("mps")
+    with torch.no_grad():
+        assert_close(module(x.to("mps")), original(x))
+    assert_close(step(module, x.to("mps")), step(original, x))
+    assert len(compiled) == 2
 
 
 def test_max_pooling_ends_no_segment(mps_device, compiled):

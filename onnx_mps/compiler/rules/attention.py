@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from onnx_mps.compiler.rules import elementwise
+from onnx_mps.compiler.rules.counting import hides_future
 from onnx_mps.compiler.rules.normalization import softmax
 from onnx_mps.compiler.rules.products import multiply_batches
 from onnx_mps.compiler.schedule import Call
@@ -113,10 +114,9 @@ def attend(
     scale: float,
     is_causal: bool,
     rate: float = 0.0,
-    mask_is_causal: bool = False,
 ) -> Value:
-    """Attention on [batch, heads, tokens, size]. With `mask_is_causal`, the mask itself hides each query's future."""
-    dtype, forward, hides_future = t.autocast or q.dtype, t.forward, is_causal or mask_is_causal
+    """Attention on [batch, heads, tokens, size]."""
+    dtype, forward, sees_no_future = t.autocast or q.dtype, t.forward, is_causal
     if live_rows and not rate and (lightened := t.once((mask, live_rows), lambda: None)):
         mask = lightened
     elif live_rows:
@@ -136,7 +136,8 @@ def attend(
     ]
     t.work += 2
     if t.needs_gradient(q, k, v, mask):
-        return _LearningAttention(t, (q, k, v, mask), scale, hides_future).translate(operands)
+        sees_no_future = sees_no_future or bool(mask and hides_future(t.symbols, mask))
+        return _LearningAttention(t, (q, k, v, mask), scale, sees_no_future).translate(operands)
     order, shape = _order_of_reader(t), (*q.shape[:3], v.shape[3])
     result = forward.new([shape[axis] for axis in order], dtype)
     forward.call(attend_in_order, *operands, scale, is_causal, order, gives=result)

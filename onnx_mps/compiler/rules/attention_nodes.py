@@ -239,7 +239,7 @@ def _first_prompt(
     mask = t.once(
         (lengths, bias, window, t.symbols.resolve(tokens)), partial(_visible, t, lengths, bias, window, tokens)
     )
-    return [merge_heads(t, attend(t, q, k, v, mask, None, scale, False, mask_is_causal=True)), k, v, None, None]
+    return [merge_heads(t, attend(t, q, k, v, mask, None, scale, False)), k, v, None, None]
 
 
 def _mask_if_padded(lengths: Tensor, tokens: int) -> Tensor | None:
@@ -260,9 +260,10 @@ def _attend_to_prompt(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scal
 def _visible(t: Translation, lengths: Value, bias: Any, window: int, tokens: Any) -> Value:
     """Which keys each query sees. One that is padding sees what the last real one sees."""
     last = t.reshape(lengths, [lengths.size, 1, 1, 1])
-    newest = t.formula("query < last ? query : last", torch.int64, query=positions([tokens, 1]), last=last)
-    text = "key <= newest" + " && key > newest - window" * (window >= 0)
-    visible = t.formula(text, torch.bool, key=positions([tokens]), newest=newest, window=window)
+    text = "key <= query && key <= last" + " && key > (query < last ? query : last) - window" * (window >= 0)
+    visible = t.formula(
+        text, torch.bool, key=positions([tokens]), query=positions([tokens, 1]), last=last, window=window
+    )
     return (
         t.formula("visible != 0.0f ? x : never", bias.dtype, visible=visible, x=bias, never=-math.inf)
         if bias

@@ -15,14 +15,17 @@ import torch
 from torch import Tensor
 
 from onnx_mps.compiler.rules.normalization import per_channel
-from onnx_mps.compiler.rules.quantized import dense_product
+from onnx_mps.compiler.rules.products import multiply
 from onnx_mps.compiler.symbols import Shape, Unsupported, example
 from onnx_mps.compiler.tape import Backward
-from onnx_mps.compiler.translation import Translation, operators_by_function, rule
-from onnx_mps.compiler.values import Formula, Value, positions
+from onnx_mps.compiler.translation import Translation, is_formula, rule
+from onnx_mps.compiler.values import Formula, Stored, Value, positions
+from onnx_mps.compiler.views import Views
 from onnx_mps.mps.workarounds.conv import convolve, needs_no_workaround
+from onnx_mps.mps.workarounds.matmul import LONG_SUM
 from onnx_mps.mps.workarounds.pool import max_pool
 from onnx_mps.ops.helpers.quantized_products import Product, float_weight_and_bias, quantized_product
+from onnx_mps.ops.standard.conv import conv
 
 # The shader shares no loads between threads. It takes a convolution of so many products in all, at most so many to a
 # thread, and a depthwise one of any size, since that has little to share.
@@ -65,14 +68,17 @@ def _convolve(
     x, weight, forward = t.cast(x, dtype), t.cast(weight, dtype), t.forward
     operands = forward.dense(x), forward.dense(weight)
     t.work += 1
-    if not t.learns and _is_light(t, shape, weight.shape):
+    is_light = not t.learns and _is_light(t, shape, weight.shape)
+    is_one_pixel = groups == 1 and not any(padding) and math.prod((*x.shape[2:], *weight.shape[2:])) == 1
+    if is_light:
         t.work += 1
-        y: Value = _summed_by_shader(operands, shape, *geometry)
+        y = _of_one_pixel(forward, *operands) if is_one_pixel else _summed_by_shader(operands, shape, *geometry)
+    elif is_one_pixel and t.fixed(weight.shape[1]) < LONG_SUM:  # a linear layer costs the host less
+        y = t.reshape(multiply(t, [(t.reshape(x, x.shape[:2]), t.reshape(weight, weight.shape[:2]))]), shape)
     else:
         # Before anything but a shader, torch's kernel adds the bias for less.
-        readers = [operators_by_function().get(user.function) for user in t.node.users]  # type: ignore[arg-type]
-        inner = t.cast(bias, dtype) if bias and not any(reader and reader.expression for reader in readers) else None
-        y = forward.call(_convolved, *operands, inner, *geometry, gives=forward.new(shape, dtype))
+        inner = t.cast(bias, dtype) if bias and not any(map(is_formula, t.node.users)) else None
+        y = forward.call_dense(convolve, *operands, inner, *geometry, like=Value(shape, dtype))
         offsets = None if inner else offsets
         if t.needs_gradient(weight):
             t.keep(x)
@@ -86,8 +92,28 @@ def _is_at_most(t: Translation, size: Any, limit: int) -> bool:
     return t.symbols.holds(size, "<=", limit)
 
 
-def _convolved(*arguments: Any) -> Tensor:
-    return convolve(*arguments).contiguous()
+@rule(conv)
+def _conv(
+    t: Translation, x: Any, w: Any, b: Any = None, *, auto_pad: str = "NOTSET", dilations: Any = None, group: int = 1,
+    kernel_shape: Any = None, pads: Any = None, strides: Any = None,
+) -> Value:  # fmt: skip
+    """The rule for a convolution that is no layer, such as one whose kernel is computed."""
+    x, w = t.floats(x), t.floats(w)
+    kernel = [t.fixed(size) for size in w.shape[2:]]
+    rank, pads = len(kernel), pads or [0] * 2 * len(kernel)
+    is_usual = auto_pad == "NOTSET" and list(kernel_shape or kernel) == kernel and len(pads) == 2 * rank
+    if (
+        not is_usual
+        or min(pads, default=0) < 0
+        or len(x.shape) != len(w.shape)
+        or (t.autocast and t.node.keeps_precision)
+    ):
+        raise Unsupported
+    # torch pads both ends alike, so the rest is added beforehand.
+    common = tuple(map(min, pads[:rank], pads[rank:]))
+    for axis, (before, after, both) in enumerate(zip(pads[:rank], pads[rank:], common), 2):
+        x = t.pad(x, axis, before - both, after - both)
+    return _convolve(t, x, w, b, tuple(strides or [1] * rank), common, tuple(dilations or [1] * rank), group)
 
 
 def _is_light(t: Translation, shape: Shape, weight: Shape) -> bool:
@@ -100,6 +126,13 @@ def _is_light(t: Translation, shape: Shape, weight: Shape) -> bool:
         and example(products) <= _MOST_PRODUCTS
         and _is_at_most(t, products, _SLACK * _MOST_PRODUCTS)
     )
+
+
+def _of_one_pixel(views: Views, x: Stored, weight: Stored) -> Value:
+    """A convolution of single pixels, as in squeeze-and-excitation. It has few sums, so several threads share each."""
+    (batch, inputs, *pixel), channels = x.shape, weight.shape[0]
+    rows, taps = x.viewed((batch, 1, inputs, *pixel[1:])), weight.viewed((channels, inputs, *pixel[1:]))
+    return views.cast(views.reduce("row_sum", views.formula("a * b", torch.float32, a=rows, b=taps), [2]), x.dtype)
 
 
 def _summed_by_shader(
@@ -180,7 +213,7 @@ def _quantized_convolution(t: Translation, product: Product, x: Any, *stored: An
     shape = _result_shape(t, x, product.format.shape, *window[:4])
     if product.dynamic or product.input_scale:
         t.work += 1
-        return forward.call(dense_product, product, x, *stored, gives=forward.new(shape, x.dtype))
+        return forward.call_dense(quantized_product, product, x, *stored, like=Value(shape, x.dtype))
     has_bias = t.known(stored[3]) is not None
     results = [forward.new(sizes, x.dtype) for sizes in [product.format.shape, shape[1:2]][: 1 + has_bias]]
     forward.call(_float_operands, product, x.dtype, *stored, gives=results)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnx_mps.compiler.rules.counting import moved_positions
 from onnx_mps.compiler.rules.scales import deferred
 from onnx_mps.compiler.symbols import Polynomial, Scale, Unsupported
 from onnx_mps.compiler.translation import Translation, operators_by_function, rule
@@ -63,18 +64,16 @@ def _elementwise(operator: Operator, t: Translation, *arguments: Any, **keywords
     is_coded = _CODED & {*keywords.get("input_types", ()), keywords.get("to")}
     if not tensors or is_coded or any(isinstance(x, Opaque) for x in keywords.values()):
         raise Unsupported
+    if moved := moved_positions(t, operator.function, arguments):
+        return moved
     try:
         return _as_formula(operator, t, arguments, keywords)
     except Unsupported:
         if len(tensors) > 1 or t.needs_gradient(*tensors) or t.autocast:
             raise
     # torch computes it. We still know the result's shape, so the segment need not end where that is read.
-    result = t.forward.new(tensors[0].shape, _dtype_of(operator, t, arguments, keywords))
-    return t.forward.call(_contiguous_result, operator.function, *arguments, gives=result, **keywords)
-
-
-def _contiguous_result(function: Callable[..., Tensor], /, *arguments: Any, **keywords: Any) -> Tensor:
-    return function(*arguments, **keywords).contiguous()
+    result = Value(tensors[0].shape, _dtype_of(operator, t, arguments, keywords))
+    return t.forward.call_dense(operator.function, *arguments, like=result, **keywords)
 
 
 def _dtype_of(operator: Operator, t: Translation, arguments: Any, keywords: Mapping[str, Any]) -> torch.dtype:

@@ -6,17 +6,19 @@ torch does the reading, since it reports an index that is out of range and a sha
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnx_mps.compiler.rules.counting import consecutive_rows, without_repeats
 from onnx_mps.compiler.rules.shapes import axis_of, viewed
 from onnx_mps.compiler.symbols import Size, Unsupported
 from onnx_mps.compiler.tape import Backward
 from onnx_mps.compiler.translation import Translation, rule
-from onnx_mps.compiler.values import Formula, Opaque, Stored, Value, zeros
+from onnx_mps.compiler.values import Opaque, Value, zeros
 from onnx_mps.compiler.views import Views
 from onnx_mps.ops.standard import gather
 
@@ -42,10 +44,11 @@ def _embed(t: Translation, indices: Any, weight: Any, padding: int | None) -> Va
     indices, weight = t.tensor(indices), t.floats(weight)
     if not indices.shape or indices.dtype not in _INDEX_TYPES or len(weight.shape) != 2:
         raise Unsupported
-    rows = weight.shape[0]
-    result = t.forward.call(
-        _rows_of, weight, indices, gives=t.forward.new((*indices.shape, weight.shape[1]), weight.dtype)
-    )
+    # The row for padding gets no gradient.
+    if (padding is None or not t.needs_gradient(weight)) and (run := consecutive_rows(t, weight, indices)):
+        return run
+    rows, shape = weight.shape[0], (*indices.shape, weight.shape[1])
+    result = t.forward.call_dense(operator.getitem, weight, indices, like=Value(shape, weight.dtype))
 
     def pullback(backward: Backward, upstream: Value) -> None:
         wrapped = backward.dense(_from_the_front(backward, indices, rows))
@@ -69,16 +72,19 @@ def _embed(t: Translation, indices: Any, weight: Any, padding: int | None) -> Va
     return result
 
 
-def _rows_of(weight: Tensor, indices: Tensor) -> Tensor:
-    return weight[indices].contiguous()
-
-
 @rule(gather.gather)
 def _gather(t: Translation, data: Any, indices: Any, *, axis: int = 0) -> Value:
     x = viewed(t, data)
     axis = axis_of(x, axis)
     if isinstance(indices, Value | Opaque):
-        if axis != 0 or not t.needs_gradient(x):
+        if (indices := viewed(t, indices)).dtype not in _INDEX_TYPES:
+            raise Unsupported
+        if axis == 0 and (run := consecutive_rows(t, x, indices)):
+            return run
+        if not t.needs_gradient(x):
+            result = Value((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
+            return t.forward.call_dense(gather.gather, x, indices, like=result, axis=axis)
+        if axis != 0:
             raise Unsupported
         rows = _embed(t, indices, t.reshape(x, [x.shape[0], math.prod(x.shape[1:])]), None)
         return t.reshape(rows, [*rows.shape[:-1], *x.shape[1:]])
@@ -91,13 +97,13 @@ def _gather(t: Translation, data: Any, indices: Any, *, axis: int = 0) -> Value:
 
 @rule(gather.gather_elements)
 def _gather_elements(t: Translation, data: Any, indices: Any, *, axis: int = 0) -> Value:
-    x, indices, forward = t.floats(viewed(t, data)), t.tensor(indices), t.forward
+    x, indices, forward = viewed(t, data), t.tensor(indices), t.forward
     axis = axis_of(x, axis)
     if indices.dtype not in _INDEX_TYPES or len(indices.shape) != len(x.shape):
         raise Unsupported
-    distinct = forward.store(_from_the_front(forward, _without_repeats(indices), x.shape[axis]))
+    distinct = forward.store(_from_the_front(forward, without_repeats(indices), x.shape[axis]))
     places = forward.broadcast(distinct, indices.shape)
-    result = forward.call(_elements_of, x, axis, places, gives=forward.new(indices.shape, x.dtype))
+    result = forward.call_dense(torch.gather, x, axis, places, like=Value(indices.shape, x.dtype))
 
     def pullback(backward: Backward, upstream: Value) -> None:
         gradient = backward.copy(zeros(x.shape, x.dtype))
@@ -109,15 +115,3 @@ def _gather_elements(t: Translation, data: Any, indices: Any, *, axis: int = 0) 
     t.work += 1
     t.record([result], [x], pullback)
     return result
-
-
-def _without_repeats(x: Value) -> Value:
-    """What a value was expanded from. Indices are often the same for every head of every text."""
-    if isinstance(x, Stored):
-        return x.viewed([1 if stride == 0 else size for size, stride in zip(x.shape, x.strides)], x.strides)
-    is_expanded = isinstance(x, Formula) and x.expression == "x" and x.operands and x.operands[0].dtype == x.dtype
-    return _without_repeats(x.operands[0]) if is_expanded else x
-
-
-def _elements_of(x: Tensor, axis: int, indices: Tensor) -> Tensor:
-    return x.gather(axis, indices).contiguous()

@@ -23,7 +23,7 @@ from onnx_mps.compiler.rules.shapes import cut
 from onnx_mps.compiler.schedule import Schedule
 from onnx_mps.compiler.symbols import Shape, Unsupported, example
 from onnx_mps.compiler.tape import Backward
-from onnx_mps.compiler.translation import Translation, operators_by_function, rule
+from onnx_mps.compiler.translation import Translation, is_formula, rule
 from onnx_mps.compiler.values import Called, Stored, Value, zeros
 from onnx_mps.mps.kernels.attention_gradients import padded_length
 from onnx_mps.mps.workarounds.matmul import LONG_SUM, linear, matmul
@@ -187,8 +187,8 @@ def _is_worth_joining(t: Translation, x: Value, layers: Sequence[Projection], we
 def _feeds_formulas(t: Translation, group: Sequence[int]) -> bool:
     """Whether a shader reads the results anyway. It can add the bias, and a product without one costs the host less."""
     results = [user for user in t.node.users if user.function is operator.getitem and user.arguments[1] in group]
-    readers = [operators_by_function().get(reader.function) for result in results for reader in result.users]  # type: ignore[arg-type]
-    return len(group) == 1 and bool(readers) and all(reader and reader.expression for reader in readers)
+    readers = [reader for result in results for reader in result.users]
+    return len(group) == 1 and bool(readers) and all(map(is_formula, readers))
 
 
 def _project_together(

@@ -125,11 +125,7 @@ def product_of_packed(t: Translation, x: Value, layers: Sequence[Any], bias: Val
 
 def rounding_product(t: Translation, x: Value, product: Any, weights: Sequence[Any], features: Size) -> Stored:
     """The result of a layer that rounds its input. Its gradient passes straight through that."""
-    return t.forward.call(dense_product, product, x, *weights, gives=t.forward.new((*x.shape[:-1], features), x.dtype))
-
-
-def dense_product(*arguments: Any) -> Tensor:
-    return quantized_product(*arguments).contiguous()
+    return t.forward.call_dense(quantized_product, product, x, *weights, like=Value((*x.shape[:-1], features), x.dtype))
 
 
 @rule(quantized_rows)
@@ -138,5 +134,5 @@ def _rows(t: Translation, format: WeightFormat, indices: Any, *arguments: Any) -
     indices, dtype = t.tensor(indices), arguments[-1]
     if t.any_needs_gradient(arguments):
         raise Unsupported
-    result = t.forward.new((*indices.shape, format.shape[1]), dtype)
-    return t.forward.call(lambda *given: quantized_rows(*given).contiguous(), format, indices, *arguments, gives=result)
+    result = Value((*indices.shape, format.shape[1]), dtype)
+    return t.forward.call_dense(quantized_rows, format, indices, *arguments, like=result)

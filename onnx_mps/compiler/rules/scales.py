@@ -13,7 +13,7 @@ import torch
 
 from onnx_mps.compiler.graph import Node, found_in, mapped
 from onnx_mps.compiler.symbols import Polynomial, Scale, Unsupported
-from onnx_mps.compiler.translation import Translation, operators_by_function, rule
+from onnx_mps.compiler.translation import Translation, is_formula, rule
 from onnx_mps.compiler.values import HostCall, Opaque, Value
 from onnx_mps.ops import runtime
 
@@ -27,8 +27,7 @@ def deferred(t: Translation, arguments: Any, keywords: Any) -> HostCall | None:
 
 
 def _ends_in_number(node: Node) -> bool:
-    known = operators_by_function().get(node.function)  # type: ignore[arg-type]
-    is_arithmetic = node.function is runtime.fill or bool(known and known.expression)
+    is_arithmetic = node.function is runtime.fill or is_formula(node)
     return node.function is runtime.host_operand or (is_arithmetic and all(map(_ends_in_number, node.users)))
 
 

@@ -98,22 +98,6 @@ def _choose(t: Translation, condition: Any, if_true: Any, if_false: Any) -> Any:
     return if_true if condition else if_false
 
 
-@rule(creation.range_)
-def _range(
-    t: Translation, start: Any, limit: Any, delta: Any, *, device: Any, input_types: Any, torch_types: Any, **_: Any
-) -> Value:
-    if device != t.device or torch_types.get(input_types[0]) != torch.int64 or t.size(delta) != 1:
-        raise Unsupported
-    first = t.size(start)
-    if not (
-        t.symbols.holds(first, ">=", 0)
-        and t.symbols.holds(first, "<", t.size(limit))
-        and t.symbols.holds(t.size(limit), "<", 2**31)
-    ):
-        raise Unsupported
-    return positions([t.symbols.settle(t.size(limit) - first)], first=first)
-
-
 @rule(creation.constant_of_shape)
 def _constant(t: Translation, sizes: Any, *, value: Any = None, device: Any, **types: Any) -> Value:
     sizes = [t.symbols.settle(size) for size in t.sizes(sizes)]
@@ -230,7 +214,7 @@ def _tile(t: Translation, x: Any, repeats: Any) -> Value:
     pairs = list(zip(repeats, x.shape))
     single = t.reshape(x, [each for count, size in pairs for each in [1] * (count != 1) + [size]])
     repeated = t.expand(single, [each for count, size in pairs for each in [count] * (count != 1) + [size]])
-    return t.reshape(_copy(t, repeated), [count * size for count, size in pairs])
+    return t.reshape(copied(t, repeated), [count * size for count, size in pairs])
 
 
 @rule(pad.pad)
@@ -245,7 +229,7 @@ def _pad(t: Translation, data: Any, pads: Any, fill: Any = None, axes: Any = Non
     for axis, before, after in zip(axes, pads, pads[len(axes) :]):
         x = t.pad(x, axis, before, after)
     t.work += 1
-    return _copy(t, x) if isinstance(x, Stored) else x
+    return copied(t, x) if isinstance(x, Stored) else x
 
 
 def on_its_own(t: Translation, x: Value) -> Value:
@@ -253,10 +237,10 @@ def on_its_own(t: Translation, x: Value) -> Value:
     is_shared = (
         isinstance(x, Stored) and x.buffer and (x.buffer.is_given or x.example_size < x.buffer.whole().example_size)
     )
-    return _copy(t, t.floats(x)) if is_shared else x
+    return copied(t, t.floats(x)) if is_shared else x
 
 
-def _copy(t: Translation, x: Value) -> Value:
+def copied(t: Translation, x: Value) -> Value:
     """The value as a tensor of its own, which shares no memory with an input."""
     return t.formula("-(-x)", x.dtype, x=x)
 

@@ -10,14 +10,6 @@ inline float packed_at(device const uchar* table, constant long* settings, uint 
   return float((uint(table[code >> per_byte_log2]) >> ((code * bits) & 7u)) & ((1u << bits) - 1u));
 }
 
-inline float total_at(device const float* table, constant long* settings, uint index) {
-  const uint rows = uint(settings[0]), stride = uint(settings[1]);
-  float total = 0.0f;
-#pragma unroll 16
-  for (uint row = 0; row < rows; ++row) total += table[index + row * stride];
-  return total;
-}
-
 enum Setting {
   CHANNELS, HEIGHT, WIDTH, INPUT_CHANNELS, INPUT_HEIGHT, INPUT_WIDTH, GROUP_CHANNELS, GROUP_INPUTS,
   KERNEL_HEIGHT, KERNEL_WIDTH, STRIDE_Y, STRIDE_X, PADDING_Y, PADDING_X, DILATION_Y, DILATION_X

@@ -43,12 +43,6 @@ def _packed(count: int, dtype: torch.dtype, generator: torch.Generator) -> Examp
     return Example([table], [1, 4, 1], torch.stack([table & 15, table >> 4], 1).float().repeat_interleave(2))
 
 
-def _total(count: int, dtype: torch.dtype, generator: torch.Generator) -> Example:
-    """An example of the second stage of a long sum, which adds settings[0] entries that lie settings[1] apart."""
-    table = torch.randn(19, count, generator=generator)
-    return Example([table], table.shape, table.sum(0))
-
-
 def _convolved(count: int, dtype: torch.dtype, generator: torch.Generator) -> Example:
     """An example of a convolution over two axes. Its numbers are halves, so that the sums are exact in every dtype."""
     groups = (2, 6)[int(torch.randint(2, (), generator=generator))]
@@ -63,6 +57,5 @@ def _convolved(count: int, dtype: torch.dtype, generator: torch.Generator) -> Ex
 LOOKUPS = {
     "shared_at": Lookup(1, _shared),
     "packed_at": Lookup(3, _packed),
-    "total_at": Lookup(2, _total),
     "convolved_at": Lookup(16, _convolved, is_heavy=True),
 }
