@@ -4,6 +4,7 @@ Positional parameters are the node's inputs, in order; their annotations say in 
 An attribute named like a positional parameter fills it, so `axes` arrives alike as attribute or as input.
 Keyword-only parameters are attributes, except those in `CONTEXT`. A `Literal` lists the values that are handled.
 Whatever a node has and the signature lacks is refused at load.
+Operators that share attributes declare them once, on the function that reads them: see `with_attributes_of`.
 """
 
 from __future__ import annotations
@@ -37,13 +38,34 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def op(name: str, **details: Any) -> Callable[[Function], Function]:
-    """Register the decorated function; `details` are the fields of `Operator`."""
+    """Register the decorated function; `details` are the fields of `Operator`.
+
+    Unless `scales` lists them, those of an operator that is `quantized` or `rounds` are the inputs named like a scale.
+    """
 
     def register(function: Function) -> Function:
-        add(Operator(function, name, **details))
+        inputs = inspect.getfullargspec(function).args if details.get("quantized") or details.get("rounds") else []
+        add(Operator(function, name, **{"scales": tuple(each for each in inputs if "scale" in each), **details}))
         return function
 
     return register
+
+
+def with_attributes_of(other: Callable[..., Any], *, without: Sequence[str] = ()) -> Callable[[Function], Function]:
+    """Declare that a function's `**attributes` are the keyword-only parameters of `other`, to which it passes them."""
+
+    def declare(function: Function) -> Function:
+        signature = inspect.signature(function, eval_str=True)
+        *own, _ = signature.parameters.values()
+        shared = [
+            parameter
+            for name, parameter in inspect.signature(other, eval_str=True).parameters.items()
+            if parameter.kind is parameter.KEYWORD_ONLY and name not in (*signature.parameters, *without)
+        ]
+        function.__signature__ = signature.replace(parameters=[*own, *shared])  # type: ignore[attr-defined]
+        return function
+
+    return declare
 
 
 def row(name: str, function: Function, *, prefix: str = "", **details: Any) -> Function:

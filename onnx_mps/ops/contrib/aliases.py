@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.shapes import always, first_shape, keeping
-from onnx_mps.ops.helpers.windows import AutoPad, PerAxis
-from onnx_mps.ops.registry import Int, Number
+from onnx_mps.ops.registry import Int, Number, with_attributes_of
 from onnx_mps.ops.standard.creation import range_
 from onnx_mps.ops.standard.gather import gather_nd
 from onnx_mps.ops.standard.movement import slice_, trilu
 from onnx_mps.ops.standard.normalization import widen
 from onnx_mps.ops.standard.pad import pad
-from onnx_mps.ops.standard.pool import max_pool
+from onnx_mps.ops.standard.pool import max_pool, pool_geometry
 from onnx_mps.ops.standard.sampling import grid_sample
 
 contrib_op("DynamicSlice", domain="", view=True)(slice_)
@@ -27,16 +27,9 @@ contrib_op("Trilu", axes="matrices", shapes=first_shape)(trilu)
 
 
 @contrib_op("Range", ranks=always(1), grows=True)
-def range_with_default_step(
-    start: Number,
-    limit: Number,
-    delta: Number = 1,
-    *,
-    device: torch.device,
-    input_types: tuple[int | None, ...],
-    torch_types: Mapping[int, torch.dtype],
-) -> Tensor:
-    return range_(start, limit, delta, device=device, input_types=input_types, torch_types=torch_types)
+@with_attributes_of(range_, without=["stash_type"])
+def range_with_default_step(start: Number, limit: Number, delta: Number = 1, **context: Any) -> Tensor:
+    return range_(start, limit, delta, **context)
 
 
 @contrib_op("ExpandDims", ranks=lambda ranks, attributes: [None if ranks[0] is None else ranks[0] + 1], view=True)
@@ -51,26 +44,9 @@ def inverse(x: Tensor) -> Tensor:
 
 
 @contrib_op("NhwcMaxPool", axes="pool", shapes=keeping(1))
-def nhwc_max_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: PerAxis = None,
-    pads: PerAxis = None,
-    strides: PerAxis = None,
-) -> Tensor:
-    pooled = max_pool(
-        x.movedim(-1, 1),
-        kernel_shape=kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        dilations=dilations,
-        pads=pads,
-        strides=strides,
-    )
-    return pooled[0].movedim(1, -1)
+@with_attributes_of(pool_geometry)
+def nhwc_max_pool(x: Tensor, **window: Any) -> Tensor:
+    return max_pool(x.movedim(-1, 1), **window)[0].movedim(1, -1)
 
 
 @contrib_op("Affine", domain="", expression="x * alpha + beta")

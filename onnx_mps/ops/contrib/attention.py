@@ -16,7 +16,7 @@ from onnx_mps.mps.workarounds.matmul import linear
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.contrib.quantized_linear import matmul_integer_to_float
 from onnx_mps.ops.helpers.shapes import always, like
-from onnx_mps.ops.registry import Int
+from onnx_mps.ops.registry import Int, with_attributes_of
 from onnx_mps.ops.standard.attention import merge_heads, rotate, split_heads
 
 FILTER = -10000.0
@@ -107,15 +107,10 @@ def _packed_attention_shapes(node: Node, x: Shape, weights: Shape | None = None,
     return [(*x[:2], sizes[2] if sizes else part_of(width, 3))]
 
 
-@contrib_op(
-    "PackedAttention",
-    domain="onnx_mps",
-    outputs=2,
-    ranks=always(3, 5),
-    axes="packed_attention",
-    shared={"attention_bias": 4},
-    shapes=_packed_attention_shapes,
-)
+_PACKED: dict[str, Any] = {"outputs": 2, "ranks": always(3, 5), "shapes": _packed_attention_shapes}
+
+
+@contrib_op("PackedAttention", domain="onnx_mps", axes="packed_attention", shared={"attention_bias": 4}, **_PACKED)
 def packed_attention(
     qkv: Tensor,
     mask_index: Tensor | None = None,
@@ -147,15 +142,8 @@ def packed_attention(
     return _attend(q, k, v, before, mask_index, attention_bias, mask_filter_value, scale, unidirectional)[0], present
 
 
-@contrib_op(
-    "Attention",
-    outputs=2,
-    weights=("weights", "bias"),
-    ranks=always(3, 5),
-    axes="packed_attention",
-    shared={"attention_bias": 4},
-    shapes=_packed_attention_shapes,
-)
+@contrib_op("Attention", weights=("weights", "bias"), axes="packed_attention", shared={"attention_bias": 4}, **_PACKED)
+@with_attributes_of(packed_attention)
 def attention(
     input: Tensor,
     weights: Tensor,
@@ -164,45 +152,14 @@ def attention(
     past: Tensor | None = None,
     attention_bias: Tensor | None = None,
     past_sequence_length: Int | None = None,
-    *,
-    num_heads: int,
-    do_rotary: int = 0,
-    mask_filter_value: float = FILTER,
-    past_present_share_buffer: int = 0,
-    qkv_hidden_sizes: Sequence[int] = (),
-    rotary_embedding_dim: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
-    wanted: tuple[bool, ...] = (True,),
+    **attributes: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    return packed_attention(
-        linear(input, weights.t(), bias),
-        mask_index,
-        past,
-        attention_bias,
-        past_sequence_length,
-        num_heads=num_heads,
-        do_rotary=do_rotary,
-        mask_filter_value=mask_filter_value,
-        past_present_share_buffer=past_present_share_buffer,
-        qkv_hidden_sizes=qkv_hidden_sizes,
-        rotary_embedding_dim=rotary_embedding_dim,
-        scale=scale,
-        unidirectional=unidirectional,
-        wanted=wanted,
-    )
+    qkv = linear(input, weights.t(), bias)
+    return packed_attention(qkv, mask_index, past, attention_bias, past_sequence_length, **attributes)
 
 
-@contrib_op(
-    "QAttention",
-    outputs=2,
-    weights=("bias",),
-    types=like(2, 2),
-    ranks=always(3, 5),
-    scales=("input_scale", "weight_scale"),
-    rounds=True,
-    shapes=_packed_attention_shapes,
-)
+@contrib_op("QAttention", weights=("bias",), types=like(2, 2), rounds=True, **_PACKED)
+@with_attributes_of(packed_attention, without=["qkv_hidden_sizes", "rotary_embedding_dim"])
 def quantized_attention(
     input: Tensor,
     weight: Tensor,
@@ -214,25 +171,11 @@ def quantized_attention(
     weight_zero_point: Tensor | None = None,
     past: Tensor | None = None,
     *,
-    num_heads: int,
-    do_rotary: int = 0,
-    mask_filter_value: float = FILTER,
     past_present_share_buffer: Literal[0] = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
-    wanted: tuple[bool, ...] = (True,),
+    **attributes: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    return packed_attention(
-        matmul_integer_to_float(input, weight, input_scale, weight_scale, input_zero_point, weight_zero_point, bias),
-        mask_index,
-        past,
-        num_heads=num_heads,
-        do_rotary=do_rotary,
-        mask_filter_value=mask_filter_value,
-        scale=scale,
-        unidirectional=unidirectional,
-        wanted=wanted,
-    )
+    qkv = matmul_integer_to_float(input, weight, input_scale, weight_scale, input_zero_point, weight_zero_point, bias)
+    return packed_attention(qkv, mask_index, past, **attributes)
 
 
 def _unpack_heads(

@@ -44,7 +44,7 @@ def _shaped(name: str, tensor: Tensor, *shape: int) -> Tensor:
     shader="matmul_nbits",
     refuse=_refuse_block_size,
     shapes=lambda node, a, *_: [(*a[:-1], node.attributes["N"])],
-    scales=("scales",),
+    quantized=True,
     axes="rows",
 )
 def matmul_n_bits(
@@ -169,7 +169,7 @@ def _gather_blocks_shapes(node: Node, data: Shape, indices: Shape, *_: Any) -> S
     refuse=_refuse_block_size,
     types=lambda types, attributes: types[2:3],
     ranks=_gathered_rank,
-    scales=("scales",),
+    quantized=True,
     axes="gather",
     shapes=_gather_blocks_shapes,
 )

@@ -85,29 +85,19 @@ def _grouped_attention_shapes(node: Node, q: Shape, *_: Any) -> Shapes:
     return [(*q[:2], width), *((q[0], kv_heads, Symbol(), Symbol()) for _ in "kv")]
 
 
-@contrib_op(
-    "GroupQueryAttention",
-    outputs=4,
-    weights=("head_sink", "q_norm_weight", "k_norm_weight"),
-    refuse=_refuse,
-    types=_types,
-    ranks=always(3, 4, 4, 4),
-    axes="batched",
-    operands=("query", "key", "value", "past_key", "past_value", "seqlens_k", "position_ids"),
-    shared={"attention_bias": 4},
-    shapes=_grouped_attention_shapes,
-)
-@contrib_op(
-    "GroupQueryAttention",
-    domain="onnx_mps",
-    outputs=5,
-    types=_types,
-    ranks=always(3, 4, 4, 4),
-    axes="batched",
-    operands=("query", "key", "value", "past_key", "past_value", "seqlens_k", "position_ids"),
-    shared={"attention_bias": 4},
-    shapes=_grouped_attention_shapes,
-)
+_GROUPED: dict[str, Any] = {
+    "types": _types,
+    "ranks": always(3, 4, 4, 4),
+    "axes": "batched",
+    "operands": ("query", "key", "value", "past_key", "past_value", "seqlens_k", "position_ids"),
+    "shared": {"attention_bias": 4},
+    "shapes": _grouped_attention_shapes,
+}
+_WEIGHTS = ("head_sink", "q_norm_weight", "k_norm_weight")
+
+
+@contrib_op("GroupQueryAttention", outputs=4, weights=_WEIGHTS, refuse=_refuse, **_GROUPED)
+@contrib_op("GroupQueryAttention", domain="onnx_mps", outputs=5, **_GROUPED)
 def group_query_attention(
     query: Tensor,
     key: Tensor | None,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.shapes import always, first_shape, like
+from onnx_mps.ops.registry import with_attributes_of
 from onnx_mps.ops.standard.activations import softplus
 from onnx_mps.ops.standard.conv import causal_conv_with_state
 from onnx_mps.ops.standard.linear_attention import linear_attention
@@ -55,6 +56,7 @@ def _repeat_heads(x: Tensor, heads: int, times: int) -> Tensor:
     axes="batched",
     operands=("query", "key", "value", "past_state", "decay", "beta"),
 )
+@with_attributes_of(linear_attention, without=["v_num_heads", "wanted"])
 def linear_attention_of_any_grouping(
     query: Tensor,
     key: Tensor,
@@ -65,25 +67,15 @@ def linear_attention_of_any_grouping(
     *,
     kv_num_heads: int,
     q_num_heads: int,
-    chunk_size: int = 64,
-    scale: float = 0.0,
     state_window: Literal[0] = 0,
-    update_rule: Literal["linear", "gated", "delta", "gated_delta"] = "gated_delta",
+    **attributes: Any,
 ) -> tuple[Tensor, ...]:
     """Linear attention. Unlike the standard operator, this one may have fewer query or key heads than states."""
     key_heads, heads = key.shape[2] * q_num_heads // query.shape[2], max(q_num_heads, kv_num_heads)
+    query = _repeat_heads(query, q_num_heads, heads // q_num_heads)
+    key = _repeat_heads(key, key_heads, kv_num_heads // key_heads)
     return linear_attention(
-        _repeat_heads(query, q_num_heads, heads // q_num_heads),
-        _repeat_heads(key, key_heads, kv_num_heads // key_heads),
-        value,
-        past_state,
-        decay,
-        beta,
-        kv_num_heads=kv_num_heads,
-        q_num_heads=heads,
-        chunk_size=chunk_size,
-        scale=scale,
-        update_rule=update_rule,
+        query, key, value, past_state, decay, beta, kv_num_heads=kv_num_heads, q_num_heads=heads, **attributes
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from onnx_mps.mps.workarounds.matmul import linear, matmul
 from onnx_mps.ops.contrib.activations import fast_gelu, parametric_softplus, scaled_tanh
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.shapes import InputFacts, always, keeping, like, product_rank
-from onnx_mps.ops.helpers.windows import AutoPad, PerAxis
+from onnx_mps.ops.registry import with_attributes_of
 from onnx_mps.ops.standard import activations
 from onnx_mps.ops.standard.conv import conv
 from onnx_mps.ops.standard.matmul import gemm
@@ -96,28 +97,19 @@ def fused_matmul(
     axes="matmul",
     operands=("a", "b", "c"),
 )
+@with_attributes_of(fused_activation, without=["activation_params"])
 def fused_gemm(
     a: Tensor,
     b: Tensor,
     c: Tensor | None = None,
     *,
-    activation: str = "",
-    activation_alpha: float | None = None,
-    activation_beta: float | None = None,
-    activation_gamma: float | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
+    **attributes: Any,
 ) -> Tensor:
-    y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    return fused_activation(
-        y,
-        activation=activation,
-        activation_alpha=activation_alpha,
-        activation_beta=activation_beta,
-        activation_gamma=activation_gamma,
-    )
+    return fused_activation(gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB), **attributes)
 
 
 @contrib_op("GemmFastGelu", weights=("w", "bias"), axes="matmul")
@@ -134,6 +126,7 @@ def gemm_fast_gelu(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     operands=("x", "z"),
     shapes=keeping(1),
 )
+@with_attributes_of(conv)
 def fused_conv(
     x: Tensor,
     w: Tensor,
@@ -142,54 +135,17 @@ def fused_conv(
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    auto_pad: AutoPad = "NOTSET",
-    dilations: PerAxis = None,
-    group: int = 1,
-    kernel_shape: PerAxis = None,
-    pads: PerAxis = None,
-    strides: PerAxis = None,
+    **window: Any,
 ) -> Tensor:
-    y = conv(
-        x,
-        w,
-        b,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    y = conv(x, w, b, **window)
     return fused_activation(y if z is None else y + z, activation=activation, activation_params=activation_params)
 
 
 @contrib_op("NhwcConv", weights=("w", "b"), ranks=like(1), axes="windows", shapes=keeping(1))
-def nhwc_conv(
-    x: Tensor,
-    w: Tensor,
-    b: Tensor | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: PerAxis = None,
-    group: int = 1,
-    kernel_shape: PerAxis = None,
-    pads: PerAxis = None,
-    strides: PerAxis = None,
-) -> Tensor:
+@with_attributes_of(conv)
+def nhwc_conv(x: Tensor, w: Tensor, b: Tensor | None = None, **window: Any) -> Tensor:
     """A convolution with the channels last.
 
     The weight has its channels last too: so the optimiser writes it, although the schema's text says otherwise.
     """
-    x, w = x.movedim(-1, 1), w.movedim(-1, 1)
-    y = conv(
-        x,
-        w,
-        b,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
-    return y.movedim(1, -1)
+    return conv(x.movedim(-1, 1), w.movedim(-1, 1), b, **window).movedim(1, -1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -16,9 +16,9 @@ from onnx_mps.mps.kernels.kernel import wants_gradient
 from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.experts import Experts, SortedRoutes, product_by_expert, product_by_route
 from onnx_mps.ops.helpers.shapes import first_shape
-from onnx_mps.ops.standard.activations import softmax
+from onnx_mps.ops.registry import with_attributes_of
+from onnx_mps.ops.standard.activations import softmax, swish
 
-_ActivationType = Literal["relu", "relu2", "gelu", "silu", "identity", "swiglu", "geglu"]
 _Bits = Literal[2, 4, 8]
 _BIASES = ("fc1_bias", "fc2_bias", "fc3_bias")
 _WAITS = "it reads how many tokens each expert has, where torch has no grouped product for them"
@@ -32,36 +32,37 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class _ExpertActivation(NamedTuple):
-    """The attributes that say what an expert does between its layers."""
+def _activate(
+    gate: Tensor,
+    up: Tensor | None,
+    *,
+    activation_alpha: float = 1.0,
+    activation_beta: float = 0.0,
+    activation_type: Literal["relu", "relu2", "gelu", "silu", "identity", "swiglu", "geglu"] = "relu",
+    swiglu_fusion: Literal[0, 1, 2] = 0,
+    swiglu_limit: float = math.inf,
+    swiglu_limit_after_activation: int = 0,
+) -> Tensor:
+    """What an expert does between its layers.
 
-    kind: str
-    fusion: int
-    alpha: float
-    beta: float
-    limit: float
-    limit_after: int
-
-    def __call__(self, gate: Tensor, up: Tensor | None) -> Tensor:
-        """Apply the activation.
-
-        `gate` is the result of the first layer, and `up` that of the third, if there is one.
-        """
-        if up is None and self.kind in ("swiglu", "geglu"):
-            if not self.fusion:
-                raise ValueError(f"{self.kind} needs a third layer, or swiglu_fusion to say how the first holds both")
-            gate, up = gate.unflatten(1, (-1, 2)).unbind(2) if self.fusion == 1 else gate.chunk(2, 1)
-        if up is None:
-            return _FUNCTIONS[self.kind](gate)
-        if self.kind != "swiglu":
-            return _FUNCTIONS[self.kind](gate) * up
-        is_limited = self.limit <= torch.finfo(gate.dtype).max
-        if is_limited:
-            gate, up = gate if self.limit_after else gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
-        gate = F.silu(gate) if self.alpha == 1 else gate * (self.alpha * gate).sigmoid()
-        if is_limited and self.limit_after:
-            gate = gate.clamp(max=self.limit)
-        return gate * (up + self.beta if self.beta else up)
+    `gate` is the result of the first layer, and `up` that of the third, if there is one.
+    """
+    if up is None and activation_type in ("swiglu", "geglu"):
+        if not swiglu_fusion:
+            raise ValueError(f"{activation_type} needs a third layer, or swiglu_fusion to say how the first holds both")
+        gate, up = gate.unflatten(1, (-1, 2)).unbind(2) if swiglu_fusion == 1 else gate.chunk(2, 1)
+    if up is None:
+        return _FUNCTIONS[activation_type](gate)
+    if activation_type != "swiglu":
+        return _FUNCTIONS[activation_type](gate) * up
+    is_limited = swiglu_limit <= torch.finfo(gate.dtype).max
+    if is_limited:
+        gate = gate if swiglu_limit_after_activation else gate.clamp(max=swiglu_limit)
+        up = up.clamp(-swiglu_limit, swiglu_limit)
+    gate = swish(gate, alpha=activation_alpha)
+    if is_limited and swiglu_limit_after_activation:
+        gate = gate.clamp(max=swiglu_limit)
+    return gate * (up + activation_beta if activation_beta else up)
 
 
 def _route(scores: Tensor, k: int, normalize: int, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -79,7 +80,7 @@ def _route(scores: Tensor, k: int, normalize: int, weights: Tensor | None = None
     return chosen, softmax(scores.float()).gather(1, chosen)
 
 
-def _mix(x: Tensor, chosen: Tensor, shares: Tensor, layers: list[Experts], activation: _ExpertActivation) -> Tensor:
+def _mix(x: Tensor, chosen: Tensor, shares: Tensor, layers: list[Experts], activation: dict[str, Any]) -> Tensor:
     tokens, (first, second, *third) = x.flatten(0, -2), layers
     if len(chosen) != len(tokens):
         raise ValueError(f"the router has scores for {len(chosen)} tokens, but there are {len(tokens)}")
@@ -89,7 +90,7 @@ def _mix(x: Tensor, chosen: Tensor, shares: Tensor, layers: list[Experts], activ
         tokens = tokens.to(torch.get_autocast_dtype(x.device.type))
 
     def feed_forward(product: Callable[[Experts, Tensor], Tensor], rows: Tensor) -> Tensor:
-        hidden = activation(product(first, rows), product(third[0], rows) if third else None)
+        hidden = _activate(product(first, rows), product(third[0], rows) if third else None, **activation)
         if (columns := second.weights.shape[2] * 8 // (second.bits or 8)) != hidden.shape[1]:
             raise ValueError(f"the second layer takes {columns} features, but the activation gives {hidden.shape[1]}")
         return product(second, hidden.to(rows.dtype))
@@ -122,6 +123,7 @@ def _are_transposed(x: Tensor, scores: Tensor, first: tuple[Tensor, int], second
 
 
 @contrib_op("MoE", weights=("fc1", "fc2", "fc3", *_BIASES), waits=_WAITS, shapes=first_shape)
+@with_attributes_of(_activate)
 def mixture_of_experts(
     input: Tensor,
     router_probs: Tensor,
@@ -132,23 +134,15 @@ def mixture_of_experts(
     fc3: Tensor | None = None,
     fc3_bias: Tensor | None = None,
     *,
-    activation_alpha: float = 1.0,
-    activation_beta: float = 0.0,
-    activation_type: _ActivationType = "relu",
     k: int = 1,
     normalize_routing_weights: int = 0,
-    swiglu_fusion: Literal[0, 1, 2] = 0,
-    swiglu_limit: float = math.inf,
-    swiglu_limit_after_activation: int = 0,
     use_sparse_mixer: Literal[0] = 0,
+    **activation: Any,
 ) -> Tensor:
     """A mixture of float experts. `router_probs` holds logits, despite its name."""
     stored = [(fc1, fc1_bias), (fc2, fc2_bias), *([] if fc3 is None else [(fc3, fc3_bias)])]
     if _are_transposed(input, router_probs, (fc1, 8), (fc2, 8)):
         stored = [(weights.reshape(weights.mT.shape), bias) for weights, bias in stored]
-    activation = _ExpertActivation(
-        activation_type, swiglu_fusion, activation_alpha, activation_beta, swiglu_limit, swiglu_limit_after_activation
-    )
     chosen, shares = _route(router_probs, k, normalize_routing_weights)
     return _mix(input, chosen, shares, [Experts(*each) for each in stored], activation)
 
@@ -175,14 +169,8 @@ def quantized_experts(
     return Experts(codes, bias, scales.reshape(count * features, blocks), zeros, block, bits)
 
 
-@contrib_op(
-    "QMoE",
-    weights=_BIASES,
-    scales=("fc1_scales", "fc2_scales", "fc3_scales"),
-    shader="expert_products",
-    waits=_WAITS,
-    shapes=first_shape,
-)
+@contrib_op("QMoE", weights=_BIASES, quantized=True, shader="expert_products", waits=_WAITS, shapes=first_shape)
+@with_attributes_of(_activate)
 def quantized_mixture_of_experts(
     input: Tensor,
     router_probs: Tensor,
@@ -201,9 +189,6 @@ def quantized_mixture_of_experts(
     router_weights: Tensor | None = None,
     *,
     accuracy_level: int = 0,
-    activation_alpha: float = 1.0,
-    activation_beta: float = 0.0,
-    activation_type: _ActivationType = "relu",
     block_size: int = 0,
     expert_weight_bits: _Bits = 4,
     fc1_expert_weight_bits: _Bits | None = None,
@@ -212,11 +197,9 @@ def quantized_mixture_of_experts(
     k: int = 1,
     normalize_routing_weights: int = 0,
     quant_type: Literal["int"] = "int",
-    swiglu_fusion: Literal[0, 1, 2] = 0,
-    swiglu_limit: float = math.inf,
-    swiglu_limit_after_activation: int = 0,
     use_sparse_mixer: Literal[0] = 0,
     weights_prepacked: Literal[-1, 0] = -1,
+    **activation: Any,
 ) -> Tensor:
     """A mixture of quantised experts.
 
@@ -239,8 +222,5 @@ def quantized_mixture_of_experts(
     if wants_gradient(fc1_scales, fc2_scales, fc3_scales):
         raise ValueError("the experts' scales have no gradient. Load with dequantize=True to train the experts")
     layers = [quantized_experts(*tensors, width, block_size) for tensors, width in zip(stored, bits)]
-    activation = _ExpertActivation(
-        activation_type, swiglu_fusion, activation_alpha, activation_beta, swiglu_limit, swiglu_limit_after_activation
-    )
     chosen, shares = _route(router_probs, k, normalize_routing_weights or router_weights is None, router_weights)
     return _mix(input, chosen, shares, layers, activation)

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from onnx_mps.ir.facts import Shape, Shapes
 from onnx_mps.ir.graph import Node
-from onnx_mps.ir.operators import Attributes
 from onnx_mps.ir.sizes import broadcast_shapes
 from onnx_mps.ops.contrib.domain import contrib_op
-from onnx_mps.ops.helpers.shapes import InputFacts, always, first_shape, like
+from onnx_mps.ops.helpers.shapes import always, first_shape, like
+from onnx_mps.ops.registry import with_attributes_of
 from onnx_mps.ops.standard.integer_codes import real_values
 from onnx_mps.ops.standard.normalization import (
     EPSILON,
@@ -60,24 +60,21 @@ def _skip_sum(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
     return x + skip if bias is None else x + skip + bias
 
 
-def _skip_types(types: InputFacts, attributes: Attributes) -> InputFacts:
-    return [types[0], TensorProto.FLOAT, TensorProto.FLOAT, types[0]]
-
-
 def _skip_norm_shapes(node: Node, x: Shape, skip: Shape, *_: Any) -> Shapes:
     return [broadcast_shapes(x, skip), None, None, broadcast_shapes(x, skip)]
 
 
-@contrib_op(
-    "SkipLayerNormalization",
-    outputs=4,
-    weights=("gamma", "beta", "bias"),
-    types=_skip_types,
-    ranks=like(0, 0, 0, 0),
-    axes="rows",
-    operands=("input", "skip"),
-    shapes=_skip_norm_shapes,
-)
+_SKIP_NORM: dict[str, Any] = {
+    "outputs": 4,
+    "types": lambda types, attributes: [types[0], TensorProto.FLOAT, TensorProto.FLOAT, types[0]],
+    "ranks": like(0, 0, 0, 0),
+    "axes": "rows",
+    "operands": ("input", "skip"),
+    "shapes": _skip_norm_shapes,
+}
+
+
+@contrib_op("SkipLayerNormalization", weights=("gamma", "beta", "bias"), **_SKIP_NORM)
 def skip_layer_normalization(
     input: Tensor,
     skip: Tensor,
@@ -93,16 +90,7 @@ def skip_layer_normalization(
     return y, *(statistics or (None, None)), total
 
 
-@contrib_op(
-    "SkipSimplifiedLayerNormalization",
-    outputs=4,
-    weights=("gamma", "bias"),
-    types=_skip_types,
-    ranks=like(0, 0, 0, 0),
-    axes="rows",
-    operands=("input", "skip"),
-    shapes=_skip_norm_shapes,
-)
+@contrib_op("SkipSimplifiedLayerNormalization", weights=("gamma", "bias"), **_SKIP_NORM)
 def skip_simplified_layer_normalization(
     input: Tensor,
     skip: Tensor,
@@ -179,7 +167,7 @@ def embed_layer_normalization(
     outputs=2,
     types=always(TensorProto.FLOAT, TensorProto.INT32),
     ranks=always(3, 1),
-    scales=("word_scale", "position_scale", "segment_scale", "gamma_scale", "beta_scale"),
+    quantized=True,
     axes="batched",
     operands=("input_ids", "segment_ids", "mask"),
     shapes=_embedding_shapes,
@@ -241,6 +229,7 @@ def group_norm(
     operands=("x", "skip"),
     shapes=first_shape,
 )
+@with_attributes_of(group_norm)
 def skip_group_norm(
     x: Tensor,
     gamma: Tensor,
@@ -248,15 +237,10 @@ def skip_group_norm(
     skip: Tensor,
     bias: Tensor | None = None,
     *,
-    activation: Literal[0, 1],
-    groups: int,
     channels_last: int = 1,
-    epsilon: float = EPSILON,
+    **attributes: Any,
 ) -> tuple[Tensor, Tensor]:
     if skip.dim() == 2:
         skip = skip[:, None, None, :] if channels_last else skip[:, :, None, None]
     total = _skip_sum(x, skip, bias if bias is None or channels_last else bias[:, None, None])
-    y = group_norm(
-        total, gamma, beta, activation=activation, groups=groups, channels_last=channels_last, epsilon=epsilon
-    )
-    return y, total
+    return group_norm(total, gamma, beta, channels_last=channels_last, **attributes), total

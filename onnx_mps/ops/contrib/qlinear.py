@@ -41,14 +41,7 @@ def _quantized(values: Tensor, scale: Tensor, zero_point: Tensor | None, x: Tens
     return _codes(values / per_column(scale).detach().float(), zero_point, x)
 
 
-@contrib_op(
-    "QLinearAdd",
-    ranks=broadcast_rank(0, 3),
-    scales=("a_scale", "b_scale", "c_scale"),
-    rounds=True,
-    axes="broadcast",
-    operands=("a", "b"),
-)
+@contrib_op("QLinearAdd", ranks=broadcast_rank(0, 3), rounds=True, axes="broadcast", operands=("a", "b"))
 def qlinear_add(
     a: Tensor,
     a_scale: Tensor,
@@ -64,14 +57,7 @@ def qlinear_add(
     return _codes_of_arithmetic(steps, c_zero_point, a)
 
 
-@contrib_op(
-    "QLinearMul",
-    ranks=broadcast_rank(0, 3),
-    scales=("a_scale", "b_scale", "c_scale"),
-    rounds=True,
-    axes="broadcast",
-    operands=("a", "b"),
-)
+@contrib_op("QLinearMul", ranks=broadcast_rank(0, 3), rounds=True, axes="broadcast", operands=("a", "b"))
 def qlinear_mul(
     a: Tensor,
     a_scale: Tensor,
@@ -86,14 +72,14 @@ def qlinear_mul(
     return _codes_of_arithmetic(product * per_column(multiplier(a_scale, b_scale, c_scale)), c_zero_point, a)
 
 
-@contrib_op("QLinearSigmoid", scales=("x_scale", "y_scale"), rounds=True, axes="broadcast")
+@contrib_op("QLinearSigmoid", rounds=True, axes="broadcast")
 def qlinear_sigmoid(
     x: Tensor, x_scale: Tensor, x_zero_point: Tensor | None, y_scale: Tensor, y_zero_point: Tensor | None = None
 ) -> Tensor:
     return _quantized(real_values(x, x_scale, x_zero_point).sigmoid(), y_scale, y_zero_point, x)
 
 
-@contrib_op("QLinearLeakyRelu", scales=("x_scale", "y_scale"), rounds=True, axes="broadcast")
+@contrib_op("QLinearLeakyRelu", rounds=True, axes="broadcast")
 def qlinear_leaky_relu(
     x: Tensor,
     x_scale: Tensor,
@@ -110,14 +96,7 @@ def _refuse_softmax(attributes: Attributes, input_types: InputFacts) -> str | No
     return None if set(attributes) - {"axis"} == {"opset"} else "its attributes must be opset and, optionally, axis"
 
 
-@contrib_op(
-    "QLinearSoftmax",
-    refuse=_refuse_softmax,
-    scales=("x_scale", "y_scale"),
-    rounds=True,
-    axes="softmax",
-    shapes=first_shape,
-)
+@contrib_op("QLinearSoftmax", refuse=_refuse_softmax, rounds=True, axes="softmax", shapes=first_shape)
 def qlinear_softmax(
     x: Tensor,
     x_scale: Tensor,
@@ -137,7 +116,7 @@ def qlinear_softmax(
     return _codes(function(real_values(x, x_scale, x_zero_point), axis=axis) * steps, y_zero_point, x)
 
 
-@contrib_op("QLinearAveragePool", scales=("x_scale", "y_scale"), rounds=True, axes="pool", shapes=keeping(1))
+@contrib_op("QLinearAveragePool", rounds=True, axes="pool", shapes=keeping(1))
 def qlinear_average_pool(
     x: Tensor,
     x_scale: Tensor,
@@ -177,9 +156,7 @@ def _reduced_rank(ranks: InputFacts, attributes: Attributes) -> InputFacts:
     return [ranks[0] - (len(attributes["axes"]) or ranks[0])]
 
 
-@contrib_op(
-    "QLinearReduceMean", ranks=_reduced_rank, scales=("data_scale", "reduced_scale"), rounds=True, axes="reduce"
-)
+@contrib_op("QLinearReduceMean", ranks=_reduced_rank, rounds=True, axes="reduce")
 def qlinear_reduce_mean(
     data: Tensor,
     data_scale: Tensor,
@@ -199,9 +176,7 @@ def _global_pool_shapes(node: Node, x: Shape, *_: Any) -> Shapes:
     return [(x[0], *ones, x[-1]) if node.attributes.get("channels_last") else (*x[:2], *ones)]
 
 
-@contrib_op(
-    "QLinearGlobalAveragePool", scales=("x_scale", "y_scale"), rounds=True, axes="batched", shapes=_global_pool_shapes
-)
+@contrib_op("QLinearGlobalAveragePool", rounds=True, axes="batched", shapes=_global_pool_shapes)
 def qlinear_global_average_pool(
     x: Tensor, x_scale: Tensor, x_zero_point: Tensor, y_scale: Tensor, y_zero_point: Tensor, *, channels_last: int = 0
 ) -> Tensor:
@@ -228,7 +203,6 @@ def qlinear_concat(y_scale: Tensor, y_zero_point: Tensor, *inputs: Tensor, axis:
     "QLinearWhere",
     types=like(1),
     ranks=broadcast_rank(0, 1, 4),
-    scales=("x_scale", "y_scale", "z_scale"),
     rounds=True,
     axes="broadcast",
     operands=("condition", "x", "y"),

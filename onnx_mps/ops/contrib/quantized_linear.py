@@ -17,15 +17,7 @@ from onnx_mps.ops.standard.integer import dynamic_quantize_linear, multiplier
 from onnx_mps.ops.standard.integer_codes import codes_with_gradient, per_column, round_to_codes
 
 
-@contrib_op(
-    "MatMulIntegerToFloat",
-    weights=("bias",),
-    types=like(2),
-    ranks=product_rank,
-    scales=("a_scale", "b_scale"),
-    rounds=True,
-    axes="matmul",
-)
+@contrib_op("MatMulIntegerToFloat", weights=("bias",), types=like(2), ranks=product_rank, rounds=True, axes="matmul")
 def matmul_integer_to_float(
     a: Tensor,
     b: Tensor,
@@ -48,7 +40,6 @@ def matmul_integer_to_float(
     weights=("bias",),
     ranks=product_rank,
     shader="dynamic_quantize",
-    scales=("b_scale",),
     rounds=True,
     axes="matmul",
 )
@@ -64,15 +55,7 @@ def _gemm_type(types: InputFacts, attributes: Attributes) -> InputFacts:
     return [types[8] if len(types) > 8 else TensorProto.FLOAT]
 
 
-@contrib_op(
-    "QGemm",
-    types=_gemm_type,
-    ranks=always(2),
-    scales=("a_scale", "b_scale", "y_scale"),
-    rounds=True,
-    axes="matmul",
-    operands=("a", "b", "c"),
-)
+@contrib_op("QGemm", types=_gemm_type, ranks=always(2), rounds=True, axes="matmul", operands=("a", "b", "c"))
 def quantized_gemm(
     a: Tensor,
     a_scale: Tensor,

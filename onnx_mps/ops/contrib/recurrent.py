@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,18 +10,10 @@ from onnx_mps.ir.facts import Shape, Shapes
 from onnx_mps.ir.graph import Node
 from onnx_mps.mps.kernels.gates import rounded_lstm_step
 from onnx_mps.ops.contrib.domain import contrib_op
-from onnx_mps.ops.helpers.recurrence import (
-    Activations,
-    Direction,
-    RecurrentTensors,
-    Transition,
-    checked_layer,
-    read_activations,
-    recur,
-    refuse_activations,
-)
+from onnx_mps.ops.helpers.recurrence import RecurrentLayer, Transition, read_layer, recur, refuse_activations
 from onnx_mps.ops.helpers.shapes import always
 from onnx_mps.ops.internal.quantized import quantize_dynamically_and_dequantize
+from onnx_mps.ops.registry import with_attributes_of
 from onnx_mps.ops.standard.integer_codes import real_values
 from onnx_mps.ops.standard.recurrent import LSTM_ACTIVATIONS
 
@@ -46,11 +37,11 @@ def _quantized_lstm_shapes(node: Node, x: Shape, w: Shape, r: Shape, *_: Any) ->
     refuse=refuse_activations,
     shader="rounded_lstm_step",
     ranks=always(4, 3, 3),
-    scales=("w_scale", "r_scale"),
     rounds=True,
     axes="recurrent",
     shapes=_quantized_lstm_shapes,
 )
+@with_attributes_of(read_layer, without=["layout"])
 def dynamic_quantize_lstm(
     x: Tensor,
     w: Tensor,
@@ -65,22 +56,16 @@ def dynamic_quantize_lstm(
     r_scale: Tensor,
     r_zero_point: Tensor,
     *,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
     input_forget: int = 0,
+    **attributes: Any,
 ) -> list[Tensor]:
-    def cell(layer: RecurrentTensors, functions: Activations) -> tuple[Tensor, Transition]:
-        settings = layer.r.mT, layer.peepholes, *functions, bool(input_forget)
+    def cell(layer: RecurrentLayer) -> tuple[Tensor, Transition]:
+        settings = layer.r.mT, layer.peepholes, *layer.activations[0], bool(input_forget)
         return layer.b.sum(1), lambda share, states: rounded_lstm_step(*states, share, *settings)
 
-    functions = read_activations(LSTM_ACTIVATIONS, direction, activations, activation_alpha, activation_beta, clip)
     w, r = _weights(w, w_scale, w_zero_point), _weights(r, r_scale, r_zero_point)
     b, p = (None if tensor is None else tensor.float() for tensor in (b, p))
-    layer = checked_layer(x, w, r, b, p, [initial_h, initial_c], 4, 0)
+    layer = read_layer(x, w, r, b, p, [initial_h, initial_c], 4, LSTM_ACTIVATIONS, **attributes)
     rounded = quantize_dynamically_and_dequantize(x.float())
-    results = recur(rounded, sequence_lens, layer, functions, cell, None, direction, 0, kept=2)
+    results = recur(rounded, sequence_lens, layer, cell, kept=2)
     return [result.to(x.dtype) for result in results]

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,9 +61,11 @@ def conv_terms(
     w: Tensor,
     x_zero_point: Tensor | None,
     w_zero_point: Tensor | None,
+    *,
     auto_pad: AutoPad = "NOTSET",
     dilations: PerAxis = None,
     group: int = 1,
+    kernel_shape: PerAxis = None,
     pads: PerAxis = None,
     strides: PerAxis = None,
 ) -> Iterator[Tensor]:
@@ -114,11 +117,6 @@ def matmul_sum(a: Tensor, b: Tensor, a_zero_point: Tensor | None, b_zero_point: 
     return total if row_sums is None or b_zero_point is None else total - row_sums * per_column(b_zero_point)
 
 
-def unpacking_again(function: Callable[..., Tensor], *arguments: object) -> Tensor:
-    """Call `function` so that its backward pass unpacks the weights anew, and no float copy outlives the call."""
-    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
-
-
 def float_sum(
     terms: Terms,
     a: Tensor,
@@ -128,17 +126,16 @@ def float_sum(
     bias: Tensor | None = None,
 ) -> Tensor:
     """The int32 product plus an int32 bias, rounded once to float32, with a gradient for codes that have one."""
-    if wants_gradient(a, b):
-        return unpacking_again(_tracked_sum, terms, bias, a, b, a_zero_point, b_zero_point)
     operands = a, b, a_zero_point, b_zero_point
+    if wants_gradient(a, b):
+        # The backward pass unpacks the weights anew, so that no float copy outlives the call.
+        return checkpoint(_tracked_sum, terms, bias, *operands, use_reentrant=False, preserve_rng_state=False)
     total = matmul_sum(*operands) if terms is matmul_terms else integer_sum(terms(*operands))
     return (total if bias is None else total + bias).float()
 
 
-def _tracked_sum(
-    terms: Terms, bias: Tensor | None, a: Tensor, b: Tensor, a_zero_point: Tensor | None, b_zero_point: Tensor | None
-) -> Tensor:
-    pieces = terms(a, b, a_zero_point, b_zero_point)
+def _tracked_sum(terms: Terms, bias: Tensor | None, *operands: Any) -> Tensor:
+    pieces = terms(*operands)
     smooth = next(pieces)
     exact = smooth.int() if bias is None else smooth.int() + bias
     for piece in pieces:

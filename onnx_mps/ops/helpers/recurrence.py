@@ -20,21 +20,6 @@ Direction = Literal["forward", "reverse", "bidirectional"]
 _KINDS = {activation.name: kind for kind, activation in enumerate(ACTIVATIONS)}
 
 
-class RecurrentTensors(NamedTuple):
-    """The tensors of a recurrent node, each with the direction first. `b` is `[directions, 2, gates * hidden]`."""
-
-    w: Tensor
-    r: Tensor
-    b: Tensor
-    states: list[Tensor]
-    peepholes: Tensor | None
-
-    def direction(self, index: int) -> RecurrentTensors:
-        one = slice(index, index + 1)
-        peepholes = None if self.peepholes is None else self.peepholes[one]
-        return RecurrentTensors(self.w[one], self.r[one], self.b[one], [state[one] for state in self.states], peepholes)
-
-
 class Activations(NamedTuple):
     """One direction's activations and clip, as the gate kernels take them."""
 
@@ -42,12 +27,44 @@ class Activations(NamedTuple):
     reals: list[float]
 
 
+class RecurrentLayer(NamedTuple):
+    """A recurrent node apart from its input. Its tensors and activations have the direction first.
+
+    `b` is `[directions, 2, gates * hidden]`.
+    """
+
+    w: Tensor
+    r: Tensor
+    b: Tensor
+    states: list[Tensor]
+    peepholes: Tensor | None
+    activations: list[Activations]
+    direction: Direction
+    batch_first: bool
+
+    def one_direction(self, index: int) -> RecurrentLayer:
+        one = slice(index, index + 1)
+        states, peepholes = (
+            [state[one] for state in self.states],
+            None if self.peepholes is None else self.peepholes[one],
+        )
+        return RecurrentLayer(
+            self.w[one], self.r[one], self.b[one], states, peepholes, self.activations[one], "forward", False
+        )
+
+    def has_only(self, names: Sequence[str]) -> bool:
+        """Whether each direction has just these activations, and no clip."""
+        return all(
+            kinds == [_KINDS[name] for name in names] and reals[0] == math.inf for kinds, reals in self.activations
+        )
+
+
 # From the input's share of the gates and the states, the next states.
 Transition = Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]
 # The bias that joins the input's share, and the step.
-Cell = Callable[[RecurrentTensors, Activations], tuple[Tensor, Transition]]
+Cell = Callable[[RecurrentLayer], tuple[Tensor, Transition]]
 # All hidden states as `[time, directions, batch, hidden]`, then the final states.
-Fused = Callable[[Tensor, RecurrentTensors], list[Tensor]]
+Fused = Callable[[Tensor, RecurrentLayer], list[Tensor]]
 
 
 def refuse_activations(attributes: Attributes, input_types: Sequence[int | None]) -> str | None:
@@ -55,7 +72,7 @@ def refuse_activations(attributes: Attributes, input_types: Sequence[int | None]
     return f"{unknown[0]!r} is not an activation of recurrent layers" if unknown else None
 
 
-def read_activations(
+def _read_activations(
     defaults: Sequence[str],
     direction: Direction,
     names: Sequence[str],
@@ -78,11 +95,7 @@ def read_activations(
     return found
 
 
-def are_plain(activations: list[Activations], defaults: Sequence[str]) -> bool:
-    return all(kinds == [_KINDS[name] for name in defaults] and reals[0] == math.inf for kinds, reals in activations)
-
-
-def checked_layer(
+def read_layer(
     x: Tensor,
     w: Tensor,
     r: Tensor,
@@ -90,9 +103,18 @@ def checked_layer(
     p: Tensor | None,
     initial: list[Tensor | None],
     gates: int,
-    layout: int,
-) -> RecurrentTensors:
-    """Gather a node's tensors and check every shape, since the shaders check none."""
+    default_activations: Sequence[str],
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: Literal[0, 1] = 0,
+) -> RecurrentLayer:
+    """Gather a node's tensors and attributes, and check every shape, since the shaders check none."""
+    functions = _read_activations(default_activations, direction, activations, activation_alpha, activation_beta, clip)
     directions, width, batch = r.shape[0], r.shape[-1], x.shape[1 - layout]
     state_shape = (batch, directions, width) if layout else (directions, batch, width)
     for name, tensor, shape in (
@@ -104,9 +126,12 @@ def checked_layer(
     ):
         if tensor is not None and tensor.shape != shape:
             raise ValueError(f"{name} must have shape {list(shape)}, but has {list(tensor.shape)}")
+    if directions != len(functions):
+        raise ValueError(f"the direction is {direction}, but the weights are for {directions}")
     states = [r.new_zeros(state_shape) if state is None else state.to(r.dtype) for state in initial]
     bias = r.new_zeros(directions, 2, gates * width) if b is None else b.unflatten(1, (2, -1))
-    return RecurrentTensors(w, r, bias, [state.transpose(0, 1) for state in states] if layout else states, p)
+    states = [state.transpose(0, 1) for state in states] if layout else states
+    return RecurrentLayer(w, r, bias, states, p, functions, direction, bool(layout))
 
 
 def _in_one_buffer(weights: list[Tensor]) -> list[Tensor]:
@@ -117,7 +142,7 @@ def _in_one_buffer(weights: list[Tensor]) -> list[Tensor]:
 
 
 def run_fused(
-    function: Callable[..., Sequence[Tensor]], order: Sequence[int], x: Tensor, layer: RecurrentTensors
+    function: Callable[..., Sequence[Tensor]], order: Sequence[int], x: Tensor, layer: RecurrentLayer
 ) -> list[Tensor]:
     """Run a node through torch's fused layer. `order` lists ONNX's gates in torch's order."""
 
@@ -155,14 +180,12 @@ def call_fused(
     return list(results)
 
 
-def _loop(
-    cell: Cell, inputs: list[Tensor], layer: RecurrentTensors, activations: list[Activations], kept: int
-) -> list[Tensor]:
+def _loop(cell: Cell, inputs: list[Tensor], layer: RecurrentLayer, kept: int) -> list[Tensor]:
     """Run a node step by step. Gives the first `kept` states of all steps, as `[time, directions, batch, hidden]`."""
-    if activations[0] != activations[-1]:
-        halves = [_loop(cell, [x], layer.direction(d), [activations[d]], kept) for d, x in enumerate(inputs)]
+    if layer.activations[0] != layer.activations[-1]:
+        halves = [_loop(cell, [x], layer.one_direction(d), kept) for d, x in enumerate(inputs)]
         return [torch.cat(pair, 1) for pair in zip(*halves)]
-    bias, step = cell(layer, activations[0])
+    bias, step = cell(layer)
     projected = torch.stack([linear(x, w, b) for x, w, b in zip(inputs, layer.w, bias)], 1)
     states: Sequence[Tensor] = layer.states
     history = []
@@ -207,32 +230,22 @@ def _each_direction(
 
 
 def recur(
-    x: Tensor,
-    lengths: Tensor | None,
-    layer: RecurrentTensors,
-    activations: list[Activations],
-    cell: Cell,
-    fused: Fused | None,
-    direction: Direction,
-    layout: int,
-    kept: int = 1,
+    x: Tensor, lengths: Tensor | None, layer: RecurrentLayer, cell: Cell, fused: Fused | None = None, kept: int = 1
 ) -> list[Tensor]:
     """Run a recurrent node. Gives Y, then at least the first `kept` final states."""
-    if len(layer.w) != len(activations):
-        raise ValueError(f"the direction is {direction}, but the weights are for {len(layer.w)}")
-    x = (x.transpose(0, 1) if layout else x).to(layer.r.dtype)
+    x = (x.transpose(0, 1) if layer.batch_first else x).to(layer.r.dtype)
 
     def run(inputs: list[Tensor]) -> list[Tensor]:
         # The fused layers report the cell state of the last step only.
         if fused is None or kept > 1:
-            return _loop(cell, inputs, layer, activations, kept)
-        return [torch.cat([fused(rows, layer.direction(d))[0] for d, rows in enumerate(inputs)], 1)]
+            return _loop(cell, inputs, layer, kept)
+        return [torch.cat([fused(rows, layer.one_direction(d))[0] for d, rows in enumerate(inputs)], 1)]
 
     if x.shape[0] == 0 or x.shape[1] == 0:
         y = zeros_from((x.shape[0], *layer.states[0].shape), x, layer.w, layer.r, layer.b)
         finals = [y.sum(0)] * len(layer.states)
-    elif fused is not None and lengths is None and direction != "reverse":
+    elif fused is not None and lengths is None and layer.direction != "reverse":
         y, *finals = fused(x, layer)
     else:
-        y, *finals = _each_direction(x, lengths, direction, run)
-    return [y.permute(2, 0, 1, 3), *(final.transpose(0, 1) for final in finals)] if layout else [y, *finals]
+        y, *finals = _each_direction(x, lengths, layer.direction, run)
+    return [y.permute(2, 0, 1, 3), *(final.transpose(0, 1) for final in finals)] if layer.batch_first else [y, *finals]

@@ -34,7 +34,7 @@ def _quantized_linear_shapes(node: Node, x: Shape, *_: Any) -> Shapes:
     "QuantizedLinear",
     domain="onnx_mps",
     weights=("bias",),
-    scales=("scale", "bias_scale"),
+    quantized=True,
     axes="rows",
     shapes=_quantized_linear_shapes,
 )
@@ -49,12 +49,9 @@ def quantized_linear(
     groups: Tensor | None = None,
     *,
     format: Sequence[Any],
-    dynamic: bool = False,
-    floors_bias: bool = False,
-    input_scale: float = 0.0,
-    result_scale: float = 0.0,
+    **settings: Any,
 ) -> Tensor:
-    product = Product(WeightFormat(*format), None, dynamic, floors_bias, input_scale, result_scale)
+    product = Product(WeightFormat(*format), None, **settings)
     return quantized_product(product, x, codes, scale, zero_point, bias, bias_scale, bias_zero_point, groups)
 
 
@@ -65,12 +62,7 @@ def _quantized_conv_shapes(node: Node, x: Shape | None, *_: Any) -> Shapes:
 
 
 @op(
-    "QuantizedConv",
-    domain="onnx_mps",
-    weights=("bias",),
-    scales=("scale", "bias_scale"),
-    axes="batched",
-    shapes=_quantized_conv_shapes,
+    "QuantizedConv", domain="onnx_mps", weights=("bias",), quantized=True, axes="batched", shapes=_quantized_conv_shapes
 )
 def quantized_conv(
     x: Tensor,
@@ -83,12 +75,9 @@ def quantized_conv(
     *,
     format: Sequence[Any],
     window: Sequence[Any],
-    dynamic: bool = False,
-    floors_bias: bool = False,
-    input_scale: float = 0.0,
-    result_scale: float = 0.0,
+    **settings: Any,
 ) -> Tensor:
-    product = Product(WeightFormat(*format), Window(*window), dynamic, floors_bias, input_scale, result_scale)
+    product = Product(WeightFormat(*format), Window(*window), **settings)
     return quantized_product(product, x, codes, scale, zero_point, bias, bias_scale, bias_zero_point)
 
 
@@ -96,7 +85,7 @@ def quantized_conv(
     "QuantizedEmbedding",
     domain="onnx_mps",
     shader="dequantize_rows",
-    scales=("scale",),
+    quantized=True,
     types=lambda types, attributes: [attributes["to"]],
     shapes=lambda node, indices, *_: [(*indices, node.attributes["format"].shape[1])],
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from onnx import TensorProto
@@ -12,7 +13,7 @@ from torch import Tensor
 from onnx_mps.ir.dtypes import CODED_FLOATS, SUB_BYTE_BITS, TORCH_TYPES
 from onnx_mps.mps.workarounds.empty import unless_empty
 from onnx_mps.ops.helpers.narrow_floats import RoundMode, decode_if_coded, encode
-from onnx_mps.ops.registry import op
+from onnx_mps.ops.registry import op, with_attributes_of
 
 _NARROW = CODED_FLOATS | frozenset(SUB_BYTE_BITS)
 _FNUZ = (TensorProto.FLOAT8E4M3FNUZ, TensorProto.FLOAT8E5M2FNUZ)
@@ -55,20 +56,10 @@ def cast(
 
 
 @op("CastLike", axes="broadcast")
-def cast_like(
-    x: Tensor,
-    target_type: Tensor,
-    *,
-    saturate: int = 1,
-    round_mode: RoundMode = "up",
-    input_types: tuple[int | None, ...],
-    opset: int,
-) -> Tensor:
+@with_attributes_of(cast, without=["to", "torch_types"])
+def cast_like(x: Tensor, target_type: Tensor, *, input_types: tuple[int | None, ...], **attributes: Any) -> Tensor:
     to = input_types[1] or 0
-    types = {to: target_type.dtype}
-    return cast(
-        x, to=to, saturate=saturate, round_mode=round_mode, input_types=input_types, torch_types=types, opset=opset
-    )
+    return cast(x, to=to, input_types=input_types, torch_types={to: target_type.dtype}, **attributes)
 
 
 @op("BitCast")

@@ -26,8 +26,7 @@ from onnx_mps.ops.helpers.integer_sums import (
 )
 from onnx_mps.ops.helpers.narrow_floats import decode, decode_if_coded, encode
 from onnx_mps.ops.helpers.shapes import InputFacts, always, keeping, like, matrix_product
-from onnx_mps.ops.helpers.windows import AutoPad, PerAxis
-from onnx_mps.ops.registry import op
+from onnx_mps.ops.registry import op, with_attributes_of
 from onnx_mps.ops.standard.integer_codes import per_column, round_to_codes
 
 
@@ -44,25 +43,14 @@ def matmul_integer(
 
 
 @op("ConvInteger", since=10, rounds=True, axes="windows")
+@with_attributes_of(conv_terms)
 def conv_integer(
-    x: Tensor,
-    w: Tensor,
-    x_zero_point: Tensor | None = None,
-    w_zero_point: Tensor | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: PerAxis = None,
-    group: int = 1,
-    kernel_shape: PerAxis = None,
-    pads: PerAxis = None,
-    strides: PerAxis = None,
+    x: Tensor, w: Tensor, x_zero_point: Tensor | None = None, w_zero_point: Tensor | None = None, **window: Any
 ) -> Tensor:
-    return integer_sum(conv_terms(x, w, x_zero_point, w_zero_point, auto_pad, dilations, group, pads, strides))
+    return integer_sum(conv_terms(x, w, x_zero_point, w_zero_point, **window))
 
 
-@op(
-    "QLinearMatMul", since=10, scales=("a_scale", "b_scale", "y_scale"), rounds=True, axes="matmul", operands=("a", "b")
-)
+@op("QLinearMatMul", since=10, rounds=True, axes="matmul", operands=("a", "b"))
 def qlinear_matmul(
     a: Tensor,
     a_scale: Tensor,
@@ -97,17 +85,9 @@ def multiplier(a_scale: Tensor, b_scale: Tensor, y_scale: Tensor | None = None) 
     return (size if y_scale is None else size / y_scale.float()).detach()
 
 
-@op("QLinearConv", since=10, scales=("x_scale", "w_scale", "y_scale"), rounds=True, axes="windows")
-@op(
-    "QLinearConv",
-    domain="com.microsoft",
-    types=like(7),
-    ranks=like(3),
-    scales=("x_scale", "w_scale", "y_scale"),
-    rounds=True,
-    axes="windows",
-    shapes=keeping(1),
-)
+@op("QLinearConv", since=10, rounds=True, axes="windows")
+@op("QLinearConv", domain="com.microsoft", types=like(7), ranks=like(3), rounds=True, axes="windows", shapes=keeping(1))
+@with_attributes_of(conv_terms)
 def qlinear_conv(
     x: Tensor,
     x_scale: Tensor,
@@ -119,16 +99,11 @@ def qlinear_conv(
     y_zero_point: Tensor,
     b: Tensor | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
     channels_last: int = 0,
-    dilations: PerAxis = None,
-    group: int = 1,
-    kernel_shape: PerAxis = None,
-    pads: PerAxis = None,
-    strides: PerAxis = None,
+    **window: Any,
 ) -> Tensor:
     rank = w.dim() - 2
-    terms = partial(conv_terms, auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides)
+    terms = partial(conv_terms, **window)
     bias = None if b is None else per_channel(b, rank)
     product = float_sum(terms, x.movedim(-1, 1) if channels_last else x, w, x_zero_point, w_zero_point, bias)
     y = round_to_codes(product * multiplier(x_scale, per_channel(w_scale, rank), y_scale), y_zero_point)
@@ -146,7 +121,6 @@ def _integer_product_shapes(node: Node, a: Shape, b: Shape, *others: Shape | Non
     "ScaledIntegerProduct",
     domain="onnx_mps",
     types=always(TensorProto.FLOAT),
-    scales=("scale", "second_scale"),
     rounds=True,
     axes="integer_product",
     shapes=_integer_product_shapes,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from onnx_mps.mps.workarounds.pad import pad_constant
 from onnx_mps.ops.helpers.shapes import window_shape
 from onnx_mps.ops.helpers.widening import widen
 from onnx_mps.ops.helpers.windows import AutoPad, PerAxis, conv_pads, extents, symmetric
-from onnx_mps.ops.registry import Ints, op
+from onnx_mps.ops.registry import Ints, op, with_attributes_of
 
 # torch has kernels up to this many spatial axes.
 _MAX_RANK = 3
@@ -47,23 +47,30 @@ class _PoolGeometry(NamedTuple):
         return x.unfold(i + 2, extent, self.strides[i])[..., :: self.dilations[i]]
 
 
-def _window(
-    x: Tensor, kernel: Sequence[int], strides: PerAxis, dilations: PerAxis, auto_pad: str, pads: PerAxis, ceil_mode: int
+def pool_geometry(
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: PerAxis = None,
+    pads: PerAxis = None,
+    strides: PerAxis = None,
 ) -> _PoolGeometry:
-    rank, sizes = len(kernel), x.shape[2:]
+    rank, sizes = len(kernel_shape), x.shape[2:]
     if len(sizes) != rank:
         raise ValueError(f"kernel_shape has {rank} axes but the input has {len(sizes)} spatial axes")
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
-    begins, ends = conv_pads(sizes, kernel, strides, dilations, auto_pad, pads)
+    begins, ends = conv_pads(sizes, kernel_shape, strides, dilations, auto_pad, pads)
     # With auto_pad, the specification's formulas for the two modes give the same size.
     ceil = bool(ceil_mode) and auto_pad in ("NOTSET", "")
     counts, reaches = [], []
-    for n, extent, s, begin, end in zip(sizes, extents(kernel, dilations), strides, begins, ends):
+    for n, extent, s, begin, end in zip(sizes, extents(kernel_shape, dilations), strides, begins, ends):
         # In ceil mode the last window may overhang, but must not start beyond the input.
         last_start = n + begin + (min(end - extent + s - 1, -1) if ceil else end - extent)
         counts.append(last_start // s + 1)
         reaches.append(last_start // s * s + extent - n - begin if ceil else end)
-    return _PoolGeometry(kernel, strides, dilations, begins, ends, ceil, counts, reaches)
+    return _PoolGeometry(kernel_shape, strides, dilations, begins, ends, ceil, counts, reaches)
 
 
 def _empty_result(x: Tensor, window: _PoolGeometry) -> Tensor | None:
@@ -73,19 +80,11 @@ def _empty_result(x: Tensor, window: _PoolGeometry) -> Tensor | None:
 
 
 @op("MaxPool", outputs=2, axes="pool", shapes=window_shape)
+@with_attributes_of(pool_geometry)
 def max_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: PerAxis = None,
-    pads: PerAxis = None,
-    storage_order: Literal[0, 1] = 0,
-    strides: PerAxis = None,
-    wanted: tuple[bool, ...] = (True,),
+    x: Tensor, *, storage_order: Literal[0, 1] = 0, wanted: tuple[bool, ...] = (True,), **window: Any
 ) -> tuple[Tensor, ...]:
-    w = _window(x, kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
+    w = pool_geometry(x, **window)
     with_indices = True in wanted[1:]
     if (empty := _empty_result(x, w)) is not None:
         return empty, torch.empty_like(empty, dtype=torch.int64)
@@ -128,18 +127,9 @@ def _tensor_indices(places: Tensor, shape: Sequence[int], w: _PoolGeometry, stor
 
 
 @op("AveragePool", axes="pool", shapes=window_shape)
-def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: PerAxis = None,
-    pads: PerAxis = None,
-    strides: PerAxis = None,
-) -> Tensor:
-    w = _window(x, kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
+@with_attributes_of(pool_geometry)
+def average_pool(x: Tensor, *, count_include_pad: int = 0, **window: Any) -> Tensor:
+    w = pool_geometry(x, **window)
     if (empty := _empty_result(x, w)) is not None:
         return empty
     # torch's 3-D kernel refuses half precision on the CPU, and inputs smaller than the window.
@@ -169,18 +159,9 @@ def _mean_with_padding(x: Tensor, w: _PoolGeometry) -> Tensor:
 
 
 @op("LpPool", since=2, axes="pool")
-def lp_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: PerAxis = None,
-    p: int = 2,
-    pads: PerAxis = None,
-    strides: PerAxis = None,
-) -> Tensor:
-    w = _window(x, kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
+@with_attributes_of(pool_geometry)
+def lp_pool(x: Tensor, *, p: int = 2, **window: Any) -> Tensor:
+    w = pool_geometry(x, **window)
     if (empty := _empty_result(x, w)) is not None:
         return empty
     return _root(_mean_with_padding(widen(x).abs() ** p, w) * math.prod(w.kernel), p).to(x.dtype)

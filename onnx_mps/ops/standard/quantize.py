@@ -104,7 +104,6 @@ def _quantized_type(input_types: Types, attributes: Attributes) -> Types:
     shader="quantize",
     torch_suffices=_has_narrow_floats,
     refuse=_refuse_quantizing,
-    scales=("y_scale",),
     rounds=True,
     axes="quantize",
 )
@@ -115,7 +114,6 @@ def _quantized_type(input_types: Types, attributes: Attributes) -> Types:
     refuse=_refuse_quantizing,
     types=_quantized_type,
     shapes=first_shape,
-    scales=("y_scale",),
     rounds=True,
     axes="quantize",
 )
@@ -165,7 +163,7 @@ def quantize_linear(
     shader="dequantize",
     torch_suffices=_has_narrow_floats,
     refuse=_refuse_block_size,
-    scales=("x_scale",),
+    quantized=True,
     axes="quantize",
 )
 @op(
@@ -175,7 +173,7 @@ def quantize_linear(
     refuse=_refuse_block_size,
     types=lambda types, attributes: types[1:2],
     shapes=first_shape,
-    scales=("x_scale",),
+    quantized=True,
     axes="quantize",
 )
 def dequantize_linear(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from onnx import TensorProto
@@ -12,7 +13,7 @@ from torch import Tensor
 from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.mps.workarounds.pad import pad_constant
 from onnx_mps.ops.helpers.widening import widen
-from onnx_mps.ops.registry import Float, Int, op
+from onnx_mps.ops.registry import Float, Int, op, with_attributes_of
 
 TorchTypes = Mapping[int, torch.dtype]
 
@@ -80,9 +81,16 @@ def _transform(x: Tensor, length: int, inverse: int, onesided: int) -> Tensor:
 
 
 def _cosine_window(
-    coefficients: Sequence[float], size: int, periodic: int, dtype: torch.dtype, device: torch.device
+    coefficients: Sequence[float],
+    size: int,
+    *,
+    output_datatype: int = TensorProto.FLOAT,
+    periodic: int = 1,
+    device: torch.device,
+    torch_types: TorchTypes,
 ) -> Tensor:
     """The sum of `coefficients[k] * cos(k * angle)` over one turn."""
+    dtype = torch_types[output_datatype]
     steps = torch.arange(size, dtype=torch.float64 if dtype == torch.float64 else torch.float32, device=device)
     angles = steps * math.tau / (size if periodic else size - 1)
     terms = [coefficient * (k * angles).cos() for k, coefficient in enumerate(coefficients[1:], 1)]
@@ -90,53 +98,29 @@ def _cosine_window(
 
 
 @op("HannWindow", since=17)
-def hann_window(
-    size: Int,
-    *,
-    output_datatype: int = TensorProto.FLOAT,
-    periodic: int = 1,
-    device: torch.device,
-    torch_types: TorchTypes,
-) -> Tensor:
-    return _cosine_window((0.5, -0.5), size, periodic, torch_types[output_datatype], device)
+@with_attributes_of(_cosine_window)
+def hann_window(size: Int, **attributes: Any) -> Tensor:
+    return _cosine_window((0.5, -0.5), size, **attributes)
 
 
 @op("BlackmanWindow", since=17)
-def blackman_window(
-    size: Int,
-    *,
-    output_datatype: int = TensorProto.FLOAT,
-    periodic: int = 1,
-    device: torch.device,
-    torch_types: TorchTypes,
-) -> Tensor:
-    return _cosine_window((0.42, -0.5, 0.08), size, periodic, torch_types[output_datatype], device)
+@with_attributes_of(_cosine_window)
+def blackman_window(size: Int, **attributes: Any) -> Tensor:
+    return _cosine_window((0.42, -0.5, 0.08), size, **attributes)
 
 
 @op("HammingWindow", since=17)
-def hamming_window_17(
-    size: Int,
-    *,
-    output_datatype: int = TensorProto.FLOAT,
-    periodic: int = 1,
-    device: torch.device,
-    torch_types: TorchTypes,
-) -> Tensor:
-    return _cosine_window((25 / 46, -21 / 46), size, periodic, torch_types[output_datatype], device)
+@with_attributes_of(_cosine_window)
+def hamming_window_17(size: Int, **attributes: Any) -> Tensor:
+    return _cosine_window((25 / 46, -21 / 46), size, **attributes)
 
 
 @op("HammingWindow", since=29)
+@with_attributes_of(_cosine_window)
 def hamming_window(
-    size: Int,
-    *,
-    alpha: float = 0.5400000214576721,
-    beta: float = 0.46000000834465027,
-    output_datatype: int = TensorProto.FLOAT,
-    periodic: int = 1,
-    device: torch.device,
-    torch_types: TorchTypes,
+    size: Int, *, alpha: float = 0.5400000214576721, beta: float = 0.46000000834465027, **attributes: Any
 ) -> Tensor:
-    return _cosine_window((alpha, -beta), size, periodic, torch_types[output_datatype], device)
+    return _cosine_window((alpha, -beta), size, **attributes)
 
 
 @op("MelWeightMatrix", since=17)
