@@ -18,8 +18,7 @@ from torch import Tensor
 from benchmarks.kernels.cuda_library import ENTRY_PREFIX, CudaShaders
 from benchmarks.kernels.workloads import Workload, workloads
 from onnx_mps.mps.kernels import Library, MetalKernel, all_kernels
-from onnx_mps.mps.kernels.gradients import as_tuple
-from onnx_mps.mps.kernels.kernel import TOLERANCES, Arguments, moved
+from onnx_mps.mps.kernels.kernel import TOLERANCES, Arguments, as_tuple, moved
 
 REPEATS = 15
 CALLS = 32

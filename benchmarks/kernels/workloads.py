@@ -53,8 +53,8 @@ def _quantized(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Workl
     tokens = torch.randint(14336, (512,), generator=generator)
     for description, rows in ("Llama-3-8B weight, 14336×4096, 4-bit", None), ("512 rows of it", tokens):
         yield Workload("dequantize_rows", description, (*large, rows, None, 4096, 32, 4, False, 8))
-    routed = (normal(1, 4096), *large, torch.tensor([[3, 9]]), 1024, 32, 4)
-    yield Workload("expert_products", "1 row × 2 of 14 experts of 1024×4096, 4-bit", routed)
+    routed = (normal(1, 4096), *large, None, 32, 4, torch.tensor([[3, 9]]), 1024)
+    yield Workload("matmul_nbits", "1 row × 2 of 14 experts of 1024×4096, 4-bit", routed)
     for description, rows, weight, bits in (
         ("Llama-3-8B, 1 row × 14336×4096, 4-bit", 1, large, 4),
         ("the same, 8 rows", 8, large, 4),

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from onnx_mps.ir.dtypes import Packed
 from onnx_mps.ir.operators import CUSTOM, Form, Operator, add
+from onnx_mps.ops.helpers.shapes import like
 
 # Read on the host: free for constants and shape arithmetic, one wait for a value computed on the device.
 Ints = Annotated[Sequence[int], Form.LIST]
@@ -49,6 +50,14 @@ def op(name: str, **details: Any) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+def contrib_op(name: str, **details: Any) -> Callable[[Function], Function]:
+    """Register an operator of onnxruntime's domain.
+
+    Unless told otherwise, the first output has the type and rank of the first input.
+    """
+    return op(name, **{"domain": "com.microsoft", "ranks": like(0), **details})
 
 
 def with_attributes_of(other: Callable[..., Any], *, without: Sequence[str] = ()) -> Callable[[Function], Function]:

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from onnx_mps.ops.standard.deform_conv import deform_conv
+from onnx_mps.ops.standard.conv import deform_conv
 from tests.support import shader_checks
 from tests.support.graphs import assert_matches_onnxruntime, node_model
 from tests.support.layer_checks import normal, pick

@@ -9,7 +9,6 @@ from onnx_mps.ops.standard import (
     arithmetic,
     binary,
     creation,
-    cumulative,
     gather,
     matmul,
     movement,
@@ -45,7 +44,7 @@ FUNCTIONS = {
     "where": lambda x: binary.where(binary.less(positions(x), x.shape[0]), positions(x), x.shape[1]),
     "softmax": lambda x: activations.flat_softmax(x, axis=1),
     "mean": lambda x: reductions.reduce_mean(x, [0, -2]),
-    "running sum": lambda x: cumulative.cum_sum(x, 1),
+    "running sum": lambda x: reductions.cum_sum(x, 1),
     "product": lambda x: matmul.mat_mul(x, shape.transpose(x, perm=[0, 2, 1])),
 }
 

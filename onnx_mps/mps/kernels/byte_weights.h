@@ -1,7 +1,6 @@
 // Weights of one byte an element, with a scale for the whole tensor or for each channel.
 
 #include "integers.h"
-#include "scales.h"
 
 // `layout` holds the number of elements and of channels, the distance between two channels, the value of the sign bit,
 // whether there are zero points, and whether the scales are float32.

@@ -15,7 +15,7 @@ from onnx_mps.mps.kernels.integers import random_integers, random_scales
 
 
 def readable_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """The scales in a type that a shader for `dtype` reads: that type or float32 (scales.h)."""
+    """The scales in a type that a shader for `dtype` reads: that type or float32 (`scale_at` in common.h)."""
     return scale if scale.dtype is torch.float32 or scale.dtype is dtype else scale.float()
 
 

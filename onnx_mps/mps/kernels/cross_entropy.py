@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from pathlib import Path
-
 import torch
 from torch import Tensor
 
-from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
+from onnx_mps.mps.kernels.built_in import Cases, built_in_kernel, normals, widened
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import normals, widened, with_non_finite
 
 _LANES = 256
 
@@ -34,15 +30,9 @@ def _launch(library: Library, logits: Tensor, labels: Tensor, in_place: bool = F
     return losses, gradients
 
 
-def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Cases:
     for classes in (5, 2500):
         yield *normals(dtype, generator, (4, classes)), torch.tensor([1, -100, classes - 1, 0])
 
 
-cross_entropy = MetalKernel(
-    "cross_entropy",
-    source=Path(__file__).with_suffix(".metal"),
-    launcher=_launch,
-    twin=_twin,
-    probe=with_non_finite(_probe),
-)
+cross_entropy = built_in_kernel("cross_entropy", _launch, _twin, _probe)

@@ -4,7 +4,7 @@
 // keeps a running softmax over its keys. Those are joined at the end, with the new key and the sink.
 // Attention reads only the rows of the past, which nothing writes, so no threadgroup waits for another.
 
-#include "quads.h"
+#include "common.h"
 
 constant constexpr uint LANES = 32;
 constant constexpr uint MOST_GROUPS = 16;

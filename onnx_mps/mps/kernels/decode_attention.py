@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
+from onnx_mps.mps.kernels.built_in import Cases, built_in_kernel, normals
 from onnx_mps.mps.kernels.library import Library, aligned
-from onnx_mps.mps.kernels.rotary import rotated
-from onnx_mps.mps.kernels.tensors import normals, with_non_finite
+from onnx_mps.mps.kernels.rotary import rotate
 
 # As in the shader.
 LARGEST_HEAD = 256
@@ -57,7 +55,7 @@ def _twin(
     if cos is not None and sin is not None:
         at = last.long() if positions is None else positions.flatten()
         turn = [table.index_select(0, at).float()[:, None, None] for table in (cos, sin)]
-        q, k = (rotated(x, turn[0], turn[1], bool(interleaved)) for x in (q, k))
+        q, k = (rotate(x, turn[0], turn[1], interleaved, 2 * cos.shape[1]) for x in (q, k))
 
     columns, newest = torch.arange(capacity, device=query.device), last[:, None, None, None]
 
@@ -132,7 +130,7 @@ def _launch(
     return out, keys, values
 
 
-def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Cases:
     def normal(*shapes: tuple[int, ...]) -> list[Tensor]:
         return normals(dtype, generator, *shapes)
 
@@ -158,10 +156,4 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
     yield *tensors, *[None] * 7, [1, 6, 8, 1, 0, 0], [0.06, 0.0, 0.0, 0.0]
 
 
-decode_attention = MetalKernel(
-    "decode_attention",
-    source=Path(__file__).with_suffix(".metal"),
-    launcher=_launch,
-    twin=_twin,
-    probe=with_non_finite(_probe),
-)
+decode_attention = built_in_kernel("decode_attention", _launch, _twin, _probe)

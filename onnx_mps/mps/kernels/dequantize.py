@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from pathlib import Path
-
 import torch
 from torch import Tensor
 
+from onnx_mps.mps.kernels.built_in import Cases, built_in_kernel
 from onnx_mps.mps.kernels.granularity import PROBE_LAYOUTS, align, describe_granularity
 from onnx_mps.mps.kernels.integers import (
     GROUP,
@@ -18,9 +16,7 @@ from onnx_mps.mps.kernels.integers import (
     runs,
     unpack_like,
 )
-from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import with_non_finite
 
 
 def _twin(
@@ -77,7 +73,7 @@ def _launch(
     return out
 
 
-def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Cases:
     plain = (torch.int8, torch.uint8, torch.int32, torch.int16, torch.uint16)
     packed = ((4, True), (2, False), (2, True), (4, False), (4, True))
     for (shape, scale_shape, axis, block), held, (bits, signed) in zip(PROBE_LAYOUTS, plain, packed):
@@ -89,10 +85,4 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
         yield codes, scale * 50, zero, list(shape), axis, block, bits, bits, signed
 
 
-dequantize = MetalKernel(
-    "dequantize",
-    source=Path(__file__).with_suffix(".metal"),
-    launcher=_launch,
-    twin=_twin,
-    probe=with_non_finite(_probe),
-)
+dequantize = built_in_kernel("dequantize", _launch, _twin, _probe)

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from pathlib import Path
-
 import torch
 from torch import Tensor
 
+from onnx_mps.mps.kernels.built_in import Cases, built_in_kernel
 from onnx_mps.mps.kernels.byte_weights import dequantized_bytes, describe_bytes, random_bytes, readable_scale
 from onnx_mps.mps.kernels.integers import GROUP, random_integers, random_scales, runs
-from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import with_non_finite
 
 
 def _twin(
@@ -67,7 +63,7 @@ def _launch(
     return weight, real_bias
 
 
-def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Cases:
     like = torch.zeros(1, dtype=dtype)
     each, one, without = random_bytes(dtype, generator)
     bias, zero = (random_integers((5,), torch.int32, generator) for _ in range(2))
@@ -76,10 +72,4 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
     yield like, *without, None, without[1], None
 
 
-dequantize_layer = MetalKernel(
-    "dequantize_layer",
-    source=Path(__file__).with_suffix(".metal"),
-    launcher=_launch,
-    twin=_twin,
-    probe=with_non_finite(_probe),
-)
+dequantize_layer = built_in_kernel("dequantize_layer", _launch, _twin, _probe)

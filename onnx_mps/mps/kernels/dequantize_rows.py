@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from pathlib import Path
-
 import torch
 from torch import Tensor
 
+from onnx_mps.mps.kernels.built_in import Cases, built_in_kernel
 from onnx_mps.mps.kernels.granularity import align
 from onnx_mps.mps.kernels.integers import GROUP, random_integers, random_scales, runs, unpack
-from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import with_non_finite
 
 # As in the shader.
-_NO_ZEROS, _PACKED_ZEROS, _FLOAT_ZEROS = range(3)
 _OUT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+
+def zero_kind(zeros: Tensor | None) -> int:
+    """The number by which the shaders know zero points that are absent, packed like the codes, or floats."""
+    return 0 if zeros is None else 2 if zeros.dtype.is_floating_point else 1
 
 
 def _twin(
@@ -84,8 +84,7 @@ def _launch(
         rows, columns, runs_per_row, blocks, block.bit_length() - 1,
         codes.numel() // (rows or 1) * 8 // bits, 0 if zeros is None else zeros.shape[1] * 8 // bits,
         0 if chosen_rows is None else 1, 0 if block_of_column is None else 1,
-        _NO_ZEROS if zeros is None else _FLOAT_ZEROS if zeros.is_floating_point() else _PACKED_ZEROS,
-        default_zero, _OUT_TYPES[out.dtype], bits, 1 << (bits - 1) if signed else 0,
+        zero_kind(zeros), default_zero, _OUT_TYPES[out.dtype], bits, 1 << (bits - 1) if signed else 0,
     )
     # fmt: on
     library.dequantize_rows(
@@ -114,26 +113,20 @@ def random_matrix(
     return codes, scales, random_scales((rows, blocks), 2 ** (bits - 1), dtype, generator) if zeros == "float" else None
 
 
-def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Cases:
     chosen = torch.tensor([2, -1, 3, 0, -4])
     scattered = torch.randint(3, (41,), generator=generator, dtype=torch.int32)
-    for columns, bits, zero_kind, signed, rows, groups in (
+    for columns, bits, kind, signed, rows, groups in (
         (48, 4, "none", False, None, None),
         (41, 4, "packed", True, chosen, None),
         (44, 2, "packed", False, chosen, None),
         (41, 8, "float", False, None, scattered),
     ):
-        codes, scales, zeros = random_matrix(3, columns, 16, bits, zero_kind, dtype, generator)
+        codes, scales, zeros = random_matrix(3, columns, 16, bits, kind, dtype, generator)
         yield codes, scales * 32, zeros, rows, groups, columns, 16, bits, signed, 2 ** (bits - 1)
     if dtype is torch.float32:
         for narrow in (torch.float16, torch.bfloat16):
             yield codes, scales * 32, None, None, None, columns, 16, bits, False, 2 ** (bits - 1), narrow
 
 
-dequantize_rows = MetalKernel(
-    "dequantize_rows",
-    source=Path(__file__).with_suffix(".metal"),
-    launcher=_launch,
-    twin=_twin,
-    probe=with_non_finite(_probe),
-)
+dequantize_rows = built_in_kernel("dequantize_rows", _launch, _twin, _probe)

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from onnx_mps.mps.kernels.built_in import INFINITIES, Cases, built_in_kernel, divided
 from onnx_mps.mps.kernels.integers import GROUP, spread_threads
-from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import INFINITIES, divided, with_non_finite
 
 
 def dynamic_range(lowest: Tensor, highest: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,16 +53,10 @@ def _launch(library: Library, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return codes, scale, zero
 
 
-def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Cases:
     yield (torch.randn(3, 1500, generator=generator).to(dtype),)
     yield (torch.rand(37, generator=generator).to(dtype) + 1,)
     yield (torch.zeros(2, 3, dtype=dtype),)
 
 
-dynamic_quantize = MetalKernel(
-    "dynamic_quantize",
-    source=Path(__file__).with_suffix(".metal"),
-    launcher=_launch,
-    twin=_twin,
-    probe=with_non_finite(_probe, INFINITIES),
-)
+dynamic_quantize = built_in_kernel("dynamic_quantize", _launch, _twin, _probe, non_finite=INFINITIES)

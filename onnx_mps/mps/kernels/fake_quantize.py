@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from pathlib import Path
-
 import torch
 from torch import Tensor
 
+from onnx_mps.mps.kernels.built_in import Cases, built_in_kernel, divided
 from onnx_mps.mps.kernels.integers import GROUP, spread_threads
-from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel, wants_gradient
+from onnx_mps.mps.kernels.kernel import wants_gradient
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import divided
 
 
 def _twin(x: Tensor, scale: float, lowest: float, highest: float) -> Tensor:
@@ -32,11 +29,9 @@ def _launch(library: Library, x: Tensor, scale: float, lowest: float, highest: f
     return out
 
 
-def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Cases:
     yield torch.randn(3, 737, generator=generator).to(dtype), 0.013671875, -100.0, 155.0
     yield (torch.tensor([0.5, 1.5, 2.5, -0.5, -1.5, 300, torch.inf, -torch.inf]) * 3).to(dtype), 3.0, -128.0, 127.0
 
 
-fake_quantize = MetalKernel(
-    "fake_quantize", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe
-)
+fake_quantize = built_in_kernel("fake_quantize", _launch, _twin, _probe, non_finite=())

@@ -9,18 +9,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnx_mps.mps.kernels.built_in import INFINITIES, Cases, built_in_kernel, normals, widened
 from onnx_mps.mps.kernels.dynamic_quantize import dynamic_range
 from onnx_mps.mps.kernels.integers import GROUP
-from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import INFINITIES, normals, widened, with_non_finite
 from onnx_mps.mps.workarounds.matmul import matmul
 
 
@@ -198,49 +196,39 @@ def _probe_settings(count: int) -> Iterator[tuple[int, list[int], list[float]]]:
         yield case, kinds, [1.5 if case % 2 else math.inf, *[0.3, 0.6] * count]
 
 
-def _probe_lstm(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+def _probe_lstm(dtype: torch.dtype, generator: torch.Generator) -> Cases:
     for case, kinds, reals in _probe_settings(3):
         *tensors, peepholes = normals(dtype, generator, (2, 3, 5), (2, 3, 20), (2, 3, 20), (2, 15))
         yield *tensors, peepholes if case < 2 else None, kinds, reals, case in (1, 2)
 
 
-def _probe_rounded_lstm(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+def _probe_rounded_lstm(dtype: torch.dtype, generator: torch.Generator) -> Cases:
     for case, kinds, reals in _probe_settings(3):
         states = (2, 60 if case == 0 else 3, 5)  # the first needs two threadgroups for a direction
         *tensors, peepholes = normals(dtype, generator, states, states, (*states[:2], 20), (2, 5, 20), (2, 15))
         yield *tensors, peepholes if case < 2 else None, kinds, reals, case in (1, 2)
 
 
-def _probe_gru_reset(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+def _probe_gru_reset(dtype: torch.dtype, generator: torch.Generator) -> Cases:
     for _, kinds, reals in _probe_settings(1):
         yield *normals(dtype, generator, (2, 3, 5), (2, 3, 15), (2, 3, 10)), kinds, reals
 
 
-def _probe_gru(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+def _probe_gru(dtype: torch.dtype, generator: torch.Generator) -> Cases:
     for case, kinds, reals in _probe_settings(2):
         shapes = ((2, 3, 15), (2, 5)) if case < 3 else ((2, 3, 10), (2, 3, 5))
         yield *normals(dtype, generator, (2, 3, 5), (2, 3, 15), *shapes), kinds, reals, case < 3
 
 
-_SOURCE = Path(__file__).with_suffix(".metal")
-lstm_gates = MetalKernel(
-    "lstm_gates", source=_SOURCE, launcher=_launch_lstm, twin=_lstm_twin, probe=with_non_finite(_probe_lstm)
-)
-rounded_lstm_step = MetalKernel(
+lstm_gates = built_in_kernel("lstm_gates", _launch_lstm, _lstm_twin, _probe_lstm, file="gates")
+rounded_lstm_step = built_in_kernel(
     "rounded_lstm_step",
-    source=_SOURCE,
-    launcher=_launch_rounded_lstm,
-    twin=_rounded_lstm_twin,
-    probe=with_non_finite(_probe_rounded_lstm, INFINITIES),
+    _launch_rounded_lstm,
+    _rounded_lstm_twin,
+    _probe_rounded_lstm,
+    file="gates",
+    non_finite=INFINITIES,
     dtypes=[torch.float32],
 )
-gru_gates = MetalKernel(
-    "gru_gates", source=_SOURCE, launcher=_launch_gru, twin=_gru_twin, probe=with_non_finite(_probe_gru, [torch.nan])
-)
-gru_reset = MetalKernel(
-    "gru_reset",
-    source=_SOURCE,
-    launcher=_launch_gru_reset,
-    twin=_gru_reset_twin,
-    probe=with_non_finite(_probe_gru_reset),
-)
+gru_gates = built_in_kernel("gru_gates", _launch_gru, _gru_twin, _probe_gru, file="gates", non_finite=[torch.nan])
+gru_reset = built_in_kernel("gru_reset", _launch_gru_reset, _gru_reset_twin, _probe_gru_reset, file="gates")

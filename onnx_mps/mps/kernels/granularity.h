@@ -1,6 +1,5 @@
 // Which scale and zero point belong to each element of a tensor seen as [outer, length, inner].
 
-#include "common.h"
 #include "integers.h"
 
 struct Granularity {

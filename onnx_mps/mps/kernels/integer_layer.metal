@@ -1,7 +1,6 @@
 // What stands before and behind the float product of an 8-bit layer, whose operands are whole numbers.
 
 #include "byte_weights.h"
-#include "common.h"
 #include "dynamic_range.h"
 
 constant constexpr long FLOAT_BIAS = 1;

@@ -8,18 +8,16 @@ the next layer, and those spread: a dynamic MiniLM then often ends 5 to 10% away
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from onnx_mps.mps.kernels.built_in import INFINITIES, Cases, built_in_kernel, divided, normals
 from onnx_mps.mps.kernels.byte_weights import centered_bytes, describe_bytes, random_bytes, readable_scale
 from onnx_mps.mps.kernels.dynamic_quantize import dynamic_codes, find_ranges
 from onnx_mps.mps.kernels.integers import GROUP, random_integers, runs, spread_threads
-from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel, wants_gradient
+from onnx_mps.mps.kernels.kernel import wants_gradient
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import INFINITIES, divided, normals, with_non_finite
 from onnx_mps.mps.workarounds.conv import convolve
 from onnx_mps.mps.workarounds.matmul import matmul
 
@@ -145,7 +143,7 @@ def _launch(
     return out
 
 
-def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Cases:
     filters, columns, rows = (weight[:3] for weight in random_bytes(dtype, generator))
     signals, many, few, bias = normals(dtype, generator, (2, 3, 9), (2, 300, 7), (16,), (5,))
     whole_bias = random_integers((5,), torch.int16, generator).int()
@@ -155,10 +153,4 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
     yield signals, *filters, whole_bias, False, [1, 0, 2, 1], 0.03125, 0.3, False
 
 
-integer_layer = MetalKernel(
-    "integer_layer",
-    source=Path(__file__).with_suffix(".metal"),
-    launcher=_launch,
-    twin=_twin,
-    probe=with_non_finite(_probe, INFINITIES),
-)
+integer_layer = built_in_kernel("integer_layer", _launch, _twin, _probe, non_finite=INFINITIES)

@@ -1,5 +1,7 @@
 // Quantised integers of 2 to 32 bits, read a run of consecutive elements at a time.
 
+#include "common.h"
+
 constant constexpr uint RUN = 8;
 
 struct IntegerType {

@@ -14,7 +14,6 @@ from typing import Any, TypeVar, get_type_hints
 import torch
 from torch import Tensor
 
-from onnx_mps.mps.kernels.gradients import as_tuple, save_arguments, twin_gradients
 from onnx_mps.mps.kernels.library import METAL_TYPES, DryLibrary, Library, read_source, specialise
 from onnx_mps.mps.kernels.watching import is_transformed, is_watched
 
@@ -77,7 +76,7 @@ class MetalKernel:
             schema=schema,
         )
         definition.register_fake(lambda *arguments: self.launch(DryLibrary(), *arguments))
-        definition.register_autograd(partial(twin_gradients, twin), setup_context=save_arguments)
+        definition.register_autograd(partial(_twin_gradients, twin), setup_context=_save_arguments)
         self._operator = getattr(torch.ops.onnx_mps, name).default
         # By the number of arguments, since a caller may leave out those that have defaults.
         takes_tensor = [
@@ -96,7 +95,7 @@ class MetalKernel:
         # The dispatcher costs more than a launch, so only calls that something records go through it.
         if is_watched(arguments):
             return self.twin(*arguments) if is_transformed() else self._operator(*arguments)
-        if torch.is_grad_enabled() and wants_gradient(*_tensors(arguments)):
+        if torch.is_grad_enabled() and wants_gradient(*[each for each in arguments if isinstance(each, Tensor)]):
             return self._operator(*arguments)
         return self.run(arguments)
 
@@ -202,13 +201,44 @@ def _on_new_thread(function: Callable[[], Built]) -> Built:
     return outcome.result()
 
 
+def as_tuple(results: Any) -> tuple[Tensor, ...]:
+    return (results,) if isinstance(results, Tensor) else tuple(results)
+
+
+def _save_arguments(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
+    ctx.settings = [None if isinstance(value, Tensor) else value for value in inputs]
+
+
+def _twin_gradients(twin: Callable[..., Any], ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+    """The gradients of a kernel, taken by running its twin again in the backward pass."""
+    arguments = [setting if saved is None else saved for saved, setting in zip(ctx.saved_tensors, ctx.settings)]
+    # The dispatcher leaves out trailing arguments that equal their defaults.
+    positions = range(len(ctx.needs_input_grad))
+    wanted = [i for i in positions if isinstance(arguments[i], Tensor) and ctx.needs_input_grad[i]]
+    differentiate_again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views tell apart the two uses of a tensor that was passed twice.
+        for i in wanted:
+            arguments[i] = arguments[i].view_as(arguments[i])
+        results = as_tuple(twin(*arguments))
+    paths = [(y, dy) for y, dy in zip(results, upstream) if y.requires_grad and dy is not None]
+    if not paths:
+        return (None,) * len(positions)
+    found = torch.autograd.grad(
+        [y for y, _ in paths],
+        [arguments[i] for i in wanted],
+        [dy for _, dy in paths],
+        create_graph=differentiate_again,
+        allow_unused=True,
+    )
+    gradients = dict(zip(wanted, found))
+    return tuple(gradients.get(i) for i in positions)
+
+
 def moved(arguments: Arguments, device: torch.device | str) -> Arguments:
     return tuple(a.to(device) if isinstance(a, Tensor) else a for a in arguments)
 
 
 def wants_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-
-
-def _tensors(arguments: Arguments) -> list[Tensor]:
-    return [argument for argument in arguments if isinstance(argument, Tensor)]

@@ -3,8 +3,7 @@
 // A SIMD group computes FEATURES results of one row. Its lanes take turns along k, a chunk each, so that they read
 // adjacent codes and every value of x that is loaded serves several features. A chunk lies within one block.
 
-#include "quads.h"
-#include "scales.h"
+#include "common.h"
 
 constant constexpr uint LANES = 32;
 constant constexpr uint FEATURES = 4;
@@ -97,27 +96,8 @@ inline void accumulate(
   }
 }
 
-inline void accumulate_any(
-    thread float* sums,
-    long bits,
-    device const vec<T, 4>* row,
-    device const void* codes,
-    device const void* scales,
-    device const void* zeros,
-    uint first_feature,
-    uint lane,
-    Matrix m) {
-  for (uint f = 0; f < FEATURES; ++f) sums[f] = 0.0f;
-  if (bits == 4) {
-    accumulate<4>(sums, row, codes, scales, zeros, first_feature, lane, m);
-  } else if (bits == 8) {
-    accumulate<8>(sums, row, codes, scales, zeros, first_feature, lane, m);
-  } else {
-    accumulate<2>(sums, row, codes, scales, zeros, first_feature, lane, m);
-  }
-}
-
 // The weights may be those of up to three layers, whose results lie side by side.
+// Or they are those of experts, one below the other: a row of the grid is then a route from a row of x to an expert.
 // The grid is (LANES for every FEATURES features of each layer, rounded up to whole threadgroups; rows).
 kernel void matmul_nbits(
     device T* out [[buffer(0)]],
@@ -133,6 +113,7 @@ kernel void matmul_nbits(
     device const void* codes2 [[buffer(10)]],
     device const void* scales2 [[buffer(11)]],
     device const void* zeros2 [[buffer(12)]],
+    device const void* experts [[buffer(13)]],
     uint2 position [[thread_position_in_grid]],
     uint lane [[thread_index_in_simdgroup]]) {
   uint layer = 0, first_feature = position.x / LANES * FEATURES, before = 0;
@@ -140,13 +121,17 @@ kernel void matmul_nbits(
     first_feature -= (uint(sizes[layer]) + FEATURES - 1) / FEATURES * FEATURES;
     before += uint(sizes[layer]);
   }
+  const uint features = uint(sizes[layer]);
+  if (first_feature >= features) return;
+  const bool is_routed = sizes[10] != 0;
+  const uint x_row = is_routed ? position.y / uint(sizes[10]) : position.y;
+  const uint expert_start = is_routed ? uint(((device const long*)experts)[position.y]) * features : 0u;
   Matrix m;
-  m.features = uint(sizes[layer]);
-  if (first_feature >= m.features) return;
+  m.features = expert_start + features;
   m.chunks = uint(sizes[3]);
   m.blocks = uint(sizes[4]);
   m.chunks_per_block_log2 = uint(sizes[5]);
-  m.stored_chunks = m.blocks << m.chunks_per_block_log2;
+  m.stored_chunks = is_routed ? m.chunks : m.blocks << m.chunks_per_block_log2;
   m.zero_kind = uint(sizes[6]);
   m.has_wide_scales = sizes[7] != 0;
   const long bits = sizes[8];
@@ -154,15 +139,22 @@ kernel void matmul_nbits(
   device const void* codes = layer == 0 ? codes0 : layer == 1 ? codes1 : codes2;
   device const void* scales = layer == 0 ? scales0 : layer == 1 ? scales1 : scales2;
   device const void* zeros = layer == 0 ? zeros0 : layer == 1 ? zeros1 : zeros2;
-  device const vec<T, 4>* row = (device const vec<T, 4>*)(x + position.y * m.chunks * CHUNK);
+  device const vec<T, 4>* row = (device const vec<T, 4>*)(x + x_row * m.chunks * CHUNK);
 
   float sums[FEATURES];
-  accumulate_any(sums, bits, row, codes, scales, zeros, first_feature, lane, m);
+  for (uint f = 0; f < FEATURES; ++f) sums[f] = 0.0f;
+  if (bits == 4) {
+    accumulate<4>(sums, row, codes, scales, zeros, expert_start + first_feature, lane, m);
+  } else if (bits == 8) {
+    accumulate<8>(sums, row, codes, scales, zeros, expert_start + first_feature, lane, m);
+  } else {
+    accumulate<2>(sums, row, codes, scales, zeros, expert_start + first_feature, lane, m);
+  }
 
   for (uint f = 0; f < FEATURES; ++f) {
     const float sum = simd_sum(sums[f]);
     const uint feature = before + first_feature + f;
-    if (lane == 0 && first_feature + f < m.features) {
+    if (lane == 0 && first_feature + f < features) {
       out[position.y * uint(sizes[0] + sizes[1] + sizes[2]) + feature] = T(has_bias ? sum + float(bias[feature]) : sum);
     }
   }

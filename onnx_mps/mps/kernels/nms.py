@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from pathlib import Path
-
 import torch
 from torch import Tensor
 
-from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
+from onnx_mps.mps.kernels.built_in import Cases, built_in_kernel
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import with_non_finite
 
 # As in the shader.
 _GROUP_SIZE = 256
@@ -105,7 +101,7 @@ def _launch(
     return selected
 
 
-def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Cases:
     for shape, limit, centered, score_threshold in (((2, 2, 40), 9, False, 0.5), ((1, 1, 600), 500, True, None)):
         # Whole numbers, so that no overlap is near the threshold by rounding.
         boxes = torch.randint(1, 12, (shape[0], shape[2], 4), generator=generator).to(dtype)
@@ -113,11 +109,4 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
         yield boxes, scores, order, limit, centered, 0.7071, score_threshold
 
 
-nms = MetalKernel(
-    "nms",
-    source=Path(__file__).with_suffix(".metal"),
-    launcher=_launch,
-    twin=_twin,
-    probe=with_non_finite(_probe),
-    dtypes=[torch.float32],
-)
+nms = built_in_kernel("nms", _launch, _twin, _probe, dtypes=[torch.float32])

@@ -1,5 +1,4 @@
 #include "granularity.h"
-#include "quads.h"
 
 // One thread per run of elements. The result takes two bytes an element if its range needs them, else one.
 kernel void quantize(

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from pathlib import Path
-
 import torch
 from torch import Tensor
 
+from onnx_mps.mps.kernels.built_in import Cases, built_in_kernel
 from onnx_mps.mps.kernels.granularity import PROBE_LAYOUTS, align, describe_granularity
 from onnx_mps.mps.kernels.integers import (
     GROUP,
@@ -18,7 +16,6 @@ from onnx_mps.mps.kernels.integers import (
     runs,
     unpack_like,
 )
-from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
 from onnx_mps.mps.kernels.library import Library, aligned
 
 
@@ -84,7 +81,7 @@ def _launch(
     return out
 
 
-def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Cases:
     types = ((torch.int8, 8), (torch.uint8, 8), (torch.int16, 16), (torch.uint16, 16), (torch.int8, 4))
     for i, ((shape, scale_shape, axis, block), (held, bits)) in enumerate(zip(PROBE_LAYOUTS, types)):
         x = torch.randn(shape, generator=generator).to(dtype)
@@ -98,6 +95,4 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
     yield ties.to(dtype), torch.tensor(3, dtype=dtype), torch.tensor(1, dtype=torch.int8), 0, 0, torch.int8, 8, 0, False
 
 
-quantize = MetalKernel(
-    "quantize", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=_probe
-)
+quantize = built_in_kernel("quantize", _launch, _twin, _probe, non_finite=())

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
+from onnx_mps.mps.kernels.built_in import Cases, built_in_kernel, divided, normals, widened
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import divided, normals, widened, with_non_finite
 
 # As in the shader: the planes that one thread serves, and how many of an Axis's fields are integers and floats.
 _PLANES, _WHOLE, _REAL = 4, 6, 5
@@ -139,7 +137,7 @@ def _launch(library: Library, x: Tensor, whole: list[int], real: list[float], *s
     return y
 
 
-def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Cases:
     wide = 2**33
     rounded = Axis(11, scale=1.7, shift=0.5, offset=-0.5, threshold=0.5)
     for axes, shape in (
@@ -152,9 +150,7 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
         yield *normals(dtype, generator, (5, 5, 7, 2)), *_flattened(axes), *shape
 
 
-resize = MetalKernel(
-    "resize", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=with_non_finite(_probe)
-)
+resize = built_in_kernel("resize", _launch, _twin, _probe)
 
 
 def resample(x: Tensor, axes: Sequence[Axis], shape: Filter) -> Tensor:

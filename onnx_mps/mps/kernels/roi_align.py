@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
+from onnx_mps.mps.kernels.built_in import Cases, built_in_kernel, divided, normals, pixel_rows, widened
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import divided, normals, pixel_rows, widened, with_non_finite
 
 # As in the shader: the channels that one thread serves.
 _CHANNELS = 8
@@ -103,17 +100,11 @@ def _launch(
     return y
 
 
-def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Cases:
     rois = torch.tensor([[1.3, 2.1, 12.4, 9.2], [-30.2, -3.3, 41.1, 20.6], [5.1, 4.2, 5.3, 3.9]], dtype=dtype)
     for ratio, half_pixel, maximum in ((2, False, False), (0, True, False), (0, False, True), (3, True, True)):
         (x,) = normals(dtype, generator, (2, _CHANNELS + 1, 6, 7))
         yield x, rois, torch.tensor([1, 0, 1]), 2, 3, ratio, 0.5, half_pixel, maximum
 
 
-roi_align = MetalKernel(
-    "roi_align",
-    source=Path(__file__).with_suffix(".metal"),
-    launcher=_launch,
-    twin=_twin,
-    probe=with_non_finite(_probe),
-)
+roi_align = built_in_kernel("roi_align", _launch, _twin, _probe)

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from pathlib import Path
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
+from onnx_mps.mps.kernels.built_in import Cases, built_in_kernel, divided, normals, pixel_rows, widened
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import divided, normals, pixel_rows, widened, with_non_finite
 
 
 def _windows(start: Tensor, end: Tensor, bins: int, length: int) -> tuple[Tensor, Tensor]:
@@ -50,11 +46,9 @@ def _launch(library: Library, x: Tensor, rois: Tensor, bins_high: int, bins_wide
     return y
 
 
-def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Cases:
     rois = torch.tensor([[1, 1, 2, 13, 9], [0, -9, -3, 30, 20], [1, 5, 4, 5, 2]], dtype=dtype)
     yield *normals(dtype, generator, (2, 3, 6, 7)), rois, 2, 4, 0.5
 
 
-roi_pool = MetalKernel(
-    "roi_pool", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=with_non_finite(_probe)
-)
+roi_pool = built_in_kernel("roi_pool", _launch, _twin, _probe)

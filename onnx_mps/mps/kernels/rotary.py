@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from pathlib import Path
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
+from onnx_mps.mps.kernels.built_in import Cases, built_in_kernel, normals
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import normals, with_non_finite
 
 
-def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Turn as many pairs of the last axis as there are cosines: neighbours, or one element from each half."""
-    width, axis = 2 * cos.shape[-1], -1 if interleaved else -2
-    first, second = x[..., :width].unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
-    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)
-    return torch.cat([turned.flatten(-2), x[..., width:]], -1)
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int = 0, width: int = 0) -> Tensor:
+    """Turn pairs among the first `width` (0: all) elements of the last axis; `cos` and `sin` hold one value a pair."""
+    width = width or x.shape[-1]
+    half = width // 2
+    if cos.shape[-1] != half or sin.shape[-1] != half:
+        raise ValueError(
+            f"rotating {width} elements takes {half} cosines and sines, not {cos.shape[-1]} and {sin.shape[-1]}"
+        )
+    first, second = (x[..., 0:width:2], x[..., 1:width:2]) if interleaved else (x[..., :half], x[..., half:width])
+    parts = [torch.addcmul(first * cos, second, sin, value=-1), torch.addcmul(second * cos, first, sin)]
+    if interleaved:
+        parts = [torch.stack(parts, -1).flatten(-2)]
+    if width < x.shape[-1]:
+        parts.append(x[..., width:])
+    return (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).to(x.dtype)
 
 
 def _twin(
@@ -30,7 +35,7 @@ def _twin(
     `positions` is int64, [batch or 1, tokens].
     """
     turn = [F.embedding(positions, table)[..., :pairs].float().unsqueeze(2 - heads_first) for table in (cos, sin)]
-    return rotated(x.float(), turn[0], turn[1], interleaved).to(x.dtype)
+    return rotate(x.float(), turn[0], turn[1], interleaved, 2 * pairs).to(x.dtype)
 
 
 def _launch(
@@ -49,12 +54,10 @@ def _launch(
     return out
 
 
-def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Cases:
     for shape, entries, pairs, flag in ((2, 3, 5, 8), 2, 4, False), ((2, 5, 3, 10), 1, 3, True):
         positions = torch.randint(7, (entries, 3), generator=generator)
         yield *normals(dtype, generator, shape, (7, 4), (7, 4)), positions, pairs, flag, flag
 
 
-rotary = MetalKernel(
-    "rotary", source=Path(__file__).with_suffix(".metal"), launcher=_launch, twin=_twin, probe=with_non_finite(_probe)
-)
+rotary = built_in_kernel("rotary", _launch, _twin, _probe)

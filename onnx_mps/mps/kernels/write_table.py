@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from pathlib import Path
-
 import torch
 from torch import Tensor
 
-from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
+from onnx_mps.mps.kernels.built_in import Cases, built_in_kernel
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import with_non_finite
 
 LONGEST_TABLE = 64
 
@@ -28,15 +24,9 @@ def _launch(library: Library, like: Tensor, integers: list[int], floats: list[fl
     return table
 
 
-def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Cases:
     yield torch.zeros(1, dtype=dtype), [], torch.randn(5, generator=generator).tolist()
     yield torch.zeros(1, dtype=torch.int64), [3, -1, 2**40], []
 
 
-write_table = MetalKernel(
-    "write_table",
-    source=Path(__file__).with_suffix(".metal"),
-    launcher=_launch,
-    twin=_twin,
-    probe=with_non_finite(_probe),
-)
+write_table = built_in_kernel("write_table", _launch, _twin, _probe)

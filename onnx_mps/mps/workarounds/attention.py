@@ -36,7 +36,7 @@ def attention(
     if q.numel() == 0 or v.numel() == 0:
         return zeros_from((*q.shape[:-1], v.shape[-1]), q, k, v)
     if q.is_mps and _is_too_long(q, k, v, mask):
-        mask = restrict(mask, _causal(q, k)) if is_causal else mask
+        mask = _with_causal(mask, q, k) if is_causal else mask
         return weigh_values(F.dropout(masked_softmax(apply_mask(scores(q, k, scale), mask)), dropout_p), v)
     # No backend takes `is_causal` beside a mask.
     if is_causal and (
@@ -95,10 +95,6 @@ def attention_under_any_mask(
     return attention(q, k, v, mask, scale=scale, is_causal=is_causal)
 
 
-def _causal(q: Tensor, k: Tensor) -> Tensor:
-    return torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
-
-
 def _is_too_long(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     """Whether an axis is too long for torch's attention on mps.
 
@@ -112,7 +108,7 @@ def _is_too_long(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
 
 
 def _with_causal(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor:
-    return restrict(mask, _causal(q, k))
+    return restrict(mask, torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril())
 
 
 def _kernel_mask(mask: Tensor, q: Tensor, keys: int) -> Tensor:

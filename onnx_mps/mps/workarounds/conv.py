@@ -1,7 +1,7 @@
 """Convolutions over 1 to 3 spatial axes that are safe on mps.
 
 Operands are made contiguous. Where the length of a result's axes is limited, long inputs are split as well, since
-their gradient is such a result.
+their gradient is such a result. A depthwise convolution with a large kernel becomes a sum of smaller ones.
 """
 
 from __future__ import annotations
@@ -14,12 +14,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnx_mps.mps.workarounds import faults
-from onnx_mps.mps.workarounds.depthwise import convolve_by_halves, overflows_tile
 from onnx_mps.mps.workarounds.empty import zeros_from
 from onnx_mps.mps.workarounds.pad import pad_constant
 
 MAX_AXIS = 65536
-# The side of a depthwise kernel whose tile fits at any stride; see `depthwise.py`.
+
+# For a depthwise convolution MPSGraph keeps a tile of the input in threadgroup memory, without checking that it fits.
+# These figures are those of `ATen/native/mps/kernels/Convolution.h` in torch 2.16, which has a guard of its own.
+_TILE_BYTES = 65536
+_MAX_STRIDE = 2
+_MAX_TAPS = 1024
+# The most output columns, output rows and images that one threadgroup is given.
+_TILES = ((2, 2, 32), (4, 2, 31), (2, 4, 31), (16, 2, 16), (2, 16, 16))
+# The side of a kernel whose tile fits at any stride.
 _SURELY_SMALL_KERNEL = 13
 
 _FORWARD: dict[int, Callable[..., Tensor]] = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
@@ -40,8 +47,8 @@ def convolve(
     if not (x.is_mps or x.numel() == 0):
         return kernel(x, weight, bias, stride, padding, dilation, groups)
     if x.dim() == weight.dim() and x.numel() > 0:
-        if faults.LARGE_DEPTHWISE_KERNEL.present and overflows_tile(x, weight, stride, dilation, groups):
-            return convolve_by_halves(convolve, x, weight, bias, stride, padding, groups)
+        if faults.LARGE_DEPTHWISE_KERNEL.present and _overflows_tile(x, weight, stride, dilation, groups):
+            return _convolve_by_halves(x, weight, bias, stride, padding, groups)
         if not (faults.LONG_CONVOLUTION.present and _may_be_too_long(x, weight, padding)):
             return kernel(x.contiguous(), weight.contiguous(), bias, stride, padding, dilation, groups)
 
@@ -111,6 +118,32 @@ def needs_no_workaround(weight: Sequence[int], sizes: Sequence[Any], is_at_most:
 def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     """Add one value per channel."""
     return y if bias is None else y + bias.to(y.dtype).reshape(-1, *[1] * (y.dim() - 2))
+
+
+def _overflows_tile(x: Tensor, weight: Tensor, stride: Sequence[int], dilation: Sequence[int], groups: int) -> bool:
+    """Whether MPSGraph may get this convolution wrong. A batch of one is reported to be right."""
+    if groups == 1 or weight.shape[1] != 1 or weight.dim() > 4 or max(dilation) > 1 or max(stride) > _MAX_STRIDE:
+        return False
+    height, width = (1, *weight.shape[2:])[-2:]
+    down, across = (1, *stride)[-2:]
+    if height * width * down * across > _MAX_TAPS:
+        return False
+    largest = max(((columns - 1) * across + width) * ((rows - 1) * down + height) * n for columns, rows, n in _TILES)
+    return largest * x.element_size() >= _TILE_BYTES and x.shape[0] > 1
+
+
+def _convolve_by_halves(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int], groups: int
+) -> Tensor:
+    """Cut the kernel across its longest axis, and add the convolutions with each half."""
+    sides = list(weight.shape[2:])
+    axis = 2 + sides.index(max(sides))
+    first, second = weight.chunk(2, axis)
+    x = pad_constant(x, padding, padding)
+    length, skipped = x.shape[axis], first.shape[axis]
+    geometry = stride, [0] * len(sides), [1] * len(sides), groups
+    near = convolve(x.narrow(axis, 0, length - second.shape[axis]), first, bias, *geometry)
+    return near + convolve(x.narrow(axis, skipped, length - skipped), second, None, *geometry)
 
 
 def _too_long(*sizes: int) -> bool:

@@ -58,7 +58,7 @@ PERMUTED_CONVOLUTION = Fault(
 HALF_TRANSPOSED_CONVOLUTION = Fault(
     "the 3-D transposed convolution refuses half precision", "conv.py")
 LARGE_DEPTHWISE_KERNEL = Fault(
-    "a depthwise convolution with a large kernel is wrong", "depthwise.py", (188335, 188359), fixed_in_torch=(2, 16))
+    "a depthwise convolution with a large kernel is wrong", "conv.py", (188335, 188359), fixed_in_torch=(2, 16))
 EMPTY_TENSOR = Fault(
     "activations, pads and other MPSGraph operators refuse empty tensors", "empty.py", (188808,),
     fixed_in_torch=(2, 16))

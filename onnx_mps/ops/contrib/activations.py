@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnx_mps.ir.sizes import part_of
-from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.shapes import first_shape
+from onnx_mps.ops.registry import contrib_op
 from onnx_mps.ops.standard.activations import flat_softmax, softplus, swish
 
 

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.shapes import always, first_shape, keeping
-from onnx_mps.ops.registry import Int, Number, with_attributes_of
+from onnx_mps.ops.registry import Int, Number, contrib_op, with_attributes_of
 from onnx_mps.ops.standard.creation import range_
 from onnx_mps.ops.standard.gather import gather_nd
 from onnx_mps.ops.standard.movement import slice_, trilu

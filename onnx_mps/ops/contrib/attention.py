@@ -11,13 +11,13 @@ from torch import Tensor
 from onnx_mps.ir.facts import Shape, Shapes, Symbol
 from onnx_mps.ir.graph import Node
 from onnx_mps.ir.sizes import part_of
+from onnx_mps.mps.kernels.rotary import rotate
 from onnx_mps.mps.workarounds import attention as fused
 from onnx_mps.mps.workarounds.matmul import linear
-from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.contrib.quantized_linear import matmul_integer_to_float
 from onnx_mps.ops.helpers.shapes import always, like
-from onnx_mps.ops.registry import Int, with_attributes_of
-from onnx_mps.ops.standard.attention import merge_heads, rotate, split_heads
+from onnx_mps.ops.registry import Int, contrib_op, with_attributes_of
+from onnx_mps.ops.standard.attention import merge_heads, split_heads
 
 FILTER = -10000.0
 _ROTARY_BASE = 10000.0

@@ -17,7 +17,7 @@ from onnx_mps.ir.operators import Attributes
 from onnx_mps.mps.kernels.dequantize_rows import dequantize_rows
 from onnx_mps.ops.helpers.quantized_products import Product, quantized_product
 from onnx_mps.ops.helpers.quantized_weights import WeightFormat
-from onnx_mps.ops.registry import MaybePacked, op
+from onnx_mps.ops.registry import MaybePacked, contrib_op, op
 from onnx_mps.ops.standard.quantize import Types, dequantize_linear, stored_type, unpacked
 
 
@@ -88,6 +88,24 @@ def matmul_n_bits(
 
     product = Product(WeightFormat("nbits", (N, K), block_size, bits))
     return quantized_product(product, a, codes, scales, zeros, bias, groups=groups)
+
+
+@contrib_op("MatMulBnb4", scales=("absmax",), axes="rows")
+def matmul_bnb4(
+    a: Tensor,
+    b: Tensor,
+    absmax: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: Literal[0, 1],
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Tensor:
+    """A linear layer with weights in the 4-bit floats of bitsandbytes, FP4 and NF4."""
+    format = WeightFormat("nf4" if quant_type else "fp4", (N, K), block_size, 4, transposed=not transB)
+    return quantized_product(Product(format), a, b, absmax)
 
 
 def _gather_rows(

@@ -7,9 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.shapes import always
 from onnx_mps.ops.helpers.widening import widen
+from onnx_mps.ops.registry import contrib_op
 
 # The most differences that are held at once.
 _MOST_ELEMENTS = 1 << 24

@@ -13,14 +13,14 @@ from onnx_mps.ir.facts import Shape, Shapes, Symbol
 from onnx_mps.ir.graph import Node
 from onnx_mps.ir.operators import Attributes
 from onnx_mps.ir.sizes import part_of, product
+from onnx_mps.mps.kernels.rotary import rotate
 from onnx_mps.mps.workarounds import attention as fused
 from onnx_mps.ops.contrib.cache_layout import CacheRows, TokenCounts, lay_out, update_cache, update_quantized_cache
 from onnx_mps.ops.contrib.decoding_step import Settings, decode_step
-from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.shapes import InputFacts, always
-from onnx_mps.ops.registry import Int
+from onnx_mps.ops.registry import Int, contrib_op
 from onnx_mps.ops.standard.activations import softmax
-from onnx_mps.ops.standard.attention import merge_heads, rotate, split_heads
+from onnx_mps.ops.standard.attention import merge_heads, split_heads
 from onnx_mps.ops.standard.normalization import rms_normalization
 
 _Quantization = Literal["NONE", "PER_TENSOR", "PER_CHANNEL"]

@@ -8,9 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.shapes import always, first_shape, like
-from onnx_mps.ops.registry import with_attributes_of
+from onnx_mps.ops.registry import contrib_op, with_attributes_of
 from onnx_mps.ops.standard.activations import softplus
 from onnx_mps.ops.standard.conv import causal_conv_with_state
 from onnx_mps.ops.standard.linear_attention import linear_attention

@@ -11,9 +11,8 @@ from torch import Tensor
 from onnx_mps.ir.operators import Attributes
 from onnx_mps.mps.workarounds.matmul import linear, matmul
 from onnx_mps.ops.contrib.activations import fast_gelu, parametric_softplus, scaled_tanh
-from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.shapes import InputFacts, always, keeping, like, product_rank
-from onnx_mps.ops.registry import with_attributes_of
+from onnx_mps.ops.registry import contrib_op, with_attributes_of
 from onnx_mps.ops.standard import activations
 from onnx_mps.ops.standard.conv import conv
 from onnx_mps.ops.standard.matmul import gemm

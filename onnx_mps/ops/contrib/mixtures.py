@@ -13,10 +13,9 @@ from torch import Tensor
 
 from onnx_mps.mps.kernels.integers import unpack
 from onnx_mps.mps.kernels.kernel import wants_gradient
-from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.experts import Experts, SortedRoutes, product_by_expert, product_by_route
 from onnx_mps.ops.helpers.shapes import first_shape
-from onnx_mps.ops.registry import with_attributes_of
+from onnx_mps.ops.registry import contrib_op, with_attributes_of
 from onnx_mps.ops.standard.activations import softmax, swish
 
 _Bits = Literal[2, 4, 8]
@@ -169,7 +168,7 @@ def quantized_experts(
     return Experts(codes, bias, scales.reshape(count * features, blocks), zeros, block, bits)
 
 
-@contrib_op("QMoE", weights=_BIASES, quantized=True, shader="expert_products", waits=_WAITS, shapes=first_shape)
+@contrib_op("QMoE", weights=_BIASES, quantized=True, shader="matmul_nbits", waits=_WAITS, shapes=first_shape)
 @with_attributes_of(_activate)
 def quantized_mixture_of_experts(
     input: Tensor,

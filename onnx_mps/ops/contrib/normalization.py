@@ -13,9 +13,8 @@ from torch import Tensor
 from onnx_mps.ir.facts import Shape, Shapes
 from onnx_mps.ir.graph import Node
 from onnx_mps.ir.sizes import broadcast_shapes
-from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.shapes import always, first_shape, like
-from onnx_mps.ops.registry import with_attributes_of
+from onnx_mps.ops.registry import contrib_op, with_attributes_of
 from onnx_mps.ops.standard.integer_codes import real_values
 from onnx_mps.ops.standard.normalization import (
     EPSILON,

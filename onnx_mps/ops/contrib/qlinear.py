@@ -12,9 +12,9 @@ from torch import Tensor
 from onnx_mps.ir.facts import Shape, Shapes
 from onnx_mps.ir.graph import Node
 from onnx_mps.ir.operators import Attributes
-from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.shapes import InputFacts, broadcast_rank, first_shape, keeping, like
 from onnx_mps.ops.helpers.windows import AutoPad, PerAxis, conv_pads
+from onnx_mps.ops.registry import contrib_op
 from onnx_mps.ops.standard.activations import flat_softmax, softmax
 from onnx_mps.ops.standard.binary import where
 from onnx_mps.ops.standard.integer import multiplier

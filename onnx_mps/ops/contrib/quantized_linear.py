@@ -10,9 +10,9 @@ from torch import Tensor
 
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.ir.operators import Attributes
-from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.integer_sums import float_sum, matmul_terms
 from onnx_mps.ops.helpers.shapes import InputFacts, always, like, product_rank
+from onnx_mps.ops.registry import contrib_op
 from onnx_mps.ops.standard.integer import dynamic_quantize_linear, multiplier
 from onnx_mps.ops.standard.integer_codes import codes_with_gradient, per_column, round_to_codes
 

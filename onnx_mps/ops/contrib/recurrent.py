@@ -9,11 +9,10 @@ from torch import Tensor
 from onnx_mps.ir.facts import Shape, Shapes
 from onnx_mps.ir.graph import Node
 from onnx_mps.mps.kernels.gates import rounded_lstm_step
-from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.recurrence import RecurrentLayer, Transition, read_layer, recur, refuse_activations
 from onnx_mps.ops.helpers.shapes import always
 from onnx_mps.ops.internal.quantized import quantize_dynamically_and_dequantize
-from onnx_mps.ops.registry import with_attributes_of
+from onnx_mps.ops.registry import contrib_op, with_attributes_of
 from onnx_mps.ops.standard.integer_codes import real_values
 from onnx_mps.ops.standard.recurrent import LSTM_ACTIVATIONS
 

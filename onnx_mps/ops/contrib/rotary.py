@@ -11,8 +11,8 @@ from torch import Tensor
 
 from onnx_mps.mps.kernels.kernel import wants_gradient
 from onnx_mps.mps.kernels.rotary import rotary
-from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.shapes import first_shape
+from onnx_mps.ops.registry import contrib_op
 from onnx_mps.ops.standard.attention import rotary_embedding
 
 

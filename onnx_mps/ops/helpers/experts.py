@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnx_mps.mps.kernels.dequantize_rows import dequantize_rows
-from onnx_mps.mps.kernels.expert_products import CHUNK, expert_products
+from onnx_mps.mps.kernels.matmul_nbits import CHUNK, matmul_nbits
 from onnx_mps.mps.workarounds.matmul import has_grouped_product, linear, matmul
 from onnx_mps.ops.helpers.quantized_products import FEW_ROWS
 
@@ -66,7 +66,7 @@ def product_by_route(layer: Experts, x: Tensor, chosen: Tensor) -> Tensor:
     else:
         zeros = layer.zeros.to(x.dtype) if layer.zeros is not None and layer.zeros.is_floating_point() else layer.zeros
         codes = layer.weights.flatten(0, 1)
-        y = expert_products(x, codes, layer.scales, zeros, chosen, features, layer.block, layer.bits)
+        y = matmul_nbits(x, codes, layer.scales, zeros, None, layer.block, layer.bits, chosen, features)
     return _add_bias(layer, y, chosen.flatten())
 
 

@@ -13,10 +13,9 @@ from onnx_mps.ir.operators import Attributes
 from onnx_mps.mps.workarounds.empty import is_empty_on_mps, unless_empty
 from onnx_mps.mps.workarounds.integers import integer_power
 from onnx_mps.mps.workarounds.unsigned import SIGNED, divide_unsigned, from_ordered, to_ordered
-from onnx_mps.ops.helpers.scalars import as_tensors, fit, tensor_among
 from onnx_mps.ops.helpers.widening import widen, widest_float
 from onnx_mps.ops.registry import Operand, TensorOrNumber, op
-from onnx_mps.ops.standard.binary import add, mul, sub, where
+from onnx_mps.ops.standard.binary import add, as_tensors, fit, mul, sub, tensor_among, where
 
 
 def _can_trap(x: Tensor) -> bool:

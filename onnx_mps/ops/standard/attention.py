@@ -11,6 +11,7 @@ from torch import Tensor
 from onnx_mps.ir.facts import Shape, Shapes, Symbol
 from onnx_mps.ir.graph import Node
 from onnx_mps.ir.sizes import part_of, product
+from onnx_mps.mps.kernels.rotary import rotate
 from onnx_mps.mps.workarounds import attention as fused
 from onnx_mps.mps.workarounds.pad import pad_constant
 from onnx_mps.ops.registry import op
@@ -165,20 +166,3 @@ def rotary_embedding(
         return rotate(x, cos_cache.unsqueeze(-3), sin_cache.unsqueeze(-3), interleaved, rotary_embedding_dim)
     heads = split_heads(x, num_heads).transpose(1, 2)
     return rotate(heads, cos_cache.unsqueeze(-2), sin_cache.unsqueeze(-2), interleaved, rotary_embedding_dim).flatten(2)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int = 0, width: int = 0) -> Tensor:
-    """Turn pairs among the first `width` (0: all) elements of the last axis; `cos` and `sin` hold one value a pair."""
-    width = width or x.shape[-1]
-    half = width // 2
-    if cos.shape[-1] != half or sin.shape[-1] != half:
-        raise ValueError(
-            f"rotating {width} elements takes {half} cosines and sines, not {cos.shape[-1]} and {sin.shape[-1]}"
-        )
-    first, second = (x[..., 0:width:2], x[..., 1:width:2]) if interleaved else (x[..., :half], x[..., half:width])
-    parts = [torch.addcmul(first * cos, second, sin, value=-1), torch.addcmul(second * cos, first, sin)]
-    if interleaved:
-        parts = [torch.stack(parts, -1).flatten(-2)]
-    if width < x.shape[-1]:
-        parts.append(x[..., width:])
-    return (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).to(x.dtype)

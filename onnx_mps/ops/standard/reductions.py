@@ -1,4 +1,4 @@
-"""The Reduce operators."""
+"""The Reduce operators, and running sums and products."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from torch import Tensor
 
 from onnx_mps.mps.workarounds.empty import is_empty_on_mps
 from onnx_mps.mps.workarounds.integers import integer_square_root
-from onnx_mps.mps.workarounds.reductions import as_rows, reduced_shape, row_products
+from onnx_mps.mps.workarounds.reductions import along_axis, as_rows, reduced_shape, row_products
 from onnx_mps.mps.workarounds.unsigned import from_ordered, on_bits, to_ordered
 from onnx_mps.ops.helpers.widening import widen, widest_float
-from onnx_mps.ops.registry import Ints, row
+from onnx_mps.ops.registry import Int, Ints, op, row
 from onnx_mps.ops.standard.arithmetic import div
 from onnx_mps.ops.standard.binary import mul
+from onnx_mps.ops.standard.movement import filled_like, flip
 from onnx_mps.ops.standard.shape import sorted_axes
 from onnx_mps.ops.standard.unary import absolute
 
@@ -119,3 +120,24 @@ reduce_min = _reduction("ReduceMin", _min)
 reduce_prod = _reduction("ReduceProd", _product)
 reduce_sum = _reduction("ReduceSum", _sum)
 reduce_sum_square = _reduction("ReduceSumSquare", _sum_of_squares)
+
+
+def _running(name: str, function: Callable[[Tensor, int], Tensor], neutral: int) -> Callable[..., Tensor]:
+    @on_bits
+    def apply(x: Tensor, axis: Int, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        terms = flip(x, axis) if reverse else x
+        if exclusive:
+            terms = torch.cat([filled_like(x, axis, 1, neutral), terms], axis).narrow(axis, 0, x.shape[axis])
+        result = along_axis(function, widen(terms), axis).to(x.dtype)
+        return flip(result, axis) if reverse else result
+
+    return row(name, apply, reduces=True, axes="along")
+
+
+cum_sum = _running("CumSum", torch.cumsum, neutral=0)
+cum_prod = _running("CumProd", torch.cumprod, neutral=1)
+
+
+@op("LogCumSumExp", axes="along")
+def log_cum_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
+    return along_axis(torch.logcumsumexp, widen(x), axis).to(x.dtype)

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnx_mps.mps.workarounds.unsigned import from_bits, to_bits
+
 aten = torch.ops.aten
-SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -64,9 +65,7 @@ def group_norm_backward(gradient: Tensor, x: Tensor, *args: Any) -> Any:
 
 
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    if x.dtype in SIGNED:
-        return x.view(SIGNED[x.dtype]).index_select(dim, index).view(x.dtype)
-    return x.index_select(dim, index)
+    return from_bits(to_bits(x).index_select(dim, index), x.dtype)
 
 
 def pack_int4(weight: Tensor, inner_tiles: int) -> Tensor:

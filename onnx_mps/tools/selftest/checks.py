@@ -14,8 +14,7 @@ from torch import Tensor
 
 import onnx_mps
 from onnx_mps.mps.kernels import MetalKernel, ShaderFallbackWarning, all_kernels
-from onnx_mps.mps.kernels.gradients import as_tuple
-from onnx_mps.mps.kernels.kernel import moved
+from onnx_mps.mps.kernels.kernel import as_tuple, moved
 from onnx_mps.tools.selftest.case import Case
 from onnx_mps.tools.selftest.models import MODELS, Generated
 from onnx_mps.tools.selftest.report import Check, Kind

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnx_mps.mps.kernels.kernel import Arguments, MetalKernel
+from onnx_mps.mps.kernels.built_in import Cases, built_in_kernel, normals, widened
 from onnx_mps.mps.kernels.library import Library
-from onnx_mps.mps.kernels.tensors import normals, widened, with_non_finite
 
 # As in the shader: the channels that one thread serves, and the most spatial axes.
 _CHANNELS = 8
-MAX_RANK = 3
+MAX_SAMPLED_RANK = 3
 
 
 def _along(count: int, step: int, axis: int, shape: list[int], device: torch.device) -> Tensor:
@@ -95,8 +92,8 @@ def _launch(
     return columns
 
 
-def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments]:
-    for rank in range(1, MAX_RANK + 1):
+def _probe(dtype: torch.dtype, generator: torch.Generator) -> Cases:
+    for rank in range(1, MAX_SAMPLED_RANK + 1):
         lengths, sizes, kernel = (5, 4, 3)[:rank], (3, 2, 2)[:rank], [2, 3, 1][:rank]
         taps = 2 * math.prod(kernel)
         shapes = (2, 2 * _CHANNELS + 2, *lengths), (2, taps * rank, *sizes), (2, taps, *sizes)
@@ -104,10 +101,4 @@ def _probe(dtype: torch.dtype, generator: torch.Generator) -> Iterator[Arguments
         yield x, offset, mask if rank > 1 else None, kernel, [2, 1, 1][:rank], [1, 0, 1][:rank], [2, 1, 1][:rank]
 
 
-deform_sample = MetalKernel(
-    "deform_sample",
-    source=Path(__file__).with_suffix(".metal"),
-    launcher=_launch,
-    twin=_twin,
-    probe=with_non_finite(_probe),
-)
+deform_sample = built_in_kernel("deform_sample", _launch, _twin, _probe)
