@@ -40,9 +40,9 @@ def _twin(
     which must be whole chunks.
     """
     columns = x.shape[-1]
-    chosen = (
-        None if experts is None else (experts[..., None] * features + torch.arange(features, device=x.device)).flatten()
-    )
+    chosen = None
+    if experts is not None:
+        chosen = (experts[..., None] * features + torch.arange(features, device=x.device)).flatten()
     weight = dequantize_rows.twin(codes, scales, zeros, chosen, None, columns, block, bits, False, 2 ** (bits - 1))
     if experts is None:
         return linear(x, weight.to(x.dtype), bias)

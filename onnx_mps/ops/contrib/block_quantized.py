@@ -17,11 +17,12 @@ from onnx_mps.ir.operators import Attributes
 from onnx_mps.mps.kernels.dequantize_rows import dequantize_rows
 from onnx_mps.ops.helpers.quantized_products import Product, quantized_product
 from onnx_mps.ops.helpers.quantized_weights import WeightFormat
+from onnx_mps.ops.helpers.shapes import InputFacts
 from onnx_mps.ops.registry import MaybePacked, contrib_op, op
-from onnx_mps.ops.standard.quantize import Types, dequantize_linear, stored_type, unpacked
+from onnx_mps.ops.standard.quantize import dequantize_linear, stored_type, unpacked
 
 
-def _refuse_block_size(attributes: Attributes, input_types: Types) -> str | None:
+def _refuse_block_size(attributes: Attributes, input_types: InputFacts) -> str | None:
     size = attributes.get("block_size", 128)
     if (size >= 16 and size.bit_count() == 1 and size < 2**31) or (size == 0 and input_types[0] in CODED_FLOATS):
         return None
@@ -201,7 +202,7 @@ def gather_block_quantized(
     block_size: int = 128,
     gather_axis: int = 0,
     quantize_axis: int = 1,
-    input_types: Types = (),
+    input_types: InputFacts = (),
 ) -> Tensor:
     """Gather from a block-quantised table.
 

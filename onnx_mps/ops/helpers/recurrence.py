@@ -44,19 +44,15 @@ class RecurrentLayer(NamedTuple):
 
     def one_direction(self, index: int) -> RecurrentLayer:
         one = slice(index, index + 1)
-        states, peepholes = (
-            [state[one] for state in self.states],
-            None if self.peepholes is None else self.peepholes[one],
-        )
-        return RecurrentLayer(
-            self.w[one], self.r[one], self.b[one], states, peepholes, self.activations[one], "forward", False
-        )
+        states = [state[one] for state in self.states]
+        peepholes = None if self.peepholes is None else self.peepholes[one]
+        tensors = self.w[one], self.r[one], self.b[one], states, peepholes
+        return RecurrentLayer(*tensors, self.activations[one], "forward", self.batch_first)
 
     def has_only(self, names: Sequence[str]) -> bool:
         """Whether each direction has just these activations, and no clip."""
-        return all(
-            kinds == [_KINDS[name] for name in names] and reals[0] == math.inf for kinds, reals in self.activations
-        )
+        wanted = [_KINDS[name] for name in names]
+        return all(kinds == wanted and reals[0] == math.inf for kinds, reals in self.activations)
 
 
 # From the input's share of the gates and the states, the next states.

@@ -125,9 +125,8 @@ def batch_normalization(
     training_mode: int = 0,
 ) -> tuple[Tensor, ...]:
     if training_mode:
-        return _batch_normalization_in_training(x, scale, b, input_mean, input_var, epsilon=epsilon, momentum=momentum)[
-            :3
-        ]
+        operands = [x, scale, b, input_mean, input_var]
+        return _batch_normalization_in_training(*operands, epsilon=epsilon, momentum=momentum)[:3]
     if x.dim() < 2 or input_mean.requires_grad or input_var.requires_grad:
         # torch's kernel has no gradient for the statistics.
         return (_normalize_channels(x, scale, b, input_mean, input_var, epsilon),)
@@ -175,13 +174,8 @@ def _batch_normalization_in_training(
 
 
 def _normalize_channels(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, epsilon: float) -> Tensor:
-    scale, bias, mean, var = (t.reshape(-1, *[1] * (x.dim() - 2)) for t in (scale, bias, mean, var))
-    return normalize_with(x, scale, bias, mean, var, epsilon)
-
-
-def normalize_with(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, epsilon: float) -> Tensor:
-    """Batch normalisation as arithmetic, for statistics and weights that broadcast against `x`."""
-    scale, bias, mean, var = (widen(t) for t in (scale, bias, mean, var))
+    """Batch normalisation as arithmetic."""
+    scale, bias, mean, var = (widen(t.reshape(-1, *[1] * (x.dim() - 2))) for t in (scale, bias, mean, var))
     return ((widen(x) - mean) * (scale * (var + epsilon).rsqrt()) + bias).to(x.dtype)
 
 

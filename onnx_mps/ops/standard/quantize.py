@@ -16,10 +16,8 @@ from onnx_mps.mps.kernels.dequantize import dequantize
 from onnx_mps.mps.kernels.granularity import align
 from onnx_mps.mps.kernels.quantize import quantize
 from onnx_mps.ops.helpers.narrow_floats import decode, encode
-from onnx_mps.ops.helpers.shapes import first_shape
+from onnx_mps.ops.helpers.shapes import InputFacts, first_shape, like
 from onnx_mps.ops.registry import MaybePacked, op
-
-Types = Sequence[int | None]
 
 _HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 # From this version on the scale's type sets the precision of the division. Before, runtimes divide in float32.
@@ -36,7 +34,7 @@ def _stored(value: Tensor | Packed | None) -> tuple[Tensor | None, int]:
     return (value.data, SUB_BYTE_BITS[value.onnx_type]) if isinstance(value, Packed) else (value, 0)
 
 
-def stored_type(value: Tensor | Packed | None, input_types: Types, index: int) -> int | None:
+def stored_type(value: Tensor | Packed | None, input_types: InputFacts, index: int) -> int | None:
     if isinstance(value, Packed):
         return value.onnx_type
     return input_types[index] if index < len(input_types) else None
@@ -77,12 +75,12 @@ def _one_for_each_scale(zero: Tensor | Packed | None, scale: Tensor) -> Tensor |
     return unpacked(zero).reshape(()).expand(scale.shape)
 
 
-def _refuse_block_size(attributes: Attributes, input_types: Types) -> str | None:
+def _refuse_block_size(attributes: Attributes, input_types: InputFacts) -> str | None:
     block_size = attributes.get("block_size", 0)
     return None if 0 <= block_size <= _LONGEST_BLOCK else f"block_size is {block_size}"
 
 
-def _refuse_quantizing(attributes: Attributes, input_types: Types) -> str | None:
+def _refuse_quantizing(attributes: Attributes, input_types: InputFacts) -> str | None:
     precision = attributes.get("precision", 0)
     if precision and precision not in CONVERTIBLE_FLOATS:
         return f"division in {type_name(precision)} is not supported"
@@ -94,29 +92,21 @@ def _has_narrow_floats(arguments: Sequence[Any], keywords: Attributes) -> bool:
     return not CODED_FLOATS.isdisjoint([data, *zero, keywords.get("output_dtype")])
 
 
-def _quantized_type(input_types: Types, attributes: Attributes) -> Types:
+def _quantized_type(input_types: InputFacts, attributes: Attributes) -> InputFacts:
     return [stored_type(None, input_types, 2) or TensorProto.UINT8]
 
 
-@op(
-    "QuantizeLinear",
-    since=10,
-    shader="quantize",
-    torch_suffices=_has_narrow_floats,
-    refuse=_refuse_quantizing,
-    rounds=True,
-    axes="quantize",
-)
-@op(
-    "QuantizeLinear",
-    domain="com.microsoft",
-    shader="quantize",
-    refuse=_refuse_quantizing,
-    types=_quantized_type,
-    shapes=first_shape,
-    rounds=True,
-    axes="quantize",
-)
+_QUANTIZING: dict[str, Any] = {"shader": "quantize", "refuse": _refuse_quantizing, "rounds": True, "axes": "quantize"}
+_DEQUANTIZING: dict[str, Any] = {
+    "shader": "dequantize",
+    "refuse": _refuse_block_size,
+    "quantized": True,
+    "axes": "quantize",
+}
+
+
+@op("QuantizeLinear", since=10, torch_suffices=_has_narrow_floats, **_QUANTIZING)
+@op("QuantizeLinear", domain="com.microsoft", types=_quantized_type, shapes=first_shape, **_QUANTIZING)
 def quantize_linear(
     x: Tensor,
     y_scale: Tensor,
@@ -127,7 +117,7 @@ def quantize_linear(
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
-    input_types: Types = (),
+    input_types: InputFacts = (),
     opset: int = 10,
 ) -> Tensor:
     scale_type = stored_type(y_scale, input_types, 1)
@@ -157,25 +147,8 @@ def quantize_linear(
     return quantize(x, scale, zero_data, axis, block_size, held, bits, zero_bits, in_half)
 
 
-@op(
-    "DequantizeLinear",
-    since=10,
-    shader="dequantize",
-    torch_suffices=_has_narrow_floats,
-    refuse=_refuse_block_size,
-    quantized=True,
-    axes="quantize",
-)
-@op(
-    "DequantizeLinear",
-    domain="com.microsoft",
-    shader="dequantize",
-    refuse=_refuse_block_size,
-    types=lambda types, attributes: types[1:2],
-    shapes=first_shape,
-    quantized=True,
-    axes="quantize",
-)
+@op("DequantizeLinear", since=10, torch_suffices=_has_narrow_floats, **_DEQUANTIZING)
+@op("DequantizeLinear", domain="com.microsoft", types=like(1), shapes=first_shape, **_DEQUANTIZING)
 def dequantize_linear(
     x: MaybePacked,
     x_scale: Tensor,
@@ -184,7 +157,7 @@ def dequantize_linear(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-    input_types: Types = (),
+    input_types: InputFacts = (),
     torch_types: Mapping[int, torch.dtype] = TORCH_TYPES,
 ) -> Tensor:
     source, scale_type = stored_type(x, input_types, 0), stored_type(x_scale, input_types, 1)

@@ -25,12 +25,8 @@ def _generator(seed: float | None, device: torch.device) -> torch.Generator | No
     return torch.Generator(device).manual_seed(high ^ low)
 
 
-def _blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=device)
-
-
 def _uniform(shape: Sequence[int], seed: float | None, device: torch.device) -> Tensor:
-    return _blank(shape, torch.float32, device).uniform_(generator=_generator(seed, device))
+    return torch.empty(shape, dtype=torch.float32, device=device).uniform_(generator=_generator(seed, device))
 
 
 @op("RandomNormal", random=True)
@@ -44,7 +40,8 @@ def random_normal(
     device: torch.device,
     torch_types: Types,
 ) -> Tensor:
-    return _blank(shape, torch_types[dtype], device).normal_(mean, scale, generator=_generator(seed, device))
+    result = torch.empty(shape, dtype=torch_types[dtype], device=device)
+    return result.normal_(mean, scale, generator=_generator(seed, device))
 
 
 @op("RandomUniform", random=True)
@@ -58,14 +55,15 @@ def random_uniform(
     device: torch.device,
     torch_types: Types,
 ) -> Tensor:
-    return _blank(shape, torch_types[dtype], device).uniform_(low, high, generator=_generator(seed, device))
+    result = torch.empty(shape, dtype=torch_types[dtype], device=device)
+    return result.uniform_(low, high, generator=_generator(seed, device))
 
 
 @op("RandomNormalLike", random=True, axes="broadcast")
 def random_normal_like(
     x: Tensor, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float | None = None, torch_types: Types
 ) -> Tensor:
-    result = _blank(x.shape, torch_types[dtype] if dtype else x.dtype, x.device)
+    result = x.new_empty(x.shape, dtype=torch_types[dtype] if dtype else x.dtype)
     return result.normal_(mean, scale, generator=_generator(seed, x.device))
 
 
@@ -73,7 +71,7 @@ def random_normal_like(
 def random_uniform_like(
     x: Tensor, *, dtype: int = 0, low: float = 0.0, high: float = 1.0, seed: float | None = None, torch_types: Types
 ) -> Tensor:
-    result = _blank(x.shape, torch_types[dtype] if dtype else x.dtype, x.device)
+    result = x.new_empty(x.shape, dtype=torch_types[dtype] if dtype else x.dtype)
     return result.uniform_(low, high, generator=_generator(seed, x.device))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -66,14 +67,6 @@ def _extreme(x: Tensor, axes: list[int], keepdims: bool, largest: bool) -> Tenso
     return from_ordered(ordered.new_full(reduced_shape(x, axes, keepdims), neutral), x.dtype)
 
 
-def _max(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
-    return _extreme(x, axes, keepdims, largest=True)
-
-
-def _min(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
-    return _extreme(x, axes, keepdims, largest=False)
-
-
 @on_bits
 def _product(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
     return row_products(as_rows(widen(x), axes)).to(x.dtype).reshape(reduced_shape(x, axes, keepdims))
@@ -114,9 +107,9 @@ reduce_l1 = _reduction("ReduceL1", _l1)
 reduce_l2 = _reduction("ReduceL2", _l2)
 reduce_log_sum = _reduction("ReduceLogSum", _log_sum)
 reduce_log_sum_exp = _reduction("ReduceLogSumExp", _log_sum_exp)
-reduce_max = _reduction("ReduceMax", _max)
+reduce_max = _reduction("ReduceMax", partial(_extreme, largest=True))
 reduce_mean = _reduction("ReduceMean", _mean)
-reduce_min = _reduction("ReduceMin", _min)
+reduce_min = _reduction("ReduceMin", partial(_extreme, largest=False))
 reduce_prod = _reduction("ReduceProd", _product)
 reduce_sum = _reduction("ReduceSum", _sum)
 reduce_sum_square = _reduction("ReduceSumSquare", _sum_of_squares)
