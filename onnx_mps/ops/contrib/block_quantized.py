@@ -17,11 +17,12 @@ from onnx_mps.ir.operators import Attributes
 from onnx_mps.mps.kernels.dequantize_rows import dequantize_rows
 from onnx_mps.ops.helpers.quantized_products import Product, quantized_product
 from onnx_mps.ops.helpers.quantized_weights import WeightFormat
-from onnx_mps.ops.registry import MaybePacked, op
-from onnx_mps.ops.standard.quantize import Types, dequantize_linear, stored_type, unpacked
+from onnx_mps.ops.helpers.shapes import InputFacts
+from onnx_mps.ops.registry import MaybePacked, contrib_op, op
+from onnx_mps.ops.standard.quantize import dequantize_linear, stored_type, unpacked
 
 
-def _refuse_block_size(attributes: Attributes, input_types: Types) -> str | None:
+def _refuse_block_size(attributes: Attributes, input_types: InputFacts) -> str | None:
     size = attributes.get("block_size", 128)
     if (size >= 16 and size.bit_count() == 1 and size < 2**31) or (size == 0 and input_types[0] in CODED_FLOATS):
         return None
@@ -44,7 +45,7 @@ def _shaped(name: str, tensor: Tensor, *shape: int) -> Tensor:
     shader="matmul_nbits",
     refuse=_refuse_block_size,
     shapes=lambda node, a, *_: [(*a[:-1], node.attributes["N"])],
-    scales=("scales",),
+    quantized=True,
     axes="rows",
 )
 def matmul_n_bits(
@@ -88,6 +89,24 @@ def matmul_n_bits(
 
     product = Product(WeightFormat("nbits", (N, K), block_size, bits))
     return quantized_product(product, a, codes, scales, zeros, bias, groups=groups)
+
+
+@contrib_op("MatMulBnb4", scales=("absmax",), axes="rows")
+def matmul_bnb4(
+    a: Tensor,
+    b: Tensor,
+    absmax: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: Literal[0, 1],
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Tensor:
+    """A linear layer with weights in the 4-bit floats of bitsandbytes, FP4 and NF4."""
+    format = WeightFormat("nf4" if quant_type else "fp4", (N, K), block_size, 4, transposed=not transB)
+    return quantized_product(Product(format), a, b, absmax)
 
 
 def _gather_rows(
@@ -169,7 +188,7 @@ def _gather_blocks_shapes(node: Node, data: Shape, indices: Shape, *_: Any) -> S
     refuse=_refuse_block_size,
     types=lambda types, attributes: types[2:3],
     ranks=_gathered_rank,
-    scales=("scales",),
+    quantized=True,
     axes="gather",
     shapes=_gather_blocks_shapes,
 )
@@ -183,7 +202,7 @@ def gather_block_quantized(
     block_size: int = 128,
     gather_axis: int = 0,
     quantize_axis: int = 1,
-    input_types: Types = (),
+    input_types: InputFacts = (),
 ) -> Tensor:
     """Gather from a block-quantised table.
 

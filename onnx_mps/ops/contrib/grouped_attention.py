@@ -13,14 +13,14 @@ from onnx_mps.ir.facts import Shape, Shapes, Symbol
 from onnx_mps.ir.graph import Node
 from onnx_mps.ir.operators import Attributes
 from onnx_mps.ir.sizes import part_of, product
+from onnx_mps.mps.kernels.rotary import rotate
 from onnx_mps.mps.workarounds import attention as fused
 from onnx_mps.ops.contrib.cache_layout import CacheRows, TokenCounts, lay_out, update_cache, update_quantized_cache
 from onnx_mps.ops.contrib.decoding_step import Settings, decode_step
-from onnx_mps.ops.contrib.domain import contrib_op
 from onnx_mps.ops.helpers.shapes import InputFacts, always
-from onnx_mps.ops.registry import Int
+from onnx_mps.ops.registry import Int, contrib_op
 from onnx_mps.ops.standard.activations import softmax
-from onnx_mps.ops.standard.attention import merge_heads, rotate, split_heads
+from onnx_mps.ops.standard.attention import merge_heads, split_heads
 from onnx_mps.ops.standard.normalization import rms_normalization
 
 _Quantization = Literal["NONE", "PER_TENSOR", "PER_CHANNEL"]
@@ -85,29 +85,19 @@ def _grouped_attention_shapes(node: Node, q: Shape, *_: Any) -> Shapes:
     return [(*q[:2], width), *((q[0], kv_heads, Symbol(), Symbol()) for _ in "kv")]
 
 
-@contrib_op(
-    "GroupQueryAttention",
-    outputs=4,
-    weights=("head_sink", "q_norm_weight", "k_norm_weight"),
-    refuse=_refuse,
-    types=_types,
-    ranks=always(3, 4, 4, 4),
-    axes="batched",
-    operands=("query", "key", "value", "past_key", "past_value", "seqlens_k", "position_ids"),
-    shared={"attention_bias": 4},
-    shapes=_grouped_attention_shapes,
-)
-@contrib_op(
-    "GroupQueryAttention",
-    domain="onnx_mps",
-    outputs=5,
-    types=_types,
-    ranks=always(3, 4, 4, 4),
-    axes="batched",
-    operands=("query", "key", "value", "past_key", "past_value", "seqlens_k", "position_ids"),
-    shared={"attention_bias": 4},
-    shapes=_grouped_attention_shapes,
-)
+_GROUPED: dict[str, Any] = {
+    "types": _types,
+    "ranks": always(3, 4, 4, 4),
+    "axes": "batched",
+    "operands": ("query", "key", "value", "past_key", "past_value", "seqlens_k", "position_ids"),
+    "shared": {"attention_bias": 4},
+    "shapes": _grouped_attention_shapes,
+}
+_WEIGHTS = ("head_sink", "q_norm_weight", "k_norm_weight")
+
+
+@contrib_op("GroupQueryAttention", outputs=4, weights=_WEIGHTS, refuse=_refuse, **_GROUPED)
+@contrib_op("GroupQueryAttention", domain="onnx_mps", outputs=5, **_GROUPED)
 def group_query_attention(
     query: Tensor,
     key: Tensor | None,
