@@ -84,12 +84,11 @@ class Launch:
     written: set[Buffer] = field(default_factory=set)
 
     def takes(self, piece: Piece) -> bool:
-        is_independent = self.written.isdisjoint(piece.read)
-        return (
-            is_independent
-            and self._layout_bound([*self.pieces, piece]) <= _LONGEST_LAYOUT
-            and self._bound([*self.pieces, piece]) < _MOST_BUFFERS - _SPARE_BUFFERS
-        )
+        """Whether the piece needs none of this launch's results, and fits within Metal's limits beside them."""
+        pieces = [*self.pieces, piece]
+        if not self.written.isdisjoint(piece.read) or self._layout_bound(pieces) > _LONGEST_LAYOUT:
+            return False
+        return self._bound(pieces) < _MOST_BUFFERS - _SPARE_BUFFERS
 
     def has_room(self, buffers: int) -> bool:
         return self._bound(self.pieces) + buffers <= _MOST_BUFFERS
@@ -99,6 +98,7 @@ class Launch:
         return sum(3 + (len(each.loads) + len(each.outputs)) * max(len(each.shape) - 1, 2) for each in pieces)
 
     def _bound(self, pieces: list[Piece]) -> int:
+        """How many buffers a launch of these pieces binds."""
         tables = sum(len(each.tables) for piece in pieces for each in piece.formulas)
         loaded = {x.buffer for piece in pieces for x in piece.loads.values()}
         only_tables = {piece.loads[x].buffer for piece in pieces for each in piece.formulas for x in each.tables}
@@ -198,7 +198,8 @@ class _PartBuilder:
     def _access(self, x: Stored) -> Access:
         if (walk := self._walk(x)) not in self.walks:
             self.walks.append(walk)
-        self.integers += [x.offset] * (x.offset != 0)
+        if x.offset != 0:
+            self.integers.append(x.offset)
         return Access(self._bind(x), self.walks.index(walk), x.offset != 0)
 
     def _term(self, value: Any, beside_integers: bool = False) -> int:
@@ -208,7 +209,10 @@ class _PartBuilder:
             return len(self.terms) - 1
         if not isinstance(value, Value):
             is_integer = type(value) is not float and (beside_integers or type(value) not in (int, bool))
-            (self.integers if is_integer else self.arguments.numbers).append(value + 0 if is_integer else float(value))
+            if is_integer:
+                self.integers.append(int(value) if type(value) is bool else value)
+            else:
+                self.arguments.numbers.append(float(value))
             self.terms.append(Term("scalar", is_integer))
             return len(self.terms) - 1
         x = None if value in self.piece.formulas else self.piece.loads[value]

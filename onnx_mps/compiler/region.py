@@ -42,23 +42,21 @@ class Region:
 
     def run(self, inputs: Sequence[Any], weights: list[Tensor]) -> Any:
         kind = self.device.type
-        segments = self._segments[
-            torch.is_grad_enabled(), torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        ]
+        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        segments = self._segments[torch.is_grad_enabled(), autocast]
         values, slot, end = dict(enumerate(inputs)), self.inputs, len(self.nodes)
         while slot < end:
-            for fits, run, following in segments[slot]:  # noqa: B007
-                if (sizes := fits(values)) is not None:
+            for segment in segments[slot]:
+                if (sizes := segment.fits(values)) is not None:
                     break
             else:
-                segment = (
-                    self._compile(slot, values, weights) if len(segments[slot]) < _MOST_VARIANTS else self._rest(slot)
-                )
+                is_full = len(segments[slot]) >= _MOST_VARIANTS
+                segment = self._rest(slot) if is_full else self._compile(slot, values, weights)
                 segments[slot].append(segment)
-                sizes, (_, run, following) = segment.fits(values), segment
+                sizes = segment.fits(values)
             assert sizes is not None
-            run(values, weights, sizes)
-            slot = following
+            segment.run(values, weights, sizes)
+            slot = segment.end
         return values[end - 1]
 
     def _rest(self, start: int) -> Segment:

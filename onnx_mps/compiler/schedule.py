@@ -164,16 +164,13 @@ class Schedule:
 
     def write(self, value: Value, place: Stored) -> None:
         """Have a launch write the value to a view of a new buffer."""
-        if isinstance(value, Joined) and value not in self.stored:
+        is_lazy = value not in self.stored
+        if isinstance(value, Joined) and is_lazy:
             start = 0
             for part in value.parts:
                 self.write(part, place.viewed(part.shape, place.strides, start * place.strides[value.axis]))
                 start += part.shape[value.axis]
-        elif (
-            isinstance(value, Reshaped)
-            and value not in self.stored
-            and (view := self.view_as(place, value.inner.shape))
-        ):
+        elif isinstance(value, Reshaped) and is_lazy and (view := self.view_as(place, value.inner.shape)):
             self.write(value.inner, view)
         else:
             self.emit(Output(value if isinstance(value, Formula) else self.store(value), place))

@@ -58,6 +58,11 @@ def _is_read_later(node: Node, end: int) -> bool:
     return not node.users or node.users[-1].slot >= end
 
 
+def _is_returned(node: Node) -> bool:
+    """Whether the graph's last node, which alone has no users, is this one or reads it."""
+    return not node.users or not node.users[-1].users
+
+
 class _PlainWriter(Source):
     def leaf(self, value: Any) -> str:
         if isinstance(value, Node):
@@ -77,50 +82,58 @@ def plain_function(nodes: Sequence[Node]) -> Callable[..., None]:
 
 
 class Compiled:
-    """The forward and backward programs of a translation. `run` is the function of its `Segment`."""
+    """The forward and backward programs of a translation. `run` is the function of its `Segment`.
+
+    read: the earlier nodes that it reads. results: the values that it gives and that need gradients.
+    indices: by a node's slot, which of those results it is. saved: the buffers that the backward pass gets.
+    """
 
     def __init__(self, translation: Translation, nodes: Sequence[Node]) -> None:
         self.tape, self.nodes, self.device = translation, nodes, translation.device
-        end, schedule = nodes[-1].slot + 1, translation.forward
-        live = {node: translation.results[node] for node in nodes if _is_read_later(node, end)}
-        self.read = [each for node in nodes for each in node.inputs if each.slot < nodes[0].slot]
-        self.read = list(dict.fromkeys(self.read))
-
-        # A leaf that is passed on as it came is no result of ours.
-        tracked = (x for x in found_in(list(live.values()), Value) if x in translation.tracked)
-        self.results = [x for x in dict.fromkeys(tracked) if x not in translation.leaves]
-        stored = {x: schedule.in_memory(x) for x in found_in(list(live.values()), Value)}
+        self._end = nodes[-1].slot + 1
+        earlier = (each for node in nodes for each in node.inputs if each.slot < nodes[0].slot)
+        self.read = list(dict.fromkeys(earlier))
+        live = {node: translation.results[node] for node in nodes if _is_read_later(node, self._end)}
+        stored = {x: translation.forward.in_memory(x) for x in found_in(list(live.values()), Value)}
+        # Only these go through autograd. A leaf that is passed on as it came is no result of ours.
+        self.results = [x for x in stored if x in translation.tracked and x not in translation.leaves]
+        tensors = {node.slot: x for node, x in live.items() if isinstance(x, Value)}
+        self.indices = {slot: self.results.index(x) for slot, x in tensors.items() if x in self.results}
         self.saved = translation.saved() if self.results else []
-        # The caller may edit what it gets, which must not reach the backward pass.
-        for x in found_in(
-            [result for node, result in live.items() if not node.users or not node.users[-1].users], Value
-        ):
-            stored[x] = schedule.copy(x) if stored[x].buffer in self.saved and x in self.results else stored[x]
-        self.slots = [
-            (node.slot, self.results.index(x)) for node, x in live.items() if isinstance(x, Value) and x in self.results
-        ]
 
-        private = private_buffers(schedule.steps) - {x.buffer for x in stored.values()}
+        # The block's caller may edit what it gets, which must not reach the backward pass.
+        returned = [result for node, result in live.items() if _is_returned(node)]
+        for x in found_in(returned, Value):
+            if x in self.results and stored[x].buffer in self.saved:
+                stored[x] = translation.forward.copy(x)
+
+        private = private_buffers(translation.forward.steps) - {x.buffer for x in stored.values()}
         self._only_saved = private.intersection(self.saved)
-        writer = PassWriter(schedule, self.device, private - self._only_saved)
-        writer.write_steps(is_all_known=not translation.has_plain_calls)
+        self.forward = self._write_forward(live, stored, private - self._only_saved)
+        self._backwards: dict[tuple[bool, ...], Callable[..., Any] | None] = {}
+        self._sources = [leaf.buffer.source for leaf in translation.leaves if leaf.buffer and leaf.buffer.source]
+        self.run = self.forward
+        if translation.leaves:
+            self.run = self._run_with_gradients if self.results else self._run_without
+        # Only the description of the work is needed from here on, and no tensor of the call that was compiled.
+        translation.values, translation.weights = {}, []
+
+    def _write_forward(
+        self, live: dict[Node, Any], stored: dict[Value, Stored], free: set[Buffer]
+    ) -> Callable[..., Any]:
+        """The forward pass. It returns the results and what is saved, and leaves all else among the values."""
+        writer = PassWriter(self.tape.forward, self.device, free)
+        writer.write_steps(is_all_known=not self.tape.has_plain_calls)
         for node, result in live.items():
-            if not (isinstance(result, Value) and result in self.results):
+            if node.slot not in self.indices:
                 text = writer.result(mapped(result, lambda x: stored[x] if isinstance(x, Value) else x))
                 writer.lines.append(f"values[{node.slot}] = {text}")
         results = ", ".join(writer.result(stored[x]) for x in self.results)
         writer.lines.append(f"return [{results}], [{', '.join(map(writer.name, self.saved))}]")
-        head = [f"{early_symbols(translation.symbols)} = sizes"]
+        head = [f"{early_symbols(self.tape.symbols)} = sizes"]
         head += [f"{name} = values[{slot}]" for slot, name in writer.given().items()]
-        head += [f"del values[{node.slot}]" for node in self.read if not _is_read_later(node, end)]
-        self.forward = writer.finish("forward", "values, weights, sizes", head)
-        self._backwards: dict[tuple[bool, ...], Callable[..., Any] | None] = {}
-        self._sources = [leaf.buffer.source for leaf in translation.leaves if leaf.buffer and leaf.buffer.source]
-        self.run = (
-            self._run_with_gradients if self.results else self._run_without if translation.leaves else self.forward
-        )
-        # Only the description of the work is needed from here on, and no tensor of the call that was compiled.
-        translation.values, translation.weights = {}, []
+        head += [f"del values[{node.slot}]" for node in self.read if not _is_read_later(node, self._end)]
+        return writer.finish("forward", "values, weights, sizes", head)
 
     def _run_without(self, values: Values, weights: list[Tensor], sizes: list[int]) -> None:
         with torch.no_grad():
@@ -128,7 +141,7 @@ class Compiled:
 
     def _run_with_gradients(self, values: Values, weights: list[Tensor], sizes: list[int]) -> None:
         results = _Function.apply(_Invocation(self, values, weights, sizes), *self.leaves(values, weights))
-        for slot, index in self.slots:
+        for slot, index in self.indices.items():
             values[slot] = results[index]
 
     def leaves(self, values: Values, weights: list[Tensor]) -> list[Tensor]:
@@ -188,7 +201,7 @@ class _Invocation:
             values, weights = mapped((self.inputs, self.weights), _own_view)
             leaves = compiled.leaves(values, weights)
             plain_function(compiled.nodes)(values, weights, [])
-        results = {index: values[slot] for slot, index in compiled.slots if upstream[index] is not None}
+        results = {index: values[slot] for slot, index in compiled.indices.items() if upstream[index] is not None}
         gradients: Any = [upstream[index] for index in results]
         found = torch.autograd.grad(
             [*results.values()], leaves, gradients, True, differentiates_again, allow_unused=True

@@ -134,7 +134,8 @@ class Symbols:
 
     def new(self, value: int, *, is_late: bool = False) -> Polynomial:
         """Make a symbol whose value the caller defines."""
-        self.late.update([len(self.all)] * is_late)
+        if is_late:
+            self.late.add(len(self.all))
         self.all.append(Polynomial((((len(self.all),), 1),), value))
         return self.all[-1]
 

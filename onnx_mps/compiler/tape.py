@@ -51,7 +51,8 @@ class Tape:
         """Have the backward pass give the gradient of an input or a weight."""
         self.leaves.append(leaf)
         self.tracked.add(leaf)
-        self.of_weights.update([leaf] if leaf.buffer and leaf.buffer.is_weight else [])
+        if leaf.buffer and leaf.buffer.is_weight:
+            self.of_weights.add(leaf)
         self.entries.append(((), lambda backward: backward.finish(leaf)))
 
     def needs_gradient(self, *values: Any) -> bool:
@@ -85,9 +86,8 @@ class Tape:
         large = [x for x in leaves if x.example_elements * 4 >= value.example_size and x.dtype != torch.bool]
         unsaved = {x.buffer: x for x in large if not self._is_kept(x)}.values()
         is_cheap = len(formulas) <= _MOST_REPEATED_FORMULAS and len({x.buffer for x in large}) <= _MOST_REPEATED_LOADS
-        is_small = (
-            sum(x.example_elements * x.dtype.itemsize for x in unsaved) <= value.example_size * value.dtype.itemsize
-        )
+        unsaved_bytes = sum(x.example_elements * x.dtype.itemsize for x in unsaved)
+        is_small = unsaved_bytes <= value.example_size * value.dtype.itemsize
         if is_cheap and is_small and not itself:
             self._kept.update({x.buffer: None for x in leaves if x.buffer and not self._is_kept(x)})
         elif (kept := value.buffer if isinstance(value, Stored) else value) is not None:
@@ -134,8 +134,9 @@ class Tape:
         def pullback(backward: Backward, upstream: Value) -> None:
             for name, tree in derivatives.items():
                 x, read = variables[name], {key: variables[key] for key in sorted(names_in(tree) & variables.keys())}
-                is_summed = x.example_size != result.example_size
-                kind = upstream.dtype if is_summed and tree == UPSTREAM else torch.float32 if is_summed else x.dtype
+                kind = x.dtype
+                if x.example_size != result.example_size:  # the terms of a sum are not rounded
+                    kind = upstream.dtype if tree == UPSTREAM else torch.float32
                 backward.send(x, backward.formula(tree, kind, **read, **{UPSTREAM: upstream}))
 
         return self._record_cheap(result, [variables[name] for name in derivatives], pullback)
@@ -201,6 +202,7 @@ class Backward(Views):
                 self.postpone(partial(self._pull_back, results, pullback))
             else:
                 self._pull_back(results, pullback)
+        # The first does the work that was postponed, and the second stores the gradients that this has finished.
         self.catch_up()
         self.catch_up()
 

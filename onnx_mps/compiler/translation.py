@@ -180,15 +180,16 @@ class Translation(Tape):
             return None if found is None else x
         self.symbols.statements.append(f"x = {text}")
         facts = [f"x.dtype is {found.dtype}", f"x.is_mps is {found.is_mps}", f"x.is_neg() is {found.is_neg()}"]
-        facts += [f"x.requires_grad is {found.requires_grad}"] * self.learns
-        facts += [f"x.ndim == {found.ndim}", f"x.is_contiguous() is {found.is_contiguous()}"] * is_usable
+        if self.learns:
+            facts.append(f"x.requires_grad is {found.requires_grad}")
+        if is_usable:
+            facts += [f"x.ndim == {found.ndim}", f"x.is_contiguous() is {found.is_contiguous()}"]
         self.symbols.statements.append(f"if not (isinstance(x, Tensor) and {' and '.join(facts)}): return None")
         if not is_usable:
             return x
         shape = tuple(map(self.symbols.settle, self._unpack("x.shape", found.shape)))
-        return self._leaf(
-            Buffer(found.dtype, shape, None if found.is_contiguous() else self._strides(found, shape), x), found
-        )
+        steps = None if found.is_contiguous() else self._strides(found, shape)
+        return self._leaf(Buffer(found.dtype, shape, steps, x), found)
 
     def _unpack(self, text: str, examples: Sequence[int]) -> list[Size]:
         sizes = [self.symbols.new(each) for each in examples]
@@ -224,12 +225,8 @@ class Translation(Tape):
                 return torch.ones([1] * min(len(x.shape), 1), dtype=x.dtype, device=self.device if autocasts else "cpu")
             return describe(x)
 
+        def call() -> torch.dtype:
+            return function(*mapped(arguments, sample), **mapped(keywords, sample)).dtype
+
         autocasts = self.autocast is not None and not self.node.keeps_precision
-        given = arguments, keywords
-        samples = lambda: mapped(given, sample)  # noqa: E731
-        key = function, autocasts, repr(mapped(given, describe))
-        return self.once(key, lambda: _call(function, *samples()).dtype)
-
-
-def _call(function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
-    return function(*arguments, **keywords)
+        return self.once((function, autocasts, repr(mapped((arguments, keywords), describe))), call)

@@ -40,21 +40,16 @@ class Views(Schedule):
         shape = self.broadcast_shape(operands)
         used = names_in(expression)
         variables = {name: meaning for name, meaning in variables.items() if name in used}
-        if (
-            (same := variables.get(expression))
-            and isinstance(same, Value)
-            and (same.shape, same.dtype) == (shape, dtype)
-        ):
+        same = variables.get(expression)
+        if isinstance(same, Value) and (same.shape, same.dtype) == (shape, dtype):
             return same
         if (joined := self._over_parts(expression, dtype, variables, shape)) is not None:
             return joined
         variables = {name: self._as_operand(meaning, shape) for name, meaning in variables.items()}
         result = Formula(shape, dtype, expression, variables)
         formulas, loads = self.contents(result)
-        if (
-            len(formulas) > _MOST_FORMULAS
-            or len({x.buffer for x in loads.values()}) + sum(len(each.tables) for each in formulas) > _MOST_LOADS
-        ):
+        buffers = len({x.buffer for x in loads.values()}) + sum(len(each.tables) for each in formulas)
+        if len(formulas) > _MOST_FORMULAS or buffers > _MOST_LOADS:
             for operand in result.operands:
                 self.store(operand)
         return result
@@ -101,7 +96,7 @@ class Views(Schedule):
             # A few long sums would leave most of the device idle, so their first axis waits for a second stage.
             results = math.prod(map(example, shape))
             is_split = len(summed) > 1 and results < _ENOUGH_SUMS and value.example_size > results * _LONGEST_SUM
-            self.store(sums := self.reduce("row_sum", value, summed[is_split:]))
+            self.store(sums := self.reduce("row_sum", value, summed[1:] if is_split else summed))
             return self.cast(self.reduce("row_sum", sums, summed), dtype)
         width = self.symbols.resolve(value.shape[kept[-1]])
         if len(kept) == 1 and type(width) is int and width <= LONGEST_HELD_ROW:

@@ -93,7 +93,8 @@ class PassWriter(Source):
             strides[axis] = strides[axis + 1] * (*x.shape, 1)[axis + 1] if x.shape[axis] == 1 else strides[axis]
         arguments = [self._numbers(x.shape), self._numbers(strides[:-1])]
         if x.offset != 0:
-            arguments.append(f"{name}.storage_offset() + " * x.buffer.is_given + self._numbers([x.offset], "{}"))
+            offset = self._numbers([x.offset], "{}")
+            arguments.append(f"{name}.storage_offset() + {offset}" if x.buffer.is_given else offset)
         return f"{name}.as_strided({', '.join(arguments)})"
 
     def result(self, x: Any) -> str:
@@ -101,7 +102,8 @@ class PassWriter(Source):
 
         A view is detached, since autograd forbids editing one in place that it has not seen being made.
         """
-        return self.text(x) + ".detach()" * (isinstance(x, Stored) and not self.is_plain(x))
+        is_view = isinstance(x, Stored) and not self.is_plain(x)
+        return f"{self.text(x)}.detach()" if is_view else self.text(x)
 
     def write_steps(self, *, is_all_known: bool = True) -> None:
         """Write the schedule's steps.
@@ -151,10 +153,18 @@ class PassWriter(Source):
     def _call(self, call: Call) -> None:
         for buffer in call.fills:
             self._allocate(buffer)
-        line = self.call(call.function, call.arguments, call.keywords) + ".contiguous()" * call.is_made_dense
-        results = call.results if isinstance(call.results, list) else [call.results] if call.results else []
-        targets = ", ".join(map(self.name, results)) + "," * isinstance(call.results, list)
-        self.lines.append(f"{targets} = {line}" if targets else line)
+        line = self.call(call.function, call.arguments, call.keywords)
+        if call.is_made_dense:
+            line += ".contiguous()"
+        if isinstance(call.results, list):
+            results = call.results
+            line = f"[{', '.join(map(self.name, results))}] = {line}"
+        elif call.results:
+            results = [call.results]
+            line = f"{self.name(call.results)} = {line}"
+        else:
+            results = []
+        self.lines.append(line)
         for result in results:
             if isinstance(result, Buffer) and result.strides and self.symbols.is_late(result.strides[0]):
                 self.lines.append(f"{', '.join(map(repr, result.strides))}, = {self.name(result)}.stride()")

@@ -105,9 +105,6 @@ def run(block: Any, graph: fx.Graph | None, plain: Callable[..., Any], on_device
     """
     if not getattr(on_device, "is_mps", False) or is_watched(inputs) or are_all_modules_watched():
         return plain(block, *inputs)
-    compilations = block._onnx_compiled
-    return (
-        plain(block, *inputs)
-        if compilations is None
-        else compilations.run(block, graph, plain, inputs, on_device.device)
-    )
+    if block._onnx_compiled is None:
+        return plain(block, *inputs)
+    return block._onnx_compiled.run(block, graph, plain, inputs, on_device.device)

@@ -100,17 +100,15 @@ class _Tracer:
         return node
 
     def finish(self, result: Any) -> list[Node]:
-        seen: set[Node] = set()
+        seen: set[Node | Weight] = set()
 
         def own(x: Any) -> Any:
             """A result of the block, copied if it is a constant or would be shared with another result."""
-            is_shared = isinstance(x, Node) and x in seen and x in self._shared.values()
-            seen.update([x] if isinstance(x, Node) else [])
-            return (
-                self.add(runtime.copy_of, x)
-                if is_shared or (isinstance(x, Node | Weight) and x in self._aliases)
-                else x
-            )
+            if not isinstance(x, Node | Weight):
+                return x
+            is_shared = x in seen and x in self._shared.values()
+            seen.add(x)
+            return self.add(runtime.copy_of, x) if is_shared or x in self._aliases else x
 
         self.add(_returned, mapped(result, own))
         readers = Counter(each for node in self.nodes for each in node.inputs)
@@ -185,14 +183,11 @@ class _Tracer:
         function: Any = node.target
         known = operators_by_function().get(function)
         is_helper = function is getattr or getattr(function, "__module__", "") in ("_operator", "math", "builtins")
-        if (
-            not (known or is_helper or (program.OPERATOR not in node.meta and _is_ours(function)))
-            or program.BODIES in node.meta
-        ):
+        is_ours = program.OPERATOR not in node.meta and _is_ours(function)
+        if not (known or is_helper or is_ours) or program.BODIES in node.meta:
             raise Untraceable
-        if function in _OF_ANCHORS and not any(
-            isinstance(x, Node) or (isinstance(x, Weight) and x not in self._anchors) for x in arguments
-        ):
+        tensors = [x for x in arguments if isinstance(x, Node | Weight)]
+        if function in _OF_ANCHORS and all(x in self._anchors for x in tensors):
             return function(*(self._anchors[x] if isinstance(x, Weight) else x for x in arguments))
         if function is operator.getitem and isinstance(arguments[0], tuple | list) and type(arguments[1]) is int:
             return arguments[0][arguments[1]]
@@ -206,12 +201,7 @@ class _Tracer:
         call = self._share(node, add)
         if (known and known.random) or keywords.get("drops"):
             self._products.clear()
-        if (
-            arguments
-            and isinstance(arguments[0], Node | Weight)
-            and arguments[0] in self._aliases
-            and may_pass_on(function)
-        ):
+        if tensors and tensors[0] is arguments[0] and tensors[0] in self._aliases and may_pass_on(function):
             self._aliases.add(call)
         return call
 
@@ -240,13 +230,11 @@ class _Tracer:
         if not (is_block or kind in STOCK_LAYERS or kind is nn.Sequential or is_lora(kind)):
             raise Untraceable
         self.guard.watch(module)
-        if (
-            is_hooked(module)
-            or not has_own_forward(kind)
-            or (is_block and module._onnx_checkpointed and torch.is_grad_enabled())
-        ):
+        is_checkpointed = is_block and module._onnx_checkpointed and torch.is_grad_enabled()
+        if is_hooked(module) or not has_own_forward(kind) or is_checkpointed:
             raise Untraceable
-        self.blocks += [module] if is_block and module._onnx_compiled else []
+        if is_block and module._onnx_compiled:
+            self.blocks.append(module)
         if isinstance(module, nn.Sequential) and len(inputs) == 1:
             return self.children(module, inputs)
         if is_block and not isinstance(module, nn.Sequential):
@@ -333,10 +321,8 @@ class _Tracer:
             return result
         if not isinstance(layer, nn.LayerNorm | nn.RMSNorm) or layer.eps is None:
             raise Untraceable
-        weight, settings = (
-            self.read.weight(layer, "weight"),
-            {"axis": -len(layer.normalized_shape), "epsilon": layer.eps},
-        )
+        weight = self.read.weight(layer, "weight")
+        settings = {"axis": -len(layer.normalized_shape), "epsilon": layer.eps}
         if isinstance(layer, nn.RMSNorm):
             return self.add(normalization.rms_normalization, x, weight, **settings)
         results = self.add(normalization.layer_normalization, x, weight, self.read.weight(layer, "bias"), **settings)

@@ -128,12 +128,8 @@ def attend(
         mask, is_causal = t.once(key, partial(_kernel_mask, t, mask, dtype, queries, keys, is_causal)), False
     if rate:
         return _attend_with_dropout(t, q, k, v, mask, scale, rate)
-    operands = [
-        forward.store(q),
-        forward.store(k),
-        forward.store(v),
-        mask and t.once((mask, "stored"), partial(_stored, t, mask)),
-    ]
+    operands = [forward.store(x) for x in (q, k, v)]
+    operands.append(mask and t.once((mask, "stored"), partial(_stored, t, mask)))
     t.work += 2
     if t.needs_gradient(q, k, v, mask):
         sees_no_future = sees_no_future or bool(mask and hides_future(t.symbols, mask))
@@ -159,10 +155,8 @@ def _attend_with_dropout(t: Translation, q: Value, k: Value, v: Value, mask: Any
     grouped = batch, key_heads, example(heads) // example(key_heads) * rows
     scores = multiply_batches(t, t.reshape(q, (*grouped, size)), t.permute(k, [0, 1, 3, 2]))
     scores = t.narrow(t.narrow(t.reshape(scores, (batch, heads, rows, columns)), 2, 0, queries), 3, 0, keys)
-    variables = {"x": scores, "scale": scale} | ({"mask": mask} if mask else {})
-    weights = softmax(
-        t, t.formula("x * scale" + " + mask" * bool(mask), _WIDE, **variables), dtype, blind_rows_are_zero=True
-    )
+    scores = t.formula("x * scale + mask", _WIDE, x=scores, scale=scale, mask=mask or 0.0)
+    weights = softmax(t, scores, dtype, blind_rows_are_zero=True)
     weights = t.pad(t.pad(elementwise.dropout(t, weights, rate), 3, 0, columns - keys), 2, 0, rows - queries)
     result = multiply_batches(t, t.reshape(weights, (*grouped, columns)), v)
     return t.narrow(t.reshape(result, (batch, heads, rows, v.shape[3])), 2, 0, queries)

@@ -74,12 +74,8 @@ def _attention(
 ) -> list[Any]:  # fmt: skip
     _require_absent(t, *others)
     has_window = max(settings.get("left_window_size", -1), settings.get("right_window_size", -1)) >= 0
-    if (
-        has_window
-        or settings.get("softcap")
-        or settings.get("softmax_precision") not in (None, 1)
-        or True in wanted[3:]
-    ):
+    has_own_softmax = settings.get("softcap") or settings.get("softmax_precision") not in (None, 1)
+    if has_window or has_own_softmax or True in wanted[3:]:
         raise Unsupported
     q, k, v, mask = t.floats(q), t.floats(k), t.floats(v), t.optional(mask)
     if is_packed := len(q.shape) == 3:
@@ -195,18 +191,13 @@ def _first_prompt(
     layout: Any = None, *, num_heads: int, kv_num_heads: int, **settings: Any,
 ) -> list[Any]:  # fmt: skip
     """GroupQueryAttention without a past, which is how a decoder trains."""
-    unusual = ("qk_output", "sliding_window_cache", "softcap")
-    if (
-        any(settings.get(name) for name in unusual)
-        or settings.get("smooth_softmax") == 1
-        or not settings.get("causal", 1)
-    ):
+    is_unusual = any(settings.get(name) for name in ("qk_output", "sliding_window_cache", "softcap"))
+    if is_unusual or settings.get("smooth_softmax") == 1 or not settings.get("causal", 1):
         raise Unsupported
     _require_absent(t, sink, k_scale, v_scale, query_lengths, position_ids)
-    if any(
-        t.known(x) is not None and t.tensor(x, may_be_empty=True).shape[2:3] != (0,) for x in (past_key, past_value)
-    ):
-        raise Unsupported
+    for past in (past_key, past_value):
+        if t.known(past) is not None and t.tensor(past, may_be_empty=True).shape[2:3] != (0,):
+            raise Unsupported
     query, lengths, bias = t.floats(query), t.tensor(lengths), t.optional(bias)
     batch, tokens, width = query.shape
     t.symbols.require(t.size(total), tokens)
@@ -260,12 +251,11 @@ def _attend_to_prompt(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scal
 def _visible(t: Translation, lengths: Value, bias: Any, window: int, tokens: Any) -> Value:
     """Which keys each query sees. One that is padding sees what the last real one sees."""
     last = t.reshape(lengths, [lengths.size, 1, 1, 1])
-    text = "key <= query && key <= last" + " && key > (query < last ? query : last) - window" * (window >= 0)
-    visible = t.formula(
-        text, torch.bool, key=positions([tokens]), query=positions([tokens, 1]), last=last, window=window
-    )
-    return (
-        t.formula("visible != 0.0f ? x : never", bias.dtype, visible=visible, x=bias, never=-math.inf)
-        if bias
-        else visible
-    )
+    text = "key <= query && key <= last"
+    if window >= 0:
+        text += " && key > (query < last ? query : last) - window"
+    places = {"key": positions([tokens]), "query": positions([tokens, 1])}
+    visible = t.formula(text, torch.bool, **places, last=last, window=window)
+    if bias is None:
+        return visible
+    return t.formula("visible != 0.0f ? x : never", bias.dtype, visible=visible, x=bias, never=-math.inf)

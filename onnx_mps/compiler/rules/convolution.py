@@ -62,7 +62,7 @@ def _convolve(
         raise Unsupported
     shape = _result_shape(t, x, tuple(map(t.fixed, weight.shape)), *geometry)
     learns = t.needs_gradient(x, weight, bias)
-    if learns and not needs_no_workaround(weight.shape, (*x.shape, *shape), partial(_is_at_most, t)):
+    if learns and not needs_no_workaround(weight.shape, (*x.shape, *shape), lambda a, b: t.symbols.holds(a, "<=", b)):
         raise Unsupported
     offsets = bias and per_channel(t, bias, Value(shape, dtype))
     x, weight, forward = t.cast(x, dtype), t.cast(weight, dtype), t.forward
@@ -86,10 +86,6 @@ def _convolve(
             t.keep(weight)
         t.record([y], [x, weight, inner], partial(_pullback, t, x, weight, inner, geometry))
     return t.formula("a + b", dtype, a=y, b=offsets) if offsets else y
-
-
-def _is_at_most(t: Translation, size: Any, limit: int) -> bool:
-    return t.symbols.holds(size, "<=", limit)
 
 
 @rule(conv)
@@ -121,11 +117,9 @@ def _is_light(t: Translation, shape: Shape, weight: Shape) -> bool:
     products = math.prod(shape) * terms
     if example(weight[1]) == 1 and terms <= _LARGEST_DEPTHWISE_KERNEL:
         return t.symbols.holds(math.prod(shape), "<", 2**30)
-    return (
-        terms <= _LONGEST_SUM
-        and example(products) <= _MOST_PRODUCTS
-        and _is_at_most(t, products, _SLACK * _MOST_PRODUCTS)
-    )
+    if terms > _LONGEST_SUM or example(products) > _MOST_PRODUCTS:
+        return False
+    return t.symbols.holds(products, "<=", _SLACK * _MOST_PRODUCTS)
 
 
 def _of_one_pixel(views: Views, x: Stored, weight: Stored) -> Value:
@@ -195,9 +189,8 @@ def _max_pool(t: Translation, x: Any, kernel: Sizes, stride: Sizes, padding: Siz
     def pullback(backward: Backward, upstream: Value) -> None:
         arguments = backward.dense(upstream), backward.dense(x), *window, False, places
         gradient = backward.new(x.shape, x.dtype)
-        backward.send(
-            x, backward.call(torch.ops.aten.max_pool2d_with_indices_backward.default, *arguments, gives=gradient)
-        )
+        backward.call(torch.ops.aten.max_pool2d_with_indices_backward.default, *arguments, gives=gradient)
+        backward.send(x, gradient)
 
     t.keep(x)
     t.keep(places)

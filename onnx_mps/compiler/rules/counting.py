@@ -17,7 +17,7 @@ from onnx_mps.compiler.symbols import Polynomial, Symbols, Unsupported
 from onnx_mps.compiler.translation import Translation, rule
 from onnx_mps.compiler.values import Formula, Stored, Value, dense_strides, positions
 from onnx_mps.mps.kernels.generated.expressions import Expression
-from onnx_mps.ops.standard import binary, creation, cumulative
+from onnx_mps.ops.standard import binary, creation, reductions
 
 # A shader counts in 32 bits.
 _TOO_FAR = 2**31
@@ -39,12 +39,12 @@ def _range(
     return positions([t.symbols.settle(end - first)], first=first)
 
 
-@rule(cumulative.cum_sum)
+@rule(reductions.cum_sum)
 def _running_sum(t: Translation, x: Any, axis: Any, **settings: Any) -> Value:
     """The rule for positions that are counted along a mask. It tells their shape, so that the segment can go on."""
     if t.needs_gradient(x := viewed(t, x)):
         raise Unsupported
-    return t.forward.call_dense(cumulative.cum_sum, x, t.fixed(axis), like=x, **settings)
+    return t.forward.call_dense(reductions.cum_sum, x, t.fixed(axis), like=x, **settings)
 
 
 def moved_positions(t: Translation, function: Callable[..., Any], operands: Sequence[Any]) -> Stored | None:

@@ -51,5 +51,4 @@ def _rescale(t: Translation, y: Any, lengths: Any, layer: Projection, rest: Any)
     norms = forward.store(forward.formula("sqrt(x)", _WIDE, x=squares)).viewed(lengths.shape)
     t.keep(norms, itself=True)
     t.work += 3
-    variables = {"y": y, "length": lengths, "norm": norms} | ({"rest": rest} if rest else {})
-    return t.formula("y * (length / norm)" + " + rest" * bool(rest), y.dtype, **variables)
+    return t.formula("y * (length / norm) + rest", y.dtype, y=y, length=lengths, norm=norms, rest=rest or 0.0)

@@ -52,18 +52,11 @@ def _embed(t: Translation, indices: Any, weight: Any, padding: int | None) -> Va
 
     def pullback(backward: Backward, upstream: Value) -> None:
         wrapped = backward.dense(_from_the_front(backward, indices, rows))
-        arguments = (
-            backward.dense(upstream),
-            wrapped,
-            rows,
-            -1 if padding is None else padding % rows,
-            False,
-        )
+        arguments = backward.dense(upstream), wrapped, rows, -1 if padding is None else padding % rows, False
         backward.catch_up()
         gradient = backward.new(weight.shape, weight.dtype)
-        backward.send(
-            weight, backward.call(torch.ops.aten.embedding_dense_backward.default, *arguments, gives=gradient)
-        )
+        backward.call(torch.ops.aten.embedding_dense_backward.default, *arguments, gives=gradient)
+        backward.send(weight, gradient)
 
     if t.needs_gradient(weight):
         t.keep(indices, itself=True)

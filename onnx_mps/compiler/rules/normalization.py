@@ -39,10 +39,8 @@ def normalize(
     scale = t.formula(
         "1.0f / sqrt(total * share + epsilon)", _WIDE, total=squares, share=1 / width, epsilon=float(epsilon)
     )
-    affine = {name: each for name, each in (("weight", weight), ("bias", bias)) if each}
-    return t.formula(
-        "x * scale" + " * weight" * bool(weight) + " + bias" * bool(bias), dtype, x=x, scale=scale, **affine
-    )
+    text = "x * scale * weight" if weight else "x * scale"
+    return t.formula(f"{text} + bias" if bias else text, dtype, x=x, scale=scale, weight=weight, bias=bias)
 
 
 @rule(normalization.layer_normalization)

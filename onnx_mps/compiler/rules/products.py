@@ -141,7 +141,7 @@ def _project(t: Translation, x: Any, *layers: Projection) -> list[Value]:
         raise Unsupported
     dtype = t.autocast or x.dtype
     weights = [_weight(t, layer, x, dtype) for layer in layers]
-    if all(map(_can_join, layers, [layers[0]] * len(layers))) and _is_worth_joining(t, x, layers, weights):
+    if _can_join(layers) and _is_worth_joining(t, x, layers, weights):
         groups = [list(range(len(layers)))]
     else:
         groups = [[index] for index in range(len(layers))]
@@ -171,10 +171,13 @@ def _weight(t: Translation, layer: Projection, x: Value, dtype: torch.dtype) -> 
     return t.cast(weight, dtype)
 
 
-def _can_join(layer: Projection, other: Projection) -> bool:
-    return not (layer.product and (layer.product.dynamic or layer.product.input_scale)) and bool(layer.product) == bool(
-        other.product
-    )
+def _rounds_input(layer: Projection) -> bool:
+    return bool(layer.product and (layer.product.dynamic or layer.product.input_scale))
+
+
+def _can_join(layers: Sequence[Projection]) -> bool:
+    """Whether the layers are all float, or all quantised in their weights alone."""
+    return len({layer.product is None for layer in layers}) == 1 and not any(map(_rounds_input, layers))
 
 
 def _is_worth_joining(t: Translation, x: Value, layers: Sequence[Projection], weights: Sequence[Value]) -> bool:
@@ -194,44 +197,41 @@ def _feeds_formulas(t: Translation, group: Sequence[int]) -> bool:
 def _project_together(
     t: Translation, x: Value, layers: Sequence[Projection], weights: Sequence[Value], leaves_bias: bool
 ) -> Value:
-    first_layer, dtype, first = layers[0], x.dtype, None
-    is_rounding = bool(first_layer.product and (first_layer.product.dynamic or first_layer.product.input_scale))
-    biases = [t.optional(layer.bias) for layer in layers]
-    if is_rounding:
-        leaves_bias, bias = False, biases[0]
-    elif any(
-        layer.product and layer.bias is not None and not t.tensor(layer.bias).dtype.is_floating_point
-        for layer in layers
-    ):
-        raise Unsupported
-    else:
-        parts = [
-            t.cast(each, dtype) if each else zeros(weight.shape[:1], dtype) for each, weight in zip(biases, weights)
-        ]
-        bias = t.join(parts, 0) if any(biases) else None
-    weight, inner_bias = t.join(weights, 0), None if leaves_bias else bias
+    """The results of layers side by side, from one product. With `leaves_bias`, the shader that follows adds that."""
+    dtype, weight, rounds = x.dtype, t.join(weights, 0), _rounds_input(layers[0])
+    bias = t.optional(layers[0].bias) if rounds else _joined_biases(t, layers, weights)
+    inner_bias, outer_bias = (None, bias) if leaves_bias and not rounds else (bias, None)
     is_packed = not t.any_needs_gradient((x, layers)) and reads_packed(t, x, layers)
 
     adapters = [layer.adapter for layer in layers if layer.adapter]
     # In float16 an adapter's gradients could underflow, so there one in float32 keeps to it.
-    is_apart = (
-        bool(adapters) and dtype == torch.float16 and not t.autocast and t.floats(adapters[0].down).dtype != dtype
-    )
+    is_half = dtype == torch.float16 and not t.autocast
+    is_apart = is_half and bool(adapters) and t.floats(adapters[0].down).dtype != dtype
     thin_dtype = torch.float32 if is_apart else dtype
     up = _joined_ups(t, layers, weights, thin_dtype) if adapters else None
     # Stored before any product, so that they share a launch.
-    for each in (up, *([] if is_rounding or is_packed else [weight, inner_bias])):
-        if each:
-            t.forward.store(each)
+    for each in filter(None, [up] if rounds or is_packed else [up, weight, inner_bias]):
+        t.forward.store(each)
     adapted = [(_thin(t, t.cast(x, thin_dtype), adapters), up)] if up else []
-    if is_rounding:
-        first = rounding_product(t, x, first_layer.product, first_layer.weights, weight.shape[0])
+
+    first = None
+    if rounds:
+        first = rounding_product(t, x, layers[0].product, layers[0].weights, weight.shape[0])
     elif is_packed:
         first = product_of_packed(t, x, layers, inner_bias)
     y = multiply(t, [(x, weight), *([] if is_apart else adapted)], inner_bias, first)
     if is_apart:
         y = t.formula("a + b", dtype, a=y, b=multiply(t, adapted))
-    return t.formula("a + b", dtype, a=y, b=bias) if leaves_bias and bias else y
+    return t.formula("a + b", dtype, a=y, b=outer_bias) if outer_bias else y
+
+
+def _joined_biases(t: Translation, layers: Sequence[Projection], weights: Sequence[Value]) -> Value | None:
+    """The layers' biases end to end, with zeros for a layer that has none. None if no layer has one."""
+    biases = [t.optional(layer.bias) and t.floats(layer.bias) for layer in layers]
+    if not any(biases):
+        return None
+    parts = [bias or zeros(weight.shape[:1], weight.dtype) for bias, weight in zip(biases, weights)]
+    return t.join([t.cast(part, weights[0].dtype) for part in parts], 0)
 
 
 def _joined_ups(t: Translation, layers: Sequence[Projection], weights: Sequence[Value], dtype: torch.dtype) -> Value:
@@ -305,11 +305,8 @@ def _product_of_batches(schedule: Schedule, a: Any, b: Any, shape: Shape) -> Sto
 @rule(mat_mul)
 def _mat_mul(t: Translation, a: Any, b: Any) -> Value:
     a, b = t.floats(a), t.floats(b)
-    if (
-        not len(a.shape) == len(b.shape) > 2
-        or not (a.dtype == b.dtype or t.autocast)
-        or (t.autocast and t.node.keeps_precision)
-    ):
+    has_one_type = not t.node.keeps_precision if t.autocast else a.dtype == b.dtype
+    if not (len(a.shape) == len(b.shape) > 2 and has_one_type):
         raise Unsupported
     for ours, theirs in (*zip(a.shape[:-2], b.shape), (a.shape[-1], b.shape[-2])):
         t.symbols.require(ours, theirs)

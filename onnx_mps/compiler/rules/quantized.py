@@ -51,9 +51,10 @@ def _is_in_plain_blocks(t: Translation, format: WeightFormat, stored: Sequence[A
         return False
     (rows, columns), bits = format.shape, format.bits
     blocks = -(-columns // format.block_size)
-    if codes.dtype != torch.uint8 or (codes.size, scale.size) != (
-        rows * blocks * format.block_size * bits // 8,
-        rows * blocks,
+    if (
+        codes.dtype != torch.uint8
+        or scale.size != rows * blocks
+        or codes.size != scale.size * format.block_size * bits // 8
     ):
         return False
     is_packed = zero_point is not None and zero_point.dtype == torch.uint8
@@ -91,14 +92,10 @@ def reads_packed(t: Translation, x: Value, layers: Sequence[Any]) -> bool:
         _codes, scale, zero_point = stored[:3]
         if t.example(layer.weights[0]).storage_offset() % 16 or scale.dtype not in (x.dtype, torch.float32):
             return False
-        kinds.add(
-            (layer.product.format.block_size, layer.product.format.bits, scale.dtype, zero_point and zero_point.dtype)
-        )
-    if (
-        len(kinds) > 1
-        or kinds.pop()[-1] not in (None, torch.uint8, x.dtype)
-        or t.fixed(x.shape[-1]) % matmul_nbits.CHUNK
-    ):
+        format = layer.product.format
+        kinds.add((format.block_size, format.bits, scale.dtype, zero_point and zero_point.dtype))
+    are_alike = len(kinds) == 1 and kinds.pop()[-1] in (None, torch.uint8, x.dtype)
+    if not are_alike or t.fixed(x.shape[-1]) % matmul_nbits.CHUNK:
         return False
     is_usable = matmul_nbits.matmul_nbits.library(x.dtype, torch.empty(0, device=t.device)) is not None
     return is_usable and t.symbols.holds(math.prod(x.shape[:-1]), "<=", FEW_ROWS)
