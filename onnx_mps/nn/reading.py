@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -15,6 +15,16 @@ from onnx_mps.nn.layers.quantized import QuantizedLinear
 
 class Untraceable(Exception):
     """The block runs code that the compiler does not know."""
+
+
+class LoraParts(NamedTuple):
+    """The layers of one LoRA adapter in the order of their calls, its scale, and for DoRA the lengths of its rows."""
+
+    dropout: Any
+    down: Any
+    up: Any
+    scale: float
+    lengths: Weight | None
 
 
 class Reader:
@@ -51,29 +61,29 @@ class Reader:
             return Projection(self.stored(layer), layer.product)
         return Projection((self.weight(layer, "weight"), self.weight(layer, "bias")))
 
-    def lora(self, layer: Any) -> tuple[Projection, Weight | None]:
-        """A LoRA layer of peft with at most one adapter at work, and if that is DoRA, the lengths of its rows."""
-        base, names = self._unhooked(layer.base_layer, nn.Linear, QuantizedLinear), []
-        if layer.disable_adapters and layer.merged:
+    def adapters(self, layer: Any) -> list[LoraParts]:
+        """The adapters that are at work in a LoRA layer of peft."""
+        if (layer.disable_adapters and layer.merged) or not getattr(layer, "cast_input_dtype_enabled", True):
             raise Untraceable
-        if not (layer.disable_adapters or layer.merged):
-            names = [name for name in layer.active_adapters if self._guard.child(self.child(layer, "lora_A"), name)]
-        if not names:
-            return self.projection(base), None
-        name, *others = names
-        if others or not getattr(layer, "cast_input_dtype_enabled", True):
-            raise Untraceable
-        lengths = self._lengths(layer, name) if name in layer.lora_variant else None
-        return self.projection(base)._replace(adapter=self._adapter(layer, name)), lengths
+        names = [] if layer.disable_adapters or layer.merged else layer.active_adapters
+        return [self._parts(layer, name) for name in names if self._guard.child(self.child(layer, "lora_A"), name)]
 
-    def _adapter(self, layer: Any, name: str) -> Adapter:
-        down, up = (self._unhooked(self._member(layer, table, name), nn.Linear) for table in ("lora_A", "lora_B"))
-        dropout = self._unhooked(self._member(layer, "lora_dropout", name), nn.Dropout, nn.Identity)
-        p, scale = getattr(dropout, "p", 0.0) * dropout.training, layer.scaling[name]
-        has_bias = self.weight(down, "bias") or self.weight(up, "bias")
-        if has_bias or p >= 1 or getattr(dropout, "inplace", False) or not isinstance(scale, int | float):
+    def adapted(self, layer: Any, parts: LoraParts) -> Projection:
+        """A linear layer with one adapter that has no bias."""
+        base = self._unhooked(layer.base_layer, nn.Linear, QuantizedLinear)
+        rate = getattr(parts.dropout, "p", 0.0) * parts.dropout.training
+        if rate >= 1 or getattr(parts.dropout, "inplace", False):
             raise Untraceable
-        return Adapter(self.weight(down, "weight"), self.weight(up, "weight"), scale, p)
+        adapter = Adapter(self.weight(parts.down, "weight"), self.weight(parts.up, "weight"), parts.scale, rate)
+        return self.projection(base)._replace(adapter=adapter)
+
+    def _parts(self, layer: Any, name: str) -> LoraParts:
+        kinds = nn.Linear, nn.Conv1d, nn.Conv2d
+        down, up = (self._unhooked(self._member(layer, table, name), *kinds) for table in ("lora_A", "lora_B"))
+        dropout = self._unhooked(self._member(layer, "lora_dropout", name), nn.Dropout, nn.Identity)
+        if not isinstance(scale := layer.scaling[name], int | float):
+            raise Untraceable
+        return LoraParts(dropout, down, up, scale, self._lengths(layer, name) if name in layer.lora_variant else None)
 
     def _lengths(self, layer: Any, name: str) -> Weight:
         base, vector = layer.base_layer, self._member(layer, "lora_magnitude_vector", name)
@@ -97,7 +107,7 @@ class Reader:
 
 
 def is_lora(kind: type) -> bool:
-    return _is_pefts(kind, "layer.Linear")
+    return any(_is_pefts(kind, f"layer.{name}") for name in ("Linear", "Conv1d", "Conv2d"))
 
 
 def _is_pefts(kind: type, name: str) -> bool:

@@ -17,8 +17,8 @@ from torch import Tensor, fx, nn
 
 from onnx_mps.compiler.graph import Node, Weight, mapped
 from onnx_mps.compiler.guard import Guard
+from onnx_mps.compiler.rules.adapters import add_change, rescale
 from onnx_mps.compiler.rules.convolution import max_pool_images
-from onnx_mps.compiler.rules.dora import rescale
 from onnx_mps.compiler.rules.elementwise import drop
 from onnx_mps.compiler.rules.gathering import embed
 from onnx_mps.compiler.rules.normalization import frozen_batch_norm, training_batch_norm
@@ -33,13 +33,14 @@ from onnx_mps.nn.layers.dispatch import STOCK_LAYERS, call_layer, has_own_forwar
 from onnx_mps.nn.layers.quantized import QuantizedConv, QuantizedEmbedding, QuantizedLinear
 from onnx_mps.nn.layers.restored import awaits_statistics, is_identity
 from onnx_mps.nn.layers.scaled import SCALED_CLASSES
-from onnx_mps.nn.reading import Reader, Untraceable, is_lora
+from onnx_mps.nn.reading import LoraParts, Reader, Untraceable, is_lora
 from onnx_mps.ops import runtime
 from onnx_mps.ops.helpers.quantized_products import quantized_product
 from onnx_mps.ops.internal.quantized import quantized_rows
 from onnx_mps.ops.standard import activations, arithmetic, binary, normalization, pool, shape, unary
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_NORMS = (normalization.group_normalization, frozen_batch_norm, training_batch_norm)
 # They read only the device and dtypes of a block's anchors, which the guard watches.
 _OF_ANCHORS = (getattr, runtime.current_types, runtime.wide_type, runtime.wide_types)
 # A shader takes the packed weights of so many layers, and a layer's product moves ahead by at most so many nodes.
@@ -341,14 +342,32 @@ class _Tracer:
         self.nodes.insert(self.nodes.index(node, position - 1) + 1, result)
         return result
 
-    def _lora(self, layer: Any, x: Any) -> Node:
-        """Add the product of a LoRA layer of peft."""
-        projection, lengths = self.read.lora(layer)
-        if lengths is not None:
-            return self._dora(projection, lengths, x, layer.training)
-        if projection.adapter and projection.adapter.dropout and self._products.keys() - {x}:
+    def _lora(self, layer: Any, x: Any) -> Any:
+        """Add the work of a LoRA layer of peft. The usual adapter joins its layer's product."""
+        adapters, base = self.read.adapters(layer), layer.base_layer
+        if len(adapters) != 1 or type(base) not in (nn.Linear, QuantizedLinear):
+            return self._beside(base, adapters, x)
+        (parts,) = adapters
+        if any(type(each) is not nn.Linear or self.read.weight(each, "bias") for each in (parts.down, parts.up)):
+            return self._beside(base, adapters, x)
+        projection = self.read.adapted(layer, parts)
+        if parts.lengths is not None:
+            return self._dora(projection, parts.lengths, x, layer.training)
+        if projection.adapter and projection.adapter.dropout:
             self._products = {x: self._products[x]} if x in self._products else {}
         return self._project(x, projection)
+
+    def _beside(self, base: nn.Module, adapters: Sequence[LoraParts], x: Any) -> Any:
+        """Add a layer, and beside it the layers of its adapters."""
+        y = self.module(base, [x])
+        for dropout, down, up, scale, lengths in adapters:
+            if lengths is not None:
+                raise Untraceable
+            change = x = self.add(runtime.narrow, x, down.weight.dtype)
+            for each in (dropout, down, up):
+                change = self.module(each, [change])
+            y = self.add(add_change, y, change, scale)
+        return y
 
     def _dora(self, layer: Projection, lengths: Weight, x: Any, is_training: bool) -> Node:
         assert layer.adapter
@@ -370,5 +389,5 @@ def _is_new_tensor(node: Node) -> bool:
     if node.function is operator.getitem:
         return node.inputs[0].function in (project, normalization.layer_normalization)
     known = operators_by_function().get(node.function)  # type: ignore[arg-type]
-    makers = normalization.group_normalization, convolve, frozen_batch_norm, training_batch_norm, drop, rescale
+    makers = (*_NORMS, convolve, drop, rescale, add_change)
     return node.function in makers or bool(known and known.expression and not may_pass_on(node.function))

@@ -1,5 +1,6 @@
 """Operators that would otherwise end a segment: each program compiles as one, and has its original's gradients."""
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +9,7 @@ from torch import nn
 import onnx_mps
 from onnx_mps.compiler import region
 from onnx_mps.compiler.rules import attention
-from tests.support.compiling import assert_close
+from tests.support.compiling import assert_close, plainly
 from tests.support.nn_models import export
 from tests.support.random_programs import Call
 
@@ -130,6 +131,30 @@ def test_convolutions_of_single_pixels(rank, mps_device, compiled):
         assert_close(module(x.to("mps")), original(x))
     assert_close(step(module, x.to("mps")), step(original, x))
     assert len(compiled) == 2
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora_dropout": 0.3, "lora_bias": True}])
+@pytest.mark.parametrize("adapters", [["a"], ["a", "b"]])
+def test_lora_on_convolutions_with_biases_and_several_at_once(settings, adapters, mps_device, compiled):
+    torch.manual_seed(0)
+    original = nn.Sequential(nn.Conv2d(2, 4, 3), nn.SiLU(), nn.Conv2d(4, 3, 1), nn.Flatten(), nn.Linear(27, 5))
+    x = torch.randn(2, 2, 5, 5)
+    module = onnx_mps.load(export(original, (x,), "torchscript"))
+    config = peft.LoraConfig(r=2, target_modules=["0", "2", "4"], init_lora_weights=False, **settings)
+    model = peft.get_peft_model(module, config, "a")
+    model.add_adapter("b", config)
+    model.base_model.set_adapter(adapters)
+    model.to("mps").train()
+
+    def gradients():
+        torch.manual_seed(0)
+        y = model(x.to("mps"))
+        return y, torch.autograd.grad(y.sin().sum(), [each for each in model.parameters() if each.requires_grad])
+
+    found = gradients()
+    assert len(compiled) == 1
+    with plainly():
+        assert_close(found, gradients())
 
 
 def test_max_pooling_ends_no_segment(mps_device, compiled):

@@ -470,10 +470,13 @@ class Run:
         import peft
 
         if not self.tuners:
+            layers = {p: self.both(p)[0] for p in self.paths(nn.Linear, nn.Conv2d)}
             targets = [
                 p
-                for p in self.paths(nn.Linear)
-                if type(self.both(p)[0]) is nn.Linear and not self.both(p)[0]._forward_pre_hooks
+                for p, layer in layers.items()
+                if type(layer) in (nn.Linear, nn.Conv2d)
+                and getattr(layer, "groups", 1) == 1
+                and not layer._forward_pre_hooks
             ]
             if (
                 len(list(self.pair[0].modules())) != len(list(self.pair[0].named_modules(remove_duplicate=False)))

@@ -1,11 +1,11 @@
 """How each kind of node is compiled. A node without a rule stays a call, which autograd follows if it has to."""
 
 from onnx_mps.compiler.rules import (
+    adapters,
     attention,
     attention_nodes,
     convolution,
     counting,
-    dora,
     elementwise,
     gathering,
     normalization,
@@ -15,11 +15,11 @@ from onnx_mps.compiler.rules import (
 )
 
 __all__ = [
+    "adapters",
     "attention",
     "attention_nodes",
     "convolution",
     "counting",
-    "dora",
     "elementwise",
     "gathering",
     "normalization",

@@ -1,4 +1,7 @@
-"""The rule for DoRA, the variant of LoRA in which each row of the adapted matrix has a learned length."""
+"""Rules for the adapters that do not just join their layer's product, as a usual LoRA does.
+
+One of them is DoRA, in which each row of the adapted matrix has a learned length.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,18 @@ from onnx_mps.compiler.values import Value
 from onnx_mps.ops.helpers.quantized_products import float_weight
 
 _WIDE = torch.float32
+
+
+def add_change(y: Tensor, change: Tensor, scale: float) -> Tensor:
+    """A layer's result with that of an adapter added."""
+    return (y + change * scale).to(y.dtype)
+
+
+@rule(add_change)
+def _add_change(t: Translation, y: Any, change: Any, scale: float) -> Value:
+    y, change = t.floats(y), t.floats(change)
+    t.work += 1
+    return t.formula("y + change * scale", y.dtype, y=y, change=change, scale=float(scale))
 
 
 def rescale(y: Tensor, lengths: Tensor, layer: Projection, rest: Tensor | None) -> Tensor:
