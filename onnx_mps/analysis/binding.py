@@ -18,12 +18,6 @@ from onnx_mps.ir.operators import Form, Operator
 from onnx_mps.ops import runtime
 
 HOST_CONTEXT = {"device": torch.device("cpu"), "torch_types": TORCH_TYPES, "training": False}
-READ_ON_HOST = (Form.LIST, Form.NUMBER, Form.HOST_TENSOR)
-
-
-def input_forms(node: Node, operator: Operator) -> list[Form]:
-    parameters = [operator.signature.input_at(index) for index in range(len(node.inputs))]
-    return [parameter.form if parameter else Form.TENSOR for parameter in parameters]
 
 
 def bind(
@@ -57,9 +51,7 @@ def run_on_host(node: Node, inputs: Sequence[Tensor | None]) -> list[Any]:
     if operator is None:
         raise NotImplementedError(node.kind)
     read = {Form.LIST: runtime.to_list, Form.NUMBER: runtime.to_number}
-    formed = [
-        read[form](x) if x is not None and form in read else x for x, form in zip(inputs, input_forms(node, operator))
-    ]
+    formed = [read[form](x) if x is not None and form in read else x for x, form in zip(inputs, node.input_forms)]
     arguments, keywords = bind(node, operator, formed, HOST_CONTEXT.__getitem__, lambda data: data.read())
     results = operator.function(*arguments, **keywords)
     return [results] if operator.outputs == 1 else list(results)

@@ -12,13 +12,12 @@ import onnx
 from onnx import TensorProto, TypeProto, helper, numpy_helper
 
 from onnx_mps.analysis import symbols
-from onnx_mps.analysis.binding import READ_ON_HOST, input_forms
 from onnx_mps.analysis.kinds import ELEMENTWISE
 from onnx_mps.ir.data import Data
 from onnx_mps.ir.dtypes import HOST_ONLY
 from onnx_mps.ir.facts import UNKNOWN, Facts, Shape, Shapes, Symbol, either, unknown_sizes, unwrap
 from onnx_mps.ir.graph import Node, Value
-from onnx_mps.ir.operators import CUSTOM
+from onnx_mps.ir.operators import CUSTOM, READ_ON_HOST
 from onnx_mps.ir.schemas import find_schema, node_proto, type_proto
 from onnx_mps.ir.sizes import SMALL, broadcast_shapes, contents_of, is_size, product, quotient
 from onnx_mps.ops.helpers.shapes import matrix_product
@@ -170,11 +169,9 @@ class _Question:
         self.node: Any = node
         self.schema = schema
         self.names: dict[Symbol, str] = {}
-        operator = node.operator
-        forms = input_forms(node, operator) if operator else []
         self.arrays = {
             f"x{index}": value.data.array
-            for index, (value, form) in enumerate(zip(node.inputs, forms))
+            for index, (value, form) in enumerate(zip(node.inputs, node.input_forms))
             if form in READ_ON_HOST and value and value.is_constant and value.data and value.data.size <= SMALL
         }
         self.key = (

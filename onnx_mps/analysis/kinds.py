@@ -32,18 +32,7 @@ ROUNDING = _kinds(lambda operator: operator.rounds)
 SIZE_KEEPING = (ELEMENTWISE | MOVING | REDUCTIONS | {"ScatterND"}) - GROWING
 
 
-def moved_inputs(node: Node) -> list[Value]:
-    """The inputs whose elements reach the result unchanged."""
-    operator = node.operator
-    return _inputs_at(node, operator.positions(operator.moves, len(node.inputs))) if operator else []
-
-
 def scale_inputs(node: Node) -> list[Value]:
     """The inputs that are quantisation scales. A variadic parameter may hold codes too, which are left out."""
-    operator = node.operator
-    found = _inputs_at(node, operator.positions(operator.scales, len(node.inputs))) if operator else []
-    return [value for value in found if value.dtype is None or value.dtype in FLOATS]
-
-
-def _inputs_at(node: Node, positions: list[int]) -> list[Value]:
-    return [value for position in positions if (value := node.inputs[position]) is not None]
+    found = [node.inputs[position] for position in node.positions(node.operator.scales if node.operator else ())]
+    return [value for value in found if value and (value.dtype is None or value.dtype in FLOATS)]

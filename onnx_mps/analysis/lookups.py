@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from onnx_mps.ir import Graph, Node, Value
+from onnx_mps.ir import Graph, Node, Value, produced_by
+from onnx_mps.ir.search import reachable
 
 # For each operator that reads a table by index: the positions of the indices and of the table among its inputs.
 _LOOKUPS = {
@@ -59,13 +60,12 @@ def _lookups(node: Node) -> Iterator[_TableRead]:
 
 def _sources(graph: Graph, value: Value) -> tuple[list[str], list[str]]:
     """The inputs whose values reach `value`, and those of which only the size does."""
-    reached, pending = set(), [(value, False)]
-    while pending:
-        if (state := pending.pop()) in reached:
-            continue
-        reached.add(state)
-        if producer := state[0].producer:
-            pending += [(source, state[1] or producer.kind in ("Shape", "Size")) for source in producer.present_inputs]
+
+    def steps_back(state: tuple[Value, bool]) -> list[tuple[Value, bool]]:
+        result, only_size = state
+        return [(source, only_size or bool(produced_by(result, "Shape", "Size"))) for source in result.operands]
+
+    reached = set(reachable((value, False), steps_back))
     by_value, by_size = ([x.name for x in graph.inputs if (x, only_size) in reached] for only_size in (False, True))
     return by_value, by_size
 

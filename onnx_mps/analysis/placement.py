@@ -5,11 +5,11 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable
 
-from onnx_mps.analysis.binding import READ_ON_HOST, input_forms
 from onnx_mps.analysis.kinds import GROWING, SIZE_KEEPING
 from onnx_mps.analysis.support import needs_reference
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.dtypes import HOST_ONLY
+from onnx_mps.ir.operators import READ_ON_HOST
 from onnx_mps.ir.sizes import SMALL, SYMBOLIC_TYPES
 
 # They read only what the host knows of a value wherever it lives.
@@ -79,14 +79,11 @@ class Placement:
         if operator is None or operator.random or node.output.facts.containers:
             return Location.DEVICE
         operands = _operands(node)
-        own = (
-            Location.HOST
-            if node.kind in SIZE_KEEPING
-            else Location.EITHER
-            if node.kind in GROWING or operands
-            else Location.DEVICE
-        )
-        return max([own, *map(self.location, operands)])
+        if node.kind in SIZE_KEEPING:
+            return max(map(self.location, operands), default=Location.HOST)
+        if node.kind in GROWING or operands:
+            return max([Location.EITHER, *map(self.location, operands)])
+        return Location.DEVICE
 
     def _settle_control(self, node: Node) -> bool:
         """Put the values that stand for each other across a subgraph's boundary on the device, if any of them is."""
@@ -112,18 +109,13 @@ class Placement:
         return changed
 
     def _pass_on_demand(self, node: Node) -> None:
-        operator = node.operator
-        wanted: list[Value | None]
+        wanted: Iterable[Value | None]
         if node.subgraphs:
             wanted = node.inputs[: {"If": 1, "Loop": 2}.get(node.kind, 0)]
         elif node.kind in METADATA:
             wanted = []
-        elif self.on_host(node):
-            wanted = node.inputs
-        elif operator is None:
-            wanted = []
         else:
-            wanted = [value for value, form in zip(node.inputs, input_forms(node, operator)) if form in READ_ON_HOST]
+            wanted = node.inputs if self.on_host(node) else node.host_inputs
         for value in wanted:
             if value and value.producer and self.location(value) is Location.EITHER:
                 self._wanted_on_host.add(value.producer)
@@ -139,6 +131,5 @@ def host_only_reason(node: Node) -> str | None:
 
 def _operands(node: Node) -> list[Value]:
     """The inputs that the node's operator takes as tensors."""
-    operator = node.operator
-    forms = input_forms(node, operator) if operator else []
+    forms = node.input_forms if node.operator else []
     return [value for value, form in zip(node.inputs, forms) if value and form not in READ_ON_HOST]

@@ -17,7 +17,7 @@ from onnx_mps.ops.internal.reference import evaluator
 from onnx_mps.text import first_few, printable
 
 OLDEST_OPSET, REVIEWED_OPSET = 7, 29
-CONTROL_FLOW = {"If": {"then_branch", "else_branch"}, "Loop": {"body"}, "Scan": {"body"}}
+CONTROL_FLOW = ("If", "Loop", "Scan")
 # They never look at a tensor's elements, so strings pass through them.
 _ANY_ELEMENTS = {
     "Shape", "Size", "Identity", "Optional", "OptionalGetElement", "OptionalHasElement", "SequenceAt",
@@ -55,11 +55,8 @@ def require_support(graph: Graph) -> None:
 
 
 def _causes(node: Node) -> Iterator[str]:
-    schema, operator, name = (
-        find_schema(node.domain, node.op, node.opset),
-        node.operator,
-        printable(node.kind.removeprefix(CUSTOM).removeprefix(".")),
-    )
+    schema, operator = find_schema(node.domain, node.op, node.opset), node.operator
+    name = printable(node.kind.removeprefix(CUSTOM).removeprefix("."))
     if converted_module(node) is not None:
         return
     if schema and not node.domain and node.opset < OLDEST_OPSET:
@@ -70,8 +67,7 @@ def _causes(node: Node) -> Iterator[str]:
     if schema and not node.domain and schema.since_version > REVIEWED_OPSET:
         yield f"{name} changed in opset {schema.since_version}, which is newer than this release; upgrade onnx-mps"
     elif node.kind in CONTROL_FLOW:
-        if set(node.subgraphs) != CONTROL_FLOW[node.kind]:
-            yield f"{name} lacks its subgraph"
+        return  # the importer has checked its subgraphs
     elif schema and needs_reference(node):
         try:
             evaluator(node_proto(node, schema).SerializeToString(), node.opset)
@@ -108,7 +104,7 @@ def _misfits(node: Node, operator: Operator) -> Iterator[str]:
         absent = node.input(index) is None and parameter.name not in node.attributes
         if absent and parameter.required and (index >= len(node.inputs) or not parameter.optional):
             yield f"lacks its input {parameter.name!r}"
-    if node.inputs and signature.input_at(len(node.inputs) - 1) is None:
+    if node.inputs and node.formal(len(node.inputs) - 1) is None:
         yield f"has {len(node.inputs)} inputs, and only {len(signature.inputs)} are supported"
     if operator.outputs is not None and any(value.users for value in node.outputs[operator.outputs :]):
         yield f"has {len(node.outputs)} outputs, and only {operator.outputs} are supported"

@@ -10,7 +10,7 @@ from onnx import ModelProto, TensorProto
 
 from onnx_mps.analysis.inference import infer
 from onnx_mps.analysis.kinds import QUANTIZED
-from onnx_mps.ir import Graph, Node, Role, Value
+from onnx_mps.ir import Graph, Role, Value
 from onnx_mps.ir.names import is_generated
 
 _FIRST_IR_WITH_DEFAULTS = 4  # before it, every initializer had to be listed
@@ -34,7 +34,7 @@ def keep_defaults_open(graph: Graph, model: ModelProto) -> set[int]:
     sites = set()
     for leaf in listed:
         is_named = leaf.name.isidentifier() and not is_generated(leaf.name) and leaf.dtype != TensorProto.INT64
-        is_scale = any(isinstance(user, Node) and user.kind in QUANTIZED for user in leaf.users)
+        is_scale = any(reader.kind in QUANTIZED for reader in leaf.readers)
         if (
             leaf.data
             and leaf.is_constant

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from graphlib import CycleError
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, StringStringEntryProto, TensorProto
 
 from onnx_mps.errors import ModelFileError
 from onnx_mps.ir import Origin
+from onnx_mps.ir.search import in_order
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
@@ -67,22 +69,12 @@ def in_execution_order(nodes: Sequence[NodeProto], roots: Iterable[str] | None =
     nodes = list(nodes)
     producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     starts = range(len(nodes)) if roots is None else sorted(producers[name] for name in roots if name in producers)
-    ordered, started, done = [], set(), set()
-    pending = list(reversed(starts))
-    while pending:
-        index = pending.pop()
-        if index in done:
-            continue
-        needed = [] if index in started else [producers[n] for n in names_read(nodes[index]) if n in producers]
-        needed = [other for other in needed if other not in done]
-        started.add(index)
-        if not needed:
-            done.add(index)
-            ordered.append(nodes[index])
-        elif started.intersection(needed):
-            raise ModelFileError(
-                f"The graph has a cycle: {origin_of(nodes[index])} depends on its own output. Export it again."
-            )
-        else:
-            pending += [index, *reversed(needed)]
-    return ordered
+
+    def needs(index: int) -> list[int]:
+        return [producers[name] for name in names_read(nodes[index]) if name in producers]
+
+    try:
+        return [nodes[index] for index in in_order(starts, needs)]
+    except CycleError as error:
+        culprit = origin_of(nodes[error.args[0]])
+        raise ModelFileError(f"The graph has a cycle: {culprit} depends on its own output. Export it again.") from None

@@ -116,8 +116,8 @@ def _drop_torn_scopes(graph: Graph, fused: list[Node]) -> None:
     torn: set[str] = set()
     for node in fused:
         sources = [value.producer for value in node.present_inputs if value.facts.contents is None]
-        readers = [user for value in node.outputs for user in value.users]
-        torn.update(*(each.stack[len(node.stack) :] for each in (*sources, *readers) if isinstance(each, Node)))
+        readers = [reader for value in node.outputs for reader in value.readers]
+        torn.update(*(each.stack[len(node.stack) :] for each in (*sources, *readers) if each))
     for node in graph.walk() if torn else ():
         node.stack = tuple(scope for scope in node.stack if scope not in torn)
 

@@ -76,10 +76,9 @@ class _Writer:
         self.by_tensor = {id(leaf.source.tensor): leaf for leaf in model.stored if leaf.source}
         nodes = list(model.graph.walk())
         self.by_origin = {node.origins[0]: node.source.proto for node in nodes if node.source and node.origins}
-        graphs = [model.graph, *(graph for node in nodes for graph in node.subgraphs.values())]
         self.read = model.graph.leaves()
         self.is_read = set(self.read)
-        self.owned = {leaf for graph in graphs if graph.source for leaf in graph.source.stored}
+        self.owned = {leaf for graph in model.graph.graphs() if graph.source for leaf in graph.source.stored}
 
     def graph(self, graph: Graph, proto: GraphProto, visible: ChainMap[str, Value]) -> None:
         source, visible = graph.source or GraphSource(), visible.new_child()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from graphlib import CycleError
 from typing import Any
 
 import numpy as np
 
 from onnx_mps.ir.data import Data
 from onnx_mps.ir.graph import Graph, Node, Value
+from onnx_mps.ir.search import in_order
 
 
 def constant(contents: Any, dtype: Any = None) -> Value:
@@ -37,6 +39,12 @@ def set_inputs(node: Node, inputs: Sequence[Value | None]) -> None:
         value.add_user(node)
     for gone in _release((node, value) for value in previous):
         node.origins += [origin for origin in gone.origins if origin not in node.origins]
+
+
+def set_input(node: Node, position: int, value: Value) -> None:
+    inputs = node.inputs + [None] * (position + 1 - len(node.inputs))
+    inputs[position] = value
+    set_inputs(node, inputs)
 
 
 def set_outputs(graph: Graph, outputs: Sequence[Value]) -> None:
@@ -98,17 +106,12 @@ def reads(node: Node) -> list[Value]:
 def sort_nodes(graph: Graph) -> bool:
     """Put each node after what it reads, and otherwise keep the order. False if there is a cycle."""
     own = {node for node in graph.nodes if not node.removed}
-    done: dict[Node, None] = {}
-    started, pending = set(), [node for node in reversed(graph.nodes) if node in own]
-    while pending:
-        node = pending.pop()
-        needed = [value.producer for value in reads(node) if value.producer in own and value.producer not in done]
-        if node in done or not needed:
-            done[node] = None
-        elif node in started:
-            return False
-        else:
-            started.add(node)
-            pending += [node, *filter(None, reversed(needed))]
-    graph.nodes = list(done)
+
+    def needs(node: Node) -> list[Node]:
+        return [value.producer for value in reads(node) if value.producer in own]
+
+    try:
+        graph.nodes = in_order([node for node in graph.nodes if node in own], needs)
+    except CycleError:
+        return False
     return all(sort_nodes(subgraph) for node in graph.nodes for subgraph in node.subgraphs.values())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from onnx import FunctionProto, ModelProto, ValueInfoProto
 
 from onnx_mps.ir.data import Data, Role
 from onnx_mps.ir.facts import UNKNOWN, Facts, Shape
-from onnx_mps.ir.operators import AxisRule, Operator, find
+from onnx_mps.ir.operators import READ_ON_HOST, AxisRule, Form, FormalParameter, Operator, find
 from onnx_mps.ir.sources import GraphSource, LeafSource, NodeSource
 from onnx_mps.text import printable
 
@@ -78,9 +78,32 @@ class Value:
         return self.data.array if self.data is not None and self.data.role is Role.CONSTANT else None
 
     @property
+    def readers(self) -> list[Node]:
+        """The users that are nodes."""
+        return [user for user in self.users if isinstance(user, Node)]
+
+    @property
     def only_user(self) -> Node | None:
         user = next(iter(self.users)) if len(self.users) == 1 else None
         return user if isinstance(user, Node) else None
+
+    @property
+    def only_reader(self) -> Node | None:
+        """The one user, apart from the nodes that only take the value's shape."""
+        users = [user for user in self.users if not (isinstance(user, Node) and user.kind == "Shape")]
+        return users[0] if len(users) == 1 and isinstance(users[0], Node) else None
+
+    @property
+    def operands(self) -> list[Value]:
+        """The present inputs of the value's producer, if it has one."""
+        return self.producer.present_inputs if self.producer else []
+
+    def behind(self, kinds: Collection[str]) -> Value:
+        """The value that this one is made of by any number of these operators, each from its first input."""
+        value = self
+        while value.producer and value.producer.kind in kinds:
+            value = value.operands[0]
+        return value
 
     def add_user(self, user: Node | Graph) -> None:
         self.users[user] = self.users.get(user, 0) + 1
@@ -147,8 +170,16 @@ class Node:
     @property
     def operand_positions(self) -> list[int]:
         """The positions of the present inputs that `axis_rule` is about."""
-        positions = operator.operand_positions(len(self.inputs)) if (operator := self.operator) else []
-        return [position for position in positions if self.inputs[position]]
+        if (operator := self.operator) is None:
+            return []
+        if operator.operands:
+            # Quantised operands of any number come in threes: the codes, their scale and their zero point.
+            is_variadic = operator.axes == "concat" and operator.quantized
+            positions = self.positions(operator.operands)
+            return [position for position in positions if not is_variadic or (position - positions[0]) % 3 == 0]
+        takes_all = operator.elementwise or operator.axes in ("concat", "einsum")
+        count = None if takes_all else 2 if operator.axes == "matmul" else 1
+        return [position for position, value in enumerate(self.inputs[:count]) if value]
 
     @property
     def output(self) -> Value:
@@ -164,6 +195,24 @@ class Node:
 
     def input(self, index: int) -> Value | None:
         return self.inputs[index] if index < len(self.inputs) else None
+
+    def formal(self, index: int) -> FormalParameter | None:
+        """The parameter of the operator's function that an input fills."""
+        return operator.signature.input_at(index) if (operator := self.operator) else None
+
+    def positions(self, names: Collection[str]) -> list[int]:
+        """The positions of the present inputs that fill the named parameters."""
+        formals = ((index, self.formal(index)) for index, value in enumerate(self.inputs) if value)
+        return [index for index, formal in formals if formal and formal.name in names]
+
+    @property
+    def input_forms(self) -> list[Form]:
+        return [formal.form if formal else Form.TENSOR for formal in map(self.formal, range(len(self.inputs)))]
+
+    @property
+    def host_inputs(self) -> list[Value]:
+        """The inputs that the operator reads on the host, such as sizes and axes."""
+        return [value for value, form in zip(self.inputs, self.input_forms) if value and form in READ_ON_HOST]
 
     def argument(self, name: str, index: int, default: Any = None) -> Any:
         """A setting that old opsets give as an attribute, and new ones as input `index`.
@@ -195,12 +244,21 @@ class Graph:
                 yield from subgraph.walk()
             yield node
 
+    def graphs(self) -> list[Graph]:
+        """This graph, and all those inside it."""
+        return [self, *(subgraph for node in self.walk() for subgraph in node.subgraphs.values())]
+
     def leaves(self) -> list[Value]:
         found: dict[Value, None] = {}
         for node in self.walk():
             returned = [value for subgraph in node.subgraphs.values() for value in subgraph.outputs]
             found.update((value, None) for value in node.present_inputs + returned if value.data is not None)
         return list(found | {value: None for value in self.outputs if value.data is not None})
+
+
+def produced_by(value: Value | None, *kinds: str) -> Node | None:
+    """The node that gives the value, if it is of one of these kinds."""
+    return value.producer if value and value.producer and value.producer.kind in kinds else None
 
 
 @dataclass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, get_args, get_origin
@@ -24,6 +24,7 @@ class Form(enum.Enum):
     PACKED = enum.auto()
 
 
+READ_ON_HOST = (Form.LIST, Form.NUMBER, Form.HOST_TENSOR)
 # Keyword-only parameters that the translator fills in.
 CONTEXT = {
     "device": "torch.device: where to create a result that no input tensor locates",
@@ -163,19 +164,6 @@ class Operator:
         }
         for name, value in implied.items():
             object.__setattr__(self, name, value)
-
-    def positions(self, names: Collection[str], count: int) -> list[int]:
-        """Which of a node's `count` inputs fill the named parameters."""
-        parameters = [self.signature.input_at(index) for index in range(count)]
-        return [index for index, parameter in enumerate(parameters) if parameter and parameter.name in names]
-
-    def operand_positions(self, count: int) -> list[int]:
-        """Which of a node's `count` inputs are the operands that `axes` is about."""
-        if self.operands:
-            # Quantised operands of any number come in threes: the codes, their scale and their zero point.
-            return self.positions(self.operands, count)[:: 3 if self.axes == "concat" and self.quantized else 1]
-        takes_all = self.elementwise or self.axes in ("concat", "einsum")
-        return list(range(count))[: None if takes_all else 2 if self.axes == "matmul" else 1]
 
     @cached_property
     def signature(self) -> OperatorSignature:

@@ -20,6 +20,7 @@ from onnx import TensorProto
 
 from onnx_mps.ir.facts import Shape, Symbol
 from onnx_mps.ir.graph import Value
+from onnx_mps.ir.search import reachable
 
 Size = int | Symbol
 
@@ -117,13 +118,8 @@ def is_zero_whenever(size: Size, other: Size) -> bool:
 
 def _roots(size: Size) -> set[Symbol]:
     """The sizes that are not derived themselves, and that this one is derived from."""
-    seen: set[Size] = set()
-    pending = [size]
-    while pending:
-        if (each := pending.pop()) not in seen:
-            seen.add(each)
-            pending.extend(each.parts if isinstance(each, Derived) else ())
-    return {each for each in seen if isinstance(each, Symbol) and not isinstance(each, Derived)}
+    found = reachable(size, lambda each: each.parts if isinstance(each, Derived) else ())
+    return {each for each in found if isinstance(each, Symbol) and not isinstance(each, Derived)}
 
 
 def is_size(item: Any) -> bool:

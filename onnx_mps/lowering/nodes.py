@@ -12,7 +12,7 @@ from onnx import TensorProto
 from torch import fx
 
 from onnx_mps.analysis import symbols
-from onnx_mps.analysis.binding import bind, input_forms
+from onnx_mps.analysis.binding import bind
 from onnx_mps.analysis.kinds import GROWING, SIZE_KEEPING
 from onnx_mps.analysis.placement import METADATA, Location, host_only_reason
 from onnx_mps.analysis.support import converted_module, needs_reference
@@ -105,7 +105,7 @@ def _place(node: Node, side: str) -> dict[str, str]:
 
 
 def _bind(builder: GraphBuilder, node: Node, found: Operator, side: str) -> tuple[list[Any], dict[str, Any]]:
-    inputs = _arguments(builder, node, input_forms(node, found), side)
+    inputs = _arguments(builder, node, node.input_forms, side)
     return bind(
         node, found, inputs, lambda name: builder.context(name, side), lambda data: builder.constant(data, HOST)
     )

@@ -36,7 +36,7 @@ def lay_out_weights(graph: Graph) -> None:
 
 
 def _viewers(value: Value) -> list[Node]:
-    return [user for user in value.users if isinstance(user, Node) and is_view(user) and user.inputs[0] is value]
+    return [user for user in value.readers if is_view(user) and user.inputs[0] is value]
 
 
 def _ends(value: Value) -> Iterator[Value]:

@@ -88,7 +88,7 @@ def _drop_size_arithmetic(node: Node) -> None:
     transpose = node.output.only_user
     if transpose is None or not _has_permutation(transpose, (0, 2, 1, 3)):
         return
-    for reshape in [user for user in transpose.output.users if isinstance(user, Node) and user.kind == "Reshape"]:
+    for reshape in [user for user in transpose.output.readers if user.kind == "Reshape"]:
         before, after = transpose.output.shape, reshape.output.shape
         if not before or not after or len(after) != 3 or reshape.inputs[0] is not transpose.output:
             continue

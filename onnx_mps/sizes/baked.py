@@ -452,7 +452,7 @@ def _window_after(pad: Node) -> Node | None:
     reader = pad.output.only_user
     while reader and (reader.kind in VIEWS or reader.op in ("Cast", "QuantizeLinear", "DequantizeLinear")):
         reader = reader.output.only_user
-    readers = [reader] if reader else [user for user in pad.output.users if isinstance(user, Node)]
+    readers = [reader] if reader else pad.output.readers
     return next((each for each in readers if each.axis_rule in ("windows", "pool") or each.op == "STFT"), None)
 
 

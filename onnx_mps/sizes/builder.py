@@ -11,7 +11,7 @@ from onnx import TensorProto
 
 from onnx_mps.analysis.builder import Builder
 from onnx_mps.ir import Node, Value, constant
-from onnx_mps.ir.editing import set_inputs
+from onnx_mps.ir.editing import set_input
 from onnx_mps.ir.schemas import find_schema
 
 # A size: a number, or a vector of one int64 that is computed when the model runs.
@@ -61,9 +61,7 @@ class SizeBuilder(Builder):
         return self.item(self._shapes[value], axis)
 
     def set_input(self, position: int, value: Value) -> None:
-        inputs = self.node.inputs + [None] * (position + 1 - len(self.node.inputs))
-        inputs[position] = value
-        set_inputs(self.node, inputs)
+        set_input(self.node, position, value)
 
     def set_item(self, position: int, length: int, index: int, item: Item) -> None:
         """Replace one item of an input that is a vector of sizes."""

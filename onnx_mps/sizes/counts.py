@@ -168,8 +168,8 @@ def is_near(node: Node, kinds: Collection[str], steps: int = 4) -> bool:
         if any(_kind_of(each) in kinds for each in before + after):
             return True
         sources = (value.producer for each in before if each.kind in _PASSING for value in each.present_inputs)
-        readers = (user for each in after if each.kind in _PASSING for user in each.output.users)
-        before, after = list(set(filter(None, sources))), [each for each in set(readers) if isinstance(each, Node)]
+        readers = (reader for each in after if each.kind in _PASSING for reader in each.output.readers)
+        before, after = list(set(filter(None, sources))), list(set(readers))
     return False
 
 

@@ -131,9 +131,7 @@ def _set_sizes(builder: SizeBuilder, sizes: list[tuple[WidthTie, Item]]) -> None
 
 def _is_layer(node: Node) -> bool:
     weight = node.input(1) if node.kind in _OUTPUT_AXES else None
-    while weight and weight.producer and weight.producer.kind in ("Cast", "DequantizeLinear", "Identity", "Transpose"):
-        weight = weight.producer.inputs[0]
-    return weight is not None and weight.data is not None
+    return weight is not None and weight.behind(("Cast", "DequantizeLinear", "Identity", "Transpose")).data is not None
 
 
 class _Finder:
@@ -189,7 +187,7 @@ class _Finder:
 
         A last layer's result may be joined to another's, and be split off again before the next layer.
         """
-        shape, readers = layer.output.shape, [user for user in layer.output.users if isinstance(user, Node)]
+        shape, readers = layer.output.shape, layer.output.readers
         if shape and all(each not in self._before_a_layer or each.kind == "Concat" for each in readers):
             axis = _OUTPUT_AXES[layer.kind] % len(shape)
             if isinstance(size := shape[axis], int):
@@ -255,7 +253,7 @@ class _Finder:
     def _slice(self, node: Node, source: _OutputAxis) -> _OutputAxis | None:
         """Follow the widths through a Slice. All slices of a value together show how its axis is divided."""
         total, bounds = sum(section.size for section in source.sections), slice_bounds(node) or {}
-        readers = [user for user in node.present_inputs[0].users if isinstance(user, Node) and user.kind == "Slice"]
+        readers = [reader for reader in node.present_inputs[0].readers if reader.kind == "Slice"]
         spans = [span for reader in readers if (span := (slice_bounds(reader) or {}).get(source.axis))]
         if not all(isinstance(start, int) and isinstance(end, int) and step == 1 for start, end, step in spans):
             return None

@@ -22,7 +22,7 @@ from onnx_mps.analysis.roles.uses import (
     producer_behind,
 )
 from onnx_mps.analysis.roles.values import HUGE, is_uniform
-from onnx_mps.ir import Data, Role
+from onnx_mps.ir import Data, Role, produced_by
 from onnx_mps.ir.data import Provenance
 from onnx_mps.ir.dtypes import SUB_BYTE_BITS
 from onnx_mps.ir.names import dotted_path, is_generated
@@ -97,10 +97,7 @@ def _is_learned(data: Data, reads: list[Read]) -> bool:
 
 def _is_placeholder(data: Data, reads: list[Read]) -> bool:
     """Whether the tensor is ones or zeros that only fill an input, as in GroupNorm through InstanceNormalization."""
-    first = reads[0].node.inputs[0]
-    grouped = (
-        reads[0].node.op == "InstanceNormalization" and first and first.producer and first.producer.op == "Reshape"
-    )
+    grouped = reads[0].node.op == "InstanceNormalization" and produced_by(reads[0].node.inputs[0], "Reshape")
     if not grouped and any(read.direct for read in reads):
         return False
     return data.size <= _LARGEST_TABLE and is_uniform(data.array)

@@ -170,12 +170,8 @@ class Evidence:
 
 def _stored_vector(node: Node) -> Data | None:
     """The node's stored operand of several elements, also where it is reshaped on its way."""
-    for value in node.present_inputs:
-        while value.producer and value.producer.kind in ("Reshape", "Unsqueeze", "Cast"):
-            value = value.producer.present_inputs[0]
-        if value.data and value.data.size > 1:
-            return value.data
-    return None
+    sources = (value.behind(("Reshape", "Unsqueeze", "Cast")).data for value in node.present_inputs)
+    return next((data for data in sources if data and data.size > 1), None)
 
 
 def _is_spread(data: Data) -> bool:

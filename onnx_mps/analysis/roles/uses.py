@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from onnx_mps.analysis.binding import READ_ON_HOST
 from onnx_mps.analysis.kinds import ELEMENTWISE, FLOATS, QUANTIZED
 from onnx_mps.ir import Node, Value
+from onnx_mps.ir.operators import READ_ON_HOST
+from onnx_mps.ir.search import reachable
 
 # Narrower than `kinds.MOVING`: that Gather or Where reads a tensor says something about the tensor.
 REARRANGING = {
@@ -36,8 +37,7 @@ class Read(NamedTuple):
 
     @property
     def is_weight(self) -> bool:
-        operator = self.node.operator
-        parameter = operator and operator.signature.input_at(self.position)
+        operator, parameter = self.node.operator, self.node.formal(self.position)
         return bool(operator and parameter and parameter.name in operator.weights)
 
     @property
@@ -50,8 +50,7 @@ class Read(NamedTuple):
 
     @property
     def has_gradient(self) -> bool:
-        operator = self.node.operator
-        parameter = operator and operator.signature.input_at(self.position)
+        parameter = self.node.formal(self.position)
         is_ratio = self.node.kind == "Dropout" and self.position > 0
         return not (self.node.kind in _COMPARING or is_ratio or (parameter and parameter.form in READ_ON_HOST))
 
@@ -63,9 +62,7 @@ class Read(NamedTuple):
 
 def reads_of(value: Value, depth: int = 0) -> Iterator[Read]:
     """The uses of a value, past the operators that only rearrange it."""
-    for node in value.users:
-        if not isinstance(node, Node):
-            continue
+    for node in value.readers:
         for position in (index for index, read in enumerate(node.inputs) if read is value):
             passes_on = node.kind in REARRANGING and (position == 0 or node.op == "Concat")
             if not passes_on or value.dtype not in FLOATS or not any(output.users for output in node.outputs):
@@ -112,21 +109,14 @@ def input_behind(value: Value, through: set[str], steps: int) -> Value | None:
 
 def precedes_layers(value: Value) -> bool:
     """Whether no learned tensor goes into the value, as in a model's own feature extraction."""
-    pending, seen = [value], {value}
-    for each in pending:
-        if each.is_learned:
-            return False
-        inputs = [source for source in (each.producer.present_inputs if each.producer else ()) if source not in seen]
-        seen.update(inputs)
-        pending += inputs
-    return True
+    return not any(source.is_learned for source in reachable(value, lambda each: each.operands))
 
 
 def enters_sine(reads: list[Read]) -> bool:
     """Whether the tensor scales something on its way into Sin or Cos."""
     nodes = {read.node for read in reads if read.node.op in ("Mul", "Div", "MatMul", "Einsum")}
     for _ in range(4):
-        nodes = {user for node in nodes for user in node.output.users if isinstance(user, Node)}
+        nodes = {reader for node in nodes for reader in node.output.readers}
         if any(node.op in ("Sin", "Cos") for node in nodes):
             return True
         nodes = {node for node in nodes if node.op in REARRANGING or node.op == "Mul"}

@@ -44,7 +44,7 @@ def pack_projections(graph: Graph, choose: Callable[[Node, list[Node]], tuple[st
     def visit(node: Node, editor: Editor) -> None:
         if node not in packed and node in position and (form := _form(node)) is not None:
             x = node.present_inputs[0]
-            readers = [user for user in x.users if isinstance(user, Node) and user in position and user not in packed]
+            readers = [user for user in x.readers if user in position and user not in packed]
             alike = sorted(
                 (user for user in readers if user.inputs[0] is x and _form(user) == form), key=position.__getitem__
             )
@@ -81,7 +81,7 @@ def _group(node: Node, alike: list[Node]) -> tuple[str, list[Node]]:
 
 
 def _feeds_attention(value: Value, steps: int = _LONGEST_WAY) -> bool:
-    users = [user for user in value.users if isinstance(user, Node)] if steps else []
+    users = value.readers if steps else []
     return any(
         user.kind in _ATTENTION or (user.kind in _ON_THE_WAY and _feeds_attention(user.output, steps - 1))
         for user in users
@@ -90,13 +90,13 @@ def _feeds_attention(value: Value, steps: int = _LONGEST_WAY) -> bool:
 
 def _gates_fed_by(value: Value, steps: int = _LONGEST_ACTIVATION + 1) -> set[Node]:
     """The products that the value enters, at once or through an activation, on the way to another Linear."""
-    users = [user for user in value.users if isinstance(user, Node) and user.kind in ELEMENTWISE] if steps else []
+    users = [user for user in value.readers if user.kind in ELEMENTWISE] if steps else []
     gates = {user for user in users if user.kind in _GATES and _is_projected(user.output)}
     return gates.union(*(_gates_fed_by(user.output, steps - 1) for user in users))
 
 
 def _is_projected(value: Value) -> bool:
-    return any(isinstance(user, Node) and user.kind in (_LINEAR, _QUANTIZED_LINEAR) for user in value.users)
+    return any(user.kind in (_LINEAR, _QUANTIZED_LINEAR) for user in value.readers)
 
 
 def _pack(group: list[Node], name: str, editor: Editor) -> list[Value]:

@@ -151,8 +151,8 @@ def uniform_number(value: Value, steps: int = _MOST_STEPS) -> Any:
         return node.attributes["value"].array.item() if node.attributes else 0.0
     if node.kind in VIEWS:
         return uniform_number(node.present_inputs[0], steps - 1)
-    if node.kind == "GreaterOrEqual" and _counts_from_zero(node.present_inputs[0]) and number_in(node.inputs[1]) == 0:
-        return True
+    if node.kind == "GreaterOrEqual" and number_in(node.inputs[1]) == 0:
+        return True if _is_count(node.present_inputs[0].behind(VIEWS).producer) else None
     if node.kind == "Where":
         condition = uniform_number(node.present_inputs[0], steps - 1)
         return None if condition is None else uniform_number(node.present_inputs[1 if condition else 2], steps - 1)
@@ -166,12 +166,6 @@ def _computed(node: Node, steps: int) -> Any:
             return None
         operands.append(torch.tensor(number, dtype=TORCH_TYPES[value.dtype], device="cpu"))
     return run_on_host(node, operands)[0].item()
-
-
-def _counts_from_zero(value: Value) -> bool:
-    while value.producer and value.producer.kind in VIEWS:
-        value = value.producer.present_inputs[0]
-    return _is_count(value.producer)
 
 
 def _is_count(node: Node | None) -> bool:

@@ -75,9 +75,8 @@ def split_packed_heads(graph: Graph) -> None:
 
 def _as_heads(part: Value) -> Node | None:
     """The Transpose that makes [batch, heads, length, size] of a part, which nothing else may need."""
-    readers = [user for user in part.users if not (isinstance(user, Node) and user.kind == "Shape")]
-    split = readers[0] if len(readers) == 1 else None
-    if not isinstance(split, Node) or split.kind != "Reshape" or split.inputs[0] is not part:
+    split = part.only_reader
+    if split is None or split.kind != "Reshape" or split.inputs[0] is not part:
         return None
     end, shape, sizes = split.output.only_user, intended_shape(split), part.shape
     if end is None or end.kind != "Transpose" or permutation(end) != (0, 2, 1, 3) or not sizes or len(shape) != 4:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx_mps.ir import Node
-from onnx_mps.ir.editing import set_inputs
+from onnx_mps.ir.editing import set_input
 from onnx_mps.ir.graph import COMPUTED
 from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, anything, op, rule
@@ -29,7 +29,7 @@ def padded_conv(match: Match, editor: Editor) -> bool:
         return False
     conv.attributes.pop("auto_pad", None)
     conv.attributes["pads"] = tuple(a + b for a, b in zip(own, zeros))
-    set_inputs(conv, [match.names["x"], *conv.inputs[1:]])
+    set_input(conv, 0, match.names["x"])
     return True
 
 

@@ -54,7 +54,7 @@ def _follows_product(x: Value, reader: Node, steps: int = _MOST_STEPS) -> bool:
 def _meets_softmax(x: Value, steps: int = _MOST_STEPS) -> bool:
     if x.producer is not None and x.producer.kind == "Softmax":
         return True
-    users = [user for user in x.users if isinstance(user, Node) and user.kind in _STEPS] if steps else []
+    users = [user for user in x.readers if user.kind in _STEPS] if steps else []
     return any(_meets_softmax(user.output, steps - 1) for user in users)
 
 

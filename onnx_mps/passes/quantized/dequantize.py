@@ -18,7 +18,7 @@ from onnx_mps.importer.files import ModelFile
 from onnx_mps.importer.importer import import_model
 from onnx_mps.importer.protos import all_nodes, origin_of
 from onnx_mps.importer.writer import rewrite_file
-from onnx_mps.ir import Node, Role, Value, constant
+from onnx_mps.ir import Node, Role, Value, constant, produced_by
 from onnx_mps.ir.editing import prune, set_inputs
 from onnx_mps.ir.facts import Facts
 from onnx_mps.ir.quantizers import DEQUANTIZE, QUANTIZE, float_name, float_node_name
@@ -29,7 +29,6 @@ from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.quantized.dropped_activations import restore_activation
 from onnx_mps.passes.quantized.floats import FloatValues, contents
 from onnx_mps.passes.quantized.forms import ATTENTION, EMBEDDINGS, QLINEAR_OPSET, Codes, FloatForm, float_form
-from onnx_mps.passes.quantized.weights import produced_by
 
 _NO_FLOAT_FORM = (
     "dequantize=True finds no float operator for it: its tensors are not stored, laid out or scaled as quantisers "

@@ -11,10 +11,9 @@ import re
 
 from onnx import TensorProto, helper
 
-from onnx_mps.analysis.kinds import MOVING, moved_inputs
 from onnx_mps.ir import Node, Value, constant
 from onnx_mps.ir.dtypes import CODED_FLOATS
-from onnx_mps.ir.editing import set_inputs
+from onnx_mps.ir.editing import set_input
 from onnx_mps.ir.quantizers import QUANTIZE, code_range
 from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import number_in
@@ -30,7 +29,7 @@ _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 def restore_activation(quantize: Node, editor: Editor) -> None:
     """Insert the activation, if there was one, in front of a QuantizeLinear."""
     x = quantize.present_inputs[0]
-    source, readers = x.producer, [user for user in x.users if isinstance(user, Node) and user.kind in QUANTIZE]
+    source, readers = x.producer, [reader for reader in x.readers if reader.kind in QUANTIZE]
     if source is None or len(readers) < len(x.users) or (bounds := _dropped_bounds(quantize, x, source)) is None:
         return
     if bounds == (0, math.inf):
@@ -42,7 +41,7 @@ def restore_activation(quantize: Node, editor: Editor) -> None:
         # The quantiser gave the activation's name to its input.
         x.name, y.name = "", x.name
     for reader in readers:
-        set_inputs(reader, [y, *reader.inputs[1:]])
+        set_input(reader, 0, y)
 
 
 def _dropped_bounds(quantize: Node, x: Value, source: Node) -> tuple[float, float] | None:
@@ -85,8 +84,8 @@ def _is_never_negative(value: Value, steps: int = 8) -> bool:
     if node.kind == "Clip":
         low = node.argument("min", 1)
         return isinstance(low, float) and low >= 0
-    if node.kind in MOVING:
-        operands = moved_inputs(node)
+    if node.operator and node.operator.moves:
+        operands = [value for position in node.positions(node.operator.moves) if (value := node.inputs[position])]
     elif node.kind in ("Add", "Mul"):
         operands = [operand for operand in node.present_inputs if operand.producer]
         if len(operands) < 2:

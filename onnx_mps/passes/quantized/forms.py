@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from onnx import TensorProto
 
-from onnx_mps.ir import Node, Value
+from onnx_mps.ir import Node, Value, produced_by
 from onnx_mps.ir.quantizers import QLINEAR, QUANTIZE
 from onnx_mps.ir.sizes import static_shape
 from onnx_mps.passes.quantized.weights import (
@@ -19,7 +19,6 @@ from onnx_mps.passes.quantized.weights import (
     block_quantized_table,
     bnb4_weight,
     matmul_nbits_weight,
-    produced_by,
     stored_size,
 )
 from onnx_mps.passes.weights import lies_along

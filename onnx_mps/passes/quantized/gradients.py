@@ -9,12 +9,11 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from onnx_mps.analysis.kinds import MOVING
-from onnx_mps.ir import INTERNAL, Graph, Node, Value, constant
+from onnx_mps.ir import INTERNAL, Graph, Node, Value, constant, produced_by
 from onnx_mps.ir.dtypes import CODED_FLOATS
-from onnx_mps.ir.editing import set_inputs
+from onnx_mps.ir.editing import set_input
 from onnx_mps.ir.quantizers import BYTES, DEQUANTIZE, QLINEAR, QUANTIZE, code_range
 from onnx_mps.passes.editor import Editor, rewrite
-from onnx_mps.passes.quantized.weights import produced_by
 
 _PLAIN, _TRACKED, _VALUES, _PRODUCT = (
     f"{INTERNAL}.{name}" for name in ("PlainCodes", "CodesWithGradient", "ValuesWithGradient", "ScaledIntegerProduct")
@@ -52,9 +51,7 @@ def _visit(node: Node, editor: Editor) -> None:
         if any(value.dtype in CODED_FLOATS for value in node.present_inputs):
             return
         if zero_point is not None and node.input(zero_point) is None and node.output.dtype in BYTES:
-            padded = node.inputs + [None] * (zero_point + 1 - len(node.inputs))
-            padded[zero_point] = constant(0, "int8" if node.output.dtype == TensorProto.INT8 else "uint8")
-            set_inputs(node, padded)
+            set_input(node, zero_point, constant(0, "int8" if node.output.dtype == TensorProto.INT8 else "uint8"))
         _pass_codes(node, editor, codes)
 
 

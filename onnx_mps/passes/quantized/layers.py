@@ -12,7 +12,7 @@ from typing import Any
 from onnx import TensorProto
 
 from onnx_mps.analysis.kinds import QUANTIZED
-from onnx_mps.ir import INTERNAL, Graph, Node, Value
+from onnx_mps.ir import INTERNAL, Graph, Node, Value, produced_by
 from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.quantizers import BYTES, DEQUANTIZE, QLINEAR
 from onnx_mps.passes.editor import Editor, rewrite
@@ -36,7 +36,6 @@ from onnx_mps.passes.quantized.weights import (
     dequantizing_node,
     integer_weight,
     linear_weight,
-    produced_by,
     stored_size,
 )
 from onnx_mps.passes.unfuse import open_embeddings

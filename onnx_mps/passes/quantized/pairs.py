@@ -5,12 +5,12 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from onnx_mps.analysis.kinds import VIEWS
-from onnx_mps.ir import INTERNAL, Graph, Node, Value
+from onnx_mps.ir import INTERNAL, Graph, Node, Value, produced_by
 from onnx_mps.ir.dtypes import CODED_FLOATS
 from onnx_mps.ir.quantizers import DEQUANTIZE, QUANTIZE, code_range
 from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.fuse.matching import number_in
-from onnx_mps.passes.quantized.weights import dequantizing_node, produced_by
+from onnx_mps.passes.quantized.weights import dequantizing_node
 
 FAKE_QUANTIZE = f"{INTERNAL}.FakeQuantize"
 # Each element of their result is one of their input's.

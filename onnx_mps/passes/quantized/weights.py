@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
-from onnx_mps.ir import Node, Role, Value
+from onnx_mps.ir import Node, Role, Value, produced_by
 from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS, SUB_BYTE_BITS, TORCH_TYPES
 from onnx_mps.ir.quantizers import BYTES, DEQUANTIZE
 from onnx_mps.ir.sizes import static_shape
@@ -34,10 +34,6 @@ class QuantizedWeight(NamedTuple):
     def flipped(self) -> QuantizedWeight:
         """The transposed matrix, from the same tensors."""
         return self._replace(format=self.format._replace(transposed=not self.format.transposed))
-
-
-def produced_by(value: Value | None, *kinds: str) -> Node | None:
-    return value.producer if value and value.producer and value.producer.kind in kinds else None
 
 
 def stored_size(value: Value | None) -> int | None:

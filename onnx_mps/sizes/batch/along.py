@@ -32,7 +32,7 @@ def _axis_argument(view: NodeView) -> tuple[int, int]:
     """The axis that the node names, or its operator's default, and its position if it is an input."""
     operator = view.node.operator
     assert operator
-    (position,) = operator.positions(["axis"], len(view.node.inputs)) or [_NO_INPUT]
+    (position,) = view.node.positions(["axis"]) or [_NO_INPUT]
     default = parameter.default if (parameter := operator.signature.attributes.get("axis")) else 0
     (axis,) = view.axes(np.ravel(view.argument("axis", position, default)).tolist()[:1])
     return axis, position

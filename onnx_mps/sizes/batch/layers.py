@@ -2,17 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from onnx_mps.sizes.axes import Alignment
 from onnx_mps.sizes.batch.aligned import follow_aligned
 from onnx_mps.sizes.batch.layout import MIXES, UNKNOWN_SIZES, BatchLayout, LostError
 from onnx_mps.sizes.batch.node_view import NodeView
-
-
-def _positions(view: NodeView, names: Sequence[str]) -> list[int]:
-    node, operator = view.node, view.node.operator
-    return [i for i in operator.positions(names, len(node.inputs)) if node.inputs[i]] if operator else []
 
 
 def _share(view: NodeView, axes: dict[int, int]) -> BatchLayout:
@@ -30,9 +23,9 @@ def _share(view: NodeView, axes: dict[int, int]) -> BatchLayout:
 
 def batch_first(view: NodeView, *names: str) -> BatchLayout:
     """Follow the batch through a node whose operands, inputs in `names` and outputs all start with it."""
-    operator, positions = view.node.operator, [*view.node.operand_positions, *_positions(view, names)]
+    operator, positions = view.node.operator, [*view.node.operand_positions, *view.node.positions(names)]
     for name, rank in operator.shared.items() if operator else ():
-        for position in _positions(view, [name]):
+        for position in view.node.positions([name]):
             shape = view.shape(position)
             if len(shape) == rank and (position in view.layouts or shape[0] != 1):
                 positions.append(position)
@@ -57,7 +50,7 @@ def recurrent(view: NodeView) -> list[BatchLayout | None]:
 
 def packed_attention(view: NodeView) -> list[BatchLayout | None]:
     """Follow the batch through attention whose cache holds the keys and the values, and then the batch."""
-    if _positions(view, ["past"]):
+    if view.node.positions(["past"]):
         raise LostError("keeps its batch behind its keys and values")
     layout = batch_first(view, "mask_index")
     return [layout, layout.at(1)]
@@ -86,9 +79,9 @@ def table_of_rows(view: NodeView) -> BatchLayout:
 
 def rotary(view: NodeView) -> BatchLayout:
     """Follow the batch through a rotary embedding, which without positions has a table for each sample."""
-    if not _positions(view, ["position_ids"]):
+    if not view.node.positions(["position_ids"]):
         return batch_first(view, "cos_cache", "sin_cache")
-    is_offset = len(view.shape(_positions(view, ["position_ids"])[0])) < 2
+    is_offset = len(view.shape(view.node.positions(["position_ids"])[0])) < 2
     return batch_first(view) if is_offset else batch_first(view, "position_ids")
 
 

@@ -151,7 +151,7 @@ def counts_samples(plan: BatchPlan, node: Node, position: int, layout: BatchLayo
     there are.
     """
     value, is_part = node.inputs[position], node.kind in ("Add", "Concat")
-    reader = _only_reader(node.output) if is_part else node
+    reader = node.output.only_reader if is_part else node
     if (
         value is None
         or reader is None
@@ -173,12 +173,6 @@ def counts_samples(plan: BatchPlan, node: Node, position: int, layout: BatchLayo
     if counts := within_first and all(torch.equal(row, samples[0] + n * steps) for n, row in enumerate(samples)):
         plan.numbered.add(reader)
     return counts
-
-
-def _only_reader(value: Value) -> Node | None:
-    """The one node that reads a value, apart from those that only take its shape."""
-    readers = [user for user in value.users if not (isinstance(user, Node) and user.kind == "Shape")]
-    return readers[0] if len(readers) == 1 and isinstance(readers[0], Node) else None
 
 
 def _steps(plan: BatchPlan, reader: Node, node: Node, position: int, width: int) -> torch.Tensor | None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Declared, Shape, Symbol
+from onnx_mps.ir.search import reachable
 from onnx_mps.ir.sizes import Size, SizeProduct, product
 from onnx_mps.sizes.batch.layout import BatchLayout, LaidOutValue
 
@@ -80,13 +81,8 @@ class BatchPlan:
 
     def sources(self, value: Value) -> set[Value]:
         """The inputs whose samples a value is computed from."""
-        pending, seen = [value], {value}
-        while pending:
-            node = pending.pop().producer
-            fresh = [each for each in node.present_inputs if each in self.layouts and each not in seen] if node else []
-            pending += fresh
-            seen.update(fresh)
-        return seen.intersection(self.inputs)
+        found = reachable(value, lambda result: [each for each in result.operands if each in self.layouts])
+        return self.inputs.keys() & found
 
     def operand(self, value: Value) -> LaidOutValue:
         return LaidOutValue(value, self.shape(value) or (), self.layouts.get(value))

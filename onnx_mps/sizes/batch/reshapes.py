@@ -222,7 +222,7 @@ def measure(view: NodeView) -> None:
     """
     node, layout = view.node, view.layouts[0]
     axes = range(len(view.shape(0)))[node.attributes.get("start") : node.attributes.get("end")]
-    readers = [user for user in node.output.users if isinstance(user, Node)]
+    readers = node.output.readers
     if layout.axis is not None and node.op == "Shape":
         readers = [reader for reader in readers if _may_read(view, reader, axes, layout.axis)]
     if not readers:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from onnx_mps.analysis.binding import READ_ON_HOST, input_forms
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Shape
 from onnx_mps.ir.operators import CUSTOM
+from onnx_mps.ir.search import reachable
 from onnx_mps.ir.sizes import static_size
 from onnx_mps.sizes.batch.builder import HAS_RANGE
 from onnx_mps.sizes.batch.copies import same_for_all_samples
@@ -43,7 +43,8 @@ def _joined_layout(plan: BatchPlan, value: Value) -> BatchLayout | None:
         )
     given = [size for each in plan.inputs for size in plan.shape(each) or ()] if plan.obstacle else shape
     are_known = all(isinstance(size, int) or size in given for size in shape[: layout.axis or 0])
-    if not are_known and _data_may_decide_sizes(value):
+    earlier = (each.producer for each in reachable(value, lambda result: result.operands) if each.producer)
+    if not are_known and any(map(_lets_data_decide_sizes, earlier)):
         return LEADING  # the axis was only guessed
     if plan.size > 1 or (layout.axis is not None and shape[layout.axis :][:1] == (1,)):
         return layout
@@ -57,20 +58,11 @@ def _joined_layout(plan: BatchPlan, value: Value) -> BatchLayout | None:
     )
 
 
-def _data_may_decide_sizes(result: Value) -> bool:
-    """Whether it comes after a node such as NonZero, or after one that reads a size out of a tensor."""
-    pending, seen = [result], {result}
-    while pending:
-        if (node := pending.pop().producer) is None:
-            continue
-        if node.operator is None or node.operator.waits or node.domain.startswith(CUSTOM):
-            return True
-        forms = zip(node.inputs, input_forms(node, node.operator))
-        if any(read and form in READ_ON_HOST and not read.data and read.facts.contents is None for read, form in forms):
-            return True
-        pending += [value for value in node.present_inputs if value not in seen]
-        seen.update(node.present_inputs)
-    return False
+def _lets_data_decide_sizes(node: Node) -> bool:
+    """Whether the node is one such as NonZero, or reads a size out of a tensor."""
+    if node.operator is None or node.operator.waits or node.domain.startswith(CUSTOM):
+        return True
+    return any(not value.data and value.facts.contents is None for value in node.host_inputs)
 
 
 def can_squeeze(shape: Shape) -> bool:

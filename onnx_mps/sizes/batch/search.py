@@ -10,6 +10,7 @@ from onnx.defs import onnx_opset_version
 from onnx_mps.analysis.kinds import ELEMENTWISE
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Declared
+from onnx_mps.ir.search import reachable
 from onnx_mps.sizes.baked import BakedAxes
 from onnx_mps.sizes.batch.following import follow
 from onnx_mps.sizes.batch.plan import BatchPlan
@@ -17,6 +18,7 @@ from onnx_mps.sizes.dependence import Dependence
 from onnx_mps.sizes.example import ExampleSizes
 
 _RECURRENT = ("GRU", "LSTM", "RNN")
+_KEEPING_AXES = ELEMENTWISE | {"Transpose", "Softmax", "LogSoftmax", "Identity"}
 _HAS_EXPAND = 8  # the first opset that has every operator that the edits use
 
 
@@ -32,16 +34,8 @@ def _is_exact(plan: BatchPlan | None) -> bool:
 
 def _reaches_a_result(table: Node) -> bool:
     """Whether the graph returns a node's result with its axes, perhaps scaled or normalised."""
-    pending, seen = [table], {table}
-    while pending:
-        for user in pending.pop().output.users:
-            if not isinstance(user, Node):
-                return True
-            keeps_axes = user.kind in ELEMENTWISE or user.op in ("Transpose", "Softmax", "LogSoftmax", "Identity")
-            if keeps_axes and user not in seen:
-                seen.add(user)
-                pending.append(user)
-    return False
+    forms = reachable(table.output, lambda value: [each.output for each in value.readers if each.kind in _KEEPING_AXES])
+    return any(isinstance(user, Graph) for value in forms for user in value.users)
 
 
 class Search:
