@@ -1,14 +1,15 @@
-"""Makes the nodes that passes and edits add to a graph, and infers their results' types and sizes."""
+"""Adds nodes to a graph, with their results' types and sizes inferred, and rewrites a graph node by node."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from onnx.defs import onnx_opset_version
 
 from onnx_mps.analysis.inference import infer
-from onnx_mps.ir import Node, Origin, Value
+from onnx_mps.ir import Graph, Node, Origin, Value
+from onnx_mps.ir.editing import remove_if_unused, replace_uses, set_inputs, sweep
 
 
 class Builder:
@@ -67,3 +68,61 @@ class Builder:
         infer(node)
         self.nodes.append(node)
         return list(node.outputs)
+
+
+class Editor(Builder):
+    """Edits at the node that is being visited. What it adds runs just before that node."""
+
+    @property
+    def current(self) -> Node:
+        assert self.serving
+        return self.serving
+
+    def become(self, kind: str, *inputs: Value | None, **attributes: Any) -> None:
+        """Compute the current node's first output another way. It inherits the origins of what this makes unused."""
+        node = self.current
+        node.domain, _, node.op = kind.rpartition(".")
+        node.opset = 1 if node.domain else self.opset
+        node.attributes = attributes
+        del node.outputs[1:]
+        set_inputs(node, inputs)
+
+    def become_as(self, value: Value) -> None:
+        """Take over the work of the node just added for `value`."""
+        node, added = self.current, value.producer
+        assert added
+        node.domain, node.op, node.opset, node.attributes = added.domain, added.op, added.opset, added.attributes
+        del node.outputs[len(added.outputs) :]
+        set_inputs(node, added.inputs)
+
+    def set_input(self, position: int, value: Value) -> None:
+        inputs = self.current.inputs + [None] * (position + 1 - len(self.current.inputs))
+        inputs[position] = value
+        set_inputs(self.current, inputs)
+
+    def forward(self, *values: Value | None) -> None:
+        """Drop the current node: its readers get `values` in place of its outputs. None is for one that has none."""
+        for old, new in zip(self.current.outputs, values):
+            if new is not None:
+                replace_uses(old, new)
+                if new.data is None and not new.name:
+                    new.name = old.name
+        remove_if_unused(self.current)
+
+
+def rewrite(graph: Graph, visit: Callable[[Node, Editor], object]) -> None:
+    """Visit every node in order, subgraphs included."""
+    editor = Editor([])
+    for node in graph.nodes:
+        if node.removed:
+            continue
+        for subgraph in node.subgraphs.values():
+            rewrite(subgraph, visit)
+        editor.serving = node
+        added_from = len(editor.nodes)
+        visit(node, editor)
+        for added in editor.nodes[added_from:]:
+            remove_if_unused(added)
+        editor.nodes.append(node)
+    graph.nodes = editor.nodes
+    sweep(graph)

@@ -8,47 +8,41 @@ has no way down for Shape, Split, Pad or LayerNormalization.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
 
 import numpy as np
 from onnx import TensorProto, helper
 from onnx.defs import onnx_opset_version
 
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.analysis.kinds import FLOATS
 from onnx_mps.errors import SaveError
 from onnx_mps.importer.respelling import NoSuchForm, Respelling
-from onnx_mps.ir.editing import constant, sweep
-from onnx_mps.ir.graph import Graph, Model, Node
+from onnx_mps.ir.editing import constant, remove_if_unused
+from onnx_mps.ir.graph import Graph, Model, Node, Value
 from onnx_mps.ir.schemas import find_schema
 
 _OLDEST = 7  # before it, broadcasting and much else had other rules
 # The version at which an operator's meaning changed in a way that no rule follows.
 _BARRIERS = {"DFT": 20, "GroupNormalization": 21, "Resize": 11, "RoiAlign": 16, "Scan": 9}
-_SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
+# Attributes of Pad and of the scatters, each with a value and the version that brought it.
+_NEW_VALUES = [("mode", "wrap", 19), ("reduction", "max", 18), ("reduction", "min", 18)]
 
 
 def settle_opset(model: Model) -> None:
     """Bring every node to the model's opset, or failing that, to the first later one that can express them all."""
-    own, first_failure = model.opsets[""], None
+    own, failures = model.opsets[""], []
     # Functions have an opset of their own, which must stay that of the graph.
     for version in [own] if model.functions else range(own, onnx_opset_version() + 1):
-        respellings = {}
-        for node in _foreign(model.graph, version, own):
-            try:
-                respellings[node] = Respelling(node, version)
-                _respell(respellings[node], node)
-            except NoSuchForm:
-                first_failure = first_failure or node
-                for respelling in respellings.values():
-                    respelling.discard()
-                break
-        else:
-            _apply(model.graph, respellings)
-            model.opsets[""] = version
-            return
-    assert first_failure
+        foreign = list(_foreign(model.graph, version, own))
+        if failure := next((node for node in foreign if not _can_respell(node, version)), None):
+            failures.append(failure)
+            continue
+        rewrite(model.graph, partial(_respell_if_among, set(foreign), version))
+        model.opsets[""] = version
+        return
     raise SaveError(
-        f"{first_failure.op} of opset {first_failure.opset}, which {first_failure.origins[0]} needs, cannot be written "
+        f"{failures[0].op} of opset {failures[0].opset}, which {failures[0].origins[0]} needs, cannot be written "
         f"in a file of opset {own}, and the file's nodes cannot be moved to a later one. Export it with a later opset."
     )
 
@@ -65,76 +59,80 @@ def _foreign(graph: Graph, version: int, own: int) -> Iterator[Node]:
             yield node
 
 
-def _respell(new: Respelling, node: Node) -> None:
+def _can_respell(node: Node, version: int) -> bool:
+    """Try it, and leave the graph as it was, since another node may rule the opset out."""
+    added: list[Node] = []
+    try:
+        _respelt(Respelling(added, node, version), node)
+    except NoSuchForm:
+        return False
+    finally:
+        for each in added:
+            remove_if_unused(each)
+    return True
+
+
+def _respell_if_among(foreign: set[Node], version: int, node: Node, editor: Editor) -> None:
+    if node in foreign:
+        editor.become_as(_respelt(Respelling(editor.nodes, node, version), node))
+
+
+def _respelt(new: Respelling, node: Node) -> Value:
+    """Add the nodes that compute a node under the other opset, and give their result."""
     low, high = sorted((node.opset, new.opset))
+    changed_in, rule = _RULES.get(node.op, (0, None))
     if low < _OLDEST or low < _BARRIERS.get(node.op, 0) <= high:
         raise NoSuchForm
-    rule = _RULES.get(node.op)
-    if not (rule and rule(new, node, low, high)):
-        new.respell(node.op, node.inputs, node.attributes, node.opset)
+    if any(node.attributes.get(name) == value and new.opset < since for name, value, since in _NEW_VALUES):
+        raise NoSuchForm
+    result = rule(new, node) if rule and low < changed_in <= high else None
+    return result or new.respell(node.op, node.inputs, node.attributes, node.opset)
 
 
-def _apply(graph: Graph, respellings: dict[Node, Respelling]) -> None:
-    nodes = []
-    for node in list(graph.nodes):
-        for subgraph in node.subgraphs.values():
-            _apply(subgraph, respellings)
-        nodes += respellings[node].apply() if node in respellings else [node]
-    graph.nodes = nodes
-    sweep(graph)
-
-
-def _softmax(new: Respelling, node: Node, low: int, high: int) -> bool:
+def _softmax(new: Respelling, node: Node) -> Value:
     """Respell a Softmax, which before opset 13 took the axes from `axis` on together."""
-    if not low < 13 <= high:
-        return False
     x, is_old = node.present_inputs[0], node.opset < 13
     axis = node.attributes.get("axis", 1 if is_old else -1)
     if axis == -1 or axis + 1 == x.rank:
-        new.add(node.op, x, axis=axis if x.rank is None else x.rank - 1)
-    elif is_old:
+        return new.add(node.op, x, axis=axis if x.rank is None else x.rank - 1)
+    if is_old:
         flat = new.add(node.op, new.add("Flatten", x, axis=axis), axis=1)
-        new.add("Reshape", flat, new.add("Shape", x))
-    elif x.rank is None:
+        return new.add("Reshape", flat, new.add("Shape", x))
+    if x.rank is None:
         raise NoSuchForm
-    else:
-        order = list(range(x.rank))
-        order[axis], order[-1] = order[-1], order[axis]
-        last = new.add(node.op, new.add("Transpose", x, perm=tuple(order)), axis=x.rank - 1)
-        new.add("Transpose", last, perm=tuple(order))
-    return True
+    order = list(range(x.rank))
+    order[axis], order[-1] = order[-1], order[axis]
+    last = new.add(node.op, new.add("Transpose", x, perm=tuple(order)), axis=x.rank - 1)
+    return new.add("Transpose", last, perm=tuple(order))
 
 
-def _shape(new: Respelling, node: Node, low: int, high: int) -> bool:
-    if new.opset >= 15 or not node.attributes:
-        return False
+def _shape(new: Respelling, node: Node) -> Value | None:
+    if not node.attributes:
+        return None
     bounds = node.attributes.get("start", 0), node.attributes.get("end", np.iinfo(np.int64).max)
-    new.add("Slice", new.add("Shape", *node.inputs), *(constant([n]) for n in bounds))
-    return True
+    return new.add("Slice", new.add("Shape", *node.inputs), *(constant([n]) for n in bounds))
 
 
-def _split(new: Respelling, node: Node, low: int, high: int) -> bool:
+def _split(new: Respelling, node: Node) -> Value | None:
     """Respell a Split into equal parts.
 
     Parts of equal size need `num_outputs` from opset 18, and only since then may the last be smaller.
     """
-    if not low < 18 <= high or node.input(1) or "split" in node.attributes:
-        return False
+    if node.input(1) or "split" in node.attributes:
+        return None
     x, axis, count = node.present_inputs[0], node.attributes.get("axis", 0), len(node.outputs)
     if node.opset < 18:
-        new.add("Split", x, axis=axis, num_outputs=count)
-    elif isinstance(size := x.shape and x.shape[axis], int):
-        part = -(-size // count)
-        new.add("Split", x, constant([part] * (count - 1) + [size - part * (count - 1)]), axis=axis)
-    else:
+        return new.add("Split", x, axis=axis, num_outputs=count)
+    if not isinstance(size := x.shape and x.shape[axis], int):
         raise NoSuchForm
-    return True
+    part = -(-size // count)
+    return new.add("Split", x, constant([part] * (count - 1) + [size - part * (count - 1)]), axis=axis)
 
 
-def _layer_norm(new: Respelling, node: Node, low: int, high: int) -> bool:
+def _layer_norm(new: Respelling, node: Node) -> Value:
     x, axis = node.present_inputs[0], node.attributes.get("axis", -1)
-    if new.opset >= 17 or x.rank is None or x.dtype not in FLOATS or any(y.users for y in node.outputs[1:]):
-        return False
+    if x.rank is None or x.dtype not in FLOATS or any(y.users for y in node.outputs[1:]):
+        raise NoSuchForm
     wide = TensorProto.DOUBLE if x.dtype == TensorProto.DOUBLE else TensorProto.FLOAT
     number = helper.tensor_dtype_to_np_dtype(wide)
     axes = constant(range(axis % x.rank, x.rank))
@@ -144,74 +142,50 @@ def _layer_norm(new: Respelling, node: Node, low: int, high: int) -> bool:
     deviation = new.add("Sqrt", new.add("Add", variance, constant(node.attributes.get("epsilon", 1e-5), number)))
     y = new.add("Div", centred, deviation)
     y = new.add("Mul", y if x.dtype == wide else new.add("Cast", y, to=x.dtype), node.inputs[1])
-    if node.input(2):
-        new.add("Add", y, node.inputs[2])
-    return True
+    return new.add("Add", y, node.inputs[2]) if node.input(2) else y
 
 
-def _cast_like(new: Respelling, node: Node, low: int, high: int) -> bool:
+def _cast_like(new: Respelling, node: Node) -> Value | None:
     x, like = node.present_inputs
-    return bool(new.opset < 15 and like.dtype and new.add("Cast", x, to=like.dtype))
+    return new.add("Cast", x, to=like.dtype) if like.dtype else None
 
 
-def _hard_swish(new: Respelling, node: Node, low: int, high: int) -> bool:
-    return new.opset < 14 and bool(new.add("Mul", *node.inputs, new.add("HardSigmoid", *node.inputs, alpha=1 / 6)))
+def _hard_swish(new: Respelling, node: Node) -> Value:
+    return new.add("Mul", *node.inputs, new.add("HardSigmoid", *node.inputs, alpha=1 / 6))
 
 
-def _mish(new: Respelling, node: Node, low: int, high: int) -> bool:
-    (x,) = node.inputs
-    return new.opset < 18 and bool(new.add("Mul", x, new.add("Tanh", new.add("Softplus", x))))
+def _mish(new: Respelling, node: Node) -> Value:
+    return new.add("Mul", *node.inputs, new.add("Tanh", new.add("Softplus", *node.inputs)))
 
 
-def _resize(new: Respelling, node: Node, low: int, high: int) -> bool:
+def _resize(new: Respelling, node: Node) -> Value:
     """Respell a Resize, whose unused `roi` and `scales` were empty before opset 13, and are absent since."""
-    if not low < 13 <= high:
-        return False
     x, *settings = map(node.input, range(4))
     if node.opset < 13:
         settings = [None if value and value.data and not value.data.size else value for value in settings]
     else:
         settings[:2] = [value or constant([], np.float32) for value in settings[:2]]
-    return bool(new.add("Resize", x, *settings, **node.attributes))
+    return new.add("Resize", x, *settings, **node.attributes)
 
 
-def _grid_sample(new: Respelling, node: Node, low: int, high: int) -> bool:
-    if not low < 20 <= high:
-        return False
+def _grid_sample(new: Respelling, node: Node) -> Value:
     mode = node.attributes.get("mode", "linear").removeprefix("bi")
     if new.opset < 20 and node.present_inputs[0].rank != 4:
         raise NoSuchForm
     mode = f"bi{mode}" if new.opset < 20 and mode != "nearest" else mode
-    settings: dict[str, Any] = node.attributes | {"mode": mode}
-    return bool(new.add("GridSample", *node.inputs, **settings))
+    return new.add("GridSample", *node.inputs, **node.attributes | {"mode": mode})
 
 
-def _scatter(new: Respelling, node: Node, low: int, high: int) -> bool:
-    """Rule out opsets before 18 for the reductions that came with it."""
-    if new.opset < 18 and node.attributes.get("reduction") in ("min", "max"):
-        raise NoSuchForm
-    return False
-
-
-def _pad(new: Respelling, node: Node, low: int, high: int) -> bool:
-    if new.opset < 19 and node.attributes.get("mode") == "wrap":
-        raise NoSuchForm
-    return False
-
-
-# The operators whose meaning changed between opsets, or that an older opset spells in several nodes.
-# Each rule gets the lower and the higher of the two opsets, and says whether it has respelt the node.
-_RULES: dict[str, Callable[[Respelling, Node, int, int], bool]] = {
-    **dict.fromkeys(_SOFTMAXES, _softmax),
-    "CastLike": _cast_like,
-    "GridSample": _grid_sample,
-    "HardSwish": _hard_swish,
-    "LayerNormalization": _layer_norm,
-    "Mish": _mish,
-    "Pad": _pad,
-    "Resize": _resize,
-    "ScatterElements": _scatter,
-    "ScatterND": _scatter,
-    "Shape": _shape,
-    "Split": _split,
+# By operator, the version in which its meaning changed or in which it appeared, and the rule that crosses that.
+# A rule gives None where the schemas say enough.
+_RULES: dict[str, tuple[int, Callable[[Respelling, Node], Value | None]]] = {
+    **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), (13, _softmax)),
+    "CastLike": (15, _cast_like),
+    "GridSample": (20, _grid_sample),
+    "HardSwish": (14, _hard_swish),
+    "LayerNormalization": (17, _layer_norm),
+    "Mish": (18, _mish),
+    "Resize": (13, _resize),
+    "Shape": (15, _shape),
+    "Split": (18, _split),
 }

@@ -8,9 +8,9 @@ import numpy as np
 from onnx import TensorProto, helper
 from onnx.defs import OpSchema, onnx_opset_version
 
-from onnx_mps.analysis.builder import Builder
-from onnx_mps.ir.editing import constant, remove_if_unused, set_inputs
-from onnx_mps.ir.graph import Node, Value
+from onnx_mps.analysis.builder import Editor
+from onnx_mps.ir.editing import constant
+from onnx_mps.ir.graph import Value
 from onnx_mps.ir.schemas import find_schema
 
 _INPUT_OF_ATTRIBUTE = {"value": "constant_value", "k": "K"}
@@ -20,15 +20,8 @@ class NoSuchForm(Exception):
     """The node cannot be written under the opset that is being tried."""
 
 
-class Respelling(Builder):
-    """Builds the nodes that compute `node` under another opset. The node itself becomes the last of them.
-
-    That waits for `apply`, since another node may rule the opset out.
-    """
-
-    def __init__(self, node: Node, opset: int) -> None:
-        super().__init__([], node, opset)
-        self.node = node
+class Respelling(Editor):
+    """Builds the nodes that compute the node that it serves under another opset. The last gives the results."""
 
     def add(self, kind: str, *inputs: Value | None, **attributes: Any) -> Value:
         """Add a node that is spelt as in the newest opset."""
@@ -43,20 +36,7 @@ class Respelling(Builder):
         # Axes count from the end only since opset 11.
         if self.opset < 11 <= opset and min([attributes.get("axis", 0), *attributes.get("axes", ())]) < 0:
             raise NoSuchForm
-        return self.add_many(op, inputs, len(self.node.outputs) if op == self.node.op else 1, **attributes)[0]
-
-    def discard(self) -> None:
-        for added in self.nodes:
-            remove_if_unused(added)
-
-    def apply(self) -> list[Node]:
-        """Edit the node, and give the nodes that take its place in the graph's list."""
-        node, last = self.node, self.nodes.pop()
-        node.op, node.opset, node.attributes = last.op, last.opset, last.attributes
-        del node.outputs[len(last.outputs) :]
-        set_inputs(node, last.inputs)
-        remove_if_unused(last)
-        return [*self.nodes, node]
+        return self.add_many(op, inputs, len(self.current.outputs) if op == self.current.op else 1, **attributes)[0]
 
 
 def _arguments(

@@ -41,10 +41,10 @@ def set_inputs(node: Node, inputs: Sequence[Value | None]) -> None:
         node.origins += [origin for origin in gone.origins if origin not in node.origins]
 
 
-def set_input(node: Node, position: int, value: Value) -> None:
-    inputs = node.inputs + [None] * (position + 1 - len(node.inputs))
-    inputs[position] = value
-    set_inputs(node, inputs)
+def set_output(graph: Graph, position: int, value: Value) -> None:
+    previous, graph.outputs[position] = graph.outputs[position], value
+    value.add_user(graph)
+    _release([(graph, previous)])
 
 
 def set_outputs(graph: Graph, outputs: Sequence[Value]) -> None:

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from onnx.helper import tensor_dtype_to_np_dtype
 
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.importer.exporters import REARRANGING, ExportRecord
 from onnx_mps.ir import Graph, Node, Value, constant
 from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.names import FOLDED
 from onnx_mps.lowering.layer_specs import layer_spec
-from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.genai import adds_one_to_norms
 
 _ADDCMUL = {"tmp", "value", "value_cast"}  # how the dynamo exporter spells that call's factor of one

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.analysis.inference import infer
 from onnx_mps.errors import ModelFileError
 from onnx_mps.importer.diagnosis import DAMAGED
 from onnx_mps.ir import Graph, Node
-from onnx_mps.passes.editor import Editor, rewrite
 
 
 def expand_operators(graph: Graph) -> None:

@@ -6,11 +6,11 @@ import numpy as np
 from onnx import TensorProto
 
 from onnx_mps.analysis.binding import run_on_constants
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.analysis.inference import infer
 from onnx_mps.analysis.kinds import GROWING, SIZE_KEEPING
 from onnx_mps.ir import Data, Graph, Node, Value, constant
 from onnx_mps.ir.sizes import contents_of, static_size
-from onnx_mps.passes.editor import Editor, rewrite
 
 # A tiny file can ask for a huge constant. Past these limits it is computed when the model runs, or never.
 MOST_ELEMENTS = 1 << 22

@@ -14,13 +14,13 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.importer.files import ModelFile
 from onnx_mps.importer.importer import import_model
 from onnx_mps.importer.writer import rewrite_file
 from onnx_mps.ir import Data, Graph, Node, Origin, Value
 from onnx_mps.ir.editing import replace_uses, set_inputs
 from onnx_mps.ir.names import FOLDED
-from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.unfuse import unfuse_layers
 from onnx_mps.passes.weights import weight_view
 
@@ -160,9 +160,8 @@ def _join(concat: Node, editor: Editor) -> None:
         width = sum(step.attributes.get("N", 0) for step in steps)
         x = _add_like(first, editor, x, tensors, width, PROJECTIONS[match[1]][0], match[1])
     assert x and x.producer
-    origins = x.producer.origins
     editor.become_as(x)
-    concat.origins, concat.opset = origins, x.producer.opset
+    concat.origins = x.producer.origins
 
 
 def _form(steps: list[Node]) -> str:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.names import is_generated
 from onnx_mps.ops.helpers.windows import conv_pads, transposed_conv_pads
-from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.fuse.matching import Match, anything, op, rule
 from onnx_mps.passes.weights import learned_shape, lies_along, reshaped
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto
 
+from onnx_mps.analysis.builder import Editor
 from onnx_mps.ir import constant
 from onnx_mps.ir.sizes import contents_of
-from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, anything, op, rule
 
 _SIZE = anything("size").where(lambda value: value.dtype == TensorProto.INT64 and contents_of(value) is not None)

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.ir import Data, Graph, Node, Value
 from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS
 from onnx_mps.ir.editing import constant, prune, replace_uses, set_inputs
 from onnx_mps.ir.sizes import static_shape
 from onnx_mps.ops.internal.recurrent import GATE_ORDERS
-from onnx_mps.passes.editor import Editor, rewrite
 
 # By the operator and its activations for one direction, torch's name for the kind of layer.
 _MODES = {

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.ir import INTERNAL, Graph, Node, Value, constant
 from onnx_mps.ops.contrib.normalization import BERT_EPSILON
 from onnx_mps.ops.standard.normalization import EPSILON
-from onnx_mps.passes.editor import Editor, rewrite
 
 _ACTIVATION = ("activation", "activation_params", "activation_alpha", "activation_beta", "activation_gamma")
 
@@ -28,14 +28,6 @@ def _plus(editor: Editor, total: Value | None, *terms: Value | None) -> Value | 
     for term in filter(None, terms):
         total = editor.add("Add", total, term)
     return total
-
-
-def _replace(node: Node, editor: Editor, *results: Value | None) -> None:
-    """Hand the node's readers the results, under the old names. None is for an output that nothing reads."""
-    for old, new in zip(node.outputs, results):
-        if new is not None:
-            new.name = old.name
-    editor.forward(*(new or Value("") for new in results))
 
 
 def _bias_gelu(node: Node, editor: Editor) -> None:
@@ -59,7 +51,7 @@ def _skip_norm(node: Node, editor: Editor) -> None:
         x, skip = skip, x
     total = _plus(editor, x, bias, skip)
     y = editor.add(kind, total, *filter(None, weights), epsilon=node.attributes.get("epsilon", BERT_EPSILON))
-    _replace(node, editor, y, None, None, total)
+    editor.forward(y, None, None, total)
 
 
 def _is_product(value: Value | None) -> bool:
@@ -74,13 +66,13 @@ def open_embeddings(node: Node, editor: Editor) -> None:
     lookups = [(words, ids), (positions, position_ids), (segments, segment_ids)]
     total = _plus(editor, *(editor.add("Gather", table, rows) for table, rows in lookups if table and rows))
     y = editor.add("LayerNormalization", total, gamma, beta, epsilon=node.attributes.get("epsilon", BERT_EPSILON))
-    _replace(node, editor, y, editor.add(f"{INTERNAL}.TokenCounts", ids, mask), total)
+    editor.forward(y, editor.add(f"{INTERNAL}.TokenCounts", ids, mask), total)
 
 
 def _attention(node: Node, editor: Editor) -> None:
     qkv = _plus(editor, editor.add("MatMul", *node.inputs[:2]), node.input(2))
     kind, inputs = f"{INTERNAL}.PackedAttention", [qkv, *node.inputs[3:]]
-    _replace(node, editor, *editor.add_many(kind, inputs, len(node.outputs), **node.attributes))
+    editor.forward(*editor.add_many(kind, inputs, len(node.outputs), **node.attributes))
 
 
 def _matmul(node: Node, editor: Editor) -> None:
@@ -114,7 +106,7 @@ def _group_norm(node: Node, editor: Editor) -> None:
     x = _channels(editor, x, last=False) if last else x
     y = editor.add("GroupNormalization", x, gamma, beta, num_groups=get("groups"), epsilon=get("epsilon", EPSILON))
     y = editor.add("Swish", y) if get("activation") else y
-    _replace(node, editor, _channels(editor, y, last=True) if last else y)
+    editor.forward(_channels(editor, y, last=True) if last else y)
 
 
 _RULES = {

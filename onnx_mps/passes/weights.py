@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnx_mps.analysis.builder import Editor
 from onnx_mps.ir import Data, Node, Role, Value, constant
 from onnx_mps.ir.sizes import static_shape
-from onnx_mps.passes.editor import Editor
 
 
 class WeightView(NamedTuple):

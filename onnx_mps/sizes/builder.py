@@ -9,21 +9,19 @@ from functools import reduce
 import numpy as np
 from onnx import TensorProto
 
-from onnx_mps.analysis.builder import Builder
+from onnx_mps.analysis.builder import Editor
 from onnx_mps.ir import Node, Value, constant
-from onnx_mps.ir.editing import set_input
 from onnx_mps.ir.schemas import find_schema
 
 # A size: a number, or a vector of one int64 that is computed when the model runs.
 Item = int | Value
 
 
-class SizeBuilder(Builder):
-    """Arithmetic on sizes for one node. `nodes` are the new ones, in order, which must run before it."""
+class SizeBuilder(Editor):
+    """An editor that does arithmetic on sizes for one node."""
 
-    def __init__(self, node: Node, opset: int) -> None:
-        super().__init__([], node, opset)
-        self.node = node
+    def __init__(self, nodes: list[Node], node: Node, opset: int) -> None:
+        super().__init__(nodes, node, opset)
         self._shapes: dict[Value, Value] = {}
 
     def vector(self, items: Sequence[Item]) -> Value:
@@ -60,18 +58,15 @@ class SizeBuilder(Builder):
             self._shapes[value] = self.add("Shape", value)
         return self.item(self._shapes[value], axis)
 
-    def set_input(self, position: int, value: Value) -> None:
-        set_input(self.node, position, value)
-
     def set_item(self, position: int, length: int, index: int, item: Item) -> None:
         """Replace one item of an input that is a vector of sizes."""
-        vector = self.node.inputs[position]
+        vector = self.current.inputs[position]
         assert vector
         self.set_input(position, self.vector([item if i == index else self.item(vector, i) for i in range(length)]))
 
     def set_argument(self, name: str, position: int, numbers: int | list[int]) -> None:
         """Set an argument that is an attribute in old opsets and an input in new ones."""
-        node = self.node
+        node = self.current
         schema = find_schema(node.domain, node.op, node.opset)
         if schema is None or name in schema.attributes:
             node.attributes = node.attributes | {name: tuple(numbers) if isinstance(numbers, list) else numbers}

@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_mps.analysis import symbols
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.analysis.kinds import ELEMENTWISE, VIEWS
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Shape, Symbol
@@ -82,18 +83,17 @@ def rewrite_widths(
 
     With `infer_again`, the layers have been changed already, and the new widths are written as constants.
     """
-    nodes = []
-    for node in graph.nodes if ties else ():
-        if node in ties and not node.removed:
-            builder = SizeBuilder(node, node.opset)
-            sizes = [(tie, _new_size(builder, tie, is_known=infer_again is not None)) for tie in ties[node]]
-            if any(size != tie.old for tie, size in sizes):
-                _set_sizes(builder, sizes)
-            nodes += builder.nodes
-        if infer_again and not node.removed:
+
+    def visit(node: Node, editor: Editor) -> None:
+        builder = SizeBuilder(editor.nodes, node, node.opset)
+        sizes = [(tie, _new_size(builder, tie, is_known=infer_again is not None)) for tie in ties.get(node, ())]
+        if any(size != tie.old for tie, size in sizes):
+            _set_sizes(builder, sizes)
+        if infer_again:
             infer_again(node)
-        nodes.append(node)
-    graph.nodes = [node for node in nodes or graph.nodes if not node.removed]
+
+    if ties:
+        rewrite(graph, visit)
 
 
 def _new_size(builder: SizeBuilder, tie: WidthTie, is_known: bool) -> Item:
@@ -108,7 +108,7 @@ def _new_size(builder: SizeBuilder, tie: WidthTie, is_known: bool) -> Item:
 
 
 def _set_sizes(builder: SizeBuilder, sizes: list[tuple[WidthTie, Item]]) -> None:
-    node, items = builder.node, [size for _, size in sizes]
+    node, items = builder.current, [size for _, size in sizes]
     if node.kind == "Split":
         node.attributes = {name: value for name, value in node.attributes.items() if name == "axis"}
         if all(isinstance(size, int) for size in items):

@@ -5,12 +5,12 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
+from onnx_mps.analysis.builder import rewrite
 from onnx_mps.importer.files import open_model
 from onnx_mps.importer.importer import import_model
 from onnx_mps.importer.tensors import tensor_data
 from onnx_mps.importer.writer import raw_bytes, rewrite_file, write
 from onnx_mps.ir import Data
-from onnx_mps.passes.editor import rewrite
 from tests.support.graphs import assert_same, run_onnxruntime
 
 MODEL = """

@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from onnx_mps.analysis.builder import Editor
 from onnx_mps.analysis.kinds import VIEWS
 from onnx_mps.analysis.roles import assign_roles
 from onnx_mps.analysis.support import require_support
@@ -21,7 +22,6 @@ from onnx_mps.lowering.options import Options
 from onnx_mps.nn.kept import KeptGraph
 from onnx_mps.passes import ranges
 from onnx_mps.passes.cse import eliminate_common_subexpressions
-from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.expand import expand_operators
 from onnx_mps.passes.fold import fold_constants
 from onnx_mps.passes.frozen.batch_norm import fold_batch_norms

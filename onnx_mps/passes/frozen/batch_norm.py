@@ -14,9 +14,9 @@ import torch
 from onnx import TensorProto, helper
 from torch import Tensor
 
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.ir import Data, Graph, Node, Value
 from onnx_mps.ops.standard.normalization import EPSILON
-from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.weights import own_weights
 
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.analysis.kinds import ELEMENTWISE, VIEWS
 from onnx_mps.ir import Data, Graph, Node, Value, constant
 from onnx_mps.ops.helpers.quantized_weights import WeightFormat
-from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.weights import own_weights
 
 _CODES, _BIAS, _GROUPS = 1, 4, 7  # positions among the inputs of a quantised layer
@@ -52,7 +52,6 @@ def pack_projections(graph: Graph, choose: Callable[[Node, list[Node]], tuple[st
             if len(group) > 1:
                 packed.update(zip(group, _pack(group, name, editor)))
         if node in packed:
-            packed[node].name = node.output.name
             editor.forward(packed[node])
 
     rewrite(graph, visit)

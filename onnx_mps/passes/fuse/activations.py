@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from onnx_mps.analysis.builder import Editor
 from onnx_mps.ir import Node
-from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, Pattern, Rule, anything, is_float, op, product, reduction, rule, scaled
 
 _SIXTH = float(np.float32(1 / 6))

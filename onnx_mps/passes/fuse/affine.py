@@ -6,10 +6,10 @@ import math
 
 from onnx import TensorProto
 
+from onnx_mps.analysis.builder import Editor
 from onnx_mps.analysis.kinds import HALVES
 from onnx_mps.ir import Node, Value
 from onnx_mps.ir.sizes import static_shape
-from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, anything, op, rule
 from onnx_mps.passes.weights import learned_shape, reshaped
 

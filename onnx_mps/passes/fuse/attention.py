@@ -10,10 +10,10 @@ import torch
 from onnx import TensorProto
 
 from onnx_mps.analysis.binding import run_on_host
+from onnx_mps.analysis.builder import Editor
 from onnx_mps.analysis.kinds import ELEMENTWISE, HALVES, VIEWS
 from onnx_mps.ir import Node, Value, constant
 from onnx_mps.ir.dtypes import TORCH_TYPES
-from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, Pattern, anything, maybe_cast, number, number_in, op, rule
 from onnx_mps.passes.fuse.scores import Scores, read_scores
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from onnx_mps.analysis.builder import Editor
 from onnx_mps.ir import Value
-from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, anything, is_float, op, rule
 from onnx_mps.passes.fuse.no_ops import transposed
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.ir import Graph, Node, Value, constant
 from onnx_mps.ir.editing import replace_uses
 from onnx_mps.ir.sizes import product
 from onnx_mps.ops.helpers.shapes import intended_shape, listed
-from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.fuse.matching import Match, anything, is_float, op, rule
 from onnx_mps.passes.fuse.no_ops import permutation
 

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.analysis.kinds import ELEMENTWISE, FLOATS
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.ir.graph import COMPUTED
-from onnx_mps.passes.editor import Editor, rewrite
 
 _COMMUTATIVE = frozenset({"Add", "Mul", "Max", "And", "Or"})
 

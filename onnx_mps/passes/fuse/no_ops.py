@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
+from onnx_mps.analysis.builder import Editor
 from onnx_mps.analysis.kinds import FLOATS, HALVES
 from onnx_mps.ir import Node, Value
 from onnx_mps.ops.helpers.shapes import intended_shape
-from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, anything, is_float, op, rule
 
 _X = anything("x")

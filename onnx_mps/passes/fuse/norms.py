@@ -7,11 +7,11 @@ import math
 import numpy as np
 from onnx import TensorProto
 
+from onnx_mps.analysis.builder import Editor
 from onnx_mps.analysis.kinds import HALVES
 from onnx_mps.ir import Node, Value, constant
 from onnx_mps.ir.sizes import contents_of
 from onnx_mps.ops.standard.normalization import EPSILON
-from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.affine import absorb_bias, absorb_scale
 from onnx_mps.passes.fuse.matching import Match, Pattern, anything, is_float, maybe_cast, op, reduction, rule, scalar
 from onnx_mps.passes.weights import learned_shape, lies_along

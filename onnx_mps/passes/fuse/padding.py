@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+from onnx_mps.analysis.builder import Editor
 from onnx_mps.ir import Node
-from onnx_mps.ir.editing import set_input
 from onnx_mps.ir.graph import COMPUTED
-from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, anything, op, rule
 
 
@@ -29,7 +28,7 @@ def padded_conv(match: Match, editor: Editor) -> bool:
         return False
     conv.attributes.pop("auto_pad", None)
     conv.attributes["pads"] = tuple(a + b for a, b in zip(own, zeros))
-    set_input(conv, 0, match.names["x"])
+    editor.set_input(0, match.names["x"])
     return True
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from onnx import TensorProto
 
+from onnx_mps.analysis.builder import Editor
 from onnx_mps.mps.workarounds.attention import DROWNING
-from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.attention import is_over_last_axis
 from onnx_mps.passes.fuse.matching import Match, Pattern, anything, op, rule, scalar
 from onnx_mps.passes.fuse.scores import read_scores

@@ -5,7 +5,7 @@ The sign moves to the sines, which all layers share.
 
 from __future__ import annotations
 
-from onnx_mps.passes.editor import Editor
+from onnx_mps.analysis.builder import Editor
 from onnx_mps.passes.fuse.matching import Match, anything, is_float, op, rule
 
 _SWAPPED = op("Concat", op("Neg", anything("second")), anything("first")).where(is_float)

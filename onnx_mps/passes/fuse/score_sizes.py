@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnx_mps.analysis.builder import Editor
 from onnx_mps.ir import Node, Value, constant
 from onnx_mps.ir.sizes import contents_of, is_size
-from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import Match, anything, number_in, op, rule
 
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Where")

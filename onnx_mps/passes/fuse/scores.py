@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from onnx import TensorProto, helper
 
+from onnx_mps.analysis.builder import Editor
 from onnx_mps.analysis.kinds import HALVES
 from onnx_mps.ir import Node, Value, constant
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.ir.sizes import contents_of
 from onnx_mps.mps.workarounds.attention import DROWNING
-from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import anything, is_number, number_in, op
 from onnx_mps.passes.fuse.no_ops import swap_last_axes, transposed
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from onnx_mps.analysis.builder import Editor
 from onnx_mps.analysis.kinds import scale_inputs
 from onnx_mps.ir import INTERNAL, Graph, Node, Role, Value
 from onnx_mps.ir.data import Provenance
@@ -12,7 +13,6 @@ from onnx_mps.ir.dtypes import CODED_FLOATS, CONVERTIBLE_FLOATS, SUB_BYTE_BITS
 from onnx_mps.ir.quantizers import DEQUANTIZE, QUANTIZE, float_names
 from onnx_mps.ops.helpers.quantized_products import Window
 from onnx_mps.ops.helpers.windows import conv_pads
-from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.quantized.weights import QuantizedWeight, dequantizing_node, fits_dequantize
 
 LINEAR, CONV, EMBEDDING = (f"{INTERNAL}.Quantized{name}" for name in ("Linear", "Conv", "Embedding"))
@@ -42,20 +42,13 @@ def bias_inputs(value: Value | None, features: int) -> Bias | None:
     return codes, scale, zero_point
 
 
-def _add(editor: Editor, kind: str, inputs: list[Value | None], **attributes: Any) -> Value:
-    while inputs[-1] is None:
-        inputs.pop()
-    return editor.add(kind, *inputs, **attributes)
-
-
 def add_linear(
     editor: Editor, x: Value | None, weight: QuantizedWeight, bias: Bias = NO_BIAS, **settings: Any
 ) -> Value | None:
     """Add a quantised Linear, if torch has one like it. `weight` has a row for each feature."""
     if x is None or len(weight.format.shape) != 2 or x.rank == 0:
         return None
-    inputs = [x, *weight.tensors, *bias, weight.groups]
-    return _add(editor, LINEAR, inputs, format=weight.format, **settings)
+    return editor.add(LINEAR, x, *weight.tensors, *bias, weight.groups, format=weight.format, **settings)
 
 
 def add_conv(
@@ -80,7 +73,7 @@ def add_conv(
         geometry = {name: conv.attributes[name] for name in _GEOMETRY if name in conv.attributes}
         x, begins = editor.add(f"{INTERNAL}.PadForConv", x, kernel_shape=kernel, **geometry), [0] * rank
     window = Window(tuple(strides), tuple(begins), tuple(dilations), groups, output_padding)
-    return _add(editor, CONV, [x, *weight.tensors, *bias], format=weight.format, window=window, **settings)
+    return editor.add(CONV, x, *weight.tensors, *bias, format=weight.format, window=window, **settings)
 
 
 def add_embedding(editor: Editor, indices: Value, table: QuantizedWeight) -> Value | None:
@@ -89,7 +82,7 @@ def add_embedding(editor: Editor, indices: Value, table: QuantizedWeight) -> Val
     # One fixed row is a token that the model's code picks, and no look-up.
     if len(format.shape) != 2 or format.transposed or is_blocked_by_rows or (indices.is_constant and indices.rank == 0):
         return None
-    return _add(editor, EMBEDDING, [indices, *table.tensors], format=format, to=table.scale.dtype)
+    return editor.add(EMBEDDING, indices, *table.tensors, format=format, to=table.scale.dtype)
 
 
 def replace_by_layer(editor: Editor, layer: Value | None, original: Node | None = None) -> None:

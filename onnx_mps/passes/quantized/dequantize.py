@@ -12,6 +12,7 @@ from onnx import NodeProto, TensorProto, helper
 from torch import Tensor
 
 from onnx_mps.analysis.binding import run_on_host
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.analysis.kinds import QUANTIZED
 from onnx_mps.errors import UnsupportedError
 from onnx_mps.importer.files import ModelFile
@@ -25,7 +26,6 @@ from onnx_mps.ir.quantizers import DEQUANTIZE, QUANTIZE, float_name, float_node_
 from onnx_mps.ir.sizes import static_shape
 from onnx_mps.ops.contrib.mixtures import quantized_experts
 from onnx_mps.ops.standard.integer_codes import real_values
-from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.quantized.dropped_activations import restore_activation
 from onnx_mps.passes.quantized.floats import FloatValues, contents
 from onnx_mps.passes.quantized.forms import ATTENTION, EMBEDDINGS, QLINEAR_OPSET, Codes, FloatForm, float_form

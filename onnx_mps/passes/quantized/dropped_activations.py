@@ -11,11 +11,11 @@ import re
 
 from onnx import TensorProto, helper
 
+from onnx_mps.analysis.builder import Editor
 from onnx_mps.ir import Node, Value, constant
 from onnx_mps.ir.dtypes import CODED_FLOATS
-from onnx_mps.ir.editing import set_input
+from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.quantizers import QUANTIZE, code_range
-from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.fuse.matching import number_in
 
 _NEVER_NEGATIVE = {"Abs", "Exp", "HardSigmoid", "Relu", "Sigmoid", "Softmax", "Softplus", "Sqrt"}
@@ -41,7 +41,7 @@ def restore_activation(quantize: Node, editor: Editor) -> None:
         # The quantiser gave the activation's name to its input.
         x.name, y.name = "", x.name
     for reader in readers:
-        set_input(reader, 0, y)
+        set_inputs(reader, [y, *reader.inputs[1:]])
 
 
 def _dropped_bounds(quantize: Node, x: Value, source: Node) -> tuple[float, float] | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from onnx_mps.analysis.builder import Editor
 from onnx_mps.analysis.kinds import MOVING
 from onnx_mps.ir import Data, Graph, Node, Value
 from onnx_mps.ir.dtypes import TORCH_TYPES
@@ -14,7 +15,6 @@ from onnx_mps.ir.facts import Facts
 from onnx_mps.ir.quantizers import QUANTIZE, float_name, float_names
 from onnx_mps.ops.helpers.quantized_weights import dequantized
 from onnx_mps.ops.standard.quantize import dequantize_linear
-from onnx_mps.passes.editor import Editor
 from onnx_mps.passes.quantized.forms import Codes, FormInput
 from onnx_mps.passes.quantized.weights import QuantizedWeight, fits_dequantize, stored_size
 from onnx_mps.passes.weights import is_view

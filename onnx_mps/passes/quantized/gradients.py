@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.analysis.kinds import MOVING
 from onnx_mps.ir import INTERNAL, Graph, Node, Value, constant, produced_by
 from onnx_mps.ir.dtypes import CODED_FLOATS
-from onnx_mps.ir.editing import set_input
 from onnx_mps.ir.quantizers import BYTES, DEQUANTIZE, QLINEAR, QUANTIZE, code_range
-from onnx_mps.passes.editor import Editor, rewrite
 
 _PLAIN, _TRACKED, _VALUES, _PRODUCT = (
     f"{INTERNAL}.{name}" for name in ("PlainCodes", "CodesWithGradient", "ValuesWithGradient", "ScaledIntegerProduct")
@@ -51,7 +50,7 @@ def _visit(node: Node, editor: Editor) -> None:
         if any(value.dtype in CODED_FLOATS for value in node.present_inputs):
             return
         if zero_point is not None and node.input(zero_point) is None and node.output.dtype in BYTES:
-            set_input(node, zero_point, constant(0, "int8" if node.output.dtype == TensorProto.INT8 else "uint8"))
+            editor.set_input(zero_point, constant(0, "int8" if node.output.dtype == TensorProto.INT8 else "uint8"))
         _pass_codes(node, editor, codes)
 
 
@@ -84,7 +83,7 @@ def _pass_codes(node: Node, editor: Editor, codes: slice) -> None:
     results = editor.add_copy(node, inputs)
     results = [editor.add(_PLAIN, value, to=value.dtype) if value.dtype in BYTES else value for value in results]
     for old, new in zip(node.outputs, results):
-        new.name, new.facts = old.name, old.facts
+        new.facts = old.facts
     editor.forward(*results)
 
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from onnx import TensorProto
 
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.analysis.kinds import QUANTIZED
 from onnx_mps.ir import INTERNAL, Graph, Node, Value, produced_by
 from onnx_mps.ir.editing import set_inputs
 from onnx_mps.ir.quantizers import BYTES, DEQUANTIZE, QLINEAR
-from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.fuse.matching import number_in
 from onnx_mps.passes.quantized.building import (
     CONV,

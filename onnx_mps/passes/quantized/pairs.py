@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.analysis.kinds import VIEWS
 from onnx_mps.ir import INTERNAL, Graph, Node, Value, produced_by
 from onnx_mps.ir.dtypes import CODED_FLOATS
 from onnx_mps.ir.quantizers import DEQUANTIZE, QUANTIZE, code_range
-from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.fuse.matching import number_in
 from onnx_mps.passes.quantized.weights import dequantizing_node
 
@@ -45,7 +45,6 @@ def _visit(node: Node, editor: Editor) -> None:
         y = editor.add(FAKE_QUANTIZE, x, **steps)
         for selection in reversed(selections):
             (y,) = editor.add_copy(selection, [y, *selection.inputs[1:]])
-        y.name = node.output.name
         editor.forward(y)
 
 

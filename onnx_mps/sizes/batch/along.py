@@ -82,7 +82,7 @@ def slice_(view: NodeView) -> BatchLayout:
     if bounds[layout.axis][0] == 0 and bounds[layout.axis][1] >= ALL_THE_WAY:
         return layout
     if len(axes) == 1:
-        view.edit(lambda new: new.replace(new.add("Identity", new.operand(0).value)))
+        view.edit(lambda new: new.become("Identity", new.operand(0).value))
         return layout
     for position, name in enumerate(("starts", "ends"), 1):
         numbers = list(view.argument(name, position))

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnx_mps.analysis.inference import infer
 from onnx_mps.analysis.kinds import ELEMENTWISE
 from onnx_mps.ir import Node, Value, constant
 from onnx_mps.ir.editing import remove_if_unused
@@ -28,14 +27,14 @@ _FUSIBLE = ELEMENTWISE | {"MatMul", "Softmax", "Transpose"}
 
 
 class BatchBuilder(SizeBuilder):
-    """Moves and repeats the samples around one node. Once that node is `placed`, it is among `nodes`."""
+    """An editor that moves and repeats the samples around one node."""
 
-    def __init__(self, plan: BatchPlan, node: Node, given: Sequence[Value]) -> None:
-        super().__init__(node, plan.opset)
-        self.plan, self._given, self.placed = plan, list(given), False
+    def __init__(self, nodes: list[Node], node: Node, plan: BatchPlan) -> None:
+        super().__init__(nodes, node, plan.opset)
+        self.plan, self._given = plan, node.present_inputs
 
     def operand(self, position: int) -> LaidOutValue:
-        value = self.node.inputs[position]
+        value = self.current.inputs[position]
         assert value
         return self.plan.operand(value)
 
@@ -77,7 +76,7 @@ class BatchBuilder(SizeBuilder):
 
         Not a value within a pattern, such as attention's scores: one more reader would keep it from being fused.
         """
-        values, stack, in_pattern = self._given, self.node.stack, self.node.kind in _FUSIBLE
+        values, stack, in_pattern = self._given, self.current.stack, self.current.kind in _FUSIBLE
         fallback = None
         while batched := [self.plan.operand(value) for value in values if value in self.plan.layouts]:
             operand = max(batched, key=lambda each: (self._is_plain(each), _shows_the_count(each)))
@@ -98,7 +97,7 @@ class BatchBuilder(SizeBuilder):
         """Whether the samples have an axis to themselves. A vector may be a head of width 1, flattened."""
         return _extent(operand) is None or (_extent(operand) == self.plan.size and len(operand.shape) > 1)
 
-    # BatchLayouts
+    # Layouts
 
     def reshape(self, x: Value, sizes: Sequence[Item]) -> Value:
         return self.add("Reshape", x, self.vector(sizes))
@@ -177,34 +176,18 @@ class BatchBuilder(SizeBuilder):
         self.plan.note(value, shape, layout)
         return value
 
-    # The node itself
-
-    def replace(self, result: Value) -> None:
-        """Drop the node: the last node that was added, which gives `result`, gives its output."""
-        output, self.node.outputs = self.node.output, [Value("")]
-        _give(result, output)
-        assert output.producer
-        output.producer.origins = self.node.origins
-        remove_if_unused(self.node)
-
     def change_results(self, change: Callable[[Value, Value], Value]) -> None:
         """Pass each output through new nodes. `change` takes what the node now gives, and what its readers get."""
-        outputs = self.node.outputs
-        self.node.outputs = [Value("") if output.users else output for output in outputs]
-        for value in self.node.outputs:
-            value.producer = self.node
-        infer(self.node)
-        self.nodes.append(self.node)
-        self.placed = True
-        for value, output in zip(self.node.outputs, outputs):
-            if value is not output:
-                _give(change(value, output), output)
-
-
-def _give(result: Value, output: Value) -> None:
-    node = result.producer
-    assert node and not result.users
-    node.outputs, output.producer = [output], node
+        node = self.current
+        results = self.add_copy(node, node.inputs)
+        # The readers keep their values, whose layouts the plan holds.
+        outputs, node.outputs = node.outputs, [Value("")]
+        for result, output in zip(results, outputs):
+            changed = change(result, output) if output.users else result
+            assert changed.producer and not changed.users
+            changed.producer.outputs[changed.producer.outputs.index(changed)] = output
+            output.producer = changed.producer
+        remove_if_unused(node)
 
 
 def _extent(operand: LaidOutValue) -> Size | None:

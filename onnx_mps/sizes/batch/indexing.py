@@ -73,9 +73,9 @@ def _gather_in_each_sample(new: BatchBuilder, axis: int) -> None:
     if axis:
         spread = new.expand(spread, axis + len(indices.shape) + 2, {1 + i: new.size(data, i) for i in range(axis)})
     spread = new.add("Cast", spread, to=TensorProto.INT64)
-    has_batch_dims = new.node.opset >= _HAS_BATCH_DIMS
+    has_batch_dims = new.current.opset >= _HAS_BATCH_DIMS
     new.set_input(1, spread if has_batch_dims else _numbered(new, spread, new.sizes(indices)))
-    new.node.op, new.node.attributes = "GatherND", {"batch_dims": 1 + axis} if has_batch_dims else {}
+    new.current.op, new.current.attributes = "GatherND", {"batch_dims": 1 + axis} if has_batch_dims else {}
 
 
 def elements(view: NodeView) -> BatchLayout:

@@ -42,11 +42,13 @@ def reshape(view: NodeView) -> BatchLayout:
         return layout
 
     def edit(new: BatchBuilder) -> None:
-        operand, vector = new.operand(0), new.node.present_inputs[1]
+        operand, vector = new.operand(0), new.current.present_inputs[1]
         sizes = [new.size(operand, i) if i in wrongly_copied else new.item(vector, i) for i in range(len(target))]
         if keeps_axis and (not allows_zero or all(isinstance(size, int) and size for size in sizes)):
             sizes[axis] = 0
-            new.node.attributes = {name: value for name, value in new.node.attributes.items() if name != "allowzero"}
+            new.current.attributes = {
+                name: value for name, value in new.current.attributes.items() if name != "allowzero"
+            }
         elif isinstance(size := after[axis], int) and not is_rest:
             sizes[axis] = new.opened(size)
         elif is_rest:
@@ -93,7 +95,7 @@ def _reshaped_to(view: NodeView, kept: list[int | None], layout: BatchLayout) ->
     def edit(new: BatchBuilder) -> None:
         operand = new.operand(0)
         sizes: list[Item] = [1 if axis is None else new.size(operand, axis) for axis in kept]
-        new.replace(new.reshape(operand.value, [new.count, *(sizes if layout == STACKED else sizes[1:])]))
+        new.become_as(new.reshape(operand.value, [new.count, *(sizes if layout == STACKED else sizes[1:])]))
 
     view.edit(edit)
     return layout
@@ -127,7 +129,7 @@ def squeeze(view: NodeView) -> BatchLayout:
             view.set_argument("axes", 1, gone)
         return layout.at(kept.index(layout.axis))
     if layout.axis in kept:
-        view.edit(lambda new: new.replace(new.add("Identity", new.operand(0).value)))
+        view.edit(lambda new: new.become("Identity", new.operand(0).value))
         return layout
     if product(shape[: layout.axis or 0]) != 1:
         view.arrange(0, STACKED)
