@@ -22,7 +22,7 @@ from onnx_mps.importer.importer import import_graph
 from onnx_mps.importer.naming import restore_names
 from onnx_mps.importer.tensors import store_densely
 from onnx_mps.importer.ties import restore_ties
-from onnx_mps.importer.unfolding import derive_forms, join_standardised_kernels, unfold_parameters
+from onnx_mps.importer.unfolding import unfold_parameters
 from onnx_mps.ir import Graph
 from onnx_mps.lowering.cutting import cut, module_results
 from onnx_mps.lowering.lower import plan_tree
@@ -110,9 +110,7 @@ def read_graph(
         dequantize_file(file)
     restore_ties(file)
     if options.trainable:
-        unfold_parameters(file)
-        join_standardised_kernels(file)
-        derive_forms(file, named)
+        unfold_parameters(file, named)
     if options.trainable and options.batch_norms is not False:
         restore_batch_norms(file, everywhere=bool(options.batch_norms))
     if outputs is not None:

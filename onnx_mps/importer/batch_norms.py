@@ -14,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from onnx_mps.importer.exporters import CLASSES, SCOPES, TRACED_CALL, ExportRecord, metadata, quoted, scope_of
+from onnx_mps.importer.exporters import CLASSES, SCOPES, TRACED_CALL, metadata, quoted, scope_of
+from onnx_mps.importer.file_editor import FileEditor
 from onnx_mps.importer.files import ModelFile
 from onnx_mps.importer.protos import in_execution_order
 from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS
-from onnx_mps.text import unique
 
 # The `doc_string` of a node that the file did not have, and of its tensors.
 RESTORED = "onnx_mps: restored for training"
@@ -60,16 +60,11 @@ def restored_sites(model: ModelProto) -> dict[int, int | None]:
     return {site: sites.get(ends[name].input[-1]) if name in ends else None for name, site in restored.items()}
 
 
-class _Restorer:
+class _Restorer(FileEditor):
     def __init__(self, file: ModelFile, known: Mapping[str, str]) -> None:
-        self.graph, self.record, self.known = file.proto.graph, ExportRecord(file.proto), known
-        self.is_from_pytorch = file.proto.producer_name == "pytorch"
-        self.nodes = list(self.graph.node)
-        self.weights = {t.name: t for t in self.graph.initializer if t.data_type in CONVERTIBLE_FLOATS}
-        self.readers: dict[str, list[NodeProto]] = defaultdict(list)
+        super().__init__(file)
+        self.known, self.nodes = known, list(self.graph.node)
         for node in self.nodes:
-            for name in node.input:
-                self.readers[name].append(node)
             if node.op_type == "Constant":
                 floats = (entry.t for entry in node.attribute if entry.t.data_type in CONVERTIBLE_FLOATS)
                 self.weights.update(zip(node.output, floats))
@@ -77,7 +72,6 @@ class _Restorer:
                 self.weights[node.output[0]] = self.weights[node.input[0]]  # as a module's second call reads it
         reshapes = (node for node in self.nodes if node.op_type == "Reshape" and self.weights.keys() & node.input[:1])
         self.biases = self.weights | {name: self.weights[node.input[0]] for node in reshapes for name in node.output}
-        self.names = {*self.weights, *self.readers, *(name for node in self.nodes for name in node.output)}
         # By a scope as node names spell it, the steps of the scopes inside it.
         self.children: dict[str, set[str]] = defaultdict(set)
         for steps in {tuple(node.name.split("/")[:-1]) for node in self.nodes}:
@@ -91,7 +85,7 @@ class _Restorer:
         added: dict[int, NodeProto] = {}
         for layer in self.nodes:
             end = self._end_of(layer)
-            if end is None or any(reader.op_type in _NORMS for reader in self.readers[end.output[0]]):
+            if end is None or any(reader.op_type in _NORMS for reader in self.readers(end.output[0])):
                 continue
             kernel = self.weights[layer.input[1]]
             if id(kernel) not in made and (
@@ -113,7 +107,7 @@ class _Restorer:
             return None
         if len(layer.input) > 2 and layer.input[2]:
             return layer if layer.input[2] in self.weights else None
-        readers = self.readers[layer.output[0]]
+        readers = self.readers(layer.output[0])
         is_bias = len(readers) == 1 and readers[0].op_type == "Add" and self.biases.keys() & readers[0].input
         return readers[0] if is_bias else None
 
@@ -157,13 +151,13 @@ class _Restorer:
         if layer.op_type != "Conv" or not first or not second or not (first[1] or self.is_from_pytorch):
             return False
         # An optimiser stores a new model's equal biases once.
-        return int(second[2]) == int(first[2]) + 1 or len(self.readers[bias]) > 1
+        return int(second[2]) == int(first[2]) + 1 or len(self.readers(bias)) > 1
 
     def _step_after(self, end: NodeProto, outer: str, step: str, is_shown: bool) -> str:
         """The step for the BatchNorm of the convolution whose scope is `outer/step`. Nothing if it has no room."""
         siblings = self.children[outer]
         self.counts[outer] += 1
-        readers = [node.name for node in self.readers[end.output[0]] if node.name.startswith(f"{outer}/")]
+        readers = [node.name for node in self.readers(end.output[0]) if node.name.startswith(f"{outer}/")]
         # timm's BatchNorms hold the activation, whose name still has theirs.
         for *inner, _ in (name.removeprefix(f"{outer}/").split("/") for name in readers):
             if inner and (re.search(r"(?i)bn|norm", inner[0]) or inner == [_next_number(step), "act"]):
@@ -211,7 +205,7 @@ class _Restorer:
             # Without a path, the layer is named after its node's scope, which the weights' names may yet complete.
             name = f"{norm.path}.{attribute}" if norm.path else f"onnx::BatchNormalization_{len(self.names)}"
             array = np.full(channels, value, helper.tensor_dtype_to_np_dtype(kernel.data_type))
-            tensor: TensorProto = numpy_helper.from_array(array, self._claim(name))
+            tensor: TensorProto = numpy_helper.from_array(array, self.claim(name))
             tensor.doc_string = RESTORED
             self.graph.initializer.append(tensor)
             names.append(tensor.name)
@@ -219,7 +213,7 @@ class _Restorer:
 
     def _node(self, norm: _Norm, tensors: list[str], layer: NodeProto, end: NodeProto) -> NodeProto:
         """The BatchNorm's node, which takes over the name of `end`'s result."""
-        result, end.output[0] = end.output[0], self._claim(f"{end.output[0]}_unnormalized")
+        result, end.output[0] = end.output[0], self.claim(f"{end.output[0]}_unnormalized")
         scope = "/".join([*layer.name.split("/")[:-2], norm.step, ""]) if norm.step else ""
         name = f"{scope}BatchNormalization" + ("" if scope else f"_{len(self.names)}")
         inputs, momentum = [end.output[0], *tensors], 1 - norm.momentum  # ONNX's weighs the old statistics
@@ -233,10 +227,6 @@ class _Restorer:
             if layer.input[1].endswith(".weight"):
                 _move_to_module(layer, layer.input[1].removesuffix(".weight"), layer.op_type)
         return node
-
-    def _claim(self, wanted: str) -> str:
-        self.names.add(name := unique(wanted, self.names.__contains__))
-        return name
 
 
 def _next_number(step: str, by: int = 1) -> str:

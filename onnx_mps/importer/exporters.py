@@ -64,7 +64,7 @@ class ExportRecord:
             if (sources := quoted(metadata(value.metadata_props, _FOLDED_FROM)))
         }
 
-        self._from_pytorch = model.producer_name == "pytorch"
+        self.is_from_pytorch = model.producer_name == "pytorch"  # quantisers and optimisers put their own name
         self._initializers = {tensor.name for tensor in model.graph.initializer}
 
     def state_read_by(self, node: NodeProto) -> list[str]:
@@ -104,7 +104,7 @@ class ExportRecord:
             return name, Provenance.NO_PARAMETER if sources else Provenance.UNKNOWN
         if _LITERAL.search(name):
             return name, Provenance.LITERAL
-        if not self._from_pytorch:
+        if not self.is_from_pytorch:
             return name, Provenance.UNKNOWN
         if name in self._initializers:
             return name, Provenance.MODULE_STATE

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import mmap
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,12 +17,41 @@ from onnx import ModelProto, StringStringEntryProto, TensorProto
 
 from onnx_mps.errors import ModelFileError
 from onnx_mps.importer import wire
-from onnx_mps.importer.diagnosis import DAMAGED, TOO_DEEP, TRUNCATED, other_format
+from onnx_mps.importer.protos import copy_fields
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
 
 _REGION_KEY = "onnx_mps.region"
 _SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
+
+DAMAGED = "Download or export it again."
+_TRUNCATED = "is truncated: it ends in the middle of the model."
+_TOO_DEEP = "has subgraphs nested too deeply: protobuf reads about 30 levels. Flatten the control flow."
+
+_EXPORT = "Load it with its own library and export it to ONNX, for PyTorch with torch.onnx.export."
+# What a file is that starts so, as the end of a sentence.
+_OTHER_FORMATS = [
+    (rb"\Z", f"is empty. {DAMAGED}"),
+    (rb"version https://git-lfs", "is a Git LFS pointer, not the file itself. Run `git lfs pull` to fetch it."),
+    (
+        rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml|!--)",
+        "is an HTML page, not the file itself. Download the raw link (on Hugging Face /resolve/, not /blob/).",
+    ),
+    (rb"(?s).{4}ORTM", "is in onnxruntime's own .ort format. Use the .onnx file that it was made from."),
+    (rb"(?s).{4}TFL3", "is a TensorFlow Lite model. Convert it to ONNX first, for example with tf2onnx."),
+    (
+        rb"(?s)PK\x03\x04.*(data\.pkl|/data/|/version|\.format_version)|\x80[\x02-\x05]",
+        f"is a PyTorch checkpoint or a pickle. {_EXPORT}",
+    ),
+    (
+        rb"PK\x03\x04",
+        "is a zip archive. Unpack it and pass the .onnx file; a PyTorch checkpoint must be exported to ONNX.",
+    ),
+    (rb"\x1f\x8b\x08", "is compressed with gzip. Unpack it and pass the .onnx file."),
+    (rb'(?s).{4}\0{4}\{"', f"is a safetensors file, which has weights but no graph. {_EXPORT}"),
+    (rb"GGUF", "is a GGUF file. Look for an ONNX export of the model."),
+    (rb'\s*\{\s*"', "is JSON, not a model. Pass the .onnx file."),
+]
 
 
 class ByteRange(NamedTuple):
@@ -60,7 +90,7 @@ class ModelFile:
         if offset < 0 or offset + length > size:
             with path.open("rb") as file:
                 cause = (
-                    other_format(file.read(512)) or "is too short; its download was probably cut off. Fetch it again."
+                    _other_format(file.read(512)) or "is too short; its download was probably cut off. Fetch it again."
                 )
             raise ModelFileError(
                 f"The external data file {location!r} {cause} Tensor {tensor.name!r} needs {length:,} bytes "
@@ -141,7 +171,7 @@ def _open(path: Path) -> BinaryIO:
 
 
 def _parse(file: ModelFile, label: str, buffer: Any, opener: Callable[[], BinaryIO]) -> ModelFile:
-    if cause := other_format(buffer[:512]):
+    if cause := _other_format(buffer[:512]):
         raise ModelFileError(f"{label} {cause}")
     try:
         skeleton = wire.without_payloads(
@@ -150,27 +180,32 @@ def _parse(file: ModelFile, label: str, buffer: Any, opener: Callable[[], Binary
         file.proto.ParseFromString(skeleton)
     except (DecodeError, RecursionError) as error:
         if isinstance(error, RecursionError) or "depth" in str(error).lower():
-            raise ModelFileError(f"{label} {TOO_DEEP}") from None
+            raise ModelFileError(f"{label} {_TOO_DEEP}") from None
         # Every model starts with its ir_version.
         truncated = isinstance(error, wire.TruncatedError) and buffer[:1] == b"\x08"
         raise ModelFileError(
-            f"{label} {TRUNCATED if truncated else 'is not an ONNX model, or is corrupt.'} {DAMAGED}"
+            f"{label} {_TRUNCATED if truncated else 'is not an ONNX model, or is corrupt.'} {DAMAGED}"
         ) from None
     wire.mend_text(file.proto)
     return file
 
 
+def _other_format(head: bytes) -> str | None:
+    """Say what a file that starts with `head` is, as the end of a sentence. None if it may be a model."""
+    return next((cause for pattern, cause in _OTHER_FORMATS if re.match(pattern, head)), None)
+
+
 def _from_proto(model: ModelProto) -> ModelFile:
     """Open a ModelProto. The caller's proto is left alone, and its weights, which may pass 2 GB, are not copied."""
     file = ModelFile()
-    _copy_fields(model, file.proto, but="graph")
-    _copy_fields(model.graph, file.proto.graph, but="initializer")
+    copy_fields(model, file.proto, but=["graph"])
+    copy_fields(model.graph, file.proto.graph, but=["initializer"])
     for tensor in model.graph.initializer:
         if (length := len(tensor.raw_data)) < wire.BIG:
             file.proto.graph.initializer.append(tensor)
             continue
         skeleton = file.stand_in(ByteRange(partial(_raw_data, tensor), 0, length))
-        _copy_fields(tensor, skeleton, but="raw_data")
+        copy_fields(tensor, skeleton, but=["raw_data"])
         skeleton.data_location = TensorProto.EXTERNAL
         file.proto.graph.initializer.append(skeleton)
     return file
@@ -178,7 +213,3 @@ def _from_proto(model: ModelProto) -> ModelFile:
 
 def _raw_data(tensor: TensorProto) -> BinaryIO:
     return io.BytesIO(tensor.raw_data)
-
-
-def _copy_fields(source: Any, target: Any, but: str) -> None:
-    target.MergeFrom(type(source)(**{kind.name: value for kind, value in source.ListFields() if kind.name != but}))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from graphlib import CycleError
+from typing import Any
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, StringStringEntryProto, TensorProto
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, StringStringEntryProto, TensorProto
 
 from onnx_mps.errors import ModelFileError
 from onnx_mps.ir import Origin
@@ -30,15 +31,19 @@ def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
 
 def stored_tensors(model: ModelProto) -> list[TensorProto]:
     """Every tensor in the model. Its position here is its site, which pickled modules store: keep the order."""
-    tensors = list(model.graph.initializer)
-    defaults = [attribute for function in model.functions for attribute in function.attribute_proto]
-    attributes: list[AttributeProto] = [attribute for node in all_nodes(model) for attribute in node.attribute]
-    for attribute in attributes + defaults:
-        if attribute.HasField("t"):
-            tensors.append(attribute.t)
-        elif attribute.HasField("g"):
-            tensors += attribute.g.initializer
-    return tensors
+    return [*model.graph.initializer, *held_tensors(all_nodes(model), model.functions)]
+
+
+def held_tensors(nodes: Iterable[NodeProto], functions: Iterable[FunctionProto] = ()) -> list[TensorProto]:
+    """The tensors in the attributes of these nodes, and in the default attributes of these functions."""
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    attributes += [attribute for function in functions for attribute in function.attribute_proto]
+    return [tensor for each in attributes for tensor in ([each.t] if each.HasField("t") else each.g.initializer)]
+
+
+def copy_fields(source: Any, target: Any, but: Container[str]) -> None:
+    """Merge one message into another, without the named fields, which may be too large to copy."""
+    target.MergeFrom(type(source)(**{kind.name: value for kind, value in source.ListFields() if kind.name not in but}))
 
 
 def data_locations(model: ModelProto) -> list[StringStringEntryProto]:

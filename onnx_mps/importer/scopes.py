@@ -43,15 +43,13 @@ def exported_modules(model: ModelProto) -> ExportedModules:
     classes: dict[str, str] = {}
     for scopes, kinds in recorded:
         classes.update(zip(quoted(scopes)[:-1], quoted(kinds)))
-    from_pytorch = model.producer_name == "pytorch"
     described = (*model.graph.input, *model.graph.value_info, *model.graph.output) if classes else ()
     size_names = {value.name: tuple(d.dim_param for d in value.type.tensor_type.shape.dim) for value in described}
     # Quantisers and optimisers put their own name on a PyTorch export, whose node names start with a slash.
     numbers_calls = not classes and any(node.name.startswith("/") for node in walk(model.graph.node))
     called = {path for stack in set(map(stack_of, walk(model.graph.node))) for path in stack or ()}
-    return ExportedModules(
-        ExportRecord(model), from_pytorch or numbers_calls, numbers_calls, called, classes, size_names
-    )
+    record = ExportRecord(model)
+    return ExportedModules(record, record.is_from_pytorch or numbers_calls, numbers_calls, called, classes, size_names)
 
 
 def stack_of(node: NodeProto) -> Stack | None:

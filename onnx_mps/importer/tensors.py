@@ -13,8 +13,7 @@ from onnx import AttributeProto, ModelProto, SparseTensorProto, TensorProto, hel
 from torch import Tensor
 
 from onnx_mps.errors import ModelFileError
-from onnx_mps.importer.diagnosis import DAMAGED
-from onnx_mps.importer.files import ByteRange, ModelFile
+from onnx_mps.importer.files import DAMAGED, ByteRange, ModelFile
 from onnx_mps.importer.protos import all_nodes, stored_tensors
 from onnx_mps.importer.wire import BIG
 from onnx_mps.ir import Data

@@ -6,20 +6,17 @@ They store equal parameters once, such as all fresh biases, and a tied matrix tw
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from onnx_mps.importer.exporters import ExportRecord, mark_as_constant, scope_of
+from onnx_mps.importer.exporters import mark_as_constant, scope_of
+from onnx_mps.importer.file_editor import FileEditor
 from onnx_mps.importer.files import ModelFile
 from onnx_mps.importer.protos import names_read, subgraphs, walk
-from onnx_mps.importer.tensors import tensor_data
 from onnx_mps.ir.data import Provenance
-from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS
 from onnx_mps.ir.names import is_generated
-from onnx_mps.text import unique
 
 # Starts the `doc_string` of a tensor that modules of format 1 did not tell from its source.
 COPY_OF = "onnx_mps: a copy of "
@@ -41,13 +38,13 @@ def restore_ties(file: ModelFile) -> None:
     ties = _Ties(file)
     if ties.record.is_parameter:
         ties.part_by_arguments()
-        if ties.is_untouched:
+        if ties.is_from_pytorch:
             ties.join_transposed()
     else:
-        if ties.is_untouched:
+        if ties.is_from_pytorch:
             ties.part_identities()
         ties.part_remaining_identities()
-        if not ties.is_untouched or _was_optimized(file.proto):
+        if not ties.is_from_pytorch or _was_optimized(file.proto):
             ties.part_fresh_weights()
 
 
@@ -56,18 +53,7 @@ def _was_optimized(model: ModelProto) -> bool:
     return bool(model.graph.value_info) or any(entry.domain == "ai.onnx.training" for entry in model.opset_import)
 
 
-class _Ties:
-    def __init__(self, file: ModelFile) -> None:
-        self.file, self.graph, self.record = file, file.proto.graph, ExportRecord(file.proto)
-        self.is_untouched = file.proto.producer_name == "pytorch"  # quantisers and optimisers put their own name
-        self.weights = {t.name: t for t in self.graph.initializer if t.data_type in CONVERTIBLE_FLOATS}
-        self.readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
-        for node in self.graph.node:
-            for position, name in enumerate(node.input):
-                self.readers[name].append((node, position))
-        self.names = {value.name for value in self.graph.input} | {t.name for t in self.graph.initializer}
-        self.names.update(name for node in self.graph.node for name in node.output)
-
+class _Ties(FileEditor):
     def part_identities(self) -> None:
         """Copy a tensor for each further name, which the TorchScript exporter keeps on an Identity node."""
         seconds = [(index, node) for index, node in enumerate(self.graph.node) if self._is_second_name(node)]
@@ -100,8 +86,7 @@ class _Ties:
                     if name in seconds and not is_generated(name):
                         if (key := (seconds[name], name)) not in copies:
                             # Named as optimum would, since a branch may not define an outer value's name again.
-                            free = unique(f"{name}_merged_0", self.names.__contains__)
-                            copies[key] = self._copy(seconds[name], free, marked=True).name
+                            copies[key] = self._copy(seconds[name], self.claim(f"{name}_merged_0"), marked=True).name
                         places[seconds[name], node.name, position] = node.input[position] = copies[key]
         for graph in graphs if places else ():
             for node in graph.node:
@@ -117,9 +102,8 @@ class _Ties:
 
         Nothing shows any more that they were several, but new layers are far more common than tied constants.
         """
-        listed = {value.name for value in self.graph.input}
-        for name in [name for name in self.weights if len(self.readers[name]) > 1 and name not in listed]:
-            slots = [(node, position) for node, position in self.readers[name] if node.input[position] == name]
+        for name in [name for name in self.weights if len(self.reads[name]) > 1 and name not in self.inputs]:
+            slots = [(node, position) for node, position in self.reads[name] if node.input[position] == name]
             scopes = {scope_of(node) for node, _ in slots}
             places = [(_first_call(scope_of(node), scopes), _fresh_slot(node, position)) for node, position in slots]
             owners = [place for place in dict.fromkeys(places) if all(place)]
@@ -128,7 +112,7 @@ class _Ties:
             first = next((place for place in owners if f".{name}".endswith(f".{'.'.join(place)}")), owners[0])
             copies = {}
             for place in (place for place in owners if place != first):
-                copy = self._copy(name, unique(".".join(place), self.names.__contains__))
+                copy = self._copy(name, self.claim(".".join(place)))
                 copy.doc_string, copies[place] = FRESH + name, copy.name
             for (node, position), place in zip(slots, places):
                 node.input[position] = copies.get(place, name)
@@ -141,43 +125,37 @@ class _Ties:
         """Copy a tensor for each parameter that the dynamo exporter says its readers were traced with."""
         claims = {name: list(self._claims(name)) for name in self.weights if self._is_shared_state(name)}
         for name, wanted in claims.items():
-            places = {self._original(name): name}
-            for (node, position), target in zip(self.readers[name], wanted):
-                if target not in places and target and target not in self.names:
-                    places[target] = self._copy(name, target, marked=not self.is_untouched).name
-                elif (
-                    target not in places and not target and any(wanted) and self._is_uniform(name) and self.is_untouched
-                ):
+            places = {self.original(self.weights[name]): name}
+            for (node, position), target in zip(self.reads[name], wanted):
+                is_new = target not in places
+                if is_new and target and target not in self.names:
+                    places[target] = self._copy(name, target, marked=not self.is_from_pytorch).name
+                elif is_new and not target and any(wanted) and self._is_uniform(name) and self.is_from_pytorch:
                     # Such as the ones of a norm without weights, which a fresh scale happened to equal.
-                    constant = self._copy(name, unique(f"{name}_constant", self.names.__contains__))
+                    constant = self._copy(name, self.claim(f"{name}_constant"))
                     mark_as_constant(constant)
                     places[target] = constant.name
                 node.input[position] = places.get(target, name)
-        read = {name for node in self.graph.node for name in names_read(node)} if claims else set()
-        for name in (
-            (claims.keys() if self.is_untouched else set())
-            - read
-            - {value.name for value in (*self.graph.input, *self.graph.output)}
-        ):
-            self._remove(name)
+        if claims and self.is_from_pytorch:
+            read = {name for node in self.graph.node for name in names_read(node)}
+            for name in claims.keys() - read - self.ports:
+                self.remove(self.weights[name])
 
     def join_transposed(self) -> None:
         """Compute a matrix from its parameter, where the dynamo exporter has stored that transposed too."""
-        listed = {value.name for value in self.graph.input}
         for name, tensor in list(self.weights.items()):
-            original = self._original(name)
+            original = self.original(tensor)
             matrix = self.weights.get(original)
-            if original == name or name in listed or matrix is None or len(tensor.dims) != 2:
+            if original == name or name in self.inputs or matrix is None or len(tensor.dims) != 2:
                 continue
-            if tensor.data_type == matrix.data_type and np.array_equal(self._array(name), self._array(original).T):
-                self._remove(name)
-                self.graph.node.insert(0, helper.make_node("Transpose", [original], [name], perm=[1, 0]))
+            if tensor.data_type == matrix.data_type and np.array_equal(self.array(tensor), self.array(matrix).T):
+                self.compute(tensor, [helper.make_node("Transpose", [original], [name], perm=[1, 0])], None)
 
     def _claims(self, name: str) -> Iterator[str]:
         """For each reader, the parameter or buffer that it means, or nothing."""
-        for node, position in self.readers[name]:
+        for node, position in self.reads[name]:
             if node.op_type in ("LSTM", "GRU", "RNN"):  # their weights are joined from several
-                yield self._original(name)
+                yield self.original(self.weights[name])
                 continue
             arguments = self.record.state_read_by(node)
             # A linear layer or a norm may have become several nodes, of which the Add has the bias.
@@ -186,19 +164,13 @@ class _Ties:
 
     def _is_shared_state(self, name: str) -> bool:
         is_parameter = self.record.describe(name, self.weights[name])[1] is Provenance.PARAMETER
-        return len(self.readers[name]) > 1 and (is_parameter or name in self.record.is_parameter)
-
-    def _original(self, name: str) -> str:
-        return self.record.describe(name, self.weights[name])[0]
+        return len(self.reads[name]) > 1 and (is_parameter or name in self.record.is_parameter)
 
     def _scope(self, name: str) -> str:
-        return next((scope_of(node) for node, _ in self.readers[name] if node.op_type != "Identity"), "")
-
-    def _array(self, name: str) -> np.ndarray:
-        return tensor_data(self.weights[name], self.file).array
+        return next((scope_of(node) for node in self.readers(name) if node.op_type != "Identity"), "")
 
     def _is_uniform(self, name: str) -> bool:
-        array = self._array(name).ravel()
+        array = self.array(self.weights[name]).ravel()
         return bool((array == array[:1]).all())
 
     def _copy(self, source: str, name: str, marked: bool = False) -> TensorProto:
@@ -209,9 +181,6 @@ class _Ties:
             copy.doc_string = COPY_OF + source
         self.names.add(name)
         return copy
-
-    def _remove(self, name: str) -> None:
-        self.graph.initializer.remove(self.weights.pop(name))
 
 
 def _fresh_slot(node: NodeProto, position: int) -> str:

@@ -14,10 +14,9 @@ from itertools import permutations
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from onnx_mps.importer.exporters import REARRANGING, ExportRecord, scope_of
+from onnx_mps.importer.exporters import REARRANGING, scope_of
+from onnx_mps.importer.file_editor import FileEditor
 from onnx_mps.importer.files import ModelFile
-from onnx_mps.importer.tensors import tensor_data
-from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS
 from onnx_mps.ir.names import FOLDED
 
 # The `doc_string` of the node that gives what the file had stored.
@@ -36,80 +35,73 @@ _MOST_STEPS = 3
 _NO_ARITHMETIC = REARRANGING | {"scalar_tensor_default"}
 
 
-def unfold_parameters(file: ModelFile) -> None:
-    graph, record = file.proto.graph, ExportRecord(file.proto)
-    listed = {value.name for value in (*graph.input, *graph.output)}
-    taken = listed | {tensor.name for tensor in graph.initializer} | {n for node in graph.node for n in node.output}
-    readers = {name: node for node in graph.node for name in node.input}
-    opset = max((entry.version for entry in file.proto.opset_import if entry.domain in ("", "ai.onnx")), default=0)
-    for position, tensor in reversed(list(enumerate(graph.initializer))):
-        name, reader = tensor.name, readers.get(tensor.name)
-        if tensor.data_type not in CONVERTIBLE_FLOATS or reader is None or name in listed or opset < 9:
-            continue
-        original, steps = record.describe(name, tensor)[0], record.folded_steps(name)
-        unfolded = None
-        if "expand" in steps and original != name and not record.is_changed(name, len(tensor.dims)):
-            unfolded = _unfold_rows(name, original, tensor_data(tensor, file).array)
-        elif _may_be_position_bias(tensor, reader) and (original.endswith(TABLE) or name.startswith("onnx::Add")):
-            table = original if original != name else f"{scope_of(reader)}.{TABLE}".lstrip(".")
-            unfolded = _unfold_position_bias(name, table, tensor_data(tensor, file).array)
-        if unfolded is None:
-            continue
-        arrays, nodes = unfolded
-        new_names = {*arrays, *(node.output[0] for node in nodes[:-1])}
-        if taken.isdisjoint(new_names):
-            taken |= new_names
-            del graph.initializer[position]
-            graph.initializer.extend(numpy_helper.from_array(array, key) for key, array in arrays.items())
-            nodes[-1].doc_string = UNFOLDED
-            for index, node in enumerate(nodes):
-                _run_beside(node, reader)
-                graph.node.insert(index, node)
+def unfold_parameters(file: ModelFile, kept_apart: Collection[str] = ()) -> None:
+    """Compute from its parameter each stored tensor that shows how an exporter made it.
+
+    kept_apart: names or patterns of folded tensors that are to stay as they are.
+    """
+    editor = FileEditor(file)
+    if any(entry.version >= 9 for entry in file.proto.opset_import if entry.domain in ("", "ai.onnx")):
+        for tensor in reversed(list(editor.weights.values())):
+            _unfold_repeats(editor, tensor)
+    _join_standardised_kernels(editor)
+    _derive_forms(editor, kept_apart)
 
 
-def join_standardised_kernels(file: ModelFile) -> None:
+def _unfold_repeats(editor: FileEditor, tensor: TensorProto) -> None:
+    """Compute a tensor that repeats a parameter's values: a class token, or a bias by relative position."""
+    name, readers, record = tensor.name, editor.readers(tensor.name), editor.record
+    if not readers or name in editor.ports:
+        return
+    original, unfolded = editor.original(tensor), None
+    if "expand" in record.folded_steps(name) and original != name and not record.is_changed(name, len(tensor.dims)):
+        unfolded = _unfold_rows(name, original, editor.array(tensor))
+    elif _may_be_position_bias(tensor, readers[-1]) and (original.endswith(TABLE) or name.startswith("onnx::Add")):
+        table = original if original != name else f"{scope_of(readers[-1])}.{TABLE}".lstrip(".")
+        unfolded = _unfold_position_bias(name, table, editor.array(tensor))
+    if unfolded is None:
+        return
+    arrays, nodes = unfolded
+    if editor.names.isdisjoint(new_names := {*arrays, *(node.output[0] for node in nodes[:-1])}):
+        editor.names |= new_names
+        editor.graph.initializer.extend(numpy_helper.from_array(array, key) for key, array in arrays.items())
+        nodes[-1].doc_string = UNFOLDED
+        editor.compute(tensor, nodes, readers[-1])
+
+
+def _join_standardised_kernels(editor: FileEditor) -> None:
     """Compute a kernel that a BatchNorm standardises, as in BiT and NFNet, from the copy that gives its statistics.
 
     The TorchScript exporter stores it twice. Only that copy is taken for a weight, and no gradient would reach it.
     """
-    graph = file.proto.graph
+    graph = editor.graph
     stored = {tensor.name: tensor for tensor in graph.initializer}
     means = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "ReduceMean"}
     for node in [node for node in graph.node if node.op_type == "BatchNormalization" and len(node.input) == 5]:
         kernel, copy = stored.get(node.input[0]), stored.get(means.get(node.input[3], ""))
-        if kernel and copy and len(copy.dims) == 3 and all(value.name != kernel.name for value in graph.input):
-            values, transposed = (tensor_data(each, file).array for each in (kernel, copy))
-            if np.array_equal(values, transposed.transpose(0, 2, 1)):
-                step = helper.make_node("Transpose", [copy.name], [kernel.name], perm=[0, 2, 1])
-                _run_beside(step, node)
-                graph.initializer.remove(stored.pop(kernel.name))
-                graph.node.insert(list(graph.node).index(node), step)  # here, or the layers' order would change
+        if kernel is None or copy is None or len(copy.dims) != 3 or kernel.name in editor.inputs:
+            continue
+        if np.array_equal(editor.array(kernel), editor.array(copy).transpose(0, 2, 1)):
+            step = helper.make_node("Transpose", [copy.name], [kernel.name], perm=[0, 2, 1])
+            # At the node's own place, or the layers' order would change.
+            editor.compute(stored.pop(kernel.name), [step], node, list(graph.node).index(node))
 
 
-def derive_forms(file: ModelFile, kept_apart: Collection[str] = ()) -> None:
-    """Compute `exp(log_std)` from `log_std`, where the dynamo exporter has stored both, so that they train as one.
-
-    kept_apart: names or patterns of folded tensors that are to stay as they are.
-    """
-    graph, record = file.proto.graph, ExportRecord(file.proto)
-    forms = defaultdict(list)
-    for tensor in graph.initializer if record.is_parameter else ():
-        if record.is_parameter.get(original := record.describe(tensor.name, tensor)[0]):
+def _derive_forms(editor: FileEditor, kept_apart: Collection[str]) -> None:
+    """Compute `exp(log_std)` from `log_std`, where the dynamo exporter has stored both, so that they train as one."""
+    record, forms = editor.record, defaultdict(list)
+    for tensor in editor.graph.initializer if record.is_parameter else ():
+        if record.is_parameter.get(original := editor.original(tensor)):
             forms[original].append(tensor)
-    listed = {value.name for value in (*graph.input, *graph.output)}
     for original, tensors in forms.items():
         if len(tensors) < 2 or any(fnmatchcase(original + FOLDED, pattern) for pattern in kept_apart):
             continue
         base, *others = sorted(tensors, key=lambda tensor: len(record.folded_steps(tensor.name) - _NO_ARITHMETIC))
-        for tensor in (each for each in others if each.name not in listed and each.data_type == base.data_type):
+        for tensor in (each for each in others if each.name not in editor.ports and each.data_type == base.data_type):
             steps = record.folded_steps(tensor.name) - record.folded_steps(base.name) - _NO_ARITHMETIC
-            source, result = (tensor_data(each, file).array for each in (base, tensor))
-            reader = next((node for node in graph.node if tensor.name in node.input), None)
-            if reader and (operators := _operators_between(source, result, steps)):
-                for index, node in enumerate(_chain(base.name, tensor.name, operators, result)):
-                    _run_beside(node, reader)
-                    graph.node.insert(index, node)
-                graph.initializer.remove(tensor)
+            readers, result = editor.readers(tensor.name), editor.array(tensor)
+            if readers and (operators := _operators_between(editor.array(base), result, steps)):
+                editor.compute(tensor, _chain(base.name, tensor.name, operators, result), readers[0])
 
 
 def _operators_between(source: np.ndarray, result: np.ndarray, steps: set[str]) -> list[str]:
@@ -138,12 +130,6 @@ def _chain(source: str, name: str, operators: list[str], result: np.ndarray) -> 
         inputs, source = [one, source] if operator in ("Add", "Sub") else [source], f"{name}_{operator}"
         yield helper.make_node(operator, inputs, [source])
     yield helper.make_node("Reshape", [source, shape], [name])
-
-
-def _run_beside(node: NodeProto, reader: NodeProto) -> None:
-    """Put a new node into the module of `reader`, whichever way the exporter records that."""
-    node.name = f"{reader.name}_{node.op_type}_{node.output[0].replace('/', '_')}"
-    node.metadata_props.extend(entry for entry in reader.metadata_props if not entry.key.endswith("fx_node"))
 
 
 def _unfold_rows(name: str, original: str, array: np.ndarray) -> _Unfolded | None:

@@ -16,7 +16,7 @@ from onnx import AttributeProto, NodeProto, TensorProto
 from onnx.defs import OpSchema
 
 from onnx_mps.errors import ModelFileError
-from onnx_mps.importer.diagnosis import DAMAGED
+from onnx_mps.importer.files import DAMAGED
 from onnx_mps.importer.protos import origin_of
 from onnx_mps.ir import Value
 from onnx_mps.ir.dtypes import type_name

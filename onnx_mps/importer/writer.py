@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import io
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Iterable, MutableMapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from onnx_mps.importer.files import ByteRange, ModelFile
 from onnx_mps.importer.opsets import settle_opset
+from onnx_mps.importer.protos import copy_fields, held_tensors, walk
 from onnx_mps.importer.tensors import byte_count
 from onnx_mps.ir.data import Data
 from onnx_mps.ir.dtypes import SUB_BYTE_BITS
@@ -24,6 +25,7 @@ from onnx_mps.text import unique
 
 _LARGEST_EMBEDDED = 1024  # elements
 _FIRST_IR_WITH_UNLISTED_INITIALIZERS = 4
+_CONTENTS = set(TensorProto.DESCRIPTOR.fields_by_name) - {"name", "doc_string", "metadata_props"}
 
 
 class Written(NamedTuple):
@@ -40,10 +42,11 @@ def write(model: Model) -> Written:
     """The model as a proto. Nodes of other opsets are converted first, which edits the graph."""
     settle_opset(model)
     proto, writer = ModelProto(), _Writer(model)
-    _copy_fields(model.header, proto, but=("graph", "functions"))
+    copy_fields(model.header, proto, but=("graph", "functions"))
     writer.graph(model.graph, proto.graph, ChainMap())
     for function in model.functions:
-        writer.copy(function, proto.functions.add())
+        proto.functions.append(function)
+        writer.refresh(*(held_tensors(walk(each.node), [each]) for each in (function, proto.functions[-1])))
     for entry in proto.opset_import:
         if (domain := entry.domain.removesuffix("ai.onnx")) == "":
             entry.version = model.opsets[domain]
@@ -82,7 +85,7 @@ class _Writer:
 
     def graph(self, graph: Graph, proto: GraphProto, visible: ChainMap[str, Value]) -> None:
         source, visible = graph.source or GraphSource(), visible.new_child()
-        _copy_fields(source.proto, proto, but=("node", "initializer", "input", "output", "value_info"))
+        copy_fields(source.proto, proto, but=("node", "initializer", "input", "output", "value_info"))
         proto.name = proto.name or "graph"
         leaves = [leaf for leaf in source.stored if leaf in self.is_read or leaf in source.unread]
         leaves += [leaf for leaf in self.read if leaf not in self.owned] if graph is self.model.graph else []
@@ -191,7 +194,7 @@ class _Writer:
         like, domain = like or NodeProto(), node.domain.removeprefix(CUSTOM)
         is_same_operator = (like.op_type, like.domain.removesuffix("ai.onnx")) == (node.op, domain)
         dropped = ("attribute", "input", "output") + (() if is_same_operator else ("domain", "overload", "doc_string"))
-        _copy_fields(like, proto, but=dropped)
+        copy_fields(like, proto, but=dropped)
         proto.op_type = node.op
         if domain:
             proto.domain = domain
@@ -209,14 +212,15 @@ class _Writer:
                 attribute = proto.attribute.add(name=name, type=AttributeProto.GRAPH)
                 self.graph(node.subgraphs[name], attribute.g, visible)
             elif name in node.attributes and name in read and node.attributes[name] is read[name][0]:
-                self.copy(read[name][1], attribute := proto.attribute.add())
-                attribute.name = name
+                proto.attribute.append(read[name][1])
+                proto.attribute[-1].name = name
+                self.refresh([read[name][1].t], [proto.attribute[-1].t])
             elif name in node.attributes:
                 proto.attribute.append(attribute_proto(node, name))
 
     def _constant(self, leaf: Value, proto: NodeProto) -> None:
         assert leaf.source and leaf.source.constant
-        _copy_fields(leaf.source.constant, proto, but=("attribute", "output"))
+        copy_fields(leaf.source.constant, proto, but=("attribute", "output"))
         proto.output.append(self.names[leaf])
         if leaf.source.tensor is None and is_unchanged(leaf):
             proto.attribute.extend(leaf.source.constant.attribute)
@@ -229,8 +233,8 @@ class _Writer:
         if is_unchanged(leaf) and stored.data_type and stored.data_location != TensorProto.EXTERNAL:
             proto.CopyFrom(stored)
         else:
+            copy_fields(stored, proto, but=_CONTENTS)
             proto.MergeFrom(TensorProto(data_type=data.onnx_type, dims=data.shape))
-            _copy_fields(stored, proto, only=("name", "doc_string", "metadata_props"))
             if data.onnx_type == TensorProto.STRING:
                 proto.string_data.extend(numpy_helper.from_array(data.array).string_data)
             elif data.known_array is not None and data.size <= _LARGEST_EMBEDDED:
@@ -240,10 +244,9 @@ class _Writer:
         if name is not None:
             proto.name = name
 
-    def copy(self, source: Any, target: Any) -> None:
-        """Copy a function or an attribute, with the present contents of the tensors in it."""
-        target.CopyFrom(source)
-        for stored, tensor in zip(_tensors_in(source), _tensors_in(target)):
+    def refresh(self, originals: list[TensorProto], copies: list[TensorProto]) -> None:
+        """Give the copies of some of the file's tensors their present contents."""
+        for stored, tensor in zip(originals, copies):
             if (leaf := self.by_tensor.get(id(stored))) is not None:
                 tensor.Clear()
                 self._tensor(leaf, tensor)
@@ -259,26 +262,6 @@ def _claim_node_name(proto: NodeProto, taken: set[str]) -> None:
     if proto.name:
         proto.name = unique(proto.name, taken.__contains__)
         taken.add(proto.name)
-
-
-def _tensors_in(message: Any) -> Iterator[TensorProto]:
-    if isinstance(message, TensorProto):
-        yield message
-        return
-    for kind, contents in message.ListFields():
-        if kind.name in ("t", "g"):
-            yield from _tensors_in(contents)
-        elif kind.name in ("node", "initializer", "attribute_proto") or (
-            kind.name == "attribute" and kind.message_type
-        ):
-            for item in contents:
-                yield from _tensors_in(item)
-
-
-def _copy_fields(source: Any, target: Any, but: Iterable[str] = (), only: Iterable[str] | None = None) -> None:
-    fields = {kind.name: contents for kind, contents in source.ListFields()}
-    wanted = {name: fields[name] for name in (fields if only is None else only) if name in fields and name not in but}
-    target.MergeFrom(type(source)(**wanted))
 
 
 def rewrite_file(file: ModelFile, model: Model) -> None:

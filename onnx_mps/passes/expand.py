@@ -7,7 +7,7 @@ from onnx import TensorProto
 from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.analysis.inference import infer
 from onnx_mps.errors import ModelFileError
-from onnx_mps.importer.diagnosis import DAMAGED
+from onnx_mps.importer.files import DAMAGED
 from onnx_mps.ir import Graph, Node
 
 

@@ -8,11 +8,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate, pairwise
 
 import torch
-from torch import Tensor
 
 from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.importer.files import ModelFile
@@ -61,7 +59,7 @@ def _split(last: Node, editor: Editor) -> None:
     if not match or not steps or not (widths := _widths(last.output)) or len(widths) != len(PROJECTIONS[match[1]]):
         return
     total = sum(widths)
-    if any(_stored_size(value, step) % total for step in steps for value in _tensors(step)):
+    if any(value.data.shape[_axis(step)] % total for step in steps for value in _tensors(step) if value.data):
         return
     parts = []
     for name, bounds in zip(PROJECTIONS[match[1]], pairwise([0, *accumulate(widths)])):
@@ -94,11 +92,6 @@ def _tensors(step: Node) -> list[Value]:
 
 def _axis(step: Node) -> int:
     return -1 if step.kind != _NBITS else 0
-
-
-def _stored_size(value: Value, step: Node) -> int:
-    assert value.data
-    return value.data.shape[_axis(step)]
 
 
 def _widths(joined: Value) -> list[int]:
@@ -176,11 +169,9 @@ def _concatenated(values: Sequence[Value], axis: int) -> Data:
     parts = [value.data for value in values if value.data]
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
-    return Data(parts[0].onnx_type, tuple(shape), partial(_read_all, parts, axis), role=parts[0].role)
-
-
-def _read_all(parts: list[Data], axis: int) -> Tensor:
-    return torch.cat([part.read() for part in parts], axis)
+    return Data(
+        parts[0].onnx_type, tuple(shape), lambda: torch.cat([x.read() for x in parts], axis), role=parts[0].role
+    )
 
 
 def is_built_by_genai(graph: Graph) -> bool:

@@ -76,35 +76,36 @@ def _conv(node: Node, editor: Editor) -> None:
     weight = learned_shape(node.input(1))
     if weight is None:
         return
-    kernel, geometry = weight[2:], {name: node.attributes[name] for name in _GEOMETRY if name in node.attributes}
-    auto_pad, strides = geometry.get("auto_pad", "NOTSET"), geometry.get("strides")
-    # SAME padding depends on the input's size, but only under a stride.
-    fixed = not auto_pad.startswith("SAME") or set(strides or ()) <= {1}
-    begins, ends = conv_pads(kernel, kernel, strides, geometry.get("dilations"), auto_pad, geometry.get("pads"))
-    node.attributes.pop("auto_pad", None)
-    if fixed and begins == ends and min(begins) >= 0:
-        node.attributes["pads"] = (*begins, *ends)
+    if pads := even_pads(node, weight[2:]):
+        node.attributes["pads"] = pads * 2
     else:
+        editor.set_input(0, padded_input(editor, node, node.inputs[0], weight[2:]))
         node.attributes.pop("pads", None)
-        set_inputs(
-            node, [editor.add("onnx_mps.PadForConv", node.inputs[0], kernel_shape=kernel, **geometry), *node.inputs[1:]]
-        )
+    node.attributes.pop("auto_pad", None)
+
+
+def even_pads(conv: Node, kernel: tuple[int, ...]) -> tuple[int, ...] | None:
+    """A convolution's padding, if torch's layer can do it: the same on both sides, and for inputs of any size."""
+    get, auto_pad = conv.attributes.get, conv.attributes.get("auto_pad", "NOTSET")
+    begins, ends = conv_pads(kernel, kernel, get("strides"), get("dilations"), auto_pad, get("pads"))
+    # SAME padding depends on the input's size, but only under a stride.
+    is_fixed = not auto_pad.startswith("SAME") or set(get("strides") or ()) <= {1}
+    return tuple(begins) if is_fixed and begins == ends and min(begins) >= 0 else None
+
+
+def padded_input(editor: Editor, conv: Node, x: Value | None, kernel: tuple[int, ...]) -> Value:
+    """Add a node that does a convolution's padding for it."""
+    geometry = {name: conv.attributes[name] for name in _GEOMETRY if name in conv.attributes}
+    return editor.add("onnx_mps.PadForConv", x, kernel_shape=kernel, **geometry)
 
 
 def _conv_transpose(node: Node, editor: Editor) -> None:
     weight, get = learned_shape(node.input(1)), node.attributes.get
     if weight is None or get("output_shape"):
         return
-    kernel = weight[2:]
+    kernel, auto_pad = weight[2:], get("auto_pad", "NOTSET")
     begins, ends = transposed_conv_pads(
-        kernel,
-        kernel,
-        get("strides"),
-        get("dilations"),
-        get("auto_pad", "NOTSET"),
-        get("pads"),
-        get("output_padding"),
-        None,
+        kernel, kernel, get("strides"), get("dilations"), auto_pad, get("pads"), get("output_padding"), None
     )
     if min(*begins, *ends) < 0:
         return

@@ -80,9 +80,8 @@ class BakedAxes:
         for number, tolerance in self.counts.operands(node):
             yield (axes := self.counts.axes_of_number(node, number, tolerance))
             if node.op in ("Mul", "Div") and number > 2:
-                _tie(
-                    self.factors, (axis for axis in axes if math.isclose(axis.number, number, rel_tol=tolerance)), node
-                )
+                same = [axis for axis in axes if math.isclose(axis.number, number, rel_tol=tolerance)]
+                _tie(self.factors, same, node)
         yield self.counts.axes_of_a_one(node)
         first = node.inputs[0]
         if node.axis_rule in ("expand", "tile", "one_hot", "resize") and first:
@@ -261,9 +260,7 @@ def _takes_axis(before: Shape, axis: int, after: Shape, rest: int) -> bool:
 
 
 def _gather(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
-    axis, indices = node.attributes.get("axis", node.attributes.get("gather_axis", 0)), node.input(1)
-    if indices is None or not -len(shape) <= axis < len(shape):
-        return
+    axis, indices = node.attributes.get("axis", node.attributes.get("gather_axis", 0)), node.present_inputs[1]
     size, numbers = shape[axis], baked.numbers(indices)
     if numbers is not None and numbers.size and isinstance(size, int):
         picks_few = all(_is_near_an_end(int(n), size) for n in (numbers.min(), numbers.max())) and (
@@ -305,13 +302,13 @@ def _split(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iter
     """
     axis, sizes = node.attributes.get("axis", 0), node.input(1)
     is_computed = baked.numbers(sizes) is None if sizes else node.op == "SplitToSequence"
-    if not is_computed and -len(shape) <= axis < len(shape):
+    if not is_computed:
         yield axes[axis]
 
 
 def _squeeze(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
     named = baked.argument(node, "axes", 1)
-    yield from (axes[axis] for axis in np.ravel(named or ()).astype(int) if -len(shape) <= axis < len(shape))
+    yield from (axes[axis] for axis in np.ravel(named or ()).astype(int))
 
 
 def _takes_a_share(name: str, default_axis: int) -> Callable[..., Iterator[Axes]]:
@@ -319,7 +316,7 @@ def _takes_a_share(name: str, default_axis: int) -> Callable[..., Iterator[Axes]
 
     def rule(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:
         axis = node.attributes.get("axis", default_axis)
-        size = shape[axis] if -len(shape) <= axis < len(shape) else None
+        size = shape[axis]
         for count in np.ravel(baked.argument(node, name, 1) or ()).tolist():
             if isinstance(size, int) and abs(count) >= max(min(size // _FEW, _FEW + 2), 1 if size < _FEW else 2):
                 yield union(axes[-2:]) if node.op == "Trilu" else axes[axis]
@@ -366,8 +363,7 @@ def _may_have_been_adaptive(baked: BakedAxes, pool: Node, shape: Shape) -> bool:
     Only the pools that a convolutional network has between its layers are then taken for plain ones.
     """
     kernel, strides = (list(pool.attributes.get(name, ())) for name in ("kernel_shape", "strides"))
-    notes = [entry.value for entry in pool.source.proto.metadata_props] if pool.source else []
-    is_recorded = any(text.startswith('File "') or re.search("(Avg|Max)Pool", text) for text in notes)
+    is_recorded = any(text.startswith('File "') or re.search("(Avg|Max)Pool", text) for text in _notes(pool))
     is_stripped = pool.origins[0].name.startswith("node_") and not is_recorded
     tiles = kernel == strides and all(isinstance(n, int) and n % k == 0 for n, k in zip(shape[2:], kernel))
     if pool.op == "AveragePool":
@@ -377,8 +373,7 @@ def _may_have_been_adaptive(baked: BakedAxes, pool: Node, shape: Shape) -> bool:
 
 def _was_adaptive(pool: Node) -> bool:
     """Whether the exporter's record of the pool's module or line of code says so, or the attributes that it wrote."""
-    name = pool.origins[0].name
-    notes = [entry.value for entry in pool.source.proto.metadata_props] if pool.source else []
+    name, notes = pool.origins[0].name, _notes(pool)
     if any(re.search(r"(?i)adaptive_?(avg|max)?_?pool", text) for text in (name, *notes)):
         return True
     # The dynamo exporter records only the lines of `forward`, which do not say what a helper function has called.
@@ -390,6 +385,10 @@ def _was_adaptive(pool: Node) -> bool:
         return False
     written = set(pool.source.attributes) - {"kernel_shape", "strides"}
     return not written if pool.op == "AveragePool" else written == {"pads"} and pool.source.opset >= 10
+
+
+def _notes(node: Node) -> list[str]:
+    return [entry.value for entry in node.source.proto.metadata_props] if node.source else []
 
 
 def _window(baked: BakedAxes, node: Node, shape: Shape, axes: list[Axes]) -> Iterator[Axes]:

@@ -58,9 +58,7 @@ class ExampleSizes:
 
     def branch_taken(self, node: Node) -> Graph | None:
         """The branch that the example takes, if the node is an If whose condition follows from sizes."""
-        condition = (
-            self.value(node.inputs[0]).constant if node.kind == "If" and node.inputs and node.inputs[0] else None
-        )
+        condition = self.value(node.present_inputs[0]).constant if node.kind == "If" else None
         return None if condition is None else node.subgraphs.get("then_branch" if condition.any() else "else_branch")
 
     def _copy(self, value: Value) -> Value:

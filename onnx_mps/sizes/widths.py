@@ -66,6 +66,10 @@ class _OutputAxis(NamedTuple):
     axis: int
     sections: tuple[Section, ...]
 
+    @property
+    def width(self) -> int:
+        return sum(section.size for section in self.sections)
+
 
 def follow_widths(graph: Graph) -> None:
     """Make the constants that are tied to a last layer's width follow it when the model runs."""
@@ -202,7 +206,7 @@ class _Finder:
         return _OutputAxis(axis, sections)
 
     def _results(self, node: Node, given: dict[int, _OutputAxis]) -> Sequence[_OutputAxis | None]:
-        position, source = max(given.items(), key=lambda each: sum(section.size for section in each[1].sections))
+        position, source = max(given.items(), key=lambda each: each[1].width)
         before, after = node.inputs[position].shape or (), node.output.shape or ()  # type: ignore[union-attr]
         works_along = node.attributes.get("axis", 0) % len(before) == source.axis
         if node.kind == "Concat" and works_along:
@@ -252,7 +256,7 @@ class _Finder:
 
     def _slice(self, node: Node, source: _OutputAxis) -> _OutputAxis | None:
         """Follow the widths through a Slice. All slices of a value together show how its axis is divided."""
-        total, bounds = sum(section.size for section in source.sections), slice_bounds(node) or {}
+        total, bounds = source.width, slice_bounds(node) or {}
         readers = [reader for reader in node.present_inputs[0].readers if reader.kind == "Slice"]
         spans = [span for reader in readers if (span := (slice_bounds(reader) or {}).get(source.axis))]
         if not all(isinstance(start, int) and isinstance(end, int) and step == 1 for start, end, step in spans):
@@ -270,7 +274,7 @@ class _Finder:
         return _OutputAxis(source.axis, part) if part else None
 
     def _reshape(self, node: Node, source: _OutputAxis, before: Shape, after: Shape) -> _OutputAxis | None:
-        width, target = sum(section.size for section in source.sections), listed(node.input(1)) or [-1] * len(after)
+        width, target = source.width, listed(node.input(1)) or [-1] * len(after)
         layer = next((section.gauge.layer for section in source.sections[::-1] if section.gauge), None)
         if layer is None or len(target) != len(after):
             return None

@@ -12,7 +12,7 @@ from onnx_mps.ir.data import Provenance
 from onnx_mps.ir.dtypes import CODED_FLOATS, CONVERTIBLE_FLOATS, SUB_BYTE_BITS
 from onnx_mps.ir.quantizers import DEQUANTIZE, QUANTIZE, float_names
 from onnx_mps.ops.helpers.quantized_products import Window
-from onnx_mps.ops.helpers.windows import conv_pads
+from onnx_mps.passes.layers import even_pads, padded_input
 from onnx_mps.passes.quantized.weights import QuantizedWeight, dequantizing_node, fits_dequantize
 
 LINEAR, CONV, EMBEDDING = (f"{INTERNAL}.Quantized{name}" for name in ("Linear", "Conv", "Embedding"))
@@ -21,8 +21,6 @@ LAYERS = (LINEAR, CONV, EMBEDDING)
 # A layer's inputs 4 to 6: floats, or integers with their scale and zero point.
 Bias = tuple[Value | None, Value | None, Value | None]
 NO_BIAS: Bias = (None, None, None)
-
-_GEOMETRY = ("auto_pad", "pads", "strides", "dilations")
 
 
 def bias_inputs(value: Value | None, features: int) -> Bias | None:
@@ -60,19 +58,14 @@ def add_conv(
     if not 1 <= rank <= 3 or (get("kernel_shape") or kernel) != kernel or groups < 1 or shape[0] % groups:
         return None
     strides, dilations = (get(name) or (1,) * rank for name in ("strides", "dilations"))
-    auto_pad, output_padding = get("auto_pad", "NOTSET"), None
-    begins, ends = conv_pads(kernel, kernel, strides, dilations, auto_pad, get("pads"))
-    # SAME padding depends on the input's size, but only under a stride.
-    is_even = (not auto_pad.startswith("SAME") or set(strides) == {1}) and begins == ends and min(begins) >= 0
+    pads, output_padding = even_pads(conv, kernel), None
     if conv.op == "ConvTranspose":
         output_padding = get("output_padding") or (0,) * rank
-        is_plain = is_even and not auto_pad.startswith("SAME") and not get("output_shape")
+        is_plain = pads and not get("auto_pad", "").startswith("SAME") and not get("output_shape")
         if not is_plain or any(extra >= stride for extra, stride in zip(output_padding, strides)):
             return None
-    elif not is_even:
-        geometry = {name: conv.attributes[name] for name in _GEOMETRY if name in conv.attributes}
-        x, begins = editor.add(f"{INTERNAL}.PadForConv", x, kernel_shape=kernel, **geometry), [0] * rank
-    window = Window(tuple(strides), tuple(begins), tuple(dilations), groups, output_padding)
+    x = x if pads else padded_input(editor, conv, x, kernel)
+    window = Window(tuple(strides), pads or (0,) * rank, tuple(dilations), groups, output_padding)
     return editor.add(CONV, x, *weight.tensors, *bias, format=weight.format, window=window, **settings)
 
 

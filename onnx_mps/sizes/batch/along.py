@@ -18,7 +18,6 @@ def _along(
 
     Its argument `name` gives them as `given`. With `drops`, the result lacks them.
     """
-    view.only(0)
     layout = view.layouts[0]
     if layout.axis is not None and layout.axis not in axes:
         return layout.at(layout.axis - drops * sum(axis < layout.axis for axis in axes))
@@ -70,7 +69,6 @@ def standardisation(view: NodeView) -> BatchLayout:
 
 
 def slice_(view: NodeView) -> BatchLayout:
-    view.only(0)
     bounds = slice_bounds(view.plan.example.node(view.node))
     if bounds is None:
         raise LostError(UNKNOWN_SIZES)
@@ -99,7 +97,6 @@ def _takes_all(view: NodeView, axis: int, start: object, end: object, stride: ob
 
 
 def pad(view: NodeView) -> BatchLayout:
-    view.only(0)
     rank, node = len(view.shape(0)), view.node
     padded = view.axes(view.argument("axes", 3) or range(rank))
     vector = node.input(1)
@@ -118,7 +115,6 @@ def pad(view: NodeView) -> BatchLayout:
 
 def matrices(view: NodeView) -> BatchLayout:
     """Follow the batch through a node for which the last two axes are a matrix."""
-    view.only(0)
     if view.layouts[0].axis in range(len(view.shape(0)) - 2):
         return view.layouts[0]
     keep = view.layouts[0] == STACKED
@@ -127,7 +123,6 @@ def matrices(view: NodeView) -> BatchLayout:
 
 
 def one_hot(view: NodeView) -> BatchLayout:
-    view.only(0)
     layout, (axis,) = view.layouts[0], view.axes([view.node.attributes.get("axis", -1)], len(view.shape(0)) + 1)
     if layout.axis is None:
         view.set_argument("axis", 0, axis + 1)
@@ -136,7 +131,6 @@ def one_hot(view: NodeView) -> BatchLayout:
 
 
 def quantisation(view: NodeView) -> BatchLayout:
-    view.only(0)
     if all(size == 1 for size in view.shape(1)):
         return view.layouts[0]
     if view.node.attributes.get("block_size"):
@@ -156,6 +150,5 @@ def dynamic_quantisation(view: NodeView) -> list[BatchLayout | None]:
 
 
 def fourier(view: NodeView) -> BatchLayout:
-    view.only(0)
     (axis,) = view.axes([view.argument("axis", 2, 1 if view.node.opset < 20 else -2)])
     return view.settle(0, [other for other in range(len(view.shape(0)) - 1) if other != axis])

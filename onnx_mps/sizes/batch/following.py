@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from onnx_mps.ir import Graph, Node, Value
+from onnx_mps.ir.editing import reads
 from onnx_mps.ir.operators import AxisRule
 from onnx_mps.ir.sizes import static_size
 from onnx_mps.sizes.axes import alignment
@@ -19,46 +20,49 @@ from onnx_mps.sizes.example import MALFORMED
 BatchLayouts = BatchLayout | Sequence[BatchLayout | None] | None
 Follower = Callable[[NodeView], BatchLayouts]
 
-# An operator without a rule runs sample by sample.
-_RULES: dict[AxisRule | None, Follower] = {
-    "affine_grid": layers.affine_grid,
+# For the operators whose other inputs are settings, which all samples must share.
+_ON_FIRST_INPUT: dict[AxisRule | None, Follower] = {
     "along": along.one_axis,
-    "batched": layers.batch_first,
     "dynamic_scale": along.dynamic_quantisation,
     "expand": reshapes.expand,
     "flatten": reshapes.flatten,
     "fourier": along.fourier,
-    "gather": indexing.gather,
-    "gather_elements": indexing.elements,
-    "gather_nd": indexing.gather_nd,
-    "integer_product": layers.integer_product,
     "matrices": along.matrices,
     "measure": reshapes.measure,
     "one_hot": along.one_hot,
-    "packed_attention": layers.packed_attention,
     "pad": along.pad,
-    "pool": layers.pool,
     "quantize": along.quantisation,
-    "recurrent": layers.recurrent,
     "reduce": along.reduction,
-    "resampled": layers.batch_first,
     "reshape": reshapes.reshape,
     "resize": reshapes.resize,
-    "rotary": layers.rotary,
-    "rows": layers.rows,
-    "scatter_elements": indexing.elements,
-    "scatter_nd": indexing.scatter_nd,
     "slice": along.slice_,
     "softmax": along.softmax,
     "split": along.one_axis,
     "squeeze": reshapes.squeeze,
     "standardize": along.standardisation,
-    "table": layers.table_of_rows,
     "tile": reshapes.tile,
     "top_k": along.one_axis,
     "trailing": along.trailing_axes,
     "transpose": reshapes.transpose,
     "unsqueeze": reshapes.unsqueeze,
+}
+# An operator without a rule runs sample by sample.
+_RULES: dict[AxisRule | None, Follower] = _ON_FIRST_INPUT | {
+    "affine_grid": layers.affine_grid,
+    "batched": layers.batch_first,
+    "gather": indexing.gather,
+    "gather_elements": indexing.elements,
+    "gather_nd": indexing.gather_nd,
+    "integer_product": layers.integer_product,
+    "packed_attention": layers.packed_attention,
+    "pool": layers.pool,
+    "recurrent": layers.recurrent,
+    "resampled": layers.batch_first,
+    "rotary": layers.rotary,
+    "rows": layers.rows,
+    "scatter_elements": indexing.elements,
+    "scatter_nd": indexing.scatter_nd,
+    "table": layers.table_of_rows,
     "windows": layers.batch_first,
 }
 _NOISE = frozenset(
@@ -107,6 +111,8 @@ def _follow_rule(view: NodeView) -> BatchLayouts:
         # The samples must run apart. Where the batch lies in the results is still needed, for joining them.
         view.plan.obstacle = view.plan.obstacle or (node, "takes one scale from all that it is given")
     if (rule := _RULES.get(node.axis_rule)) and node.op != "SplitToSequence":
+        if node.axis_rule in _ON_FIRST_INPUT:
+            view.only(0)
         return rule(view)
     if aligned := alignment(node, lambda value: view.plan.example.value(value).rank):
         return follow_aligned(view, aligned)
@@ -123,9 +129,7 @@ def _guess(plan: BatchPlan, value: Value) -> BatchLayout:
 
 def _follow_control(plan: BatchPlan, node: Node) -> BatchLayouts:
     inner = [each for graph in node.subgraphs.values() for each in graph.walk()]
-    read = {value for each in (node, *inner) for value in each.present_inputs}
-    read.update(value for each in (node, *inner) for graph in each.subgraphs.values() for value in graph.outputs)
-    if read.isdisjoint(plan.layouts) and not any(each.kind in _NOISE for each in inner):
+    if plan.layouts.keys().isdisjoint(reads(node)) and not any(each.kind in _NOISE for each in inner):
         return None
     if node.kind != "If":
         raise LostError("repeats steps that may differ between samples")

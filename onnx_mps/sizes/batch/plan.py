@@ -30,7 +30,7 @@ class BatchPlan:
     results: the layouts that a graph's outputs must be brought to, by position.
     moves: the nodes for which the batch must go to another axis, which hints that an input's axis was misjudged.
     repeats: whether something without a batch must be repeated for each sample.
-    numbered: the nodes whose indices count the samples; see `numbering`.
+    numbered: the nodes whose indices count the samples; see `counts_samples`.
     obstacle: the first node that the batch cannot be followed through, and why; `progress` counts the nodes before it.
     relates_samples: whether the obstacle also rules out running the samples in turn.
     pairings: the nodes that combine every sample of one operand with every sample of the other.

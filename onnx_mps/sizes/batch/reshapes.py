@@ -18,7 +18,6 @@ from onnx_mps.sizes.builder import Item
 
 def reshape(view: NodeView) -> BatchLayout:
     """Follow the batch through a Reshape. The samples go where as many elements come before them."""
-    view.only(0)
     target = view.plan.example.listed(view.node.input(1))
     if target is None:
         raise LostError(UNKNOWN_SIZES)
@@ -102,7 +101,6 @@ def _reshaped_to(view: NodeView, kept: list[int | None], layout: BatchLayout) ->
 
 
 def unsqueeze(view: NodeView) -> BatchLayout:
-    view.only(0)
     layout, rank = view.layouts[0], len(view.result_shape)
     added = view.axes(np.ravel(view.argument("axes", 1)).tolist(), rank)
     old_axes = [axis for axis in range(rank) if axis not in added]
@@ -113,7 +111,6 @@ def unsqueeze(view: NodeView) -> BatchLayout:
 
 
 def squeeze(view: NodeView) -> BatchLayout:
-    view.only(0)
     layout, shape, named = view.layouts[0], view.shape(0), view.argument("axes", 1)
     named = None if named in ([], ()) else named  # as the operator reads an empty list
     # An open size is taken not to be 1 if the example's is not: the nodes that follow rely on their input's rank.
@@ -169,7 +166,6 @@ def transpose(view: NodeView) -> BatchLayout:
 
 
 def expand(view: NodeView) -> BatchLayout:
-    view.only(0)
     target, before, after = view.plan.example.listed(view.node.input(1)), view.shape(0), view.result_shape
     if target is None:
         raise LostError(UNKNOWN_SIZES)
@@ -186,7 +182,6 @@ def expand(view: NodeView) -> BatchLayout:
 
 def tile(view: NodeView) -> BatchLayout:
     """Follow the batch through a Tile, each repeat of which holds all the samples."""
-    view.only(0)
     layout, repeats = view.settle(0, range(len(view.shape(0)))), view.plan.example.listed(view.node.input(1))
     if repeats is None or layout.axis is None or len(repeats) != len(view.shape(0)):
         raise LostError(UNKNOWN_SIZES)
@@ -199,7 +194,6 @@ def tile(view: NodeView) -> BatchLayout:
 
 
 def resize(view: NodeView) -> BatchLayout:
-    view.only(0)
     before, after, get = view.shape(0), view.result_shape, view.node.attributes.get
     resized = view.axes(get("axes") or range(len(before)))
     sizes = view.plan.example.listed(view.node.input(3))
