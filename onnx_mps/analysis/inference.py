@@ -26,7 +26,6 @@ from onnx_mps.ops.runtime import divide_toward_zero
 # dtype, sizes (ints, names of input symbols, None for unknown) and containers
 Inferred = tuple[int | None, tuple[int | str | None, ...] | None, tuple[str, ...]]
 
-_TYPED_LIKE_OPERANDS = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Erf", "Relu", "Sigmoid", "Tanh"})
 # Elementwise, but their other inputs are settings.
 _SHAPED_LIKE_FIRST = frozenset({"CastLike", "Clip", "Dropout", "PRelu"})
 
@@ -34,8 +33,6 @@ _SHAPED_LIKE_FIRST = frozenset({"CastLike", "Clip", "Dropout", "PRelu"})
 def infer(node: Node) -> None:
     if node.subgraphs:
         found = _from_subgraphs(node)
-    elif quick := _from_operands(node):
-        found = [quick]
     elif schema := find_schema(node.domain.removeprefix(CUSTOM), node.op, node.opset):
         found = _from_schema(node, schema)
     else:
@@ -97,14 +94,6 @@ def _product_shapes(node: Node, *shapes: Shape) -> Shapes:
         return []
     a, b = ((*x[:-2], *x[-2:][::-1]) if get(name) else x for x, name in ((a, "transA"), (b, "transB")))
     return [matrix_product(a, b)]
-
-
-def _from_operands(node: Node) -> Facts | None:
-    """The facts of the commonest arithmetic, whose type is that of its operands, without asking onnx."""
-    if node.domain or node.op not in _TYPED_LIKE_OPERANDS or not node.inputs or not (first := node.inputs[0]):
-        return None
-    is_known = first.dtype and node.opset >= 7 and all(value and value.shape is not None for value in node.inputs)
-    return Facts(first.dtype, first.shape) if is_known else None
 
 
 def _from_subgraphs(node: Node) -> list[Facts]:

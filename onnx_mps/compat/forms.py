@@ -48,7 +48,7 @@ def part_forms(module: OnnxModule, given: State) -> None:
 
 
 def _with_stored_forms(kept: KeptGraph) -> KeptGraph | None:
-    """The kept graph with a stored tensor in place of each chain of nodes that `derive_forms` has written."""
+    """The kept graph with a stored tensor in place of each chain of nodes that `unfold_parameters` has written."""
     model = ModelProto.FromString(kept.skeleton)
     graph, before = model.graph, stored_tensors(model)
     producers = {node.output[0]: node for node in graph.node if node.output}

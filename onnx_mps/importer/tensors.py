@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from functools import partial
 from typing import BinaryIO
 
@@ -68,7 +67,7 @@ def tensor_data(tensor: TensorProto, file: ModelFile) -> Data:
 def narrowed(data: Data) -> Data:
     """The data of a float64 tensor as float32."""
     small = Data.of(data.array.astype(np.float32)) if data.known_array is not None else None
-    return small or replace(data, onnx_type=TensorProto.FLOAT, read=lambda: data.read().float(), read_transposed=None)
+    return small or data.derived(lambda: data.read().float(), onnx_type=TensorProto.FLOAT)
 
 
 def _embedded(tensor: TensorProto, file: ModelFile) -> TensorProto:

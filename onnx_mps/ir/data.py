@@ -6,7 +6,7 @@ import enum
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -86,6 +86,10 @@ class Data:
     def array(self) -> np.ndarray:
         return to_array(self.read(), self.onnx_type) if self.known_array is None else self.known_array
 
+    def derived(self, read: Callable[[], Tensor], **changes: Any) -> Data:
+        """A tensor with this one's name, role and bindings, whose contents `read` gives."""
+        return replace(self, read=read, read_transposed=None, read_packed=None, known_array=None, **changes)
+
     def laid_out(self, shape: tuple[int, ...], transposed: bool) -> Data:
         """The same weight, transposed (a matrix only) and then reshaped."""
 
@@ -95,4 +99,4 @@ class Data:
             return (self.read_transposed() if self.read_transposed else self.read().T.contiguous()).reshape(shape)
 
         bindings = tuple(binding._replace(transposed=binding.transposed != transposed) for binding in self.bindings)
-        return replace(self, shape=shape, read=read, bindings=bindings, read_transposed=None, known_array=None)
+        return self.derived(read, shape=shape, bindings=bindings)

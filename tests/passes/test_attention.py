@@ -39,7 +39,8 @@ def is_fused(model):
 def test_spellings(logits, device):
     feeds = QKV | {"bias": random(4, 5, 6), "seen": SEEN}
     model = model_of(f"{PRODUCT}; {logits}; {WEIGH}", feeds)
-    assert is_fused(model) and "MatMul" not in operators(model) and "Sqrt" not in operators(model)
+    left = set(operators(model))
+    assert "FusedAttention" in left and left.isdisjoint(["Softmax", "MatMul", "Sqrt"])
     assert "FusedAttention" not in operators(model, optimize=False)
     assert_equivalent(model, feeds, device)
     assert_same_gradients(model, feeds, device)

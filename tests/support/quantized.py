@@ -87,8 +87,12 @@ def _quiet_folder():
         logging.disable(logging.NOTSET)
 
 
-@functools.cache
 def exported(name, dynamo=False, batch=3):
+    return _exported(name, dynamo, batch)  # the cache would tell an omitted argument from its default
+
+
+@functools.cache
+def _exported(name, dynamo, batch):
     torch.manual_seed(0)
     model = MODELS[name]().eval()
     for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
@@ -143,9 +147,13 @@ CASES = [
 ]
 
 
-@functools.cache
 def quantized(name, way, dynamo=False, batch=3):
     """The file's bytes."""
+    return _quantized(name, way, dynamo, batch)
+
+
+@functools.cache
+def _quantized(name, way, dynamo, batch):
     model = exported(name, dynamo, batch)
     with _quiet_folder() as folder:
         source, target = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")

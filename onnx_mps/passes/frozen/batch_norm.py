@@ -6,8 +6,6 @@ A saved file keeps the node. It gets the folded weights, and statistics under wh
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -64,12 +62,9 @@ def _fold(layer: Node, weights: list[Data], statistics: list[Data], editor: Edit
     neutral = [(scale, math.sqrt(1 + epsilon)), (mean, 0.0), (variance, 1.0), *([(shift, 0.0)] if bias else [])]
     dtype = helper.tensor_dtype_to_np_dtype(weight.onnx_type)
     overwrites = {binding.site: np.full(data.shape, fill, dtype) for data, fill in neutral for binding in data.bindings}
-    new_weight = _weight(replace(weight, overwrites=weight.overwrites | overwrites), folded_weight)
-    new_bias = _weight(bias[0] if bias else replace(shift, name=""), folded_bias)
+    new_weight = weight.derived(folded_weight, overwrites=weight.overwrites | overwrites)
+    new_bias = bias[0].derived(folded_bias) if bias else shift.derived(folded_bias, name="")
     editor.current.scope = layer.scope
     editor.current.origins[:0] = layer.origins
-    editor.become(layer.kind, layer.inputs[0], new_weight, new_bias, **layer.attributes)
-
-
-def _weight(like: Data, read: Callable[[], Tensor]) -> Value:
-    return Value(like.name, data=replace(like, read=read, read_transposed=None, known_array=None))
+    leaves = [Value(data.name, data=data) for data in (new_weight, new_bias)]
+    editor.become(layer.kind, layer.inputs[0], *leaves, **layer.attributes)

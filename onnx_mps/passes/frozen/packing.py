@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -173,15 +172,11 @@ def _joined(parts: tuple[Value | None, ...], features: list[int]) -> Value | Non
 def _stacked(parts: Sequence[Data]) -> Data:
     """The weights joined along their first axis. Each binding says which rows are its tensor's."""
     bounds = [0, *accumulate(part.shape[0] for part in parts)]
-    return replace(
-        parts[0],
+    bindings = [binding._replace(rows=rows) for part, rows in zip(parts, pairwise(bounds)) for binding in part.bindings]
+    return parts[0].derived(
+        lambda: torch.cat([part.read() for part in parts]),
         shape=(bounds[-1], *parts[0].shape[1:]),
-        read=lambda: torch.cat([part.read() for part in parts]),
         name="",
-        bindings=tuple(
-            binding._replace(rows=rows) for part, rows in zip(parts, pairwise(bounds)) for binding in part.bindings
-        ),
-        read_transposed=None,
-        known_array=None,
+        bindings=tuple(bindings),
         overwrites={site: array for part in parts for site, array in part.overwrites.items()},
     )

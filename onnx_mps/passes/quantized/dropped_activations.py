@@ -85,7 +85,7 @@ def _is_never_negative(value: Value, steps: int = 8) -> bool:
         low = node.argument("min", 1)
         return isinstance(low, float) and low >= 0
     if node.operator and node.operator.moves:
-        operands = [value for position in node.positions(node.operator.moves) if (value := node.inputs[position])]
+        operands = [moved for position in node.positions(node.operator.moves) if (moved := node.inputs[position])]
     elif node.kind in ("Add", "Mul"):
         operands = [operand for operand in node.present_inputs if operand.producer]
         if len(operands) < 2:

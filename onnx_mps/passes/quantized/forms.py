@@ -14,6 +14,7 @@ from onnx import TensorProto
 from onnx_mps.ir import Node, Value, produced_by
 from onnx_mps.ir.quantizers import QLINEAR, QUANTIZE
 from onnx_mps.ir.sizes import static_shape
+from onnx_mps.passes.fuse.matching import anything, op
 from onnx_mps.passes.quantized.weights import (
     QuantizedWeight,
     block_quantized_table,
@@ -138,22 +139,31 @@ def _gather_in_blocks(node: Node) -> FloatForm | None:
     return FloatForm(node, "Gather", [table, indices], {"axis": get("gather_axis", 0)}) if table else None
 
 
+_SCALES = anything("one scale") * anything("other scale")
+_INTEGER_CONV = op("ConvInteger").binding("product", lambda node: node)
+_INTEGER_PRODUCT = op("MatMulInteger").binding("product", lambda node: node) | _INTEGER_CONV
+# Older quantisers add a float bias to a convolution's integers, in steps of the scales.
+_FLOORED_BIAS = op("Reshape", op("Cast", op("Floor", anything("bias") / _SCALES))).binding("steps", lambda node: node)
+_TOTAL = op("Cast", _INTEGER_PRODUCT | _INTEGER_CONV + _FLOORED_BIAS).where(lambda y: y.dtype == TensorProto.FLOAT)
+_SCALED_PRODUCT = _SCALES * _TOTAL
+
+
 def _scaled_product(mul: Node) -> FloatForm | None:
     """The form of `Cast(MatMulInteger or ConvInteger) * (scale * scale)`."""
-    for left, right in (mul.inputs, mul.inputs[::-1]):
-        cast, scales = produced_by(left, "Cast"), produced_by(right, "Mul")
-        if cast is None or scales is None or cast.output.dtype != TensorProto.FLOAT:
-            continue
-        total, bias = _without_floored_bias(cast.present_inputs[0], scales)
-        if (node := produced_by(total, "MatMulInteger", "ConvInteger")) is None:
-            continue
-        first, second = _operands(node, *scales.present_inputs, zero_points=2)
-        # A vector of scales lies along the last axis. Only for a matrix product's second operand are those features.
-        has_features = node.op == "MatMulInteger" and second.scale.rank == 1
-        if _is_lone(first.scale) and (has_features or _is_lone(second.scale)):
-            kind = node.op.removesuffix("Integer")
-            return FloatForm(node, kind, [first, second], node.attributes, bias, floors_bias=bias is not None)
-    return None
+    if (match := _SCALED_PRODUCT.first(mul.output)) is None:
+        return None
+    node, bias = match.names["product"], match.names.get("bias")
+    if bias:
+        shape, steps = static_shape(node.present_inputs[1]) or (0,), static_shape(match.names["steps"].output)
+        if not (bias.data and bias.shape == shape[:1] and lies_along(steps or (), shape[0], len(shape) - 1)):
+            return None
+    first, second = _operands(node, match.names["one scale"], match.names["other scale"], zero_points=2)
+    # A vector of scales lies along the last axis. Only for a matrix product's second operand are those features.
+    has_features = node.op == "MatMulInteger" and second.scale.rank == 1
+    if not (_is_lone(first.scale) and (has_features or _is_lone(second.scale))):
+        return None
+    kind = node.op.removesuffix("Integer")
+    return FloatForm(node, kind, [first, second], node.attributes, bias, floors_bias=bias is not None)
 
 
 def _operands(node: Node, *scales: Value, zero_points: int) -> list[Codes]:
@@ -174,28 +184,6 @@ def _own_scale(codes: Value | None) -> Value | None:
 
 def _is_lone(scale: Value) -> bool:
     return scale.shape in ((), (1,))
-
-
-def _without_floored_bias(total: Value, scales: Node) -> tuple[Value, Value | None]:
-    """The integer product and the float bias that a sum is made of.
-
-    Older quantisers add `Reshape(Cast(Floor(bias / scales)))` to a ConvInteger. Gives that node's sum and `bias`.
-    """
-    add = produced_by(total, "Add")
-    for product, steps in (add.present_inputs, add.present_inputs[::-1]) if add else ():
-        conv, node = produced_by(product, "ConvInteger"), produced_by(steps, "Reshape")
-        for kind in ("Cast", "Floor", "Div"):
-            node = node and produced_by(node.inputs[0], kind)
-        divisor = node and produced_by(node.inputs[1], "Mul")
-        if conv and node and divisor and set(divisor.inputs) == set(scales.inputs):
-            bias, shape = node.present_inputs[0], static_shape(conv.present_inputs[1]) or (0,)
-            if (
-                bias.data
-                and bias.shape == shape[:1]
-                and lies_along(static_shape(steps) or (), shape[0], len(shape) - 1)
-            ):
-                return product, bias
-    return total, None
 
 
 _RECOGNIZERS: dict[str, Callable[[Node], FloatForm | None]] = {

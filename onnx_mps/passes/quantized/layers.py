@@ -92,17 +92,19 @@ def _add_product(form: FloatForm, editor: Editor, fixed_input: bool = False, **s
             x, settings = x.dequantized(editor.add), settings | {"input_scale": scale}
         else:
             return None
-    if weight is None or not weight.format.shape:
+    if weight is None or len(weight.format.shape) < 2:
         return None
-    if form.kind != "Conv" and not form.attributes.get("transB"):
+    is_conv = form.kind in ("Conv", "ConvTranspose")
+    if not is_conv and not form.attributes.get("transB"):
         weight = weight.flipped()
-    features = weight.format.layer_shape[0]
+    shape = weight.format.layer_shape
+    features = shape[1] * form.attributes.get("group", 1) if form.kind == "ConvTranspose" else shape[0]
     counts_steps = (
         form.bias and form.bias.data and (form.bias.dtype, form.bias.shape) == (TensorProto.INT32, (features,))
     )
     if (bias := (form.bias, None, None) if counts_steps else bias_inputs(form.bias, features)) is None:
         return None
-    if form.kind == "Conv":
+    if is_conv:
         return add_conv(editor, form.node, x, weight, bias, **settings)
     return add_linear(editor, x, weight, bias, **settings)
 
@@ -191,29 +193,15 @@ def _serves_whole_tensor(scale: Value | None, zero_point: Value | None) -> bool:
 # Float operators whose weights come from a DequantizeLinear.
 
 
-def _matmul(node: Node, editor: Editor) -> None:
-    if weight := dequantized_weight(node.input(1)):
-        replace_by_layer(editor, add_linear(editor, node.inputs[0], weight.flipped()))
-
-
-def _gemm(node: Node, editor: Editor) -> None:
-    weight, given, get = dequantized_weight(node.input(1)), node.input(2), node.attributes.get
-    if weight is None or get("transA") or get("alpha", 1) != 1 or (given and get("beta", 1) != 1):
+def _product(node: Node, editor: Editor) -> None:
+    weight, get = dequantized_weight(node.input(1)), node.attributes.get
+    if weight is None or get("transA") or get("alpha", 1) != 1 or (node.input(2) and get("beta", 1) != 1):
         return
-    weight = weight if get("transB") else weight.flipped()
-    if bias := bias_inputs(given, weight.format.layer_shape[0]):
-        replace_by_layer(editor, add_linear(editor, node.inputs[0], weight, bias))
-    elif product := add_linear(editor, node.inputs[0], weight):
-        editor.become("Add", product, given)
-
-
-def _conv(node: Node, editor: Editor) -> None:
-    weight = dequantized_weight(node.input(1))
-    if weight is None or len(shape := weight.format.shape) < 3:
-        return
-    features = shape[1] * node.attributes.get("group", 1) if node.op == "ConvTranspose" else shape[0]
-    if bias := bias_inputs(node.input(2), features):
-        replace_by_layer(editor, add_conv(editor, node, node.inputs[0], weight, bias))
+    form = FloatForm(node, node.op, [node.inputs[0], weight], node.attributes, node.input(2))
+    if layer := _add_product(form, editor):
+        replace_by_layer(editor, layer)
+    elif node.op == "Gemm" and (product := _add_product(form._replace(bias=None), editor)):
+        editor.become("Add", product, form.bias)
 
 
 def _gather(node: Node, editor: Editor) -> None:
@@ -252,10 +240,7 @@ def _bias(node: Node, editor: Editor) -> None:
 
 
 _FLOAT_RULES: dict[str, Callable[[Node, Editor], None]] = {
+    **dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "MatMul"), _product),
     "Add": _bias,
-    "Conv": _conv,
-    "ConvTranspose": _conv,
     "Gather": _gather,
-    "Gemm": _gemm,
-    "MatMul": _matmul,
 }

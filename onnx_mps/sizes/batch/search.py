@@ -123,10 +123,8 @@ class Search:
         if not all(value.rank != 2 and _declared(value, 1) == 1 for value in sequences):
             return None
         plan = self._plan(sequences[0], 1)
-        return plan if _is_exact(plan) and (self.is_needed(plan) or self._feeds_a_recurrence()) else None
-
-    def _feeds_a_recurrence(self) -> bool:
-        return any(node.op in _RECURRENT for node in self.graph.nodes)
+        recurs = any(node.op in _RECURRENT for node in self.graph.nodes)
+        return plan if _is_exact(plan) and (self.is_needed(plan) or recurs) else None
 
     def _plan(self, main: Value, axis: int) -> BatchPlan:
         """The best plan in which the batch is this axis of this input."""
