@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from graphlib import CycleError
+from typing import Any
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, StringStringEntryProto, TensorProto
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, StringStringEntryProto, TensorProto
 
 from onnx_mps.errors import ModelFileError
 from onnx_mps.ir import Origin
+from onnx_mps.ir.search import in_order
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
@@ -28,15 +31,19 @@ def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
 
 def stored_tensors(model: ModelProto) -> list[TensorProto]:
     """Every tensor in the model. Its position here is its site, which pickled modules store: keep the order."""
-    tensors = list(model.graph.initializer)
-    defaults = [attribute for function in model.functions for attribute in function.attribute_proto]
-    attributes: list[AttributeProto] = [attribute for node in all_nodes(model) for attribute in node.attribute]
-    for attribute in attributes + defaults:
-        if attribute.HasField("t"):
-            tensors.append(attribute.t)
-        elif attribute.HasField("g"):
-            tensors += attribute.g.initializer
-    return tensors
+    return [*model.graph.initializer, *held_tensors(all_nodes(model), model.functions)]
+
+
+def held_tensors(nodes: Iterable[NodeProto], functions: Iterable[FunctionProto] = ()) -> list[TensorProto]:
+    """The tensors in the attributes of these nodes, and in the default attributes of these functions."""
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    attributes += [attribute for function in functions for attribute in function.attribute_proto]
+    return [tensor for each in attributes for tensor in ([each.t] if each.HasField("t") else each.g.initializer)]
+
+
+def copy_fields(source: Any, target: Any, but: Container[str]) -> None:
+    """Merge one message into another, without the named fields, which may be too large to copy."""
+    target.MergeFrom(type(source)(**{kind.name: value for kind, value in source.ListFields() if kind.name not in but}))
 
 
 def data_locations(model: ModelProto) -> list[StringStringEntryProto]:
@@ -67,22 +74,12 @@ def in_execution_order(nodes: Sequence[NodeProto], roots: Iterable[str] | None =
     nodes = list(nodes)
     producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     starts = range(len(nodes)) if roots is None else sorted(producers[name] for name in roots if name in producers)
-    ordered, started, done = [], set(), set()
-    pending = list(reversed(starts))
-    while pending:
-        index = pending.pop()
-        if index in done:
-            continue
-        needed = [] if index in started else [producers[n] for n in names_read(nodes[index]) if n in producers]
-        needed = [other for other in needed if other not in done]
-        started.add(index)
-        if not needed:
-            done.add(index)
-            ordered.append(nodes[index])
-        elif started.intersection(needed):
-            raise ModelFileError(
-                f"The graph has a cycle: {origin_of(nodes[index])} depends on its own output. Export it again."
-            )
-        else:
-            pending += [index, *reversed(needed)]
-    return ordered
+
+    def needs(index: int) -> list[int]:
+        return [producers[name] for name in names_read(nodes[index]) if name in producers]
+
+    try:
+        return [nodes[index] for index in in_order(starts, needs)]
+    except CycleError as error:
+        culprit = origin_of(nodes[error.args[0]])
+        raise ModelFileError(f"The graph has a cycle: {culprit} depends on its own output. Export it again.") from None

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.ir import Data, Graph, Node, Value
 from onnx_mps.ir.dtypes import CONVERTIBLE_FLOATS
 from onnx_mps.ir.editing import constant, prune, replace_uses, set_inputs
 from onnx_mps.ir.sizes import static_shape
 from onnx_mps.ops.internal.recurrent import GATE_ORDERS
-from onnx_mps.passes.editor import Editor, rewrite
 
 # By the operator and its activations for one direction, torch's name for the kind of layer.
 _MODES = {
@@ -88,7 +88,7 @@ def _drop_size_arithmetic(node: Node) -> None:
     transpose = node.output.only_user
     if transpose is None or not _has_permutation(transpose, (0, 2, 1, 3)):
         return
-    for reshape in [user for user in transpose.output.users if isinstance(user, Node) and user.kind == "Reshape"]:
+    for reshape in [user for user in transpose.output.readers if user.kind == "Reshape"]:
         before, after = transpose.output.shape, reshape.output.shape
         if not before or not after or len(after) != 3 or reshape.inputs[0] is not transpose.output:
             continue

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.analysis.kinds import ELEMENTWISE, VIEWS
 from onnx_mps.ir import Data, Graph, Node, Value, constant
 from onnx_mps.ops.helpers.quantized_weights import WeightFormat
-from onnx_mps.passes.editor import Editor, rewrite
 from onnx_mps.passes.weights import own_weights
 
 _CODES, _BIAS, _GROUPS = 1, 4, 7  # positions among the inputs of a quantised layer
@@ -44,7 +43,7 @@ def pack_projections(graph: Graph, choose: Callable[[Node, list[Node]], tuple[st
     def visit(node: Node, editor: Editor) -> None:
         if node not in packed and node in position and (form := _form(node)) is not None:
             x = node.present_inputs[0]
-            readers = [user for user in x.users if isinstance(user, Node) and user in position and user not in packed]
+            readers = [user for user in x.readers if user in position and user not in packed]
             alike = sorted(
                 (user for user in readers if user.inputs[0] is x and _form(user) == form), key=position.__getitem__
             )
@@ -52,7 +51,6 @@ def pack_projections(graph: Graph, choose: Callable[[Node, list[Node]], tuple[st
             if len(group) > 1:
                 packed.update(zip(group, _pack(group, name, editor)))
         if node in packed:
-            packed[node].name = node.output.name
             editor.forward(packed[node])
 
     rewrite(graph, visit)
@@ -81,7 +79,7 @@ def _group(node: Node, alike: list[Node]) -> tuple[str, list[Node]]:
 
 
 def _feeds_attention(value: Value, steps: int = _LONGEST_WAY) -> bool:
-    users = [user for user in value.users if isinstance(user, Node)] if steps else []
+    users = value.readers if steps else []
     return any(
         user.kind in _ATTENTION or (user.kind in _ON_THE_WAY and _feeds_attention(user.output, steps - 1))
         for user in users
@@ -90,13 +88,13 @@ def _feeds_attention(value: Value, steps: int = _LONGEST_WAY) -> bool:
 
 def _gates_fed_by(value: Value, steps: int = _LONGEST_ACTIVATION + 1) -> set[Node]:
     """The products that the value enters, at once or through an activation, on the way to another Linear."""
-    users = [user for user in value.users if isinstance(user, Node) and user.kind in ELEMENTWISE] if steps else []
+    users = [user for user in value.readers if user.kind in ELEMENTWISE] if steps else []
     gates = {user for user in users if user.kind in _GATES and _is_projected(user.output)}
     return gates.union(*(_gates_fed_by(user.output, steps - 1) for user in users))
 
 
 def _is_projected(value: Value) -> bool:
-    return any(isinstance(user, Node) and user.kind in (_LINEAR, _QUANTIZED_LINEAR) for user in value.users)
+    return any(user.kind in (_LINEAR, _QUANTIZED_LINEAR) for user in value.readers)
 
 
 def _pack(group: list[Node], name: str, editor: Editor) -> list[Value]:
@@ -174,15 +172,11 @@ def _joined(parts: tuple[Value | None, ...], features: list[int]) -> Value | Non
 def _stacked(parts: Sequence[Data]) -> Data:
     """The weights joined along their first axis. Each binding says which rows are its tensor's."""
     bounds = [0, *accumulate(part.shape[0] for part in parts)]
-    return replace(
-        parts[0],
+    bindings = [binding._replace(rows=rows) for part, rows in zip(parts, pairwise(bounds)) for binding in part.bindings]
+    return parts[0].derived(
+        lambda: torch.cat([part.read() for part in parts]),
         shape=(bounds[-1], *parts[0].shape[1:]),
-        read=lambda: torch.cat([part.read() for part in parts]),
         name="",
-        bindings=tuple(
-            binding._replace(rows=rows) for part, rows in zip(parts, pairwise(bounds)) for binding in part.bindings
-        ),
-        read_transposed=None,
-        known_array=None,
+        bindings=tuple(bindings),
         overwrites={site: array for part in parts for site, array in part.overwrites.items()},
     )

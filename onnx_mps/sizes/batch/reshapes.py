@@ -18,7 +18,6 @@ from onnx_mps.sizes.builder import Item
 
 def reshape(view: NodeView) -> BatchLayout:
     """Follow the batch through a Reshape. The samples go where as many elements come before them."""
-    view.only(0)
     target = view.plan.example.listed(view.node.input(1))
     if target is None:
         raise LostError(UNKNOWN_SIZES)
@@ -42,11 +41,13 @@ def reshape(view: NodeView) -> BatchLayout:
         return layout
 
     def edit(new: BatchBuilder) -> None:
-        operand, vector = new.operand(0), new.node.present_inputs[1]
+        operand, vector = new.operand(0), new.current.present_inputs[1]
         sizes = [new.size(operand, i) if i in wrongly_copied else new.item(vector, i) for i in range(len(target))]
         if keeps_axis and (not allows_zero or all(isinstance(size, int) and size for size in sizes)):
             sizes[axis] = 0
-            new.node.attributes = {name: value for name, value in new.node.attributes.items() if name != "allowzero"}
+            new.current.attributes = {
+                name: value for name, value in new.current.attributes.items() if name != "allowzero"
+            }
         elif isinstance(size := after[axis], int) and not is_rest:
             sizes[axis] = new.opened(size)
         elif is_rest:
@@ -93,14 +94,13 @@ def _reshaped_to(view: NodeView, kept: list[int | None], layout: BatchLayout) ->
     def edit(new: BatchBuilder) -> None:
         operand = new.operand(0)
         sizes: list[Item] = [1 if axis is None else new.size(operand, axis) for axis in kept]
-        new.replace(new.reshape(operand.value, [new.count, *(sizes if layout == STACKED else sizes[1:])]))
+        new.become_as(new.reshape(operand.value, [new.count, *(sizes if layout == STACKED else sizes[1:])]))
 
     view.edit(edit)
     return layout
 
 
 def unsqueeze(view: NodeView) -> BatchLayout:
-    view.only(0)
     layout, rank = view.layouts[0], len(view.result_shape)
     added = view.axes(np.ravel(view.argument("axes", 1)).tolist(), rank)
     old_axes = [axis for axis in range(rank) if axis not in added]
@@ -111,7 +111,6 @@ def unsqueeze(view: NodeView) -> BatchLayout:
 
 
 def squeeze(view: NodeView) -> BatchLayout:
-    view.only(0)
     layout, shape, named = view.layouts[0], view.shape(0), view.argument("axes", 1)
     named = None if named in ([], ()) else named  # as the operator reads an empty list
     # An open size is taken not to be 1 if the example's is not: the nodes that follow rely on their input's rank.
@@ -127,7 +126,7 @@ def squeeze(view: NodeView) -> BatchLayout:
             view.set_argument("axes", 1, gone)
         return layout.at(kept.index(layout.axis))
     if layout.axis in kept:
-        view.edit(lambda new: new.replace(new.add("Identity", new.operand(0).value)))
+        view.edit(lambda new: new.become("Identity", new.operand(0).value))
         return layout
     if product(shape[: layout.axis or 0]) != 1:
         view.arrange(0, STACKED)
@@ -167,7 +166,6 @@ def transpose(view: NodeView) -> BatchLayout:
 
 
 def expand(view: NodeView) -> BatchLayout:
-    view.only(0)
     target, before, after = view.plan.example.listed(view.node.input(1)), view.shape(0), view.result_shape
     if target is None:
         raise LostError(UNKNOWN_SIZES)
@@ -184,7 +182,6 @@ def expand(view: NodeView) -> BatchLayout:
 
 def tile(view: NodeView) -> BatchLayout:
     """Follow the batch through a Tile, each repeat of which holds all the samples."""
-    view.only(0)
     layout, repeats = view.settle(0, range(len(view.shape(0)))), view.plan.example.listed(view.node.input(1))
     if repeats is None or layout.axis is None or len(repeats) != len(view.shape(0)):
         raise LostError(UNKNOWN_SIZES)
@@ -197,7 +194,6 @@ def tile(view: NodeView) -> BatchLayout:
 
 
 def resize(view: NodeView) -> BatchLayout:
-    view.only(0)
     before, after, get = view.shape(0), view.result_shape, view.node.attributes.get
     resized = view.axes(get("axes") or range(len(before)))
     sizes = view.plan.example.listed(view.node.input(3))
@@ -222,7 +218,7 @@ def measure(view: NodeView) -> None:
     """
     node, layout = view.node, view.layouts[0]
     axes = range(len(view.shape(0)))[node.attributes.get("start") : node.attributes.get("end")]
-    readers = [user for user in node.output.users if isinstance(user, Node)]
+    readers = node.output.readers
     if layout.axis is not None and node.op == "Shape":
         readers = [reader for reader in readers if _may_read(view, reader, axes, layout.axis)]
     if not readers:
