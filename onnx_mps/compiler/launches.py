@@ -84,12 +84,11 @@ class Launch:
     written: set[Buffer] = field(default_factory=set)
 
     def takes(self, piece: Piece) -> bool:
-        is_independent = self.written.isdisjoint(piece.read)
-        return (
-            is_independent
-            and self._layout_bound([*self.pieces, piece]) <= _LONGEST_LAYOUT
-            and self._bound([*self.pieces, piece]) < _MOST_BUFFERS - _SPARE_BUFFERS
-        )
+        """Whether the piece needs none of this launch's results, and fits within Metal's limits beside them."""
+        pieces = [*self.pieces, piece]
+        if not self.written.isdisjoint(piece.read) or self._layout_bound(pieces) > _LONGEST_LAYOUT:
+            return False
+        return self._bound(pieces) < _MOST_BUFFERS - _SPARE_BUFFERS
 
     def has_room(self, buffers: int) -> bool:
         return self._bound(self.pieces) + buffers <= _MOST_BUFFERS
@@ -99,6 +98,7 @@ class Launch:
         return sum(3 + (len(each.loads) + len(each.outputs)) * max(len(each.shape) - 1, 2) for each in pieces)
 
     def _bound(self, pieces: list[Piece]) -> int:
+        """How many buffers a launch of these pieces binds."""
         tables = sum(len(each.tables) for piece in pieces for each in piece.formulas)
         loaded = {x.buffer for piece in pieces for x in piece.loads.values()}
         only_tables = {piece.loads[x].buffer for piece in pieces for each in piece.formulas for x in each.tables}
@@ -150,18 +150,22 @@ class _PartBuilder:
             raise Unsupported
         shape, strides = [size for size, _ in rows + columns], list(zip(*(walks for _, walks in rows + columns)))
         column_strides = tuple(1 if walk[-1] == 1 else None if any(walk[len(rows) :]) else 0 for walk in strides)
-        length, lanes, batch, loops = shape[-1], 0, _BATCH, False
-        if reduced and len(columns) == 1 and type(length) is int and length <= LONGEST_HELD_ROW:
-            lanes = SIMD_WIDTH if length <= SIMD_WIDTH * 24 else GROUP
-            batch = -(-length // (lanes * _BATCH)) * _BATCH
-        elif reduced:  # one shader serves rows of any length
-            lanes, loops = GROUP if len(columns) > 1 or example(length) >= 8 * GROUP else SIMD_WIDTH, True
-        elif lookups := [term for term in self.terms if term.expression in ("convolved_at", "total_at")]:
-            # These take a loop: for each element, or once for a row, which a thread had better have more of.
-            indices = [self.terms[term.operands[0][1]].access for term in lookups]
-            batch = 1 if any(index is None or column_strides[index.walk] != 0 for index in indices) else 2 * _BATCH
+        lanes, batch, loops = self._share_of_a_thread(shape[-1], bool(reduced), len(columns))
         part = ShaderPart(len(rows), len(columns), column_strides, tuple(self.terms), stores, lanes, batch, loops)
         return part, Geometry(shape, strides, self.integers, self.piece.blocks)
+
+    def _share_of_a_thread(self, length: Size, reduces: bool, column_axes: int) -> tuple[int, int, bool]:
+        """The `lanes`, `batch` and `loops` of a part with rows of this length."""
+        if any(term.expression == "convolved_at" for term in self.terms):
+            # An element takes a loop of its own, so the work is spread over as many threads as there can be.
+            return (GROUP if example(length) > 2 * SIMD_WIDTH else SIMD_WIDTH) * reduces, 1, reduces
+        if not reduces:
+            return 0, _BATCH, False
+        if column_axes == 1 and type(length) is int and length <= LONGEST_HELD_ROW:
+            lanes = SIMD_WIDTH if length <= SIMD_WIDTH * 24 else GROUP
+            return lanes, -(-length // (lanes * _BATCH)) * _BATCH, False
+        # One shader serves rows of any length.
+        return GROUP if column_axes > 1 or example(length) >= 8 * GROUP else SIMD_WIDTH, _BATCH, True
 
     def _store(self, term: int, output: Output) -> Store:
         if output.blocks is None:
@@ -194,7 +198,8 @@ class _PartBuilder:
     def _access(self, x: Stored) -> Access:
         if (walk := self._walk(x)) not in self.walks:
             self.walks.append(walk)
-        self.integers += [x.offset] * (x.offset != 0)
+        if x.offset != 0:
+            self.integers.append(x.offset)
         return Access(self._bind(x), self.walks.index(walk), x.offset != 0)
 
     def _term(self, value: Any, beside_integers: bool = False) -> int:
@@ -204,7 +209,10 @@ class _PartBuilder:
             return len(self.terms) - 1
         if not isinstance(value, Value):
             is_integer = type(value) is not float and (beside_integers or type(value) not in (int, bool))
-            (self.integers if is_integer else self.arguments.numbers).append(value + 0 if is_integer else float(value))
+            if is_integer:
+                self.integers.append(int(value) if type(value) is bool else value)
+            else:
+                self.arguments.numbers.append(float(value))
             self.terms.append(Term("scalar", is_integer))
             return len(self.terms) - 1
         x = None if value in self.piece.formulas else self.piece.loads[value]

@@ -15,6 +15,7 @@ from onnx_mps.compiler.symbols import Polynomial, Scale, Symbols, Unsupported, e
 from onnx_mps.compiler.values import Buffer, HostCall, Opaque, Stored, dense_strides
 from onnx_mps.mps.kernels.generated.checking import checked_function
 from onnx_mps.mps.kernels.generated.shader import GROUP
+from onnx_mps.torch_internals import below_autograd
 
 Variable = Buffer | Opaque
 
@@ -92,7 +93,8 @@ class PassWriter(Source):
             strides[axis] = strides[axis + 1] * (*x.shape, 1)[axis + 1] if x.shape[axis] == 1 else strides[axis]
         arguments = [self._numbers(x.shape), self._numbers(strides[:-1])]
         if x.offset != 0:
-            arguments.append(f"{name}.storage_offset() + " * x.buffer.is_given + self._numbers([x.offset], "{}"))
+            offset = self._numbers([x.offset], "{}")
+            arguments.append(f"{name}.storage_offset() + {offset}" if x.buffer.is_given else offset)
         return f"{name}.as_strided({', '.join(arguments)})"
 
     def result(self, x: Any) -> str:
@@ -100,14 +102,23 @@ class PassWriter(Source):
 
         A view is detached, since autograd forbids editing one in place that it has not seen being made.
         """
-        return self.text(x) + ".detach()" * (isinstance(x, Stored) and not self.is_plain(x))
+        is_view = isinstance(x, Stored) and not self.is_plain(x)
+        return f"{self.text(x)}.detach()" if is_view else self.text(x)
 
-    def write_steps(self) -> None:
+    def write_steps(self, *, is_all_known: bool = True) -> None:
+        """Write the schedule's steps.
+
+        They skip autograd's bookkeeping, unless one is a call without a rule, which might give a view of an input.
+        """
+        first = len(self.lines)
         for step in self.schedule.steps:
             if isinstance(step, Launch):
                 self._launch(step)
             else:
                 self._call(step)
+        if is_all_known and self.schedule.steps:
+            self.lines[first:] = [f"    {line}" for line in self.lines[first:]]
+            self.lines[first] = f"with {self.constant(below_autograd, 'below_autograd')}():\n    {self.lines[first]}"
 
     def _allocate(self, buffer: Buffer) -> None:
         if buffer not in self._variables and buffer in self.reused:
@@ -143,9 +154,17 @@ class PassWriter(Source):
         for buffer in call.fills:
             self._allocate(buffer)
         line = self.call(call.function, call.arguments, call.keywords)
-        results = call.results if isinstance(call.results, list) else [call.results] if call.results else []
-        targets = ", ".join(map(self.name, results)) + "," * isinstance(call.results, list)
-        self.lines.append(f"{targets} = {line}" if targets else line)
+        if call.is_made_dense:
+            line += ".contiguous()"
+        if isinstance(call.results, list):
+            results = call.results
+            line = f"[{', '.join(map(self.name, results))}] = {line}"
+        elif call.results:
+            results = [call.results]
+            line = f"{self.name(call.results)} = {line}"
+        else:
+            results = []
+        self.lines.append(line)
         for result in results:
             if isinstance(result, Buffer) and result.strides and self.symbols.is_late(result.strides[0]):
                 self.lines.append(f"{', '.join(map(repr, result.strides))}, = {self.name(result)}.stride()")

@@ -17,8 +17,8 @@ from torch import Tensor, fx, nn
 
 from onnx_mps.compiler.graph import Node, Weight, mapped
 from onnx_mps.compiler.guard import Guard
+from onnx_mps.compiler.rules.adapters import add_change, rescale
 from onnx_mps.compiler.rules.convolution import max_pool_images
-from onnx_mps.compiler.rules.dora import rescale
 from onnx_mps.compiler.rules.elementwise import drop
 from onnx_mps.compiler.rules.gathering import embed
 from onnx_mps.compiler.rules.normalization import frozen_batch_norm, training_batch_norm
@@ -33,13 +33,14 @@ from onnx_mps.nn.layers.dispatch import STOCK_LAYERS, call_layer, has_own_forwar
 from onnx_mps.nn.layers.quantized import QuantizedConv, QuantizedEmbedding, QuantizedLinear
 from onnx_mps.nn.layers.restored import awaits_statistics, is_identity
 from onnx_mps.nn.layers.scaled import SCALED_CLASSES
-from onnx_mps.nn.reading import Reader, Untraceable, is_lora
+from onnx_mps.nn.reading import LoraParts, Reader, Untraceable, is_lora
 from onnx_mps.ops import runtime
 from onnx_mps.ops.helpers.quantized_products import quantized_product
 from onnx_mps.ops.internal.quantized import quantized_rows
 from onnx_mps.ops.standard import activations, arithmetic, binary, normalization, pool, shape, unary
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_NORMS = (normalization.group_normalization, frozen_batch_norm, training_batch_norm)
 # They read only the device and dtypes of a block's anchors, which the guard watches.
 _OF_ANCHORS = (getattr, runtime.current_types, runtime.wide_type, runtime.wide_types)
 # A shader takes the packed weights of so many layers, and a layer's product moves ahead by at most so many nodes.
@@ -100,17 +101,15 @@ class _Tracer:
         return node
 
     def finish(self, result: Any) -> list[Node]:
-        seen: set[Node] = set()
+        seen: set[Node | Weight] = set()
 
         def own(x: Any) -> Any:
             """A result of the block, copied if it is a constant or would be shared with another result."""
-            is_shared = isinstance(x, Node) and x in seen and x in self._shared.values()
-            seen.update([x] if isinstance(x, Node) else [])
-            return (
-                self.add(runtime.copy_of, x)
-                if is_shared or (isinstance(x, Node | Weight) and x in self._aliases)
-                else x
-            )
+            if not isinstance(x, Node | Weight):
+                return x
+            is_shared = x in seen and x in self._shared.values()
+            seen.add(x)
+            return self.add(runtime.copy_of, x) if is_shared or x in self._aliases else x
 
         self.add(_returned, mapped(result, own))
         readers = Counter(each for node in self.nodes for each in node.inputs)
@@ -185,14 +184,11 @@ class _Tracer:
         function: Any = node.target
         known = operators_by_function().get(function)
         is_helper = function is getattr or getattr(function, "__module__", "") in ("_operator", "math", "builtins")
-        if (
-            not (known or is_helper or (program.OPERATOR not in node.meta and _is_ours(function)))
-            or program.BODIES in node.meta
-        ):
+        is_ours = program.OPERATOR not in node.meta and _is_ours(function)
+        if not (known or is_helper or is_ours) or program.BODIES in node.meta:
             raise Untraceable
-        if function in _OF_ANCHORS and not any(
-            isinstance(x, Node) or (isinstance(x, Weight) and x not in self._anchors) for x in arguments
-        ):
+        tensors = [x for x in arguments if isinstance(x, Node | Weight)]
+        if function in _OF_ANCHORS and all(x in self._anchors for x in tensors):
             return function(*(self._anchors[x] if isinstance(x, Weight) else x for x in arguments))
         if function is operator.getitem and isinstance(arguments[0], tuple | list) and type(arguments[1]) is int:
             return arguments[0][arguments[1]]
@@ -206,12 +202,7 @@ class _Tracer:
         call = self._share(node, add)
         if (known and known.random) or keywords.get("drops"):
             self._products.clear()
-        if (
-            arguments
-            and isinstance(arguments[0], Node | Weight)
-            and arguments[0] in self._aliases
-            and may_pass_on(function)
-        ):
+        if tensors and tensors[0] is arguments[0] and tensors[0] in self._aliases and may_pass_on(function):
             self._aliases.add(call)
         return call
 
@@ -240,13 +231,11 @@ class _Tracer:
         if not (is_block or kind in STOCK_LAYERS or kind is nn.Sequential or is_lora(kind)):
             raise Untraceable
         self.guard.watch(module)
-        if (
-            is_hooked(module)
-            or not has_own_forward(kind)
-            or (is_block and module._onnx_checkpointed and torch.is_grad_enabled())
-        ):
+        is_checkpointed = is_block and module._onnx_checkpointed and torch.is_grad_enabled()
+        if is_hooked(module) or not has_own_forward(kind) or is_checkpointed:
             raise Untraceable
-        self.blocks += [module] if is_block and module._onnx_compiled else []
+        if is_block and module._onnx_compiled:
+            self.blocks.append(module)
         if isinstance(module, nn.Sequential) and len(inputs) == 1:
             return self.children(module, inputs)
         if is_block and not isinstance(module, nn.Sequential):
@@ -333,10 +322,8 @@ class _Tracer:
             return result
         if not isinstance(layer, nn.LayerNorm | nn.RMSNorm) or layer.eps is None:
             raise Untraceable
-        weight, settings = (
-            self.read.weight(layer, "weight"),
-            {"axis": -len(layer.normalized_shape), "epsilon": layer.eps},
-        )
+        weight = self.read.weight(layer, "weight")
+        settings = {"axis": -len(layer.normalized_shape), "epsilon": layer.eps}
         if isinstance(layer, nn.RMSNorm):
             return self.add(normalization.rms_normalization, x, weight, **settings)
         results = self.add(normalization.layer_normalization, x, weight, self.read.weight(layer, "bias"), **settings)
@@ -355,14 +342,32 @@ class _Tracer:
         self.nodes.insert(self.nodes.index(node, position - 1) + 1, result)
         return result
 
-    def _lora(self, layer: Any, x: Any) -> Node:
-        """Add the product of a LoRA layer of peft."""
-        projection, lengths = self.read.lora(layer)
-        if lengths is not None:
-            return self._dora(projection, lengths, x, layer.training)
-        if projection.adapter and projection.adapter.dropout and self._products.keys() - {x}:
+    def _lora(self, layer: Any, x: Any) -> Any:
+        """Add the work of a LoRA layer of peft. The usual adapter joins its layer's product."""
+        adapters, base = self.read.adapters(layer), layer.base_layer
+        if len(adapters) != 1 or type(base) not in (nn.Linear, QuantizedLinear):
+            return self._beside(base, adapters, x)
+        (parts,) = adapters
+        if any(type(each) is not nn.Linear or self.read.weight(each, "bias") for each in (parts.down, parts.up)):
+            return self._beside(base, adapters, x)
+        projection = self.read.adapted(layer, parts)
+        if parts.lengths is not None:
+            return self._dora(projection, parts.lengths, x, layer.training)
+        if projection.adapter and projection.adapter.dropout:
             self._products = {x: self._products[x]} if x in self._products else {}
         return self._project(x, projection)
+
+    def _beside(self, base: nn.Module, adapters: Sequence[LoraParts], x: Any) -> Any:
+        """Add a layer, and beside it the layers of its adapters."""
+        y = self.module(base, [x])
+        for dropout, down, up, scale, lengths in adapters:
+            if lengths is not None:
+                raise Untraceable
+            change = x = self.add(runtime.narrow, x, down.weight.dtype)
+            for each in (dropout, down, up):
+                change = self.module(each, [change])
+            y = self.add(add_change, y, change, scale)
+        return y
 
     def _dora(self, layer: Projection, lengths: Weight, x: Any, is_training: bool) -> Node:
         assert layer.adapter
@@ -384,5 +389,5 @@ def _is_new_tensor(node: Node) -> bool:
     if node.function is operator.getitem:
         return node.inputs[0].function in (project, normalization.layer_normalization)
     known = operators_by_function().get(node.function)  # type: ignore[arg-type]
-    makers = normalization.group_normalization, convolve, frozen_batch_norm, training_batch_norm, drop, rescale
+    makers = (*_NORMS, convolve, drop, rescale, add_change)
     return node.function in makers or bool(known and known.expression and not may_pass_on(node.function))

@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_mps.analysis import symbols
+from onnx_mps.analysis.builder import Editor, rewrite
 from onnx_mps.analysis.kinds import ELEMENTWISE, VIEWS
 from onnx_mps.ir import Graph, Node, Value
 from onnx_mps.ir.facts import Shape, Symbol
@@ -65,6 +66,10 @@ class _OutputAxis(NamedTuple):
     axis: int
     sections: tuple[Section, ...]
 
+    @property
+    def width(self) -> int:
+        return sum(section.size for section in self.sections)
+
 
 def follow_widths(graph: Graph) -> None:
     """Make the constants that are tied to a last layer's width follow it when the model runs."""
@@ -82,18 +87,17 @@ def rewrite_widths(
 
     With `infer_again`, the layers have been changed already, and the new widths are written as constants.
     """
-    nodes = []
-    for node in graph.nodes if ties else ():
-        if node in ties and not node.removed:
-            builder = SizeBuilder(node, node.opset)
-            sizes = [(tie, _new_size(builder, tie, is_known=infer_again is not None)) for tie in ties[node]]
-            if any(size != tie.old for tie, size in sizes):
-                _set_sizes(builder, sizes)
-            nodes += builder.nodes
-        if infer_again and not node.removed:
+
+    def visit(node: Node, editor: Editor) -> None:
+        builder = SizeBuilder(editor.nodes, node, node.opset)
+        sizes = [(tie, _new_size(builder, tie, is_known=infer_again is not None)) for tie in ties.get(node, ())]
+        if any(size != tie.old for tie, size in sizes):
+            _set_sizes(builder, sizes)
+        if infer_again:
             infer_again(node)
-        nodes.append(node)
-    graph.nodes = [node for node in nodes or graph.nodes if not node.removed]
+
+    if ties:
+        rewrite(graph, visit)
 
 
 def _new_size(builder: SizeBuilder, tie: WidthTie, is_known: bool) -> Item:
@@ -108,7 +112,7 @@ def _new_size(builder: SizeBuilder, tie: WidthTie, is_known: bool) -> Item:
 
 
 def _set_sizes(builder: SizeBuilder, sizes: list[tuple[WidthTie, Item]]) -> None:
-    node, items = builder.node, [size for _, size in sizes]
+    node, items = builder.current, [size for _, size in sizes]
     if node.kind == "Split":
         node.attributes = {name: value for name, value in node.attributes.items() if name == "axis"}
         if all(isinstance(size, int) for size in items):
@@ -131,9 +135,7 @@ def _set_sizes(builder: SizeBuilder, sizes: list[tuple[WidthTie, Item]]) -> None
 
 def _is_layer(node: Node) -> bool:
     weight = node.input(1) if node.kind in _OUTPUT_AXES else None
-    while weight and weight.producer and weight.producer.kind in ("Cast", "DequantizeLinear", "Identity", "Transpose"):
-        weight = weight.producer.inputs[0]
-    return weight is not None and weight.data is not None
+    return weight is not None and weight.behind(("Cast", "DequantizeLinear", "Identity", "Transpose")).data is not None
 
 
 class _Finder:
@@ -189,7 +191,7 @@ class _Finder:
 
         A last layer's result may be joined to another's, and be split off again before the next layer.
         """
-        shape, readers = layer.output.shape, [user for user in layer.output.users if isinstance(user, Node)]
+        shape, readers = layer.output.shape, layer.output.readers
         if shape and all(each not in self._before_a_layer or each.kind == "Concat" for each in readers):
             axis = _OUTPUT_AXES[layer.kind] % len(shape)
             if isinstance(size := shape[axis], int):
@@ -204,7 +206,7 @@ class _Finder:
         return _OutputAxis(axis, sections)
 
     def _results(self, node: Node, given: dict[int, _OutputAxis]) -> Sequence[_OutputAxis | None]:
-        position, source = max(given.items(), key=lambda each: sum(section.size for section in each[1].sections))
+        position, source = max(given.items(), key=lambda each: each[1].width)
         before, after = node.inputs[position].shape or (), node.output.shape or ()  # type: ignore[union-attr]
         works_along = node.attributes.get("axis", 0) % len(before) == source.axis
         if node.kind == "Concat" and works_along:
@@ -254,8 +256,8 @@ class _Finder:
 
     def _slice(self, node: Node, source: _OutputAxis) -> _OutputAxis | None:
         """Follow the widths through a Slice. All slices of a value together show how its axis is divided."""
-        total, bounds = sum(section.size for section in source.sections), slice_bounds(node) or {}
-        readers = [user for user in node.present_inputs[0].users if isinstance(user, Node) and user.kind == "Slice"]
+        total, bounds = source.width, slice_bounds(node) or {}
+        readers = [reader for reader in node.present_inputs[0].readers if reader.kind == "Slice"]
         spans = [span for reader in readers if (span := (slice_bounds(reader) or {}).get(source.axis))]
         if not all(isinstance(start, int) and isinstance(end, int) and step == 1 for start, end, step in spans):
             return None
@@ -272,7 +274,7 @@ class _Finder:
         return _OutputAxis(source.axis, part) if part else None
 
     def _reshape(self, node: Node, source: _OutputAxis, before: Shape, after: Shape) -> _OutputAxis | None:
-        width, target = sum(section.size for section in source.sections), listed(node.input(1)) or [-1] * len(after)
+        width, target = source.width, listed(node.input(1)) or [-1] * len(after)
         layer = next((section.gauge.layer for section in source.sections[::-1] if section.gauge), None)
         if layer is None or len(target) != len(after):
             return None

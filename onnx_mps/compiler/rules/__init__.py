@@ -1,10 +1,11 @@
 """How each kind of node is compiled. A node without a rule stays a call, which autograd follows if it has to."""
 
 from onnx_mps.compiler.rules import (
+    adapters,
     attention,
     attention_nodes,
     convolution,
-    dora,
+    counting,
     elementwise,
     gathering,
     normalization,
@@ -14,10 +15,11 @@ from onnx_mps.compiler.rules import (
 )
 
 __all__ = [
+    "adapters",
     "attention",
     "attention_nodes",
     "convolution",
-    "dora",
+    "counting",
     "elementwise",
     "gathering",
     "normalization",
