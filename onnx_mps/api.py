@@ -30,8 +30,8 @@ from onnx_mps.lowering.options import Options
 from onnx_mps.lowering.overrides import RoleName, make_buffers, override_roles
 from onnx_mps.nn.building import build_tree
 from onnx_mps.nn.kept import KeptGraph, roles_of, weights_consulted
+from onnx_mps.nn.layers.batch_norms.loading import mark_restored
 from onnx_mps.nn.layers.quantized_training import warn_when_training_starts
-from onnx_mps.nn.layers.restored import mark_restored
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.ties import add_second_names, refuse_to_train_apart, tie_copies, tie_embeddings
 from onnx_mps.passes import genai

@@ -43,6 +43,8 @@ _MOVED: dict[str, dict[str, str] | list[str]] = {
     "onnx_mps.nn.storage.format1": {},
     "onnx_mps.nn.storage.format1.transplant": ["onnx_mps.compat.format1.transplant"],
     "onnx_mps.nn.storage.tables": {"Step": "onnx_mps.nn.pickling:ResultOf"},
+    # Formats 3 and 4
+    "onnx_mps.nn.layers.restored": ["onnx_mps.nn.layers.batch_norms.layer", "onnx_mps.nn.layers.batch_norms.loading"],
 }
 
 

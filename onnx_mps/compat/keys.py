@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from onnx_mps.compat.inventory import Inventory, as_stored, fits, rearranged, same_layers, weight_at
 from onnx_mps.ir import Binding
-from onnx_mps.nn.layers.restored import first_state, is_restored
+from onnx_mps.nn.layers.batch_norms.layer import is_restored
+from onnx_mps.nn.layers.batch_norms.loading import first_state
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.nn.ties import SECOND_NAMES
 

@@ -14,7 +14,7 @@ from onnx_mps.compat.keys import KeyMap, State, holds_sums, offset_keys, shape_o
 from onnx_mps.compat.optimizers import note_format
 from onnx_mps.importer.unfolding import INDEX, TABLE
 from onnx_mps.nn.kept import KeptGraph
-from onnx_mps.nn.layers.restored import is_restored
+from onnx_mps.nn.layers.batch_norms.layer import is_restored
 from onnx_mps.nn.module import OnnxModule
 
 _KEY_MAPS: WeakKeyDictionary[KeptGraph, dict[int, KeyMap]] = WeakKeyDictionary()

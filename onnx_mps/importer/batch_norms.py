@@ -1,6 +1,6 @@
 """Puts back the BatchNorms that an exporter has folded into convolutions, since a deep network trains badly without.
 
-Each comes back as a node that computes the identity. `nn/layers/restored.py` gives its layer statistics when training
+Each comes back as a node that computes the identity. `nn/layers/batch_norms/` gives its layer statistics when training
 starts, and `export/editing/restored.py` folds it away again.
 """
 

@@ -16,8 +16,9 @@ from onnx_mps.nn.checkpointing import run_checkpointed
 from onnx_mps.nn.code import call_in_turn
 from onnx_mps.nn.conversion import apply_to_tree
 from onnx_mps.nn.exporting import is_exported_from_mps, run_on_host
+from onnx_mps.nn.layers.batch_norms.layer import hand_over
+from onnx_mps.nn.layers.batch_norms.loading import let_adapters_lack_them
 from onnx_mps.nn.layers.quantized_training import make_copies_trainable
-from onnx_mps.nn.layers.restored import hand_over, let_adapters_lack_them
 from onnx_mps.nn.on_mps import moving
 
 _FROZEN = "the model was loaded with trainable=False, which fuses it into one function"

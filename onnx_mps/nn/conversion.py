@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from onnx_mps.lowering.program import Constant
-from onnx_mps.nn.layers.restored import keeping_identities
+from onnx_mps.nn.layers.batch_norms.identity import keeping_identities
 
 # An attribute of a module: by name, its tensors that do not follow the model, each `ON_HOST` or `WIDE`.
 PINS = "_onnx_pins"

@@ -18,7 +18,7 @@ from onnx_mps.nn.block import Block, Traits, class_for
 from onnx_mps.nn.calling import Port, bind_inputs
 from onnx_mps.nn.checkpointing import repeated_blocks, set_checkpointing
 from onnx_mps.nn.defaults import with_defaults
-from onnx_mps.nn.layers.restored import is_in_first_batches, run_first_batches
+from onnx_mps.nn.layers.batch_norms.layer import is_in_first_batches, run_first_batches
 from onnx_mps.nn.on_mps import reading_results, running
 from onnx_mps.nn.sizes import run_at_any_size
 from onnx_mps.nn.ties import untie_where_different

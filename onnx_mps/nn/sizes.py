@@ -11,7 +11,7 @@ from torch import Tensor
 
 from onnx_mps.errors import ExecutionError, InputError, SizeError
 from onnx_mps.nn.calling import Port
-from onnx_mps.nn.layers.restored import awaits_statistics
+from onnx_mps.nn.layers.batch_norms.layer import awaits_statistics
 from onnx_mps.sizes.rules import BakedSize, Batch, Join
 from onnx_mps.torch_internals import BATCH_NORMS
 

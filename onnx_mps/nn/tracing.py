@@ -29,9 +29,10 @@ from onnx_mps.lowering.containers import LOOP
 from onnx_mps.mps.workarounds.conv import convolve
 from onnx_mps.mps.workarounds.matmul import linear
 from onnx_mps.nn.code import may_pass_on
+from onnx_mps.nn.layers.batch_norms.identity import is_identity
+from onnx_mps.nn.layers.batch_norms.layer import awaits_statistics
 from onnx_mps.nn.layers.dispatch import STOCK_LAYERS, call_layer, has_own_forward, has_plain_geometry, is_hooked
 from onnx_mps.nn.layers.quantized import QuantizedConv, QuantizedEmbedding, QuantizedLinear
-from onnx_mps.nn.layers.restored import awaits_statistics, is_identity
 from onnx_mps.nn.layers.scaled import SCALED_CLASSES
 from onnx_mps.nn.reading import Reader, Untraceable, is_lora
 from onnx_mps.ops import runtime

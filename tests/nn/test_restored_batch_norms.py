@@ -20,7 +20,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 from torch.testing import assert_close
 
 import onnx_mps
-from onnx_mps.nn.layers.restored import is_identity
+from onnx_mps.nn.layers.batch_norms.identity import is_identity
 from tests.support.graphs import run_onnxruntime
 from tests.support.text_graphs import normal, parsed
 

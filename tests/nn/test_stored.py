@@ -363,3 +363,16 @@ def test_a_newer_format_is_refused(monkeypatch):
     monkeypatch.setattr(pickling, "FORMAT", pickling.FORMAT - 1)
     with pytest.raises(onnx_mps.OnnxMpsError, match="Upgrade"):
         pickle.loads(stored)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"RestoredBatchNorm{rank}d" for rank in (1, 2, 3)),
+        *("_Copies", "_start_synchronised", "_allow_absence", "_follow_state", "_fit_biases"),
+        *("_listed_keys", "_place_unlisted_keys"),
+    ],
+)
+def test_all_that_pickles_name_of_restored_batch_norms_is_found(name):
+    """The archives have only some of these."""
+    assert pickle.loads(f"connx_mps.nn.layers.restored\n{name}\n.".encode()).__name__ == name

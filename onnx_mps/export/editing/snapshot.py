@@ -27,7 +27,7 @@ from onnx_mps.lowering.program import Program
 from onnx_mps.lowering.tree import is_under, join
 from onnx_mps.nn.containers import Sequential
 from onnx_mps.nn.kept import LoadedLayer, settings_of
-from onnx_mps.nn.layers.restored import is_restored, stock_class
+from onnx_mps.nn.layers.batch_norms.layer import is_restored, stock_class
 from onnx_mps.nn.layers.scaled import ScaledEmbedding
 from onnx_mps.nn.ties import SECOND_NAMES
 

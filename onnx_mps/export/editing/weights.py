@@ -24,7 +24,7 @@ from onnx_mps.ir.facts import Facts
 from onnx_mps.ir.graph import Model
 from onnx_mps.ir.names import FOLDED
 from onnx_mps.ir.sources import LeafSource
-from onnx_mps.nn.layers.restored import is_restored
+from onnx_mps.nn.layers.batch_norms.layer import is_restored
 from onnx_mps.passes.weights import is_view
 
 

@@ -31,7 +31,8 @@ from onnx_mps.lowering.program import PATH
 from onnx_mps.lowering.tree import is_under, join
 from onnx_mps.nn.block import Block
 from onnx_mps.nn.kept import LoadedLayer
-from onnx_mps.nn.layers.restored import follow_original, is_restored
+from onnx_mps.nn.layers.batch_norms.layer import is_restored
+from onnx_mps.nn.layers.batch_norms.loading import follow_original
 from onnx_mps.nn.layers.scaled import SCALED_CLASSES, take_scale
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.text import unique

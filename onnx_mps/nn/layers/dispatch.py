@@ -21,8 +21,8 @@ from onnx_mps.mps.workarounds.conv import convolve, convolve_transposed
 from onnx_mps.mps.workarounds.matmul import linear
 from onnx_mps.mps.workarounds.normalization import batch_norm
 from onnx_mps.nn.layers import functional
+from onnx_mps.nn.layers.batch_norms.layer import RESTORED_CLASSES, awaits_statistics, run_restored
 from onnx_mps.nn.layers.quantized import QUANTIZED_CLASSES
-from onnx_mps.nn.layers.restored import RESTORED_CLASSES, awaits_statistics, run_restored
 from onnx_mps.nn.layers.scaled import ScaledEmbedding, ScaledQuantizedEmbedding
 from onnx_mps.ops.standard import activations, pool
 

@@ -3,16 +3,13 @@
 The file has lost its statistics, so it starts as the identity. Any mean m and variance v give the identity too, with
 the weight √(v + ε) and the bias m. So it can take the statistics of the user's data without changing what it computes.
 
-Pickles name the classes and the hooks here.
+Pickles name the classes and the hook here.
 """
 
 from __future__ import annotations
 
 import copy
-import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakSet
 
@@ -21,17 +18,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from onnx_mps.mps.workarounds.normalization import batch_norm
+from onnx_mps.nn.layers.batch_norms.identity import STATE, is_identity, watch_tensors
 from onnx_mps.torch_internals import pytree, running_ddp_module
 
 _AWAITS_STATISTICS = "_onnx_awaits_statistics"  # an attribute that only a restored layer has
-_LOADED_MOMENTUM = "_onnx_momentum"  # another, with the original's
+LOADED_MOMENTUM = "_onnx_momentum"  # another, with the original's
 _RAISED_MOMENTUM = "_onnx_raised_momentum"
-_VERDICT = "_onnx_verdict"  # a dictionary that a model shares with its restored layers. Empty until one has seen data
+VERDICT = "_onnx_verdict"  # a dictionary that a model shares with its restored layers. Empty until one has seen data
 _COPIES = "_onnx_copies"
 _HAD_GRADIENT = "_onnx_had_gradient"
 _ROUNDING = 1e-5  # by how much a layer's results for equal samples may differ
-_PEFT_STEPS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)")  # what peft puts into a path
-_STATE = ("weight", "bias", "running_mean", "running_var")
 
 
 class _Restored(nn.Module):
@@ -66,68 +62,19 @@ def stock_class(kind: type[nn.Module]) -> type[nn.Module]:
     return next((stock for stock, restored in RESTORED_CLASSES.items() if kind is restored), kind)
 
 
-def mark_restored(model: nn.Module, biases: dict[str, str]) -> None:
-    """Have the BatchNorms that were just built as the identity wait for their statistics.
-
-    biases: by the path of each, the path of the bias that it had been folded into.
-    """
-    verdict: dict[str, bool] = {}
-    for layer in map(model.get_submodule, biases):
-        _set_waiting(layer, True)
-        vars(layer).update({_LOADED_MOMENTUM: layer.momentum, _VERDICT: verdict, _COPIES: _Copies(layer)})
-        _watch_tensors(layer)
-        layer.register_load_state_dict_pre_hook(_allow_absence)
-        layer.register_load_state_dict_post_hook(_follow_state)
-    if biases:
-        vars(model)[_VERDICT] = verdict
-        model.register_load_state_dict_pre_hook(partial(_fit_biases, biases))
-
-
-@torch.no_grad()
-def follow_original(layer: Any, convolution: Any, originals: tuple[Any, Any]) -> None:
-    """Give a restored BatchNorm, and the convolution before it, the settings and keys that their originals have."""
-    norm, original_convolution = originals
-    if norm.eps != layer.eps:
-        layer.running_var.add_(layer.eps - norm.eps)
-    layer.eps, layer.momentum = norm.eps, norm.momentum
-    vars(layer)[_LOADED_MOMENTUM] = norm.momentum
-    if original_convolution.bias is None and convolution.bias is not None:
-        layer.running_mean.sub_(convolution.bias)
-        convolution.bias = None
+def start_waiting(model: nn.Module, layers: list[nn.Module]) -> None:
+    """Make restored BatchNorms of the model's layers that were just built as the identity."""
+    verdict = vars(model)[VERDICT] = {}
+    for layer in layers:
+        set_waiting(layer, True)
+        vars(layer).update({LOADED_MOMENTUM: layer.momentum, VERDICT: verdict, _COPIES: _Copies(layer)})
+        watch_tensors(layer)
 
 
 def hand_over(old: object, new: object) -> None:
     """Have a SyncBatchNorm that was made from a waiting BatchNorm take the statistics in its place."""
     if isinstance(new, nn.SyncBatchNorm) and isinstance(old, nn.Module) and awaits_statistics(old):
         new.register_forward_pre_hook(_start_synchronised)
-
-
-def let_adapters_lack_them(wrapper: Any) -> None:
-    """If `wrapper` is peft's for `modules_to_save`, let it load an adapter from before the BatchNorms came back.
-
-    peft demands every key that the wrapper lists. So the BatchNorms' are not listed, and follow the others by a hook.
-    So does a bias that the adapter has for a convolution without one; see `_return_bias`.
-    """
-    if "modules_to_save" not in wrapper._modules or is_restored(wrapper.original_module):
-        return
-    layers = dict(wrapper.original_module.named_modules())
-    paths = tuple(f"{path}." for path, layer in layers.items() if is_restored(layer))
-    lacking = (path for path, layer in layers.items() if hasattr(layer, "in_channels") and layer.bias is None)
-    if paths := (*paths, *(f"{path}.bias".lstrip(".") for path in lacking)):
-        vars(wrapper)["adapter_state_dict_load_map"] = partial(_listed_keys, wrapper, paths)
-        wrapper.register_load_state_dict_pre_hook(partial(_place_unlisted_keys, paths))
-
-
-def _listed_keys(wrapper: Any, paths: tuple[str, ...], adapter: str) -> dict[str, str]:
-    keys = type(wrapper).adapter_state_dict_load_map(wrapper, adapter)
-    return {key: place for key, place in keys.items() if not key.startswith(paths)}
-
-
-def _place_unlisted_keys(paths: tuple[str, ...], wrapper: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    copies = (f"{prefix}modules_to_save.{adapter}." for adapter in wrapper.modules_to_save)
-    if home := next((each for each in copies if any(key.startswith(each) for key in state)), None):
-        for key in [key for key in state if key.startswith(prefix) and key.removeprefix(prefix).startswith(paths)]:
-            state[home + key.removeprefix(prefix)] = state.pop(key)
 
 
 def _start_synchronised(layer: Any, inputs: tuple[Tensor, ...]) -> None:
@@ -145,14 +92,6 @@ def is_restored(layer: nn.Module) -> bool:
 def awaits_statistics(layer: nn.Module) -> bool:
     """Whether a call of the layer must go through `run_restored`. In eval mode that computes a stock BatchNorm."""
     return getattr(layer, _AWAITS_STATISTICS, False)
-
-
-def is_identity(layer: nn.Module) -> bool:
-    """Whether the layer is a restored BatchNorm whose tensors nobody can have changed. It reads no device value."""
-    parameters, buffers = layer._parameters, layer._buffers
-    if type(parameters) is not _WatchedTensors or type(buffers) is not _WatchedTensors:
-        return False
-    return parameters.eps == buffers.eps == layer.eps
 
 
 def run_restored(layer: Any, x: Tensor) -> Tensor:
@@ -190,7 +129,7 @@ def _is_real_data(layer: Any, x: Tensor) -> bool:
     """
     if torch.compiler.is_compiling():
         return True  # a trace cannot read values
-    if not (verdict := vars(layer).setdefault(_VERDICT, {})):
+    if not (verdict := vars(layer).setdefault(VERDICT, {})):
         values = x.float()
         differ = (values - values[:1]).square().sum() > _ROUNDING**2 * values.square().sum()
         is_real = differ | (len(x) == 1 and _HAD_GRADIENT in vars(layer))
@@ -205,11 +144,11 @@ def _start(layer: Any, samples: int) -> None:
     A folded kernel may be many times smaller than the original's, and then a step changes it so much more that
     running statistics fall behind. They follow faster where batches are large enough for a few to give a good estimate.
     """
-    if layer.momentum and layer.momentum == vars(layer).get(_LOADED_MOMENTUM):  # one that the user has set stays
+    if layer.momentum and layer.momentum == vars(layer).get(LOADED_MOMENTUM):  # one that the user has set stays
         layer.momentum = max(layer.momentum, 0.5 if samples >= 32 else 0.25 if samples >= 16 else 0)
         setattr(layer, _RAISED_MOMENTUM, layer.momentum)
     layer.num_batches_tracked.add_(1)
-    _set_waiting(layer, False)
+    set_waiting(layer, False)
 
 
 def run_first_batches(model: Any, inputs: Any, run: Callable[[], Any]) -> Any:
@@ -217,15 +156,15 @@ def run_first_batches(model: Any, inputs: Any, run: Callable[[], Any]) -> Any:
 
     Looking at a batch waits for the device. So it ends with the batch after the first backward pass.
     """
-    verdict = vars(model)[_VERDICT]
+    verdict = vars(model)[VERDICT]
     if verdict.get("is_noise") and not _is_noise(inputs):
         verdict.clear()
         for layer in model.modules():
             if is_restored(layer) and layer.num_batches_tracked is not None:
                 if layer.momentum == vars(layer).get(_RAISED_MOMENTUM, -1):
-                    layer.momentum = vars(layer)[_LOADED_MOMENTUM]
+                    layer.momentum = vars(layer)[LOADED_MOMENTUM]
                 layer.num_batches_tracked.zero_()
-                _set_waiting(layer, True)
+                set_waiting(layer, True)
     elif verdict.get("has_trained"):
         verdict["is_noise"] = False
     results = run()
@@ -238,7 +177,7 @@ def run_first_batches(model: Any, inputs: Any, run: Callable[[], Any]) -> Any:
 
 
 def is_in_first_batches(model: nn.Module) -> bool:
-    verdict = vars(model).get(_VERDICT)
+    verdict = vars(model).get(VERDICT)
     return verdict is not None and verdict.get("is_noise", True)
 
 
@@ -275,7 +214,7 @@ class _Copies:
     def followers(self) -> Iterator[Any]:
         for each in list(self.copies):
             layer = each.layer
-            if awaits_statistics(layer) and (tensors := [getattr(layer, name) for name in _STATE]):
+            if awaits_statistics(layer) and (tensors := [getattr(layer, name) for name in STATE]):
                 is_alike = all(x is not None and x.dtype == self.layer.weight.dtype for x in tensors)
                 if is_alike and not (layer.training and layer.weight.requires_grad):
                     yield layer
@@ -287,11 +226,11 @@ def _take_statistics(layer: Any, x: Tensor) -> None:
     values = x.detach().reshape(len(x), x.shape[1], -1).to(torch.promote_types(layer.weight.dtype, torch.float32))
     mean = _mean_over_ranks(values)
     variance = _mean_over_ranks((values - mean[:, None]).square())
-    _set_statistics([getattr(layer, name) for name in _STATE], layer.eps, mean, variance)
+    _set_statistics([getattr(layer, name) for name in STATE], layer.eps, mean, variance)
     if not torch.compiler.is_compiling() and _COPIES in vars(layer):
         for each in vars(layer)[_COPIES].followers():
             # Through `.data`, since a backward pass through the copy may be pending.
-            tensors = [getattr(each, name).data for name in _STATE]
+            tensors = [getattr(each, name).data for name in STATE]
             _set_statistics(tensors, each.eps, mean.to(tensors[0].device), variance.to(tensors[0].device))
 
 
@@ -317,7 +256,7 @@ def _mean_over_ranks(values: Tensor) -> Tensor:
     return totals[:-1] / totals[-1]
 
 
-def _set_waiting(layer: nn.Module, waits: bool) -> None:
+def set_waiting(layer: nn.Module, waits: bool) -> None:
     """Record whether the layer awaits its statistics, and give it the class for that.
 
     A BatchNorm that is also a block keeps its class, and so does one that torch.compile is tracing.
@@ -326,107 +265,3 @@ def _set_waiting(layer: nn.Module, waits: bool) -> None:
     if not torch.compiler.is_compiling():
         stock = stock_class(type(layer))
         layer.__class__ = RESTORED_CLASSES.get(stock, stock) if waits else stock
-
-
-def first_state(layer: Any) -> dict[str, float]:
-    """By name, the value of each tensor of a restored BatchNorm that is still the identity."""
-    return dict(zip(_STATE, (1, 0, 0, 1 - layer.eps))) | {"num_batches_tracked": 0}
-
-
-def _allow_absence(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Let a `state_dict` from before the layer came back lack it, as long as the layer is still the identity."""
-    first = first_state(layer)
-    if not awaits_statistics(layer) or layer.weight.is_meta or any(prefix + name in state for name in _STATE):
-        return
-    tensors = {name: getattr(layer, name).detach() for name in first}
-    if all((tensor.cpu() - first[name]).abs().max() < 1e-6 for name, tensor in tensors.items()):
-        state.update((prefix + name, tensor) for name, tensor in tensors.items())
-
-
-def _fit_biases(biases: dict[str, str], model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Edit a state that has no bias in front of a BatchNorm where the model has one, or the reverse."""
-    members, lacking = dict(model.named_modules(remove_duplicate=False)), {}
-    unwrapped = {_PEFT_STEPS.sub("", key) for key in state}
-    for path, bias in biases.items():
-        owner, key = bias.rpartition(".")[0], f"{prefix}{path}.running_mean"
-        if not isinstance(mean := state.get(key), Tensor) or f"{prefix}{owner}.weight" not in state:
-            if prefix + bias in unwrapped:
-                _return_bias(members, owner, path)
-            continue
-        if getattr(members.get(owner), "bias", True) is None and prefix + bias in state:
-            state[key] = mean - state.pop(prefix + bias).to(mean)
-        elif getattr(members.get(owner), "bias", None) is not None and prefix + bias not in state:
-            lacking[prefix + bias] = torch.zeros_like(mean)
-    # The original's own state lacks most. One that is lost from a state of ours is still reported.
-    state.update(lacking if 2 * len(lacking) > len(biases) else {})
-
-
-@torch.no_grad()
-def _return_bias(members: dict[str, Any], convolution: str, norm: str) -> None:
-    """Undo `follow_original`'s move of a bias, also in peft's copies, for an adapter that has trained it."""
-    found = [(_PEFT_STEPS.sub("", path), layer) for path, layer in members.items()]
-    layers = {layer for path, layer in found if path == convolution and layer._parameters.get("bias", True) is None}
-    norms = list(dict.fromkeys(layer for path, layer in found if path == norm and is_restored(layer)))
-    if layers and norms:
-        bias = norms[0].bias - norms[0].running_mean
-        for layer in layers:
-            layer.bias = nn.Parameter(bias.clone(), layer.weight.requires_grad or norms[0].bias.requires_grad)
-        for layer in norms:
-            layer.running_mean.add_(bias)
-
-
-def _follow_state(layer: Any, _: Any) -> None:
-    """After a `state_dict` is loaded, let the layer await statistics exactly if it has counted no batch."""
-    count = layer.num_batches_tracked
-    _set_waiting(layer, count is not None and not count.is_meta and not count.item())
-    vars(layer).get(_VERDICT, {}).clear()
-
-
-class _WatchedTensors(dict[str, Any]):
-    """A layer's table of parameters or buffers, which notes when one is handed out.
-
-    Versions would miss a change through `.data`, and reading the values would wait for the device.
-
-    eps: the layer's while it is surely the identity, and then None.
-    """
-
-    eps: float | None = None
-
-    def __getitem__(self, name: str) -> Any:
-        if name in _STATE and not torch.compiler.is_compiling():
-            self.eps = None
-        return super().__getitem__(name)
-
-    def __setitem__(self, name: str, tensor: Any) -> None:
-        self.eps = None
-        super().__setitem__(name, tensor)
-
-    def items(self) -> Any:
-        self.eps = None
-        return super().items()
-
-    def values(self) -> Any:
-        self.eps = None
-        return super().values()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (list(super().items()),)
-
-
-def _watch_tensors(layer: Any) -> None:
-    for name in ("_parameters", "_buffers"):
-        if type(vars(layer)[name]) is not _WatchedTensors:
-            vars(layer)[name] = _WatchedTensors(vars(layer)[name])
-        vars(layer)[name].eps = layer.eps
-
-
-@contextmanager
-def keeping_identities(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """A context in which handing out tensors does not stop a restored BatchNorm from counting as the identity.
-
-    It is for our own code that goes through all tensors, and neither keeps one nor changes its values.
-    """
-    identities = list(filter(is_identity, modules))
-    yield
-    for layer in identities:
-        _watch_tensors(layer)
