@@ -6,15 +6,15 @@ Marian's encoder scales only the rows that it has looked up itself.
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from onnx_mps.errors import InputError
-from onnx_mps.integrations.transformers.original import dry_run
+from onnx_mps.integrations.transformers.dry_runs import DryRun
+
+_PRODUCTS = ("linear", "addmm", "conv1d")
 
 
 def adapt_embeddings(model: Any, given: dict[str, Any], are_own: bool) -> None:
@@ -51,42 +51,31 @@ def _factor_for_ids(original: Any, embeddings: Tensor, is_scaled: bool) -> float
 
     is_scaled: the graph has a scale behind its embedding layer.
     """
-    ids = torch.empty(embeddings.shape[:-1], dtype=torch.long, device="meta")
-    rows, looked_up, given = torch.empty(embeddings.shape, device="meta"), _Factors(), _Factors()
-    given.watched.append(rows)
-    with suppress(Exception):  # what has been found before the code needs a tensor's values still holds
+    unknown = None if is_scaled else 1.0
+    try:
         layer = original.get_input_embeddings()
-        if is_scaled and type(layer) is not nn.Embedding:  # the original's layer scales, and ours does not
-            return None
-        with layer.register_forward_hook(lambda *call: looked_up.watched.append(call[-1])), looked_up:
-            dry_run(original, {"input_ids": ids})
-    with suppress(Exception), given:
-        dry_run(original, {"inputs_embeds": rows})
-    if not (looked_up.is_complete and given.is_complete):
-        return None if is_scaled else 1.0
-    if looked_up.found == given.found:
+    except (AttributeError, NotImplementedError):
+        return unknown
+    if is_scaled and type(layer) is not nn.Embedding:  # the original's layer scales, and ours does not
+        return None
+    ids = torch.empty(embeddings.shape[:-1], dtype=torch.long, device="meta")
+    runs = [DryRun(original, given, until=_PRODUCTS) for given in ({"input_ids": ids}, {"inputs_embeds": embeddings})]
+    rows = [each.tensor for each in runs[0].passages if each.module is layer and each.is_result]
+    if not rows or not all(isinstance(run.error, StopIteration) for run in runs):
+        return unknown
+    looked_up, given = _factors(runs[0], rows), _factors(runs[1], [runs[1].given["inputs_embeds"]])
+    if looked_up == given:
         return 1.0
-    return looked_up.found[0] if looked_up.found and looked_up.found[1:] == given.found else None
+    return looked_up[0] if looked_up and looked_up[1:] == given else None
 
 
-class _Factors(TorchFunctionMode):
-    """Notes what the watched tensors are scaled by, up to the first product with a matrix. None is for a tensor."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.watched: list[Tensor] = []
-        self.found: list[float | None] = []
-        self.is_complete = False
-
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        name = getattr(function, "__name__", "").strip("_")
-        if self.watched and name in ("linear", "addmm", "conv1d"):
-            self.is_complete = True
-            raise StopIteration
-        result = function(*arguments, **(keywords or {}))
-        if arguments and any(arguments[0] is each for each in self.watched):
+def _factors(run: DryRun, rows: list[Any]) -> list[float | None]:
+    """What the run scales these tensors by, in turn. None is for a tensor."""
+    factors, watched = [], set(map(id, rows))
+    for name, arguments, _, result, _ in run.operations:
+        if arguments and id(arguments[0]) in watched:
             if name in ("mul", "rmul", "div", "truediv"):
-                self.found.append(arguments[1] if "mul" in name and isinstance(arguments[1], int | float) else None)
-            if name in ("mul", "rmul", "div", "truediv", "to", "masked_fill"):
-                self.watched.append(result)
-        return result
+                factors.append(arguments[1] if "mul" in name and isinstance(arguments[1], int | float) else None)
+            if name in ("mul", "rmul", "div", "truediv", "to", "masked_fill", "dropout"):
+                watched.add(id(result))
+    return factors

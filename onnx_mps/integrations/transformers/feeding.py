@@ -17,9 +17,10 @@ from onnx_mps.errors import InputError
 from onnx_mps.integrations.transformers.attention_nodes import AttentionNodes
 from onnx_mps.integrations.transformers.caches import CachePorts
 from onnx_mps.integrations.transformers.padding import Packing
-from onnx_mps.integrations.transformers.partial_runs import Head, Taps, find_head, without_inputs
+from onnx_mps.integrations.transformers.partial_runs import Head, find_head, without_inputs
 from onnx_mps.integrations.transformers.positions import Numbering, find_numbering
 from onnx_mps.integrations.transformers.split_decoders import SWITCH
+from onnx_mps.integrations.transformers.taps import Taps
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.nn.module import OnnxModule
 

@@ -14,17 +14,17 @@ from transformers import PreTrainedConfig, PreTrainedModel, modeling_outputs
 from transformers.utils import ModelOutput
 
 from onnx_mps.errors import InputError
+from onnx_mps.integrations.transformers.dry_runs import DryRun, find_sources, is_ignored
 from onnx_mps.integrations.transformers.feeding import Feeder
 from onnx_mps.integrations.transformers.losses import OriginalLoss
 from onnx_mps.integrations.transformers.mounting import ShellState
 from onnx_mps.integrations.transformers.original import (
     UnknownModel,
     build_original,
-    find_sources,
-    is_ignored,
     output_class,
 )
-from onnx_mps.integrations.transformers.partial_runs import Head, Taps
+from onnx_mps.integrations.transformers.partial_runs import Head
+from onnx_mps.integrations.transformers.taps import Taps
 from onnx_mps.nn.chunked_loss import logits_for_loss
 
 # Arguments of transformers' own that say nothing about a graph's results.
@@ -146,13 +146,13 @@ class Runner:
         if (key := ("sources", model._onnx_shell.path)) not in self._answers:
             # Preparing a mask or positions may need their values, and changes nothing about where results come from.
             inputs = {name: x for name, x in given.items() if not name.endswith(("attention_mask", "position_ids"))}
-            try:
-                self._answers[key] = find_sources(self._original(model), inputs | {"output_hidden_states": True})
-            except Exception as error:  # whatever the original's code raises when a tensor has no values
+            run = DryRun(self._original(model), inputs | {"output_hidden_states": True})
+            if run.error is not None:
                 raise InputError(
                     f"{wanted[0]} is not available, because {type(model).__name__} cannot be followed without its "
-                    f"weights ({type(error).__name__})."
-                ) from error
+                    f"weights ({type(run.error).__name__})."
+                ) from run.error
+            self._answers[key] = find_sources(run)
         sources = {
             name: source
             for name, source in self._answers[key].items()

@@ -1,24 +1,21 @@
-"""Results that a graph computes on its way and has no output for, and runs of only a part of a graph."""
+"""Runs of only a part of a graph: a language model without its head, and one tower of two."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple, TypeGuard, cast
 
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from onnx_mps.compiler.translation import operators_by_function
 from onnx_mps.integrations.transformers.mounting import TABLES
-from onnx_mps.integrations.transformers.original import OutputSource, Place, first_tensor
 from onnx_mps.lowering import program
 from onnx_mps.lowering.containers import LOOP
 from onnx_mps.nn.block import Block
 from onnx_mps.nn.chunked_loss import Ending
 from onnx_mps.nn.code import Code, fetch
-from onnx_mps.nn.containers import Group, Part
 from onnx_mps.nn.layers import dispatch
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.ops import runtime
@@ -26,77 +23,6 @@ from onnx_mps.ops.helpers.widening import widen
 
 # What lowering puts around operators to follow the module's float types.
 _FOR_TYPES = (widen, runtime.narrow, runtime.current_types, runtime.wide_type, runtime.wide_types)
-
-
-class Taps:
-    """Reads the fields of the original's output off a graph's layers, with hooks that last for one call.
-
-    shell: the module whose output it is, from which the sources' paths start.
-    """
-
-    def __init__(self, shell: nn.Module, sources: Mapping[str, OutputSource | list[OutputSource]]) -> None:
-        self._shell, self._sources = shell, sources
-        self._modules: dict[str, nn.Module] = {}
-        self._calls: dict[str, list[tuple[Any, Any]]] = {}
-        present = dict(shell.named_modules(remove_duplicate=False))
-        for source in sources.values():
-            for each in source if isinstance(source, list) else [source]:
-                self._modules |= {place.path: present[place.path] for place in each.places if place.path in present}
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for path, module in (self._modules | {"": self._shell}).items():
-                if (called := _called_module(module)) is not None:
-                    stack.enter_context(called.register_forward_hook(partial(self._note, path)))
-            yield
-
-    def _note(self, path: str, module: nn.Module, inputs: Any, result: Any) -> None:
-        self._calls.setdefault(path, []).append((inputs, result))
-
-    def results(self) -> dict[str, Any]:
-        """The fields that were found whole."""
-        results: dict[str, Any] = {}
-        for name, source in self._sources.items():
-            if not isinstance(source, list):
-                results[name] = self._find(source)
-                if results[name] is None:
-                    results[name] = self._among_results(source)
-            else:
-                found = tuple(map(self._find, source))
-                results[name] = None if any(x is None for x in found) else found
-        return {name: result for name, result in results.items() if result is not None}
-
-    def _find(self, source: OutputSource) -> Tensor | None:
-        """The tensor at the surest of its places. Among those, later ones are behind any dropout."""
-
-        def doubt(place: Place) -> int:
-            module = self._modules[place.path]
-            if isinstance(module, Part) or hasattr(module, "_onnx_shell"):
-                return 1  # a block has several inputs and results
-            # Our layer may be only the core of the original's, as Gemma's embedding is without its scale.
-            return 2 if place.is_result and not place.is_stock else 0
-
-        places = [place for place in reversed(source.places) if place.call < len(self._calls.get(place.path, ()))]
-        for place in sorted(places, key=doubt):
-            tensor = first_tensor(self._calls[place.path][place.call][place.is_result])
-            if tensor is not None and tensor.ndim == len(source.shape):
-                return tensor
-        return None
-
-    def _among_results(self, source: OutputSource) -> Tensor | None:
-        """The one result of the shell's own block that has the rank and the width."""
-        returned = [result for _, result in self._calls.get("", ())]
-        results = [x for result in returned for x in (result if isinstance(result, tuple) else [result])]
-        alike = [x for x in results if isinstance(x, Tensor) and x.ndim == 2 and x.shape[1:] == source.shape[1:]]
-        return alike[0] if len(alike) == 1 else None
-
-
-def _called_module(module: Any) -> nn.Module | None:
-    """The module whose hooks run when the graph passes `module`, if there is one."""
-    if hasattr(module, "_onnx_shell"):
-        module = next(reversed(module._onnx_shell.hidden), None)
-    return None if isinstance(module, Group | OnnxModule) else module
 
 
 class Head(NamedTuple):

@@ -5,26 +5,22 @@ A dry run of the original shows where each Dropout stands among the modules arou
 
 from __future__ import annotations
 
-import inspect
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from onnx_mps.importer.batch_norms import restore_batch_norms
 from onnx_mps.importer.files import ModelFile
 from onnx_mps.importer.ties import restore_ties
+from onnx_mps.integrations.transformers.dry_runs import DryRun, Operation, Passage, first_tensor, run_on_smallest_inputs
 from onnx_mps.integrations.transformers.forms import is_frozen_norm
 from onnx_mps.integrations.transformers.matching import Matcher
-from onnx_mps.integrations.transformers.original import build_original, declared_class, dry_run, first_tensor
+from onnx_mps.integrations.transformers.original import build_original, declared_class
 from onnx_mps.lowering.dropouts import DropoutCall, DropoutInserter
 from onnx_mps.lowering.overrides import make_buffers
 from onnx_mps.lowering.program import PATH
@@ -127,133 +123,89 @@ def _find_dropouts(original: Any, modules: list[OnnxModule]) -> list[_Dropout]:
     rates = [value for each in members.values() for name, value in vars(each).items() if "dropout" in name]
     if not any(isinstance(each, nn.Dropout) for each in members.values()) and not any(map(_is_rate, rates)):
         return []
-    with ExitStack() as stack:
-        recorder = _Recorder(members)
-        for path, module in members.items():
-            stack.enter_context(module.register_forward_pre_hook(partial(recorder.enter, path), with_kwargs=True))
-            stack.enter_context(module.register_forward_hook(partial(recorder.leave, path)))
-            # Only attention hides its rate in eval mode. Other code draws random numbers in training mode.
-            module.training = "Attention" in type(module).__name__
-        stack.callback(original.eval)
-        # Code that needs the values of a tensor ends the run, and what has been found until then still holds.
-        with suppress(Exception), recorder:
-            dry_run(original, smallest_inputs(original, modules))
-    return recorder.dropouts()
+    for module in members.values():
+        # Only attention hides its rate in eval mode. Other code draws random numbers in training mode.
+        module.training = "Attention" in type(module).__name__
+    run = run_on_smallest_inputs(original, modules)
+    original.eval()
+
+    flow, found, before_projection = _Flow(run), [], list[_Dropout]()
+    for event in run.events:
+        if isinstance(event, Passage):
+            while before_projection and not event.is_result and "weight" in event.module._parameters:
+                before_projection.pop().places.append(DropoutCall("", "attention", event.path))
+        elif dropout := _dropout_of(event, flow, members):
+            found.append(dropout)
+            before_projection += [dropout] if dropout.is_attention else []
+    return [dropout for dropout in found if dropout.name or dropout.p > 0]
 
 
 def _is_rate(value: Any) -> bool:
     return isinstance(value, float) and 0 < value < 1
 
 
-def smallest_inputs(original: Any, modules: list[OnnxModule]) -> dict[str, Tensor]:
-    """The least that the original can be called with, in the ranks and fixed sizes of the graphs' inputs."""
-    config, accepted = original.config, inspect.signature(original.forward).parameters
-    config = getattr(config, "vision_config", config)
-    side = getattr(config, "image_size", 224)
-    usual = {
-        "input_ids": (1, 4),
-        "pixel_values": (1, getattr(config, "num_channels", 3), *((side, side) if isinstance(side, int) else side)),
-        "input_values": (1, 16000),
-        "input_features": (1, getattr(config, "num_mel_bins", 80), 2 * getattr(config, "max_source_positions", 1500)),
-    }
-    ports = {port.name: port for module in modules for port in module.onnx_inputs}
-    # A decoder that also takes images looks for their places among its ids, which a dry run cannot.
-    names = [original.main_input_name] if original.can_generate() else [name for name in usual if name in ports]
-    example = {}
-    for name in (name for name in names if name in accepted and name in usual):
-        declared = (ports[name].shape if name in ports else None) or usual[name]
-        sizes = (1,) * (len(declared) - len(usual[name])) + usual[name]
-        shape = [size if isinstance(size, int) else other for size, other in zip(declared, sizes)]
-        example[name] = torch.empty(shape, dtype=torch.long if name == "input_ids" else None, device="meta")
-    if original.config.is_encoder_decoder and "decoder_input_ids" in accepted and original.can_generate():
-        example["decoder_input_ids"] = torch.empty(1, 4, dtype=torch.long, device="meta")
-    return example
+class _Flow:
+    """What a dry run has done with each tensor, by its id.
+
+    takers, givers: the calls of modules of which it is the first input, or the first result. Outer ones come first.
+    reads: how many operations read it.
+    views: the tensor that it is cut out of.
+    probabilities: the results of a softmax, in whatever type or shape.
+    """
+
+    def __init__(self, run: DryRun) -> None:
+        self.takers, self.givers = defaultdict[int, list[Passage]](list), defaultdict[int, list[Passage]](list)
+        self.called = {passage.path for passage in run.passages}
+        for passage in run.passages:
+            if passage.is_result:
+                self.givers[id(passage.tensor)].insert(0, passage)
+            else:
+                self.takers[id(passage.tensor)].append(passage)
+        self.reads, self.probabilities, self.views = Counter[int](), set[int](), dict[int, int]()
+        for name, arguments, _, result, _ in run.operations:
+            if not isinstance(result, Tensor) or (x := first_tensor(arguments)) is None or result is x:
+                continue
+            self.reads.update({id(each) for each in arguments if isinstance(each, Tensor)})
+            if name in ("getitem", "unsqueeze"):
+                self.views[id(result)] = self.views.get(id(x), id(x))
+            if name == "softmax" or (id(x) in self.probabilities and name in ("to", "type", "type_as", "view")):
+                self.probabilities.add(id(result))
+
+    def places(self, owner: str, source: int, result: int) -> list[DropoutCall]:
+        """Where the Dropout that makes `result` of `source` could be put in its owner, best first."""
+
+        def beside(side: Any, passages: list[Passage]) -> list[DropoutCall]:
+            inside = (p for p in passages if is_under(p.path, owner) and not isinstance(p.module, nn.Dropout))
+            return [DropoutCall("", side, passage.path, passage.call_in_caller) for passage in inside]
+
+        is_only_reader = self.reads[source] == 1
+        places = beside("after", self.givers[source]) if is_only_reader else []
+        places += [DropoutCall("", "end", owner, 0) for passage in self.givers[result] if passage.path == owner]
+        places += beside("before" if is_only_reader else "input", self.takers[result])
+        # DeBERTa drops the positions that all its layers read, and then cuts out the rows that it needs.
+        for view in (view for view, base in self.views.items() if base == result):
+            places += beside("before", self.takers[view])
+        return places
 
 
-class _Recorder(TorchFunctionMode):
-    """Notes which modules take and give each tensor, and which are dropped. It holds tensors, to keep their ids."""
-
-    def __init__(self, members: Mapping[str, nn.Module]) -> None:
-        super().__init__()
-        self._members, self._held = members, list[Any]()
-        self._running: list[tuple[str, int, Counter[str]]] = []  # path, number of its call, and the calls that it made
-        self._takers: dict[int, list[tuple[str, int]]] = {}
-        self._givers: dict[int, list[tuple[str, int]]] = {}
-        self._reads: Counter[int] = Counter()
-        self._probabilities: set[int] = set()
-        self._found: list[tuple[_Dropout, int, int]] = []  # with the ids of its input and its result
-        self._before_projection: list[_Dropout] = []
-        self._called: set[str] = set()
-        self._views: dict[int, int] = {}  # the id of each view of a dropped tensor, and of that tensor itself
-
-    def enter(self, path: str, module: nn.Module, arguments: Any, keywords: Any) -> None:
-        calls = self._running[-1][2] if self._running else Counter()
-        self._running.append((path, calls[path], Counter()))
-        calls[path] += 1
-        self._called.add(path)
-        if (x := first_tensor([*arguments, *keywords.values()])) is not None:
-            self._held.append(x)
-            self._takers.setdefault(id(x), []).append(self._running[-1][:2])
-        while self._before_projection and "weight" in module._parameters:
-            self._before_projection.pop().places.append(DropoutCall("", "attention", path))
-
-    def leave(self, path: str, module: nn.Module, arguments: Any, result: Any) -> None:
-        call = self._running.pop()[:2]
-        if (y := first_tensor(result)) is not None:
-            self._held.append(y)
-            self._givers.setdefault(id(y), []).insert(0, call)
-
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        keywords, x = keywords or {}, first_tensor(arguments)
-        if function is F.dropout and x is not None:
-            result = torch.empty_like(x)
-            self._views[id(result)] = id(result)
-            self._note(keywords["p"], id(x) in self._probabilities, id(x), id(result))
-        elif function is F.scaled_dot_product_attention:
-            self._note(keywords.get("dropout_p", 0.0), True, 0, 0)
-            result = function(*arguments, **keywords | {"dropout_p": 0.0})
-        else:
-            result = function(*arguments, **keywords)
-        if isinstance(result, Tensor) and x is not None and result is not x:
-            self._held += [arguments, result]
-            self._reads.update({id(each) for each in arguments if isinstance(each, Tensor)})
-            name = getattr(function, "__name__", "")
-            if name in ("__getitem__", "unsqueeze") and id(x) in self._views:
-                self._views[id(result)] = self._views[id(x)]
-            if name == "softmax" or (id(x) in self._probabilities and name in ("to", "type", "type_as", "view")):
-                self._probabilities.add(id(result))
-        return result
-
-    def _note(self, p: float, is_attention: bool, source: int, result: int) -> None:
-        paths = [path for path, _, _ in self._running]
-        layer = paths.pop() if isinstance(self._members[paths[-1]], nn.Dropout) else ""
-        if layer or is_attention or p > 0:
-            name = layer.removeprefix(f"{paths[-1]}.") if is_under(layer, paths[-1]) else ""
-            self._found.append((dropout := _Dropout(paths[-1], name, p, is_attention=is_attention), source, result))
-            self._before_projection += [dropout] if is_attention else []
-
-    def dropouts(self) -> list[_Dropout]:
-        # The attention function may be handed the rate of a layer that is never called.
-        for dropout in (each for each, _, _ in self._found if each.is_attention and not each.name):
-            for name, child in self._members[dropout.owner].named_children():
-                if getattr(child, "p", None) == dropout.p and join(dropout.owner, name) not in self._called:
-                    dropout.name = dropout.name or name
-        for dropout, source, result in (each for each in self._found if not each[0].is_attention):
-            is_only_reader, owner = self._reads[source] == 1, dropout.owner
-            givers, takers = self._givers.get(source, []) if is_only_reader else [], self._takers.get(result, [])
-            ends = [("end", owner, 0) for path, _ in self._givers.get(result, []) if path == owner]
-            sides = [("after", *call) for call in givers], ends, [("before", *call) for call in takers]
-            dropout.places = [
-                DropoutCall("", "input" if place == "before" and not is_only_reader else place, path, number)  # type: ignore[arg-type]
-                for side in sides
-                for place, path, number in side
-                if place == "end" or (is_under(path, owner) and not isinstance(self._members[path], nn.Dropout))
-            ]
-            # DeBERTa drops the positions that all its layers read, and then cuts out the rows that it needs.
-            views = (view for view, base in self._views.items() if base == result != view)
-            takers = [call for view in views for call in self._takers.get(view, []) if is_under(call[0], owner)]
-            dropout.places += [DropoutCall("", "before", *call) for call in takers]
-        return [dropout for dropout, _, _ in self._found if dropout.name or dropout.p > 0]
+def _dropout_of(operation: Operation, flow: _Flow, members: Mapping[str, nn.Module]) -> _Dropout | None:
+    """The Dropout that an operation is, or that it contains as fused attention."""
+    if operation.name == "scaled_dot_product_attention":
+        p, is_attention = operation.keywords.get("dropout_p", 0.0), True
+    elif operation.name == "dropout" and "p" in operation.keywords:
+        p, is_attention = operation.keywords["p"], id(operation.arguments[0]) in flow.probabilities
+    else:
+        return None
+    paths = list(operation.running)
+    layer = paths.pop() if isinstance(members[paths[-1]], nn.Dropout) else ""
+    owner = paths[-1]
+    name = layer.removeprefix(f"{owner}.") if is_under(layer, owner) else ""
+    if not is_attention:
+        return _Dropout(owner, name, p, flow.places(owner, id(operation.arguments[0]), id(operation.result)))
+    # The attention function may be handed the rate of a layer that is never called.
+    idle = (each for each, child in members[owner].named_children() if getattr(child, "p", None) == p)
+    name = name or next((each for each in idle if join(owner, each) not in flow.called), "")
+    return _Dropout(owner, name, p, is_attention=True)
 
 
 # Adding them to a graph

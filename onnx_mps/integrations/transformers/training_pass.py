@@ -11,7 +11,7 @@ import inspect
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -22,8 +22,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from onnx_mps.errors import InputError
-from onnx_mps.integrations.transformers.original import build_original
-from onnx_mps.integrations.transformers.partial_runs import _called_module
+from onnx_mps.integrations.transformers.original import build_original, is_stock
+from onnx_mps.integrations.transformers.taps import called_module, recording
 from onnx_mps.lowering.tree import is_under
 from onnx_mps.nn.containers import Part
 from onnx_mps.nn.layers.dispatch import call_layer, is_hooked
@@ -48,7 +48,7 @@ def may_detach(original: nn.Module) -> bool:
     def names(holder: Any) -> list[tuple[str, ...]]:
         return [inspect.unwrap(x).__code__.co_names for x in vars(holder).values() if inspect.isfunction(x)]
 
-    kinds = {type(module) for module in original.modules() if not _is_stock(module)}
+    kinds = {type(module) for module in original.modules() if not is_stock(module)}
     files = {sys.modules[kind.__module__] for kind in kinds}
     beside = [each for file in files for each in names(file) if "tolist" not in each]  # those only read values
     return any("detach" in each for each in (*beside, *(each for kind in kinds for each in names(kind))))
@@ -83,8 +83,7 @@ class TrainingPass:
         if not self._is_right:
             raise LackingError
         run = _JointRun(self._follow(model), forms)
-        with run.recording(forms):
-            results = model(**inputs)
+        results = run.record(model, inputs, forms)
         try:
             fields = run.through(self._original, {**inputs, **labels})
         except Exception as error:  # a matcher refuses NaN
@@ -108,8 +107,7 @@ class TrainingPass:
                 inputs = pytree.tree_map_only(Tensor, Tensor.clone, dict(inputs))  # they may be of inference mode
                 run = _Comparison(self._follow(model))
                 self._original.eval()
-                with run.recording(run.single_paths()):
-                    results = model(**inputs)
+                results = run.record(model, inputs, run.single_paths())
                 with suppress(Exception), torch.enable_grad(), _Detaches(run):  # the code may fail on NaN
                     self._is_right = run.agrees(run.through(self._original, inputs), results)
             if not _are_finite(results):
@@ -147,12 +145,8 @@ def _identity(module: nn.Module) -> tuple[int, ...]:
     return (id(type(module)), *weights) if weights else (id(module),)
 
 
-def _is_stock(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.")
-
-
 def _is_layer(module: nn.Module) -> bool:
-    return not module._modules.keys() - {"parametrizations"} and (_is_stock(module) or hasattr(module, "weight"))
+    return not module._modules.keys() - {"parametrizations"} and (is_stock(module) or hasattr(module, "weight"))
 
 
 def _fill_tables(original: Any) -> dict[tuple[str, str, str], Tensor]:
@@ -195,16 +189,12 @@ class _JointRun:
         self.recorded: dict[str, list[list[Any]]] = defaultdict(list)
         self.calls, self.lacking = Counter[str](), dict[str, None]()
 
-    @contextmanager
-    def recording(self, paths: Collection[str]) -> Iterator[None]:
-        with ExitStack() as stack:
-            for path in paths:
-                if (module := _called_module(self._ours.get(path))) is not None:
-                    stack.enter_context(module.register_forward_hook(partial(self._note, path)))
-            yield
-
-    def _note(self, path: str, module: nn.Module, inputs: Any, result: Any) -> None:
-        self.recorded[path].append(pytree.tree_leaves(result))
+    def record(self, model: Any, inputs: Mapping[str, Any], paths: Collection[str]) -> Any:
+        """Run the graph, and keep the results of the modules at these paths."""
+        with recording({path: self._ours[path] for path in paths if path in self._ours}) as calls:
+            results = model(**inputs)
+        self.recorded.update({path: [pytree.tree_leaves(y) for _, y in each] for path, each in calls.items()})
+        return results
 
     def through(self, original: nn.Module, given: Mapping[str, Any]) -> dict[str, Any]:
         token = _RUN.set(self)
@@ -226,7 +216,7 @@ class _JointRun:
         if path not in self._ours and (own := forward.func.__self__)._parameters:  # type: ignore[attr-defined]
             self.lacking[path], own.training = None, False
             return pytree.tree_map_only(Tensor, Tensor.detach, forward())  # or even a gradient of 0 would return as NaN
-        module = _called_module(self._ours.get(path))
+        module = called_module(self._ours.get(path))
         if module is not None and not isinstance(module, Part) and len(given) == 1:
             return call_layer(module, *given)
         if module is not None and not isinstance(self, _Comparison) and not _is_as_loaded(module):

@@ -14,7 +14,8 @@ from onnxruntime.quantization import quantize_dynamic
 from torch import nn
 
 import onnx_mps
-from onnx_mps.integrations.transformers.original import build_original, dry_run, scales_embeddings
+from onnx_mps.integrations.transformers.dry_runs import DryRun
+from onnx_mps.integrations.transformers.original import build_original, scales_embeddings
 from tests.support.folders import (
     SIZES,
     TOKENS,
@@ -140,7 +141,7 @@ def test_weights_that_have_lost_their_name_or_shape_cross_and_train_as_the_origi
 def test_a_dry_run_leaves_no_meta_tensor_in_the_classs_cache():
     kind = transformers.BeitModel
     config = kind.config_class(**VISION | {"image_size": 40}, use_relative_position_bias=True)
-    dry_run(build_original(kind, config), {"pixel_values": torch.empty(1, 3, 40, 40, device="meta")})
+    assert DryRun(build_original(kind, config), {"pixel_values": torch.empty(1, 3, 40, 40)}).output
     assert not kind(config).layers[0].relative_position_bias.generate_relative_position_index((5, 5)).is_meta
 
 
