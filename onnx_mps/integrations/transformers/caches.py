@@ -7,11 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from onnx import GraphProto
 from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer
 
 from onnx_mps.errors import InputError, UnsupportedError
+from onnx_mps.importer.protos import walk
 from onnx_mps.integrations.transformers.padding import spread
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.mps.workarounds.pad import pad_constant
@@ -20,6 +22,31 @@ from onnx_mps.nn.calling import Port
 _PAST_KEY = re.compile(r"past_key_values\.(\d+)\.(decoder\.|encoder\.)?key")
 _PAST = re.compile(r"^past(_key_values)?")
 _SPARE_ROWS = 128
+
+
+class AttentionNodes(NamedTuple):
+    """What a graph's GroupQueryAttention nodes expect of their caller.
+
+    counts_tokens: they learn each row's length by summing the mask, and so cannot skip padding. See `padding`.
+    windows: by the name of a past input, the least rows of a cache that is a buffer for a sliding window.
+    """
+
+    counts_tokens: bool
+    windows: dict[str, int]
+
+    @classmethod
+    def of(cls, graph: GraphProto) -> AttentionNodes:
+        counts_tokens, windows = False, dict[str, int]()
+        sums: set[str] = set()  # and what is computed from them
+        for node in walk(graph.node):
+            if node.op_type == "GroupQueryAttention":
+                counts_tokens |= not sums.isdisjoint(node.input[5:6])
+                attributes = {attribute.name: attribute.i for attribute in node.attribute}
+                if attributes.get("sliding_window_cache"):
+                    windows |= dict.fromkeys(node.input[3:4], attributes.get("local_window_size", 1))
+            elif node.op_type == "ReduceSum" or not sums.isdisjoint(node.input):
+                sums.update(node.output)
+        return cls(counts_tokens, windows)
 
 
 class _Layer(NamedTuple):  # pickles name it

@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 
 from onnx_mps.errors import InputError
-from onnx_mps.integrations.transformers.attention_nodes import AttentionNodes
-from onnx_mps.integrations.transformers.caches import CachePorts
-from onnx_mps.integrations.transformers.padding import Packing
+from onnx_mps.integrations.transformers.caches import AttentionNodes, CachePorts
+from onnx_mps.integrations.transformers.padding import PER_TOKEN, Packing, ends_with_padding
 from onnx_mps.integrations.transformers.partial_runs import Head, find_head, without_inputs
 from onnx_mps.integrations.transformers.positions import Numbering, find_numbering
 from onnx_mps.integrations.transformers.split_decoders import SWITCH
@@ -24,7 +23,6 @@ from onnx_mps.integrations.transformers.taps import Taps
 from onnx_mps.ir.dtypes import TORCH_TYPES
 from onnx_mps.nn.module import OnnxModule
 
-PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids", "per_layer_inputs")
 _EMBEDDINGS = ("word_embeddings", "embed_tokens", "wte", "shared", "embed_in", "tok_embeddings", "embed")
 _SUPPLIED = (SWITCH, "cache_position", "num_logits_to_keep", "encoder_hidden_states", "encoder_attention_mask")
 _NUMBERED = re.compile(r"(\w+)\.\d+")
@@ -171,7 +169,8 @@ class Feeder:
             is_padded = "attention_mask" in feeds
             self._supply(feeds, tokens, past)
             if self.counts_tokens and is_padded:
-                packing = self._pack(feeds, tokens.shape[1], "position_ids" in given)
+                packing = Packing(feeds["attention_mask"], tokens.shape[1])
+                feeds |= packing.packed(feeds, "position_ids" in given)
             feeds |= self.cache.read(cache, tokens.shape[0], tokens.shape[1], module.device)
         elif feeds:
             self._supply_masks(feeds)
@@ -193,29 +192,13 @@ class Feeder:
         results = (taps.results() if taps else {}) | _gathered({name: outputs[name] for name in self.results})
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         if packing is not None:
-            mask = given["attention_mask"]
             for name in results.keys() - ({"logits"} if self.gives_only_last_logits else set()):
-                results[name] = _unpacked(packing, mask, tokens, results[name], kept if name == "logits" else None)
+                results[name] = packing.unpacked(results[name], kept if name == "logits" else slice(None))
         elif is_causal and "logits" in results and not (isinstance(kept, slice) and not logits_to_keep):
             results["logits"] = results["logits"][:, kept]
         if cache is not None:
             self.cache.write(cache, outputs, past + tokens.shape[1])
         return results
-
-    def _pack(self, feeds: dict[str, Any], length: int, has_own_positions: bool) -> Packing:
-        """Put each row's real tokens first."""
-        packing = Packing(feeds["attention_mask"], length)
-        feeds["attention_mask"] = packing.mask
-        for name in feeds.keys() & PER_TOKEN:
-            if name != "position_ids":
-                feeds[name] = packing.pack(feeds[name])
-            elif not has_own_positions:
-                feeds[name] = packing.positions().expand_as(feeds[name])
-            elif feeds[name].ndim == 3:
-                feeds[name] = packing.pack(feeds[name].permute(1, 2, 0)).permute(2, 0, 1)
-            else:
-                feeds[name] = packing.pack(feeds[name])
-        return packing
 
     @contextmanager
     def _looking_up(self, feeds: dict[str, Any]) -> Iterator[None]:
@@ -330,17 +313,6 @@ def _gathered(results: Mapping[str, Any]) -> dict[str, Any]:
 
 def _refuse_padding(mask: Tensor, is_causal: bool) -> None:
     """Refuse padding for a graph without a mask. A decoder can still run it on the right, where no real token looks."""
-    if not (mask[:, 1:].long() <= mask[:, :-1].long() if is_causal else mask).all():
+    if not (ends_with_padding(mask) if is_causal else mask.all()):
         where = " on the left" if is_causal else ""
         raise InputError(f"This file has no input for an attention mask, so it cannot run a batch padded{where}.")
-
-
-def _unpacked(packing: Packing, mask: Tensor, tokens: Any, result: Any, kept: slice | Tensor | None) -> Any:
-    if isinstance(result, tuple):
-        return tuple(_unpacked(packing, mask, tokens, each, kept) for each in result)
-    length = tokens.shape[1]
-    if result.ndim == 3 and result.shape[1] == length:
-        return packing.unpack(result) if kept is None else packing.unpack(result, kept)
-    if not mask[:, -length:].all():
-        raise InputError("This file does not give a result for each token, so it cannot run a padded batch.")
-    return result

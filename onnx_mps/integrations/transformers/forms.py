@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers.pytorch_utils import Conv1D
 
+from onnx_mps.compat.inventory import weight_at
+
 _TRANSPOSED = "_onnx_transposed"  # the weight is the other way round, as in GPT-2
 _NORMED = "_onnx_normed"  # the weight is a length and a direction, as in wav2vec 2.0. It holds `weight_norm`'s dim
 # One table of positions, which the TorchScript exporter has cut into the patches' rows and the class token's, to
@@ -98,7 +100,7 @@ def as_original(state: dict[str, Any], prefix: str, module: nn.Module) -> None:
             if _are_one(state.get(at + ours), state.get(at + theirs)):
                 del state[at + ours]
         for theirs, (ours, shape, offset) in marks.get(_MOVED, {}).items():
-            if _has_size(state.get(at + ours), shape):
+            if _has_size(state.get(at + ours), shape) and not (ours.endswith(".bias") and _adapts_biases(layer)):
                 value = state.pop(at + ours)
                 state[at + theirs] = (value - offset if offset else value).reshape(shape)
         if not isinstance(weight := state.get(f"{at}weight"), Tensor):
@@ -132,7 +134,7 @@ def as_loaded(state: dict[str, Any], prefix: str, module: nn.Module) -> None:
                 if _has_size(value := state.get(at + theirs), shape := layer.get_parameter(ours).shape):
                     state.setdefault(at + ours, value.reshape(shape))
         for theirs, (ours, shape, offset) in marks.get(_MOVED, {}).items():
-            if _has_size(state.get(at + theirs), shape) and _has_size(own := getattr(layer, ours, None), shape):
+            if _has_size(state.get(at + theirs), shape) and _has_size(own := weight_at(layer, ours), shape):
                 value = state.pop(at + theirs)
                 state[at + ours] = (value + offset if offset else value).reshape(own.shape)
         if _TRANSPOSED in marks and isinstance(weight := state.get(f"{at}weight"), Tensor):
@@ -158,6 +160,11 @@ def _marks(prefix: str, layer: nn.Module) -> Mapping[str, Any]:
     """The layer's marks. peft looks for the keys of its copy in `modules_to_save`, so those must stay."""
     is_copy = ".modules_to_save." in prefix
     return {_TRANSPOSED: True} if is_copy and _TRANSPOSED in vars(layer) else {} if is_copy else vars(layer)
+
+
+def _adapts_biases(model: nn.Module) -> bool:
+    """Whether peft trains all of the model's biases. It saves those whose keys end in `.bias`."""
+    return any(getattr(config, "bias", None) == "all" for config in vars(model).get("peft_config", {}).values())
 
 
 def _has_size(value: Any, shape: torch.Size) -> TypeGuard[Tensor]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,11 +13,10 @@ from transformers import Cache, modeling_outputs
 from transformers.utils import ModelOutput
 
 from onnx_mps.errors import InputError
-from onnx_mps.integrations.transformers.feeding import PER_TOKEN
 from onnx_mps.integrations.transformers.multimodal import TOKEN_TYPES, Embedder, TokenTypesError, has_media
 from onnx_mps.integrations.transformers.one_pass import Runner, with_loss
 from onnx_mps.integrations.transformers.original import calls_loss_function, output_class
-from onnx_mps.integrations.transformers.padding import PackedSamples, spread
+from onnx_mps.integrations.transformers.pieces import SIGHT, Pieces
 from onnx_mps.integrations.transformers.split_decoders import SWITCH
 from onnx_mps.integrations.transformers.training_pass import without_effects
 
@@ -26,10 +24,6 @@ from onnx_mps.integrations.transformers.training_pass import without_effects
 _LONG_PROMPT = 256
 _ENCODER_ARGUMENTS = ("attention_mask", "output_attentions", "output_hidden_states")
 _LABELS = ("labels", "shift_labels", "num_items_in_batch")
-# Collators that pack samples say with these what the positions say too.
-_SAMPLE_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
-# Among the arguments, for a graph in which all new tokens see each other: for each, the last one that it may see.
-_SIGHT = "last_seen_columns"
 
 
 class DecoderRunner(Runner):
@@ -41,11 +35,6 @@ class DecoderRunner(Runner):
     def embedder(self) -> Embedder:
         return Embedder(self.kind, self.config, self.feeders)
 
-    @cached_property
-    def _has_usual_loss(self) -> bool:
-        """Whether the loss is the usual one. A few decoders have their own, and do not shift their labels."""
-        return calls_loss_function(self.kind)
-
     def __call__(self, model: Any, given: dict[str, Any]) -> Mapping[str, Any]:
         state = model._onnx_shell
         if "model" not in state.parts:
@@ -55,20 +44,28 @@ class DecoderRunner(Runner):
         inputs = dict(given) if has_labels else given
         features = self._embed(model, given, has_labels)
         if state.path:
-            return self._states(model, given) | _media_fields(model, features)
-        if not has_labels:
-            return self._logits(model, given) | _media_fields(model, features)
-        return self._with_loss(model, given, partial(self._loss_of, model, inputs, labels)) | _media_fields(
-            model, features
-        )
+            results = self._states(model, given)
+        elif has_labels:
+            results = self._with_loss(model, given, inputs, labels)
+        else:
+            results = self._logits(model, given)
+        return results | _media_fields(model, features)
 
-    def _with_loss(self, model: Any, given: dict[str, Any], loss_of: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:
-        """Run the decoder, and add the fields that `loss_of` makes of its results."""
-        self._require_all_logits()
-        return with_loss(self.feeders["model"].head(), partial(self._decode, model, given), loss_of)
+    def _with_loss(self, model: Any, given: dict[str, Any], inputs: Any, labels: Mapping[str, Any]) -> dict[str, Any]:
+        """Run the decoder on `given`, and add the loss. `inputs` are the arguments that the original would get."""
+        feeder = self.feeders["model"]
+        if feeder.gives_only_last_logits and SWITCH not in feeder.inputs:
+            raise InputError("This file gives only the last token's logits, so it has no loss for labels.")
+        if getattr(self.config.get_text_config(), "output_router_logits", False):
+            raise InputError(
+                "The original's loss includes one for balancing its experts, which the file has no outputs for. "
+                "Set config.output_router_logits = False to train without it."
+            )
+        loss_of = partial(self._loss_of, model, inputs, labels)
+        return with_loss(feeder.head(), partial(self._decode, model, given), loss_of)
 
     def _loss_of(self, model: Any, inputs: Any, labels: Mapping[str, Any], results: dict[str, Any]) -> dict[str, Any]:
-        if not self._has_usual_loss:
+        if not calls_loss_function(self.kind):  # a few decoders have their own, and do not shift their labels
             return self.original_loss(model, results, inputs, labels)
         logits = results["logits"].contiguous()
         return {"loss": model.loss_function(logits=logits, vocab_size=logits.shape[-1], **{"labels": None, **labels})}
@@ -87,15 +84,6 @@ class DecoderRunner(Runner):
                 results = self._decode(model, given, body=head.body)
                 return results | {"logits": ending(results["logits"])}
         return self._decode(model, given)
-
-    def _require_all_logits(self) -> None:
-        if self.feeders["model"].gives_only_last_logits and SWITCH not in self.feeders["model"].inputs:
-            raise InputError("This file gives only the last token's logits, so it has no loss for labels.")
-        if getattr(self.config.get_text_config(), "output_router_logits", False):
-            raise InputError(
-                "The original's loss includes one for balancing its experts, which the file has no outputs for. "
-                "Set config.output_router_logits = False to train without it."
-            )
 
     def _embed(self, model: Any, given: dict[str, Any], has_labels: bool = False) -> dict[str, Tensor]:
         """If the embedding is a graph of its own, put `inputs_embeds` into `given`. Returns the media's features."""
@@ -118,7 +106,7 @@ class DecoderRunner(Runner):
             batch, length, _ = given["inputs_embeds"].shape
             sight = torch.arange(length, device="cpu").expand(batch, -1)  # or each token would see its label
         if sight is not None and (sight != sight.shape[1] - 1).any():
-            given[_SIGHT] = sight
+            given[SIGHT] = sight
         return features
 
     def _sees_ahead(self, given: Mapping[str, Any]) -> bool:
@@ -145,7 +133,7 @@ class DecoderRunner(Runner):
         ids = given.setdefault("input_ids", inputs)
         with torch.no_grad():
             self._embed(model, given)
-            if _SIGHT in given:
+            if SIGHT in given:
                 raise InputError("All tokens of a prompt see each other in this file, unlike with these token types.")
             if self.config.is_encoder_decoder:  # Florence-2's `generate` cannot start from embeddings
                 wishes = {name: given[name] for name in _ENCODER_ARGUMENTS if name in given}
@@ -174,89 +162,17 @@ class DecoderRunner(Runner):
         decoder = _decoder_in(model) if options.get("is_backbone") or _wants_states(model, given) else model
         options = {"is_backbone": False, "is_causal": True} | options
         run: Callable[..., Any] = partial(self.run, decoder, feeder, **options)
-        if tokens.shape[1] > 1 and (results := self._decode_in_pieces(run, given, tokens, cache)) is not None:
+        wants_cache = bool(feeder.cache and given.get("use_cache", getattr(self.config, "use_cache", True)))
+        if tokens.shape[1] > 1 and (results := Pieces(feeder, run, tokens, cache, wants_cache)(given)) is not None:
             if "logits" in results:
                 kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
                 results["logits"] = results["logits"][:, kept]
             return results
-        if cache is None and self._wants_cache(given):
+        if cache is None and wants_cache:
             cache = feeder.cache.new_cache()
         if feeder.cache.states and not feeder.cache.own and "attention_mask" not in feeder.inputs:
             given.pop("attention_mask", None)  # the new tokens are real, and the state has never seen the padding
         return run(given, cache=cache, logits_to_keep=logits_to_keep) | {"cache": cache}
-
-    def _wants_cache(self, given: Mapping[str, Any]) -> bool:
-        return bool(self.feeders["model"].cache and given.get("use_cache", getattr(self.config, "use_cache", True)))
-
-    def _decode_in_pieces(
-        self, run: Callable[..., Any], given: dict[str, Any], tokens: Tensor, cache: Cache | None
-    ) -> dict[str, Any] | None:
-        """The results for several new tokens, if the graph would be wrong for them as they are. None if not."""
-        feeder, length, mask = self.feeders["model"], tokens.shape[1], given.get("attention_mask")
-        if (sight := given.pop(_SIGHT, None)) is not None:
-            return self._decode_by_sight(run, given, sight, cache)
-        if cache is None and mask is None and "position_ids" in given:
-            for name in _SAMPLE_BOUNDS:
-                given.pop(name, None)
-            if samples := PackedSamples.find(given["position_ids"], len(tokens)):
-                return samples.joined(run(samples.apart(given, PER_TOKEN)))
-        if feeder.cache.states and mask is not None and not mask[:, -length:].all():
-            # A state would take in the padding. Without a cache, nothing reads what comes after the real tokens.
-            keeps = cache is not None or given.get("use_cache", self._wants_cache(given) and not feeder.module.training)
-            if not keeps and (feeder.counts_tokens or _ends_with_padding(mask)):
-                return run(given)
-            between = feeder.cache.new_cache() if cache is None else cache
-            return self._decode_rows(run, given, between) | {"cache": between if keeps else None}
-        if SWITCH in feeder.inputs and cache is not None and cache.get_seq_length():
-            # The branch with a cache is traced on one token, and many such exports are right for no other length.
-            steps = [run(_part(given, i, i + 1, length), cache=cache) for i in range(length)]
-            name = "logits" if "logits" in steps[0] else "last_hidden_state"
-            return {name: torch.cat([step[name] for step in steps], 1), "cache": cache}
-        if feeder.counts_tokens and feeder.gives_only_last_logits and mask is not None:
-            # Padding would come last, so the last token gets a step of its own.
-            between = feeder.cache.new_cache() if cache is None else cache
-            first = run(_part(given, 0, length - 1, length), cache=between)
-            last = run(_part(given, length - 1, length, length), cache=between)
-            results = _concatenated([first, last], 1) | {name: last[name] for name in last.keys() & {"logits"}}
-            return results | {"cache": between if cache is not None or self._wants_cache(given) else None}
-        return None
-
-    def _decode_by_sight(
-        self, run: Callable[..., Any], given: dict[str, Any], sight: Tensor, cache: Cache | None
-    ) -> dict[str, Any]:
-        """Run together only the tokens that may see each other, and pass the earlier ones through the cache."""
-        feeder, (batch, length) = self.feeders["model"], sight.shape
-        columns = torch.arange(length, device="cpu")
-        if (sight != sight[:1]).any():
-            if cache is not None:
-                raise InputError("With token types that differ between its rows, a batch cannot fill a cache.")
-            rows = []
-            for row in range(batch):
-                names = given.keys() & {*PER_TOKEN, "attention_mask"}
-                own = given | {name: given[name][row % len(given[name])][None] for name in names}
-                rows.append(self._decode_by_sight(run, own, sight[row : row + 1], None))
-            return _concatenated(rows, 0)
-        stops = (columns[sight[0] == columns] + 1).tolist()
-        between = feeder.cache.new_cache() if cache is None else cache
-        steps = [run(_part(given, start, stop, length), cache=between) for start, stop in pairwise([0, *stops])]
-        return _concatenated(steps, 1) | {"cache": between if cache is not None or self._wants_cache(given) else None}
-
-    def _decode_rows(self, run: Callable[..., Any], given: dict[str, Any], cache: Cache) -> dict[str, Any]:
-        """Run each row's real tokens alone, and put the results and the caches together as a padded batch has them."""
-        feeder, mask = self.feeders["model"], given.pop("attention_mask")
-        if cache.get_seq_length():
-            raise InputError("This decoder has a state, so only the first tokens that it is given may be padded.")
-        columns = [row.nonzero()[:, 0] for row in mask]
-        caches, rows = [feeder.cache.new_cache() for _ in columns], []
-        for row, (real, own_cache) in enumerate(zip(columns, caches)):
-            tokens = {name: _tokens_of_row(name, given[name], row, real) for name in PER_TOKEN if name in given}
-            rows.append(run(given | tokens, cache=own_cache))
-        in_cache = (
-            [torch.arange(len(real), device=real.device) for real in columns] if feeder.counts_tokens else columns
-        )
-        feeder.cache.write_rows(cache, caches, in_cache, mask.shape[1])
-        names = [name for name, result in rows[0].items() if isinstance(result, Tensor)]
-        return {name: spread([row[name] for row in rows], columns, 1, mask.shape[1]) for name in names}
 
 
 class EncoderDecoderRunner(DecoderRunner):
@@ -298,7 +214,7 @@ class EncoderDecoderRunner(DecoderRunner):
         if "labels" in labels and state.path:
             raise InputError(f"{type(model).__name__} has no head, so it has no loss for labels.")
         if "labels" in labels:
-            results = self._with_loss(model, own, partial(self._loss_of, model, inputs, labels))
+            results = self._with_loss(model, own, inputs, labels)
         else:
             results = self._states(model, own) if state.path else self._decode(model, own)
         results = {
@@ -335,11 +251,6 @@ def _pop_cache(given: dict[str, Any]) -> Cache | None:
     return caches[0] if caches else None
 
 
-def _ends_with_padding(mask: Tensor) -> bool:
-    """Whether no row has padding before a real token."""
-    return bool((mask[:, 1:].long() <= mask[:, :-1].long()).all())
-
-
 def _wants_states(model: Any, given: Mapping[str, Any]) -> bool:
     return bool(given.get("output_hidden_states", getattr(model.config, "output_hidden_states", False)))
 
@@ -349,31 +260,6 @@ def _decoder_in(model: Any) -> Any:
     while (inner := model.get_decoder()) is not model and hasattr(inner, "_onnx_runner"):
         model = inner
     return model
-
-
-def _part(given: Mapping[str, Any], start: int, stop: int, length: int) -> dict[str, Any]:
-    """The arguments for some of `length` new tokens."""
-    part = dict(given) | {name: given[name][:, start:stop] for name in PER_TOKEN if name in given}
-    if "position_ids" in given:
-        part["position_ids"] = given["position_ids"][..., start:stop]
-    if (mask := given.get("attention_mask")) is not None:
-        part["attention_mask"] = mask[:, : mask.shape[1] - length + stop]
-    return part
-
-
-def _tokens_of_row(name: str, x: Tensor, row: int, columns: Tensor) -> Tensor:
-    """Some tokens of one row of an argument, whose only row may stand for all."""
-    axis = x.ndim - 2 if name == "position_ids" else 0  # positions in space have their three kinds first
-    return x.narrow(axis, row % x.shape[axis], 1).index_select(axis + 1, columns)
-
-
-def _concatenated(parts: list[dict[str, Any]], axis: int) -> dict[str, Any]:
-    """The results of several runs as those of one, without their caches."""
-
-    def join(*results: Any) -> Any:
-        return tuple(map(join, *results)) if isinstance(results[0], tuple) else torch.cat(results, axis)
-
-    return {name: join(*(part[name] for part in parts)) for name in parts[0].keys() - {"cache"}}
 
 
 def _media_fields(model: Any, features: Mapping[str, Tensor]) -> dict[str, Any]:

@@ -17,8 +17,8 @@ from onnx_mps.compat.pretrained import adapter_key_mapping
 from onnx_mps.errors import InputError, ModelFileError, UnsupportedError
 from onnx_mps.importer.files import open_model
 from onnx_mps.integrations.transformers import configs, original
-from onnx_mps.integrations.transformers.attention_nodes import AttentionNodes
 from onnx_mps.integrations.transformers.base import OnnxPreTrainedModel, become_shells
+from onnx_mps.integrations.transformers.caches import AttentionNodes
 from onnx_mps.integrations.transformers.configs import CONFIG, GENERATION_CONFIG, Json
 from onnx_mps.integrations.transformers.feeding import Feeder
 from onnx_mps.integrations.transformers.folders import Folder, HubFolder

@@ -18,6 +18,8 @@ from onnx_mps.integrations.transformers.matching import is_within
 from onnx_mps.integrations.transformers.original import build_original
 
 _MADE_UP = re.compile(r"(weight|bias)(_folded)?(_\d+)?")  # what `load` calls a weight that has lost its name
+# BART adds a bias behind its head. Once TorchScript has dropped its name, `load` takes it for the head's own.
+_LOGITS_BIAS, _HEADS_BIAS = "final_logits_bias", "lm_head.bias"
 # The functions that keep a tensor's values in their order, as long as they keep their count.
 _IN_ORDER = {
     "contiguous", "dropout", "flatten", "float", "getitem", "reshape", "squeeze", "to", "type_as", "unsqueeze", "view",
@@ -40,6 +42,8 @@ def mark_loose_weights(model: Any, shapes: Mapping[str, Size]) -> None:
         elif _MADE_UP.fullmatch(name):
             unnamed[owner, weight.numel()].append(name)
     missing = shapes.keys() - state.keys()
+    if _LOGITS_BIAS in missing and _HEADS_BIAS in weights:
+        mark_moved(model, _HEADS_BIAS, _LOGITS_BIAS, shapes[_LOGITS_BIAS])
     if {size for _, size in unnamed} & {shapes[key].numel() for key in missing}:
         original = build_original(model._onnx_runner.kind, model.config)
         modules = [feeder.module for feeder in model._onnx_runner.feeders.values()]

@@ -92,8 +92,12 @@ class Embedder:
         for place in places.values():
             inputs["input_ids"] = inputs["input_ids"].masked_fill(place, 0)  # the table may have no row for it
         results = graph.run(inputs)
-        given["inputs_embeds"] = embeddings = results.pop(graph.results[0])
-        given.update(results)
+        embeddings = results.pop(graph.results[0])
+        if (own := given.get("inputs_embeds")) is not None:  # the ids then only say where the features belong
+            for name in features.keys() - places.keys():
+                own = torch.where((ids == _token(self._config, name))[..., None], embeddings, own)
+            embeddings = own
+        given.update(results, inputs_embeds=embeddings)
         if places and (merged := self._merger(arguments, embeddings, features)) is not None:
             given["inputs_embeds"] = merged
         else:

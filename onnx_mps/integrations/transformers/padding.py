@@ -7,13 +7,15 @@ The cache stays in the graph's order.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from onnx_mps.errors import InputError
+
+PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids", "per_layer_inputs")
 
 
 class Packing:
@@ -27,26 +29,41 @@ class Packing:
         past = mask.shape[1] - length
         columns = torch.arange(mask.shape[1], device=mask.device)
         self._cached, self._new = mask[:, :past].sum(1, keepdim=True), columns[:length]
-        self.mask = (columns < (self._cached + length if past else mask.sum(1, keepdim=True))).to(mask.dtype)
+        self._given = mask
+        self._mask = (columns < (self._cached + length if past else mask.sum(1, keepdim=True))).to(mask.dtype)
         self._places: Tensor | None = None
         if length > 1:
             real = mask[:, past:] != 0
             reals_so_far = real.cumsum(1)
             self._places = torch.where(real, reals_so_far - 1, reals_so_far[:, -1:] + self._new - reals_so_far)
 
-    def positions(self) -> Tensor:
-        """The positions of the packed tokens."""
-        return self._cached + self._new
+    def packed(self, feeds: Mapping[str, Tensor], has_own_positions: bool) -> dict[str, Tensor]:
+        """Those of the graph's inputs that change with the order."""
+        packed = {name: self._pack(feeds[name]) for name in PER_TOKEN if name in feeds and name != "position_ids"}
+        if (positions := feeds.get("position_ids")) is not None:
+            if not has_own_positions:
+                packed["position_ids"] = (self._cached + self._new).expand_as(positions)
+            elif positions.ndim == 3:
+                packed["position_ids"] = self._pack(positions.permute(1, 2, 0)).permute(2, 0, 1)
+            else:
+                packed["position_ids"] = self._pack(positions)
+        return packed | {"attention_mask": self._mask}
 
-    def pack(self, tokens: Tensor) -> Tensor:
+    def _pack(self, tokens: Tensor) -> Tensor:
         """Reorder [batch, length, ...] for the graph."""
         if self._places is None:
             return tokens
         return _take(tokens.expand(len(self._places), *tokens.shape[1:]), self._places.argsort(1))
 
-    def unpack(self, results: Tensor, kept: slice | Tensor = slice(None)) -> Tensor:
-        """The results of the `kept` tokens, in the caller's order."""
-        return results[:, kept] if self._places is None else _take(results, self._places[:, kept])
+    def unpacked(self, result: Any, kept: slice | Tensor) -> Any:
+        """A result for the `kept` tokens, in the caller's order."""
+        if isinstance(result, tuple):
+            return tuple(self.unpacked(each, kept) for each in result)
+        if result.ndim == 3 and result.shape[1] == len(self._new):
+            return result[:, kept] if self._places is None else _take(result, self._places[:, kept])
+        if not self._given[:, -len(self._new) :].all():
+            raise InputError("This file does not give a result for each token, so it cannot run a padded batch.")
+        return result
 
 
 def _take(tensor: Tensor, columns: Tensor) -> Tensor:
@@ -84,10 +101,10 @@ class PackedSamples:
         starts = positions.diff(prepend=positions[:, :1]) != 1
         return cls(positions, starts) if starts[:, 1:].any() else None
 
-    def apart(self, given: Mapping[str, Any], per_token: Collection[str]) -> dict[str, Any]:
+    def apart(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments with a row for each sample."""
         rows = {
-            name: _rows(given[name], self._sources) for name in per_token if name in given and name != "position_ids"
+            name: _rows(given[name], self._sources) for name in PER_TOKEN if name in given and name != "position_ids"
         }
         return {**given, **rows, "position_ids": self._positions.to(given["position_ids"].device)}
 
@@ -102,6 +119,11 @@ class PackedSamples:
             return _rows(result, self._places.view(self._shape))
 
         return {name: join(result) for name, result in results.items()}
+
+
+def ends_with_padding(mask: Tensor) -> bool:
+    """Whether no row has padding before a real token."""
+    return bool((mask[:, 1:].long() <= mask[:, :-1].long()).all())
 
 
 def spread(rows: Sequence[Tensor], columns: Sequence[Tensor], axis: int, length: int) -> Tensor:

@@ -109,8 +109,10 @@ def test_several_tokens_behind_an_encoder_decoders_cache(built):
     folder, original = built("t5")
     model, text, answer = onnx_mps.from_pretrained(folder), ids(6), ids(5)
     cache = model(text, decoder_input_ids=answer[:, :2]).cache
-    ours = model(text, decoder_input_ids=answer[:, 2:], cache=cache).logits
-    torch.testing.assert_close(ours, original(text, decoder_input_ids=answer).logits[:, 2:], rtol=1e-4, atol=1e-4)
+    ours = model(text, decoder_input_ids=answer[:, 2:], cache=cache, output_hidden_states=True)
+    theirs = original(text, decoder_input_ids=answer, output_hidden_states=True)
+    expected = [x[:, 2:] for x in (theirs.logits, *theirs.decoder_hidden_states)]
+    torch.testing.assert_close([ours.logits, *ours.decoder_hidden_states], expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "genai in 4 bits", "genai with a window", "t5"])

@@ -138,6 +138,29 @@ def test_weights_that_have_lost_their_name_or_shape_cross_and_train_as_the_origi
     torch.testing.assert_close(ours(**batch).logits, torch.utils._pytree.tree_leaves(old(**batch))[0], **CLOSE)
 
 
+@pytest.mark.long
+def test_barts_bias_for_the_logits_crosses_although_it_has_become_the_heads(tmp_path):
+    sizes = {key: size for key, size in mbart().config.to_dict().items() if key.startswith(("encoder_", "decoder_"))}
+    theirs = original("BartForConditionalGeneration", **sizes, vocab_size=64, d_model=WIDTH, max_position_embeddings=16)
+    theirs.final_logits_bias.normal_()
+    encoder_decoder_folder(tmp_path, theirs)
+    ours = onnx_mps.from_pretrained(tmp_path)
+    assert shapes(ours) == shapes(theirs)
+    theirs.load_state_dict(nudge(ours).state_dict())
+    torch.testing.assert_close(logits(theirs), logits(ours), **CLOSE)
+    theirs.final_logits_bias.normal_()
+    ours.load_state_dict(state := theirs.state_dict())
+    torch.testing.assert_close(logits(ours), logits(theirs), **CLOSE)
+    state["lm_head.bias"] = state.pop("final_logits_bias")[0] + 1  # as earlier releases stored it
+    ours.load_state_dict(state)
+    torch.testing.assert_close(logits(ours), logits(theirs) + 1, **CLOSE)
+
+    tuned = nudge(peft.get_peft_model(ours, peft.LoraConfig(target_modules=["q_proj"], bias="all")), "lm_head.bias")
+    tuned.save_pretrained(tmp_path / "adapter")
+    again = peft.PeftModel.from_pretrained(onnx_mps.from_pretrained(tmp_path), tmp_path / "adapter")
+    torch.testing.assert_close(again.lm_head.bias, tuned.lm_head.bias)
+
+
 def test_a_dry_run_leaves_no_meta_tensor_in_the_classs_cache():
     kind = transformers.BeitModel
     config = kind.config_class(**VISION | {"image_size": 40}, use_relative_position_bias=True)
@@ -293,6 +316,12 @@ def test_base_model_and_hidden_states(built, name, gpu):
                 rows = real == 1 if x.ndim == 3 else slice(None)
                 torch.testing.assert_close(x.cpu()[rows], y[rows], **CLOSE)
     assert not any(module._forward_hooks for module in ours.onnx_module.modules())
+
+
+def test_hidden_states_in_inference_mode(built):
+    with torch.inference_mode():
+        found, expected = (each(ids(6), output_hidden_states=True).hidden_states for each in pair(built, "classifier"))
+    torch.testing.assert_close(found, expected, **CLOSE)
 
 
 def test_an_encoder_decoders_hidden_states(built):

@@ -172,6 +172,18 @@ def test_a_step_behind_images_keeps_their_positions(built):
     torch.testing.assert_close(*found, **CLOSE)
 
 
+@pytest.mark.parametrize("name", ["llava", "llava for genai"])
+def test_embeddings_beside_the_ids_are_used(built, name):
+    """Qwen2-VL and Idefics3 take both, and read off the ids where an image belongs."""
+    folder, theirs = built(name)
+    ours = onnx_mps.from_pretrained(folder)
+    for batch in {"input_ids": ids(4)}, media_batch(name):
+        tokens = batch.pop("input_ids")
+        rows = theirs.get_input_embeddings()(tokens)
+        batch["inputs_embeds"] = torch.where((tokens == PLACEHOLDER)[..., None], rows, -rows)
+        torch.testing.assert_close(ours(tokens, **batch).logits[:, 1:], theirs(**batch).logits[:, 1:], **CLOSE)
+
+
 def test_the_images_features_come_back(built):
     folder, theirs = built("llava")
     ours, batch = onnx_mps.from_pretrained(folder), media_batch("llava")
@@ -230,8 +242,8 @@ def test_a_decoder_with_a_state(layers, past, present, gpu, tmp_path):
     batch = {"input_ids": ids(6), "attention_mask": mask(6), "labels": ids(6).masked_fill(mask(6) == 0, -100)}
     assert_same_loss(ours, theirs, batch, f"model.layers.{layers.index('conv')}.conv.conv.weight")
     padded = {"input_ids": ids(6), "attention_mask": left}
-    last = ours(**moved(padded, ours.device)).logits[:, -1]
-    torch.testing.assert_close(last, theirs(**padded).logits[:, -1], **CLOSE)
+    outputs = (each(**moved(padded, each.device), output_hidden_states=True) for each in (ours, theirs))
+    torch.testing.assert_close(*([x[:, -1] for x in (y.logits, *y.hidden_states)] for y in outputs), **CLOSE)
     assert ours(**moved(batch, ours.device)).cache.get_seq_length() == 6
     assert_same_loss(ours.train(), theirs, batch, "model.embed_tokens.weight")  # in one pass, without a cache
     with pytest.raises(onnx_mps.InputError, match="cannot go back"):
@@ -362,6 +374,13 @@ def test_whispers_word_times(gpu, tmp_path):
     assert expected["token_timestamps"].any()
     for field in ("sequences", "token_timestamps"):
         torch.testing.assert_close(found[field], expected[field], **CLOSE)
+
+    outputs = []  # of several tokens behind a cache, which run one by one
+    for each in ours, theirs:
+        heard, start, rest = (x.to(each.device) for x in (sound, ids(2), ids(3)))
+        cache = each(heard, decoder_input_ids=start, use_cache=True).cache
+        outputs.append(each(heard, decoder_input_ids=rest, cache=cache, output_attentions=True))
+    torch.testing.assert_close(*((y.decoder_attentions, y.cross_attentions) for y in outputs), **CLOSE)
 
 
 def detector():
