@@ -69,10 +69,10 @@ class KeyMap:
     def fit(self, live: State, given: State) -> tuple[int, bool]:
         """How many of the given keys are this format's, and whether they are all that it stored."""
         old_keys = {old for key in live for old in self.old_keys(key)}
-        keys = _with_adapter_names(given, old_keys - live.keys()).keys()
+        keys = with_adapter_names(given, old_keys - live.keys()).keys()
         return len(keys & old_keys), keys >= old_keys
 
-    def upgraded(self, module: nn.Module, live: State, given: State, modules: set[str]) -> State:
+    def upgraded(self, live: State, given: State, modules: set[str]) -> State:
         """The given state with the module's keys. `modules` are the paths that its metadata lists."""
         return self._renamed(live, given)
 
@@ -83,7 +83,7 @@ class KeyMap:
         """
         sources = {key: self.old_keys(key) for key in live}
         old_keys = {old for olds in sources.values() for old in olds}
-        given = _with_adapter_names(given, old_keys - live.keys())
+        given = with_adapter_names(given, old_keys - live.keys())
         # A key may now name another weight than it did. It has its old meaning if all the others are old, too.
         has_new_keys = any(key in live and key not in old_keys for key in given)
         is_whole = not has_new_keys and old_keys <= given.keys()
@@ -110,7 +110,7 @@ class KeyMap:
         return rearranged(current, [(new, as_stored(given[old], old_binding)) for new, old, old_binding in parts])
 
 
-def _with_adapter_names(given: State, old_keys: set[str]) -> State:
+def with_adapter_names(given: State, old_keys: set[str]) -> State:
     """Put the adapter's name back into peft's stored keys.
 
     peft stores `lora_A.weight` for `lora_A.default.weight`, and completes only the keys whose layer it finds.

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
-from onnx_mps.compat.adapters import add_adapters
 from onnx_mps.compat.forms import part_forms
 from onnx_mps.compat.genai import adapted_parts, with_split_projections
 from onnx_mps.compat.keys import KeyMap, State, holds_sums, offset_keys, shape_of
 from onnx_mps.compat.optimizers import note_format
+from onnx_mps.errors import InputError
 from onnx_mps.importer.unfolding import INDEX, TABLE
 from onnx_mps.nn.kept import KeptGraph
 from onnx_mps.nn.layers.batch_norms.layer import is_restored
@@ -38,7 +39,7 @@ def upgrade_state(module: OnnxModule, state: State, prefix: str, version: int | 
         note_format(module, keys or (key_map(module, version or 0) if had_copies else None))
         if keys:
             listed = {path.removeprefix(prefix) for path in getattr(state, "_metadata", ()) if path.startswith(prefix)}
-            upgraded = keys.upgraded(module, live, upgraded, listed - {""})
+            upgraded = keys.upgraded(live, upgraded, listed - {""})
         # What was trained in format 1 stays spread out in later formats.
         if _has_spread_out_weights(live, upgraded):
             key_map(module, 1).fit_unfolded(live, upgraded)
@@ -51,12 +52,40 @@ def upgrade_state(module: OnnxModule, state: State, prefix: str, version: int | 
 
 
 def adapt_moved_layers(host: torch.nn.Module, module: OnnxModule, given: State) -> None:
-    """Add LoRA to the layers for which the state holds it under a path that they no longer have; see `add_adapters`."""
+    """Add LoRA to the layers for which the state holds it under a path that they no longer have.
+
+    peft has looked for such a layer's old name in vain, and would drop its weights without a word.
+
+    host: what was handed to peft, which is `module` or the model around it.
+    """
     paths = adapted_parts(module, given)
     adapted = {key.partition(".lora_A.")[0] for key in given if ".lora_A." in key}
     if adapted and (lost := adapted - dict(module.named_modules(remove_duplicate=False)).keys()):
         paths += [new for new, old in key_map(module, 2).layers.items() if old in lost]
-    add_adapters(host, module, paths)
+    name, config = next(reversed(getattr(host, "peft_config", {}).items()), ("", None))
+    layers = {path: module.get_submodule(path) for path in paths}
+    adapters = {path: getattr(layer, "lora_A", ()) for path, layer in layers.items()}
+    bare = [path for path, names in adapters.items() if (name not in names if config else not names)]
+    if not bare:
+        return
+    if config is None or not isinstance(config.target_modules, set):
+        raise InputError(
+            f"This adapter was trained on joined projections or under older names, and has weights for {bare[0]!r}. "
+            "Add that layer and its like to the adapter's target_modules."
+        )
+    import peft
+
+    parts = copy.copy(config)
+    parts.target_modules, parts.modules_to_save = set(bare), None
+    trained = {weight: weight.requires_grad for weight in module.parameters()}
+    holder = torch.nn.Module()  # peft leaves its marks on this, and not on the model
+    holder._modules.update(module._modules)
+    peft.inject_adapter_in_model(parts, holder, name)
+    for path in bare:
+        module.set_submodule(path, holder.get_submodule(path).train(layers[path].training))
+    for weight in module.parameters():
+        weight.requires_grad_(trained.get(weight, not config.inference_mode))
+    config.target_modules |= {path.rpartition(".")[2] for path in bare}
 
 
 def _best_key_map(module: OnnxModule, live: State, given: State, version: int | None) -> KeyMap | None:

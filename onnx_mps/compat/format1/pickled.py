@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from onnx_mps.compat.format1.names import inventory_of
 from onnx_mps.compat.format1.replay import replayed
-from onnx_mps.compat.inventory import Inventory, file_of, grouped
+from onnx_mps.compat.inventory import Inventory, file_of, grouped, weight_at
 from onnx_mps.errors import UnsupportedError
 from onnx_mps.importer.converters import CONVERTED
 from onnx_mps.importer.files import ModelFile
@@ -83,10 +83,7 @@ class Pickled:
 
     def file(self) -> ModelFile:
         source = self.state["source"]
-        return file_of(source["skeleton"], source["kept"], self.inventory, self._weight_at)
-
-    def _weight_at(self, path: str) -> Tensor | None:
-        return weight if isinstance(weight := self.at(path), Tensor) else None
+        return file_of(source["skeleton"], source["kept"], self.inventory, partial(weight_at, self.root))
 
     def was_learned(self, path: str) -> bool:
         owner, _, name = path.rpartition(".")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from onnx_mps.compat.edits import fold_again, remove_restored_nodes, share_copies
 from onnx_mps.compat.format1.names import inventory_of
@@ -35,7 +35,7 @@ class Format1Keys(KeyMap):
         self.offset = offset_keys(module)
         self.folded = {path: folded[new.site] for path, ((new, _, _), *_) in self.weights.items() if new.site in folded}
 
-    def upgraded(self, module: nn.Module, live: State, given: State, modules: set[str]) -> State:
+    def upgraded(self, live: State, given: State, modules: set[str]) -> State:
         if modules:  # a state with metadata has also kept the order of its keys
             self.ranks = {key: rank for rank, key in enumerate(given)}
         refused = _from_the_original(self, live, given, _lists_weightless_modules(self, given, modules))

@@ -26,6 +26,7 @@ from onnx_mps.integrations.diffusers.timesteps import declare_timestep, open_tim
 from onnx_mps.integrations.folder_writer import FolderWriter, writing_folder
 from onnx_mps.integrations.transformers.base import Shell, shell_class
 from onnx_mps.integrations.transformers.configs import CONFIG, Json
+from onnx_mps.integrations.transformers.matching import match_graphs
 from onnx_mps.integrations.transformers.mounting import Mounting
 from onnx_mps.nn.module import OnnxModule
 
@@ -128,7 +129,8 @@ def build_component(
             raise UnsupportedError([f"a graph with the outputs {outputs} is no `{method}` of {original.__name__}"])
     with torch.device("meta"):
         component = original(**original.extract_init_dict(config)[0])
-    mounting = Mounting(component, modules, dict.fromkeys(modules, ""))
+    homes = dict.fromkeys(modules, "")
+    mounting = Mounting(component, modules, homes, match_graphs(component, modules, homes))
     for path, (shell, state) in mounting.shells.items():
         vars(shell)["_onnx_shell"] = state
         shell.__class__ = shell_class(cast(Any, type(shell)), ()) if path else component_class(original)

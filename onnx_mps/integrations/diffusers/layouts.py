@@ -9,8 +9,7 @@ from typing import Any
 
 from onnx_mps.errors import ModelFileError
 from onnx_mps.integrations.transformers.folders import Folder
-from onnx_mps.integrations.transformers.layouts import SAVED_FILES
-from onnx_mps.text import printable
+from onnx_mps.integrations.transformers.layouts import SAVED_FILES, listed
 
 INDEX, PLAIN = "model_index.json", "model.onnx"
 # An autoencoder is two graphs, each for one of its methods. optimum gives them the folders `vae_encoder` and
@@ -51,7 +50,7 @@ def find_pipeline(folder: Folder, file_name: str | Sequence[str] | None, subfold
     inside = sorted(name for name in folder.names if name.endswith(".onnx") and name.startswith(home and f"{home}/"))
     wanted = [file_name] if isinstance(file_name, str) else list(file_name or ())
     if missing := [each for each in wanted if not any(_is_called(name, each) for name in inside)]:
-        raise ModelFileError(f"{folder.label!r} has no file {missing[0]!r}. It has:{_listed(inside)}")
+        raise ModelFileError(f"{folder.label!r} has no file {missing[0]!r}. It has:{listed(inside)}")
     saved = index.get(SAVED_FILES)
     wanted = wanted or (list(map(str, saved)) if isinstance(saved, list) else [])
 
@@ -62,7 +61,7 @@ def find_pipeline(folder: Folder, file_name: str | Sequence[str] | None, subfold
     for directory, names in directories.items():
         component, method = _place(directory)
         if component not in index and directory not in index:
-            raise ModelFileError(f"{INDEX} of {folder.label!r} has no component that would use:{_listed(names)}")
+            raise ModelFileError(f"{INDEX} of {folder.label!r} has no component that would use:{listed(names)}")
         graphs.setdefault(component, {})[method] = _choose_variant(folder, names, wanted)
     if not graphs:
         raise ModelFileError(
@@ -86,13 +85,9 @@ def _choose_variant(folder: Folder, names: list[str], wanted: list[str]) -> str:
         if found := [name for name in names if _is_called(name, choice)]:
             return found[0]
     if len(names) > 1:
-        raise ModelFileError(f"{folder.label!r} has no plain one of these. Pass one as file_name:{_listed(names)}")
+        raise ModelFileError(f"{folder.label!r} has no plain one of these. Pass one as file_name:{listed(names)}")
     return names[0]
 
 
 def _is_called(name: str, wanted: str) -> bool:
     return f"/{name}".endswith(f"/{wanted}")
-
-
-def _listed(names: Sequence[str]) -> str:
-    return "".join(f"\n  {printable(name)}" for name in names)

@@ -2,37 +2,31 @@
 
 from __future__ import annotations
 
-import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
-from functools import cache, partial, wraps
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
-from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions, BaseModelOutputWithPooling
-from transformers.utils import ModelOutput
 
 from onnx_mps.errors import InputError, OnnxMpsError
-from onnx_mps.integrations.transformers import forms, heads, states
+from onnx_mps.integrations.transformers import forms, states
 from onnx_mps.integrations.transformers.configs import Json
-from onnx_mps.integrations.transformers.embeddings import adapt_embeddings, refuse_embeddings
+from onnx_mps.integrations.transformers.embeddings import generating
 from onnx_mps.integrations.transformers.feeding import Feeder
 from onnx_mps.integrations.transformers.generating import DecoderRunner
+from onnx_mps.integrations.transformers.methods import make_features, make_forward
 from onnx_mps.integrations.transformers.mounting import Mounting, ShellState
+from onnx_mps.integrations.transformers.new_head import count_labels
 from onnx_mps.integrations.transformers.one_pass import Runner
-from onnx_mps.integrations.transformers.original import output_class
 from onnx_mps.integrations.transformers.references import offer_references
 from onnx_mps.integrations.transformers.saving import Origin, save_folder
 from onnx_mps.nn.checkpointing import repeated_blocks, set_checkpointing
 from onnx_mps.nn.containers import Group
 from onnx_mps.nn.module import OnnxModule
 from onnx_mps.ops.contrib.decoding_step import owning_caches
-
-# While it is set, `inputs_embeds` are those that `generate` has made of a prompt's tokens, images and sounds.
-_IS_GENERATING = ContextVar("is_generating", default=False)
 
 
 def _hook_method(name: str) -> Any:
@@ -167,7 +161,7 @@ class OnnxPreTrainedModel(Shell, PreTrainedModel):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name in ("classifier", "score") and isinstance(value, nn.Module):
-            heads.count_labels(self, value)
+            count_labels(self, value)
 
     @property
     def device(self) -> torch.device:
@@ -295,16 +289,9 @@ class _Generating(OnnxPreTrainedModel):
         return True
 
     def generate(self, inputs: Any = None, *arguments: Any, **options: Any) -> Any:
-        runner = self._onnx_runner
-        if runner.scales_embeddings and "embedding" in runner.feeders and options.get("inputs_embeds") is not None:
-            refuse_embeddings(self)
-        token = _IS_GENERATING.set(True)
-        try:
-            with owning_caches():
-                inputs, options = self._onnx_runner.before_generating(self, inputs, options)
-                return super().generate(*([] if inputs is None and not arguments else [inputs]), *arguments, **options)  # type: ignore[misc]
-        finally:
-            _IS_GENERATING.reset(token)
+        with generating(self, options), owning_caches():
+            inputs, options = self._onnx_runner.before_generating(self, inputs, options)
+            return super().generate(*([] if inputs is None and not arguments else [inputs]), *arguments, **options)  # type: ignore[misc]
 
     def _prepare_generation_config(self, *arguments: Any, **options: Any) -> tuple[GenerationConfig, dict[str, Any]]:
         """Turn the cache off for a file that has none, so that it is given the whole text at each step."""
@@ -346,69 +333,11 @@ def shell_class(original: Any, inputs: tuple[str, ...]) -> type[Shell]:
     base: type = _Generating if original.can_generate() else OnnxPreTrainedModel
     for medium in ("text", "image", "video", "audio"):
         if method := getattr(original, name := f"get_{medium}_features", None):
-            members[name] = _make_features(medium, method)
-    members |= {"config_class": original.config_class, "forward": _make_forward(original.forward, inputs)}
+            members[name] = make_features(medium, method)
+    members |= {"config_class": original.config_class, "forward": make_forward(original.forward, inputs)}
     return type(original.__name__, (base, original), members | {"supports_gradient_checkpointing": True})
 
 
 def empty_shell(original: Any, inputs: tuple[str, ...]) -> Shell:
     """A shell for pickle to fill. Pickles name this function, so it must keep its path."""
     return object.__new__(shell_class(original, inputs))
-
-
-def _make_features(medium: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    """A `get_image_features` or its like, which runs the medium's own graph if there is one."""
-    names = list(inspect.signature(original).parameters)[1:]
-
-    @wraps(original)
-    def features(self: OnnxPreTrainedModel, *arguments: Any, **options: Any) -> Any:
-        given = dict(zip(names, arguments)) | options
-        return_dict = given.pop("return_dict", None)
-        if (results := self._onnx_runner.features(self, medium, _present(given))) is None:
-            return original(self, *arguments, **options)
-        return _as_output(BaseModelOutputWithPooling, results, return_dict)
-
-    return features
-
-
-def _make_forward(original: Callable[..., Any], inputs: tuple[str, ...]) -> Callable[..., Any]:
-    """A `forward` with the original's signature and the graphs' further inputs, since `Trainer` drops other columns."""
-    signature, parameter = inspect.signature(original), inspect.Parameter
-    positional = [each for each in signature.parameters.values() if each.kind is parameter.POSITIONAL_OR_KEYWORD]
-    names, kind = [each.name for each in positional[1:]], output_class(original)
-
-    def forward(self: OnnxPreTrainedModel, *arguments: Any, **given: Any) -> Any:
-        if len(arguments) > len(names) or not given.keys().isdisjoint(names[: len(arguments)]):
-            raise TypeError(f"forward() takes {', '.join(names)}, and each of them once.")
-        given.update(zip(names, arguments))
-        return_dict = given.pop("return_dict", None)
-        adapt_embeddings(self, given, _IS_GENERATING.get())
-        results = self._onnx_runner(self, _present(given))
-        if isinstance(results, ModelOutput):
-            return results.to_tuple() if return_dict is False else results
-        usual = BaseModelOutputWithPastAndCrossAttentions if self._onnx_shell.path else self._onnx_runner.output_class
-        return _as_output(kind or usual, results, return_dict)
-
-    further = [name for name in dict.fromkeys(inputs) if name not in (*names, "self", "kwargs")]
-    keywords = [parameter(name, parameter.KEYWORD_ONLY, default=None) for name in further]
-    # From a `**kwargs`, `Trainer` concludes that the loss takes `num_items_in_batch`.
-    rest = [each for each in signature.parameters.values() if each.kind is parameter.VAR_KEYWORD]
-    forward.__signature__ = signature.replace(parameters=[*positional, *keywords, *rest])  # type: ignore[attr-defined]
-    forward.__doc__ = original.__doc__
-    return forward
-
-
-def _present(given: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in given.items() if value is not None}
-
-
-def _as_output(kind: type[ModelOutput], results: Mapping[str, Any], return_dict: bool | None) -> Any:
-    """transformers' output class, which also carries any results that it has no field for."""
-    fields = kind.__dataclass_fields__  # type: ignore[attr-defined]
-    if "past_key_values" in fields and "cache" not in fields:  # as older releases of transformers call it
-        results = {"past_key_values" if name == "cache" else name: value for name, value in results.items()}
-    output = kind(**{name: results.get(name) for name in fields})
-    for name, value in results.items():
-        if name not in fields and value is not None:
-            output[name] = value
-    return output.to_tuple() if return_dict is False else output

@@ -6,6 +6,9 @@ Marian's encoder scales only the rows that it has looked up itself.
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,13 +18,25 @@ from onnx_mps.errors import InputError
 from onnx_mps.integrations.transformers.dry_runs import DryRun
 
 _PRODUCTS = ("linear", "addmm", "conv1d")
+# While it is set, `inputs_embeds` are those that `generate` has made with the folder's graph for the embedding.
+_ARE_OWN = ContextVar("are_own", default=False)
 
 
-def adapt_embeddings(model: Any, given: dict[str, Any], are_own: bool) -> None:
-    """Take out of the given embeddings the factor that the graph will apply and the original would not.
+@contextmanager
+def generating(model: Any, options: Mapping[str, Any]) -> Iterator[None]:
+    """The context of a call of `generate` with these options."""
+    runner = model._onnx_runner
+    if runner.scales_embeddings and "embedding" in runner.feeders and options.get("inputs_embeds") is not None:
+        _refuse_embeddings(model)
+    token = _ARE_OWN.set(True)
+    try:
+        yield
+    finally:
+        _ARE_OWN.reset(token)
 
-    are_own: `generate` has made them with the folder's graph for the embedding.
-    """
+
+def adapt_embeddings(model: Any, given: dict[str, Any]) -> None:
+    """Take out of the given embeddings the factor that the graph will apply and the original would not."""
     runner, has_two_parts = model._onnx_runner, {"encoder", "model"} <= set(model._onnx_shell.parts)
     # An encoder-decoder hands `inputs_embeds` to its encoder, which comes here itself.
     name = "decoder_inputs_embeds" if has_two_parts else "inputs_embeds"
@@ -29,17 +44,17 @@ def adapt_embeddings(model: Any, given: dict[str, Any], are_own: bool) -> None:
         return
     shell = model.get_decoder() if has_two_parts else model
     if "inputs_embeds" in runner.feeder_under(shell._onnx_shell).inputs:
-        factor = None if runner.scales_embeddings and not are_own else 1.0
+        factor = None if runner.scales_embeddings and not _ARE_OWN.get() else 1.0
     else:
         if (key := ("embedding factor", shell._onnx_shell.path)) not in runner._answers:
             runner._answers[key] = _factor_for_ids(runner._original(shell), given[name], runner.scales_embeddings)
         factor = runner._answers[key]
     if factor is None:
-        refuse_embeddings(model)
+        _refuse_embeddings(model)
     given[name] = given[name] if factor == 1 else given[name] / factor
 
 
-def refuse_embeddings(model: nn.Module) -> None:
+def _refuse_embeddings(model: nn.Module) -> None:
     raise InputError(
         f"inputs_embeds is not available, because {type(model).__name__} scales its token embeddings, and the file "
         "does that at another place than the original. Pass input_ids, and use LoRA in place of prompt tuning."

@@ -8,7 +8,7 @@ from __future__ import annotations
 import posixpath
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -68,7 +68,7 @@ def choose_layout(folder: Folder, file_name: str | Sequence[str] | None = None, 
     is_whole = isinstance(file_name, str) and _parse(layout.model)[0] not in _DECODERS and len(layout.files) == 1
     if not (file_name and (is_whole or not isinstance(file_name, str))) and (unused := _unused(folder, layout)):
         raise ModelFileError(
-            f"{folder.label!r} has graphs whose place in the model is not known:{_listed(unused)}\n"
+            f"{folder.label!r} has graphs whose place in the model is not known:{listed(unused)}\n"
             f"To open the model without them, pass file_name={layout.files!r}. Each opens with onnx_mps.load."
         )
     return layout
@@ -126,7 +126,7 @@ def _choose(folder: Folder, file_name: str | Sequence[str] | None, subfolder: st
         return _genai_layout(folder, names, posixpath.join(posixpath.dirname(only.model), GENAI_CONFIG)) or only
     raise ModelFileError(
         f"{folder.label!r} has several models and no plain one. Pass one of these as file_name:"
-        + _listed(layout.model for layout in candidates)
+        + listed(layout.model for layout in candidates)
     )
 
 
@@ -194,7 +194,7 @@ def _find(folder: Folder, names: Sequence[str], wanted: str, subfolder: str) -> 
     matches = [name for name in names if name.endswith(f"/{wanted}")]
     if len(matches) != 1:
         problem = "several files called" if matches else "no file"
-        raise ModelFileError(f"{folder.label!r} has {problem} {wanted!r}. It has:{_listed(matches or names)}")
+        raise ModelFileError(f"{folder.label!r} has {problem} {wanted!r}. It has:{listed(matches or names)}")
     return matches[0]
 
 
@@ -211,9 +211,10 @@ def _named(candidates: Sequence[Layout], names: Sequence[str], completes: bool) 
             chosen: Any = by_part.get(_parse(name)[0], name if is_kept else None)
             layout = layout._replace(**{field: chosen})
     if set(names) - set(layout.files):
-        raise ModelFileError(f"These files are not the parts of one model:{_listed(names)}")
+        raise ModelFileError(f"These files are not the parts of one model:{listed(names)}")
     return layout
 
 
-def _listed(names: Iterator[str] | Sequence[str]) -> str:
+def listed(names: Iterable[str]) -> str:
+    """Names of files for a message, each on a line of its own."""
     return "".join(f"\n  {printable(name)}" for name in names)

@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from onnx_mps.api import load
 from onnx_mps.compat.pretrained import adapter_key_mapping
-from onnx_mps.errors import InputError, ModelFileError, UnsupportedError
+from onnx_mps.errors import ModelFileError, UnsupportedError
 from onnx_mps.importer.files import open_model
 from onnx_mps.integrations.transformers import configs, original
 from onnx_mps.integrations.transformers.base import OnnxPreTrainedModel, become_shells
@@ -23,28 +23,19 @@ from onnx_mps.integrations.transformers.configs import CONFIG, GENERATION_CONFIG
 from onnx_mps.integrations.transformers.feeding import Feeder
 from onnx_mps.integrations.transformers.folders import Folder, HubFolder
 from onnx_mps.integrations.transformers.generating import DecoderRunner, EncoderDecoderRunner
-from onnx_mps.integrations.transformers.heads import find_states, resize_heads
 from onnx_mps.integrations.transformers.layouts import GENAI_CONFIG, Layout, nearest
 from onnx_mps.integrations.transformers.loose_weights import mark_loose_weights
+from onnx_mps.integrations.transformers.matching import match_graphs
 from onnx_mps.integrations.transformers.mounting import Mounting
-from onnx_mps.integrations.transformers.new_head import NewHeadRunner
+from onnx_mps.integrations.transformers.new_head import NewHeadRunner, find_states, resize_heads, set_labels
 from onnx_mps.integrations.transformers.one_pass import SCALARS, Runner, TwoGraphsRunner
 from onnx_mps.integrations.transformers.restoring import name_batch_norms, restore_for_training
 from onnx_mps.integrations.transformers.saving import Origin, current_settings
 from onnx_mps.integrations.transformers.split_decoders import Interface, join
+from onnx_mps.integrations.transformers.tasks import build_classifier, build_for_graphs, ends_in_words, has_decoder
 from onnx_mps.text import printable
 
-# The outputs of a model without a head.
-_STATES = (
-    "last_hidden_state",
-    "pooler_output",
-    "token_embeddings",
-    "sentence_embedding",
-    "hidden_states",
-    "attentions",
-)
 _LABEL_SETTINGS = ("id2label", "label2id", "problem_type")
-_GENERATING = ("SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ", "MULTIMODAL_LM")
 
 
 def build_model(
@@ -61,7 +52,7 @@ def build_model(
     config.name_or_path = folder.label
 
     feeders = _load_graphs(folder, layout, origin, config, names, load_options)
-    if labels and list(feeders) == ["model"] and _gives_words(config, feeders):
+    if labels and list(feeders) == ["model"] and ends_in_words(config, feeders):
         main = feeders["model"]
         states = find_states(assemble(copy.deepcopy(config), feeders))
         outputs = [states, *(port.name for name, port in main.outputs.items() if name not in main.results)]
@@ -78,7 +69,7 @@ def build_model(
         setattr(config, SCALARS, _scalars_beside(folder, layout))
     as_stored = copy.deepcopy(config)
     if labels:
-        _set_labels(config, labels)
+        set_labels(config, labels)
     model = assemble(config, feeders, adds_head=is_backbone and bool(labels))
     if labels and config.num_labels != as_stored.num_labels and not is_backbone:
         kind = model._onnx_runner.kind
@@ -123,10 +114,10 @@ def _load_graphs(
 def assemble(config: PreTrainedConfig, feeders: dict[str, Feeder], adds_head: bool = False) -> OnnxPreTrainedModel:
     """Build the original without its weights, and mount the graphs' modules in it."""
     main = feeders["model"]
-    is_decoder = "encoder" in feeders or _is_decoder(config, feeders)
+    is_decoder = "encoder" in feeders or has_decoder(config, feeders)
     if is_decoder:
         config.is_encoder_decoder = "encoder" in feeders
-    model = _build_classifier(config, main) if adds_head else _build_original(config, feeders, is_decoder)
+    model = build_classifier(config, main) if adds_head else build_for_graphs(config, feeders, is_decoder)
     paths = {module: path for path, module in model.named_modules()}
     homes = dict.fromkeys(feeders, "")
 
@@ -149,14 +140,15 @@ def assemble(config: PreTrainedConfig, feeders: dict[str, Feeder], adds_head: bo
         homes["embedding"] = paths[model.get_decoder()]
 
     modules = {part: feeder.module for part, feeder in feeders.items()}
-    restore_for_training(model, modules, homes)
+    matches = match_graphs(model, modules, homes)
+    restore_for_training(model, modules, matches)
     runner.scales_embeddings = original.scales_embeddings(model) and any(
         not any(hasattr(layer, "embed_scale") for layer in feeder.module.modules())
         for feeder in feeders.values()
         if "input_ids" in feeder.inputs
     )
     shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
-    mounting = Mounting(model, modules, homes)
+    mounting = Mounting(model, modules, homes, matches)
     model = become_shells(mounting, runner)
     mark_loose_weights(model, shapes)
     if isinstance(model, original.UnknownModel):
@@ -200,19 +192,6 @@ def _refuse_misfits(layout: Layout, feeders: Mapping[str, Feeder]) -> None:
             )  # fmt: skip
 
 
-def _set_labels(config: PreTrainedConfig, labels: Mapping[str, Any]) -> None:
-    names = {int(number): label for number, label in labels.get("id2label", {}).items()}
-    count = labels.get("num_labels", len(names) or config.num_labels)
-    if names and len(names) != count:
-        raise InputError(f"num_labels is {count}, but id2label has {len(names)} labels.")
-    if count != config.num_labels:
-        config.num_labels, config.problem_type = count, None
-    if names:
-        config.id2label, config.label2id = names, {label: number for number, label in names.items()}
-    for name in labels.keys() & {"label2id", "problem_type"}:
-        setattr(config, name, labels[name])
-
-
 def _read_origin(folder: Folder, layout: Layout) -> Origin:
     main = nearest(folder, layout, GENAI_CONFIG) or nearest(folder, layout, CONFIG)
     if main is None:
@@ -240,104 +219,3 @@ def _read_settings(files: Mapping[str, Json], label: str) -> tuple[Json, Json | 
     own = files.get(CONFIG) or {}
     # In a model of several graphs, the decoder's sizes belong to a part of the configuration.
     return own if "text_config" in own else settings | own, files.get(GENERATION_CONFIG, generation), names
-
-
-# Which class the original was. The graph has the last word, because a file may be exported for another task than its
-# configuration names.
-
-
-def _build_original(config: PreTrainedConfig, feeders: Mapping[str, Feeder], is_decoder: bool) -> Any:
-    declared, unknown = original.declared_class(config), original.UnknownModel
-    if is_decoder:
-        unknown = original.UnknownModelForSeq2SeqLM if "encoder" in feeders else original.UnknownModelForCausalLM
-        tasks = _GENERATING if len(feeders) > 1 else ()
-        kind = original.class_for_task(config, tasks if "encoder" in feeders else (*tasks, "CAUSAL_LM"))
-        # An encoder-decoder's class cannot stand for its decoder alone.
-        fits = declared and declared.can_generate() and (kind is None or tasks or "ForCausalLM" in declared.__name__)
-        kind = declared if fits else kind
-    else:
-        kind = _one_pass_class(config, feeders["model"], declared)
-    try:
-        model = original.build_original(kind or unknown, config)
-    except Exception:  # its code needs a package that is not installed, or settings that the folder does not have
-        model = original.build_original(unknown, config)
-    return (
-        model
-        if "encoder" not in feeders or model.get_encoder() is not model
-        else original.build_original(unknown, config)
-    )
-
-
-def _build_classifier(config: PreTrainedConfig, feeder: Feeder) -> Any:
-    medium = "SEQUENCE" if "input_ids" in feeder.inputs else "IMAGE" if "pixel_values" in feeder.inputs else "AUDIO"
-    if config.is_encoder_decoder or (kind := original.class_for_task(config, [f"{medium}_CLASSIFICATION"])) is None:
-        raise InputError(f"transformers has no classifier for a {printable(config.model_type)} graph without a head.")
-    config.architectures = [kind.__name__]
-    return original.build_original(kind, config)
-
-
-def _is_decoder(config: PreTrainedConfig, feeders: Mapping[str, Feeder]) -> bool:
-    feeder = feeders["model"]
-    if "logits" not in feeder.results or len(shape := feeder.outputs["logits"].shape or (None,) * 3) != 3:
-        return False
-    name = (config.architectures or [""])[0]
-    if feeder.cache or "embedding" in feeders or name.endswith(("ForCausalLM", "LMHeadModel")):
-        return True
-    gives_words = "input_ids" in feeder.inputs and shape[-1] == getattr(config, "vocab_size", None)
-    return gives_words and not name.endswith("ForMaskedLM") and not original.class_for_task(config, ["MASKED_LM"])
-
-
-def _gives_words(config: PreTrainedConfig, feeders: Mapping[str, Feeder]) -> bool:
-    """Whether the graph ends in a language model's head, causal or masked."""
-    if _is_decoder(config, feeders):
-        return True
-    kind = _one_pass_class(config, feeders["model"], original.declared_class(config))
-    return kind is not None and kind.__name__.endswith("ForMaskedLM")
-
-
-def _one_pass_class(
-    config: PreTrainedConfig, feeder: Feeder, declared: type[PreTrainedModel] | None
-) -> type[PreTrainedModel] | None:
-    results = [name.partition(".")[0] for name in feeder.results]
-    if set(results) <= set(_STATES):
-        is_text_encoder = config.is_encoder_decoder and "decoder_input_ids" not in feeder.inputs
-        if is_text_encoder:
-            return original.class_for_task(config, ["TEXT_ENCODING"])
-        base = original.class_for_task(config, [""])
-        return declared if declared and declared.__name__.endswith("Model") and not declared.can_generate() else base
-    kind = declared and original.output_class(declared.forward)
-    fields = getattr(kind, "__dataclass_fields__", results)
-    # A checkpoint from pretraining is the start of every other task, and its configuration may not have followed.
-    is_pretraining = (
-        declared is None or declared.can_generate() or declared.__name__.endswith(("ForMaskedLM", "ForPreTraining"))
-    )
-    if results[0] in fields and (not is_pretraining or _is_own_head(declared, feeder)):
-        return declared
-    return original.class_for_task(config, _likely_tasks(config, feeder)) or (
-        declared if results[0] in fields else None
-    )
-
-
-def _is_own_head(declared: type[PreTrainedModel] | None, feeder: Feeder) -> bool:
-    """Whether the graph ends in a head that only pretraining has: BERT's two, or ELECTRA's score for each token."""
-    if declared is None or not declared.__name__.endswith("ForPreTraining"):
-        return False
-    shape = feeder.outputs["logits"].shape or () if "logits" in feeder.results else None
-    return shape is None or (len(shape) == 2 and not isinstance(shape[1], int))
-
-
-def _likely_tasks(config: PreTrainedConfig, feeder: Feeder) -> tuple[str, ...]:
-    if "start_logits" in feeder.results:
-        return ("QUESTION_ANSWERING",)
-    if "pred_boxes" in feeder.results:
-        return ("OBJECT_DETECTION",)
-    if "logits" not in feeder.results:
-        return ("",)
-    shape, ids = feeder.outputs["logits"].shape or (), feeder.inputs.get("input_ids")
-    if ids is None:
-        by_rank = {2: ("IMAGE_CLASSIFICATION", "AUDIO_CLASSIFICATION"), 4: ("SEMANTIC_SEGMENTATION",)}
-        return by_rank.get(len(shape), ())
-    if len(shape) == 2:
-        return ("MULTIPLE_CHOICE",) if len(ids.shape or ()) == 3 else ("SEQUENCE_CLASSIFICATION",)
-    gives_words = not shape or not isinstance(shape[-1], int) or shape[-1] == getattr(config, "vocab_size", None)
-    return ("MASKED_LM",) if gives_words else ("TOKEN_CLASSIFICATION",)

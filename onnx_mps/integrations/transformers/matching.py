@@ -18,6 +18,9 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from onnx_mps.lowering.tree import is_under, join
 
+# By part, and by its path in that graph's module, the original's path of each holder of weights that has one.
+Matches = dict[str, dict[str, str]]
+
 
 class _Landmark(NamedTuple):
     """A weight that stands for the module that holds it. Its size does not depend on how it is laid out or packed."""
@@ -26,8 +29,14 @@ class _Landmark(NamedTuple):
     is_table: bool
 
 
-class Matcher:
-    """Matches the graphs of one folder in turn. No layer of the original is given to two of theirs."""
+def match_graphs(original: PreTrainedModel, modules: Mapping[str, nn.Module], homes: Mapping[str, str]) -> Matches:
+    """Match the graphs of one folder. `homes` say, by part, where in the original each most likely belongs."""
+    matcher = _Matcher(original)
+    return {part: matcher.match(module, homes[part]) for part, module in modules.items()}
+
+
+class _Matcher:
+    """Matches graphs in turn. No layer of the original is given to two of theirs."""
 
     def __init__(self, original: PreTrainedModel) -> None:
         self._free = dict(_weights(original))
@@ -36,10 +45,6 @@ class Matcher:
         self._renamed = cache(lambda key: rename_source_key(key, renamings, [])[0])
 
     def match(self, module: nn.Module, home: str) -> dict[str, str]:
-        """By its path in `module`, the original's path of each holder of weights that has one.
-
-        home: where in the original the graph most likely belongs.
-        """
         weights = dict(_weights(module))
         found = self._by_prefix(weights, home)
         for rule in (self._by_ending, self._by_table):

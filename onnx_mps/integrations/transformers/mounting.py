@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 
 from onnx_mps.errors import OnnxMpsError
 from onnx_mps.integrations.transformers.forms import mark_aliases, mark_form
-from onnx_mps.integrations.transformers.matching import Matcher, is_within
+from onnx_mps.integrations.transformers.matching import Matches, is_within
 from onnx_mps.lowering.tree import join
 from onnx_mps.nn.containers import Group
 from onnx_mps.text import unique
@@ -114,19 +114,21 @@ class Mounting:
     shells: by path, each shell with its state.
     """
 
-    def __init__(self, original: PreTrainedModel, modules: Mapping[str, nn.Module], homes: Mapping[str, str]) -> None:
+    def __init__(
+        self, original: PreTrainedModel, modules: Mapping[str, nn.Module], homes: Mapping[str, str], matches: Matches
+    ) -> None:
         self._originals = dict(original.named_modules(remove_duplicate=False))
         tied = dict(original.named_parameters(remove_duplicate=False))
         self._submodels = [path for path, module in self._originals.items() if isinstance(module, PreTrainedModel)]
-        matcher = Matcher(original)
-        self._matches = {part: matcher.match(module, homes[part]) for part, module in modules.items()}
+        self._matches = matches
+        self._claimed = [theirs for each in matches.values() for theirs in each.values()]
         self._backbone = self._place_for_unnamed(original)
         self._tables: dict[str, dict[str, Links]] = {}
         self.shown: dict[str, list[tuple[str, str]]] = {part: [] for part in modules}
         self.shells: dict[str, tuple[nn.Module, ShellState]] = {}
         self._shell("")
         for part, module in modules.items():
-            self._open(part, module, "", self._matches[part], homes[part])
+            self._open(part, module, "", matches[part], homes[part])
         self._share_tables(modules)
         for path, (shell, state) in self.shells.items():
             self._originals[path] = copy.copy(shell)  # which keeps its own tables
@@ -140,10 +142,9 @@ class Mounting:
     def _place_for_unnamed(self, original: PreTrainedModel) -> str:
         """Where layers belong that an optimiser has made of several: in the backbone, if the head's are all found."""
         backbone = getattr(original, "base_model_prefix", "")  # a model of diffusers has none
-        found = {theirs for matches in self._matches.values() for theirs in matches.values()}
         holders = {key.rpartition(".")[0] for key, _ in original.named_parameters()}
         in_head = {path for path in holders if not is_within(path, backbone)}
-        return backbone if backbone in self._submodels and found and in_head <= found else ""
+        return backbone if backbone in self._submodels and self._claimed and in_head <= set(self._claimed) else ""
 
     def _open(self, part: str, module: nn.Module, path: str, matches: Mapping[str, str], default: str) -> None:
         """Show the children of the graph's module at `path`, each at its own place."""
@@ -178,12 +179,11 @@ class Mounting:
         """
         if not isinstance(module, Group) or list(module.state_dict()) != ["bias"]:
             return None
-        claimed = {theirs for matches in self._matches.values() for theirs in matches.values()}
         alike = {
             join(home, key): tensor
             for key, tensor in self._originals[home].state_dict(keep_vars=True).items()
             if tensor.shape == module.bias.shape and tensor.ndim > 1 and key.count(".") < 2
-            if "." not in key or join(home, key).rpartition(".")[0] not in claimed
+            if "." not in key or join(home, key).rpartition(".")[0] not in self._claimed
         }
         if len(alike) != 1:
             return None
@@ -193,16 +193,16 @@ class Mounting:
 
     def _is_whole(self, target: str, count: int) -> bool:
         """Whether a graph's module, which has `count` matches, can take the place of the original's altogether."""
-        inside = sum(is_within(theirs, target) for matches in self._matches.values() for theirs in matches.values())
+        inside = sum(is_within(theirs, target) for theirs in self._claimed)
         return inside == count and target not in self.shells and not any(is_within(p, target) for p in self._submodels)
 
     def _free_path(self, home: str, name: str) -> str:
         """A path under `home` for something that the original does not have under that name."""
 
         def is_taken(name: str) -> bool:
-            path, claimed = join(home, name), (t for matches in self._matches.values() for t in matches.values())
+            path = join(home, name)
             is_linked = any(name in links.places for links in self._tables.get(home, {}).values())
-            return is_linked or path in self._submodels or any(is_within(target, path) for target in claimed)
+            return is_linked or path in self._submodels or any(is_within(target, path) for target in self._claimed)
 
         return join(home, unique(name, is_taken))
 

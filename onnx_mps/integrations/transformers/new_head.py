@@ -1,6 +1,7 @@
-"""A classifier made of a file without a head, or of a language model, for `from_pretrained(..., num_labels=...)`.
+"""A new head for another number of labels, as in `from_pretrained(..., num_labels=...)`.
 
-The graph is the backbone. The head, and a pooler that the file lacks, are the original's own layers with fresh weights.
+A classifier's head is resized. A file without a head, or a language model, becomes the backbone of a classifier whose
+head, and any pooler that the file lacks, are the original's own layers with fresh weights.
 """
 
 from __future__ import annotations
@@ -10,12 +11,79 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
-from onnx_mps.integrations.transformers.heads import initialise
+from onnx_mps.errors import InputError
+from onnx_mps.export.editing.call_sites import call_sites_in
 from onnx_mps.integrations.transformers.one_pass import Runner
 from onnx_mps.integrations.transformers.original import build_original
+
+
+def set_labels(config: PreTrainedConfig, labels: Mapping[str, Any]) -> None:
+    """Put the label options of `from_pretrained` into the configuration."""
+    names = {int(number): label for number, label in labels.get("id2label", {}).items()}
+    count = labels.get("num_labels", len(names) or config.num_labels)
+    if names and len(names) != count:
+        raise InputError(f"num_labels is {count}, but id2label has {len(names)} labels.")
+    if count != config.num_labels:
+        config.num_labels, config.problem_type = count, None
+    if names:
+        config.id2label, config.label2id = names, {label: number for number, label in names.items()}
+    for name in labels.keys() & {"label2id", "problem_type"}:
+        setattr(config, name, labels[name])
+
+
+def count_labels(model: Any, head: nn.Module) -> None:
+    """Let the configuration follow a head that the user has put in."""
+    widths = [layer.out_features for layer in head.modules() if isinstance(layer, nn.Linear)]
+    if widths and "Classification" in type(model).__name__ and model.config.num_labels != widths[-1]:
+        model.config.num_labels = model.num_labels = widths[-1]
+
+
+def resize_heads(model: Any, old: nn.Module, new: nn.Module) -> None:
+    """Put in a fresh layer wherever the original's has another size with the new labels than with the file's.
+
+    old, new: the original, built for the two numbers of labels.
+    """
+    before, after = dict(old.named_modules()), dict(new.named_modules())
+    changed = [path for path, layer in after.items() if _shapes(layer) != _shapes(before[path])]
+    present = dict(model.named_modules(remove_duplicate=False))
+    if not any(path in present for path in changed):
+        raise InputError(
+            "This file has no head whose width is the number of labels. Export the model for a classification task, "
+            "or without any head."
+        )
+    for path in (path for path in changed if path in present):
+        model.set_submodule(path, _initialise(model, after[path]))
+
+
+def _shapes(layer: nn.Module) -> list[torch.Size]:
+    return [weight.shape for weight in layer.parameters(recurse=False)]
+
+
+def find_states(model: Any) -> str:
+    """The file's name for the last hidden states of a language model, which the first layer of its head reads."""
+    module, backbone = model.onnx_module, set(model.base_model.modules())
+    for site in call_sites_in(module.onnx_program):
+        layer = module.get_submodule(site.path)
+        if isinstance(layer, nn.Linear) and layer not in backbone and site.reads[0] and not site.branch:
+            return site.reads[0]
+    raise InputError(
+        "The head of this language model cannot be told from its backbone, so no classifier can take its place. "
+        "Load it with trainable=True, or export the model without any head."
+    )
+
+
+def _initialise(model: Any, head: nn.Module) -> nn.Module:
+    """Give a module from the meta device the weights that it would start with in the original."""
+    for layer in head.to_empty(device="cpu").modules():
+        if hasattr(layer, "reset_parameters"):
+            layer.reset_parameters()  # type: ignore[operator]
+        model._init_weights(layer)
+    return head.to(model.dtype)
 
 
 class NewHeadRunner(Runner):
@@ -31,7 +99,7 @@ class NewHeadRunner(Runner):
             lacking.append((backbone, "pooler", fresh.base_model.pooler))
         for shell, name, layer in lacking:
             shell._onnx_shell.absent -= {name}
-            setattr(shell, name, initialise(model, layer))
+            setattr(shell, name, _initialise(model, layer))
 
     def __call__(self, model: Any, given: dict[str, Any]) -> Mapping[str, Any]:
         if not model._onnx_shell.path:

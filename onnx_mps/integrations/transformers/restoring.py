@@ -19,7 +19,7 @@ from onnx_mps.importer.files import ModelFile
 from onnx_mps.importer.ties import restore_ties
 from onnx_mps.integrations.transformers.dry_runs import DryRun, Operation, Passage, first_tensor, run_on_smallest_inputs
 from onnx_mps.integrations.transformers.forms import is_frozen_norm
-from onnx_mps.integrations.transformers.matching import Matcher
+from onnx_mps.integrations.transformers.matching import Matches
 from onnx_mps.integrations.transformers.original import build_original, declared_class
 from onnx_mps.lowering.dropouts import DropoutCall, DropoutInserter
 from onnx_mps.lowering.overrides import make_buffers
@@ -51,14 +51,13 @@ def name_batch_norms(file: ModelFile, config: Any, load_options: Mapping[str, An
     restore_batch_norms(file, everywhere=False, known=known)
 
 
-def restore_for_training(original: Any, modules: Mapping[str, OnnxModule], homes: Mapping[str, str]) -> None:
+def restore_for_training(original: Any, modules: Mapping[str, OnnxModule], all_matches: Matches) -> None:
     """Edit the graphs' modules, which are given by part and have just been loaded, to train as `original` does."""
-    fresh = {part: each for part, each in modules.items() if each.onnx_source.options.trainable}
-    if not fresh or any(each.onnx_source.options.format < 3 for each in fresh.values()):
+    if not all(each.onnx_source.options.trainable and each.onnx_source.options.format > 2 for each in modules.values()):
         return
-    matcher, found = Matcher(original), _find_dropouts(original, list(fresh.values()))
-    for part, module in fresh.items():
-        matches = matcher.match(module, homes[part])
+    found = _find_dropouts(original, list(modules.values()))
+    for part, module in modules.items():
+        matches = all_matches[part]
         for ours, theirs in matches.items():
             table, model = module.get_submodule(ours), original.get_submodule(theirs)
             if isinstance(table, nn.Embedding) and isinstance(model, nn.Embedding):

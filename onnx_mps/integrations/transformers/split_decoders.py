@@ -7,14 +7,13 @@ Fine-tuning needs one copy, so the two become the branches of an If, as in optim
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
 from onnx_mps.errors import ModelFileError
 from onnx_mps.importer.files import ModelFile
-from onnx_mps.importer.protos import names_read
+from onnx_mps.importer.protos import names_read, subgraphs, walk
 from onnx_mps.importer.tensors import embed_data
 from onnx_mps.text import unique
 
@@ -140,12 +139,8 @@ def _readers(graph: GraphProto) -> dict[str, set[tuple[str, int]]]:
     return readers
 
 
-def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
+def _graphs(graph: GraphProto) -> list[GraphProto]:
+    return [graph, *(inner for node in walk(graph.node) for inner in subgraphs(node))]
 
 
 def _branch(graph: GraphProto, order: list[str], outputs: dict[str, ValueInfoProto]) -> GraphProto:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onnx_mps.compat.keys import _with_adapter_names
+from onnx_mps.compat.keys import with_adapter_names
 from onnx_mps.compat.optimizers import expects_old_state, note_format
 from onnx_mps.compat.pretrained import OLD_PREFIXES
 from onnx_mps.compat.states import adapt_moved_layers, key_map
@@ -68,7 +68,7 @@ def prepare(model: Any, state: dict[str, Any], prefix: str) -> None:
             # The graph's keys are today's, but the model lists them in another order.
             note_format(module, key_map(module, 3))
         if old:
-            own = _with_adapter_names(own, set(module.state_dict()))
+            own = with_adapter_names(own, set(module.state_dict()))
             as_original(own, "", module)
         for key in (key for key, names in keys.items() if old or names[0] not in own):
             prepared.pop(key, None)
