@@ -28,6 +28,7 @@ STORED = Path(__file__).parent / "stored"
 FORMATS = (1, 2, 3, 4)
 # A step of the last place for each of a few layers, as the order of sums may change.
 LIMITS = {"half": 1e-2, "bfloat16": 5e-2}
+LOADED = {}
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 
@@ -58,7 +59,13 @@ def read(name, file, number=1, **options):
 
 
 def fresh(name, number=1):
-    return CASES[name].load(archive(number)[f"{name}/model.onnx"]).eval()
+    """The case as this release loads it. Later calls get a copy, unless loading must register an operator."""
+    key = name, archive(number)[f"{name}/model.onnx"]
+    if key in LOADED and name != "custom":
+        return copy.deepcopy(LOADED[key])
+    module = CASES[name].load(key[1]).eval()
+    LOADED[key] = copy.deepcopy(module)
+    return module
 
 
 def unpickled(name, number=1, **options):

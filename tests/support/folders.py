@@ -1,5 +1,6 @@
 """Tiny random transformers models, written in the layouts of optimum and onnxruntime-genai."""
 
+import copy
 import json
 
 import numpy as np
@@ -9,6 +10,7 @@ import transformers
 from onnx import TensorProto, helper, numpy_helper
 from transformers import DynamicCache, EncoderDecoderCache
 
+import onnx_mps
 from onnx_mps.importer.files import open_model
 from onnx_mps.integrations.transformers.split_decoders import join
 from tests.support import tracing
@@ -16,6 +18,16 @@ from tests.support import tracing
 VOCABULARY, WIDTH, HEADS, LAYERS = 64, 32, 4, 2
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "num_attention_heads": HEADS, "num_hidden_layers": LAYERS}
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_OPENED = {}
+
+
+def opened(folder, *arguments, **options):
+    """`from_pretrained`, for a folder that never changes. Later calls get a copy, which takes a tenth of the time."""
+    if (key := repr((folder, arguments, options))) in _OPENED:
+        return copy.deepcopy(_OPENED[key])
+    model = onnx_mps.from_pretrained(folder, *arguments, **options)
+    _OPENED[key] = copy.deepcopy(model)
+    return model
 
 
 def original(name, **settings):

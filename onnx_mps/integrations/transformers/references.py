@@ -17,9 +17,10 @@ _LOADER = "create_model_from_path"
 
 
 def offer_references() -> None:
-    """Wrap the function in each of trl's trainers that has been imported."""
-    for path, module in list(sys.modules.items()):
-        loader = vars(module).get(_LOADER) if path.startswith("trl.") and path.endswith("_trainer") else None
+    """Wrap the function in each of trl's trainers that has been imported. Every `generate` comes here too."""
+    for path in list(sys.modules) if "trl" in sys.modules else ():
+        is_trainer = path.startswith("trl.") and path.endswith("_trainer")
+        loader = vars(module := sys.modules[path]).get(_LOADER) if is_trainer else None
         if loader and not isinstance(loader, partial):
             setattr(module, _LOADER, partial(_load, loader))
 

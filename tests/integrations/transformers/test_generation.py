@@ -10,7 +10,7 @@ from transformers import BatchEncoding, StaticCache
 import onnx_mps
 from onnx_mps.integrations.transformers.positions import Numbering, find_numbering
 from tests.support.devices import presenting_if_virtual
-from tests.support.folders import ids
+from tests.support.folders import ids, opened
 
 DECODERS = [
     "gpt2",
@@ -44,7 +44,7 @@ def assert_same_tokens(model, original, batch, **options):
 @pytest.mark.parametrize("name", DECODERS)
 def test_left_padded_batches(built, name, search, device):
     folder, original = built(name)
-    assert_same_tokens(onnx_mps.from_pretrained(folder).to(device), original, left_padded(), **SEARCHES[search])
+    assert_same_tokens(opened(folder).to(device), original, left_padded(), **SEARCHES[search])
 
 
 @pytest.mark.sweep(every=3)
@@ -56,7 +56,7 @@ def test_encoder_decoders(built, name, file_name, device):
     torch.manual_seed(0)
     batch = left_padded() if name == "t5" else {"input_features": torch.randn(2, 8, 20)}
     for trainable in (True, False):
-        model = onnx_mps.from_pretrained(folder, file_name, trainable=trainable).to(device)
+        model = opened(folder, file_name, trainable=trainable).to(device)
         assert_same_tokens(model, original, batch)
         assert_same_tokens(model, original, batch, num_beams=2)
 
@@ -69,7 +69,7 @@ def test_encoder_decoders(built, name, file_name, device):
 )
 def test_other_searches(built, name, options):
     folder, original = built(name)
-    model, prompt, found = onnx_mps.from_pretrained(folder, trainable=False), ids(3)[:1].repeat(1, 3), []
+    model, prompt, found = opened(folder, trainable=False), ids(3)[:1].repeat(1, 3), []
     for each in (model, original):
         torch.manual_seed(0)
         found.append(each.generate(prompt, max_new_tokens=8, **options).tolist())
@@ -84,7 +84,7 @@ def test_a_streamer_gets_every_token(built, device):
         def end(self):
             self.append("end")
 
-    streamer, model = Collector(), onnx_mps.from_pretrained(built("genai")[0]).to(device)
+    streamer, model = Collector(), opened(built("genai")[0]).to(device)
     tokens = model.generate(ids(4)[:1].to(device), max_new_tokens=5, streamer=streamer)
     assert streamer == [*tokens[0].tolist(), "end"]
 
@@ -93,7 +93,7 @@ def test_a_streamer_gets_every_token(built, device):
 def test_a_conversation_continues_from_its_cache(built, name, device):
     """The second turn is padded too, so the mask has holes."""
     folder, original = built(name)
-    model, first = onnx_mps.from_pretrained(folder).to(device), BatchEncoding(left_padded()).to(device)
+    model, first = opened(folder).to(device), BatchEncoding(left_padded()).to(device)
     options = {"max_new_tokens": 4, "min_new_tokens": 4}
     turn = model.generate(**first, **options, return_dict_in_generate=True)
     assert turn.cache.layers[0].keys.device.type == device
@@ -107,7 +107,7 @@ def test_a_conversation_continues_from_its_cache(built, name, device):
 
 def test_several_tokens_behind_an_encoder_decoders_cache(built):
     folder, original = built("t5")
-    model, text, answer = onnx_mps.from_pretrained(folder), ids(6), ids(5)
+    model, text, answer = opened(folder), ids(6), ids(5)
     cache = model(text, decoder_input_ids=answer[:, :2]).cache
     ours = model(text, decoder_input_ids=answer[:, 2:], cache=cache, output_hidden_states=True)
     theirs = original(text, decoder_input_ids=answer, output_hidden_states=True)
@@ -118,7 +118,7 @@ def test_several_tokens_behind_an_encoder_decoders_cache(built):
 @pytest.mark.parametrize("name", ["gpt2", "genai in 4 bits", "genai with a window", "t5"])
 @pytest.mark.long
 def test_a_step_neither_waits_nor_uploads(built, name, counts):
-    model = onnx_mps.from_pretrained(built(name)[0], trainable=False).to("mps")
+    model = opened(built(name)[0], trainable=False).to("mps")
     prompt, token = ids(4).to("mps"), ids(1).to("mps")
     arguments = {"input_ids": prompt, "decoder_input_ids": token} if name == "t5" else {"input_ids": token}
     with torch.no_grad():
@@ -131,7 +131,7 @@ def test_a_step_neither_waits_nor_uploads(built, name, counts):
 
 
 def test_generate_appends_in_place_to_its_own_cache_only(built, counts):
-    model, storages = onnx_mps.from_pretrained(built("genai")[0]).to("mps"), []
+    model, storages = opened(built("genai")[0]).to("mps"), []
     options = {"min_new_tokens": 4, "max_new_tokens": 4, "return_dict_in_generate": True}
     first = model.generate(ids(4).to("mps"), **options)
     given = first.cache.layers[0].keys
@@ -146,19 +146,19 @@ def test_generate_appends_in_place_to_its_own_cache_only(built, counts):
 def test_a_windows_empty_buffer_grows_on_older_torch(built, version, mps_device):
     folder, original = built("genai with a window")
     with presenting_if_virtual(torch=version):
-        assert_same_tokens(onnx_mps.from_pretrained(folder).to("mps"), original, {"input_ids": ids(5)})
+        assert_same_tokens(opened(folder).to("mps"), original, {"input_ids": ids(5)})
 
 
 def test_padding_that_a_file_would_count_as_positions_is_refused(built):
     folder, original = built("gpt2 without positions")
-    model = onnx_mps.from_pretrained(folder)
+    model = opened(folder)
     assert_same_tokens(model, original, {"input_ids": ids(5)})
     with pytest.raises(onnx_mps.InputError, match="position_ids"):
         model.generate(**left_padded(), max_new_tokens=2)
 
 
 def test_what_a_file_cannot_do_is_refused(built):
-    model = onnx_mps.from_pretrained(built("gpt2")[0])
+    model = opened(built("gpt2")[0])
     with pytest.raises(onnx_mps.InputError, match="DynamicCache"):
         model(ids(3), cache=StaticCache(model.config, max_cache_len=8))
     with pytest.raises(onnx_mps.InputError, match="output_attentions"):

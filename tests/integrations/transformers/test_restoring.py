@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import onnx_mps
 from tests.support import folders
-from tests.support.folders import SIZES, ids, mask
+from tests.support.folders import SIZES, ids, mask, opened
 
 TEXT = {"input_ids": ids(5), "attention_mask": mask(5)}
 BERT = SIZES | {"intermediate_size": 48}
@@ -72,7 +72,7 @@ def rates(model):
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in OFTEN else pytest.mark.slow) for n in ENCODERS])
 def test_an_encoder_drops_what_its_original_drops(encoder, name):
     folder, original, inputs = encoder(name)
-    assert_drops_alike(ours := onnx_mps.from_pretrained(folder), original, inputs)
+    assert_drops_alike(ours := opened(folder), original, inputs)
     never_called = {"albert.encoder.albert_layer_groups.0.albert_layers.0.dropout"}
     assert rates(original).keys() - never_called <= rates(ours).keys()
 
@@ -80,20 +80,20 @@ def test_an_encoder_drops_what_its_original_drops(encoder, name):
 @pytest.mark.slow
 def test_the_dynamo_exporters_file_does_too(encoder):
     folder, original, inputs = encoder(dynamo=True)
-    assert_drops_alike(ours := onnx_mps.from_pretrained(folder), original, inputs)
+    assert_drops_alike(ours := opened(folder), original, inputs)
     assert rates(ours) == rates(original)
 
 
 def test_attention_that_is_not_fused_does_too(encoder):
     folder, original, inputs = encoder()
-    assert_drops_alike(onnx_mps.from_pretrained(folder, optimize=False), original, inputs)
+    assert_drops_alike(opened(folder, optimize=False), original, inputs)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5"])
 def test_a_decoder_does_too(built, name):
     folder, original = built(name)
     inputs = {"input_ids": ids(5)} | ({"decoder_input_ids": ids(4)} if name == "t5" else {})
-    assert_drops_alike(onnx_mps.from_pretrained(folder), original, inputs)
+    assert_drops_alike(opened(folder), original, inputs)
 
 
 @pytest.mark.slow
@@ -110,7 +110,7 @@ def test_dropout_by_function_comes_back_as_layers(tmp_path, monkeypatch):
 @pytest.mark.long
 def test_the_layers_set_the_rates_also_in_a_copy(encoder, device):
     folder, original, inputs = encoder()
-    ours = onnx_mps.from_pretrained(folder)
+    ours = opened(folder)
     assert_drops_alike(pickle.loads(pickle.dumps(ours)), original, inputs)
     ours = copy.deepcopy(ours).to(device)
     undropped = ours(**inputs).logits
@@ -125,7 +125,7 @@ def test_the_layers_set_the_rates_also_in_a_copy(encoder, device):
 
 def test_the_saved_file_has_none(encoder, tmp_path):
     folder, original, inputs = encoder()
-    ours = onnx_mps.from_pretrained(folder).train()
+    ours = opened(folder).train()
     ours.save_pretrained(tmp_path)
     assert b"Dropout" not in (tmp_path / "model.onnx").read_bytes()
     assert_drops_alike(onnx_mps.from_pretrained(tmp_path), original, inputs)
@@ -133,7 +133,7 @@ def test_the_saved_file_has_none(encoder, tmp_path):
 
 
 def test_the_padding_row_does_not_train(encoder):
-    ours = onnx_mps.from_pretrained(encoder()[0])
+    ours = opened(encoder()[0])
     ours(input_ids=torch.tensor([[0, 5, 0]])).logits.sum().backward()
     gradient = ours.get_input_embeddings().weight.grad
     assert gradient[5].any() and not gradient[0].any()

@@ -9,12 +9,12 @@ import torch
 
 import onnx_mps
 from onnx_mps.integrations.transformers.folders import Folder
-from tests.support.folders import SIZES, TOKENS, export, ids, mask, original, save_configs, save_tokenizer
+from tests.support.folders import SIZES, TOKENS, export, ids, mask, opened, original, save_configs, save_tokenizer
 from tests.support.graphs import assert_same, run_onnxruntime
 
 
 def tuned(folder, *arguments):
-    model = onnx_mps.from_pretrained(folder, *arguments)
+    model = opened(folder, *arguments)
     torch.manual_seed(1)
     with torch.no_grad():
         for weight in model.parameters():
@@ -87,7 +87,7 @@ def test_the_folder_is_whole_after_its_source_is_gone(built, tmp_path):
 @pytest.mark.parametrize("name", ["gpt2", "t5", "masked"])
 @pytest.mark.long
 def test_added_tokens_are_used_and_saved(built, name, tmp_path):
-    model = onnx_mps.from_pretrained(built(name)[0])
+    model = opened(built(name)[0])
     model.resize_token_embeddings(70, mean_resizing=False)
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
     model.save_pretrained(tmp_path)
@@ -98,7 +98,7 @@ def test_added_tokens_are_used_and_saved(built, name, tmp_path):
 
 @pytest.mark.long
 def test_a_head_of_the_users_own_is_exported(built, tmp_path):
-    model = onnx_mps.from_pretrained(built("classifier")[0])
+    model = opened(built("classifier")[0])
     model.classifier = torch.nn.Sequential(torch.nn.Linear(32, 8), torch.nn.Tanh(), torch.nn.Linear(8, 4))
     model.save_pretrained(tmp_path)
     reopened = onnx_mps.from_pretrained(tmp_path)
@@ -139,7 +139,7 @@ def test_links_are_replaced_and_a_tokenizer_is_kept(built, tmp_path):
 
 
 def test_a_model_that_cannot_be_saved_changes_nothing(built, tmp_path):
-    model = onnx_mps.from_pretrained(built("t5")[0])
+    model = opened(built("t5")[0])
     model.lm_head.register_forward_hook(lambda layer, inputs, output: 2 * output)
     with pytest.raises(onnx_mps.SaveError):
         model.save_pretrained(tmp_path)

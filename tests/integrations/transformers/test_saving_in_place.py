@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import onnx_mps
-from tests.support.folders import ids, mask
+from tests.support.folders import ids, mask, opened
 
 DECODERS = ("decoder_model.onnx", "decoder_model_merged.onnx")
 
@@ -63,7 +63,7 @@ def test_the_originals_weights_are_neither_replaced_nor_hidden(built, copied, sh
 def test_our_own_checkpoint_never_stays_older_than_the_graph(built, tmp_path):
     from safetensors.torch import load_file
 
-    onnx_mps.from_pretrained(built("classifier")[0]).save_pretrained(tmp_path, state_dict=None)
+    opened(built("classifier")[0]).save_pretrained(tmp_path, state_dict=None)
     model = tuned(tmp_path)
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), dict(model.state_dict()))
@@ -130,7 +130,7 @@ def test_both_forms_of_a_decoder_are_renewed(copied, read, other):
 def test_another_models_folder_is_refused(built, copied, name, cause):
     before = contents(folder := copied(name))
     with pytest.raises(onnx_mps.SaveError, match=cause):
-        onnx_mps.from_pretrained(built("classifier")[0]).save_pretrained(folder)
+        opened(built("classifier")[0]).save_pretrained(folder)
     assert contents(folder) == before
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import onnx_mps
 from onnx_mps.compat.pretrained import upgrade_adapter
 from tests.integrations.transformers.stored.make import CASES, result, tune
-from tests.support.folders import original
+from tests.support.folders import opened, original
 from tests.support.whole_folders import noise, one_pass_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:.*tie_word_embeddings")
@@ -46,7 +46,7 @@ def stored(archives, number, name):
 
 @pytest.fixture
 def resumed(built, stored, name):
-    model = onnx_mps.from_pretrained(built(name)[0])
+    model = opened(built(name)[0])
     model.load_state_dict(load_file(stored / "model.safetensors"))
     return model
 
@@ -71,7 +71,7 @@ def test_an_adapter_that_has_trained_folded_biases_is_saved_whole(built, archive
     stored = archives / "2/resnet"
 
     def base():
-        model = onnx_mps.from_pretrained(built("resnet")[0])
+        model = opened(built("resnet")[0])
         model.load_state_dict(load_file(stored / "model.safetensors"))
         return model
 
@@ -87,7 +87,7 @@ def test_an_adapter_that_has_trained_folded_biases_is_saved_whole(built, archive
 @pytest.mark.parametrize("settings", [{"modules_to_save": ["shortcut.convolution"]}, {"bias": "all"}])
 def test_an_adapter_with_the_biases_of_single_convolutions(built, archives, settings, tmp_path):
     old = torch.load(archives / "2/resnet/model.pt", weights_only=False)
-    model, images = onnx_mps.from_pretrained(built("resnet")[0]), {"pixel_values": torch.randn(2, 3, 16, 16)}
+    model, images = opened(built("resnet")[0]), {"pixel_values": torch.randn(2, 3, 16, 16)}
     model.load_state_dict(old.state_dict())
     tuned = peft.get_peft_model(old, peft.LoraConfig(target_modules=["embedder.convolution"], **settings))
     for weight in tuned.parameters():
@@ -109,7 +109,7 @@ def test_trainer_resumes(built, stored, number, name, tmp_path):
         transformers.Trainer(model, transformers.TrainingArguments(tmp_path / run, **options), train_dataset=rows)
         for run, model in {
             "old": torch.load(stored / "model.pt", weights_only=False),
-            "new": onnx_mps.from_pretrained(built(name)[0]),
+            "new": opened(built(name)[0]),
         }.items()
     )
     for layer in (*old.model.modules(), *new.model.modules()):

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import BatchEncoding, Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
 
 import onnx_mps
-from tests.support.folders import WIDTH, ids, mask
+from tests.support.folders import WIDTH, ids, mask, opened
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
@@ -31,7 +31,7 @@ def labelled(name):
 @pytest.mark.parametrize("name", ["classifier", "tagger", "masked", "answers", "gpt2", "genai", "t5", "whisper"])
 def test_loss_and_gradient_are_the_originals(built, name, device):
     folder, original = built(name)
-    model = onnx_mps.from_pretrained(folder).to(device)
+    model = opened(folder).to(device)
     ours, theirs = model(**BatchEncoding(labelled(name)).to(device)), original(**labelled(name))
     assert type(ours) is type(theirs) or name == "gpt2"  # whose class has a field for cross-attention
     torch.testing.assert_close(ours.loss.cpu(), theirs.loss, **CLOSE)
@@ -42,7 +42,7 @@ def test_loss_and_gradient_are_the_originals(built, name, device):
 
 def test_an_encoder_has_named_outputs_and_defaults(built, device):
     folder, original = built("bert")
-    model = onnx_mps.from_pretrained(folder).to(device)
+    model = opened(folder).to(device)
     ours, theirs = model(ids(4).to(device)), original(ids(4))
     assert (model.config.hidden_size, model.device.type, model.can_generate()) == (WIDTH, device, False)
     torch.testing.assert_close({name: tensor.cpu() for name, tensor in ours.items()}, dict(theirs), **CLOSE)
@@ -55,14 +55,14 @@ def test_an_encoder_has_named_outputs_and_defaults(built, device):
 def test_labels_that_include_padding(built, name):
     folder, original = built(name)
     batch = labelled(name) | {"labels": ids(6)}
-    ours, theirs = (each(**batch).loss for each in (onnx_mps.from_pretrained(folder), original))
+    ours, theirs = (each(**batch).loss for each in (opened(folder), original))
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
 
 
 def test_left_padding_gives_the_originals_logits(built):
     folder, original = built("genai")
     real = mask(6).flip(1)
-    ours, theirs = (each(ids(6), real).logits[real == 1] for each in (onnx_mps.from_pretrained(folder), original))
+    ours, theirs = (each(ids(6), real).logits[real == 1] for each in (opened(folder), original))
     torch.testing.assert_close(ours, theirs, **CLOSE)
 
 
@@ -71,14 +71,13 @@ def test_embeddings_in_place_of_ids(built, name):
     folder, original = built(name)
     embeddings, real = torch.randn(2, 6, WIDTH), mask(6).flip(1)
     ours, theirs = (
-        each(inputs_embeds=embeddings, attention_mask=real).logits[:, -1]
-        for each in (onnx_mps.from_pretrained(folder), original)
+        each(inputs_embeds=embeddings, attention_mask=real).logits[:, -1] for each in (opened(folder), original)
     )
     torch.testing.assert_close(ours, theirs, **CLOSE)
 
 
 def test_a_new_head_is_used(built):
-    model = onnx_mps.from_pretrained(built("classifier")[0])
+    model = opened(built("classifier")[0])
     model.classifier = nn.Linear(WIDTH, 7)
     output = model(ids(4), labels=torch.tensor([6, 0]))
     output.loss.backward()
@@ -106,21 +105,21 @@ def trainer_for(model, name, folder, **options):
 @pytest.mark.parametrize("name", ["classifier", "answers", "gpt2", "t5"])
 def test_trainer_trains_and_resumes(built, name, tmp_path):
     folder, _ = built(name)
-    trainer = trainer_for(onnx_mps.from_pretrained(folder), name, tmp_path, save_strategy="steps", save_steps=2)
+    trainer = trainer_for(opened(folder), name, tmp_path, save_strategy="steps", save_steps=2)
     before = trainer.evaluate()["eval_loss"]
     trainer.train()
     after = trainer.evaluate()["eval_loss"]
     assert after < before
     reopened = onnx_mps.from_pretrained(tmp_path / "checkpoint-4")
     assert trainer_for(reopened, name, tmp_path).evaluate()["eval_loss"] == pytest.approx(after, rel=1e-4)
-    resumed = trainer_for(onnx_mps.from_pretrained(folder), name, tmp_path)
+    resumed = trainer_for(opened(folder), name, tmp_path)
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert resumed.evaluate()["eval_loss"] == pytest.approx(after, rel=1e-4)
 
 
 @pytest.mark.parametrize("name", ["classifier", "gpt2", "genai", "t5"])
 def test_checkpointing_keeps_less_and_changes_no_gradient(built, name):
-    model, kept, gradients = onnx_mps.from_pretrained(built(name)[0]), [], []
+    model, kept, gradients = opened(built(name)[0]), [], []
     for enabled in (False, True):
         if enabled:
             model.activation_checkpointing_enable()
@@ -140,8 +139,7 @@ def test_seq2seq_trainer_predicts_by_generating(built, tmp_path):
     rows = [{key: value[row] for key, value in batch.items()} for row in range(2)]
     arguments = Seq2SeqTrainingArguments(tmp_path, predict_with_generate=True, generation_max_length=6, use_cpu=True)
     ours, theirs = (
-        Seq2SeqTrainer(model, arguments).predict(rows)
-        for model in (onnx_mps.from_pretrained(folder), copy.deepcopy(original))
+        Seq2SeqTrainer(model, arguments).predict(rows) for model in (opened(folder), copy.deepcopy(original))
     )
     assert ours.predictions.tolist() == theirs.predictions.tolist()
     assert ours.metrics["test_loss"] == pytest.approx(theirs.metrics["test_loss"], rel=1e-4)
@@ -151,7 +149,7 @@ def test_label_smoothing_shifts_a_decoders_labels(built, tmp_path):
     folder, original = built("genai")
     ours, theirs = (
         trainer_for(each, "genai", tmp_path, label_smoothing_factor=0.1).evaluate()["eval_loss"]
-        for each in (onnx_mps.from_pretrained(folder), copy.deepcopy(original))
+        for each in (opened(folder), copy.deepcopy(original))
     )
     assert ours == pytest.approx(theirs, rel=1e-4)
 
@@ -175,7 +173,7 @@ def test_label_smoothing_shifts_a_decoders_labels(built, tmp_path):
 @pytest.mark.long
 def test_lora_trains_reloads_and_saves(built, name, file_name, task, targets, tmp_path):
     folder, batch = built(name)[0], labelled(name)
-    model = onnx_mps.from_pretrained(folder, file_name)
+    model = opened(folder, file_name)
     before = model(**batch).loss
     tuned = peft.get_peft_model(model, peft.LoraConfig(task_type=task, target_modules=targets))
     trainer_for(tuned, name, tmp_path).train()
@@ -185,7 +183,7 @@ def test_lora_trains_reloads_and_saves(built, name, file_name, task, targets, tm
 
     tuned.save_pretrained(tmp_path / "adapter")
     model.save_pretrained(tmp_path / "whole")
-    reloaded = peft.PeftModel.from_pretrained(onnx_mps.from_pretrained(folder, file_name), tmp_path / "adapter")
+    reloaded = peft.PeftModel.from_pretrained(opened(folder, file_name), tmp_path / "adapter")
     for other in (reloaded, onnx_mps.from_pretrained(tmp_path / "whole")):
         torch.testing.assert_close(other(**batch).logits, after.logits, **CLOSE)
     if model.can_generate():
@@ -198,14 +196,14 @@ def test_lora_trains_reloads_and_saves(built, name, file_name, task, targets, tm
 @pytest.mark.long
 def test_modules_to_save_trains_a_float_copy_of_a_quantised_head(built, tmp_path):
     folder, batch = built("tagger in 4 bits")[0], labelled("tagger")
-    model = onnx_mps.from_pretrained(folder, "model_q4.onnx")
+    model = opened(folder, "model_q4.onnx")
     before, weight = model(**batch).logits, model.classifier.weight.clone()
     tuned = peft.get_peft_model(model, peft.LoraConfig(task_type="TOKEN_CLS"))
     torch.testing.assert_close(tuned(**batch).logits, before, **CLOSE)
     trainer_for(tuned, "tagger", tmp_path).train()
     assert not torch.equal(model.classifier.modules_to_save.default.weight, weight)
     tuned.eval().save_pretrained(tmp_path / "adapter")
-    again = peft.PeftModel.from_pretrained(onnx_mps.from_pretrained(folder, "model_q4.onnx"), tmp_path / "adapter")
+    again = peft.PeftModel.from_pretrained(opened(folder, "model_q4.onnx"), tmp_path / "adapter")
     torch.testing.assert_close(again(**batch).logits, model(**batch).logits, **CLOSE)
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(onnx_mps.from_pretrained(tmp_path)(**batch).logits, model(**batch).logits, **CLOSE)
@@ -214,7 +212,7 @@ def test_modules_to_save_trains_a_float_copy_of_a_quantised_head(built, tmp_path
 @pytest.mark.parametrize("file_name", ["model.onnx", "model_q4.onnx"])
 @pytest.mark.long
 def test_lora_for_feature_extraction(built, file_name, device):
-    model = onnx_mps.from_pretrained(built("bert in 4 bits")[0], file_name).to(device)
+    model = opened(built("bert in 4 bits")[0], file_name).to(device)
     tuned = peft.get_peft_model(model, peft.LoraConfig(task_type="FEATURE_EXTRACTION"))
     tuned(**BatchEncoding(labelled("bert")).to(device)).last_hidden_state[:, 0, 0].sum().backward()
     assert [weight.grad.any().item() for key, weight in tuned.named_parameters() if "lora_B" in key] == [True] * 4
@@ -225,7 +223,7 @@ def test_lora_for_feature_extraction(built, file_name, device):
 def test_prompt_learning_matches_the_original(built, kind):
     folder, original = built("genai")
     losses = []
-    for model in (onnx_mps.from_pretrained(folder), copy.deepcopy(original)):
+    for model in (opened(folder), copy.deepcopy(original)):
         torch.manual_seed(0)
         losses.append(
             peft.get_peft_model(model, kind(task_type="CAUSAL_LM", num_virtual_tokens=3))(**labelled("genai")).loss

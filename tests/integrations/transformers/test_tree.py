@@ -25,6 +25,7 @@ from tests.support.folders import (
     ids,
     mask,
     mbart,
+    opened,
     original,
     save_configs,
 )
@@ -36,7 +37,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 def pair(built, name, **options):
     folder, source = built(name)
-    return onnx_mps.from_pretrained(folder, **options), copy.deepcopy(source)
+    return opened(folder, **options), copy.deepcopy(source)
 
 
 def nudge(model, only=""):

@@ -15,7 +15,7 @@ import onnx_mps
 from onnx_mps.integrations.transformers.configs import model_config
 from onnx_mps.tools.cli.generating import generate_text
 from tests.support import folders
-from tests.support.folders import HEADS, LAYERS, TOKENS, VOCABULARY, WIDTH, ids, mask, original
+from tests.support.folders import HEADS, LAYERS, TOKENS, VOCABULARY, WIDTH, ids, mask, opened, original
 from tests.support.whole_folders import (
     GRIDS,
     LAYER_SIZES,
@@ -77,7 +77,7 @@ def with_labels(batch):
 @pytest.mark.parametrize("name", ["llava", "llava for genai", "qwen2-vl", "voxtral"])
 def test_images_and_sounds_among_tokens(built, name, gpu):
     folder, theirs = built(name)
-    ours, batch = onnx_mps.from_pretrained(folder).to(gpu), media_batch(name)
+    ours, batch = opened(folder).to(gpu), media_batch(name)
     assert_same_tokens(ours, theirs, batch)
     assert_same_tokens(ours, theirs, batch, num_beams=2)
     assert_same_tokens(ours, theirs, {"input_ids": ids(4)})
@@ -112,7 +112,7 @@ def test_a_decoder_whose_tokens_all_see_each_other_follows_their_types(gpu, tmp_
 
 def test_a_video_goes_through_the_image_encoder(built):
     folder, theirs = built("qwen2-vl")
-    images, ours = media_batch("qwen2-vl"), onnx_mps.from_pretrained(folder)
+    images, ours = media_batch("qwen2-vl"), opened(folder)
     batch = prompt(4) | {"pixel_values_videos": images["pixel_values"], "video_grid_thw": GRIDS}
     batch["input_ids"][batch["input_ids"] == PLACEHOLDER] = VIDEO
     batch["mm_token_type_ids"] = 2 * images["mm_token_type_ids"]
@@ -167,7 +167,7 @@ def test_a_step_behind_images_keeps_their_positions(built):
     folder, theirs = built("qwen2-vl")
     batch, found = media_batch("qwen2-vl"), []
     del batch["attention_mask"]
-    for model in onnx_mps.from_pretrained(folder), theirs:
+    for model in opened(folder), theirs:
         found.append(model(ids(1), cache=model(**batch, use_cache=True).cache).logits)
     torch.testing.assert_close(*found, **CLOSE)
 
@@ -176,7 +176,7 @@ def test_a_step_behind_images_keeps_their_positions(built):
 def test_embeddings_beside_the_ids_are_used(built, name):
     """Qwen2-VL and Idefics3 take both, and read off the ids where an image belongs."""
     folder, theirs = built(name)
-    ours = onnx_mps.from_pretrained(folder)
+    ours = opened(folder)
     for batch in {"input_ids": ids(4)}, media_batch(name):
         tokens = batch.pop("input_ids")
         rows = theirs.get_input_embeddings()(tokens)
@@ -186,7 +186,7 @@ def test_embeddings_beside_the_ids_are_used(built, name):
 
 def test_the_images_features_come_back(built):
     folder, theirs = built("llava")
-    ours, batch = onnx_mps.from_pretrained(folder), media_batch("llava")
+    ours, batch = opened(folder), media_batch("llava")
     expected = torch.stack(theirs(**batch).image_outputs.pooler_output)
     torch.testing.assert_close(ours(**batch).image_outputs.pooler_output, expected, **CLOSE)
     for each in ours, ours.model:
@@ -201,7 +201,7 @@ def test_the_images_features_come_back(built):
 @pytest.mark.long
 def test_lora_on_every_graph_is_saved_and_crosses(built, name, tmp_path):
     folder, theirs = built(name)
-    ours, batch = onnx_mps.from_pretrained(folder), media_batch(name)
+    ours, batch = opened(folder), media_batch(name)
     config = peft.LoraConfig(target_modules=r".*layers\.0\.self_attn\.[qv]_proj", init_lora_weights=False)
     tuned = peft.get_peft_model(ours, config)
     tuned(**with_labels(batch)).loss.backward()
