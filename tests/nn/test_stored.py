@@ -59,12 +59,13 @@ def read(name, file, number=1, **options):
 
 
 def fresh(name, number=1):
-    """The case as this release loads it. Later calls get a copy, unless loading must register an operator."""
+    """The case as this release loads it. A bare module is loaded once, and later calls get a copy."""
     key = name, archive(number)[f"{name}/model.onnx"]
-    if key in LOADED and name != "custom":
+    if key in LOADED:
         return copy.deepcopy(LOADED[key])
     module = CASES[name].load(key[1]).eval()
-    LOADED[key] = copy.deepcopy(module)
+    if isinstance(module, onnx_mps.OnnxModule) and name != "custom":  # which registers its operator as it loads
+        LOADED[key] = copy.deepcopy(module)
     return module
 
 

@@ -22,6 +22,7 @@ from onnx_mps.mps.workarounds.pad import pad_constant
 SIGHT = "last_seen_columns"
 # Collators that pack samples say with these what the positions say too.
 _SAMPLE_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_PER_LAYER = ("hidden_states", "attentions")  # the ends of the names of results that are tuples
 
 
 @dataclass
@@ -73,10 +74,10 @@ class Pieces:
             parts = [step[name] for step in steps]
             if name == "logits" and only_last_logits:
                 results[name] = parts[-1]
-            elif isinstance(parts[0], tuple):
+            elif name.endswith(_PER_LAYER) and isinstance(parts[0], tuple):
                 join = _joined_attentions if name.endswith("attentions") else partial(torch.cat, dim=1)
                 results[name] = tuple(map(join, zip(*parts)))
-            elif all(x.shape[1:2] == (stop - start,) for x, (start, stop) in zip(parts, bounds)):
+            elif all(torch.is_tensor(x) and x.shape[1:2] == (stop - start,) for x, (start, stop) in zip(parts, bounds)):
                 results[name] = torch.cat(parts, 1)
         return results
 
@@ -124,7 +125,8 @@ def _part(given: Mapping[str, Any], start: int, stop: int, length: int) -> dict[
 
 def _as_batch(rows: list[dict[str, Any]], join: Callable[[Any], Tensor]) -> dict[str, Any]:
     """The results of single rows as those of one batch, without their caches."""
-    results = {name: [row[name] for row in rows] for name in rows[0] if name != "cache"}
+    names = [name for name, y in rows[0].items() if torch.is_tensor(y) or name.endswith(_PER_LAYER)]
+    results = {name: [row[name] for row in rows] for name in names}
     return {name: tuple(map(join, zip(*y))) if isinstance(y[0], tuple) else join(y) for name, y in results.items()}
 
 

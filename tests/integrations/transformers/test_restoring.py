@@ -84,6 +84,12 @@ def test_the_dynamo_exporters_file_does_too(encoder):
     assert rates(ours) == rates(original)
 
 
+def test_a_model_that_is_opened_in_inference_mode_has_them_too(encoder):
+    folder, original, _ = encoder()
+    with torch.inference_mode():
+        assert rates(onnx_mps.from_pretrained(folder)) == rates(original)
+
+
 def test_attention_that_is_not_fused_does_too(encoder):
     folder, original, inputs = encoder()
     assert_drops_alike(opened(folder, optimize=False), original, inputs)
