@@ -66,19 +66,6 @@ def embedding(input: Tensor, weight: Tensor, *arguments: Any, **keywords: Any) -
     return F.embedding(input.add(input < 0, alpha=weight.shape[0]), weight, *arguments, **keywords)
 
 
-def batch_norm(
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Tensor:
-    return normalization.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
-
-
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
@@ -169,7 +156,7 @@ STAND_INS: dict[Callable[..., Any], Callable[..., Tensor]] = {
     F.linear: linear,
     **{getattr(torch, mode.lower()): partial(recurrent_layers, mode) for mode in GATE_ORDERS},
     F.embedding: embedding,
-    F.batch_norm: batch_norm,
+    F.batch_norm: normalization.batch_norm,
     F.group_norm: group_norm,
     F.instance_norm: instance_norm,
     F.prelu: channel_prelu,
