@@ -28,6 +28,7 @@ STORED = Path(__file__).parent / "stored"
 FORMATS = (1, 2, 3, 4)
 # A step of the last place for each of a few layers, as the order of sums may change.
 LIMITS = {"half": 1e-2, "bfloat16": 5e-2}
+LOADED = {}
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 
@@ -58,7 +59,14 @@ def read(name, file, number=1, **options):
 
 
 def fresh(name, number=1):
-    return CASES[name].load(archive(number)[f"{name}/model.onnx"]).eval()
+    """The case as this release loads it. A bare module is loaded once, and later calls get a copy."""
+    key = name, archive(number)[f"{name}/model.onnx"]
+    if key in LOADED:
+        return copy.deepcopy(LOADED[key])
+    module = CASES[name].load(key[1]).eval()
+    if isinstance(module, onnx_mps.OnnxModule) and name != "custom":  # which registers its operator as it loads
+        LOADED[key] = copy.deepcopy(module)
+    return module
 
 
 def unpickled(name, number=1, **options):
@@ -363,3 +371,16 @@ def test_a_newer_format_is_refused(monkeypatch):
     monkeypatch.setattr(pickling, "FORMAT", pickling.FORMAT - 1)
     with pytest.raises(onnx_mps.OnnxMpsError, match="Upgrade"):
         pickle.loads(stored)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"RestoredBatchNorm{rank}d" for rank in (1, 2, 3)),
+        *("_Copies", "_start_synchronised", "_allow_absence", "_follow_state", "_fit_biases"),
+        *("_listed_keys", "_place_unlisted_keys"),
+    ],
+)
+def test_all_that_pickles_name_of_restored_batch_norms_is_found(name):
+    """The archives have only some of these."""
+    assert pickle.loads(f"connx_mps.nn.layers.restored\n{name}\n.".encode()).__name__ == name

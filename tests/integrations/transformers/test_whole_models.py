@@ -15,7 +15,7 @@ import onnx_mps
 from onnx_mps.integrations.transformers.configs import model_config
 from onnx_mps.tools.cli.generating import generate_text
 from tests.support import folders
-from tests.support.folders import HEADS, LAYERS, TOKENS, VOCABULARY, WIDTH, ids, mask, original
+from tests.support.folders import HEADS, LAYERS, TOKENS, VOCABULARY, WIDTH, ids, mask, opened, original
 from tests.support.whole_folders import (
     GRIDS,
     LAYER_SIZES,
@@ -77,7 +77,7 @@ def with_labels(batch):
 @pytest.mark.parametrize("name", ["llava", "llava for genai", "qwen2-vl", "voxtral"])
 def test_images_and_sounds_among_tokens(built, name, gpu):
     folder, theirs = built(name)
-    ours, batch = onnx_mps.from_pretrained(folder).to(gpu), media_batch(name)
+    ours, batch = opened(folder).to(gpu), media_batch(name)
     assert_same_tokens(ours, theirs, batch)
     assert_same_tokens(ours, theirs, batch, num_beams=2)
     assert_same_tokens(ours, theirs, {"input_ids": ids(4)})
@@ -112,7 +112,7 @@ def test_a_decoder_whose_tokens_all_see_each_other_follows_their_types(gpu, tmp_
 
 def test_a_video_goes_through_the_image_encoder(built):
     folder, theirs = built("qwen2-vl")
-    images, ours = media_batch("qwen2-vl"), onnx_mps.from_pretrained(folder)
+    images, ours = media_batch("qwen2-vl"), opened(folder)
     batch = prompt(4) | {"pixel_values_videos": images["pixel_values"], "video_grid_thw": GRIDS}
     batch["input_ids"][batch["input_ids"] == PLACEHOLDER] = VIDEO
     batch["mm_token_type_ids"] = 2 * images["mm_token_type_ids"]
@@ -167,14 +167,26 @@ def test_a_step_behind_images_keeps_their_positions(built):
     folder, theirs = built("qwen2-vl")
     batch, found = media_batch("qwen2-vl"), []
     del batch["attention_mask"]
-    for model in onnx_mps.from_pretrained(folder), theirs:
+    for model in opened(folder), theirs:
         found.append(model(ids(1), cache=model(**batch, use_cache=True).cache).logits)
     torch.testing.assert_close(*found, **CLOSE)
 
 
+@pytest.mark.parametrize("name", ["llava", "llava for genai"])
+def test_embeddings_beside_the_ids_are_used(built, name):
+    """Qwen2-VL and Idefics3 take both, and read off the ids where an image belongs."""
+    folder, theirs = built(name)
+    ours = opened(folder)
+    for batch in {"input_ids": ids(4)}, media_batch(name):
+        tokens = batch.pop("input_ids")
+        rows = theirs.get_input_embeddings()(tokens)
+        batch["inputs_embeds"] = torch.where((tokens == PLACEHOLDER)[..., None], rows, -rows)
+        torch.testing.assert_close(ours(tokens, **batch).logits[:, 1:], theirs(**batch).logits[:, 1:], **CLOSE)
+
+
 def test_the_images_features_come_back(built):
     folder, theirs = built("llava")
-    ours, batch = onnx_mps.from_pretrained(folder), media_batch("llava")
+    ours, batch = opened(folder), media_batch("llava")
     expected = torch.stack(theirs(**batch).image_outputs.pooler_output)
     torch.testing.assert_close(ours(**batch).image_outputs.pooler_output, expected, **CLOSE)
     for each in ours, ours.model:
@@ -189,7 +201,7 @@ def test_the_images_features_come_back(built):
 @pytest.mark.long
 def test_lora_on_every_graph_is_saved_and_crosses(built, name, tmp_path):
     folder, theirs = built(name)
-    ours, batch = onnx_mps.from_pretrained(folder), media_batch(name)
+    ours, batch = opened(folder), media_batch(name)
     config = peft.LoraConfig(target_modules=r".*layers\.0\.self_attn\.[qv]_proj", init_lora_weights=False)
     tuned = peft.get_peft_model(ours, config)
     tuned(**with_labels(batch)).loss.backward()
@@ -230,8 +242,8 @@ def test_a_decoder_with_a_state(layers, past, present, gpu, tmp_path):
     batch = {"input_ids": ids(6), "attention_mask": mask(6), "labels": ids(6).masked_fill(mask(6) == 0, -100)}
     assert_same_loss(ours, theirs, batch, f"model.layers.{layers.index('conv')}.conv.conv.weight")
     padded = {"input_ids": ids(6), "attention_mask": left}
-    last = ours(**moved(padded, ours.device)).logits[:, -1]
-    torch.testing.assert_close(last, theirs(**padded).logits[:, -1], **CLOSE)
+    outputs = (each(**moved(padded, each.device), output_hidden_states=True) for each in (ours, theirs))
+    torch.testing.assert_close(*([x[:, -1] for x in (y.logits, *y.hidden_states)] for y in outputs), **CLOSE)
     assert ours(**moved(batch, ours.device)).cache.get_seq_length() == 6
     assert_same_loss(ours.train(), theirs, batch, "model.embed_tokens.weight")  # in one pass, without a cache
     with pytest.raises(onnx_mps.InputError, match="cannot go back"):
@@ -362,6 +374,13 @@ def test_whispers_word_times(gpu, tmp_path):
     assert expected["token_timestamps"].any()
     for field in ("sequences", "token_timestamps"):
         torch.testing.assert_close(found[field], expected[field], **CLOSE)
+
+    outputs = []  # of several tokens behind a cache, which run one by one
+    for each in ours, theirs:
+        heard, start, rest = (x.to(each.device) for x in (sound, ids(2), ids(3)))
+        cache = each(heard, decoder_input_ids=start, use_cache=True).cache
+        outputs.append(each(heard, decoder_input_ids=rest, cache=cache, output_attentions=True))
+    torch.testing.assert_close(*((y.decoder_attentions, y.cross_attentions) for y in outputs), **CLOSE)
 
 
 def detector():
