@@ -28,8 +28,8 @@ from onnx_mps.ops.helpers.quantized_products import Product, float_weight_and_bi
 from onnx_mps.ops.standard.conv import conv
 
 # The shader shares no loads between threads. It takes a convolution of so many products in all, at most so many to a
-# thread, and a depthwise one of any size, since that has little to share.
-_MOST_PRODUCTS, _LONGEST_SUM, _LARGEST_DEPTHWISE_KERNEL = 1 << 22, 1024, 25
+# thread. A depthwise one has little to share, and may have more.
+_MOST_PRODUCTS, _MOST_DEPTHWISE_PRODUCTS, _LONGEST_SUM = 1 << 22, 1 << 25, 1024
 # A program whose shaders sum stays in use for inputs up to this many times that large.
 _SLACK = 4
 
@@ -115,11 +115,8 @@ def _conv(
 def _is_light(t: Translation, shape: Shape, weight: Shape) -> bool:
     terms = math.prod(map(example, weight[1:]))
     products = math.prod(shape) * terms
-    if example(weight[1]) == 1 and terms <= _LARGEST_DEPTHWISE_KERNEL:
-        return t.symbols.holds(math.prod(shape), "<", 2**30)
-    if terms > _LONGEST_SUM or example(products) > _MOST_PRODUCTS:
-        return False
-    return t.symbols.holds(products, "<=", _SLACK * _MOST_PRODUCTS)
+    most = _MOST_DEPTHWISE_PRODUCTS if example(weight[1]) == 1 else _MOST_PRODUCTS
+    return terms <= _LONGEST_SUM and example(products) <= most and t.symbols.holds(products, "<=", _SLACK * most)
 
 
 def _of_one_pixel(views: Views, x: Stored, weight: Stored) -> Value:
