@@ -22,6 +22,8 @@ from onnx_mps.ir.names import is_generated
 COPY_OF = "onnx_mps: a copy of "
 # Likewise, of a tensor that modules of format 2 did not tell from its source either.
 FRESH = "onnx_mps: a fresh weight, stored once with "
+# Ends that of an input's default value which has copies. Feeding the input would not reach those.
+HAS_COPIES = "onnx_mps: the source of other weights"
 _LAYER_STATE = re.compile(r"(weight|bias|gamma|beta|running_mean|running_var)$|ReadVariableOp")
 # By operator, the names of the inputs from the second on that a layer may start with all values equal.
 _FRESH_SLOTS = {
@@ -179,6 +181,8 @@ class _Ties(FileEditor):
         copy.name = name
         if marked:
             copy.doc_string = COPY_OF + source
+        if source in self.inputs and not self.weights[source].doc_string.endswith(HAS_COPIES):
+            self.weights[source].doc_string += HAS_COPIES
         self.names.add(name)
         return copy
 

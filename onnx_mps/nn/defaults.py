@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from onnx_mps.errors import InputError
 from onnx_mps.importer.defaults import listed_initializers
+from onnx_mps.importer.ties import HAS_COPIES
 from onnx_mps.ir import Binding, Graph, Role
 from onnx_mps.nn.calling import Port, bind_inputs
 
@@ -24,23 +25,25 @@ class Default(NamedTuple):
     """An input whose default value is the stored tensor number `site`. It has the shape of that tensor.
 
     may_be_folded: whether a frozen module may hold it merged with a BatchNorm.
+    has_copies: whether `load` has made several weights of it.
     """
 
     port: Port
     site: int
     may_be_folded: bool
+    has_copies: bool
 
 
 def defaults_of(graph: Graph, model: ModelProto) -> dict[str, Default]:
     """The inputs that have a default value, by name. Call it before any pass has changed the tensors."""
     stored = [(leaf.name, leaf.data) for leaf in listed_initializers(graph, model) if leaf.data]
     has_norms = bool(stored) and any(node.kind == "BatchNormalization" for node in graph.walk())
-    return {
-        name: Default(
-            Port(name, data.onnx_type, data.shape), data.bindings[0].site, has_norms and data.role is Role.LEARNED
-        )
-        for name, data in stored
-    }
+    copied = {tensor.name for tensor in model.graph.initializer if tensor.doc_string.endswith(HAS_COPIES)}
+    defaults = {}
+    for name, data in stored:
+        port, may_be_folded = Port(name, data.onnx_type, data.shape), has_norms and data.role is Role.LEARNED
+        defaults[name] = Default(port, data.bindings[0].site, may_be_folded, name in copied)
+    return defaults
 
 
 def with_defaults(module: OnnxModule, fed: Mapping[str, Any]) -> OnnxModule:
@@ -71,7 +74,7 @@ def _twin(module: nn.Module) -> nn.Module:
 def _places(module: OnnxModule, name: str, value: Any) -> Iterator[tuple[str, str, Tensor]]:
     """Each path that holds the default, the name of its owner's table, and the value as it is held."""
     kept = module.onnx_source
-    port, site, may_be_folded = kept.lowered.defaults[name]
+    port, site, may_be_folded, has_copies = kept.lowered.defaults[name]
     (given,) = bind_inputs([port], [value], (), {})
     bound = [(path, binding) for path, binding in kept.bindings if binding.site == site]
 
@@ -83,6 +86,8 @@ def _places(module: OnnxModule, name: str, value: Any) -> Iterator[tuple[str, st
 
     if not bound:
         raise refusal("its default was folded into the code")
+    if has_copies:
+        raise refusal("its default stands for several weights")
     if tuple(given.shape) != port.shape:
         raise refusal(f"its shape {list(given.shape)} is not its default's, {port.description}")
     paths = {path for path, _ in bound}

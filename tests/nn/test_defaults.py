@@ -42,6 +42,15 @@ def test_a_default_can_be_fed_and_comes_back(name, trainable, device):
         assert_same(module.run_numpy(feeds), run_onnxruntime(model, feeds))
 
 
+def test_a_default_that_became_several_weights_is_refused_and_a_session_takes_it():
+    text = "g(float[2,3] x, float[3] b) => (y) { c = Identity(b)  p = Add(x, b)  q = Sin(p)  y = Add(q, c) }"
+    model, feeds = parsed(text, b=normal(3)), {"x": normal(2, 3), "b": 3 * normal(3)}
+    model.producer_name, model.graph.node[0].name = "pytorch", "Identity_0"
+    with pytest.raises(onnx_mps.InputError, match="several weights"):
+        onnx_mps.load(model).run_numpy(feeds)
+    assert_same(onnx_mps.InferenceSession(model.SerializeToString()).run(None, feeds), run_onnxruntime(model, feeds))
+
+
 def test_a_fed_value_gets_its_gradient():
     module, gain = onnx_mps.load(parsed(GAIN, gain=np.float32(1))), torch.tensor(3.0, requires_grad=True)
     module(torch.ones(2, 3), gain=gain).sum().backward()
