@@ -153,7 +153,9 @@ def _untie(module: nn.Module, layers: list[Any]) -> None:
 
 def all_instances(*kinds: type) -> list[Any]:
     """The process's objects of these classes. Nothing else leads from a Parameter to those who train it."""
-    return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+    everything = gc.get_objects()
+    wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, kinds)}
+    return [each for each in everything if type(each) in wanted]
 
 
 def train_too(module: nn.Module, own: Tensor, tied: Tensor) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
@@ -216,7 +217,8 @@ class _Tracer:
         if not node.meta.get(program.REUSED) or self.nodes[count:] != [call] or call.function is drop:
             return call
         described = mapped(
-            (call.arguments, call.keywords), lambda x: id(x) if isinstance(x, Node | Tensor | nn.Module) else x
+            (call.arguments, call.keywords),
+            lambda x: id(x) if isinstance(x, Node | Tensor | np.ndarray | nn.Module) else x,
         )
         first = self._shared.setdefault((call.function, repr(described)), call)
         if first is not call:
