@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, cast
 
-import torch
 from onnx import TensorProto
 from torch import Tensor, fx, nn
 
@@ -169,8 +169,19 @@ class Block(Part, fx.GraphModule):
 
     # Copies and pickles.
 
+    # A wrapper that passes unknown attributes on, as peft's do, would hand out such a method, and its copy would be the
+    # bare block. Without one, `deepcopy` goes by `__reduce__`.
+    __deepcopy__ = None  # type: ignore[assignment]
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return empty_block, (tuple(self._onnx_traits),), self.__getstate__()
+        state = pickling.state_of(self)
+        if "_onnx_traits" not in vars(type(self)):  # torch makes such a subclass when it parametrizes a weight
+            return _empty_of, (type(self),), state
+        return self._onnx_empty_maker(), (tuple(self._onnx_traits),), state
+
+    def _onnx_empty_maker(self) -> Callable[[tuple[Any, ...]], Block]:
+        """The function that makes an empty block of this kind from its traits."""
+        return empty_block
 
     def __getstate__(self) -> dict[str, Any]:
         return pickling.state_of(self)
@@ -178,18 +189,8 @@ class Block(Part, fx.GraphModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         pickling.restore(self, state)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        memo[id(self)] = duplicate = self._onnx_empty_twin()
-        state = pickling.state_of(self)
-        pickling.restore(duplicate, state | {"attributes": copy.deepcopy(state["attributes"], memo)})
-        # Code that averages one model's buffers into another's must not find the same tensor in both.
-        with torch.inference_mode(False):
-            for name in self._onnx_program.constants:
-                duplicate._buffers[name] = copy.deepcopy(self._buffers[name], memo)
-        return duplicate
-
-    def __copy__(self) -> Self:
-        duplicate, state = self._onnx_empty_twin(), pickling.state_of(self)
+    def __copy__(self) -> Block:
+        duplicate, state = _empty_of(type(self)), pickling.state_of(self)
         attributes = {
             name: copy.copy(value) if isinstance(value, dict | set) else value
             for name, value in state["attributes"].items()
@@ -197,16 +198,16 @@ class Block(Part, fx.GraphModule):
         pickling.restore(duplicate, state | {"attributes": attributes})
         return duplicate
 
-    def _onnx_empty_twin(self) -> Self:
-        """An empty block of this one's class, which torch changes when it parametrizes a weight."""
-        twin = object.__new__(type(self))
-        Block.__init__(twin)
-        return twin
-
     def _get_name(self) -> str:
         return self._onnx_original_class or f"{self._onnx_traits.layer}Block"
 
     __str__ = nn.Module.__repr__
+
+
+def _empty_of(kind: type[Block]) -> Block:
+    block = object.__new__(kind)
+    Block.__init__(block)
+    return block
 
 
 def _copy_of(graph: fx.Graph) -> fx.Graph:

@@ -121,8 +121,8 @@ class OnnxModule(Block):
         untie_where_different(self, self._onnx_kept, state, prefix)
         super()._load_from_state_dict(state, prefix, metadata, *rest)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return empty_module, (tuple(self._onnx_traits),), self.__getstate__()
+    def _onnx_empty_maker(self) -> Callable[[tuple[Any, ...]], Block]:
+        return empty_module
 
     def _get_name(self) -> str:
         return "OnnxModule"

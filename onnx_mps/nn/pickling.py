@@ -8,8 +8,10 @@ Pickles name classes and functions by path. When one of those moves, list its ol
 
 from __future__ import annotations
 
+import copy
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor, fx, nn
 
 from onnx_mps.errors import OnnxMpsError, UnsupportedError
@@ -37,11 +39,26 @@ _DERIVED = {
 }  # fmt: skip
 
 
+class _Constants(dict[str, Any]):
+    """A block's constant buffers. A pickle leaves them out, since it makes them again, but a deep copy gets its own.
+
+    Code that averages one model's buffers into another's must not find the same tensor in both.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        with torch.inference_mode(False):
+            return {name: copy.deepcopy(tensor, memo) for name, tensor in self.items()}
+
+
 def state_of(block: Block) -> dict[str, Any]:
     attributes = {name: value for name, value in vars(block).items() if name not in _DERIVED}
     attributes["_buffers"] = {name: x for name, x in block._buffers.items() if not name.startswith(CONSTANT_PREFIX)}
     edited = _plain(block.onnx_program) if block.onnx_graph_edited else None
-    return {"format": FORMAT, "attributes": attributes, "edited": edited}
+    constants = _Constants({name: x for name, x in block._buffers.items() if name.startswith(CONSTANT_PREFIX)})
+    return {"format": FORMAT, "attributes": attributes, "edited": edited, "constants": constants}
 
 
 def restore(block: Block, state: dict[str, Any]) -> None:
@@ -54,6 +71,7 @@ def restore(block: Block, state: dict[str, Any]) -> None:
         block._onnx_install(_program(state["edited"]), edited=True)
     else:
         block._onnx_install(block._onnx_kept.lowered.programs[block._onnx_path])
+    block._buffers.update(state.get("constants", {}))
     hook_untrainable(block)
 
 

@@ -423,3 +423,14 @@ def test_a_size_that_all_layers_take_from_the_first_ones_tensor(tmp_path):
     axes = {"input_names": ["x", "angles"], "dynamic_axes": {"angles": [0, 1]}}
     torch.onnx.export(model, given, path := tmp_path / "model.onnx", dynamo=False, **axes)
     torch.testing.assert_close(onnx_mps.load(path)(*given), model(*given))
+
+
+def test_a_copy_of_a_wrapper_that_passes_attributes_on_is_such_a_wrapper():
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["fc"], modules_to_save=["layer4.1"], init_lora_weights=False)
+    model, (x,) = peft.get_peft_model(pair("resnet")[0], config).eval(), arguments("resnet")
+    twin = copy.deepcopy(model)
+    assert type(twin) is type(model) and list(twin.state_dict()) == list(model.state_dict())
+    assert set(twin.parameters()).isdisjoint(model.parameters())
+    torch.testing.assert_close(twin(x), model(x))
