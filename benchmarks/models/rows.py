@@ -106,6 +106,7 @@ MAIN = {
 WAYS = {
     "smollm2-autocast": _smollm2(_decoder(autocast=_BFLOAT16)),
     "smollm2-dropout": _smollm2(_decoder(dtype=_BFLOAT16, dropout=0.05)),
+    "minilm-dora": _minilm(Training(tuning.embedding_loss, lora=True, dora=True)),
     "smollm2-trainer": _smollm2(TrainerRun(_BFLOAT16), steps=3),
     "vit-trainer": Row("vit", TrainerRun(), images, 8, [224], 3),
     "decoding-default": Row("smollm2", Generation(64, torch.float16), _prompts, 1, range(8, 40), 4),
@@ -124,5 +125,13 @@ FAMILIES = {
     "convnext-all": Row("convnext", Training(tuning.classifier_loss), images, 16, [224]),
     "efficientnet-all": Row("efficientnet", Training(tuning.classifier_loss), images, 16, [224]),
 }
-ROWS = MAIN | WAYS | FAMILIES
-GROUPS = {"main": MAIN, "ways": WAYS, "families": FAMILIES, "all": ROWS}
+#: Steps that keep the GPU busy.
+LARGE = {
+    "smollm2-long": Row("smollm2", _decoder(dtype=_BFLOAT16), labelled_texts, 1, range(1900, 2049), 6),
+    "resnet-autocast": Row("resnet", Training(tuning.classifier_loss, autocast=_BFLOAT16), images, 64, [224]),
+    "minilm-batch": Row("minilm", Inference(), texts, 64, range(200, 257)),
+    "efficientnet-batch": Row("efficientnet", Inference(), _photos, 32, [224]),
+    "convnext-batch": Row("convnext", Inference(), _photos, 16, [224]),
+}
+ROWS = MAIN | WAYS | FAMILIES | LARGE
+GROUPS = {"main": MAIN, "ways": WAYS, "families": FAMILIES, "large": LARGE, "all": ROWS}

@@ -92,10 +92,12 @@ class Training(Task):
     dtype: torch.dtype | None = None
     autocast: torch.dtype | None = None
     dropout: float = 0.0
+    dora: bool = False
     can_compile = True
 
     def runner(self, contender: Contender) -> Runner:
-        model = contender.module(self.dtype, _lora(lora_dropout=self.dropout) if self.lora else None).train()
+        lora = _lora(lora_dropout=self.dropout, use_dora=self.dora) if self.lora else None
+        model = contender.module(self.dtype, lora).train()
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trained, lr=0, fused=True)
 
@@ -118,7 +120,7 @@ class Training(Task):
         return Runner(contender.running(step), None if self.dropout else gradients)
 
     def in_float32(self) -> Task:
-        return Training(self.loss, self.lora)
+        return Training(self.loss, self.lora, dora=self.dora)
 
 
 @dataclass(frozen=True)
