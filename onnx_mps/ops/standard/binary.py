@@ -81,6 +81,9 @@ def where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
         return where(condition, *map(to_bits, as_tensors(x, y))).view(like.dtype)
     if is_empty_on_mps(condition) or is_empty_on_mps(like) or is_empty_on_mps(tensor_among(y, x)):
         return torch.broadcast_tensors(condition, *as_tensors(x, y))[1]
+    if isinstance(x, Tensor) and isinstance(y, Tensor) and x.dtype != y.dtype:
+        # Under autocast torch would narrow an operand without axes, and a mask's lowest number would become -inf.
+        x, y = (each.to(torch.promote_types(x.dtype, y.dtype)) for each in (x, y))
     return torch.where(condition, fit(x, like.dtype), fit(y, like.dtype))
 
 
