@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from onnx_mps.compiler.graph import Weight
 from onnx_mps.compiler.guard import Guard
@@ -50,7 +50,11 @@ class Reader:
         table = self._guard.attribute(module, "_parameters" if name in module._parameters else "_buffers")
         if name not in table:
             raise Untraceable
-        return self._guard.weight(table, name)
+        weight = self._guard.weight(table, name)
+        # A subclass, such as a quantiser's, has its own idea of what a layer does with it.
+        if weight and type(table[name]) not in (nn.Parameter, Tensor):
+            raise Untraceable
+        return weight
 
     def stored(self, layer: Any) -> tuple[Any, ...]:
         """The tensors of a quantised layer."""

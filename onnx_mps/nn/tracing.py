@@ -39,7 +39,7 @@ from onnx_mps.nn.reading import LoraParts, Reader, Untraceable, is_lora
 from onnx_mps.ops import runtime
 from onnx_mps.ops.helpers.quantized_products import quantized_product
 from onnx_mps.ops.internal.quantized import quantized_rows
-from onnx_mps.ops.standard import activations, arithmetic, binary, normalization, pool, shape, unary
+from onnx_mps.ops.standard import activations, arithmetic, binary, normalization, reductions, shape, unary
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _NORMS = (normalization.group_normalization, frozen_batch_norm, training_batch_norm)
@@ -282,7 +282,7 @@ class _Tracer:
         if isinstance(layer, _BATCH_NORMS) and (result := self._batch_norm(layer, x)):
             return result
         if kind in (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d) and layer.output_size in (1, (1,), (1, 1)):
-            return self.add(pool.global_average_pool, x)
+            return self.add(reductions.reduce_mean, x, [-1] if kind is nn.AdaptiveAvgPool1d else [-2, -1])
         if kind is nn.MaxPool2d and layer.dilation in (1, (1, 1)) and not (layer.ceil_mode or layer.return_indices):
             window = layer.kernel_size, layer.stride or layer.kernel_size, layer.padding
             return self.add(max_pool_images, x, *((each, each) if type(each) is int else each for each in window))
