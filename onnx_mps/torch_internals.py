@@ -37,6 +37,10 @@ are_transforms_active: Callable[[], bool] = _private("torch._C:_are_functorch_tr
 is_transform_wrapper: Callable[[Tensor], bool] = _private(
     "torch._C:_functorch.is_functorch_wrapped_tensor", lambda tensor: True
 )
+#: Whether a gradient stands for a batch of them, as under `is_grads_batched` and in a vectorised `jacobian`.
+is_batched_gradient: Callable[[Tensor], bool] = _private(
+    "torch._C:_functorch.is_legacy_batchedtensor", lambda tensor: True
+)
 dispatch_mode_count: Callable[[], int] = _private("torch._C:_len_torch_dispatch_stack", lambda: 1)
 is_jit_tracing: Callable[[], bool] = _private("torch._C:_is_tracing", torch.jit.is_tracing)
 has_global_hooks: Callable[[], object] = _private("torch.nn.modules.module:_has_any_global_hook", lambda: True)

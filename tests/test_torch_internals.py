@@ -37,6 +37,7 @@ def test_the_installed_torch_has_every_name(fallbacks):
 def test_nothing_follows_a_plain_call():
     assert not torch_internals.are_transforms_active()
     assert not torch_internals.is_transform_wrapper(torch.ones(1))
+    assert not torch_internals.is_batched_gradient(torch.ones(1))
     assert not torch_internals.dispatch_mode_count()
     assert not torch_internals.is_jit_tracing()
     assert not torch_internals.has_global_hooks()

@@ -86,6 +86,7 @@ class Compiled:
 
     read: the earlier nodes that it reads. results: the values that it gives and that need gradients.
     indices: by a node's slot, which of those results it is. saved: the buffers that the backward pass gets.
+    strided: which of those are not contiguous.
     """
 
     def __init__(self, translation: Translation, nodes: Sequence[Node]) -> None:
@@ -100,11 +101,13 @@ class Compiled:
         tensors = {node.slot: x for node, x in live.items() if isinstance(x, Value)}
         self.indices = {slot: self.results.index(x) for slot, x in tensors.items() if x in self.results}
         self.saved = translation.saved() if self.results else []
+        self.strided = [index for index, buffer in enumerate(self.saved) if buffer.strides]
 
-        # The block's caller may edit what it gets, which must not reach the backward pass.
+        # The block's caller may view or edit what it gets. An edit must reach neither the backward pass nor the
+        # results of the layers that share a product.
         returned = [result for node, result in live.items() if _is_returned(node)]
-        for x in found_in(returned, Value):
-            if x in self.results and stored[x].buffer in self.saved:
+        for x in dict.fromkeys(found_in(returned, Value)):
+            if x not in translation.leaves and (stored[x].buffer in self.saved or stored[x].is_part):
                 stored[x] = translation.forward.copy(x)
 
         private = private_buffers(translation.forward.steps) - {x.buffer for x in stored.values()}
@@ -232,11 +235,16 @@ def _versions(values: Values) -> list[object]:
     return [torch_internals.version_of(x) for x in values.values() if isinstance(x, Tensor) and not x.is_inference()]
 
 
+def _is_wrapper(x: Tensor) -> bool:
+    return type(x) is not Tensor or torch_internals.is_transform_wrapper(x) or torch_internals.is_batched_gradient(x)
+
+
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Invocation, *leaves: Tensor) -> tuple[Tensor, ...]:
         results, saved = call.compiled.forward(call.values, call.weights, call.sizes)
         ctx.call, call.values = call, {}
+        ctx.strides = [saved[index].stride() for index in call.compiled.strided]
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return tuple(results)
@@ -244,9 +252,10 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> Any:
         call, saved = ctx.call, list(ctx.saved_tensors)
-        given = [x for x in upstream if x is not None]
-        is_followed = torch_internals.are_transforms_active() or any(map(torch_internals.is_transform_wrapper, given))
-        is_plain = torch.is_grad_enabled() or is_followed or any(type(x) is not Tensor for x in given)
+        is_followed = torch.is_grad_enabled() or torch_internals.are_transforms_active()
+        # A hook for saved tensors, such as `save_on_cpu`, may give one back in another layout.
+        is_rearranged = [saved[index].stride() for index in call.compiled.strided] != ctx.strides
+        is_plain = is_followed or is_rearranged or any(_is_wrapper(x) for x in upstream if x is not None)
         if is_plain or (backward := call.compiled.backward(tuple(x is not None for x in upstream))) is None:
             return None, *call.plain_gradients(upstream)
         # Each saved tensor is freed after its last use, as it would be between torch's own operators.

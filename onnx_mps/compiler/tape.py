@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from onnx_mps.compiler.symbols import Shape, Size, Symbols, Unsupported
-from onnx_mps.compiler.values import Buffer, Formula, Stored, Value
+from onnx_mps.compiler.values import COPY, Buffer, Formula, Joined, Stored, Value
 from onnx_mps.compiler.views import Views
 from onnx_mps.mps.kernels.generated.expressions import (
     UPSTREAM,
@@ -163,6 +163,9 @@ class Tape:
     def narrow(self, x: Value, axis: int, start: Size, length: Size) -> Value:
         rest = self.symbols.resolve(x.shape[axis] - start - length)
         result = self.forward.narrow(x, axis, start, length)
+        if isinstance(x, Joined) and not isinstance(result, Joined) and x not in self.forward.stored:
+            # A join is a copy, so a slice of it shares neither memory nor a gradient with the part that it came from.
+            result = self.forward.formula(COPY, x.dtype, x=result)
         return self._unary(result, x, lambda backward, g: backward.pad(g, axis, start, rest))
 
     def join(self, parts: Sequence[Value], axis: int) -> Value:

@@ -78,16 +78,18 @@ class Translation(Tape):
         for count, node in enumerate(nodes):
             assert node.function
             arguments, keywords = mapped((node.arguments, node.keywords), self._result_of)
-            self.node = node
+            self.node, leaves = node, len(self.leaves)
             try:
                 if node.function not in RULES:
                     raise Unsupported
                 self.results[node] = RULES[node.function](self, *arguments, **keywords)
             except NotKnownYet:
+                del self.leaves[leaves:]  # only the next segment reads them
                 return count
             except Unsupported:
                 # Without a gradient to follow, a call can stay as it is. The first node has no segment to stay in.
                 if count == 0 or self.any_needs_gradient((arguments, keywords)):
+                    del self.leaves[leaves:]
                     return count
                 wrapped = (without_autocast, node.function) if node.keeps_precision else (node.function,)
                 self.results[node] = self.forward.call(*wrapped, *arguments, gives=Opaque(), **keywords)

@@ -19,6 +19,9 @@ from onnx_mps.mps.kernels.generated.expressions import Expression
 from onnx_mps.mps.kernels.generated.lookups import LOOKUPS
 from onnx_mps.mps.kernels.generated.shader import ROW_REDUCTIONS
 
+#: The formula for a tensor of its own with the elements of `x`. A plain "x" would be taken for `x` itself.
+COPY = "-(-x)"
+
 
 @dataclass(eq=False)
 class Opaque:
@@ -106,6 +109,12 @@ class Stored(Value):
         """Another view of the same memory, by default a contiguous one."""
         strides = dense_strides(shape) if strides is None else strides
         return Stored(tuple(shape), self.dtype, self.buffer, tuple(strides), self.offset + shift)
+
+    @property
+    def is_part(self) -> bool:
+        """Whether it has some of the elements of the tensor in its buffer, and not all."""
+        buffer = self.buffer
+        return buffer is not None and 0 < self.example_size < math.prod(map(example, buffer.rows or buffer.shape))
 
     @property
     def example_elements(self) -> int:

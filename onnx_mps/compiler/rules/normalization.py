@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from onnx_mps.compiler.launches import LONGEST_HELD_ROW
-from onnx_mps.compiler.rules.shapes import axis_of
+from onnx_mps.compiler.rules.shapes import axis_of, copied
 from onnx_mps.compiler.symbols import Unsupported, example
 from onnx_mps.compiler.tape import Backward
 from onnx_mps.compiler.translation import Translation, rule
@@ -193,6 +193,8 @@ def _one_group(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 def _sum(t: Translation, x: Value, axes: list[int], dtype: torch.dtype) -> Value:
     """Sum over axes, which stay with size 1. A sum over short rows shares a launch with what reads it."""
     t.work += 1
+    if all(x.shape[axis] == 1 for axis in axes):
+        return copied(t, t.cast(x, dtype))
     if axes == [len(x.shape) - 1] and example(x.shape[-1]) <= _LONGEST_SOFTMAX:
         return t.cast(t.row_sum(x), dtype)
     return t.sum_over(x, axes, dtype)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from onnx_mps.compiler.symbols import Size, Unsupported, exact_quotient, example
 from onnx_mps.compiler.translation import Translation, rule
-from onnx_mps.compiler.values import Opaque, Stored, Value, positions
+from onnx_mps.compiler.values import COPY, Opaque, Stored, Value, positions
 from onnx_mps.mps.kernels.library import METAL_TYPES
 from onnx_mps.ops import runtime
 from onnx_mps.ops.internal import fused, layers
@@ -234,15 +234,13 @@ def _pad(t: Translation, data: Any, pads: Any, fill: Any = None, axes: Any = Non
 
 def on_its_own(t: Translation, x: Value) -> Value:
     """The value, copied if it is an input or part of a larger tensor, which a cache would then keep in memory."""
-    is_shared = (
-        isinstance(x, Stored) and x.buffer and (x.buffer.is_given or x.example_size < x.buffer.whole().example_size)
-    )
+    is_shared = isinstance(x, Stored) and x.buffer and (x.buffer.is_given or x.is_part)
     return copied(t, t.floats(x)) if is_shared else x
 
 
 def copied(t: Translation, x: Value) -> Value:
     """The value as a tensor of its own, which shares no memory with an input."""
-    return t.formula("-(-x)", x.dtype, x=x)
+    return t.formula(COPY, x.dtype, x=x)
 
 
 @rule(movement.slice_)
