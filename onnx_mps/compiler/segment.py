@@ -202,7 +202,8 @@ class _Invocation:
         with torch.enable_grad(), self._as_in_the_call():
             # Views tell apart the uses of a tensor that is given twice, as tied weights are.
             values, weights = mapped((self.inputs, self.weights), _own_view)
-            leaves = compiled.leaves(values, weights)
+            # A weight may have been frozen since the call.
+            leaves = [x.requires_grad_() for x in compiled.leaves(values, weights)]
             plain_function(compiled.nodes)(values, weights, [])
         results = {index: values[slot] for slot, index in compiled.indices.items() if upstream[index] is not None}
         gradients: Any = [upstream[index] for index in results]

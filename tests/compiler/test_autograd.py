@@ -95,6 +95,17 @@ def test_a_second_derivative_of_a_segment_that_ends_before_a_product():
     assert_as_plain(run)
 
 
+def test_a_second_derivative_after_a_layer_has_been_frozen():
+    module = loaded(lambda layer, x: layer(x).sin() * x, layers=1)
+
+    def run():
+        y = module.requires_grad_()(x := normal(2, 3, 4).requires_grad_())
+        module.requires_grad_(False)
+        return torch.autograd.grad(y.sum(), x, create_graph=True)
+
+    assert_as_plain(run)
+
+
 def test_a_strided_input_may_be_saved_on_the_cpu():
     module = loaded(lambda layer, x: layer(x.sin()) * x, layers=1)
 
