@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, cast
 
@@ -177,7 +177,7 @@ class Block(Part, fx.GraphModule):
         state = pickling.state_of(self)
         if "_onnx_traits" not in vars(type(self)):  # torch makes such a subclass when it parametrizes a weight
             return _empty_of, (type(self),), state
-        return self._onnx_empty_maker(), (tuple(self._onnx_traits),), state
+        return _Maker(type(self), self._onnx_empty_maker()), (tuple(self._onnx_traits),), state
 
     def _onnx_empty_maker(self) -> Callable[[tuple[Any, ...]], Block]:
         """The function that makes an empty block of this kind from its traits."""
@@ -208,6 +208,20 @@ def _empty_of(kind: type[Block]) -> Block:
     block = object.__new__(kind)
     Block.__init__(block)
     return block
+
+
+@dataclass
+class _Maker:
+    """Makes the empty block for a deep copy, which keeps its source's class. A pickle gets `function` in its place."""
+
+    kind: type[Block]
+    function: Callable[[tuple[Any, ...]], Block]
+
+    def __call__(self, traits: tuple[Any, ...]) -> Block:
+        return _empty_of(self.kind)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copy.copy, (self.function,)
 
 
 def _copy_of(graph: fx.Graph) -> fx.Graph:

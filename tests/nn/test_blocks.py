@@ -434,3 +434,8 @@ def test_a_copy_of_a_wrapper_that_passes_attributes_on_is_such_a_wrapper():
     assert type(twin) is type(model) and list(twin.state_dict()) == list(model.state_dict())
     assert set(twin.parameters()).isdisjoint(model.parameters())
     torch.testing.assert_close(twin(x), model(x))
+
+
+def test_a_deep_copy_keeps_the_class_by_which_torch_func_knows_an_ensemble():
+    model = pair("resnet")[0]
+    assert torch.func.stack_module_state([model, copy.deepcopy(model)])[0]["fc.bias"].ndim == 2
