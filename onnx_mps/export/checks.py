@@ -14,6 +14,7 @@ from onnx_mps.torch_internals import global_forward_hooks
 
 _METHODS = {"__call__", "forward", "_conv_forward"}  # those that a call of a module goes through
 _STOCK_PACKAGES = ("torch.nn.", "onnx_mps.nn.")
+_NEFTUNE = "neftune_post_forward_hook"  # `Trainer`'s noise for embeddings, which does nothing in eval mode
 
 
 def refuse_unsavable(module: nn.Module) -> None:
@@ -37,7 +38,7 @@ def _changed_code(root: nn.Module) -> Iterator[str]:
         for name in sorted(vars(module).keys() & _METHODS):
             yield f"the {name} method of {label(path)} was replaced"
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        if not all(isinstance(hook, WEIGHT_HOOKS) for hook in hooks):
+        if not all(isinstance(hook, WEIGHT_HOOKS) or getattr(hook, "__name__", "") == _NEFTUNE for hook in hooks):
             yield f"{label(path)} has a forward hook, which may change its result: remove the hook before saving"
 
 
