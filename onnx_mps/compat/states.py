@@ -62,6 +62,9 @@ def adapt_moved_layers(host: torch.nn.Module, module: OnnxModule, given: State) 
     adapted = {key.partition(".lora_A.")[0] for key in given if ".lora_A." in key}
     if adapted and (lost := adapted - dict(module.named_modules(remove_duplicate=False)).keys()):
         paths += [new for new, old in key_map(module, 2).layers.items() if old in lost]
+    # peft sees a table only under the first of its names, which for T5's decoder is `shared`.
+    tables = (path for path, layer in module.named_modules() if isinstance(layer, torch.nn.Embedding))
+    paths += [path for path in tables if any(key.startswith(f"{path}.lora_embedding_A") for key in given)]
     name, config = next(reversed(getattr(host, "peft_config", {}).items()), ("", None))
     layers = {path: module.get_submodule(path) for path in paths}
     adapters = {path: getattr(layer, "lora_A", ()) for path, layer in layers.items()}

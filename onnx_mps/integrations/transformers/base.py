@@ -209,11 +209,12 @@ class OnnxPreTrainedModel(Shell, PreTrainedModel):
         weight, output = self.get_input_embeddings().weight, self.get_output_embeddings()
         was_tied = output is not None and output.weight is weight
         embeddings = PreTrainedModel.resize_token_embeddings(self, *arguments, **options)
+        output, rows = self.get_output_embeddings(), len(embeddings.weight)
         if was_tied:
-            output, rows = self.get_output_embeddings(), len(embeddings.weight)
             output.weight, output.out_features = embeddings.weight, rows
-            if output.bias is not None:
-                output.bias.data = nn.functional.pad(output.bias.data, (0, rows - len(output.bias)))
+        for bias in (getattr(output, "bias", None), getattr(self, "final_logits_bias", None)):
+            if bias is not None:
+                bias.data = nn.functional.pad(bias.data, (0, rows - bias.shape[-1]))
         return embeddings
 
     # Checkpointing
@@ -306,9 +307,6 @@ class _Generating(OnnxPreTrainedModel):
     def _supports_mm_encoder_outputs(self) -> bool:
         return False  # images and sounds are in the prompt's embeddings by then
 
-    def _supports_logits_to_keep(self) -> bool:
-        return True
-
 
 def become_shells(mounting: Mounting, runner: Runner) -> Any:
     """Give each shell its class, and return the whole model."""
@@ -331,6 +329,7 @@ def shell_class(original: Any, inputs: tuple[str, ...]) -> type[Shell]:
     if not issubclass(original, PreTrainedModel):
         return type(original.__name__, (Shell, original), members)
     base: type = _Generating if original.can_generate() else OnnxPreTrainedModel
+    inputs += ("logits_to_keep",) * original.can_generate()  # `generate` passes it if `forward` names it
     for medium in ("text", "image", "video", "audio"):
         if method := getattr(original, name := f"get_{medium}_features", None):
             members[name] = make_features(medium, method)

@@ -154,6 +154,11 @@ class CachePorts:
     def new_cache(self) -> Cache:
         return EncoderDecoderCache(DynamicCache(), DynamicCache()) if self.cross else DynamicCache()
 
+    def lacks_encoder(self, cache: Any) -> bool:
+        """Whether the cache has tokens, but not the encoder's keys and values."""
+        is_pair = self.cross and isinstance(cache, EncoderDecoderCache)
+        return bool(is_pair and cache.get_seq_length() and not cache.cross_attention_cache.get_seq_length())
+
     def read(self, cache: Cache | None, batch: int, new_tokens: int, device: torch.device) -> dict[str, Tensor]:
         """The graph's inputs for a step."""
         past = 0 if cache is None else int(cache.get_seq_length())

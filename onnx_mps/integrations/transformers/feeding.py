@@ -252,10 +252,7 @@ class Feeder:
                 f"attention_mask must cover the {past} cached and {length} new tokens, so its shape must be "
                 f"{[shape[0], past + length]}, not {list(mask.shape)}."
             )
-        if port := self.inputs.get("attention_mask"):
-            # transformers takes a mask of any type, and peft passes floats.
-            dtype, full = TORCH_TYPES[port.onnx_type or TensorProto.INT64], (*shape[:-1], past + length)
-            feeds["attention_mask"] = torch.ones(full, dtype=dtype, device=device) if mask is None else mask.to(dtype)
+        self._supply_mask(feeds, "attention_mask", (*shape[:-1], past + length), device)
         if "position_ids" in self.inputs:
             if "position_ids" in feeds:
                 positions = feeds["position_ids"]
@@ -270,13 +267,18 @@ class Feeder:
                 feeds["position_ids"] = positions.expand(shape) if positions.ndim <= len(shape) else positions
         if "token_type_ids" in self.inputs and "token_type_ids" not in feeds:
             feeds["token_type_ids"] = torch.zeros(shape, dtype=torch.long, device=device)
-        if "encoder_attention_mask" in self.inputs and "encoder_attention_mask" not in feeds:
-            encoded = feeds["encoder_hidden_states"].shape[:2]
-            feeds["encoder_attention_mask"] = torch.ones(encoded, dtype=torch.long, device=device)
+        if "encoder_hidden_states" in feeds:
+            self._supply_mask(feeds, "encoder_attention_mask", feeds["encoder_hidden_states"].shape[:2], device)
         if "cache_position" in self.inputs:
             feeds["cache_position"] = torch.arange(past, past + length, device=device)
         if SWITCH in self.inputs:
             feeds[SWITCH] = torch.tensor([past > 0], device="cpu")
+
+    def _supply_mask(self, feeds: dict[str, Any], name: str, shape: tuple[int, ...], device: torch.device) -> None:
+        """Make a mask that was left out, or give it the graph's type. peft passes floats."""
+        if port := self.inputs.get(name):
+            dtype, mask = TORCH_TYPES[port.onnx_type or TensorProto.INT64], feeds.get(name)
+            feeds[name] = torch.ones(shape, dtype=dtype, device=device) if mask is None else mask.to(dtype)
 
     def _refuse_unless_redundant(self, name: str, value: Any, mask: Tensor | None, past: int) -> None:
         """Refuse an argument that the graph has no input for, unless the graph assumes that very value."""

@@ -16,6 +16,7 @@ from onnx_mps.errors import InputError
 from onnx_mps.integrations.transformers.multimodal import TOKEN_TYPES, Embedder, TokenTypesError, has_media
 from onnx_mps.integrations.transformers.one_pass import Runner, with_loss
 from onnx_mps.integrations.transformers.original import calls_loss_function, output_class
+from onnx_mps.integrations.transformers.padding import PER_TOKEN
 from onnx_mps.integrations.transformers.pieces import SIGHT, Pieces
 from onnx_mps.integrations.transformers.split_decoders import SWITCH
 from onnx_mps.integrations.transformers.training_pass import without_effects
@@ -23,6 +24,7 @@ from onnx_mps.integrations.transformers.training_pass import without_effects
 # With fewer tokens, all their logits cost less than compiling the graph again without its head.
 _LONG_PROMPT = 256
 _ENCODER_ARGUMENTS = ("attention_mask", "output_attentions", "output_hidden_states")
+_PLACES = ("attention_mask", "position_ids")
 _LABELS = ("labels", "shift_labels", "num_items_in_batch")
 
 
@@ -162,6 +164,12 @@ class DecoderRunner(Runner):
         decoder = _decoder_in(model) if options.get("is_backbone") or _wants_states(model, given) else model
         options = {"is_backbone": False, "is_causal": True} | options
         run: Callable[..., Any] = partial(self.run, decoder, feeder, **options)
+        if feeder.cache.lacks_encoder(
+            cache
+        ):  # as with a learned prefix. Only the graph's first step computes that part
+            first = {name: x[:, :1] if name in PER_TOKEN else x for name, x in given.items() if name not in _PLACES}
+            run(first, cache=(fresh := feeder.cache.new_cache()))
+            cache.cross_attention_cache = fresh.cross_attention_cache
         wants_cache = bool(feeder.cache and given.get("use_cache", getattr(self.config, "use_cache", True)))
         if tokens.shape[1] > 1 and (results := Pieces(feeder, run, tokens, cache, wants_cache)(given)) is not None:
             if "logits" in results:
@@ -187,7 +195,8 @@ class EncoderDecoderRunner(DecoderRunner):
     def __call__(self, model: Any, given: dict[str, Any]) -> Mapping[str, Any]:
         state = model._onnx_shell
         if state.path == self.encoder_path:
-            given.pop("labels", None)  # `Seq2SeqTrainer` hands them to `generate`
+            for name in ("labels", "logits_to_keep"):  # `generate` hands on `Seq2SeqTrainer`'s, and its assistant's
+                given.pop(name, None)
             self._embed_for("encoder", model, given)
             results = Runner.__call__(self, model, given)
             return {name.removeprefix("encoder_"): result for name, result in results.items()}

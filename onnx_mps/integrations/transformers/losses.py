@@ -282,7 +282,8 @@ def _has_weights(module: nn.Module) -> bool:
 
 
 def _widened(result: Any) -> Any:
-    return result.float().contiguous() if isinstance(result, Tensor) and result.is_floating_point() else result
+    is_float = isinstance(result, Tensor) and result.is_floating_point()
+    return result.to(torch.promote_types(result.dtype, torch.float32)).contiguous() if is_float else result
 
 
 def _moved(value: Any, device: torch.device | str) -> Any:

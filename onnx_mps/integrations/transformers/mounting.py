@@ -134,6 +134,8 @@ class Mounting:
             self._originals[path] = copy.copy(shell)  # which keeps its own tables
             state.absent = frozenset(shell._modules.keys() - self._tables[path]["_modules"].keys())
             vars(shell).update(self._tables[path], _non_persistent_buffers_set=set())
+            for name in vars(shell).keys() & shell._modules.keys():  # such as BART's rate `dropout`, now a layer
+                del vars(shell)[name]
         for path, layer in original.named_modules(remove_duplicate=False):
             if path in self._originals:
                 mark_form(getattr(layer, "base_layer", layer), self._originals[path])

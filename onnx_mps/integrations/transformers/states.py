@@ -67,8 +67,8 @@ def prepare(model: Any, state: dict[str, Any], prefix: str) -> None:
         elif old and not expects_old_state(module):
             # The graph's keys are today's, but the model lists them in another order.
             note_format(module, key_map(module, 3))
+        own = with_adapter_names(own, set(module.state_dict()))
         if old:
-            own = with_adapter_names(own, set(module.state_dict()))
             as_original(own, "", module)
         for key in (key for key, names in keys.items() if old or names[0] not in own):
             prepared.pop(key, None)

@@ -185,3 +185,9 @@ def test_a_plain_load_of_a_decoder_points_here(built):
 )
 def test_the_original_shows_how_it_numbers_positions(name, numbering):
     assert find_numbering(transformers.AutoConfig.for_model(name)) == numbering
+
+
+def test_an_encoder_decoder_takes_an_assistant(built):
+    folder, original = built("t5")
+    found = opened(folder).generate(ids(5)[:1], assistant_model=opened(folder), max_new_tokens=5)
+    assert found.tolist() == original.generate(ids(5)[:1], max_new_tokens=5).tolist()

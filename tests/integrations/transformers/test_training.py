@@ -220,13 +220,45 @@ def test_lora_for_feature_extraction(built, file_name, device):
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
-def test_prompt_learning_matches_the_original(built, kind):
-    folder, original = built("genai")
+@pytest.mark.parametrize(("name", "task"), [("genai", "CAUSAL_LM"), ("t5", "SEQ_2_SEQ_LM")])
+def test_prompt_learning_matches_the_original(built, kind, name, task):
+    folder, original = built(name)
     losses = []
     for model in (opened(folder), copy.deepcopy(original)):
         torch.manual_seed(0)
-        losses.append(
-            peft.get_peft_model(model, kind(task_type="CAUSAL_LM", num_virtual_tokens=3))(**labelled("genai")).loss
-        )
+        losses.append(peft.get_peft_model(model, kind(task_type=task, num_virtual_tokens=3))(**labelled(name)).loss)
     assert losses[0].requires_grad
     torch.testing.assert_close(*losses, **CLOSE)
+
+
+def test_trainer_saves_checkpoints_under_neftune(built, tmp_path):
+    model = opened(built("gpt2")[0])
+    trainer_for(model, "gpt2", tmp_path, save_strategy="steps", save_steps=4, neftune_noise_alpha=5).train()
+    saved = onnx_mps.from_pretrained(tmp_path / "checkpoint-4")
+    torch.testing.assert_close(saved(ids(4)).logits, model.eval()(ids(4)).logits)
+
+
+def test_a_loss_stays_in_float64(built):
+    assert opened(built("classifier")[0]).double()(**labelled("classifier")).loss.dtype == torch.float64
+
+
+def test_barts_bias_follows_the_vocabulary(built):
+    models = opened(built("mbart")[0]), copy.deepcopy(built("mbart")[1])
+    for model in models:
+        model.resize_token_embeddings(50)
+    torch.testing.assert_close(*(model(ids(4) % 50, labels=ids(3) % 50).logits for model in models), **CLOSE)
+
+
+def test_a_restored_dropout_is_found_by_its_path(built):
+    assert opened(built("mbart")[0]).model.encoder.dropout.p == 0.1
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_the_originals_adapter_reaches_both_of_t5s_embeddings(built, tmp_path):
+    folder, original = built("t5")
+    tuned = peft.get_peft_model(
+        copy.deepcopy(original), peft.LoraConfig(target_modules=["embed_tokens"], init_lora_weights=False)
+    )
+    tuned.save_pretrained(tmp_path)
+    models = peft.PeftModel.from_pretrained(opened(folder), tmp_path, torch_device="cpu"), tuned
+    torch.testing.assert_close(*(model(**labelled("t5")).loss for model in models), **CLOSE)
