@@ -182,7 +182,10 @@ class OnnxPreTrainedModel(Shell, PreTrainedModel):
         """Do nothing, so that the file's weights stay as they are."""
 
     def tie_weights(self, *arguments: Any, **options: Any) -> None:
-        """Do nothing, since what the file has tied is tied already."""
+        """Tie the output layer again, if it shared its weight with an embedding that has been replaced since."""
+        if vars(self).pop("_onnx_was_tied", False):
+            output, weight = self.get_output_embeddings(), self.get_input_embeddings().weight
+            output.weight, output.out_features = weight, len(weight)
 
     def get_input_embeddings(self) -> nn.Module:
         try:
@@ -192,6 +195,8 @@ class OnnxPreTrainedModel(Shell, PreTrainedModel):
 
     def set_input_embeddings(self, value: nn.Module) -> None:
         old = self.get_input_embeddings()
+        if getattr(self.get_output_embeddings(), "weight", None) is getattr(old, "weight", False):
+            self._onnx_was_tied = True
         for feeder in self._onnx_runner.feeders.values():
             for path, layer in list(feeder.module.named_modules()):
                 # The encoder's graph has a layer of its own for a table that it shares with the decoder.
@@ -205,13 +210,9 @@ class OnnxPreTrainedModel(Shell, PreTrainedModel):
             return None
 
     def resize_token_embeddings(self, *arguments: Any, **options: Any) -> Any:
-        """Resize the embedding as transformers does. An output layer that was tied is tied again."""
-        weight, output = self.get_input_embeddings().weight, self.get_output_embeddings()
-        was_tied = output is not None and output.weight is weight
+        """Resize the embedding as transformers does, and the biases of the logits with it."""
         embeddings = PreTrainedModel.resize_token_embeddings(self, *arguments, **options)
         output, rows = self.get_output_embeddings(), len(embeddings.weight)
-        if was_tied:
-            output.weight, output.out_features = embeddings.weight, rows
         for bias in (getattr(output, "bias", None), getattr(self, "final_logits_bias", None)):
             if bias is not None:
                 bias.data = nn.functional.pad(bias.data, (0, rows - bias.shape[-1]))

@@ -262,3 +262,11 @@ def test_the_originals_adapter_reaches_both_of_t5s_embeddings(built, tmp_path):
     tuned.save_pretrained(tmp_path)
     models = peft.PeftModel.from_pretrained(opened(folder), tmp_path, torch_device="cpu"), tuned
     torch.testing.assert_close(*(model(**labelled("t5")).loss for model in models), **CLOSE)
+
+
+def test_tie_weights_ties_the_head_to_a_new_embedding(built):
+    model, table = opened(built("gpt2")[0]), nn.Embedding(70, WIDTH)
+    model.set_input_embeddings(table)
+    assert model.lm_head.weight is not table.weight
+    model.tie_weights()
+    assert model.lm_head.weight is table.weight and model(ids(3)).logits.shape[-1] == 70
