@@ -131,6 +131,8 @@ class DecoderRunner(Runner):
         """Put images and sounds into the prompt's embeddings at once, which every kind of search can then repeat."""
         if "embedding" not in self.feeders or not has_media(options):
             return inputs, options
+        if _guesses_ahead(model, options) and not self.config.is_encoder_decoder:
+            return inputs, options  # its first step has more tokens than the prompt, and it repeats no row
         given = {name: value for name, value in options.items() if value is not None}
         ids = given.setdefault("input_ids", inputs)
         with torch.no_grad():
@@ -258,6 +260,12 @@ def _pop_cache(given: dict[str, Any]) -> Cache | None:
     if caches and not isinstance(caches[0], Cache):
         raise InputError(f"The cache must be a transformers Cache, not a {type(caches[0]).__name__}.")
     return caches[0] if caches else None
+
+
+def _guesses_ahead(model: Any, options: Mapping[str, Any]) -> bool:
+    """Whether `generate` checks several guessed tokens at a time, which are an assistant's or come from the prompt."""
+    settings = vars(options.get("generation_config") or model.generation_config) | dict(options)
+    return any(settings.get(name) is not None for name in ("assistant_model", "prompt_lookup_num_tokens"))
 
 
 def _wants_states(model: Any, given: Mapping[str, Any]) -> bool:

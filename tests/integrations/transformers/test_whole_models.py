@@ -67,6 +67,12 @@ def media_batch(name):
     return prompt(4) | {"pixel_values": noise(2, 3, 16, 16)}
 
 
+def test_an_assistant_changes_no_token_behind_an_image(built):
+    (folder, theirs), batch = built("llava"), {name: x[1:] for name, x in media_batch("llava").items()}
+    found = opened(folder).generate(**batch, **GREEDY, assistant_model=opened(folder))
+    assert found.tolist() == theirs.generate(**batch, **GREEDY).tolist()
+
+
 def with_labels(batch):
     return batch | {
         "labels": batch["input_ids"].masked_fill(torch.arange(batch["input_ids"].shape[1]) < 7, -100).roll(-1, 1)
