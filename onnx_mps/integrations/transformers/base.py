@@ -184,8 +184,9 @@ class OnnxPreTrainedModel(Shell, PreTrainedModel):
     def tie_weights(self, *arguments: Any, **options: Any) -> None:
         """Tie the output layer again, if it shared its weight with an embedding that has been replaced since."""
         if vars(self).pop("_onnx_was_tied", False):
-            output, weight = self.get_output_embeddings(), self.get_input_embeddings().weight
-            output.weight, output.out_features = weight, len(weight)
+            output = self.get_output_embeddings()
+            output.weight = self.get_input_embeddings().weight
+            output.out_features = len(output.weight)
 
     def get_input_embeddings(self) -> nn.Module:
         try:

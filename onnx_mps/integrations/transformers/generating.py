@@ -171,7 +171,7 @@ class DecoderRunner(Runner):
         ):  # as with a learned prefix. Only the graph's first step computes that part
             first = {name: x[:, :1] if name in PER_TOKEN else x for name, x in given.items() if name not in _PLACES}
             run(first, cache=(fresh := feeder.cache.new_cache()))
-            cache.cross_attention_cache = fresh.cross_attention_cache
+            cache.cross_attention_cache = fresh.cross_attention_cache  # type: ignore[attr-defined]
         wants_cache = bool(feeder.cache and given.get("use_cache", getattr(self.config, "use_cache", True)))
         if tokens.shape[1] > 1 and (results := Pieces(feeder, run, tokens, cache, wants_cache)(given)) is not None:
             if "logits" in results:
@@ -254,7 +254,7 @@ class EncoderDecoderRunner(DecoderRunner):
             self._embed(model, given)
 
 
-def _pop_cache(given: dict[str, Any]) -> Cache | None:
+def _pop_cache(given: dict[str, Any]) -> Any:
     """The cache, by any of the names that transformers has had for it."""
     caches = [given.pop(name) for name in ("cache", "past_key_values", "cache_params") if name in given]
     if caches and not isinstance(caches[0], Cache):
