@@ -182,7 +182,11 @@ class OnnxPreTrainedModel(Shell, PreTrainedModel):
         """Do nothing, so that the file's weights stay as they are."""
 
     def tie_weights(self, *arguments: Any, **options: Any) -> None:
-        """Do nothing, since what the file has tied is tied already."""
+        """Tie the output layer again, if it shared its weight with an embedding that has been replaced since."""
+        if vars(self).pop("_onnx_was_tied", False):
+            output = self.get_output_embeddings()
+            output.weight = self.get_input_embeddings().weight
+            output.out_features = len(output.weight)
 
     def get_input_embeddings(self) -> nn.Module:
         try:
@@ -192,6 +196,8 @@ class OnnxPreTrainedModel(Shell, PreTrainedModel):
 
     def set_input_embeddings(self, value: nn.Module) -> None:
         old = self.get_input_embeddings()
+        if getattr(self.get_output_embeddings(), "weight", None) is getattr(old, "weight", False):
+            self._onnx_was_tied = True
         for feeder in self._onnx_runner.feeders.values():
             for path, layer in list(feeder.module.named_modules()):
                 # The encoder's graph has a layer of its own for a table that it shares with the decoder.
@@ -205,15 +211,12 @@ class OnnxPreTrainedModel(Shell, PreTrainedModel):
             return None
 
     def resize_token_embeddings(self, *arguments: Any, **options: Any) -> Any:
-        """Resize the embedding as transformers does. An output layer that was tied is tied again."""
-        weight, output = self.get_input_embeddings().weight, self.get_output_embeddings()
-        was_tied = output is not None and output.weight is weight
+        """Resize the embedding as transformers does, and the biases of the logits with it."""
         embeddings = PreTrainedModel.resize_token_embeddings(self, *arguments, **options)
-        if was_tied:
-            output, rows = self.get_output_embeddings(), len(embeddings.weight)
-            output.weight, output.out_features = embeddings.weight, rows
-            if output.bias is not None:
-                output.bias.data = nn.functional.pad(output.bias.data, (0, rows - len(output.bias)))
+        output, rows = self.get_output_embeddings(), len(embeddings.weight)
+        for bias in (getattr(output, "bias", None), getattr(self, "final_logits_bias", None)):
+            if bias is not None:
+                bias.data = nn.functional.pad(bias.data, (0, rows - bias.shape[-1]))
         return embeddings
 
     # Checkpointing
@@ -306,9 +309,6 @@ class _Generating(OnnxPreTrainedModel):
     def _supports_mm_encoder_outputs(self) -> bool:
         return False  # images and sounds are in the prompt's embeddings by then
 
-    def _supports_logits_to_keep(self) -> bool:
-        return True
-
 
 def become_shells(mounting: Mounting, runner: Runner) -> Any:
     """Give each shell its class, and return the whole model."""
@@ -331,6 +331,7 @@ def shell_class(original: Any, inputs: tuple[str, ...]) -> type[Shell]:
     if not issubclass(original, PreTrainedModel):
         return type(original.__name__, (Shell, original), members)
     base: type = _Generating if original.can_generate() else OnnxPreTrainedModel
+    inputs += ("logits_to_keep",) * original.can_generate()  # `generate` passes it if `forward` names it
     for medium in ("text", "image", "video", "audio"):
         if method := getattr(original, name := f"get_{medium}_features", None):
             members[name] = make_features(medium, method)
