@@ -166,9 +166,8 @@ class DecoderRunner(Runner):
         decoder = _decoder_in(model) if options.get("is_backbone") or _wants_states(model, given) else model
         options = {"is_backbone": False, "is_causal": True} | options
         run: Callable[..., Any] = partial(self.run, decoder, feeder, **options)
-        if feeder.cache.lacks_encoder(
-            cache
-        ):  # as with a learned prefix. Only the graph's first step computes that part
+        # A learned prefix comes without the encoder's part, which only the graph's first step computes.
+        if feeder.cache.lacks_encoder(cache):
             first = {name: x[:, :1] if name in PER_TOKEN else x for name, x in given.items() if name not in _PLACES}
             run(first, cache=(fresh := feeder.cache.new_cache()))
             cache.cross_attention_cache = fresh.cross_attention_cache  # type: ignore[attr-defined]

@@ -25,6 +25,8 @@ def make_forward(original: Callable[..., Any], inputs: tuple[str, ...]) -> Calla
             raise TypeError(f"forward() takes {', '.join(names)}, and each of them once.")
         given.update(zip(names, arguments))
         return_dict = given.pop("return_dict", None)
+        if return_dict is None and not self._onnx_shell.path:  # the model's own code reads its parts' results by name
+            return_dict = self.config.return_dict
         adapt_embeddings(self, given)
         results = self._onnx_runner(self, _present(given))
         if isinstance(results, ModelOutput):

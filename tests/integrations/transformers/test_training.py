@@ -47,6 +47,8 @@ def test_an_encoder_has_named_outputs_and_defaults(built, device):
     assert (model.config.hidden_size, model.device.type, model.can_generate()) == (WIDTH, device, False)
     torch.testing.assert_close({name: tensor.cpu() for name, tensor in ours.items()}, dict(theirs), **CLOSE)
     assert isinstance(model(ids(4).to(device), return_dict=False), tuple)
+    model.config.return_dict = False
+    assert isinstance(model(ids(4).to(device)), tuple) and "last_hidden_state" in model(ids(4), return_dict=True)
     with pytest.raises(onnx_mps.InputError, match="No loss"):
         model(ids(4), labels=ids(4))
 
