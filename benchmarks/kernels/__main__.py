@@ -90,7 +90,7 @@ def time_kernels() -> None:
     kernels = {kernel.name: kernel for kernel in all_kernels()}
     rows: dict[tuple[str, str], list[str]] = {}
     for dtype in torch.float32, torch.float16:
-        for workload in workloads(dtype):
+        for workload in (each for each in workloads(dtype) if dtype in kernels[each.kernel].dtypes):
             shader, twin = compare(kernels[workload.kernel], workload, dtype)
             rows.setdefault(workload[:2], []).extend([f"{shader:,.1f}", f"{twin:,.1f}", f"{twin / shader:.1f}×"])
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
