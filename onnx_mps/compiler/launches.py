@@ -158,7 +158,8 @@ class _PartBuilder:
         """The `lanes`, `batch` and `loops` of a part with rows of this length."""
         if any(term.expression == "convolved_at" for term in self.terms):
             # An element takes a loop of its own, so the work is spread over as many threads as there can be.
-            return (GROUP if example(length) > 2 * SIMD_WIDTH else SIMD_WIDTH) * reduces, 1, reduces
+            lanes = GROUP if example(length) > 2 * SIMD_WIDTH else SIMD_WIDTH
+            return lanes if reduces else 0, 1, reduces
         if not reduces:
             return 0, _BATCH, False
         if column_axes == 1 and type(length) is int and length <= LONGEST_HELD_ROW:

@@ -24,7 +24,7 @@ from onnx_mps.compiler.rules.elementwise import drop
 from onnx_mps.compiler.rules.gathering import embed
 from onnx_mps.compiler.rules.normalization import frozen_batch_norm, training_batch_norm
 from onnx_mps.compiler.rules.products import Projection, project
-from onnx_mps.compiler.translation import operators_by_function
+from onnx_mps.compiler.translation import is_formula, operators_by_function
 from onnx_mps.lowering import program
 from onnx_mps.lowering.containers import LOOP
 from onnx_mps.mps.workarounds.conv import convolve
@@ -391,6 +391,5 @@ def _is_new_tensor(node: Node) -> bool:
     """Whether no other value shares the memory of a node's result."""
     if node.function is operator.getitem:
         return node.inputs[0].function in (project, normalization.layer_normalization)
-    known = operators_by_function().get(node.function)  # type: ignore[arg-type]
     makers = (*_NORMS, convolve, drop, rescale, add_change)
-    return node.function in makers or bool(known and known.expression and not may_pass_on(node.function))
+    return node.function in makers or (is_formula(node) and not may_pass_on(node.function))

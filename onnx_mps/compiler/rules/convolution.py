@@ -201,7 +201,7 @@ def _quantized_convolution(t: Translation, product: Product, x: Any, *stored: An
     if window is None or window.output_padding is not None or t.autocast or t.any_needs_gradient((x, stored)):
         raise Unsupported
     shape = _result_shape(t, x, product.format.shape, *window[:4])
-    if product.dynamic or product.input_scale:
+    if product.rounds_input:
         t.work += 1
         return forward.call_dense(quantized_product, product, x, *stored, like=Value(shape, x.dtype))
     has_bias = t.known(stored[3]) is not None

@@ -172,7 +172,7 @@ def _weight(t: Translation, layer: Projection, x: Value, dtype: torch.dtype) -> 
 
 
 def _rounds_input(layer: Projection) -> bool:
-    return bool(layer.product and (layer.product.dynamic or layer.product.input_scale))
+    return bool(layer.product and layer.product.rounds_input)
 
 
 def _can_join(layers: Sequence[Projection]) -> bool:

@@ -23,7 +23,7 @@ from onnx_mps.ops.internal.quantized import quantized_rows
 def quantized_weight(t: Translation, product: Product, weights: Sequence[Any], dtype: torch.dtype) -> Value:
     """The float weight that a layer's stored tensors stand for."""
     codes, scale, zero_point, _, _, _, groups = stored = [t.optional(each) for each in weights]
-    if t.needs_gradient(*stored[:3], *stored[4:]) or (t.autocast and (product.dynamic or product.input_scale)):
+    if t.needs_gradient(*stored[:3], *stored[4:]) or (t.autocast and product.rounds_input):
         raise Unsupported
     if _is_in_plain_blocks(t, product.format, stored):
         return _unpacked_blocks(t, product.format, codes, scale, zero_point, dtype)

@@ -93,7 +93,7 @@ class QuantizedLayer(nn.Module):
     @property
     def is_linear_with_float_bias(self) -> bool:
         """Whether it computes as a float layer with its unpacked weight would. Some layers round their input."""
-        return not (self.product.dynamic or self.product.input_scale) and self._buffers["bias_quantized"] is None
+        return not self.product.rounds_input and self._buffers["bias_quantized"] is None
 
     def stored_names(self) -> tuple[str, ...]:
         """The attributes that hold what `quantized_product` takes after the input."""

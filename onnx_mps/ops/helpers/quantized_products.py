@@ -52,6 +52,11 @@ class Product(NamedTuple):
     input_scale: float = 0.0
     result_scale: float = 0.0
 
+    @property
+    def rounds_input(self) -> bool:
+        """Whether the input is quantised as well as the weights."""
+        return bool(self.dynamic or self.input_scale)
+
 
 def quantized_product(
     product: Product,
