@@ -12,7 +12,7 @@ from typing import Any
 from onnx_mps.compat.edits import remove_restored_nodes, share_copies
 from onnx_mps.compat.format1.roles import reads_of, role_of
 from onnx_mps.compat.inventory import Inventory, file_of_module, grouped, layer_origins
-from onnx_mps.compat.keys import KeyMap
+from onnx_mps.compat.keys import KeyMap, Relowered, lowered_once
 from onnx_mps.importer.ties import FRESH
 from onnx_mps.ir import Graph
 from onnx_mps.ir.data import Provenance
@@ -35,26 +35,31 @@ class EarlierKeys(KeyMap):
     """The key map for format 2 or 3."""
 
     def __init__(self, module: OnnxModule, format: int) -> None:
-        kept, file = module.onnx_source, file_of_module(module)
-        then = replace(kept, options=replace(kept.options, format=format))
-        today = Inventory.of(kept)
-        if format == 2:
-            share_copies(file, today, FRESH)
-            remove_restored_nodes(file)
-        graph = then.graph(file)
-        if format == 2:
-            _fix_folded_results(graph)
-        tree = then.lower(file, graph)
-        layers = {path: entry.layer.kind.__name__ for path, entry in tree.root.walk() if entry.layer}
-        old = Inventory(grouped(tree.bindings), layers, layer_origins(then))
-        super().__init__(module, old, today)
-        order = (key for path, entry in tree.root.walk() for key in (path, *(join(path, x) for x in entry.weights)))
-        self.ranks = {key: rank for rank, key in enumerate(order)}
+        relowered = lowered_once(module, format, _lower_as)
+        super().__init__(module, relowered)
+        old, today = relowered.old, relowered.today
         # A layer that is new, such as a restored BatchNorm, keeps what it has.
         filled = {path.rpartition(".")[0] for path in self.weights}
         self.added |= today.layers.keys() - self.layers.keys() - filled - old.layers.keys()
         if format == 3:  # it had all of today's layers, and the second names of weights
             self.added, self.weights = set(), {path: x for path, x in self.weights.items() if path in today.bindings}
+
+
+def _lower_as(module: OnnxModule, format: int) -> Relowered:
+    kept, file = module.onnx_source, file_of_module(module)
+    then = replace(kept, options=replace(kept.options, format=format))
+    today = Inventory.of(kept)
+    if format == 2:
+        share_copies(file, today, FRESH)
+        remove_restored_nodes(file)
+    graph = then.graph(file)
+    if format == 2:
+        _fix_folded_results(graph)
+    tree = then.lower(file, graph)
+    layers = {path: entry.layer.kind.__name__ for path, entry in tree.root.walk() if entry.layer}
+    old = Inventory(grouped(tree.bindings), layers, layer_origins(then))
+    order = (key for path, entry in tree.root.walk() for key in (path, *(join(path, x) for x in entry.weights)))
+    return Relowered(old, today, {key: rank for rank, key in enumerate(order)}, {})
 
 
 def _fix_folded_results(graph: Graph) -> None:

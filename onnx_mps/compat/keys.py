@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from onnx_mps.compat.inventory import Inventory, as_stored, fits, rearranged, same_layers, weight_at
 from onnx_mps.ir import Binding
+from onnx_mps.nn.kept import KeptGraph
 from onnx_mps.nn.layers.batch_norms.layer import is_restored
 from onnx_mps.nn.layers.batch_norms.loading import first_state
 from onnx_mps.nn.module import OnnxModule
@@ -22,21 +25,38 @@ from onnx_mps.nn.ties import SECOND_NAMES
 State = dict[str, Any]
 
 
+class Relowered(NamedTuple):
+    """A graph as another format lowered it, beside today's. It says nothing of what a user has done to the module.
+
+    ranks: by path, where `parameters()` visited each weight and layer of that format.
+    folded: by site, the shape of a tensor that was held as the exporter had folded it.
+    """
+
+    old: Inventory
+    today: Inventory
+    ranks: dict[str, int]
+    folded: dict[int, tuple[int, ...]]
+
+
+_RELOWERED: WeakKeyDictionary[KeptGraph, dict[int, Relowered]] = WeakKeyDictionary()
+
+
 class KeyMap:
     """Where each entry of a module's `state_dict` was in another format. `live` is always the module's own state.
+
+    It holds for the module as it is now: peft moves layers, for example. So each load makes its own.
 
     layers: by a layer's path, the path that the same layer had.
     weights: for each other weight, the stored tensors that it holds, and the weight that held each.
     added: the weights and layers that the other format did not have at all.
     first: the values under which the restored BatchNorms do nothing, as they did in that format.
     folded: by today's path, the shape of a weight that was held as the exporter had folded it.
-    ranks: by path, where `parameters()` visited each weight and layer of that format.
+    ranks: as in `Relowered`.
     """
 
-    def __init__(self, module: nn.Module, old: Inventory, today: Inventory) -> None:
+    def __init__(self, module: nn.Module, relowered: Relowered) -> None:
+        old, today, self.ranks, folded = relowered
         self.layers, holders = same_layers(old, today), old.holders()
-        self.folded: dict[str, tuple[int, ...]] = {}
-        self.ranks = {path: rank for rank, path in enumerate(old.bindings)}
         self.weights: dict[str, list[tuple[Binding, str, Binding]]] = {}
         others = {path: each for path, each in today.bindings.items() if path.rpartition(".")[0] not in self.layers}
         for path, bindings in others.items():
@@ -52,6 +72,7 @@ class KeyMap:
                 first = next((each for each in today.bindings if weight_at(module, each) is weight_at(module, key)), "")
                 if first and (binding := today.bindings[first][0]).site in holders:
                     self.weights[key] = [(binding, *holders[binding.site])]
+        self.folded = {path: folded[new.site] for path, ((new, _, _), *_) in self.weights.items() if new.site in folded}
         self.added = others.keys() - self.weights.keys()
         restored = {path: layer for path, layer in module.named_modules() if is_restored(layer)}
         self.added |= restored.keys()
@@ -108,6 +129,14 @@ class KeyMap:
         if not all(fits(given[old], old_binding) for _, old, old_binding in parts):
             return given[old]  # torch reports its shape
         return rearranged(current, [(new, as_stored(given[old], old_binding)) for new, old, old_binding in parts])
+
+
+def lowered_once(module: OnnxModule, format: int, lower: Callable[[OnnxModule, int], Relowered]) -> Relowered:
+    """What `lower` gives. Lowering takes seconds, so all modules with this graph share the result."""
+    known = _RELOWERED.setdefault(module.onnx_source, {})
+    if format not in known:
+        known[format] = lower(module, format)
+    return known[format]
 
 
 def with_adapter_names(given: State, old_keys: set[str]) -> State:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
@@ -14,11 +13,8 @@ from onnx_mps.compat.keys import KeyMap, State, holds_sums, offset_keys, shape_o
 from onnx_mps.compat.optimizers import note_format
 from onnx_mps.errors import InputError
 from onnx_mps.importer.unfolding import INDEX, TABLE
-from onnx_mps.nn.kept import KeptGraph
 from onnx_mps.nn.layers.batch_norms.layer import is_restored
 from onnx_mps.nn.module import OnnxModule
-
-_KEY_MAPS: WeakKeyDictionary[KeptGraph, dict[int, KeyMap]] = WeakKeyDictionary()
 
 
 def upgrade_state(module: OnnxModule, state: State, prefix: str, version: int | None) -> None:
@@ -138,15 +134,11 @@ def _may_be_old(module: OnnxModule, live: State, given: State) -> bool:
 
 
 def key_map(module: OnnxModule, number: int) -> Any:
-    """The module's key map for an older format. It is kept, since making it lowers the graph again."""
-    known = _KEY_MAPS.setdefault(module.onnx_source, {})
-    if number not in known:
-        if number > 1:
-            from onnx_mps.compat.format2 import EarlierKeys
+    """The module's key map for an older format."""
+    if number > 1:
+        from onnx_mps.compat.format2 import EarlierKeys
 
-            known[number] = EarlierKeys(module, number)
-        else:
-            from onnx_mps.compat.format1.states import Format1Keys
+        return EarlierKeys(module, number)
+    from onnx_mps.compat.format1.states import Format1Keys
 
-            known[number] = Format1Keys(module)
-    return known[number]
+    return Format1Keys(module)

@@ -22,12 +22,13 @@ _OPENED = {}
 
 
 def opened(folder, *arguments, **options):
-    """`from_pretrained`, for a folder that never changes. Later calls get a copy, which takes a tenth of the time."""
-    if (key := repr((folder, arguments, options))) in _OPENED:
-        return copy.deepcopy(_OPENED[key])
-    model = onnx_mps.from_pretrained(folder, *arguments, **options)
-    _OPENED[key] = copy.deepcopy(model)
-    return model
+    """`from_pretrained`, for a folder that never changes. A copy takes a tenth of the time.
+
+    The first caller gets a copy too, so that what a test is given does not depend on the tests before it.
+    """
+    if (key := repr((folder, arguments, options))) not in _OPENED:
+        _OPENED[key] = onnx_mps.from_pretrained(folder, *arguments, **options)
+    return copy.deepcopy(_OPENED[key])
 
 
 def original(name, **settings):

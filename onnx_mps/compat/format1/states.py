@@ -12,7 +12,7 @@ from onnx_mps.compat.edits import fold_again, remove_restored_nodes, share_copie
 from onnx_mps.compat.format1.names import inventory_of
 from onnx_mps.compat.format1.replay import replayed
 from onnx_mps.compat.inventory import Inventory, file_of_module
-from onnx_mps.compat.keys import KeyMap, State, holds_sums, offset_keys, shape_of
+from onnx_mps.compat.keys import KeyMap, Relowered, State, holds_sums, lowered_once, offset_keys, shape_of
 from onnx_mps.importer.ties import COPY_OF, FRESH
 from onnx_mps.importer.unfolding import INDEX, TABLE
 from onnx_mps.ir.names import FOLDED
@@ -26,14 +26,8 @@ class Format1Keys(KeyMap):
     """
 
     def __init__(self, module: OnnxModule) -> None:
-        kept = module.onnx_source
-        today, file = Inventory.of(kept), file_of_module(module)
-        share_copies(file, today, FRESH, COPY_OF)
-        remove_restored_nodes(file)
-        folded = fold_again(file)
-        super().__init__(module, inventory_of(replayed(file, kept.options, kept.converted)), today)
+        super().__init__(module, lowered_once(module, 1, _replay))
         self.offset = offset_keys(module)
-        self.folded = {path: folded[new.site] for path, ((new, _, _), *_) in self.weights.items() if new.site in folded}
 
     def upgraded(self, live: State, given: State, modules: set[str]) -> State:
         if modules:  # a state with metadata has also kept the order of its keys
@@ -57,6 +51,16 @@ class Format1Keys(KeyMap):
 
     def _converted(self, key: str, current: Tensor, given: State) -> Any:
         return given[self.old_keys(key)[0]] if key in self.folded else super()._converted(key, current, given)
+
+
+def _replay(module: OnnxModule, _: int) -> Relowered:
+    kept = module.onnx_source
+    today, file = Inventory.of(kept), file_of_module(module)
+    share_copies(file, today, FRESH, COPY_OF)
+    remove_restored_nodes(file)
+    folded = fold_again(file)
+    old = inventory_of(replayed(file, kept.options, kept.converted))
+    return Relowered(old, today, {path: rank for rank, path in enumerate(old.bindings)}, folded)
 
 
 def _from_the_original(keys: KeyMap, live: State, given: State, has_other_modules: bool) -> set[str]:

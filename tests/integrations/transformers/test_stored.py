@@ -67,6 +67,17 @@ def test_a_checkpoint(resumed, stored, number, name):
     torch.testing.assert_close(order, torch.load(stored / "expected.pt")["order"])
 
 
+@pytest.mark.parametrize("target", ["a copy", "the model itself"])
+def test_a_checkpoint_opens_after_peft_has_moved_layers(built, archives, target):
+    """Copies share their graph, and with it what was found out about its older formats."""
+    model = onnx_mps.from_pretrained(built("resnet")[0])
+    duplicate = copy.deepcopy(model)
+    tuned = peft.PeftModel.from_pretrained(model, archives / "4/resnet/adapter")
+    resumed = duplicate if target == "a copy" else tuned.unload()
+    resumed.load_state_dict(load_file(archives / "2/resnet/model.safetensors"))
+    assert_computes(resumed, archives / "2/resnet")
+
+
 def test_an_adapter_that_has_trained_folded_biases_is_saved_whole(built, archives, tmp_path):
     stored = archives / "2/resnet"
 
