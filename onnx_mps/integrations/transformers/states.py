@@ -53,6 +53,8 @@ def prepare(model: Any, state: dict[str, Any], prefix: str) -> None:
     prepared = dict(given)
     for part, feeder in model._onnx_runner.feeders.items():
         module, shown, old_prefix = feeder.module, model._onnx_shown[part], OLD_PREFIXES.get(part, " ")
+        for key in _overruled_keys(given, shown):
+            del given[key], prepared[key], state[prefix + key]
         old = {key: [key.removeprefix(old_prefix)] for key in given if key.startswith(old_prefix)}
         keys = old or _translated(given, [(theirs, ours) for ours, theirs in shown])
         own = {names[0]: given[key] for key, names in keys.items()}
@@ -87,6 +89,17 @@ def prepare(model: Any, state: dict[str, Any], prefix: str) -> None:
     for key in given.keys() - prepared.keys():
         del state[prefix + key]
     state.update((prefix + key, value) for key, value in prepared.items())
+
+
+def _overruled_keys(state: Mapping[str, Any], shown: list[tuple[str, str]]) -> list[str]:
+    """The keys of LoRA on `shared`, if the state also has LoRA for the stack's embedding that is the same layer here.
+
+    The original has two layers, and never calls the outer one.
+    """
+    adapted = {key.partition(".lora_")[0] for key in state if ".lora_embedding_" in key}
+    tables = [(ours, theirs) for ours, theirs in shown if theirs in adapted]
+    uncalled = [a for ours, a in tables for same, b in tables if ours == same and a.count(".") < b.count(".")]
+    return [key for key in state if ".lora_" in key and key.partition(".lora_")[0] in uncalled]
 
 
 def _complete_shared_tables(model: nn.Module, state: dict[str, Any]) -> None:

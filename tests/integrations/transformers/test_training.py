@@ -256,14 +256,15 @@ def test_a_restored_dropout_is_found_by_its_path(built):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
-def test_the_originals_adapter_reaches_both_of_t5s_embeddings(built, tmp_path):
-    folder, original = built("t5")
-    tuned = peft.get_peft_model(
-        copy.deepcopy(original), peft.LoraConfig(target_modules=["embed_tokens"], init_lora_weights=False)
-    )
+@pytest.mark.parametrize("name", ["t5", "mbart"])
+@pytest.mark.parametrize("targets", [["embed_tokens"], ["embed_tokens", "shared"]], ids=" and ".join)
+def test_the_originals_adapter_reaches_the_embeddings_of_both_stacks(built, name, targets, tmp_path):
+    folder, original = built(name)
+    config = peft.LoraConfig(target_modules=targets, init_lora_weights=False)
+    tuned = peft.get_peft_model(copy.deepcopy(original), config)
     tuned.save_pretrained(tmp_path)
     models = peft.PeftModel.from_pretrained(opened(folder), tmp_path, torch_device="cpu"), tuned
-    torch.testing.assert_close(*(model(**labelled("t5")).loss for model in models), **CLOSE)
+    torch.testing.assert_close(*(model(**labelled(name)).loss for model in models), **CLOSE)
 
 
 def test_tie_weights_ties_the_head_to_a_new_embedding(built):
