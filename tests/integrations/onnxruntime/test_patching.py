@@ -153,7 +153,8 @@ def test_a_subclass_keeps_its_methods(patched):
     np.testing.assert_array_equal(session.run(None, {"x": X, "w": 2 * W})[0], -4 * X)
 
 
-def test_a_model_that_we_cannot_serve_stays_with_one_warning(patched, own_registry):
+def test_a_model_that_we_cannot_serve_stays_with_one_warning(patched, own_registry, monkeypatch):
+    monkeypatch.delitem(sys.modules, "onnx2torch", raising=False)  # if a test has imported it, its Mul would serve
     for key in [key for key in operators._TABLE if "Mul" in key]:
         del operators._TABLE[key]
     with pytest.warns(onnx_mps.SessionFallbackWarning, match="stays on onnxruntime.*Mul") as caught:
