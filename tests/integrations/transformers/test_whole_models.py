@@ -250,6 +250,8 @@ def test_a_decoder_with_a_state(layers, past, present, gpu, tmp_path):
     padded = {"input_ids": ids(6), "attention_mask": left}
     outputs = (each(**moved(padded, each.device), output_hidden_states=True) for each in (ours, theirs))
     torch.testing.assert_close(*([x[:, -1] for x in (y.logits, *y.hidden_states)] for y in outputs), **CLOSE)
+    with pytest.raises(onnx_mps.InputError, match="output_attentions is not available for a padded batch"):
+        ours(**moved(padded, ours.device), output_attentions=True)
     assert ours(**moved(batch, ours.device)).cache.get_seq_length() == 6
     assert_same_loss(ours.train(), theirs, batch, "model.embed_tokens.weight")  # in one pass, without a cache
     with pytest.raises(onnx_mps.InputError, match="cannot go back"):
