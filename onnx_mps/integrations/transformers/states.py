@@ -53,7 +53,7 @@ def prepare(model: Any, state: dict[str, Any], prefix: str) -> None:
     prepared = dict(given)
     for part, feeder in model._onnx_runner.feeders.items():
         module, shown, old_prefix = feeder.module, model._onnx_shown[part], OLD_PREFIXES.get(part, " ")
-        for key in _overruled_keys(given, shown):
+        for key in (overruled := _overruled_keys(given, shown)):
             del given[key], prepared[key], state[prefix + key]
         old = {key: [key.removeprefix(old_prefix)] for key in given if key.startswith(old_prefix)}
         keys = old or _translated(given, [(theirs, ours) for ours, theirs in shown])
@@ -62,7 +62,7 @@ def prepare(model: Any, state: dict[str, Any], prefix: str) -> None:
         may_be_old = old or any(".lora_" in key for key in own)
         version = None if may_be_old else 3 if own.keys() - module.state_dict().keys() else module._version
         adapt_moved_layers(model, module, own)
-        unchanged = set() if old else set(own)
+        unchanged = set() if old or overruled else set(own)  # the others are entered under each of their names
         module._load_from_state_dict(own, "", {"version": version}, False, [], [], [])
         if had_frozen_norms_train(module, own):
             note_format(module, key_map(module, 2 if old else 3))

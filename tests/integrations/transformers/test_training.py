@@ -265,6 +265,8 @@ def test_the_originals_adapter_reaches_the_embeddings_of_both_stacks(built, name
     tuned.save_pretrained(tmp_path)
     models = peft.PeftModel.from_pretrained(opened(folder), tmp_path, torch_device="cpu"), tuned
     torch.testing.assert_close(*(model(**labelled(name)).loss for model in models), **CLOSE)
+    models[0].load_state_dict(models[0].state_dict(), strict=True)  # which has one layer's LoRA under both its names
+    torch.testing.assert_close(*(model(**labelled(name)).loss for model in models), **CLOSE)
 
 
 def test_tie_weights_ties_the_head_to_a_new_embedding(built):
