@@ -132,6 +132,7 @@ def test_yolo_with_new_classes_computes_and_learns_like_the_original(config, dyn
     name = "one2one_cv3" if theirs.end2end else "cv3"
     for mine, branch in zip(getattr(ours, name), getattr(theirs, name), strict=True):
         branch[2] = nn.Conv2d(branch[2].in_channels, 5, 1)
+        branch[2].weight.data *= 0.1  # or the best scores all round to 1, and a top-k may order them either way
         mine[2] = copy.deepcopy(branch[2])
     theirs.nc = 5
     found, expected = (pytree.tree_leaves(model(x))[0] for model in (module, original))
