@@ -146,6 +146,19 @@ def conditions_of_trace(size: Any) -> list[Any]:
     return [condition.expr for condition in (*getattr(known, "guards", ()), *deferred)]
 
 
+_recurrent_kernels = [_private(f"torch:ops.aten.{name}.input._dispatch_cache", {}) for name in ("lstm", "gru")]
+
+
+def forget_recurrent_kernels() -> None:
+    """Make torch look up again how to trace an LSTM or a GRU.
+
+    For open sizes its exporter swaps in a loop that takes any length, but leaves the last export's choice in the cache
+    (torch 2.16). So after one export with fixed sizes, every later one would fix the length too.
+    """
+    for cache in _recurrent_kernels:
+        cache.clear()
+
+
 # ---- nested results ----
 def _tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, dict):

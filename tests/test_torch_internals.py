@@ -190,6 +190,13 @@ def test_batch_norms_are_recognised(internals):
     assert not isinstance(nn.InstanceNorm2d(2), internals.BATCH_NORMS)
 
 
+def test_the_kernels_of_recurrent_layers_are_forgotten(internals):
+    cache = torch.ops.aten.gru.input._dispatch_cache
+    cache["stale"] = None
+    internals.forget_recurrent_kernels()
+    assert (cache.pop("stale", "gone") == "gone") == (internals is torch_internals)
+
+
 def test_nested_containers(internals):
     pair = namedtuple("Pair", "a b")
     tree = {"x": [1, "a"], "y": pair(2, (3,))}

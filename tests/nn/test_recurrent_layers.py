@@ -106,6 +106,17 @@ def test_it_can_be_replaced_and_saved(exported, path):
     assert_saves(module, original, inputs, path, example_inputs=inputs)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_an_open_length_is_saved_after_an_export_with_a_fixed_one(kind, path):
+    original, x = Tagger(kind(8, 6, batch_first=True), "sequence").eval(), torch.randn(2, 5, 8)
+    torch.onnx.export(original, (x,), **DYNAMO)
+    torch.onnx.export(original, (x,), path, **ANY_SIZE)
+    module = onnx_mps.load(path)
+    module.rnn = original.rnn = kind(8, 6, 2, batch_first=True).eval()
+    assert_saves(module, original, (torch.randn(3, 7, 8),), path.with_stem("new"), example_inputs=(x,))
+
+
 class Twice(nn.Module):
     def __init__(self):
         super().__init__()
