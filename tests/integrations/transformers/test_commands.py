@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -78,7 +79,9 @@ def test_generate_answers_about_an_image(vision_language, option, text):
     assert report["prompt_tokens"] == batch.input_ids.shape[1]
 
 
-def test_an_image_that_cannot_be_used_is_named(built, vision_language, tmp_path):
+def test_an_image_that_cannot_be_used_is_named(built, vision_language, tmp_path, monkeypatch):
+    if patches := sys.modules.get("ultralytics.utils.patches"):  # its `Image.open` raises errors of its own
+        monkeypatch.setattr(Image, "open", patches._image_open)
     folder, _ = vision_language
     assert "Cannot read the image" in command("generate", folder, "w5", "--image", folder / "config.json").stderr
     save_tokenizer(shutil.copytree(built("gpt2")[0], tmp_path, dirs_exist_ok=True))
