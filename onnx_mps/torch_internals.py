@@ -11,7 +11,7 @@ import operator
 import pkgutil
 import threading
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -147,16 +147,22 @@ def conditions_of_trace(size: Any) -> list[Any]:
 
 
 _recurrent_kernels = [_private(f"torch:ops.aten.{name}.input._dispatch_cache", {}) for name in ("lstm", "gru")]
+_loop_constants = _private("torch._higher_order_ops.while_loop:while_loop.__code__.co_consts", ())
+_forget_compiled: Callable[[CodeType], None] = _private("torch._C:_dynamo.eval_frame.reset_code", lambda code: None)
 
 
-def forget_recurrent_kernels() -> None:
-    """Make torch look up again how to trace an LSTM or a GRU.
+def forget_recurrent_traces() -> None:
+    """Make torch's exporter trace an LSTM or a GRU afresh, or an earlier export's fixed length would fix this one's.
 
-    For open sizes its exporter swaps in a loop that takes any length, but leaves the last export's choice in the cache
-    (torch 2.16). So after one export with fixed sizes, every later one would fix the length too.
+    For open sizes it swaps in a `while_loop`, but leaves the last export's choice in the operator's cache. And dynamo
+    keeps that loop compiled, with a guard on the length (torch 2.16). `torch.compiler.reset` would drop the user's own
+    compiled code too.
     """
     for cache in _recurrent_kernels:
         cache.clear()
+    for constant in _loop_constants:
+        if isinstance(constant, CodeType):  # an inner function, of which one is compiled
+            _forget_compiled(constant)
 
 
 # ---- nested results ----

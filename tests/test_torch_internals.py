@@ -193,7 +193,7 @@ def test_batch_norms_are_recognised(internals):
 def test_the_kernels_of_recurrent_layers_are_forgotten(internals):
     cache = torch.ops.aten.gru.input._dispatch_cache
     cache["stale"] = None
-    internals.forget_recurrent_kernels()
+    internals.forget_recurrent_traces()
     assert (cache.pop("stale", "gone") == "gone") == (internals is torch_internals)
 
 

@@ -107,14 +107,16 @@ def test_it_can_be_replaced_and_saved(exported, path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_an_open_length_is_saved_after_an_export_with_a_fixed_one(kind, path):
-    original, x = Tagger(kind(8, 6, batch_first=True), "sequence").eval(), torch.randn(2, 5, 8)
-    torch.onnx.export(original, (x,), **DYNAMO)
-    torch.onnx.export(original, (x,), path, **ANY_SIZE)
-    module = onnx_mps.load(path)
-    module.rnn = original.rnn = kind(8, 6, 2, batch_first=True).eval()
-    assert_saves(module, original, (torch.randn(3, 7, 8),), path.with_stem("new"), example_inputs=(x,))
+@pytest.mark.parametrize(("kind", "first_axes"), [(nn.LSTM, []), (nn.LSTM, [0]), (nn.GRU, [0])])
+def test_an_open_length_is_saved_after_a_fixed_one(kind, first_axes, path):
+    """torch's exporter remembers how it has traced such a layer."""
+    x = torch.randn(2, 5, 8)
+    for axes, other in (first_axes, x), ([0, 1], torch.randn(3, 7, 8)):
+        original = Tagger(kind(8, 6, batch_first=True), "sequence").eval()
+        torch.onnx.export(original, (x,), path, **ANY_SIZE | {"dynamic_axes": {"x": axes}})
+        module = onnx_mps.load(path)
+        module.rnn = original.rnn = kind(8, 6, 2, batch_first=True).eval()
+        assert_saves(module, original, (other,), path.with_stem(str(len(axes))), example_inputs=(x,))
 
 
 class Twice(nn.Module):

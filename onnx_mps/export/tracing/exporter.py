@@ -22,7 +22,7 @@ from onnx_mps.ir.editing import prune
 from onnx_mps.ir.graph import Model
 from onnx_mps.nn.exporting import quiet_exporter
 from onnx_mps.passes.fold import fold_constants
-from onnx_mps.torch_internals import conditions_of_trace, forget_recurrent_kernels, pytree
+from onnx_mps.torch_internals import conditions_of_trace, forget_recurrent_traces, pytree
 
 HARNESSED = "module"  # the path of the user's module in what is exported
 
@@ -55,7 +55,7 @@ def export_run(
         for position, tensor in enumerate(inputs)
     ]
     hidden = pytree.tree_map(lambda leaf: leaf if isinstance(leaf, Tensor) else _Hidden(), run.call)
-    forget_recurrent_kernels()
+    forget_recurrent_traces()
     try:
         with quiet_exporter():
             # Without the optimiser, which would fold, merge and rename the weights.
