@@ -52,13 +52,17 @@ CASES = {
 }  # fmt: skip
 
 
-@pytest.fixture(scope="module", params=CASES)
-def exported(request, tmp_path_factory):
+def export_case(name, folder):
     torch.manual_seed(0)
-    original, given, options = CASES[request.param]()
-    inputs, path = (torch.randn(2, 5, 8), *given), tmp_path_factory.mktemp("recurrent") / "model.onnx"
+    original, given, options = CASES[name]()
+    inputs, path = (torch.randn(2, 5, 8), *given), folder / "model.onnx"
     torch.onnx.export(original.eval(), inputs, path, **options)
     return copy.deepcopy(original), path, inputs
+
+
+@pytest.fixture(scope="module", params=CASES)
+def exported(request, tmp_path_factory):
+    return export_case(request.param, tmp_path_factory.mktemp("recurrent"))
 
 
 def assert_same_results(ours, theirs):
@@ -94,9 +98,7 @@ def test_new_weights_are_saved(exported, path):
     assert onnx_mps.check_parity(module, inputs).ok
 
 
-@pytest.mark.sweep(every=5)
-@pytest.mark.long
-def test_it_can_be_replaced_and_saved(exported, path):
+def assert_can_be_replaced(exported, path):
     original, module, inputs = copy.deepcopy(exported[0]), onnx_mps.load(exported[1]), exported[2]
     old = original.rnn
     settings = {"batch_first": old.batch_first, "bidirectional": old.bidirectional, "bias": not old.bias}
@@ -106,17 +108,19 @@ def test_it_can_be_replaced_and_saved(exported, path):
     assert_saves(module, original, inputs, path, example_inputs=inputs)
 
 
+@pytest.mark.sweep(every=5)
 @pytest.mark.long
-@pytest.mark.parametrize(("kind", "first_axes"), [(nn.LSTM, []), (nn.LSTM, [0]), (nn.GRU, [0])])
-def test_an_open_length_is_saved_after_a_fixed_one(kind, first_axes, path):
+def test_it_can_be_replaced_and_saved(exported, path):
+    assert_can_be_replaced(exported, path)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("first", ["lstm", "dynamo, any batch"])
+def test_an_open_length_is_saved_after_a_fixed_one(first, tmp_path_factory):
     """torch's exporter remembers how it has traced such a layer."""
-    x = torch.randn(2, 5, 8)
-    for axes, other in (first_axes, x), ([0, 1], torch.randn(3, 7, 8)):
-        original = Tagger(kind(8, 6, batch_first=True), "sequence").eval()
-        torch.onnx.export(original, (x,), path, **ANY_SIZE | {"dynamic_axes": {"x": axes}})
-        module = onnx_mps.load(path)
-        module.rnn = original.rnn = kind(8, 6, 2, batch_first=True).eval()
-        assert_saves(module, original, (other,), path.with_stem(str(len(axes))), example_inputs=(x,))
+    for name in (first, "lstm, any size"):
+        folder = tmp_path_factory.mktemp("recurrent")
+        assert_can_be_replaced(export_case(name, folder), folder / "tuned.onnx")
 
 
 class Twice(nn.Module):
