@@ -89,7 +89,7 @@ def adapt_moved_layers(host: torch.nn.Module, module: OnnxModule, given: State) 
 
 def _best_key_map(module: OnnxModule, live: State, given: State, version: int | None) -> KeyMap | None:
     """The key map of the older format that explains most of the given keys, if any explains one."""
-    fits = {}
+    fits: dict[KeyMap, tuple[int, bool]] = {}
     # A state of format 2 may still have keys of format 1, if its module was opened from an older pickle.
     # `from_pretrained` passes 3 for any state with unknown keys, such as those of a pickle without its BatchNorms.
     oldest = 1 if version != 3 else 2 if any(map(is_restored, module.modules())) else 3
@@ -97,11 +97,11 @@ def _best_key_map(module: OnnxModule, live: State, given: State, version: int | 
         keys = key_map(module, number)
         if number == 3 and all(new == old for new, old in keys.layers.items()):
             continue  # it differs from today's in the paths of some layers alone
-        fits[number] = keys.fit(live, given)
-        if fits[number] == (len(given), True):
+        fits[keys] = keys.fit(live, given)
+        if fits[keys] == (len(given), True):
             break
-    best = max(fits, key=fits.__getitem__, default=0)
-    return key_map(module, best) if best and fits[best][0] else None
+    best = max(fits, key=fits.__getitem__, default=None)
+    return best if best and fits[best][0] else None
 
 
 def _shares_matrices(module: OnnxModule) -> bool:
