@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -120,7 +120,7 @@ class Training(Task):
         return Runner(contender.running(step), None if self.dropout else gradients)
 
     def in_float32(self) -> Task:
-        return Training(self.loss, self.lora, dora=self.dora)
+        return replace(self, dtype=None, autocast=None, dropout=0.0)
 
 
 @dataclass(frozen=True)
